@@ -1,1 +1,12 @@
 //! Collective communication.
+
+#![allow(dead_code)]
+
+mod call;
+mod element;
+mod error;
+mod names;
+
+pub use call::{Algorithm, Call, Collective, Extent, Memory};
+pub use element::{ElementType, Format, Operator};
+pub use error::{Error, Result};

@@ -1,0 +1,168 @@
+//! A call's signature: what all ranks that take part in it must agree on.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::element::{ElementType, Format, Operator};
+use crate::names::named_enum;
+
+named_enum! {
+    /// A pattern of communication.
+    Collective, "a collective" {
+        /// Every rank gets the fold of all inputs.
+        AllReduce = "all_reduce",
+        /// Rank `r` gets part `r` of the fold of all inputs.
+        ReduceScatter = "reduce_scatter",
+        /// Every rank gets all inputs, in rank order.
+        AllGather = "all_gather",
+        /// Every rank gets the root's input.
+        Broadcast = "broadcast",
+        /// The root gets the fold of all inputs.
+        Reduce = "reduce",
+        /// Rank `r` gets part `r` of every input, in rank order.
+        AllToAll = "all_to_all",
+        /// The root gets all inputs, in rank order.
+        Gather = "gather",
+        /// Rank `r` gets part `r` of the root's input.
+        Scatter = "scatter",
+        /// No rank returns before every rank has called.
+        Barrier = "barrier",
+        /// One rank sends and another receives.
+        SendReceive = "send_receive",
+    }
+}
+
+impl Collective {
+    /// Whether it folds the ranks' inputs with an operator.
+    pub const fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::ReduceScatter | Self::Reduce)
+    }
+
+    /// Whether one rank plays a part of its own.
+    pub const fn is_rooted(self) -> bool {
+        matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
+    }
+}
+
+named_enum! {
+    /// A way to carry out a collective.
+    Algorithm, "an algorithm" {
+        /// Chunks travel round a ring; for broadcast and reduce, along a chain.
+        Ring = "ring",
+        /// A pipelined binomial tree.
+        Tree = "tree",
+        /// Each chunk goes straight to the rank that needs it.
+        Direct = "direct",
+        /// Every rank sends all that it has to every other, and each folds for itself.
+        OneShot = "one-shot",
+        /// Recursive doubling: partners at distance 1, 2, 4, … swap all that they have.
+        Doubling = "doubling",
+        /// Recursive halving to scatter the fold, recursive doubling to gather it.
+        HalvingDoubling = "halving-doubling",
+        /// Two binary trees, each carrying half; a leaf of one is inside the other.
+        DoubleTree = "double-tree",
+        /// Within each host first, then between hosts.
+        Hierarchical = "hierarchical",
+        /// Plans that the caller wrote.
+        Custom = "custom",
+    }
+}
+
+named_enum! {
+    /// Where a call's buffers live.
+    Memory, "a kind of memory" {
+        /// Ordinary memory.
+        Host = "host",
+        /// A CUDA device's memory.
+        Device = "device",
+    }
+}
+
+/// How much data a call moves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Extent {
+    /// Elements in the whole buffer or, where a buffer has a part for each rank, in one part.
+    Count(u64),
+    /// A digest of several lengths that every rank knows.
+    Digest(u64),
+    /// Lengths that only the two ends of each message know.
+    Pairwise,
+}
+
+/// The signature of a call. Every message carries it, and its receiver compares it with its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Call {
+    /// The collective.
+    pub collective: Collective,
+    /// The number of elements.
+    pub extent: Extent,
+    /// Their type.
+    pub format: Format,
+    /// The operator, if the collective reduces.
+    pub operator: Option<Operator>,
+    /// The root if the collective has one, else 0.
+    pub root: u16,
+    /// The algorithm whose plan runs.
+    pub algorithm: Algorithm,
+    /// Where the buffers live.
+    pub memory: Memory,
+}
+
+impl Call {
+    /// The signature as it travels. Equal calls, and only those, give equal words.
+    #[inline]
+    pub(crate) fn to_words(self) -> [u64; 2] {
+        let (extent_kind, extent) = match self.extent {
+            Extent::Count(count) => (0, count),
+            Extent::Digest(digest) => (1, digest),
+            Extent::Pairwise => (2, 0),
+        };
+        let fields = self.collective as u64
+            | (self.format.kind as u64) << 8
+            | self.operator.map_or(0xff, |operator| operator as u64) << 16
+            | (self.algorithm as u64) << 24
+            | (self.memory as u64) << 28
+            | extent_kind << 30
+            | u64::from(self.format.size) << 32
+            | u64::from(self.root) << 48;
+        [fields, extent]
+    }
+
+    /// The inverse of `to_words`; `None` for words that no call gives.
+    pub(crate) fn from_words([fields, extent]: [u64; 2]) -> Option<Self> {
+        let byte = |shift: u32| (fields >> shift) as u8;
+        Some(Self {
+            collective: Collective::from_code(byte(0))?,
+            extent: *[Extent::Count(extent), Extent::Digest(extent), Extent::Pairwise]
+                .get(usize::from(byte(30) & 3))?,
+            format: Format { kind: ElementType::from_code(byte(8))?, size: (fields >> 32) as u16 },
+            operator: if byte(16) == 0xff { None } else { Some(Operator::from_code(byte(16))?) },
+            root: (fields >> 48) as u16,
+            algorithm: Algorithm::from_code(byte(24) & 15)?,
+            memory: Memory::from_code(byte(28) & 3)?,
+        })
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}(", self.collective)?;
+        match self.extent {
+            _ if self.collective == Collective::Barrier => {}
+            Extent::Count(count) => write!(f, "{count} × {}", self.format)?,
+            Extent::Digest(digest) => write!(f, "{} in lengths with digest {digest:016x}", self.format)?,
+            Extent::Pairwise => write!(f, "uneven × {}", self.format)?,
+        }
+        if let Some(operator) = self.operator {
+            write!(f, ", {operator}")?;
+        }
+        if self.collective.is_rooted() {
+            write!(f, ", root {}", self.root)?;
+        }
+        f.write_str(if self.memory == Memory::Device { ") on the GPU" } else { ")" })?;
+        // The algorithm follows from the rest, so it is shown only on request.
+        if f.alternate() { write!(f, " by {}", self.algorithm) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,5 @@
+//! Element types, operators and their arithmetic.
+
+mod kind;
+
+pub use kind::{ElementType, Form, Format, Operator};
