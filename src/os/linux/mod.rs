@@ -1,0 +1,14 @@
+//! Linux: `memfd` segments, abstract Unix sockets, `eventfd` and `poll`.
+
+mod fork;
+mod machine;
+mod segment;
+mod socket;
+mod wait;
+
+pub(crate) use fork::process_tag;
+pub(crate) use machine::{allowed_cpus, host_name, is_exhausted, launcher_pid, machine_id};
+pub(crate) use machine::{raise_descriptor_limit, user_id};
+pub(crate) use segment::{Segment, Ticket};
+pub(crate) use socket::{Listener, Socket};
+pub(crate) use wait::{Alarm, Handle, Poller, wait};

@@ -1,0 +1,191 @@
+//! Non-blocking stream sockets: TCP, and local ones in the abstract namespace, which leave no file.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{self, AddressFamily, RecvFlags, ReturnFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage};
+use socket2::SockRef;
+
+use super::fork::Private;
+use super::{Handle, Ticket};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const BACKLOG: i32 = 4096;
+
+/// A non-blocking stream. No call raises `SIGPIPE` or returns `Interrupted`.
+#[derive(Debug)]
+pub(crate) struct Socket {
+    descriptor: Private,
+    local: bool,
+}
+
+impl Socket {
+    /// Two local sockets, connected to each other.
+    pub(crate) fn pair() -> io::Result<(Self, Self)> {
+        let open = || Ok(net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?.into());
+        Ok(Private::open_many::<2>(open)?.map(|descriptor| Self { descriptor, local: true }).into())
+    }
+
+    /// Starts to connect. Reads block until that ends, and return its error if it fails.
+    pub(crate) fn connect_tcp(address: SocketAddr) -> io::Result<Self> {
+        let descriptor = open(family_of(address))?;
+        SockRef::from(&descriptor).set_tcp_nodelay(true)?;
+        match net::connect(&descriptor, &address) {
+            Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(Self { descriptor, local: false }),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Connects to [`Listener::local`] at once, or fails. `WouldBlock` means that its queue is full.
+    pub(crate) fn connect_local(name: u64) -> io::Result<Self> {
+        let descriptor = open(AddressFamily::UNIX)?;
+        net::connect(&descriptor, &local_address(name)?)?;
+        Ok(Self { descriptor, local: true })
+    }
+
+    #[inline]
+    pub(crate) fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(retry_on_intr(|| net::recv(&self.descriptor, &mut *buffer, RecvFlags::empty()))?.0)
+    }
+
+    #[inline]
+    pub(crate) fn read_vectored(&self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        let none = &mut RecvAncillaryBuffer::default();
+        Ok(retry_on_intr(|| net::recvmsg(&self.descriptor, buffers, none, RecvFlags::empty()))?.bytes)
+    }
+
+    #[inline]
+    pub(crate) fn write(&self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(retry_on_intr(|| net::send(&self.descriptor, bytes, SendFlags::NOSIGNAL))?)
+    }
+
+    #[inline]
+    pub(crate) fn write_vectored(&self, buffers: &[IoSlice<'_>]) -> io::Result<usize> {
+        let none = &mut SendAncillaryBuffer::default();
+        Ok(retry_on_intr(|| net::sendmsg(&self.descriptor, buffers, none, SendFlags::NOSIGNAL))?)
+    }
+
+    /// Writes on a local socket, with a ticket that travels beside the first byte.
+    pub(crate) fn write_with_ticket(&self, bytes: &[u8], ticket: Ticket) -> io::Result<usize> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let descriptors = [ticket.0.as_fd()];
+        let mut extra = SendAncillaryBuffer::new(&mut space);
+        extra.push(SendAncillaryMessage::ScmRights(&descriptors));
+        let bytes = [IoSlice::new(bytes)];
+        Ok(retry_on_intr(|| net::sendmsg(&self.descriptor, &bytes, &mut extra, SendFlags::NOSIGNAL))?)
+    }
+
+    /// Reads, and returns the ticket that came beside the bytes, if one did.
+    pub(crate) fn read_with_ticket(&self, buffer: &mut [u8]) -> io::Result<(usize, Option<Ticket>)> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut extra = RecvAncillaryBuffer::new(&mut space);
+        let buffers = &mut [IoSliceMut::new(buffer)];
+        let got =
+            retry_on_intr(|| net::recvmsg(&self.descriptor, buffers, &mut extra, RecvFlags::CMSG_CLOEXEC))?;
+        let ticket = extra.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next().map(Ticket),
+            _ => None,
+        });
+        if ticket.is_none() && got.flags.contains(ReturnFlags::CTRUNC) {
+            return Err(Errno::MFILE.into());
+        }
+        Ok((got.bytes, ticket))
+    }
+
+    #[inline]
+    pub(crate) fn handle(&self) -> Handle {
+        Handle::of(&self.descriptor)
+    }
+
+    /// Whether the other end is on this host, and tickets can be sent to it.
+    pub(crate) fn is_local(&self) -> bool {
+        self.local
+    }
+
+    /// Whether this is a local socket whose other end belongs to our own user.
+    pub(crate) fn is_same_user(&self) -> bool {
+        let peer = peer_credentials(self.descriptor.as_fd().as_raw_fd());
+        self.local && peer.is_some_and(|peer| peer.uid == super::user_id())
+    }
+
+    /// This end's address, if it is a TCP socket.
+    pub(crate) fn address(&self) -> io::Result<SocketAddr> {
+        address_of(&self.descriptor)
+    }
+}
+
+/// A non-blocking listening socket.
+#[derive(Debug)]
+pub(crate) struct Listener {
+    descriptor: Private,
+    local: bool,
+}
+
+impl Listener {
+    /// Listens at `address`. With `dual_stack`, the IPv6 wildcard takes IPv4 connections too.
+    pub(crate) fn tcp(address: SocketAddr, dual_stack: bool) -> io::Result<Self> {
+        let descriptor = open(family_of(address))?;
+        let socket = SockRef::from(&descriptor);
+        socket.set_reuse_address(true)?;
+        socket.set_tcp_nodelay(true)?; // Accepted sockets inherit it.
+        if address.is_ipv6() {
+            socket.set_only_v6(!dual_stack)?;
+        }
+        socket.bind(&address.into())?;
+        socket.listen(BACKLOG)?;
+        Ok(Self { descriptor, local: false })
+    }
+
+    /// Listens under a name that only this host (strictly, this network namespace) can reach.
+    pub(crate) fn local(name: u64) -> io::Result<Self> {
+        let descriptor = open(AddressFamily::UNIX)?;
+        net::bind(&descriptor, &local_address(name)?)?;
+        net::listen(&descriptor, BACKLOG)?;
+        Ok(Self { descriptor, local: true })
+    }
+
+    pub(crate) fn accept(&self) -> io::Result<Socket> {
+        let descriptor = Private::open(|| Ok(retry_on_intr(|| net::accept_with(&self.descriptor, FLAGS))?))?;
+        Ok(Socket { descriptor, local: self.local })
+    }
+
+    /// Where it listens, if it is a TCP listener.
+    pub(crate) fn address(&self) -> io::Result<SocketAddr> {
+        address_of(&self.descriptor)
+    }
+
+    pub(crate) fn handle(&self) -> Handle {
+        Handle::of(&self.descriptor)
+    }
+}
+
+fn open(family: AddressFamily) -> io::Result<Private> {
+    Private::open(|| Ok(net::socket_with(family, SocketType::STREAM, FLAGS, None)?))
+}
+
+fn family_of(address: SocketAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 }
+}
+
+fn local_address(name: u64) -> io::Result<net::SocketAddrUnix> {
+    Ok(net::SocketAddrUnix::new_abstract_name(format!("ringfold-{name:016x}").as_bytes())?)
+}
+
+fn address_of(descriptor: &Private) -> io::Result<SocketAddr> {
+    SockRef::from(descriptor).local_addr()?.as_socket().ok_or(io::ErrorKind::Unsupported.into())
+}
+
+/// Who is at the other end of a local socket. The process id is 0 if it lies in another namespace.
+pub(super) fn peer_credentials(socket: RawFd) -> Option<libc::ucred> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut length = size_of_val(&peer) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `length` bytes, which `peer` has, and refuses a bad descriptor.
+    let status = unsafe {
+        libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut length)
+    };
+    (status == 0).then_some(peer)
+}

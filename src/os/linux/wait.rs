@@ -1,0 +1,103 @@
+//! Sleeping until a socket is ready or another thread rings.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::time::Duration;
+
+use mio::unix::SourceFd;
+use rustix::event::{EventfdFlags, eventfd};
+use smallvec::SmallVec;
+
+use super::fork::Private;
+use crate::os::Interest;
+
+/// Names a socket or an alarm to [`wait`]. It does not keep it open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Handle(RawFd);
+
+impl Handle {
+    #[inline]
+    pub(super) fn of(descriptor: &Private) -> Self {
+        Self(descriptor.as_fd().as_raw_fd())
+    }
+}
+
+/// Sleeps until one of `interests` is satisfied, `timeout` has passed, or a signal arrives.
+pub(crate) fn wait(interests: &[(Handle, Interest)], timeout: Duration) {
+    let entry = |&(Handle(fd), interest): &(Handle, Interest)| {
+        let events = if interest == Interest::Read { libc::POLLIN } else { libc::POLLOUT };
+        libc::pollfd { fd, events, revents: 0 }
+    };
+    let mut entries: SmallVec<[libc::pollfd; 32]> = interests.iter().map(entry).collect();
+    let timeout = libc::timespec {
+        tv_sec: timeout.as_secs().min(i32::MAX as u64) as _,
+        tv_nsec: timeout.subsec_nanos() as _,
+    };
+    // SAFETY: the pointer and the length describe `entries`, and `timeout` outlives the call. A stale
+    // handle only ends the wait early. So does any error, and the caller looks again either way.
+    unsafe { libc::ppoll(entries.as_mut_ptr(), entries.len() as _, &timeout, std::ptr::null()) };
+}
+
+/// Wakes a thread in [`wait`]. It is readable from `ring` until `clear`.
+#[derive(Debug)]
+pub(crate) struct Alarm(Private);
+
+impl Alarm {
+    pub(crate) fn new() -> io::Result<Self> {
+        Private::open(|| Ok(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)).map(Self)
+    }
+
+    pub(crate) fn ring(&self) {
+        // This fails only when the counter is full, and then the alarm is ringing already.
+        let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
+    }
+
+    /// Clear first and look for news afterwards, so that no ring is missed.
+    pub(crate) fn clear(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+
+    #[inline]
+    pub(crate) fn handle(&self) -> Handle {
+        Handle::of(&self.0)
+    }
+}
+
+/// Waits on many handles, and says which have news. It reports changes only, so whoever is told must
+/// read or write until that would block. Closing a handle ends the watch on it.
+#[derive(Debug)]
+pub(crate) struct Poller {
+    poll: mio::Poll,
+    events: mio::Events,
+}
+
+impl Poller {
+    pub(crate) fn new() -> io::Result<Self> {
+        Ok(Self { poll: mio::Poll::new()?, events: mio::Events::with_capacity(256) })
+    }
+
+    /// Reports `key` whenever `handle` becomes readable.
+    pub(crate) fn watch(&self, handle: Handle, key: usize) -> io::Result<()> {
+        self.poll.registry().register(&mut SourceFd(&handle.0), mio::Token(key), mio::Interest::READABLE)
+    }
+
+    /// Reports a watched handle's `key` when it becomes writable too, or no longer does.
+    pub(crate) fn watch_writes(&self, handle: Handle, key: usize, on: bool) -> io::Result<()> {
+        let read = mio::Interest::READABLE;
+        let interest = if on { read | mio::Interest::WRITABLE } else { read };
+        self.poll.registry().reregister(&mut SourceFd(&handle.0), mio::Token(key), interest)
+    }
+
+    pub(crate) fn forget(&self, handle: Handle) -> io::Result<()> {
+        self.poll.registry().deregister(&mut SourceFd(&handle.0))
+    }
+
+    /// The keys with news: none if `timeout` passed or a signal came first.
+    pub(crate) fn wait(&mut self, timeout: Duration) -> io::Result<Vec<usize>> {
+        match self.poll.poll(&mut self.events, Some(timeout)) {
+            Ok(()) => Ok(self.events.iter().map(|event| event.token().0).collect()),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(Vec::new()),
+            Err(error) => Err(error),
+        }
+    }
+}
