@@ -1,0 +1,40 @@
+//! The ring: every rank talks only to its two neighbours.
+//!
+//! With a chunk for each rank, all links are busy at once and no algorithm moves fewer bytes. With a
+//! single chunk it is a chain, which tiles turn into a pipeline.
+
+use super::Seat;
+use crate::plan::Form::{Complete, Partial, Term};
+use crate::plan::Place::{Input, Output};
+use crate::plan::Step;
+
+/// Each chunk sets out from the rank after its owner and gains one term at each hop, so it comes to
+/// rest, complete, at its owner.
+///
+/// Cost: (p − 1)·α + (p − 1)/p · n·(β + γ). Order: owner + 1, owner + 2, …, owner.
+pub(super) fn reduce(me: Seat, owners: &[usize]) -> Vec<Step> {
+    let hops_so_far = |owner: usize| me.distance_from(owner + 1);
+    let steps = me.chunks_by(owners, hops_so_far).map(|(chunk, owner)| {
+        let sum = match hops_so_far(owner) {
+            0 => Step::on(chunk).read(Input),
+            1 => Step::on(chunk).receive(me.previous(), Term).read(Input),
+            _ => Step::on(chunk).receive(me.previous(), Partial).read(Input),
+        };
+        if owner == me.rank { sum.write(Output) } else { sum.send(me.next()) }
+    });
+    steps.collect()
+}
+
+/// Each chunk sets out from its owner, leaves a copy at each rank, and stops one short of home.
+///
+/// Cost: (p − 1)·α + (p − 1)/p · n·β.
+pub(super) fn spread(me: Seat, owners: &[usize]) -> Vec<Step> {
+    let steps = me.chunks_by(owners, |owner| me.distance_from(owner)).map(|(chunk, owner)| {
+        let copy = match owner == me.rank {
+            true => Step::on(chunk).read(Output),
+            false => Step::on(chunk).receive(me.previous(), Complete).write(Output),
+        };
+        if owner == me.next() { copy } else { copy.send(me.next()) }
+    });
+    steps.collect()
+}

@@ -1,0 +1,132 @@
+//! The checker: runs all ranks' plans on symbols and proves the result.
+//!
+//! Each rank runs its steps in a fixed order and blocks on bounded queues, so the ranks form a Kahn
+//! network: what one schedule computes, every schedule computes, and if one finishes, all do. A single
+//! symbolic run therefore speaks for every timing.
+
+mod goal;
+mod machine;
+
+use super::{Order, Place, Plan, QUEUE_DEPTH, Step, Topology};
+use crate::call::Collective;
+use goal::Goal;
+use machine::{Machine, Trial};
+
+/// Why a set of plans is wrong.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Flaw {
+    /// The plans do not fit the collective or the world.
+    #[error("{0}")]
+    Shape(String),
+    /// A step cannot run as written.
+    #[error("rank {rank}, step `{step}`: {problem}")]
+    Step {
+        /// The rank.
+        rank: usize,
+        /// The step.
+        step: Box<Step>,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// Ranks wait for each other for ever.
+    #[error("deadlock: {0}")]
+    Deadlock(String),
+    /// All steps ran, and the result is wrong.
+    #[error("rank {rank}, chunk {chunk}: {problem}")]
+    Result {
+        /// The rank.
+        rank: usize,
+        /// The chunk.
+        chunk: usize,
+        /// What it holds, or lacks.
+        problem: String,
+    },
+}
+
+/// Plans that [`check`] has proved.
+#[derive(Clone, Debug)]
+pub struct Proof {
+    pub(crate) collective: Collective,
+    pub(crate) root: usize,
+    pub(crate) plans: Vec<Plan>,
+    order: Order,
+}
+
+impl Proof {
+    /// The order in which the plans fold.
+    pub fn order(&self) -> &Order {
+        &self.order
+    }
+
+    /// The plan of each rank.
+    pub fn plans(&self) -> &[Plan] {
+        &self.plans
+    }
+}
+
+/// Proves that `plans`, one for each rank, carry out `collective`.
+///
+/// The proof covers: the right result, with the same order of folding on every rank and tile; in place
+/// and out of place; chunks of one tile, of more tiles than a queue holds, and of uneven lengths; calls
+/// that follow each other; and no deadlock with queues of [`QUEUE_DEPTH`] slots. A collective with no
+/// root ignores `root`.
+pub fn check(
+    collective: Collective,
+    root: usize,
+    topology: &Topology,
+    plans: Vec<Plan>,
+) -> Result<Proof, Flaw> {
+    let goal = Goal::new(collective, root, topology.size(), &plans)?;
+    for (rank, plan) in plans.iter().enumerate() {
+        for step in plan.steps() {
+            if let Some(problem) = malformed(&goal, rank, step) {
+                return Err(Flaw::Step { rank, step: Box::new(step.clone()), problem: problem.into() });
+            }
+        }
+    }
+    let lag = plans.iter().map(|plan| plan.longest_lag).max().unwrap_or(0);
+    let many = lag + 2 * QUEUE_DEPTH + 1;
+    let trials = [
+        Trial { tiles: 1, uneven: false, in_place: false },
+        Trial { tiles: many, uneven: false, in_place: true },
+        // The parts of an uneven all-to-all do not line up, so it has no form in place.
+        Trial { tiles: many, uneven: true, in_place: collective != Collective::AllToAll },
+        Trial { tiles: 2, uneven: true, in_place: false },
+    ];
+    let (mut sums, results) = Machine::new(&goal, &plans, &trials).run()?;
+    let order = sums.order(&results, topology);
+    Ok(Proof { collective, root, plans, order })
+}
+
+/// What is wrong with a step, seen alone.
+fn malformed(goal: &Goal, rank: usize, step: &Step) -> Option<&'static str> {
+    let sources = || step.sources.iter().map(|source| source.place);
+    let uses = |place| step.reads(place) || step.writes(place);
+    let repeats =
+        |places: Vec<Place>| places.iter().collect::<std::collections::HashSet<_>>().len() < places.len();
+    let stranger = |place| matches!(place, Place::Peer(peer) if peer == rank || peer >= goal.ranks);
+    Some(if step.chunk >= goal.chunks {
+        "there is no such chunk"
+    } else if step.sources.is_empty() || step.sinks.is_empty() {
+        "a step needs a source and a sink"
+    } else if step.lag > 1024 {
+        "a lag may be 1024 tiles at most"
+    } else if sources().chain(step.sinks.iter().copied()).any(stranger) {
+        "a peer must be another rank of the world"
+    } else if repeats(sources().collect()) || repeats(step.sinks.clone()) {
+        "it names one place twice"
+    } else if step.writes(Place::Input) {
+        "the input is never written"
+    } else if step.writes(Place::Output) && step.writes(Place::Scratch) {
+        "a value is either complete, for the output, or partial, for scratch"
+    } else if step.sources.len() > 1 && !goal.folds() {
+        "this collective has no operator to fold with"
+    } else if uses(Place::Input) && !goal.has_input(rank, step.chunk) {
+        "this rank's input has no such chunk"
+    } else if uses(Place::Output) && !goal.has_output(rank, step.chunk) {
+        "this rank's output has no such chunk"
+    } else {
+        return None;
+    })
+}

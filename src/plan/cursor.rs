@@ -1,0 +1,34 @@
+//! The one order in which (tile, step) pairs run: the checker and both executors follow it.
+
+use super::{Plan, Step};
+
+/// A position in a plan that is repeated over tiles.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Cursor {
+    /// The tile that steps with no lag are working on.
+    turn: usize,
+    step: usize,
+}
+
+impl Cursor {
+    /// The step to run now and its tile, or `None` once the longest chunk's `tiles` are done. A shorter
+    /// chunk may not have that tile; the caller then just advances.
+    #[inline]
+    pub fn current<'p>(&mut self, plan: &'p Plan, tiles: usize) -> Option<(&'p Step, usize)> {
+        while self.turn < tiles + plan.longest_lag {
+            match plan.steps.get(self.step) {
+                Some(step) if (step.lag..step.lag + tiles).contains(&self.turn) => {
+                    return Some((step, self.turn - step.lag));
+                }
+                Some(_) => self.step += 1,
+                None => *self = Self { turn: self.turn + 1, step: 0 },
+            }
+        }
+        None
+    }
+
+    #[inline]
+    pub fn advance(&mut self) {
+        self.step += 1;
+    }
+}
