@@ -6,10 +6,15 @@ mod algo;
 mod call;
 mod element;
 mod error;
+mod host;
 mod names;
 mod os;
 pub mod plan;
 
 pub use call::{Algorithm, Call, Collective, Extent, Memory};
-pub use element::{ElementType, Format, Operator};
+pub use element::{
+    BitAnd, BitOr, BitXor, Bitwise, Custom, CustomReduction, Element, ElementType, F8E4M3, F8E5M2, Factor,
+    FactorValue, Form, Format, HostFunction, Max, Mean, Min, Number, Operator, Plain, PreMulSum, Product,
+    Reducer, Reduction, Scalar, Sum,
+};
 pub use error::{Error, Result};

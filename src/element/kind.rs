@@ -1,5 +1,6 @@
 //! Element types and operators as run-time values.
 
+use crate::error::{Error, Result};
 use crate::names::named_enum;
 
 named_enum! {
@@ -73,7 +74,52 @@ pub struct Format {
     pub(crate) size: u16,
 }
 
+impl ElementType {
+    /// Whether it is a floating-point type.
+    #[inline]
+    pub const fn is_float(self) -> bool {
+        self.is_narrow_float() || matches!(self, Self::F32 | Self::F64)
+    }
+
+    /// Whether it is a floating-point type that is accumulated in `f32` and has fewer bits.
+    #[inline]
+    pub const fn is_narrow_float(self) -> bool {
+        matches!(self, Self::F16 | Self::Bf16 | Self::F8E4M3 | Self::F8E5M2)
+    }
+
+    /// Whether it is an integer type with negative values.
+    #[inline]
+    pub const fn is_signed_integer(self) -> bool {
+        matches!(self, Self::I8 | Self::I16 | Self::I32 | Self::I64)
+    }
+}
+
 impl Format {
+    /// The most bytes that an element may have.
+    pub const MAX_SIZE: usize = 4096;
+
+    /// The format of a built-in type; `None` for [`ElementType::Opaque`], which has no one size.
+    #[inline]
+    pub const fn of(kind: ElementType) -> Option<Self> {
+        use ElementType::*;
+        let size = match kind {
+            I8 | U8 | F8E4M3 | F8E5M2 | Bool => 1,
+            I16 | U16 | F16 | Bf16 => 2,
+            I32 | U32 | F32 => 4,
+            I64 | U64 | F64 => 8,
+            Opaque => return None,
+        };
+        Some(Self { kind, size })
+    }
+
+    /// The format of a plain struct of 1 to [`Format::MAX_SIZE`] bytes.
+    pub fn opaque(size: usize) -> Result<Self> {
+        if !(1..=Self::MAX_SIZE).contains(&size) {
+            return Err(Error::Invalid(format!("an element has 1 to {} bytes, not {size}", Self::MAX_SIZE)));
+        }
+        Ok(Self { kind: ElementType::Opaque, size: size as u16 })
+    }
+
     /// The element type.
     pub const fn kind(self) -> ElementType {
         self.kind

@@ -1,0 +1,196 @@
+//! The loop that every built-in reduction shares.
+
+use std::mem::MaybeUninit;
+
+use super::Operand;
+use super::arithmetic::{Arithmetic, Constants};
+use super::vector::Vector;
+use crate::element::Form;
+
+/// Fewer bytes than this never fill a block of vectors.
+pub(super) const BLOCK_BYTES: usize = 128;
+
+/// How many subtrees can wait for their right-hand neighbour: enough for 65,536 operands.
+const DEPTH: usize = 15;
+
+/// The arguments of one fold.
+pub(super) struct Job<'a> {
+    pub operands: &'a [Operand],
+    pub sinks: &'a [*mut u8],
+    pub result: Form,
+    pub constants: &'a Constants,
+}
+
+/// Folds the elements `start..end`, a whole number of blocks of `N` vectors.
+///
+/// # Safety
+///
+/// As for [`step`], for all these elements.
+#[inline(always)]
+pub(super) unsafe fn blocks<V: Vector, A: Arithmetic, const N: usize>(
+    job: &Job,
+    start: usize,
+    end: usize,
+    streaming: bool,
+) {
+    let lanes = V::BYTES / A::LANE;
+    let mut at = start;
+    while at < end {
+        // SAFETY: the caller's promise; a block keeps the sink's alignment.
+        unsafe { step::<V, A, N>(job, at, lanes, streaming) };
+        at += N * lanes;
+    }
+}
+
+/// Folds the elements `start..end`, however few: a vector at a time, and then by falling powers of two.
+///
+/// # Safety
+///
+/// As for [`step`], for all these elements.
+#[inline(always)]
+pub(super) unsafe fn pieces<V: Vector, A: Arithmetic>(job: &Job, start: usize, end: usize) {
+    let mut at = start;
+    while at < end {
+        let lanes = (1 << (end - at).ilog2()).min(V::BYTES / A::LANE);
+        // SAFETY: the caller's promise; `lanes` is a power of two that fits a vector and the rest.
+        unsafe { step::<V, A, 1>(job, at, lanes, false) };
+        at += lanes;
+    }
+}
+
+/// Folds `N` vectors of `lanes` elements from element `at` on. It reads every operand before it writes a sink.
+///
+/// Operands are taken in pairs, and subtrees merge as the digits of a binary counter carry: pair `p`
+/// completes one subtree for each trailing one of `p`, and the last pair takes in all that still wait.
+/// That is the same tree as splitting at the largest power of two.
+///
+/// # Safety
+///
+/// The CPU has `V`. The job's operands and sinks hold these elements. `lanes` is a power of two that fits
+/// a vector. If `streaming`, element `at` of the first sink is aligned for [`Vector::stream`].
+#[inline(always)]
+unsafe fn step<V: Vector, A: Arithmetic, const N: usize>(
+    job: &Job,
+    at: usize,
+    lanes: usize,
+    streaming: bool,
+) {
+    let mut waiting = [const { MaybeUninit::<[V; N]>::uninit() }; DEPTH];
+    let mut depth = 0;
+    let mut next = 0;
+    let mut value = loop {
+        // SAFETY: the caller's promise.
+        let mut value = unsafe { load::<V, A, N>(job, &job.operands[next], at, lanes) };
+        if let Some(right) = job.operands.get(next + 1) {
+            // SAFETY: the caller's promise.
+            value = combine::<V, A, N>(value, unsafe { load::<V, A, N>(job, right, at, lanes) });
+        }
+        if job.operands.len() <= 2 {
+            break value;
+        }
+        let last = next + 2 >= job.operands.len();
+        let remaining = if last { 0 } else { depth - (next / 2).trailing_ones() as usize };
+        while depth > remaining {
+            depth -= 1;
+            // SAFETY: every entry below `depth` has been written.
+            value = combine::<V, A, N>(unsafe { waiting.get_unchecked(depth).assume_init() }, value);
+        }
+        if last {
+            break value;
+        }
+        waiting[depth].write(value);
+        depth += 1;
+        next += 2;
+    };
+
+    A::finish(&mut value, job.result, job.constants);
+    // SAFETY: the caller's promise, for the width that the result's form has.
+    unsafe {
+        if A::SIZE == A::LANE || job.constants.is_wide(job.result) {
+            store(value, job.sinks, at * A::LANE, lanes * A::LANE, streaming);
+        } else {
+            for vector in &mut value {
+                *vector = A::narrow(*vector);
+            }
+            store(value, job.sinks, at * A::SIZE, lanes * A::SIZE, streaming);
+        }
+    }
+}
+
+#[inline(always)]
+fn combine<V: Vector, A: Arithmetic, const N: usize>(mut left: [V; N], right: [V; N]) -> [V; N] {
+    for i in 0..N {
+        left[i] = A::combine(left[i], right[i]);
+    }
+    left
+}
+
+/// Reads one operand into accumulators.
+///
+/// # Safety
+///
+/// As for [`step`].
+#[inline(always)]
+unsafe fn load<V: Vector, A: Arithmetic, const N: usize>(
+    job: &Job,
+    operand: &Operand,
+    at: usize,
+    lanes: usize,
+) -> [V; N] {
+    // SAFETY: the caller's promise, for the width that this operand has.
+    let mut value = unsafe {
+        if A::SIZE == A::LANE || (!operand.own_input && job.constants.is_wide(operand.form)) {
+            read(operand.ptr.add(at * A::LANE), lanes * A::LANE)
+        } else {
+            let mut value: [V; N] = read(operand.ptr.add(at * A::SIZE), lanes * A::SIZE);
+            for vector in &mut value {
+                *vector = A::widen(*vector);
+            }
+            value
+        }
+    };
+    A::prepare(&mut value, operand.own_input, job.constants);
+    value
+}
+
+/// # Safety
+///
+/// As for [`Vector::load`], for `N` neighbouring runs of `bytes`.
+#[inline(always)]
+unsafe fn read<V: Vector, const N: usize>(from: *const u8, bytes: usize) -> [V; N] {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let mut value = [V::load(from, bytes); N];
+        for (i, vector) in value.iter_mut().enumerate().skip(1) {
+            *vector = V::load(from.add(i * bytes), bytes);
+        }
+        value
+    }
+}
+
+/// # Safety
+///
+/// As for [`Vector::store`], for `N` neighbouring runs of `bytes` at `offset` in each sink; if
+/// `streaming`, as for [`Vector::stream`] in the first.
+#[inline(always)]
+unsafe fn store<V: Vector, const N: usize>(
+    value: [V; N],
+    mut sinks: &[*mut u8],
+    offset: usize,
+    bytes: usize,
+    streaming: bool,
+) {
+    if streaming && let [first, rest @ ..] = sinks {
+        for (i, vector) in value.iter().enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe { vector.stream(first.add(offset + i * bytes), bytes) };
+        }
+        sinks = rest;
+    }
+    for &sink in sinks {
+        for (i, vector) in value.iter().enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe { vector.store(sink.add(offset + i * bytes), bytes) };
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! Collectives on host memory.
+
+pub(crate) mod fold;
