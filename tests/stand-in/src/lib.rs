@@ -1,1 +1,17 @@
-//! A strict stand-in for the CUDA driver.
+//! A strict stand-in for the CUDA driver, for tests. See `docs/stand-in.md`.
+//!
+//! An entry point in `api` checks its arguments against the `driver`'s state and puts `work` on a
+//! `stream`. The `scheduler` runs it later, on a thread of its own; kernels go to the `ptx` interpreter.
+#![cfg(target_os = "linux")]
+
+mod api;
+mod capture;
+mod counters;
+mod driver;
+mod memory;
+mod ptx;
+mod scheduler;
+mod settings;
+mod status;
+mod stream;
+mod work;

@@ -1,0 +1,209 @@
+//! Runs queued work late, on a background thread, in a seeded random order among queues.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Condvar, OnceLock, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::counters;
+use crate::driver::{self, Device, Driver, Handle, Locked};
+use crate::status::Fault;
+use crate::work::{HostFunction, Work};
+
+/// The end of a task: unset until it has run, and then the time.
+pub type Mark = Arc<OnceLock<Instant>>;
+
+pub fn reached(mark: &Mark) -> bool {
+    mark.get().is_some()
+}
+
+struct Task {
+    work: Work,
+    device: Device,
+    stream: Handle,
+    after: Vec<Mark>,
+    end: Mark,
+}
+
+/// A device and one of its queues. Only the first task of a queue can run.
+type QueueId = (Device, usize);
+
+#[derive(Default)]
+pub struct Queues {
+    /// None is empty. A task stays first in its queue while it runs.
+    queues: BTreeMap<QueueId, VecDeque<Task>>,
+    /// The queue whose host function is running.
+    in_host_function: Option<QueueId>,
+    /// The marks that blocked callers are waiting for.
+    awaited: Vec<Mark>,
+}
+
+static WORK_ARRIVED: Condvar = Condvar::new();
+static WORK_FINISHED: Condvar = Condvar::new();
+const LONG: Duration = Duration::from_secs(60);
+
+thread_local! {
+    pub static IN_HOST_FUNCTION: Cell<bool> = const { Cell::new(false) };
+}
+
+impl Driver {
+    /// Queues `work` to run once the marks in `after` are reached. `stream` picks the queue.
+    pub fn enqueue(&mut self, device: Device, stream: Handle, mut after: Vec<Mark>, work: Work) -> Mark {
+        after.retain(|mark| !reached(mark));
+        let end = Mark::default();
+        let id = (device, stream.checked_rem(self.settings.queues).unwrap_or(stream));
+        let queue = self.queues.queues.entry(id).or_default();
+        queue.push_back(Task { work, device, stream, after, end: end.clone() });
+        if queue.len() == 1 {
+            WORK_ARRIVED.notify_one();
+        }
+        end
+    }
+
+    /// The marks that are reached when everything now queued on `device` has run.
+    pub fn outstanding(&self, device: Device) -> Vec<Mark> {
+        let queues = self.queues.queues.range((device, 0)..(device + 1, 0));
+        queues.filter_map(|(_, queue)| Some(queue.back()?.end.clone())).collect()
+    }
+
+    fn first_tasks(&self) -> impl Iterator<Item = (QueueId, &Task)> {
+        self.queues.queues.iter().map(|(id, queue)| (*id, &queue[0]))
+    }
+
+    fn can_run(&self, task: &Task) -> bool {
+        let busy = matches!(task.work, Work::Host(_)) && self.queues.in_host_function.is_some();
+        let unblocked = || task.after.iter().all(reached) && task.work.is_ready(self, task.device);
+        !busy && (self.contexts[task.device].fault.is_some() || unblocked())
+    }
+
+    fn finish(&mut self, id: QueueId) {
+        let queue = self.queues.queues.get_mut(&id).expect("a running task is in its queue");
+        let task = queue.pop_front().expect("no queue is empty");
+        if queue.is_empty() {
+            self.queues.queues.remove(&id);
+        }
+        task.end.get_or_init(Instant::now);
+        if self.queues.awaited.iter().any(reached) {
+            WORK_FINISHED.notify_all();
+        }
+    }
+
+    fn report_stall(&self) {
+        let mut report = format!("stand-in: process {} is stalled\n", std::process::id());
+        for (id, task) in self.first_tasks() {
+            let obstacle = match task.work {
+                _ if !task.after.iter().all(reached) => "an event or another stream".into(),
+                Work::Wait(flag, test) => {
+                    let held = flag.load(self, task.device).unwrap_or_default();
+                    format!(
+                        "the flag at {:#x}: {test:?} {:#x}, but it holds {held:#x}",
+                        flag.address, flag.value
+                    )
+                }
+                _ => "a host function".into(),
+            };
+            let (device, stream, behind) = (task.device, task.stream, self.queues.queues[&id].len() - 1);
+            report +=
+                &format!("  device {device}, stream {stream:#x} waits for {obstacle} ({behind} behind)\n");
+        }
+        eprint!("{report}");
+    }
+}
+
+impl Locked {
+    /// Blocks the caller, without the lock, until every mark is reached.
+    pub fn wait_for(&mut self, marks: impl IntoIterator<Item = Mark>) {
+        counters::add("host_synchronisations", 1);
+        for mark in marks {
+            self.queues.awaited.push(mark.clone());
+            while !reached(&mark) {
+                self.sleep(&WORK_FINISHED, LONG);
+            }
+            self.queues.awaited.retain(|other| !Arc::ptr_eq(other, &mark));
+        }
+    }
+
+    pub fn drain(&mut self, device: Device) {
+        self.wait_for(self.outstanding(device));
+    }
+}
+
+pub fn start(seed: u64) {
+    let (sender, receiver) = mpsc::channel();
+    spawn("stand-in", move || run_tasks(fastrand::Rng::with_seed(seed), sender));
+    spawn("stand-in-host", move || run_host_functions(receiver));
+}
+
+/// A panic in the stand-in ends the process, which would otherwise hang.
+fn spawn(name: &str, body: impl FnOnce() + Send + 'static) {
+    let guarded =
+        || std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).map_err(|_| std::process::abort());
+    thread::Builder::new().name(name.into()).spawn(guarded).expect("a thread for the stand-in");
+}
+
+fn run_tasks(mut random: fastrand::Rng, host: mpsc::Sender<(QueueId, HostFunction)>) {
+    let mut driver = driver::lock();
+    let mut previous = None;
+    loop {
+        let ready = await_ready(&mut driver, &mut random);
+        // Mostly stay with one queue, so that it gets far ahead of the others.
+        let id = match previous {
+            Some(id) if ready.contains(&id) && random.u8(..8) > 0 => id,
+            _ => ready[random.usize(..ready.len())],
+        };
+        previous = Some(id);
+        let task = &driver.queues.queues[&id][0];
+        let (work, device) = (task.work.clone(), task.device);
+        match work {
+            _ if driver.contexts[device].fault.is_some() => {}
+            Work::Host(function) => {
+                driver.queues.in_host_function = Some(id);
+                host.send((id, function)).expect("the host thread never ends");
+                continue;
+            }
+            _ => {
+                if let Err(Fault(status, reason)) = work.run(&mut driver, device) {
+                    let status = status.because(format!("fault on device {device}: {reason}"));
+                    driver.contexts[device].fault = Some(status);
+                }
+            }
+        }
+        driver.finish(id);
+    }
+}
+
+/// Sleeps until some queues can run, and returns them. Anyone may store to a flag without telling us,
+/// so blocked waits are polled, less often the longer they last.
+fn await_ready(driver: &mut Locked, random: &mut fastrand::Rng) -> Vec<QueueId> {
+    while driver.queues.queues.is_empty() {
+        driver.sleep(&WORK_ARRIVED, LONG);
+        // Let the caller run ahead, so that there is an order to choose.
+        driver.unlocked(|| thread::sleep(Duration::from_micros(random.u64(50..300))));
+    }
+    let (start, mut reported) = (Instant::now(), false);
+    loop {
+        let ready: Vec<_> =
+            driver.first_tasks().filter(|(_, task)| driver.can_run(task)).map(|(id, _)| id).collect();
+        if !ready.is_empty() {
+            return ready;
+        }
+        let waited = start.elapsed();
+        if !reported && waited > Duration::from_millis(driver.settings.stall_ms) {
+            driver.report_stall();
+            reported = true;
+        }
+        driver.sleep(&WORK_ARRIVED, (waited / 4).clamp(Duration::from_micros(20), Duration::from_millis(2)));
+    }
+}
+
+fn run_host_functions(functions: mpsc::Receiver<(QueueId, HostFunction)>) {
+    IN_HOST_FUNCTION.set(true);
+    for (id, HostFunction { function, data }) in functions {
+        function(data as *mut _);
+        let mut driver = driver::lock();
+        driver.queues.in_host_function = None;
+        driver.finish(id);
+        WORK_ARRIVED.notify_one();
+    }
+}

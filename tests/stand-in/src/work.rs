@@ -1,0 +1,186 @@
+//! The things that a stream can be asked to do, and how each is done.
+//!
+//! Work holds addresses and looks them up only when it runs, so memory freed too early is a fault.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use crate::driver::{self, Device, Driver, Locked};
+use crate::memory::Place;
+use crate::status::{Fault, Status};
+use crate::{counters, ptx};
+
+#[derive(Clone)]
+pub enum Work {
+    /// Only holds a place in the order: an event's record, or a wait for one.
+    Nothing,
+    Kernel(Arc<ptx::Launch>),
+    Copy {
+        to: End,
+        from: End,
+        len: usize,
+    },
+    Fill {
+        to: u64,
+        pattern: Vec<u8>,
+        count: usize,
+    },
+    Wait(Flag, Test),
+    Write(Flag),
+    Free(u64),
+    Host(HostFunction),
+}
+
+/// One end of a copy.
+#[derive(Clone)]
+pub enum End {
+    /// Device memory or pinned host memory.
+    Known(u64),
+    /// Pageable memory, whose owner is blocked until the copy is done.
+    Pageable(u64),
+    /// What pageable memory held when the copy was asked for.
+    Staged(Arc<[u8]>),
+}
+
+/// A word of 4 or 8 bytes, and the value to test it against or to store in it.
+#[derive(Clone, Copy)]
+pub struct Flag {
+    pub address: u64,
+    pub size: usize,
+    pub value: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Test {
+    AtLeast,
+    Equal,
+    And,
+    Nor,
+}
+
+#[derive(Clone, Copy)]
+pub struct HostFunction {
+    pub function: extern "C" fn(*mut c_void),
+    pub data: usize,
+}
+
+impl Flag {
+    pub fn locate(&self, driver: &Driver, device: Device) -> Result<Place, Fault> {
+        if !self.address.is_multiple_of(self.size as u64) {
+            return Err(Fault(
+                Status::MisalignedAddress,
+                format!("the flag at {:#x} is misaligned", self.address),
+            ));
+        }
+        driver.reach(device, self.address, self.size)
+    }
+
+    pub fn load(&self, driver: &Driver, device: Device) -> Result<u64, Fault> {
+        let place = self.locate(driver, device)?;
+        // SAFETY: `locate` checked that the word is aligned and inside the region that `place` keeps mapped.
+        Ok(unsafe {
+            match self.size {
+                4 => AtomicU32::from_ptr(place.pointer().cast()).load(Ordering::Acquire).into(),
+                _ => AtomicU64::from_ptr(place.pointer().cast()).load(Ordering::Acquire),
+            }
+        })
+    }
+
+    fn store(&self, driver: &Driver, device: Device) -> Result<(), Fault> {
+        let place = self.locate(driver, device)?;
+        // SAFETY: as in `load`.
+        unsafe {
+            match self.size {
+                4 => AtomicU32::from_ptr(place.pointer().cast()).store(self.value as u32, Ordering::Release),
+                _ => AtomicU64::from_ptr(place.pointer().cast()).store(self.value, Ordering::Release),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn passes(&self, test: Test, held: u64) -> bool {
+        let top = |word: u64| word << (64 - 8 * self.size);
+        match test {
+            Test::AtLeast => top(held.wrapping_sub(self.value)) as i64 >= 0,
+            Test::Equal => held == self.value,
+            Test::And => held & self.value != 0,
+            Test::Nor => top(!(held | self.value)) != 0,
+        }
+    }
+}
+
+impl End {
+    /// The first byte, and the place that keeps it mapped if it belongs to the driver.
+    fn locate(&self, driver: &Driver, len: usize) -> Result<(*mut u8, Option<Place>), Fault> {
+        Ok(match self {
+            End::Known(address) => {
+                let place = driver.memory.span(*address, len)?;
+                (place.pointer(), Some(place))
+            }
+            End::Pageable(address) => (*address as *mut u8, None),
+            End::Staged(bytes) => (bytes.as_ptr().cast_mut(), None),
+        })
+    }
+}
+
+impl Work {
+    /// Whether running would not block. A wait on a bad address is ready, to fault.
+    pub fn is_ready(&self, driver: &Driver, device: Device) -> bool {
+        match self {
+            Work::Wait(flag, test) => flag.load(driver, device).map_or(true, |held| flag.passes(*test, held)),
+            _ => true,
+        }
+    }
+
+    /// Does work that is ready. Host functions are the scheduler's business.
+    pub fn run(&self, driver: &mut Locked, device: Device) -> Result<(), Fault> {
+        match self {
+            Work::Nothing | Work::Host(_) => {}
+            Work::Wait(flag, _) => drop(flag.locate(driver, device)?),
+            Work::Write(flag) => flag.store(driver, device)?,
+            Work::Free(address) => {
+                driver.memory.span(*address, 1)?;
+                driver.memory.remove(|region| region.address == *address);
+            }
+            Work::Kernel(launch) => {
+                counters::add("launches", 1);
+                let reach =
+                    |address, len| driver::lock().reach(device, address, len).map(|place| place.region);
+                let peer_bytes = driver.unlocked(|| launch.run(device, &reach))?;
+                counters::add("peer_kernel_bytes", peer_bytes);
+            }
+            Work::Copy { to, from, len } => {
+                let ((target, to), (source, from)) = (to.locate(driver, *len)?, from.locate(driver, *len)?);
+                let home = |place: &Option<Place>| place.as_ref().and_then(|place| place.region.home());
+                count_copy(home(&from), home(&to), *len as u64);
+                // SAFETY: each end is `len` bytes of a region that `to` or `from` keeps mapped, of staged
+                // bytes that are only read, or of memory lent by a caller who is still blocked.
+                driver.unlocked(|| unsafe { target.copy_from(source, *len) });
+            }
+            Work::Fill { to, pattern, count } => {
+                let place = driver.memory.span(*to, pattern.len() * count)?;
+                // SAFETY: `span` checked the range, and `place` keeps it mapped.
+                let bytes = unsafe { std::slice::from_raw_parts_mut(place.pointer(), pattern.len() * count) };
+                match pattern[..] {
+                    [byte] => bytes.fill(byte),
+                    _ => bytes.chunks_mut(pattern.len()).for_each(|element| element.copy_from_slice(pattern)),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn count_copy(from: Option<Device>, to: Option<Device>, bytes: u64) {
+    let counter = match (from, to) {
+        (None, Some(_)) => "host_to_device_bytes",
+        (Some(_), None) => "device_to_host_bytes",
+        _ if from == to => return,
+        _ => {
+            counters::add("peer_copies", 1);
+            "peer_copy_bytes"
+        }
+    };
+    counters::add(counter, bytes);
+}
