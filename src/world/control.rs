@@ -1,0 +1,408 @@
+//! The control plane: one connection to every other rank, and one thread that serves them all.
+//!
+//! Of each pair the higher rank dials. The connections carry heartbeats, requests for wires, the first
+//! failure, and goodbyes; one that ends without a goodbye means that its rank is lost. They outlast a
+//! failure, so that the survivors can shrink.
+
+use std::collections::{HashMap, HashSet};
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+use std::time::{Duration, Instant};
+
+use super::CANCEL_TICK;
+use super::dial::Target;
+use super::door::{Door, Endpoint};
+use super::handshake::{Purpose, Secret};
+use super::history::Record;
+use super::message::{Channel, Message, encode};
+use super::roster::{Card, name_ranks};
+use super::shared::{Presence, Request, Shared, Slot};
+use super::stall::{Status, find_mismatch};
+use super::switchboard::{Connection, Event, Switchboard};
+use crate::error::{Error, Result};
+use crate::os::Wire;
+
+/// The poller's keys: each peer's rank, and these.
+const DOORBELL: usize = super::MAX_RANKS;
+const RENDEZVOUS: usize = DOORBELL + 1;
+
+/// How long a rank that leaves waits for its peers to take its goodbye.
+const FAREWELL: Duration = Duration::from_millis(400);
+/// How many of its last calls a goodbye carries.
+const GOODBYE_DEPTH: usize = 64;
+/// The least time that connecting to a peer is given, however short the timeout.
+const LEAST_CONNECT_TIME: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+struct Line {
+    channel: Option<Channel>,
+    /// Whether there has ever been a channel.
+    opened: bool,
+    /// The way by which we reached this peer, if we are the one that dials.
+    endpoint: Option<Endpoint>,
+    is_local: bool,
+    /// What its `Meshed` said.
+    leader: Option<usize>,
+}
+
+pub(super) struct Control {
+    shared: Arc<Shared>,
+    rank: usize,
+    cards: Vec<Card>,
+    board: Switchboard,
+    lines: Vec<Line>,
+    rendezvous: Option<Channel>,
+    /// The wires that we have dialled or been dialled for.
+    wired: HashSet<(usize, u8)>,
+    /// Goodbyes that are held back until the last wires from their senders are in.
+    goodbyes: HashMap<usize, Record>,
+    announced: bool,
+    leaving: bool,
+    next_beat: Instant,
+    begun_at_last_beat: u64,
+}
+
+impl Control {
+    pub fn new(shared: Arc<Shared>, cards: Vec<Card>, door: Door, secret: Secret) -> Result<Self> {
+        let board = Switchboard::new(door, secret)?;
+        board.poller.watch(shared.doorbell.handle(), DOORBELL).map_err(Error::system("watch an alarm"))?;
+        Ok(Self {
+            rank: shared.rank,
+            lines: cards.iter().map(|_| Line::default()).collect(),
+            next_beat: Instant::now() + shared.pace.heartbeat,
+            shared,
+            cards,
+            board,
+            rendezvous: None,
+            wired: HashSet::new(),
+            goodbyes: HashMap::new(),
+            announced: false,
+            leaving: false,
+            begun_at_last_beat: 0,
+        })
+    }
+
+    /// Connects to every rank, on the caller's thread, and waits until they have all done the same.
+    /// Returns for each rank the lowest with which it shares memory.
+    ///
+    /// `interrupt` gives a reason to stop. It is told whether we are connected to all, because from then
+    /// on a peer may have finished, and have done anything since.
+    pub fn form(
+        &mut self,
+        rendezvous: Option<Channel>,
+        interrupt: impl Fn(bool) -> Option<Error>,
+    ) -> Result<Vec<usize>> {
+        self.rendezvous = rendezvous.map(|old| old.move_to(&self.board.poller, RENDEZVOUS)).transpose()?;
+        self.hear_rendezvous();
+        for peer in 0..self.rank {
+            let (identity, endpoints) = (self.cards[peer].identity, self.cards[self.rank].ways_to(&self.cards[peer]));
+            let purpose = Purpose::Control { rank: self.rank as u16 };
+            self.board.dial(Target { peer, identity, endpoints, purpose, persistent: false });
+        }
+        loop {
+            if !self.is_meshed() && self.peers().all(|peer| self.lines[peer].opened) {
+                let leader = (0..self.rank).find(|&peer| self.lines[peer].is_local).unwrap_or(self.rank);
+                self.lines[self.rank].leader = Some(leader);
+                self.broadcast(&Message::Meshed { leader });
+                self.rendezvous = None;
+            }
+            if let Some(leaders) = self.lines.iter().map(|line| line.leader).collect() {
+                return Ok(leaders);
+            }
+            if let Some(error) = interrupt(self.is_meshed()).or_else(|| self.overdue()) {
+                self.fail(error.clone());
+                return Err(self.shared.failure.get().cloned().unwrap_or(error));
+            }
+            // A failure of the finished world does not stop us from finishing too, if we still can.
+            let dropped_out = |line: &Line| line.opened && line.channel.is_none() && line.leader.is_none();
+            match self.shared.failure.get() {
+                Some(error) if !self.is_meshed() || self.lines.iter().any(dropped_out) => return Err(error.clone()),
+                _ => self.turn(CANCEL_TICK),
+            }
+        }
+    }
+
+    fn is_meshed(&self) -> bool {
+        self.lines[self.rank].leader.is_some()
+    }
+
+    fn peers(&self) -> impl Iterator<Item = usize> + use<> {
+        let rank = self.rank;
+        (0..self.lines.len()).filter(move |&peer| peer != rank)
+    }
+
+    fn connect_limit(&self) -> Duration {
+        self.shared.pace.silence.max(LEAST_CONNECT_TIME)
+    }
+
+    /// Gives up on forming the world, a little after the rank whose dial is stuck has said so.
+    fn overdue(&self) -> Option<Error> {
+        let limit = self.connect_limit() + self.shared.pace.lapse();
+        (self.shared.lock().awake_since.elapsed() > limit).then(|| {
+            let is_late = |line: &Line| if self.is_meshed() { line.leader.is_none() } else { !line.opened };
+            let late = name_ranks(self.peers().filter(|&peer| is_late(&self.lines[peer])));
+            Error::Join(format!("{late} came to the rendezvous, but did not connect within {limit:.0?}"))
+        })
+    }
+
+    /// The control thread.
+    pub fn run(mut self) {
+        while !self.leaving {
+            self.turn(self.shared.pace.heartbeat);
+        }
+        self.board.close_door();
+        self.board.retain_dials(|_| false);
+        self.broadcast(&Message::Goodbye(self.shared.history.record(GOODBYE_DEPTH)));
+        // Closing a TCP connection with unread bytes discards what is still unsent, so the peer closes first.
+        let is_settled = |line: &Line| line.channel.as_ref().is_none_or(|it| line.is_local && it.is_flushed());
+        let deadline = Instant::now() + FAREWELL;
+        while !self.lines.iter().all(is_settled) && Instant::now() < deadline {
+            self.turn(deadline - Instant::now());
+        }
+    }
+
+    fn turn(&mut self, longest: Duration) {
+        let events = self.board.poll(longest.min(self.next_beat.saturating_duration_since(Instant::now())));
+        let now = Instant::now();
+        let mut state = self.shared.lock();
+        if now - std::mem::replace(&mut state.pulse, now) > self.shared.pace.lapse() {
+            state.awake_since = now;
+        }
+        drop(state);
+        for event in events.unwrap_or_else(|error| vec![Event::Fault(error)]) {
+            self.handle(event).unwrap_or_else(|error| self.fail(error));
+        }
+        if now >= self.next_beat {
+            self.next_beat = now + self.shared.pace.heartbeat;
+            self.beat(now);
+            self.check_liveness(now);
+        }
+        self.release_goodbyes();
+    }
+
+    fn handle(&mut self, event: Event) -> Result<()> {
+        match event {
+            Event::Ready(DOORBELL) => self.serve_callers(),
+            Event::Ready(RENDEZVOUS) => self.hear_rendezvous(),
+            Event::Ready(peer) => self.hear(peer),
+            Event::Reached { peer, endpoint, connection } => {
+                self.lines[peer].endpoint = Some(endpoint);
+                self.install(peer, connection)?;
+            }
+            Event::Answered(connection) => match connection.purpose {
+                Purpose::Control { rank } | Purpose::Wire { rank, .. }
+                    if (self.rank + 1..self.lines.len()).contains(&rank.into()) =>
+                {
+                    self.install(rank.into(), connection)?;
+                }
+                _ => {}
+            },
+            Event::Unreachable { peer, report } => return Err(self.unreachable(peer, &report)),
+            Event::Starved(error) if self.is_meshed() => tracing::warn!("{error}"),
+            Event::Starved(error) | Event::Fault(error) => {
+                return Err(Error::System(format!("rank {} {error}", self.rank)));
+            }
+        }
+        Ok(())
+    }
+
+    fn unreachable(&self, peer: usize, report: &str) -> Error {
+        let (rank, host) = (self.rank, self.cards[peer].host_name());
+        let message = format!("rank {rank} could not connect to rank {peer} on {host}: {report}");
+        if self.is_meshed() { Error::System(message) } else { Error::Join(message) }
+    }
+
+    fn install(&mut self, peer: usize, Connection { purpose, socket, segment }: Connection) -> Result<()> {
+        if let Purpose::Wire { lane, .. } = purpose {
+            let wire = match segment {
+                Some(segment) => Wire::Shared { segment, bell: socket },
+                None => Wire::Tcp(socket),
+            };
+            self.wired.insert((peer, lane));
+            self.shared.publish(|state| {
+                if let slot @ Slot::Asked = state.wires.entry((peer, lane)).or_insert(Slot::Asked) {
+                    *slot = Slot::Ready(wire);
+                }
+            });
+        } else if !self.lines[peer].opened {
+            let line = &mut self.lines[peer];
+            (line.opened, line.is_local) = (true, socket.is_local());
+            line.channel = Some(Channel::new(socket, &self.board.poller, peer)?);
+            self.shared.lock().peers[peer].heard = Instant::now();
+        }
+        Ok(())
+    }
+
+    fn serve_callers(&mut self) {
+        self.shared.doorbell.clear();
+        let requests = std::mem::take(&mut self.shared.lock().requests);
+        self.announce_failure();
+        for request in requests {
+            match request {
+                Request::Wire { peer, lane, bytes } if peer < self.rank => self.dial_wire(peer, lane, bytes),
+                Request::Wire { peer, lane, bytes } => self.send(peer, &encode(&Message::WantWire { lane, bytes })),
+                Request::Post { to, topic, body } => {
+                    let frame = encode(&Message::Letter { topic, body });
+                    to.into_iter().for_each(|peer| self.send(peer, &frame));
+                }
+                Request::Leave => self.leaving = true,
+                #[cfg(test)]
+                Request::Vanish => self.lines.iter_mut().for_each(|line| line.channel = None),
+            }
+        }
+    }
+
+    fn dial_wire(&mut self, peer: usize, lane: u8, bytes: u64) {
+        let Line { channel: Some(_), endpoint: Some(endpoint), .. } = self.lines[peer] else { return };
+        if !self.leaving && self.wired.insert((peer, lane)) {
+            let purpose = Purpose::Wire { rank: self.rank as u16, lane, bytes };
+            // If the door has closed, the control connection will soon say why.
+            let (identity, endpoints) = (self.cards[peer].identity, vec![endpoint]);
+            self.board.dial(Target { peer, identity, endpoints, purpose, persistent: true });
+        }
+    }
+
+    fn hear_rendezvous(&mut self) {
+        let Some(channel) = &mut self.rendezvous else { return };
+        match channel.receive(&self.board.poller) {
+            Ok(None) => {}
+            Ok(Some(Message::Failure(error))) => self.fail(error),
+            Ok(Some(_)) | Err(_) => self.rendezvous = None,
+        }
+    }
+
+    fn hear(&mut self, peer: usize) {
+        while let Some(channel) = &mut self.lines[peer].channel {
+            match channel.receive(&self.board.poller) {
+                Ok(Some(message)) => self.obey(peer, message),
+                Ok(None) => break,
+                Err(error) => self.lose(peer, describe_break(&error)),
+            }
+        }
+    }
+
+    fn obey(&mut self, peer: usize, message: Message) {
+        match message {
+            Message::Meshed { leader } => self.lines[peer].leader = Some(leader),
+            Message::Heartbeat(status) => {
+                let ours = (self.rank, |sequence| self.shared.history.recall(sequence));
+                if let Some(mismatch) = find_mismatch(ours, (peer, status.calls())) {
+                    self.fail(mismatch);
+                }
+                let known = &mut self.shared.lock().peers[peer];
+                (known.status, known.heard) = (status, Instant::now());
+            }
+            Message::WantWire { lane, bytes } => self.dial_wire(peer, lane, bytes),
+            Message::Letter { topic, body } => {
+                self.shared.publish(|state| state.mail.entry((peer, topic)).or_default().push_back(body));
+            }
+            Message::Failure(error) => self.fail(error),
+            Message::Goodbye(record) => {
+                self.lines[peer].channel = None;
+                self.goodbyes.insert(peer, record);
+            }
+            Message::Arrival { .. } | Message::Roster { .. } => {
+                self.lose(peer, "it sent a control message out of turn".into());
+            }
+        }
+    }
+
+    /// A peer may answer our dial, send on the wire and leave, all before we have read its answer.
+    fn release_goodbyes(&mut self) {
+        if self.goodbyes.is_empty() {
+            return;
+        }
+        self.board.retain_dials(|dial| dial.is_greeted() || !self.goodbyes.contains_key(&dial.target.peer));
+        let is_settled = |peer: usize| self.board.dials().all(|dial| dial.target.peer != peer);
+        for (peer, record) in self.goodbyes.extract_if(|&peer, _| is_settled(peer)) {
+            self.shared.publish(|state| {
+                state.peers[peer].status.record = record.clone();
+                state.peers[peer].presence = Presence::Left(record);
+                self.shared.left[peer].store(true, Release);
+            });
+        }
+    }
+
+    fn beat(&mut self, now: Instant) {
+        let record = self.shared.history.record(1);
+        let mut state = self.shared.lock();
+        if std::mem::replace(&mut self.begun_at_last_beat, record.begun) != record.begun {
+            state.progressed = now;
+        }
+        let status = Status { record, waits: state.waits(now), idle: now - state.progressed };
+        drop(state);
+        let frame = encode(&Message::Heartbeat(status));
+        let channels = self.lines.iter_mut().filter_map(|line| line.channel.as_mut());
+        channels.filter(|channel| channel.is_flushed()).for_each(|it| it.send(&self.board.poller, &frame));
+    }
+
+    fn check_liveness(&mut self, now: Instant) {
+        let (state, limit) = (self.shared.lock(), self.shared.pace.silence);
+        let age = |instant: Instant| now - instant.max(state.awake_since);
+        let is_silent = |&peer: &usize| self.lines[peer].channel.is_some() && age(state.peers[peer].heard) > limit;
+        let silent: Vec<_> = self.peers().filter(is_silent).collect();
+        let stuck = self.board.dials().find(|dial| age(dial.started) > self.connect_limit());
+        let stuck = stuck.map(|dial| (dial.target.peer, dial.report()));
+        drop(state);
+
+        let rank = self.rank;
+        if silent.len() > 1 && silent.len() == self.lines.len() - 1 {
+            self.fail(Error::Lost { rank, cause: format!("it is cut off: it heard no other rank for {limit:.0?}") });
+        }
+        for peer in silent {
+            self.lose(peer, format!("rank {rank} heard nothing from it for {limit:.0?}; it is stopped or cut off"));
+        }
+        if let Some((peer, report)) = stuck {
+            self.board.retain_dials(|dial| dial.target.peer != peer);
+            self.fail(self.unreachable(peer, &report));
+        }
+    }
+
+    fn lose(&mut self, peer: usize, cause: String) {
+        if !self.leaving {
+            // The peer is told too, so that it learns the cause if it was only stopped.
+            self.fail(Error::Lost { rank: peer, cause });
+        }
+        self.lines[peer].channel = None;
+        self.board.retain_dials(|dial| dial.target.peer != peer);
+        self.shared.publish(|state| state.peers[peer].presence = Presence::Lost);
+    }
+
+    fn fail(&mut self, error: Error) {
+        let _ = self.shared.failure.set(error);
+        self.announce_failure();
+    }
+
+    /// Every rank passes the failure on before its callers see it. So whoever sees a connection end has
+    /// read the true cause on it first, and does not blame a rank that merely exited on the error.
+    fn announce_failure(&mut self) {
+        if let Some(error) = self.shared.failure.get().filter(|_| !self.announced).cloned() {
+            self.announced = true;
+            self.broadcast(&Message::Failure(error));
+            self.shared.publish_failure();
+        }
+    }
+
+    fn send(&mut self, peer: usize, frame: &[u8]) {
+        if let Some(channel) = &mut self.lines[peer].channel {
+            channel.send(&self.board.poller, frame);
+        }
+    }
+
+    fn broadcast(&mut self, message: &Message) {
+        let frame = encode(message);
+        let channels = self.lines.iter_mut().filter_map(|line| line.channel.as_mut());
+        self.rendezvous.iter_mut().chain(channels).for_each(|it| it.send(&self.board.poller, &frame));
+    }
+}
+
+/// How a connection's end reads in [`Error::Lost`].
+pub(super) fn describe_break(error: &io::Error) -> String {
+    match error.kind() {
+        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
+            "its connection closed without a goodbye; its process probably crashed, exited or was killed".into()
+        }
+        _ => format!("its connection broke: {error}"),
+    }
+}

@@ -1,0 +1,156 @@
+//! Who is in a world, and where.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::config::Config;
+use super::door::{Door, Endpoint, Scope};
+use crate::error::{Error, Result};
+use crate::os::{self, Segment, Socket};
+
+/// Where one rank runs. Every rank holds the same list of them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Member {
+    /// Its rank.
+    pub rank: usize,
+    /// What its host calls itself. Equal names prove nothing.
+    pub host_name: String,
+    /// Equal for ranks that share memory. Hosts are numbered from 0, in the order of their first ranks.
+    pub host: usize,
+    /// Equal only for ranks in one process.
+    pub process: u64,
+    /// The ordinal of its CUDA device, as its own process counts them.
+    pub device: Option<usize>,
+}
+
+/// What a rank tells the others of itself when it joins.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Card {
+    /// The identity of its door.
+    pub identity: u64,
+    pub addresses: Vec<SocketAddr>,
+    pub timeout: Duration,
+    shares_memory: bool,
+    host_id: Option<String>,
+    host_name: String,
+    machine: String,
+    cpus: Vec<u16>,
+    process: u64,
+    device: Option<usize>,
+    settings: Vec<String>,
+}
+
+impl Card {
+    /// The card of a rank that listens nowhere.
+    pub fn new(config: &Config) -> Result<Self> {
+        Ok(Self {
+            identity: 0,
+            addresses: Vec::new(),
+            timeout: config.patience()?,
+            shares_memory: false,
+            host_id: config.host_id.clone(),
+            host_name: os::host_name(),
+            machine: os::machine_id(),
+            cpus: os::allowed_cpus(),
+            process: os::process_tag(),
+            device: config.device,
+            settings: config.shared_settings(),
+        })
+    }
+
+    /// Opens a rank's door, and writes its card.
+    pub fn with_door(scope: Scope, config: &Config) -> Result<(Self, Door)> {
+        let mut door = Door::new()?;
+        door.listen(scope, config)?;
+        let shares_memory = config.shared_memory
+            && pass_a_segment()
+                .and_then(|()| door.listen_locally())
+                .inspect_err(|error| tracing::warn!("using TCP, because memory cannot be shared: {error}"))
+                .is_ok();
+        let (identity, addresses) = (door.identity, door.addresses.clone());
+        Ok((Self { identity, addresses, shares_memory, ..Self::new(config)? }, door))
+    }
+
+    /// The ways to `peer`, best first. Two ranks share memory exactly if the local socket connects.
+    pub fn ways_to(&self, peer: &Self) -> Vec<Endpoint> {
+        let local = self.shares_memory && peer.shares_memory && self.host_id == peer.host_id;
+        let tcp = peer.addresses.iter().copied().map(Endpoint::Tcp);
+        local.then_some(Endpoint::Local).into_iter().chain(tcp).collect()
+    }
+
+    pub fn host_name(&self) -> &str {
+        &self.host_name
+    }
+}
+
+/// Sends a segment through a local socket and attaches it, which a sandbox may forbid.
+fn pass_a_segment() -> std::io::Result<()> {
+    let ((near, far), (_segment, ticket)) = (Socket::pair()?, Segment::create_with_ticket(1)?);
+    near.write_with_ticket(&[0], ticket)?;
+    let (_, ticket) = far.read_with_ticket(&mut [0])?;
+    Segment::attach(ticket.ok_or(std::io::ErrorKind::Unsupported)?).map(drop)
+}
+
+/// Refuses a world whose ranks would make different plans.
+pub(super) fn compare_settings(cards: &[Card]) -> Result<()> {
+    for (peer, card) in cards.iter().enumerate() {
+        if let Some((ours, theirs)) = cards[0].settings.iter().zip(&card.settings).find(|(a, b)| a != b) {
+            let detail = format!("rank 0 has {ours} and rank {peer} has {theirs}; all ranks need the same");
+            return Err(Error::Disagreement { rank: 0, peer, detail });
+        }
+    }
+    Ok(())
+}
+
+/// The members, given for each rank the lowest rank with which it shares memory.
+pub(super) fn members(cards: &[Card], leaders: &[usize]) -> Vec<Member> {
+    let mut hosts = HashMap::new();
+    let member = |(rank, (card, leader)): (usize, (&Card, &usize))| {
+        let next = hosts.len();
+        let host = *hosts.entry(*leader).or_insert(next);
+        Member { rank, host_name: card.host_name.clone(), host, process: card.process, device: card.device }
+    };
+    cards.iter().zip(leaders).enumerate().map(member).collect()
+}
+
+/// For each rank, whether the ranks on its machine outnumber the CPUs that they may use between them.
+pub(super) fn crowding(cards: &[Card]) -> Vec<bool> {
+    let mut machines = HashMap::<&str, (usize, BTreeSet<u16>)>::new();
+    for card in cards {
+        let (ranks, cpus) = machines.entry(&card.machine).or_default();
+        *ranks += 1;
+        cpus.extend(&card.cpus);
+    }
+    cards.iter().map(|card| &machines[card.machine.as_str()]).map(|(ranks, cpus)| *ranks > cpus.len()).collect()
+}
+
+/// Names some ranks for a message: "rank 3", "ranks 1, 2, 5".
+pub(super) fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
+    const SHOWN: usize = 16;
+    let names: Vec<_> = ranks.into_iter().map(|rank| rank.to_string()).collect();
+    match names.len() {
+        1 => format!("rank {}", names[0]),
+        ..=SHOWN => format!("ranks {}", names.join(", ")),
+        count => format!("ranks {} and {} more", names[..SHOWN].join(", "), count - SHOWN),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn crowding_counts_the_union_of_each_machines_masks() {
+        let card = |(machine, cpus): (&str, &[u16])| Card {
+            machine: machine.into(),
+            cpus: cpus.to_vec(),
+            ..Card::new(&Config::default()).unwrap()
+        };
+        let cards = [("a", &[0][..]), ("b", &[0]), ("a", &[1]), ("b", &[0])].map(card);
+        assert_eq!(crowding(&cards), [false, true, false, true]);
+    }
+}

@@ -1,0 +1,199 @@
+//! What a world's callers and its control thread share.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::{AtomicBool, Ordering::Acquire, Ordering::Release};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::time::{Duration, Instant};
+
+use super::history::{History, Record};
+use super::message::Topic;
+use super::roster::Card;
+use super::stall::{Status, View, Wait};
+use crate::error::{Error, Result};
+use crate::os::{Alarm, Wire};
+
+/// A wait that has not been reported again for this long is over.
+const WAIT_EXPIRY: Duration = Duration::from_millis(300);
+
+/// How often ranks give signs of life, and how long they may fail to.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Pace {
+    pub timeout: Duration,
+    pub heartbeat: Duration,
+    /// A rank that is silent for this long is lost.
+    pub silence: Duration,
+}
+
+impl Pace {
+    /// Every rank beats fast enough for the one with the shortest timeout.
+    pub fn new(rank: usize, cards: &[Card]) -> Self {
+        let timeout = cards[rank].timeout;
+        let shortest = cards.iter().map(|card| card.timeout).min().unwrap_or(timeout);
+        Self {
+            timeout,
+            heartbeat: (shortest / 20).clamp(Duration::from_millis(10), Duration::from_secs(1)),
+            silence: timeout.clamp(Duration::from_secs(1), Duration::from_secs(58)),
+        }
+    }
+
+    /// A gap between heartbeats that a busy machine does not explain.
+    pub fn lapse(&self) -> Duration {
+        2 * self.heartbeat + Duration::from_millis(500)
+    }
+}
+
+/// Something that a caller wants of the control thread.
+pub(super) enum Request {
+    Wire { peer: usize, lane: u8, bytes: u64 },
+    Post { to: Vec<usize>, topic: Topic, body: Vec<u8> },
+    Leave,
+    /// Drops every connection, as the death of the process would.
+    #[cfg(test)]
+    Vanish,
+}
+
+pub(super) enum Slot {
+    Asked,
+    Ready(Wire),
+    Taken,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Presence {
+    Here,
+    /// It said goodbye, and every wire that it made with us is ready.
+    Left(Record),
+    Lost,
+}
+
+pub(super) struct Peer {
+    pub presence: Presence,
+    /// Its last heartbeat, and when that came.
+    pub status: Status,
+    pub heard: Instant,
+}
+
+pub(super) struct State {
+    pub requests: Vec<Request>,
+    pub wires: HashMap<(usize, u8), Slot>,
+    pub peers: Vec<Peer>,
+    pub mail: HashMap<(usize, Topic), VecDeque<Vec<u8>>>,
+    pub alarms: Vec<Weak<Alarm>>,
+    /// What this rank's callers are waiting for, and when each last said so.
+    waits: Vec<(Wait, Instant)>,
+    /// When this rank was last known to make progress.
+    pub progressed: Instant,
+    /// When the control thread last ran.
+    pub pulse: Instant,
+    /// Since when it has run without a lapse. Time before that is held against nobody.
+    pub awake_since: Instant,
+    /// When a stall was last warned of.
+    pub warned: Option<Instant>,
+}
+
+impl State {
+    pub fn note_wait(&mut self, wait: Wait, now: Instant) {
+        self.waits.retain(|&(other, seen)| other != wait && seen + WAIT_EXPIRY > now);
+        self.waits.push((wait, now));
+    }
+
+    pub fn waits(&self, now: Instant) -> Vec<Wait> {
+        self.waits.iter().filter(|(_, seen)| *seen + WAIT_EXPIRY > now).map(|(wait, _)| *wait).collect()
+    }
+
+    pub fn views(&self, pace: &Pace, now: Instant) -> Vec<View> {
+        let view = |peer: &Peer| {
+            let (mut status, age) = (peer.status.clone(), now - peer.heard);
+            status.idle = status.idle.saturating_add(age);
+            let left = matches!(peer.presence, Presence::Left(_));
+            View { status, silent: (age > pace.lapse() && !left).then_some(age), left }
+        };
+        self.peers.iter().map(view).collect()
+    }
+
+    pub fn is_gone(&self, peer: usize) -> bool {
+        !matches!(self.peers[peer].presence, Presence::Here)
+    }
+}
+
+pub(super) struct Shared {
+    pub rank: usize,
+    pub pace: Pace,
+    pub history: History,
+    /// The first failure. Callers learn of it through `failed`.
+    pub failure: OnceLock<Error>,
+    /// Set once the peers have been sent the failure. A caller that exits on it then hides no cause.
+    pub failed: AtomicBool,
+    /// Mirrors `Presence::Left`, to be read without the lock.
+    pub left: Box<[AtomicBool]>,
+    /// Wakes the control thread.
+    pub doorbell: Alarm,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+impl Shared {
+    pub fn new(rank: usize, cards: &[Card]) -> Result<Arc<Self>> {
+        let now = Instant::now();
+        let peer = |_| Peer { presence: Presence::Here, status: Status::default(), heard: now };
+        let state = State {
+            requests: Vec::new(),
+            wires: HashMap::new(),
+            peers: cards.iter().map(peer).collect(),
+            mail: HashMap::new(),
+            alarms: Vec::new(),
+            waits: Vec::new(),
+            progressed: now,
+            pulse: now,
+            awake_since: now,
+            warned: None,
+        };
+        Ok(Arc::new(Self {
+            rank,
+            pace: Pace::new(rank, cards),
+            history: History::new(),
+            failure: OnceLock::new(),
+            failed: AtomicBool::new(false),
+            left: cards.iter().map(|_| AtomicBool::new(false)).collect(),
+            doorbell: Alarm::new().map_err(Error::system("create an alarm"))?,
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+        }))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn request(&self, request: Request) {
+        self.lock().requests.push(request);
+        self.doorbell.ring();
+    }
+
+    /// Changes the state, and wakes everyone who waits for news.
+    pub fn publish(&self, change: impl FnOnce(&mut State)) {
+        let mut state = self.lock();
+        change(&mut state);
+        state.alarms.retain(|alarm| alarm.upgrade().inspect(|alarm| alarm.ring()).is_some());
+        drop(state);
+        self.changed.notify_all();
+    }
+
+    pub fn publish_failure(&self) {
+        self.publish(|_| self.failed.store(true, Release));
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failed.load(Acquire)
+    }
+
+    /// Looks at the state whenever it changes, until `look` finds something or `timeout` has passed.
+    pub fn watch<T>(&self, timeout: Duration, mut look: impl FnMut(&mut State) -> Option<T>) -> Option<T> {
+        let mut found = None;
+        drop(self.changed.wait_timeout_while(self.lock(), timeout, |state| {
+            found = look(state);
+            found.is_none()
+        }));
+        found
+    }
+}
