@@ -9,6 +9,7 @@ mod error;
 mod host;
 mod names;
 mod os;
+mod world;
 pub mod plan;
 
 pub use call::{Algorithm, Call, Collective, Extent, Memory};
@@ -18,3 +19,4 @@ pub use element::{
     Reducer, Reduction, Scalar, Sum,
 };
 pub use error::{Error, Result};
+pub use world::{Config, Family, InterfaceFilter, Launch, MAX_RANKS, Meeting, Member, Token, UniqueId};

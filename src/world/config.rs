@@ -242,7 +242,8 @@ pub struct InterfaceFilter {
 
 impl InterfaceFilter {
     pub(super) fn admits(&self, interface: &str) -> bool {
-        let matches = |name: &String| if self.exact { interface == name } else { interface.starts_with(name) };
+        let matches =
+            |name: &String| if self.exact { interface == name } else { interface.starts_with(name) };
         self.names.iter().any(matches) != self.exclude
     }
 }
@@ -251,10 +252,12 @@ impl FromStr for InterfaceFilter {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let strip = |text, mark| str::strip_prefix(text, mark).map_or((false, text), |rest| (true, rest.trim()));
+        let strip =
+            |text, mark| str::strip_prefix(text, mark).map_or((false, text), |rest| (true, rest.trim()));
         let (exclude, rest) = strip(text.trim(), '^');
         let (exact, rest) = strip(rest, '=');
-        let names: Vec<_> = rest.split(',').map(str::trim).filter(|n| !n.is_empty()).map(String::from).collect();
+        let names: Vec<_> =
+            rest.split(',').map(str::trim).filter(|n| !n.is_empty()).map(String::from).collect();
         if names.is_empty() {
             return Err(expected(text, "a list of interfaces, such as eth,ib or ^docker"));
         }

@@ -96,7 +96,8 @@ impl Control {
         self.rendezvous = rendezvous.map(|old| old.move_to(&self.board.poller, RENDEZVOUS)).transpose()?;
         self.hear_rendezvous();
         for peer in 0..self.rank {
-            let (identity, endpoints) = (self.cards[peer].identity, self.cards[self.rank].ways_to(&self.cards[peer]));
+            let (identity, endpoints) =
+                (self.cards[peer].identity, self.cards[self.rank].ways_to(&self.cards[peer]));
             let purpose = Purpose::Control { rank: self.rank as u16 };
             self.board.dial(Target { peer, identity, endpoints, purpose, persistent: false });
         }
@@ -117,7 +118,9 @@ impl Control {
             // A failure of the finished world does not stop us from finishing too, if we still can.
             let dropped_out = |line: &Line| line.opened && line.channel.is_none() && line.leader.is_none();
             match self.shared.failure.get() {
-                Some(error) if !self.is_meshed() || self.lines.iter().any(dropped_out) => return Err(error.clone()),
+                Some(error) if !self.is_meshed() || self.lines.iter().any(dropped_out) => {
+                    return Err(error.clone());
+                }
                 _ => self.turn(CANCEL_TICK),
             }
         }
@@ -155,7 +158,8 @@ impl Control {
         self.board.retain_dials(|_| false);
         self.broadcast(&Message::Goodbye(self.shared.history.record(GOODBYE_DEPTH)));
         // Closing a TCP connection with unread bytes discards what is still unsent, so the peer closes first.
-        let is_settled = |line: &Line| line.channel.as_ref().is_none_or(|it| line.is_local && it.is_flushed());
+        let is_settled =
+            |line: &Line| line.channel.as_ref().is_none_or(|it| line.is_local && it.is_flushed());
         let deadline = Instant::now() + FAREWELL;
         while !self.lines.iter().all(is_settled) && Instant::now() < deadline {
             self.turn(deadline - Instant::now());
@@ -241,7 +245,9 @@ impl Control {
         for request in requests {
             match request {
                 Request::Wire { peer, lane, bytes } if peer < self.rank => self.dial_wire(peer, lane, bytes),
-                Request::Wire { peer, lane, bytes } => self.send(peer, &encode(&Message::WantWire { lane, bytes })),
+                Request::Wire { peer, lane, bytes } => {
+                    self.send(peer, &encode(&Message::WantWire { lane, bytes }))
+                }
                 Request::Post { to, topic, body } => {
                     let frame = encode(&Message::Letter { topic, body });
                     to.into_iter().for_each(|peer| self.send(peer, &frame));
@@ -340,7 +346,8 @@ impl Control {
     fn check_liveness(&mut self, now: Instant) {
         let (state, limit) = (self.shared.lock(), self.shared.pace.silence);
         let age = |instant: Instant| now - instant.max(state.awake_since);
-        let is_silent = |&peer: &usize| self.lines[peer].channel.is_some() && age(state.peers[peer].heard) > limit;
+        let is_silent =
+            |&peer: &usize| self.lines[peer].channel.is_some() && age(state.peers[peer].heard) > limit;
         let silent: Vec<_> = self.peers().filter(is_silent).collect();
         let stuck = self.board.dials().find(|dial| age(dial.started) > self.connect_limit());
         let stuck = stuck.map(|dial| (dial.target.peer, dial.report()));
@@ -348,10 +355,16 @@ impl Control {
 
         let rank = self.rank;
         if silent.len() > 1 && silent.len() == self.lines.len() - 1 {
-            self.fail(Error::Lost { rank, cause: format!("it is cut off: it heard no other rank for {limit:.0?}") });
+            self.fail(Error::Lost {
+                rank,
+                cause: format!("it is cut off: it heard no other rank for {limit:.0?}"),
+            });
         }
         for peer in silent {
-            self.lose(peer, format!("rank {rank} heard nothing from it for {limit:.0?}; it is stopped or cut off"));
+            self.lose(
+                peer,
+                format!("rank {rank} heard nothing from it for {limit:.0?}; it is stopped or cut off"),
+            );
         }
         if let Some((peer, report)) = stuck {
             self.board.retain_dials(|dial| dial.target.peer != peer);
@@ -401,7 +414,8 @@ impl Control {
 pub(super) fn describe_break(error: &io::Error) -> String {
     match error.kind() {
         ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
-            "its connection closed without a goodbye; its process probably crashed, exited or was killed".into()
+            "its connection closed without a goodbye; its process probably crashed, exited or was killed"
+                .into()
         }
         _ => format!("its connection broke: {error}"),
     }

@@ -7,7 +7,9 @@ use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
 use super::door::Endpoint;
-use super::handshake::{self, GREETING_BYTES, Greeting, Purpose, REPLY_BYTES, Rejection, Request, Secret, field};
+use super::handshake::{
+    self, GREETING_BYTES, Greeting, Purpose, REPLY_BYTES, Rejection, Request, Secret, field,
+};
 use crate::os::{self, Poller, Socket, Ticket};
 
 /// How long an address has to itself before the next is tried too.
@@ -93,7 +95,16 @@ impl Dial {
     pub fn new(target: Target) -> Self {
         let (now, outcomes) = (Instant::now(), vec![None; target.endpoints.len()]);
         let again = target.persistent;
-        Self { target, started: now, attempts: Vec::new(), next: 0, due: now, pause: FIRST_PAUSE, again, outcomes }
+        Self {
+            target,
+            started: now,
+            attempts: Vec::new(),
+            next: 0,
+            due: now,
+            pause: FIRST_PAUSE,
+            again,
+            outcomes,
+        }
     }
 
     /// When `advance` must be called even if no socket has news.
@@ -107,7 +118,12 @@ impl Dial {
     }
 
     /// Goes as far as it can without blocking. An error lists what was tried.
-    pub fn advance(&mut self, secret: &Secret, poller: &Poller, key: usize) -> Result<Option<Reached>, String> {
+    pub fn advance(
+        &mut self,
+        secret: &Secret,
+        poller: &Poller,
+        key: usize,
+    ) -> Result<Option<Reached>, String> {
         let mut waiting = std::mem::take(&mut self.attempts).into_iter();
         while let Some(mut attempt) = waiting.next() {
             let outcome = attempt.advance(secret, &self.target);
@@ -155,7 +171,14 @@ impl Dial {
         match socket {
             Ok(socket) => {
                 let received = Vec::new();
-                self.attempts.push(Attempt { way, socket, started: now, received, ticket: None, exchange: None });
+                self.attempts.push(Attempt {
+                    way,
+                    socket,
+                    started: now,
+                    received,
+                    ticket: None,
+                    exchange: None,
+                });
                 (self.outcomes[way], self.due) = (None, now + HEAD_START);
                 Ok(())
             }

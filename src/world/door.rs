@@ -62,7 +62,8 @@ impl Door {
     /// Listens for TCP as `scope` and the settings ask.
     pub fn listen(&mut self, scope: Scope, config: &Config) -> Result<()> {
         if scope == Scope::Host {
-            let address = self.bind(config, |port| first_that_binds(&loopback(config.family, port), false))?;
+            let address =
+                self.bind(config, |port| first_that_binds(&loopback(config.family, port), false))?;
             self.addresses = vec![address];
             return Ok(());
         }
@@ -88,7 +89,8 @@ impl Door {
     /// Opens a listener on the first port that the settings allow and that is free.
     fn bind(&mut self, config: &Config, listen: impl Fn(u16) -> io::Result<Listener>) -> Result<SocketAddr> {
         let ports = config.ports.clone().unwrap_or(0..=0);
-        let in_use = |result: &io::Result<_>| matches!(result, Err(error) if error.kind() == ErrorKind::AddrInUse);
+        let in_use =
+            |result: &io::Result<_>| matches!(result, Err(error) if error.kind() == ErrorKind::AddrInUse);
         let listener = ports.clone().map(listen).find(|result| !in_use(result)).ok_or_else(|| {
             let (first, last) = ports.into_inner();
             Error::Join(format!("every port from {first} to {last} is in use; widen RINGFOLD_PORTS"))
@@ -153,13 +155,15 @@ fn choose(all: &[Interface], config: &Config) -> Result<Vec<IpAddr>> {
         chosen.retain(|interface| !interface.ip.is_loopback());
     }
     chosen.sort_by_key(|Interface { name, ip, up }| {
-        let is_bridge = ["docker", "virbr", "br-", "cni", "lxc"].iter().any(|bridge| name.starts_with(bridge));
+        let is_bridge =
+            ["docker", "virbr", "br-", "cni", "lxc"].iter().any(|bridge| name.starts_with(bridge));
         (!up, is_bridge, !name.starts_with("ib"), ip.is_ipv6())
     });
     if chosen.is_empty() {
         let filter = config.interfaces.as_ref().map(|filter| format!(" matches \"{filter}\" and"));
         let family = config.family.map_or("IP", |family| if family == Family::V4 { "IPv4" } else { "IPv6" });
-        let seen: Vec<_> = all.iter().map(|interface| format!("{} ({})", interface.name, interface.ip)).collect();
+        let seen: Vec<_> =
+            all.iter().map(|interface| format!("{} ({})", interface.name, interface.ip)).collect();
         return Err(Error::Invalid(format!(
             "no network interface{} has an {family} address; this host has: {}",
             filter.unwrap_or_default(),

@@ -36,7 +36,8 @@ pub(super) const REFUSAL: Reply = [0; REPLY_BYTES];
 /// Bytes from the system's generator.
 pub(super) fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).map_err(|error| Error::System(format!("could not get random bytes: {error}")))?;
+    getrandom::fill(&mut bytes)
+        .map_err(|error| Error::System(format!("could not get random bytes: {error}")))?;
     Ok(bytes)
 }
 
@@ -136,7 +137,11 @@ pub(super) fn request(
 }
 
 /// The listener's verdict on a request that answers its `greeting`.
-pub(super) fn admit(secret: &Secret, greeting: &Greeting, request: &Request) -> Result<(Purpose, Reply), Rejection> {
+pub(super) fn admit(
+    secret: &Secret,
+    greeting: &Greeting,
+    request: &Request,
+) -> Result<(Purpose, Reply), Rejection> {
     check_preamble(request)?;
     let (claim, proof) = request.split_at(CLAIM_BYTES);
     secret.mac(&[b"dial", greeting, claim]).verify_slice(proof).map_err(|_| Rejection::Secret)?;
@@ -145,7 +150,12 @@ pub(super) fn admit(secret: &Secret, greeting: &Greeting, request: &Request) -> 
 }
 
 /// The dialler's verdict on the reply.
-pub(super) fn confirm(secret: &Secret, greeting: &Greeting, request: &Request, reply: &Reply) -> Result<(), Rejection> {
+pub(super) fn confirm(
+    secret: &Secret,
+    greeting: &Greeting,
+    request: &Request,
+    reply: &Reply,
+) -> Result<(), Rejection> {
     secret.mac(&[b"answer", greeting, request]).verify_slice(reply).map_err(|_| Rejection::Secret)
 }
 
@@ -175,7 +185,10 @@ mod tests {
         let (purpose, reply) = admit(&secret, &greeting, &request).unwrap();
         assert_eq!((purpose, confirm(&secret, &greeting, &request, &reply)), (PURPOSE, Ok(())));
         assert_eq!(admit(&Secret::from_token("theirs"), &greeting, &request), Err(Rejection::Secret));
-        assert_eq!(confirm(&secret, &greeting, &request, &field(&request, CLAIM_BYTES)), Err(Rejection::Secret));
+        assert_eq!(
+            confirm(&secret, &greeting, &request, &field(&request, CLAIM_BYTES)),
+            Err(Rejection::Secret)
+        );
     }
 
     #[test]

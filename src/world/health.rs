@@ -66,7 +66,8 @@ impl World {
         if self.is_inherited() {
             return inherited();
         }
-        self.shared.watch(EXPLAIN_LIMIT, |state| (self.shared.has_failed() || state.is_gone(peer)).then_some(()));
+        self.shared
+            .watch(EXPLAIN_LIMIT, |state| (self.shared.has_failed() || state.is_gone(peer)).then_some(()));
         self.fail(match self.has_left(peer) {
             true => self.explain_absence(peer),
             false => Error::Lost { rank: peer, cause: describe_break(&error) },
@@ -76,10 +77,13 @@ impl World {
     /// Why `peer`, which has left, did not do its part.
     pub(super) fn explain_absence(&self, peer: usize) -> Error {
         let record = self.shared.lock().peers[peer].status.record.clone();
-        find_mismatch((self.rank(), |sequence| self.recall(sequence)), (peer, record.calls())).unwrap_or_else(|| {
-            let cause = format!("it left while rank {} still needed it; {}", self.rank(), record.describe_last());
-            Error::Lost { rank: peer, cause }
-        })
+        find_mismatch((self.rank(), |sequence| self.recall(sequence)), (peer, record.calls())).unwrap_or_else(
+            || {
+                let cause =
+                    format!("it left while rank {} still needed it; {}", self.rank(), record.describe_last());
+                Error::Lost { rank: peer, cause }
+            },
+        )
     }
 
     /// To be called before each sleep, and at least every 100 ms, for each peer that a call waits for.

@@ -140,7 +140,8 @@ impl FromStr for UniqueId {
     fn from_str(text: &str) -> Result<Self> {
         // The text is a secret, so errors do not quote it.
         let digits: Option<Vec<_>> = text.trim().chars().map(|digit| digit.to_digit(16)).collect();
-        let wrong = |what| Error::Invalid(format!("an id is {} hexadecimal digits, but {what}", 2 * Self::BYTES));
+        let wrong =
+            |what| Error::Invalid(format!("an id is {} hexadecimal digits, but {what}", 2 * Self::BYTES));
         match digits.ok_or_else(|| wrong("this has other characters".to_owned()))? {
             digits if digits.len() != 2 * Self::BYTES => Err(wrong(format!("this has {}", digits.len()))),
             digits => Ok(Self(std::array::from_fn(|at| (digits[2 * at] << 4 | digits[2 * at + 1]) as u8))),
@@ -165,7 +166,9 @@ impl Venue {
             Meeting::Id(id) => Self::decode(&id.0).ok_or_else(|| {
                 Error::Invalid("the id is damaged, or was not made by this release of Ringfold".into())
             }),
-            Meeting::Address(address) => split_address(address).map(|(host, port)| Self::Address { host, port }),
+            Meeting::Address(address) => {
+                split_address(address).map(|(host, port)| Self::Address { host, port })
+            }
         }
     }
 
@@ -201,10 +204,12 @@ impl Venue {
         let token = config.token.as_ref().map_or("", |token| &token.0);
         match self {
             Self::Maker { secret, .. } => Ok(*secret),
-            Self::Address { host, .. } if token.is_empty() && !is_loopback(host) => Err(Error::Invalid(format!(
-                "meeting at {host}, beyond loopback, needs a secret; make one with `openssl rand -hex 16` \
+            Self::Address { host, .. } if token.is_empty() && !is_loopback(host) => {
+                Err(Error::Invalid(format!(
+                    "meeting at {host}, beyond loopback, needs a secret; make one with `openssl rand -hex 16` \
                  and set RINGFOLD_TOKEN to it on every rank"
-            ))),
+                )))
+            }
             _ => Ok(Secret::from_token(token)),
         }
     }

@@ -35,7 +35,13 @@ struct Launcher {
 
 /// The innermost first: a launcher started by another inherits that one's variables.
 const LAUNCHERS: [Launcher; 5] = [
-    Launcher { rank: "RINGFOLD_RANK", size: "RINGFOLD_SIZE", local_rank: "RINGFOLD_LOCAL_RANK", local_size: "", job: &[] },
+    Launcher {
+        rank: "RINGFOLD_RANK",
+        size: "RINGFOLD_SIZE",
+        local_rank: "RINGFOLD_LOCAL_RANK",
+        local_size: "",
+        job: &[],
+    },
     Launcher {
         rank: "RANK",
         size: "WORLD_SIZE",
@@ -92,7 +98,9 @@ impl Environment<'_> {
             let is_ours = launcher.rank == "RINGFOLD_RANK";
             match (self.text(launcher.rank)?, self.text(launcher.size)?) {
                 (Some(_), None) | (None, Some(_)) if is_ours => {
-                    return Err(Error::Invalid("set both RINGFOLD_RANK and RINGFOLD_SIZE, or neither".into()));
+                    return Err(Error::Invalid(
+                        "set both RINGFOLD_RANK and RINGFOLD_SIZE, or neither".into(),
+                    ));
                 }
                 (None, _) | (_, None) => continue,
                 _ if launcher.rank == "PMI_RANK"
@@ -104,9 +112,11 @@ impl Environment<'_> {
                 _ => {}
             }
             let number = |name| self.number(name).map(Option::unwrap_or_default);
-            let (rank, size, local_rank) = (number(launcher.rank)?, number(launcher.size)?, number(launcher.local_rank)?);
-            super::check_rank(rank, size)
-                .map_err(|error| Error::Invalid(format!("{} and {}: {error}", launcher.rank, launcher.size)))?;
+            let (rank, size, local_rank) =
+                (number(launcher.rank)?, number(launcher.size)?, number(launcher.local_rank)?);
+            super::check_rank(rank, size).map_err(|error| {
+                Error::Invalid(format!("{} and {}: {error}", launcher.rank, launcher.size))
+            })?;
             return Ok(Some(Launch { rank, size, local_rank, meeting: self.meeting(launcher, size)? }));
         }
         Ok(None)
@@ -114,7 +124,10 @@ impl Environment<'_> {
 
     fn meeting(&self, launcher: &Launcher, size: usize) -> Result<Meeting> {
         if let Some(id) = self.text("RINGFOLD_ID")? {
-            return id.parse().map(Meeting::Id).map_err(|error| Error::Invalid(format!("RINGFOLD_ID: {error}")));
+            return id
+                .parse()
+                .map(Meeting::Id)
+                .map_err(|error| Error::Invalid(format!("RINGFOLD_ID: {error}")));
         }
         if let Some(address) = self.text("RINGFOLD_ADDRESS")? {
             return Ok(address.into());
@@ -126,7 +139,12 @@ impl Environment<'_> {
             // PyTorch's own store holds MASTER_PORT.
             let port = port.checked_add(1).unwrap_or(u16::MAX - 1);
             let host = host.trim_matches(['[', ']']);
-            return Ok(if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }.into());
+            return Ok(if host.contains(':') {
+                format!("[{host}]:{port}")
+            } else {
+                format!("{host}:{port}")
+            }
+            .into());
         }
         if let ("SLURM_PROCID", Some(nodes)) = (launcher.rank, self.text("SLURM_STEP_NODELIST")?) {
             let number = |name| self.number::<u32>(name).map(|number| u64::from(number.unwrap_or(0)));
@@ -155,7 +173,9 @@ impl Environment<'_> {
 fn first_host(list: &str) -> String {
     let (plain, rest) = list.split_at(list.find(['[', ',']).unwrap_or(list.len()));
     match rest.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
-        Some((ranges, rest)) => [plain, ranges.split([',', '-']).next().unwrap_or(""), &first_host(rest)].concat(),
+        Some((ranges, rest)) => {
+            [plain, ranges.split([',', '-']).next().unwrap_or(""), &first_host(rest)].concat()
+        }
         None => plain.to_owned(),
     }
 }
@@ -184,7 +204,10 @@ mod tests {
             "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4 \
              MASTER_ADDR=fd00::1 MASTER_PORT=29500",
         );
-        assert_eq!(found, Ok(Some(Launch { rank: 5, size: 8, local_rank: 1, meeting: "[fd00::1]:29501".into() })));
+        assert_eq!(
+            found,
+            Ok(Some(Launch { rank: 5, size: 8, local_rank: 1, meeting: "[fd00::1]:29501".into() }))
+        );
     }
 
     #[test]
@@ -192,7 +215,11 @@ mod tests {
         for (rank, rest, job) in [
             ("RANK", "WORLD_SIZE=2 LOCAL_WORLD_SIZE=2", "MASTER_PORT"),
             ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=2", "PMIX_NAMESPACE"),
-            ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2 PMI_RANK=0 PMI_SIZE=2", "SLURM_STEP_ID"),
+            (
+                "SLURM_PROCID",
+                "SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2 PMI_RANK=0 PMI_SIZE=2",
+                "SLURM_STEP_ID",
+            ),
         ] {
             let of = |number, name| meeting(&format!("{rank}={number} {rest} {job}={name}"));
             assert!(matches!(of(0, 7), Meeting::Id(_)));
@@ -204,7 +231,10 @@ mod tests {
     #[test]
     fn slurm_meets_on_the_first_node() {
         let step = "SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_TASKS_PER_NODE=2(x2) SLURM_JOB_ID=10";
-        assert_eq!(meeting(&format!("{step} SLURM_STEP_NODELIST=gpu[07-09,12]-ib,cpu3")), "gpu07-ib:20310".into());
+        assert_eq!(
+            meeting(&format!("{step} SLURM_STEP_NODELIST=gpu[07-09,12]-ib,cpu3")),
+            "gpu07-ib:20310".into()
+        );
         assert_eq!(first_host("a,b[1-2]"), "a");
     }
 

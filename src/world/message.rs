@@ -114,7 +114,9 @@ impl Channel {
             }
         }
         let blocked = !self.outgoing.is_empty();
-        if blocked != self.watching_writes && poller.watch_writes(self.socket.handle(), self.key, blocked).is_ok() {
+        if blocked != self.watching_writes
+            && poller.watch_writes(self.socket.handle(), self.key, blocked).is_ok()
+        {
             self.watching_writes = blocked;
         }
     }

@@ -141,7 +141,13 @@ impl World {
         Ok(world)
     }
 
-    fn new(shared: Arc<Shared>, cards: &[Card], leaders: &[usize], access: Access, config: &Config) -> Result<Self> {
+    fn new(
+        shared: Arc<Shared>,
+        cards: &[Card],
+        leaders: &[usize],
+        access: Access,
+        config: &Config,
+    ) -> Result<Self> {
         Ok(Self {
             alarm: subscribe(&shared)?,
             shared,
@@ -214,7 +220,8 @@ impl World {
         drop(state);
         match slot {
             Some(Slot::Ready(Wire::Shared { segment, .. })) if segment.len() != segment_bytes => {
-                let detail = format!("lane {lane} has {segment_bytes} bytes here and {} there", segment.len());
+                let detail =
+                    format!("lane {lane} has {segment_bytes} bytes here and {} there", segment.len());
                 Err(self.fail(Error::Disagreement { rank, peer, detail }))
             }
             Some(Slot::Ready(wire)) => Ok(Some(wire)),
@@ -286,7 +293,10 @@ impl Drop for World {
 
 impl std::fmt::Debug for World {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("World").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+        f.debug_struct("World")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish_non_exhaustive()
     }
 }
 
@@ -305,7 +315,9 @@ fn check_rank(rank: usize, size: usize) -> Result<()> {
         return Err(Error::Invalid(format!("a world has from 1 to {MAX_RANKS} ranks, not {size}")));
     }
     if rank >= size {
-        return Err(Error::Invalid(format!("there is no rank {rank} in a world of {size}; ranks count from 0")));
+        return Err(Error::Invalid(format!(
+            "there is no rank {rank} in a world of {size}; ranks count from 0"
+        )));
     }
     Ok(())
 }

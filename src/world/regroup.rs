@@ -34,7 +34,13 @@ enum Outcome {
 impl World {
     /// An independent world in which `ranks[i]` is rank `i`. The listed ranks call it, with the same list
     /// and the same `nonce`; subsets that are formed at the same time need different nonces.
-    pub(crate) fn subset(&self, ranks: &[usize], nonce: u64, config: &Config, cancel: &AtomicBool) -> Result<Self> {
+    pub(crate) fn subset(
+        &self,
+        ranks: &[usize],
+        nonce: u64,
+        config: &Config,
+        cancel: &AtomicBool,
+    ) -> Result<Self> {
         self.check_process()?;
         self.check()?;
         self.check_members(ranks)?;
@@ -104,7 +110,12 @@ impl World {
     }
 
     /// Trades offers with everyone, and agrees on the survivors' cards.
-    fn choose_survivors(&self, exclude: &[usize], offers: Topic, lists: Topic) -> Result<(BTreeMap<usize, Card>, Door)> {
+    fn choose_survivors(
+        &self,
+        exclude: &[usize],
+        offers: Topic,
+        lists: Topic,
+    ) -> Result<(BTreeMap<usize, Card>, Door)> {
         let (rank, everyone) = (self.rank(), Vec::from_iter(0..self.size()));
         let left_out = || Error::Invalid(format!("rank {rank} is excluded from the shrunken communicator"));
         let opened = match self.check() {
@@ -136,7 +147,12 @@ impl World {
     ///
     /// They speak in turn, each repeating the last value spoken before it, or its own if none was. The
     /// lowest rank that stays alive is heard by all who follow, so they all repeat its value.
-    fn agree<T: Serialize + DeserializeOwned>(&self, ranks: &[usize], topic: Topic, mut value: T) -> Result<T> {
+    fn agree<T: Serialize + DeserializeOwned>(
+        &self,
+        ranks: &[usize],
+        topic: Topic,
+        mut value: T,
+    ) -> Result<T> {
         for &peer in ranks.iter().filter(|&&peer| peer < self.rank()) {
             value = self.collect::<Option<T>>(peer, topic, || None)?.flatten().unwrap_or(value);
         }
@@ -164,7 +180,8 @@ impl World {
             reason.or_else(|| is_gone.then(|| self.why_gone(peer)))
         };
         let interrupt = |is_meshed: bool| {
-            cancelled().or_else(|| if is_meshed { None } else { ranks.iter().zip(&farewells).find_map(dropout) })
+            cancelled()
+                .or_else(|| if is_meshed { None } else { ranks.iter().zip(&farewells).find_map(dropout) })
         };
         Self::form(rank, cards, door, self.access, config, None, interrupt)
             .inspect_err(|error| self.post(ranks, farewells[rank], error))
@@ -211,7 +228,9 @@ impl World {
         let (started, limit) = (Instant::now(), pace.timeout.max(pace.silence) + pace.lapse());
         let mut rank = 0;
         loop {
-            if let Some(found) = self.shared.watch(CANCEL_TICK, |state| look(state).map_err(|it| rank = it).ok()) {
+            if let Some(found) =
+                self.shared.watch(CANCEL_TICK, |state| look(state).map_err(|it| rank = it).ok())
+            {
                 return Ok(found);
             }
             if let Some(error) = interrupt() {
@@ -236,7 +255,10 @@ fn take<T: DeserializeOwned>(state: &mut State, peer: usize, topic: Topic) -> Op
 }
 
 /// The cards of the ranks that offered one and are neither gone nor excluded; or a rank yet to answer.
-fn call_roll(offers: &BTreeMap<usize, Offer>, gone: impl Iterator<Item = bool>) -> Result<BTreeMap<usize, Card>, usize> {
+fn call_roll(
+    offers: &BTreeMap<usize, Offer>,
+    gone: impl Iterator<Item = bool>,
+) -> Result<BTreeMap<usize, Card>, usize> {
     let is_excluded = |rank: &usize| offers.values().any(|offer| offer.exclude.contains(rank));
     let mut roll = BTreeMap::new();
     for (rank, _) in gone.enumerate().filter(|(rank, is_gone)| !is_gone && !is_excluded(rank)) {

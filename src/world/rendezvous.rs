@@ -200,7 +200,9 @@ impl Rendezvous {
                     return match (last_word, self.guests.remove(&key).and_then(|guest| guest.rank)) {
                         (Ok(Some(Message::Meshed { .. })), _) | (_, None) => Ok(()),
                         (Ok(Some(Message::Failure(error))), _) => Err(error),
-                        (_, Some(rank)) => Err(Error::Lost { rank, cause: "it went away while joining".into() }),
+                        (_, Some(rank)) => {
+                            Err(Error::Lost { rank, cause: "it went away while joining".into() })
+                        }
                     };
                 }
             }
@@ -306,7 +308,13 @@ pub(super) fn attend(
     }
 }
 
-fn reach(board: &mut Switchboard, venue: &Venue, rank: usize, config: &Config, cancel: &AtomicBool) -> Result<Socket> {
+fn reach(
+    board: &mut Switchboard,
+    venue: &Venue,
+    rank: usize,
+    config: &Config,
+    cancel: &AtomicBool,
+) -> Result<Socket> {
     // An id's maker listens before anyone can know the id, but rank 0 may start last.
     let persistent = !matches!(venue, Venue::Maker { .. });
     let (identity, endpoints) = (venue.identity(), venue.endpoints(config)?);
@@ -327,7 +335,9 @@ fn reach(board: &mut Switchboard, venue: &Venue, rank: usize, config: &Config, c
             Some(Event::Unreachable { report, .. }) => break report,
             Some(Event::Fault(error)) => return Err(error),
             _ if cancel.load(Relaxed) => return Err(Error::Aborted { rank }),
-            _ if started.elapsed() >= limit => break format!("gave up after {limit:.1?}; {}", pending(board)),
+            _ if started.elapsed() >= limit => {
+                break format!("gave up after {limit:.1?}; {}", pending(board));
+            }
             _ => {}
         }
         if warn_at.take_if(|after| *after <= started.elapsed()).is_some() {
@@ -337,6 +347,8 @@ fn reach(board: &mut Switchboard, venue: &Venue, rank: usize, config: &Config, c
     Err(Error::Join(if persistent {
         format!("rank {rank} could not reach rank 0: {report}")
     } else {
-        format!("rank {rank} could not reach the id's maker, which must be alive and serves one world: {report}")
+        format!(
+            "rank {rank} could not reach the id's maker, which must be alive and serves one world: {report}"
+        )
     }))
 }

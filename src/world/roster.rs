@@ -125,7 +125,11 @@ pub(super) fn crowding(cards: &[Card]) -> Vec<bool> {
         *ranks += 1;
         cpus.extend(&card.cpus);
     }
-    cards.iter().map(|card| &machines[card.machine.as_str()]).map(|(ranks, cpus)| *ranks > cpus.len()).collect()
+    cards
+        .iter()
+        .map(|card| &machines[card.machine.as_str()])
+        .map(|(ranks, cpus)| *ranks > cpus.len())
+        .collect()
 }
 
 /// Names some ranks for a message: "rank 3", "ranks 1, 2, 5".

@@ -44,8 +44,16 @@ impl Pace {
 
 /// Something that a caller wants of the control thread.
 pub(super) enum Request {
-    Wire { peer: usize, lane: u8, bytes: u64 },
-    Post { to: Vec<usize>, topic: Topic, body: Vec<u8> },
+    Wire {
+        peer: usize,
+        lane: u8,
+        bytes: u64,
+    },
+    Post {
+        to: Vec<usize>,
+        topic: Topic,
+        body: Vec<u8>,
+    },
     Leave,
     /// Drops every connection, as the death of the process would.
     #[cfg(test)]

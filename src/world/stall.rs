@@ -50,7 +50,8 @@ pub(super) fn find_mismatch(
     (peer, calls): (usize, impl Iterator<Item = (u64, Call)>),
 ) -> Option<Error> {
     let pairs = calls.filter_map(|(sequence, theirs)| Some((sequence, recall(sequence)?, theirs)));
-    let (sequence, ours, theirs) = pairs.filter(|(_, ours, theirs)| ours != theirs).min_by_key(|pair| pair.0)?;
+    let (sequence, ours, theirs) =
+        pairs.filter(|(_, ours, theirs)| ours != theirs).min_by_key(|pair| pair.0)?;
     Some(Error::Mismatch { sequence, rank, ours: Box::new(ours), peer, theirs: Box::new(theirs) })
 }
 
@@ -74,7 +75,12 @@ impl View {
 ///
 /// It follows who waits for whom. A rank at the end of such a chain waits for nobody, so it is the one to
 /// blame, unless it has done something within `limit`. If no chain ends, the ranks wait in a circle.
-pub(super) fn find_laggard(rank: usize, wait: Wait, views: &[View], limit: Duration) -> Option<(usize, String)> {
+pub(super) fn find_laggard(
+    rank: usize,
+    wait: Wait,
+    views: &[View],
+    limit: Duration,
+) -> Option<(usize, String)> {
     // A breadth-first search. Each entry is a wait, and the index of the entry that led to it.
     let mut found = vec![(wait, None)];
     let mut seen = vec![false; views.len()];
@@ -90,7 +96,8 @@ pub(super) fn find_laggard(rank: usize, wait: Wait, views: &[View], limit: Durat
     }
 
     let view = |at: usize| &views[found[at].0.peer];
-    let has_begun = |at: usize| found[at].0.collective.is_some_and(|sequence| view(at).status.record.begun > sequence);
+    let has_begun =
+        |at: usize| found[at].0.collective.is_some_and(|sequence| view(at).status.record.begun > sequence);
     let is_idle = |at: usize| view(at).status.idle >= limit;
     let ends = || (0..found.len()).filter(|&at| view(at).waits().is_empty());
     let absent = ends().find(|&at| is_idle(at) && !has_begun(at));
@@ -100,7 +107,8 @@ pub(super) fn find_laggard(rank: usize, wait: Wait, views: &[View], limit: Durat
     let end = ends().find(|&at| view(at).silent.is_some()).or(absent).or(ends().next());
 
     let last = end.unwrap_or(found.len() - 1);
-    let mut chain: Vec<_> = std::iter::successors(Some(last), |&at| found[at].1).map(|at| found[at].0).collect();
+    let mut chain: Vec<_> =
+        std::iter::successors(Some(last), |&at| found[at].1).map(|at| found[at].0).collect();
     chain.reverse();
     let verdict = match (end, view(last)) {
         (None, view) => {

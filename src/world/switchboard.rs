@@ -66,7 +66,10 @@ pub(super) struct Switchboard {
 impl Switchboard {
     pub fn new(door: Door, secret: Secret) -> Result<Self> {
         let watch = |poller: Poller| {
-            door.listeners.iter().try_for_each(|listener| poller.watch(listener.handle(), DOOR)).map(|()| poller)
+            door.listeners
+                .iter()
+                .try_for_each(|listener| poller.watch(listener.handle(), DOOR))
+                .map(|()| poller)
         };
         let poller = Poller::new().and_then(watch).map_err(Error::system("watch for connections"))?;
         let (callers, dials) = Default::default();
@@ -127,7 +130,12 @@ impl Switchboard {
         })
     }
 
-    fn hand_over(&self, purpose: Purpose, socket: Socket, segment: Option<Segment>) -> io::Result<Connection> {
+    fn hand_over(
+        &self,
+        purpose: Purpose,
+        socket: Socket,
+        segment: Option<Segment>,
+    ) -> io::Result<Connection> {
         self.poller.forget(socket.handle())?;
         Ok(Connection { purpose, socket, segment })
     }
@@ -191,10 +199,14 @@ impl Switchboard {
         let (purpose, reply) = verdict.ok()?;
         // If the reply cannot be sent, as when too many tickets are in flight, the peer dials again.
         let segment = match purpose {
-            Purpose::Wire { bytes, .. } if socket.is_local() => match Segment::create_with_ticket(bytes as usize) {
-                Ok((segment, ticket)) => socket.write_with_ticket(&reply, ticket).map(|_| Some(segment)).ok()?,
-                Err(error) => return Some(Event::Fault(Error::system("create shared memory")(error))),
-            },
+            Purpose::Wire { bytes, .. } if socket.is_local() => {
+                match Segment::create_with_ticket(bytes as usize) {
+                    Ok((segment, ticket)) => {
+                        socket.write_with_ticket(&reply, ticket).map(|_| Some(segment)).ok()?
+                    }
+                    Err(error) => return Some(Event::Fault(Error::system("create shared memory")(error))),
+                }
+            }
             _ => socket.write(&reply).map(|_| None).ok()?,
         };
         self.hand_over(purpose, socket, segment).ok().map(Event::Answered)

@@ -4,6 +4,8 @@ mod fork;
 mod machine;
 mod segment;
 mod socket;
+#[cfg(test)]
+mod tests;
 mod wait;
 
 pub(crate) use fork::process_tag;

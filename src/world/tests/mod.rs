@@ -1,8 +1,6 @@
 //! Worlds whose ranks are threads, connected over local sockets and loopback.
 
-use std::io::{ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::sync::Barrier;
+use std::net::{SocketAddr, TcpListener};
 use std::thread;
 use std::time::Instant;
 

@@ -1,0 +1,63 @@
+use std::io::{ErrorKind, IoSlice};
+use std::time::{Duration, Instant};
+
+use super::*;
+use crate::os::{Interest, Wire};
+
+const LONG: Duration = Duration::from_secs(10);
+
+#[test]
+fn a_segment_sent_through_a_socket_is_the_same_memory() {
+    let ((near, far), (ours, ticket)) = (Socket::pair().unwrap(), Segment::create_with_ticket(5000).unwrap());
+    near.write_with_ticket(b"x", ticket).unwrap();
+    let theirs = Segment::attach(far.read_with_ticket(&mut [0]).unwrap().1.unwrap()).unwrap();
+    assert_eq!(theirs.len(), 5000);
+    // SAFETY: both mappings are alive and 5000 bytes long, and only this thread uses them.
+    let seen = unsafe {
+        ours.as_ptr().add(4999).write_volatile(7);
+        [4998, 4999].map(|at| theirs.as_ptr().add(at).read_volatile())
+    };
+    assert_eq!(seen, [0, 7]);
+}
+
+#[test]
+fn an_alarm_is_readable_from_ring_until_clear() {
+    let alarm = Alarm::new().unwrap();
+    let sleeps = |timeout| {
+        let started = Instant::now();
+        wait(&[(alarm.handle(), Interest::Read)], timeout);
+        started.elapsed() >= timeout
+    };
+    alarm.ring();
+    assert!(!sleeps(LONG) && !sleeps(LONG));
+    alarm.clear();
+    assert!(sleeps(Duration::from_millis(20)));
+}
+
+#[test]
+fn a_forked_child_neither_holds_a_connection_open_nor_closes_it() {
+    let (Wire::Tcp(near), Wire::Tcp(far)) = Wire::tcp_pair().unwrap() else { unreachable!() };
+    let (kept, kept_far) = Socket::pair().unwrap();
+    let (mut report, reporter) = std::io::pipe().unwrap();
+    let parent = process_tag();
+    // SAFETY: the child uses only values of its own and glibc's fork-safe allocator, and never returns.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        let is_cut_off = kept.write(b"child").is_err() && process_tag() != parent;
+        drop(kept);
+        let _ = rustix::io::write(&reporter, &[is_cut_off.into()]);
+        std::thread::sleep(2 * LONG);
+        // SAFETY: `_exit` has no preconditions.
+        unsafe { libc::_exit(0) };
+    }
+    let mut is_cut_off = [0];
+    std::io::Read::read_exact(&mut report, &mut is_cut_off).unwrap();
+    drop(near);
+    wait(&[(far.handle(), Interest::Read)], LONG);
+    let end = far.read(&mut [0]).map_err(|error| error.kind());
+    // SAFETY: `child` is our own child, not yet reaped, and a null status is allowed.
+    unsafe { (libc::kill(child, libc::SIGKILL), libc::waitpid(child, std::ptr::null_mut(), 0)) };
+    assert_eq!((is_cut_off, end), ([1], Ok::<_, ErrorKind>(0)));
+    assert_eq!(kept.write_vectored(&[IoSlice::new(b"a"), IoSlice::new(b"b")]).unwrap(), 2);
+    assert_eq!(kept_far.read(&mut [0; 16]).unwrap(), 2);
+}
