@@ -2,6 +2,10 @@
 
 #![allow(dead_code)]
 
+// Unit tests share code with the integration tests, which know the crate by this name.
+#[cfg(test)]
+extern crate self as ringfold;
+
 mod algo;
 mod call;
 mod element;

@@ -4,6 +4,8 @@ mod fp8;
 mod kind;
 mod reducer;
 mod reduction;
+#[cfg(test)]
+mod tests;
 mod types;
 
 pub(crate) use fp8::Fp8Layout;

@@ -9,6 +9,8 @@ mod divide;
 mod floats;
 mod kernel;
 mod pass;
+#[cfg(all(test, target_endian = "little"))]
+mod tests;
 mod vector;
 
 use std::ptr;
