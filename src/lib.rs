@@ -1,4 +1,34 @@
-//! Collective communication.
+//! Collective communication in pure Rust: all-reduce and its family, over shared memory, TCP and CUDA.
+//!
+//! Several *ranks*, which are threads or processes on one machine or many, each hold a [`Communicator`]
+//! and make the same calls in the same order.
+//!
+//! ```
+//! use ringfold::{Communicator, Config, Sum, UniqueId};
+//!
+//! let id = UniqueId::local()?;
+//! let ranks = [0, 1, 2, 3].map(|rank| {
+//!     let id = id.clone();
+//!     std::thread::spawn(move || {
+//!         let mut comm = Communicator::join(id, rank, 4, &Config::default())?;
+//!         let mut gradients = vec![rank as f32; 1 << 20];
+//!         comm.all_reduce(&mut gradients, Sum)?;
+//!         Ok::<_, ringfold::Error>(gradients)
+//!     })
+//! });
+//! for rank in ranks {
+//!     assert!(rank.join().unwrap()?.iter().all(|&sum| sum == 0.0 + 1.0 + 2.0 + 3.0));
+//! }
+//! # Ok::<(), ringfold::Error>(())
+//! ```
+//!
+//! Processes call [`Communicator::from_env`] instead, and are started by `ringfold run -n 4 -- program`,
+//! torchrun, mpirun or srun. For GPUs, set [`Config::device`] and pass cudarc's slices to the same calls.
+//!
+//! Every rank gets the same bits, and they do not depend on the size of the message, the link or the
+//! processor. Ranks that disagree on a call, and ranks that die, end in an [`Error`] that names them.
+//!
+//! Each algorithm is a pure function that yields a plan, which a checker proves: see [`plan`].
 
 #![allow(dead_code)]
 
@@ -8,15 +38,20 @@ extern crate self as ringfold;
 
 mod algo;
 mod call;
+mod comm;
 mod element;
 mod error;
 mod host;
+mod job;
+mod link;
+mod mismatch;
 mod names;
 mod os;
 mod world;
 pub mod plan;
 
 pub use call::{Algorithm, Call, Collective, Extent, Memory};
+pub use comm::{Buffer, BufferMut, Buffers, Communicator, IntoBuffers, Monitor, Operation, Untyped, View};
 pub use element::{
     BitAnd, BitOr, BitXor, Bitwise, Custom, CustomReduction, Element, ElementType, F8E4M3, F8E5M2, Factor,
     FactorValue, Form, Format, HostFunction, Max, Mean, Min, Number, Operator, Plain, PreMulSum, Product,

@@ -20,7 +20,7 @@ mod select;
 mod tests;
 mod tree;
 
-pub(crate) use select::{Need, Selector};
+pub(crate) use select::{Need, Selector, out_of_order};
 
 use crate::call::{Algorithm, Collective};
 use crate::plan::{Plan, Step, Topology};

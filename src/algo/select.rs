@@ -104,7 +104,7 @@ impl Selector {
 }
 
 #[cold]
-fn out_of_order(algorithm: Algorithm) -> Error {
+pub(crate) fn out_of_order(algorithm: Algorithm) -> Error {
     Error::Invalid(format!(
         "the {algorithm} algorithm does not fold in rank order, which this reducer needs; leave the algorithm \
          on auto, or declare the reducer commutative"

@@ -1,3 +1,115 @@
-//! Collectives on host memory.
+//! The host executor: runs plans on ordinary memory, on the caller's thread.
 
+mod drive;
 pub(crate) mod fold;
+mod links;
+mod patience;
+mod run;
+
+use std::sync::Arc;
+
+pub(crate) use drive::{Task, drive};
+pub(crate) use run::Run;
+
+use crate::job::{Job, Strand};
+use crate::plan::Topology;
+use crate::world::World;
+use fold::Operand;
+use links::Links;
+
+/// What one rank keeps from call to call.
+pub(crate) struct Executor {
+    world: Arc<World>,
+    crowded: bool,
+    slot_bytes: usize,
+    /// The links of collectives, and those of sends and receives.
+    lanes: [Links; 2],
+    /// How many sends to, and receives from, each peer have begun.
+    sends: Box<[u64]>,
+    receives: Box<[u64]>,
+    workspace: Workspace,
+}
+
+impl Executor {
+    pub fn new(world: Arc<World>, topology: &Topology) -> Self {
+        let (ranks, slot_bytes) = (world.size(), slot_bytes(topology));
+        Self {
+            crowded: world.crowded(),
+            world,
+            slot_bytes,
+            lanes: [0, 1].map(|lane| Links::new(lane, ranks, slot_bytes)),
+            sends: vec![0; ranks].into(),
+            receives: vec![0; ranks].into(),
+            workspace: Workspace::new(ranks, slot_bytes),
+        }
+    }
+
+    /// The sequence number that a job's messages carry.
+    #[inline]
+    fn number(&mut self, job: &Job) -> u64 {
+        let counter = match job.strand {
+            Strand::Send(peer) => &mut self.sends[peer],
+            Strand::Receive(peer) => &mut self.receives[peer],
+            Strand::Collective | Strand::Local => return job.sequence,
+        };
+        *counter += 1;
+        *counter - 1
+    }
+}
+
+#[inline]
+fn lane(strand: Strand) -> usize {
+    usize::from(strand != Strand::Collective)
+}
+
+/// The size of a tile: large enough to hide the cost of a message, small enough to stay in a core's
+/// cache, and smaller still where a rank has many neighbours to keep slots for.
+fn slot_bytes(topology: &Topology) -> usize {
+    match topology.hosts().iter().map(Vec::len).max().unwrap_or(1) {
+        1 => 256 << 10,
+        neighbours => ((1 << 20) / neighbours.next_power_of_two()).clamp(16 << 10, 128 << 10),
+    }
+}
+
+/// Memory that steps work in, kept so that a call allocates nothing.
+struct Workspace {
+    operands: Vec<Operand>,
+    sinks: Vec<*mut u8>,
+    /// One tile to stage messages for sockets in, and then the plan's scratch tiles.
+    tiles: Vec<Line>,
+    slot_bytes: usize,
+}
+
+// SAFETY: the pointers are written and used within one step, and mean nothing between steps.
+unsafe impl Send for Workspace {}
+
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+struct Line([u8; 64]);
+
+impl Workspace {
+    fn new(ranks: usize, slot_bytes: usize) -> Self {
+        Self {
+            operands: Vec::with_capacity(ranks + 2),
+            sinks: Vec::with_capacity(ranks + 2),
+            tiles: Vec::new(),
+            slot_bytes,
+        }
+    }
+
+    /// Makes room for a plan's scratch tiles. The memory is not touched until a step writes it.
+    #[inline]
+    fn reserve(&mut self, scratch_tiles: usize) {
+        self.tiles.reserve_exact((1 + scratch_tiles) * self.slot_bytes / size_of::<Line>());
+    }
+
+    #[inline]
+    fn staging(&mut self) -> *mut u8 {
+        self.tiles.as_mut_ptr().cast()
+    }
+
+    #[inline]
+    fn scratch(&mut self, tile: usize) -> *mut u8 {
+        self.staging().wrapping_add((1 + tile) * self.slot_bytes)
+    }
+}

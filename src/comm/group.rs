@@ -1,0 +1,128 @@
+//! Running operations: one, a group, or the groups of several communicators at once.
+
+use super::{Communicator, Operation};
+use crate::call::Memory;
+use crate::error::{Error, Result};
+use crate::host::{self, Run, Task};
+use crate::job::{Job, Strand};
+use crate::world::World;
+
+impl Communicator {
+    /// Runs one operation. On host buffers it is complete on return; on device buffers it is enqueued.
+    pub fn run(&mut self, operation: Operation) -> Result<()> {
+        self.world.check()?;
+        let mut operation = operation;
+        let mut job = self.planner.job(&mut operation)?;
+        if job.call.memory == Memory::Device {
+            return Err(no_device());
+        }
+        join_local_pairs(std::slice::from_mut(&mut job), self.world.rank())?;
+        number(&self.world, &mut job);
+        // SAFETY: `operation` borrows the buffers until after the run, the planner checked their lengths
+        // and overlap, and every plan that it hands out is one that the checker accepts.
+        let mut runs = [unsafe { Run::new(&mut self.host, job) }?];
+        host::drive(&mut [Task::new(&mut self.host, &mut [&mut runs])])
+    }
+
+    /// Runs operations so that they progress together: no order of sends and receives within a group can
+    /// deadlock, whatever their size. Collectives keep their order, and so do the sends to each peer and
+    /// the receives from each. If any operation's arguments are wrong, none runs.
+    ///
+    /// ```
+    /// # use ringfold::{Communicator, Operation};
+    /// # let mut comm = Communicator::from_env()?;
+    /// let (next, previous) = ((comm.rank() + 1) % comm.size(), (comm.rank() + comm.size() - 1) % comm.size());
+    /// let (mine, mut theirs) = ([comm.rank() as u32; 1000], [u32::MAX; 1000]);
+    /// comm.group([Operation::send(&mine, next), Operation::receive(&mut theirs, previous)])?;
+    /// assert_eq!(theirs[0] as usize, previous);
+    /// # Ok::<(), ringfold::Error>(())
+    /// ```
+    pub fn group<'a>(&mut self, operations: impl IntoIterator<Item = Operation<'a>>) -> Result<()> {
+        Self::together([(self, operations)])
+    }
+
+    /// Runs a [group](Self::group) on each of several communicators, all progressing together. This is
+    /// how one thread drives several ranks.
+    pub fn together<'c, 'a, G>(groups: impl IntoIterator<Item = (&'c mut Self, G)>) -> Result<()>
+    where
+        G: IntoIterator<Item = Operation<'a>>,
+    {
+        run_groups(groups.into_iter().map(|(comm, group)| (comm, group.into_iter().collect())).collect())
+    }
+}
+
+fn run_groups(groups: Vec<(&mut Communicator, Vec<Operation>)>) -> Result<()> {
+    let mut bound = Vec::new();
+    for (Communicator { world, planner, host, .. }, mut operations) in groups {
+        world.check()?;
+        let mut jobs: Vec<Job> =
+            operations.iter_mut().map(|operation| planner.job(operation)).collect::<Result<_>>()?;
+        if jobs.iter().any(|job| job.call.memory == Memory::Device) {
+            return Err(no_device());
+        }
+        join_local_pairs(&mut jobs, world.rank())?;
+        bound.push((&**world, host, jobs, operations));
+    }
+
+    let mut started = Vec::new();
+    for (world, host, jobs, _) in &mut bound {
+        let mut runs = Vec::new();
+        for mut job in jobs.drain(..).filter(|job| job.strand != Strand::Receive(world.rank())) {
+            number(world, &mut job);
+            // SAFETY: as in `run`; `bound` holds the operations, and so their buffers, until the end.
+            runs.push(unsafe { Run::new(host, job) }?);
+        }
+        runs.sort_by_key(Run::strand);
+        started.push((&mut **host, runs));
+    }
+    let mut strands: Vec<(_, Vec<&mut [Run]>)> = started
+        .iter_mut()
+        .map(|(host, runs)| (host, runs.chunk_by_mut(|a, b| a.strand() == b.strand()).collect()))
+        .collect();
+    host::drive(&mut Vec::from_iter(strands.iter_mut().map(|(host, strands)| Task::new(host, strands))))
+}
+
+/// Gives a collective its place among the communicator's collectives.
+#[inline]
+fn number(world: &World, job: &mut Job) {
+    if job.strand == Strand::Collective {
+        job.sequence = world.begin(job.call);
+    }
+}
+
+/// Makes each send to this rank itself a copy to the output of its receive, which has nothing left to do.
+#[inline]
+fn join_local_pairs(jobs: &mut [Job], rank: usize) -> Result<()> {
+    let is_local = |job: &Job| job.strand == Strand::Send(rank) || job.strand == Strand::Receive(rank);
+    if !jobs.iter().any(is_local) {
+        return Ok(());
+    }
+    let local = jobs.iter_mut().filter(|job| is_local(job));
+    let (sends, receives): (Vec<_>, Vec<_>) = local.partition(|job| job.strand == Strand::Send(rank));
+    if sends.len() != receives.len() {
+        return Err(Error::Invalid(format!(
+            "rank {rank} sends to itself {} times and receives from itself {} times; each send needs its receive \
+             in the same group",
+            sends.len(),
+            receives.len()
+        )));
+    }
+    for (send, receive) in sends.into_iter().zip(receives) {
+        let (sent, received) = (send.call, receive.call);
+        if sent != received {
+            return Err(Error::Invalid(format!(
+                "rank {rank} sends {sent} to itself, but receives {received}"
+            )));
+        }
+        let bytes = send.tiling(usize::MAX).longest * sent.format.size();
+        if (1..bytes).contains(&send.input.abs_diff(receive.output)) {
+            return Err(Error::Invalid(format!("rank {rank} sends to itself between buffers that overlap")));
+        }
+        (send.strand, send.output) = (Strand::Local, receive.output);
+    }
+    Ok(())
+}
+
+fn no_device() -> Error {
+    Error::Cuda("this communicator has no GPU".into())
+}

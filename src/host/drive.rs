@@ -1,0 +1,195 @@
+//! The one loop: polls a set of runs until all are done, and sleeps when none can move.
+//!
+//! A blocking call, a group and one thread driving several ranks differ only in the set.
+
+use std::time::{Duration, Instant};
+
+use super::patience::Patience;
+use super::{Executor, Run, lane};
+use crate::call::Call;
+use crate::error::{Error, Result};
+use crate::job::{Job, Strand};
+use crate::link::Link;
+use crate::os::{self, Handle, Interest};
+use crate::world::Stall;
+
+/// The longest sleep. Between sleeps the world gets to judge the wait.
+const NAP: Duration = Duration::from_millis(100);
+
+/// One communicator's share of the set.
+pub(crate) struct Task<'t, 'a> {
+    executor: &'t mut Executor,
+    /// For each strand, the runs that are still to do.
+    strands: &'t mut [&'t mut [Run<'a>]],
+    /// The last job to finish, to name while its messages wait in a backlog.
+    last: Option<&'t Job<'a>>,
+    outcome: Option<Result<()>>,
+}
+
+/// Runs all tasks to their ends, and returns the first error among them.
+#[inline]
+pub(crate) fn drive(tasks: &mut [Task]) -> Result<()> {
+    let mut patience = Patience::new(tasks.iter().any(|task| task.executor.crowded));
+    let mut stillness = None;
+    loop {
+        let progressed = poll(tasks);
+        if tasks.iter().all(|task| task.outcome.is_some()) {
+            return tasks.iter().try_for_each(|task| task.outcome.clone().unwrap_or(Ok(())));
+        }
+        if progressed {
+            patience.renew();
+            stillness = None;
+        } else if !patience.wait() && sleep(tasks, &mut stillness) {
+            patience.renew();
+        }
+    }
+}
+
+/// Polls every unfinished task once, and says whether any step ran.
+#[inline]
+fn poll(tasks: &mut [Task]) -> bool {
+    let mut progressed = false;
+    for task in tasks.iter_mut().filter(|task| task.outcome.is_none()) {
+        match task.poll(&mut progressed) {
+            Ok(false) => {}
+            Ok(true) => task.outcome = Some(Ok(())),
+            Err(error) => task.fail(error),
+        }
+    }
+    progressed
+}
+
+/// Since when nothing has moved, not even part of a message.
+struct Stillness {
+    since: Instant,
+    traffic: u64,
+}
+
+/// Sleeps until some obstacle may have gone. Says whether a step ran instead.
+#[cold]
+fn sleep(tasks: &mut [Task], stillness: &mut Option<Stillness>) -> bool {
+    let traffic = tasks.iter().flat_map(|task| &task.executor.lanes).map(|links| links.traffic()).sum();
+    stillness.take_if(|stillness| stillness.traffic != traffic);
+    let since = stillness.get_or_insert_with(|| Stillness { since: Instant::now(), traffic }).since;
+
+    let all_waits = |tasks: &mut [Task]| tasks.iter_mut().map(Task::waits).collect::<Vec<_>>();
+    let (waits, mut interests) = (all_waits(tasks), Vec::new());
+    for (task, waits) in tasks.iter_mut().zip(&waits).filter(|(task, _)| task.outcome.is_none()) {
+        if let Err(error) = task.doze(waits, since, &mut interests) {
+            task.fail(error);
+        }
+    }
+    // What a peer did before it could see that we doze must be caught by one more look.
+    let progressed = poll(tasks);
+    if progressed {
+        *stillness = None;
+    } else if all_waits(tasks) == waits {
+        os::wait(&interests, NAP);
+    }
+    for (task, waits) in tasks.iter_mut().zip(&waits) {
+        for wait in waits {
+            task.executor.lanes[wait.lane].get(wait.peer).into_iter().for_each(Link::rise);
+        }
+    }
+    progressed
+}
+
+/// A link that holds a task up, and the call that waits for it.
+#[derive(PartialEq)]
+struct Wait {
+    lane: usize,
+    peer: usize,
+    /// `None` while the link is still being made.
+    interest: Option<Interest>,
+    call: Call,
+    collective: Option<u64>,
+}
+
+impl<'t, 'a> Task<'t, 'a> {
+    /// Each of `strands` holds the runs of one strand, in order.
+    #[inline]
+    pub fn new(executor: &'t mut Executor, strands: &'t mut [&'t mut [Run<'a>]]) -> Self {
+        Self { executor, strands, last: None, outcome: None }
+    }
+
+    /// Says whether every run is done and every message is with the kernel or the peer.
+    #[inline]
+    fn poll(&mut self, progressed: &mut bool) -> Result<bool> {
+        let mut done = true;
+        for strand in self.strands.iter_mut() {
+            while let Some(run) = strand.first_mut() {
+                if !run.poll(self.executor, progressed)? {
+                    done = false;
+                    break;
+                }
+                self.last = strand.split_off_first_mut().map(|run| &run.job);
+            }
+        }
+        let Executor { world, lanes, .. } = &mut *self.executor;
+        for links in lanes {
+            done &= links.settle(world)?.is_empty();
+        }
+        Ok(done)
+    }
+
+    #[cold]
+    fn fail(&mut self, error: Error) {
+        self.outcome = Some(Err(self.executor.world.fail(error)));
+    }
+
+    fn waits(&mut self) -> Vec<Wait> {
+        let mut waits = Vec::new();
+        if self.outcome.is_some() {
+            return waits;
+        }
+        let wait = |job: &Job, lane, peer, interest| {
+            let collective = (job.strand == Strand::Collective).then_some(job.sequence);
+            Wait { lane, peer, interest, call: job.call, collective }
+        };
+        let mut latest = self.last;
+        for run in self.strands.iter().filter_map(|strand| strand.first()) {
+            let (lane, peer) = (lane(run.strand()), run.obstacle.peer);
+            let made = self.executor.lanes[lane].get(peer).is_some();
+            waits.push(wait(&run.job, lane, peer, made.then_some(run.obstacle.interest)));
+            latest = Some(&run.job);
+        }
+        for (lane, links) in self.executor.lanes.iter().enumerate() {
+            let backlogs = links.backlogged().iter();
+            waits.extend(backlogs.filter_map(|&peer| Some(wait(latest?, lane, peer, Some(Interest::Write)))));
+        }
+        waits
+    }
+
+    /// Lets the world judge each wait, and adds what will end it to `interests`.
+    fn doze(
+        &mut self,
+        waits: &[Wait],
+        since: Instant,
+        interests: &mut Vec<(Handle, Interest)>,
+    ) -> Result<()> {
+        let Executor { world, lanes, .. } = &mut *self.executor;
+        world.alarm().clear();
+        world.check()?;
+        interests.push((world.alarm().handle(), Interest::Read));
+        for &Wait { lane, peer, interest, call, collective } in waits {
+            world.stalled(&Stall { peer, collective, call, since })?;
+            if let Some((link, interest)) = lanes[lane].get(peer).zip(interest) {
+                interests.push(link.doze(interest).map_err(|error| world.broken(peer, error))?);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Task<'_, '_> {
+    /// Only a panic, in a custom reducer, leaves a task unfinished. Its peers must not wait for the rest.
+    #[inline]
+    fn drop(&mut self) {
+        if self.outcome.is_none() {
+            self.fail(Error::Lost {
+                rank: self.executor.world.rank(),
+                cause: "it panicked during a call".into(),
+            });
+        }
+    }
+}

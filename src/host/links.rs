@@ -1,0 +1,85 @@
+//! The links of one lane, each made when a plan first needs it.
+
+use std::sync::atomic::{Ordering, fence};
+
+use crate::error::Result;
+use crate::link::Link;
+use crate::world::World;
+
+pub(super) struct Links {
+    lane: u8,
+    slot_bytes: usize,
+    ends: Box<[End]>,
+    /// The peers whose links still owe them something.
+    unsettled: Vec<usize>,
+}
+
+#[derive(Default)]
+struct End {
+    link: Option<Box<Link>>,
+    unsettled: bool,
+}
+
+impl Links {
+    pub fn new(lane: u8, ranks: usize, slot_bytes: usize) -> Self {
+        Self {
+            lane,
+            slot_bytes,
+            ends: (0..ranks).map(|_| End::default()).collect(),
+            unsettled: Vec::with_capacity(ranks),
+        }
+    }
+
+    /// The link to `peer`, if it has been made.
+    #[inline]
+    pub fn get(&mut self, peer: usize) -> Option<&mut Link> {
+        self.ends[peer].link.as_deref_mut()
+    }
+
+    /// The same, to send or release on: it will be settled.
+    #[inline]
+    pub fn touch(&mut self, peer: usize) -> Option<&mut Link> {
+        let end = &mut self.ends[peer];
+        if !std::mem::replace(&mut end.unsettled, true) {
+            self.unsettled.push(peer);
+        }
+        end.link.as_deref_mut()
+    }
+
+    /// Asks the world for the link to `peer`, and says whether it is there.
+    #[cold]
+    pub fn open(&mut self, world: &World, peer: usize) -> Result<bool> {
+        if self.ends[peer].link.is_none()
+            && let Some(wire) = world.wire(peer, self.lane, Link::segment_bytes(self.slot_bytes))?
+        {
+            let link = Link::new(wire, self.slot_bytes, world.rank() < peer);
+            self.ends[peer].link = Some(Box::new(link.map_err(|error| world.broken(peer, error))?));
+        }
+        Ok(self.ends[peer].link.is_some())
+    }
+
+    /// Wakes sleeping peers and flushes backlogs. Returns the peers whose backlogs remain.
+    #[inline]
+    pub fn settle(&mut self, world: &World) -> Result<&[usize]> {
+        if !self.unsettled.is_empty() {
+            fence(Ordering::SeqCst);
+        }
+        for at in (0..self.unsettled.len()).rev() {
+            let peer = self.unsettled[at];
+            if self.get(peer).map_or(Ok(true), Link::settle).map_err(|error| world.broken(peer, error))? {
+                self.ends[peer].unsettled = false;
+                self.unsettled.swap_remove(at);
+            }
+        }
+        Ok(&self.unsettled)
+    }
+
+    pub fn backlogged(&self) -> &[usize] {
+        &self.unsettled
+    }
+
+    /// A figure that changes whenever part of a message moves.
+    pub fn traffic(&self) -> u64 {
+        self.ends.iter().filter_map(|end| end.link.as_deref()).map(Link::traffic).sum()
+    }
+}

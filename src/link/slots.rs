@@ -1,0 +1,193 @@
+//! The protocol of a shared-memory link: two rings of cells, and one pool of slots for both directions.
+//!
+//! A cell holds a message's stamp, its header and, if it is short, its payload, so that one cache line
+//! carries all of a tiny message. A longer payload goes in a slot, and the slot goes with it: the
+//! receiver owns it from then on and uses it for its own next message. Writing lines that one has just
+//! read costs no traffic between cores, so that halves the cache misses of an exchange.
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU16, AtomicU32, fence};
+
+use super::Header;
+use crate::plan::QUEUE_DEPTH;
+
+const CELLS: usize = 32;
+
+/// The longest payload that travels in its cell.
+pub(super) const INLINE_BYTES: usize = 224;
+
+/// Enough for a full queue each way while the other end keeps a spare.
+pub(super) const SLOTS: usize = 2 * QUEUE_DEPTH + 1;
+
+const NO_SLOT: u16 = u16::MAX;
+
+/// Keeps a word away from its neighbours' cache lines, and from the lines that are fetched with them.
+#[repr(C, align(128))]
+struct Apart<T>(T);
+
+#[repr(C, align(128))]
+struct Cell {
+    /// One more than the position of the last message written here.
+    stamp: AtomicU16,
+    slot: AtomicU16,
+    header: UnsafeCell<Header>,
+    payload: UnsafeCell<[u8; INLINE_BYTES]>,
+}
+
+#[repr(C)]
+struct Ring {
+    cells: [Cell; CELLS],
+    /// The receiver's `Tally` of what it has released.
+    released: Apart<AtomicU32>,
+    /// Whether the sender on this ring is asleep, for a message or for room.
+    asleep: Apart<AtomicU32>,
+}
+
+/// What the two ends share, besides the slots. All zeros is its starting state.
+#[repr(C)]
+pub(super) struct Board {
+    rings: [Ring; 2],
+    /// A bit for each slot that is not in the pool.
+    taken: Apart<AtomicU32>,
+}
+
+/// A count of messages, and of those among them that had a slot. Both wrap.
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    cells: u16,
+    slots: u16,
+}
+
+impl Tally {
+    fn count(&mut self, slot: Option<u16>) {
+        self.cells = self.cells.wrapping_add(1);
+        self.slots = self.slots.wrapping_add(slot.is_some().into());
+    }
+}
+
+/// Where a payload is.
+#[derive(Clone, Copy)]
+pub(super) enum Payload {
+    Inline(*mut u8),
+    Slot(u16),
+}
+
+/// One end's private state. Every method takes the same `Board`, which the other end shares.
+#[derive(Default)]
+pub(super) struct End {
+    side: usize,
+    sent: Tally,
+    /// What the peer had released when we last looked. We look only when the ring seems full.
+    acknowledged: Tally,
+    received: Tally,
+    /// The slot of the message being built.
+    claimed: Option<u16>,
+    /// The slot of the message being read, and whether it is still ours to keep.
+    held: Option<(u16, bool)>,
+    spare: Option<u16>,
+}
+
+impl End {
+    pub fn new(lower: bool) -> Self {
+        Self { side: lower.into(), ..Self::default() }
+    }
+
+    #[inline]
+    pub fn has_room(&mut self, board: &Board, bytes: usize) -> bool {
+        let fits = |end: &Self| {
+            usize::from(end.sent.cells.wrapping_sub(end.acknowledged.cells)) < CELLS
+                && (bytes <= INLINE_BYTES
+                    || usize::from(end.sent.slots.wrapping_sub(end.acknowledged.slots)) < QUEUE_DEPTH)
+        };
+        fits(self) || {
+            let released = board.rings[self.side].released.0.load(Acquire);
+            self.acknowledged = Tally { cells: released as u16, slots: (released >> 16) as u16 };
+            fits(self)
+        }
+    }
+
+    /// Where to write the next payload, after `has_room`. `None` only if the peer has broken the protocol.
+    #[inline]
+    pub fn claim(&mut self, board: &Board, bytes: usize, reuse: bool) -> Option<Payload> {
+        if bytes <= INLINE_BYTES {
+            return Some(Payload::Inline(self.outgoing(board).payload.get().cast()));
+        }
+        self.claimed = match &mut self.held {
+            Some((slot, ours)) if reuse && *ours => {
+                *ours = false;
+                Some(*slot)
+            }
+            _ => self.spare.take().or_else(|| take_from_pool(board)),
+        };
+        self.claimed.map(Payload::Slot)
+    }
+
+    #[inline]
+    pub fn publish(&mut self, board: &Board, header: &Header) {
+        let (cell, slot) = (self.outgoing(board), self.claimed.take());
+        // SAFETY: `has_room` saw, with an Acquire load, that the receiver has released this cell, and it
+        // reads the cell again only after the Release store of the stamp below.
+        unsafe { cell.header.get().write(*header) };
+        cell.slot.store(slot.unwrap_or(NO_SLOT), Relaxed);
+        self.sent.count(slot);
+        cell.stamp.store(self.sent.cells, Release);
+    }
+
+    /// The next message, if it has come. A slot's number is as the peer wrote it, so it needs checking.
+    #[inline]
+    pub fn peek(&mut self, board: &Board) -> Option<(Header, Payload)> {
+        let cell = &board.rings[1 - self.side].cells[usize::from(self.received.cells) % CELLS];
+        if cell.stamp.load(Acquire) != self.received.cells.wrapping_add(1) {
+            return None;
+        }
+        // SAFETY: the Acquire load of the stamp pairs with the Release store in `publish`, so the header
+        // is written, and the sender leaves the cell alone until `release`. Any bytes are a valid header.
+        let header = unsafe { cell.header.get().read() };
+        let slot = Some(cell.slot.load(Relaxed)).filter(|&slot| slot != NO_SLOT);
+        self.held = slot.map(|slot| (slot, true));
+        Some((header, slot.map_or(Payload::Inline(cell.payload.get().cast()), Payload::Slot)))
+    }
+
+    #[inline]
+    pub fn release(&mut self, board: &Board) {
+        let held = self.held.take();
+        // The slot goes back before the sender learns that it has room, so the pool is never found empty.
+        if let Some((slot, true)) = held
+            && let Some(older) = self.spare.replace(slot)
+        {
+            board.taken.0.fetch_and(!(1 << older), Release);
+        }
+        self.received.count(held.map(|(slot, _)| slot));
+        let released = u32::from(self.received.cells) | u32::from(self.received.slots) << 16;
+        board.rings[1 - self.side].released.0.store(released, Release);
+    }
+
+    /// Announces sleep. With the fence that the peer makes between a `publish` or `release` and its
+    /// `must_wake`, either the peer sees the flag or our next look sees what it did.
+    pub fn doze(&self, board: &Board) {
+        board.rings[self.side].asleep.0.store(1, Relaxed);
+        fence(SeqCst);
+    }
+
+    pub fn rise(&self, board: &Board) {
+        board.rings[self.side].asleep.0.store(0, Relaxed);
+    }
+
+    /// Whether the peer is asleep and we are the first to notice.
+    #[inline]
+    pub fn must_wake(&self, board: &Board) -> bool {
+        let asleep = &board.rings[1 - self.side].asleep.0;
+        asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0
+    }
+
+    #[inline]
+    fn outgoing<'b>(&self, board: &'b Board) -> &'b Cell {
+        &board.rings[self.side].cells[usize::from(self.sent.cells) % CELLS]
+    }
+}
+
+fn take_from_pool(board: &Board) -> Option<u16> {
+    let take_lowest = |taken: u32| (taken.trailing_ones() < SLOTS as u32).then(|| taken | (taken + 1));
+    board.taken.0.fetch_update(AcqRel, Acquire, take_lowest).ok().map(|taken| taken.trailing_ones() as u16)
+}

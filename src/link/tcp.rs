@@ -1,0 +1,126 @@
+//! A link over TCP: each message is its header and then its payload, with nothing between.
+//!
+//! The caller's thread makes the system calls. Payloads go from and to the caller's buffers where they
+//! can; only what the kernel will not take yet is copied, into a backlog.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
+
+use super::{Fault, Header};
+use crate::os::{Handle, Socket};
+use crate::plan::QUEUE_DEPTH;
+
+// Payloads travel as they lie in memory, and so do headers.
+const _: () = assert!(cfg!(target_endian = "little"), "the wire format is little-endian");
+
+const HEADER_BYTES: usize = size_of::<Header>();
+
+/// From this size on, a second read costs less than a copy out of the inbox.
+const LANDING_BYTES: usize = 16 * 1024;
+
+pub(crate) struct TcpLink {
+    socket: Socket,
+    /// The unsent ends of messages, and how much of the first has gone since.
+    backlog: VecDeque<Vec<u8>>,
+    flushed: usize,
+    /// The message being received, and how many bytes of it have come.
+    header: Header,
+    inbox: Vec<u8>,
+    received: usize,
+    traffic: u64,
+}
+
+impl TcpLink {
+    pub fn new(socket: Socket) -> Self {
+        let (backlog, header) = (VecDeque::new(), Header::default());
+        Self { socket, backlog, flushed: 0, header, inbox: Vec::new(), received: 0, traffic: 0 }
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.backlog.len() < QUEUE_DEPTH
+    }
+
+    pub fn send(&mut self, header: &Header, payload: &[u8]) -> io::Result<()> {
+        let header = bytemuck::bytes_of(header);
+        let mut sent = 0;
+        if self.flush()? {
+            sent = moved(self.socket.write_vectored(&[IoSlice::new(header), IoSlice::new(payload)]))?;
+        }
+        if sent < HEADER_BYTES + payload.len() {
+            self.backlog.push_back(
+                [&header[sent.min(HEADER_BYTES)..], &payload[sent.saturating_sub(HEADER_BYTES)..]].concat(),
+            );
+        }
+        Ok(())
+    }
+
+    /// Hands the backlog to the kernel, and says whether it took all.
+    pub fn flush(&mut self) -> io::Result<bool> {
+        while let Some(rest) = self.backlog.front() {
+            let sent = moved(self.socket.write_vectored(&[IoSlice::new(&rest[self.flushed..])]))?;
+            self.flushed += sent;
+            self.traffic += sent as u64;
+            if self.flushed < rest.len() {
+                return Ok(false);
+            }
+            self.backlog.pop_front();
+            self.flushed = 0;
+        }
+        Ok(true)
+    }
+
+    pub fn receive(
+        &mut self,
+        expected: &Header,
+        bytes: usize,
+        landing: Option<&mut [u8]>,
+    ) -> Result<Option<*const u8>, Fault> {
+        let landing = landing.filter(|_| bytes >= LANDING_BYTES);
+        let lands = landing.is_some();
+        let payload = landing.unwrap_or_else(|| {
+            self.inbox.resize(self.inbox.len().max(bytes), 0);
+            &mut self.inbox[..bytes]
+        });
+        while self.received < HEADER_BYTES + bytes {
+            let read = moved(match self.received.checked_sub(HEADER_BYTES) {
+                Some(done) => self.socket.read(&mut payload[done..]),
+                None => {
+                    let header = &mut bytemuck::bytes_of_mut(&mut self.header)[self.received..];
+                    // Nothing lands in the caller's buffer before its header has been compared.
+                    let early = if lands { &mut [] } else { &mut *payload };
+                    self.socket.read_vectored(&mut [IoSliceMut::new(header), IoSliceMut::new(early)])
+                }
+            })?;
+            self.received += read;
+            self.traffic += read as u64;
+            if self.received >= HEADER_BYTES && self.header != *expected {
+                return Err(Fault::Unexpected(self.header));
+            }
+            if read == 0 {
+                return Ok(None);
+            }
+        }
+        Ok(Some(payload.as_ptr()))
+    }
+
+    pub fn release(&mut self) {
+        self.received = 0;
+    }
+
+    pub fn handle(&self) -> Handle {
+        self.socket.handle()
+    }
+
+    pub fn traffic(&self) -> u64 {
+        self.traffic
+    }
+}
+
+/// The bytes that a non-blocking call moved: none if it would block, and an error at the stream's end.
+fn moved(result: io::Result<usize>) -> io::Result<usize> {
+    match result {
+        Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(0),
+        other => other,
+    }
+}
