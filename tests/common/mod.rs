@@ -1,0 +1,7 @@
+//! What the integration tests share.
+
+#![allow(dead_code, reason = "each test binary uses only a part")]
+
+pub mod matrix;
+pub mod ranks;
+pub mod reference;
