@@ -47,8 +47,8 @@ mod link;
 mod mismatch;
 mod names;
 mod os;
-mod world;
 pub mod plan;
+mod world;
 
 pub use call::{Algorithm, Call, Collective, Extent, Memory};
 pub use comm::{Buffer, BufferMut, Buffers, Communicator, IntoBuffers, Monitor, Operation, Untyped, View};

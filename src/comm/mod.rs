@@ -39,7 +39,7 @@ impl Communicator {
     pub fn from_launcher(config: &Config) -> Result<Self> {
         match Launch::from_env()? {
             Some(launch) => Self::join(launch.meeting, launch.rank, launch.size, config),
-            None => Self::new(World::solo(config)),
+            None => Self::new(World::solo(config)?),
         }
     }
 

@@ -160,7 +160,8 @@ impl Turn<'_> {
     /// Folds the gathered operands into all sinks in one pass, sends, and releases what was received.
     #[inline]
     fn execute(&self, links: &mut Links, workspace: &mut Workspace) -> Result<()> {
-        let (Self { step, tile, run, .. }, form, copies) = (*self, self.step.form(), self.only_copies());
+        let Self { step, tile, run, .. } = *self;
+        let (form, copies) = (step.form(), self.only_copies());
         let bytes = tile.count * run.job.width(form);
         let broken = |peer| move |error| self.world.broken(peer, error);
 

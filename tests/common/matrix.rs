@@ -1,6 +1,9 @@
 //! One call of any collective on any type, checked against the reference, in any kind of memory.
 
-use ringfold::{Algorithm, Buffers, Collective, Communicator, Factor, Format, Memory, Operation, Operator, Reduction, View};
+use ringfold::{
+    Algorithm, Buffers, Collective, Communicator, Factor, Format, Memory, Operation, Operator, Reduction,
+    View,
+};
 
 use super::reference::{Sample, for_each_type, hash};
 
@@ -40,7 +43,12 @@ impl Kind {
                 _ => T::reference(operator, &typed(terms)).bits(),
             }
         };
-        Self { format: T::FORMAT, operators: T::OPERATORS, sample: |r, i, salt| T::sample(r, i, salt).bits(), reference }
+        Self {
+            format: T::FORMAT,
+            operators: T::OPERATORS,
+            sample: |r, i, salt| T::sample(r, i, salt).bits(),
+            reference,
+        }
     }
 
     pub fn all() -> Vec<Self> {
@@ -91,15 +99,17 @@ impl Case {
         let scene = Scene::new(self, comm);
         let size = self.kind.format.size();
         let (input, output) = (scene.input(), scene.output());
-        let (input_len, output_len) = (input.as_ref().map_or(0, Vec::len), output.as_ref().map_or(0, Vec::len));
+        let (input_len, output_len) =
+            (input.as_ref().map_or(0, Vec::len), output.as_ref().map_or(0, Vec::len));
 
         // The host takes any alignment; a GPU takes the element's.
         let unit = if A::MEMORY == Memory::Host && self.seed % 3 == 0 { 1 } else { size };
         let gap = |which| 32 + hash(which, scene.rank, self.seed) as usize % 9 * unit;
-        let (input_at, output_at) = match scene.offsets_in_place().filter(|_| input.is_some() && output.is_some()) {
-            Some((input, output)) => (gap(0) + input * size, gap(0) + output * size),
-            None => (gap(0), gap(0) + input_len * size + gap(1)),
-        };
+        let (input_at, output_at) =
+            match scene.offsets_in_place().filter(|_| input.is_some() && output.is_some()) {
+                Some((input, output)) => (gap(0) + input * size, gap(0) + output * size),
+                None => (gap(0), gap(0) + input_len * size + gap(1)),
+            };
         let mut memory = vec![GUARD; (input_at + input_len * size).max(output_at + output_len * size) + 32];
         let store = |memory: &mut [u8], at: usize, values: &Option<Vec<u64>>| {
             for (bytes, value) in memory[at..].chunks_mut(size).zip(values.iter().flatten()) {
@@ -112,13 +122,19 @@ impl Case {
 
         arena.hold(&mut memory, &mut |base| {
             // SAFETY: both ranges lie in `memory`, which the arena holds until the call has run.
-            let view = |at: usize, values: &Option<Vec<u64>>| Some(unsafe { View::from_raw(base + at, values.as_ref()?.len(), self.kind.format, A::MEMORY) });
+            let view = |at: usize, values: &Option<Vec<u64>>| {
+                Some(unsafe {
+                    View::from_raw(base + at, values.as_ref()?.len(), self.kind.format, A::MEMORY)
+                })
+            };
             let called = scene.call(comm, view(input_at, &input), view(output_at, &output));
             called.and_then(|()| comm.synchronize()).unwrap_or_else(|error| panic!("{self:?}: {error}"));
         });
         if let Some(at) = (0..memory.len()).find(|&at| memory[at] != expected[at]) {
             let (rank, got, wanted) = (scene.rank, memory[at], expected[at]);
-            panic!("rank {rank}: byte {at} is {got:#x}, not {wanted:#x}; the output starts at {output_at}; {self:?}");
+            panic!(
+                "rank {rank}: byte {at} is {got:#x}, not {wanted:#x}; the output starts at {output_at}; {self:?}"
+            );
         }
     }
 }
@@ -137,10 +153,19 @@ struct Scene<'c> {
 impl<'c> Scene<'c> {
     fn new(case: &'c Case, comm: &Communicator) -> Self {
         let any_order = matches!(comm.config().algorithm, Some(Algorithm::Ring | Algorithm::DoubleTree));
-        let rounds = !case.kind.operators.contains(&Operator::BitOr) && !matches!(case.operator, Operator::Min | Operator::Max);
+        let rounds = !case.kind.operators.contains(&Operator::BitOr)
+            && !matches!(case.operator, Operator::Min | Operator::Max);
         let sparse = any_order && rounds && case.collective.reduces();
-        let operator = if sparse && case.operator == Operator::Product { Operator::Sum } else { case.operator };
-        Self { case, rank: comm.rank(), ranks: comm.size(), root: case.seed as usize % comm.size(), sparse, operator }
+        let operator =
+            if sparse && case.operator == Operator::Product { Operator::Sum } else { case.operator };
+        Self {
+            case,
+            rank: comm.rank(),
+            ranks: comm.size(),
+            root: case.seed as usize % comm.size(),
+            sparse,
+            operator,
+        }
     }
 
     fn value(&self, rank: usize, index: usize) -> u64 {
@@ -200,7 +225,9 @@ impl<'c> Scene<'c> {
             Collective::ReduceScatter => self.fold(self.part(0, me)),
             Collective::Broadcast => self.values(self.root, all),
             Collective::Scatter => self.values(self.root, self.part(0, me)),
-            Collective::AllGather | Collective::Gather => everyone.flat_map(|r| self.values(r, 0..self.len(0, r))).collect(),
+            Collective::AllGather | Collective::Gather => {
+                everyone.flat_map(|r| self.values(r, 0..self.len(0, r))).collect()
+            }
             Collective::AllToAll => everyone.flat_map(|r| self.values(r, self.part(r, me))).collect(),
             _ => self.values((me + self.ranks - self.root) % self.ranks, all),
         })
@@ -219,14 +246,25 @@ impl<'c> Scene<'c> {
         }
     }
 
-    fn call(&self, comm: &mut Communicator, input: Option<View>, output: Option<View>) -> ringfold::Result<()> {
+    fn call(
+        &self,
+        comm: &mut Communicator,
+        input: Option<View>,
+        output: Option<View>,
+    ) -> ringfold::Result<()> {
         let (format, root) = (self.case.kind.format, self.root);
         if self.case.collective == Collective::SendReceive {
             let (to, from) = ((self.rank + root) % self.ranks, (self.rank + self.ranks - root) % self.ranks);
-            return comm.group([Operation::send(Buffers::new(input, None), to), Operation::receive(Buffers::new(None, output), from)]);
+            return comm.group([
+                Operation::send(Buffers::new(input, None), to),
+                Operation::receive(Buffers::new(None, output), from),
+            ]);
         }
         let how = match self.operator {
-            Operator::PreMulSum => Reduction::PreMulSum(Factor::from_bytes(format, &self.factor(self.rank).to_le_bytes()[..format.size()])?),
+            Operator::PreMulSum => Reduction::PreMulSum(Factor::from_bytes(
+                format,
+                &self.factor(self.rank).to_le_bytes()[..format.size()],
+            )?),
             operator => Reduction::Builtin(operator),
         };
         let (buffers, counts) = (Buffers::new(input, output), self.counts(0));

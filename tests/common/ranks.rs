@@ -74,7 +74,8 @@ impl Ranks {
         let (id, body) = (&UniqueId::local().unwrap(), &body);
         std::thread::scope(|scope| {
             let start = |rank| {
-                let thread = std::thread::Builder::new().name(format!("rank {rank} of {} {:?} {:?}", self.size, self.links, self.algorithm));
+                let thread = std::thread::Builder::new()
+                    .name(format!("rank {rank} of {} {:?} {:?}", self.size, self.links, self.algorithm));
                 let run = move || body(Communicator::join(id, rank, self.size, &self.config(rank)).unwrap());
                 thread.spawn_scoped(scope, run).unwrap()
             };
@@ -105,7 +106,11 @@ impl Children {
     }
 
     /// The same, with a say in each rank's command.
-    pub fn start_with(size: usize, prepare: impl Fn(usize, &mut Command), body: impl FnOnce(usize)) -> Option<Self> {
+    pub fn start_with(
+        size: usize,
+        prepare: impl Fn(usize, &mut Command),
+        body: impl FnOnce(usize),
+    ) -> Option<Self> {
         thread_local!(static WORLDS: Cell<usize> = const { Cell::new(0) });
         let world = WORLDS.replace(WORLDS.get() + 1).to_string();
         if let Ok(ours) = std::env::var("TEST_WORLD") {
@@ -119,7 +124,9 @@ impl Children {
         let (test, id) = (std::thread::current().name().unwrap().to_owned(), UniqueId::local().unwrap());
         let start = |rank: usize| {
             let mut command = Command::new(std::env::current_exe().unwrap());
-            command.args([&test, "--exact", "--include-ignored", "--nocapture", "--quiet"]).env("TEST_WORLD", &world);
+            command
+                .args([&test, "--exact", "--include-ignored", "--nocapture", "--quiet"])
+                .env("TEST_WORLD", &world);
             command.env("RINGFOLD_RANK", rank.to_string()).env("RINGFOLD_LOCAL_RANK", rank.to_string());
             command.env("RINGFOLD_SIZE", size.to_string()).env("RINGFOLD_ID", id.to_string());
             prepare(rank, command.stdin(Stdio::null()).stdout(Stdio::piped()));

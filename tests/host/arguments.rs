@@ -48,10 +48,16 @@ fn wrong_arguments_are_named_and_leave_the_communicator_usable() {
             assert!(matches!(refusal, Error::Length { expected: 6, actual: 5, .. }));
             let refusals = [
                 (Err(refusal), "all_reduce: the output has 5 elements, but 6 are needed"),
-                (comm.reduce_scatter((&input, &mut output), Sum), "the input has 6 elements, but 10 are needed"),
+                (
+                    comm.reduce_scatter((&input, &mut output), Sum),
+                    "the input has 6 elements, but 10 are needed",
+                ),
                 (comm.all_gather((&input, &mut output)), "the output has 5 elements, but 12 are needed"),
                 (comm.all_to_all(&mut output), "5 elements, which do not divide among 2 ranks"),
-                (comm.all_gather_uneven((&input, &mut output), &[2, 3]), "the input has 6 elements, but 2 are"),
+                (
+                    comm.all_gather_uneven((&input, &mut output), &[2, 3]),
+                    "the input has 6 elements, but 2 are",
+                ),
                 (comm.all_gather_uneven(&mut output, &[5]), "the list of counts has 1 elements, but 2 are"),
                 (comm.all_gather_uneven(&mut output, &[usize::MAX, 6]), "the output has 5 elements"),
                 (comm.all_to_all_uneven(&mut output, &[2, 3], &[2, 3]), "may not overlap"),
@@ -61,10 +67,19 @@ fn wrong_arguments_are_named_and_leave_the_communicator_usable() {
                 (comm.reduce(&input, Sum, 0), "rank 0 needs an output buffer"),
                 (comm.send(&input, 0), "needs its receive in the same group"),
                 (comm.group([Operation::send(&input, 0), Operation::receive(&mut output, 0)]), "6 × u32"),
-                (comm.group([Operation::all_reduce(&mut word, Sum), Operation::send(&input, 9)]), "no rank 9"),
+                (
+                    comm.group([Operation::all_reduce(&mut word, Sum), Operation::send(&input, 9)]),
+                    "no rank 9",
+                ),
                 (comm.all_reduce(&mut [1.0_f32], Operator::BitXor), "cannot reduce f32"),
-                (comm.all_reduce(Buffers::new(raw(0, u32::FORMAT), raw(1, u32::FORMAT)), Operator::Sum), "overlap"),
-                (comm.all_reduce(Buffers::new(raw(0, u32::FORMAT), raw(0, f32::FORMAT)), Operator::Sum), "is f32"),
+                (
+                    comm.all_reduce(Buffers::new(raw(0, u32::FORMAT), raw(1, u32::FORMAT)), Operator::Sum),
+                    "overlap",
+                ),
+                (
+                    comm.all_reduce(Buffers::new(raw(0, u32::FORMAT), raw(0, f32::FORMAT)), Operator::Sum),
+                    "is f32",
+                ),
             ];
             for (outcome, words) in refusals {
                 let message = outcome.expect_err(words).to_string();

@@ -15,7 +15,8 @@ const LONG: usize = 3_000_000;
 fn a_ring_of_long_sends_before_receives_does_not_deadlock() {
     for (links, size) in Links::ALL.into_iter().flat_map(|links| [(links, 1), (links, 2), (links, 3)]) {
         Ranks::new(size, links).threads(|mut comm| {
-            let (me, next, previous) = (comm.rank(), (comm.rank() + 1) % size, (comm.rank() + size - 1) % size);
+            let (me, next, previous) =
+                (comm.rank(), (comm.rank() + 1) % size, (comm.rank() + size - 1) % size);
             let (long, mut sum) = (samples::<u64>(me, LONG, 0), samples::<u64>(me, 70_000, 1));
             let (mut first, mut second) = (vec![0_u64; LONG], [0_u8; 2]);
             comm.group([
@@ -56,7 +57,10 @@ fn one_thread_drives_several_ranks() {
     for links in Links::ALL {
         let mut comms = Ranks::new(4, links).threads(|comm| comm);
         let mut buffers = Vec::from_iter((0..4).map(|rank| samples::<f32>(rank, 900_001, 0)));
-        let groups = comms.iter_mut().zip(&mut buffers).map(|(comm, buffer)| (comm, [Operation::all_reduce(buffer, Sum), Operation::barrier()]));
+        let groups = comms
+            .iter_mut()
+            .zip(&mut buffers)
+            .map(|(comm, buffer)| (comm, [Operation::all_reduce(buffer, Sum), Operation::barrier()]));
         Communicator::together(groups).unwrap();
         let expected = reduced::<f32>(ringfold::Operator::Sum, 4, 900_001, 0);
         assert!(buffers.iter().all(|buffer| *buffer == expected));

@@ -24,9 +24,18 @@ fn repeating(len: usize) -> (usize, &'static mut [u8], &'static mut [u8]) {
     let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: the fixed mappings replace only parts of the fresh reservation, and the slices are disjoint.
     unsafe {
-        let base = mmap_anonymous(std::ptr::null_mut(), len, access, MapFlags::PRIVATE | MapFlags::NORESERVE).unwrap();
+        let base = mmap_anonymous(std::ptr::null_mut(), len, access, MapFlags::PRIVATE | MapFlags::NORESERVE)
+            .unwrap();
         for period in 0..len / PERIOD {
-            mmap(base.add(period * PERIOD), PERIOD, access, MapFlags::SHARED | MapFlags::FIXED, file.as_fd(), 0).unwrap();
+            mmap(
+                base.add(period * PERIOD),
+                PERIOD,
+                access,
+                MapFlags::SHARED | MapFlags::FIXED,
+                file.as_fd(),
+                0,
+            )
+            .unwrap();
         }
         let bytes = |at, len| std::slice::from_raw_parts_mut(base.cast::<u8>().add(at), len);
         (base as usize, bytes(0, PERIOD.min(len - len % PERIOD)), bytes(len - len % PERIOD, len % PERIOD))
@@ -46,7 +55,8 @@ fn all_reduce_bytes(comm: &mut ringfold::Communicator, len: usize) {
 
 #[test]
 fn a_count_past_two_to_the_32() {
-    Ranks::new(2, Links::Shared).processes(|mut comm| all_reduce_bytes(&mut comm, (1 << 32) + 2 * PERIOD + 12_345));
+    Ranks::new(2, Links::Shared)
+        .processes(|mut comm| all_reduce_bytes(&mut comm, (1 << 32) + 2 * PERIOD + 12_345));
 }
 
 /// The bytes of heap, stacks and shared segments that this process has touched, without the test's buffers.
@@ -55,7 +65,9 @@ fn own_memory() -> usize {
     for line in std::fs::read_to_string("/proc/self/smaps").unwrap().lines() {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
             ["Rss:", kib, _] if counts => total += kib.parse::<usize>().unwrap() << 10,
-            [range, access, ..] if range.contains('-') => counts = access.contains('w') && !line.contains("test-buffer"),
+            [range, access, ..] if range.contains('-') => {
+                counts = access.contains('w') && !line.contains("test-buffer")
+            }
             _ => {}
         }
     }

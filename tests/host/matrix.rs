@@ -9,7 +9,8 @@ use crate::common::matrix::{Case, Host, Kind, algorithms, cases, collectives};
 use crate::common::ranks::{Links, Ranks};
 
 fn every_call_on(links: Links) {
-    for (seed, (size, algorithm)) in (1..=9).flat_map(|size| algorithms().map(move |a| (size, a))).enumerate() {
+    for (seed, (size, algorithm)) in (1..=9).flat_map(|size| algorithms().map(move |a| (size, a))).enumerate()
+    {
         let cases = cases(&Kind::all(), 300, seed as u64);
         Ranks::new(size, links).by(algorithm).threads(|mut comm| {
             cases.iter().for_each(|case| case.check(&mut comm, &Host));
@@ -38,7 +39,8 @@ fn long_cases(size: usize, seed: u64) -> Vec<Case> {
     let case = |(at, collective)| {
         use ringfold::Collective::*;
         let parts = if matches!(collective, AllReduce | Reduce | Broadcast | SendReceive) { 1 } else { size };
-        let (kind, bytes) = if (seed + at) % 3 == 0 { (Kind::of::<half::f16>(), 4) } else { (Kind::of::<u64>(), 8) };
+        let (kind, bytes) =
+            if (seed + at) % 3 == 0 { (Kind::of::<half::f16>(), 4) } else { (Kind::of::<u64>(), 8) };
         Case::new(collective, kind, Operator::Sum, 1_400_003 / bytes / parts, seed + at)
     };
     (0..).zip(collectives()).map(case).collect()
@@ -46,10 +48,14 @@ fn long_cases(size: usize, seed: u64) -> Vec<Case> {
 
 #[test]
 fn long_buffers_by_every_algorithm() {
-    for (seed, (links, algorithm)) in (0..).zip(Links::ALL.into_iter().flat_map(|l| algorithms().map(move |a| (l, a)))) {
+    for (seed, (links, algorithm)) in
+        (0..).zip(Links::ALL.into_iter().flat_map(|l| algorithms().map(move |a| (l, a))))
+    {
         let size = [2, 3, 5, 4][seed as usize % 4];
         let cases = long_cases(size, seed);
-        Ranks::new(size, links).by(algorithm).threads(|mut comm| cases.iter().for_each(|case| case.check(&mut comm, &Host)));
+        Ranks::new(size, links)
+            .by(algorithm)
+            .threads(|mut comm| cases.iter().for_each(|case| case.check(&mut comm, &Host)));
     }
 }
 
@@ -57,8 +63,12 @@ fn long_buffers_by_every_algorithm() {
 fn one_to_eight_processes_on_each_link() {
     for (links, size) in Links::ALL.into_iter().flat_map(|links| (1..=8).map(move |size| (links, size))) {
         Ranks::new(size, links).processes(|mut comm| {
-            let long = Case::new(ringfold::Collective::AllReduce, Kind::of::<f32>(), Operator::Sum, 150_001, 1);
-            cases(&Kind::all(), 2000, size as u64).iter().chain([&long]).for_each(|case| case.check(&mut comm, &Host));
+            let long =
+                Case::new(ringfold::Collective::AllReduce, Kind::of::<f32>(), Operator::Sum, 150_001, 1);
+            cases(&Kind::all(), 2000, size as u64)
+                .iter()
+                .chain([&long])
+                .for_each(|case| case.check(&mut comm, &Host));
         });
     }
 }
@@ -69,15 +79,22 @@ fn any_length_and_alignment() {
     let near = |bytes: usize| bytes.saturating_sub(70)..bytes + 70;
     let bytes = prop_oneof![4 => 0..70_000_usize, 8 => near(224), 1 => near(128 << 10), 1 => near(256 << 10)];
     let pick = proptest::sample::select;
-    let case = (pick(Vec::from_iter(collectives())), proptest::sample::select(Kind::all()), bytes, any::<u64>()).prop_map(
-        |(collective, kind, bytes, seed)| {
-            let operators = kind.all_operators();
-            Case::new(collective, kind, operators[(seed >> 32) as usize % operators.len()], bytes / kind.format.size(), seed)
-        },
-    );
+    let case =
+        (pick(Vec::from_iter(collectives())), proptest::sample::select(Kind::all()), bytes, any::<u64>())
+            .prop_map(|(collective, kind, bytes, seed)| {
+                let operators = kind.all_operators();
+                Case::new(
+                    collective,
+                    kind,
+                    operators[(seed >> 32) as usize % operators.len()],
+                    bytes / kind.format.size(),
+                    seed,
+                )
+            });
     let mut runner = TestRunner::deterministic();
     for (links, size) in Links::ALL.into_iter().flat_map(|links| [(links, 2), (links, 3)]) {
         let cases = proptest::collection::vec(&case, 100).new_tree(&mut runner).unwrap().current();
-        Ranks::new(size, links).threads(|mut comm| cases.iter().for_each(|case| case.check(&mut comm, &Host)));
+        Ranks::new(size, links)
+            .threads(|mut comm| cases.iter().for_each(|case| case.check(&mut comm, &Host)));
     }
 }

@@ -15,7 +15,8 @@ fn a_sum_depends_on_neither_size_nor_position_nor_root() {
         let host_sum = |ranks: &[usize], index| in_order(ranks, &|rank| f32::sample(rank, index, 0), &add);
         let hosts = links.hosts(7);
         let hosts = Vec::from_iter(hosts.iter().map(Vec::as_slice));
-        let sums = Vec::from_iter((0..280_000).map(|index| in_order(&hosts, &|ranks| host_sum(ranks, index), &add)));
+        let sums =
+            Vec::from_iter((0..280_000).map(|index| in_order(&hosts, &|ranks| host_sum(ranks, index), &add)));
         Ranks::new(7, links).threads(|mut comm| {
             let mine = samples::<f32>(comm.rank(), sums.len(), 0);
             for (root, range) in [9..16, 100..800, 3..21_003, 0..280_000].into_iter().enumerate() {
@@ -67,10 +68,14 @@ fn compose(Affine([a, b, n]): Affine, Affine([c, d, m]): Affine) -> Affine {
 
 #[test]
 fn a_reducer_that_does_not_commute_is_folded_in_rank_order_or_refused() {
-    let term = |rank: usize, index: usize| Affine([u8::sample(rank, index, 0) | 1, u8::sample(rank, index, 1), 1]);
-    let dealt = Ranks::new(5, Links::Shared).with(|rank, config| config.host_id = Some((rank % 2).to_string()));
+    let term =
+        |rank: usize, index: usize| Affine([u8::sample(rank, index, 0) | 1, u8::sample(rank, index, 1), 1]);
+    let dealt =
+        Ranks::new(5, Links::Shared).with(|rank, config| config.host_id = Some((rank % 2).to_string()));
     for (algorithm, count) in algorithms().flat_map(|algorithm| [(algorithm, 10), (algorithm, 120_000)]) {
-        let expected = Vec::from_iter((0..count).map(|index| (0..5).map(|rank| term(rank, index)).reduce(compose).unwrap()));
+        let expected = Vec::from_iter(
+            (0..count).map(|index| (0..5).map(|rank| term(rank, index)).reduce(compose).unwrap()),
+        );
         dealt.by(algorithm).threads(|mut comm| {
             let mut values = Vec::from_iter((0..count).map(|index| term(comm.rank(), index)));
             let outcome = comm.all_reduce(&mut values, Custom::ordered(compose));
@@ -91,11 +96,15 @@ fn proved_plans_run_in_their_own_order() {
         Step::on(0).read(Place::Input).send(0),
         Step::on(0).read(Place::Input).send(0),
     ];
-    let proof = check(Collective::Reduce, 0, &Topology::one_host(3), plans.map(|step| Plan::new(1, [step])).into()).unwrap();
+    let proof =
+        check(Collective::Reduce, 0, &Topology::one_host(3), plans.map(|step| Plan::new(1, [step])).into())
+            .unwrap();
     Ranks::new(3, Links::Shared).threads(|mut comm| {
         let mut values = samples::<f32>(comm.rank(), 999, 0);
         let refused = comm.run(Operation::reduce(&mut values, Sum, 1).by(&proof)).unwrap_err();
-        assert!(refused.to_string().contains("with root 0, but the call is reduce among 3 ranks with root 1"));
+        assert!(
+            refused.to_string().contains("with root 0, but the call is reduce among 3 ranks with root 1")
+        );
         comm.run(Operation::reduce(&mut values, Sum, 0).by(&proof)).unwrap();
         if comm.rank() == 0 {
             let sum = |index| f32::sample(2, index, 0) + f32::sample(1, index, 0) + f32::sample(0, index, 0);
