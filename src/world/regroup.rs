@@ -14,6 +14,9 @@ use super::shared::{Request, State};
 use super::{CANCEL_TICK, Config, World, check_rank};
 use crate::error::{Error, Result};
 
+/// What a rank says when it enters a subset: its card and the members that it expects, or why it cannot.
+type Application = Result<(Card, Vec<usize>)>;
+
 /// What a rank says when it enters a round of shrinking.
 #[derive(Clone, Serialize, Deserialize)]
 struct Offer {
@@ -66,7 +69,7 @@ impl World {
                 opened.iter().for_each(|(card, _)| self.post(ranks, Topic::GaveUp(card.identity), error));
             })?);
         }
-        let card_of = |(&peer, letter): (&usize, Option<Result<(Card, Vec<usize>)>>)| {
+        let card_of = |(&peer, letter): (&usize, Option<Application>)| {
             let (card, theirs) = letter.ok_or_else(|| self.why_gone(peer))??;
             let detail = format!("one forms a group of {ranks:?} and the other of {theirs:?}");
             if theirs == ranks { Ok(card) } else { Err(Error::Disagreement { rank, peer, detail }) }

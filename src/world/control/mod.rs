@@ -4,21 +4,23 @@
 //! failure, and goodbyes; one that ends without a goodbye means that its rank is lost. They outlast a
 //! failure, so that the survivors can shrink.
 
+mod forming;
+mod liveness;
+
 use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 use std::time::{Duration, Instant};
 
-use super::CANCEL_TICK;
 use super::dial::Target;
 use super::door::{Door, Endpoint};
 use super::handshake::{Purpose, Secret};
 use super::history::Record;
 use super::message::{Channel, Message, encode};
-use super::roster::{Card, name_ranks};
+use super::roster::Card;
 use super::shared::{Presence, Request, Shared, Slot};
-use super::stall::{Status, find_mismatch};
+use super::stall::find_mismatch;
 use super::switchboard::{Connection, Event, Switchboard};
 use crate::error::{Error, Result};
 use crate::os::Wire;
@@ -83,49 +85,6 @@ impl Control {
         })
     }
 
-    /// Connects to every rank, on the caller's thread, and waits until they have all done the same.
-    /// Returns for each rank the lowest with which it shares memory.
-    ///
-    /// `interrupt` gives a reason to stop. It is told whether we are connected to all, because from then
-    /// on a peer may have finished, and have done anything since.
-    pub fn form(
-        &mut self,
-        rendezvous: Option<Channel>,
-        interrupt: impl Fn(bool) -> Option<Error>,
-    ) -> Result<Vec<usize>> {
-        self.rendezvous = rendezvous.map(|old| old.move_to(&self.board.poller, RENDEZVOUS)).transpose()?;
-        self.hear_rendezvous();
-        for peer in 0..self.rank {
-            let (identity, endpoints) =
-                (self.cards[peer].identity, self.cards[self.rank].ways_to(&self.cards[peer]));
-            let purpose = Purpose::Control { rank: self.rank as u16 };
-            self.board.dial(Target { peer, identity, endpoints, purpose, persistent: false });
-        }
-        loop {
-            if !self.is_meshed() && self.peers().all(|peer| self.lines[peer].opened) {
-                let leader = (0..self.rank).find(|&peer| self.lines[peer].is_local).unwrap_or(self.rank);
-                self.lines[self.rank].leader = Some(leader);
-                self.broadcast(&Message::Meshed { leader });
-                self.rendezvous = None;
-            }
-            if let Some(leaders) = self.lines.iter().map(|line| line.leader).collect() {
-                return Ok(leaders);
-            }
-            if let Some(error) = interrupt(self.is_meshed()).or_else(|| self.overdue()) {
-                self.fail(error.clone());
-                return Err(self.shared.failure.get().cloned().unwrap_or(error));
-            }
-            // A failure of the finished world does not stop us from finishing too, if we still can.
-            let dropped_out = |line: &Line| line.opened && line.channel.is_none() && line.leader.is_none();
-            match self.shared.failure.get() {
-                Some(error) if !self.is_meshed() || self.lines.iter().any(dropped_out) => {
-                    return Err(error.clone());
-                }
-                _ => self.turn(CANCEL_TICK),
-            }
-        }
-    }
-
     fn is_meshed(&self) -> bool {
         self.lines[self.rank].leader.is_some()
     }
@@ -137,16 +96,6 @@ impl Control {
 
     fn connect_limit(&self) -> Duration {
         self.shared.pace.silence.max(LEAST_CONNECT_TIME)
-    }
-
-    /// Gives up on forming the world, a little after the rank whose dial is stuck has said so.
-    fn overdue(&self) -> Option<Error> {
-        let limit = self.connect_limit() + self.shared.pace.lapse();
-        (self.shared.lock().awake_since.elapsed() > limit).then(|| {
-            let is_late = |line: &Line| if self.is_meshed() { line.leader.is_none() } else { !line.opened };
-            let late = name_ranks(self.peers().filter(|&peer| is_late(&self.lines[peer])));
-            Error::Join(format!("{late} came to the rendezvous, but did not connect within {limit:.0?}"))
-        })
     }
 
     /// The control thread.
@@ -327,48 +276,6 @@ impl Control {
                 state.peers[peer].presence = Presence::Left(record);
                 self.shared.left[peer].store(true, Release);
             });
-        }
-    }
-
-    fn beat(&mut self, now: Instant) {
-        let record = self.shared.history.record(1);
-        let mut state = self.shared.lock();
-        if std::mem::replace(&mut self.begun_at_last_beat, record.begun) != record.begun {
-            state.progressed = now;
-        }
-        let status = Status { record, waits: state.waits(now), idle: now - state.progressed };
-        drop(state);
-        let frame = encode(&Message::Heartbeat(status));
-        let channels = self.lines.iter_mut().filter_map(|line| line.channel.as_mut());
-        channels.filter(|channel| channel.is_flushed()).for_each(|it| it.send(&self.board.poller, &frame));
-    }
-
-    fn check_liveness(&mut self, now: Instant) {
-        let (state, limit) = (self.shared.lock(), self.shared.pace.silence);
-        let age = |instant: Instant| now - instant.max(state.awake_since);
-        let is_silent =
-            |&peer: &usize| self.lines[peer].channel.is_some() && age(state.peers[peer].heard) > limit;
-        let silent: Vec<_> = self.peers().filter(is_silent).collect();
-        let stuck = self.board.dials().find(|dial| age(dial.started) > self.connect_limit());
-        let stuck = stuck.map(|dial| (dial.target.peer, dial.report()));
-        drop(state);
-
-        let rank = self.rank;
-        if silent.len() > 1 && silent.len() == self.lines.len() - 1 {
-            self.fail(Error::Lost {
-                rank,
-                cause: format!("it is cut off: it heard no other rank for {limit:.0?}"),
-            });
-        }
-        for peer in silent {
-            self.lose(
-                peer,
-                format!("rank {rank} heard nothing from it for {limit:.0?}; it is stopped or cut off"),
-            );
-        }
-        if let Some((peer, report)) = stuck {
-            self.board.retain_dials(|dial| dial.target.peer != peer);
-            self.fail(self.unreachable(peer, &report));
         }
     }
 
