@@ -45,6 +45,8 @@ const LONG: Duration = Duration::from_secs(60);
 
 thread_local! {
     pub static IN_HOST_FUNCTION: Cell<bool> = const { Cell::new(false) };
+    /// A queue that this thread's present call has filled past its depth.
+    static OVERFILLED: Cell<Option<QueueId>> = const { Cell::new(None) };
 }
 
 impl Driver {
@@ -55,6 +57,9 @@ impl Driver {
         let id = (device, stream.checked_rem(self.settings.queues).unwrap_or(stream));
         let queue = self.queues.queues.entry(id).or_default();
         queue.push_back(Task { work, device, stream, after, end: end.clone() });
+        if queue.len() > self.settings.depth {
+            OVERFILLED.set(Some(id));
+        }
         if queue.len() == 1 {
             WORK_ARRIVED.notify_one();
         }
@@ -115,6 +120,17 @@ impl Locked {
     /// Blocks the caller, without the lock, until every mark is reached.
     pub fn wait_for(&mut self, marks: impl IntoIterator<Item = Mark>) {
         counters::add("host_synchronisations", 1);
+        self.block_on(marks);
+    }
+
+    /// Ends a call: if it overfilled a queue, the caller is held until the excess has run.
+    pub fn wait_for_room(&mut self) {
+        let queue = OVERFILLED.take().and_then(|id| self.queues.queues.get(&id));
+        let last_in_excess = queue.and_then(|queue| queue.iter().nth_back(self.settings.depth));
+        self.block_on(last_in_excess.map(|task| task.end.clone()));
+    }
+
+    fn block_on(&mut self, marks: impl IntoIterator<Item = Mark>) {
         for mark in marks {
             self.queues.awaited.push(mark.clone());
             while !reached(&mark) {

@@ -18,6 +18,8 @@ pub struct Settings {
     pub seed: u64,
     /// Hardware queues per device, or 0 to give each stream its own.
     pub queues: usize,
+    /// How many operations a queue holds before it blocks the caller.
+    pub depth: usize,
     pub no_ipc: bool,
     pub no_stream_waits: bool,
     pub strict: bool,
@@ -33,6 +35,7 @@ impl Settings {
             devices: read("DEVICES", "0 to 64", |text| number(text).filter(|&n| n <= 64))?.unwrap_or(4),
             seed: read("SEED", "a number", number)?.unwrap_or(0),
             queues: read("QUEUES", "a number", number)?.unwrap_or(0),
+            depth: read("QUEUE_DEPTH", "a number", number)?.unwrap_or(usize::MAX),
             no_ipc: switch("NO_IPC")?,
             no_stream_waits: switch("NO_STREAM_WAITS")?,
             strict: switch("STRICT")?,

@@ -9,7 +9,7 @@ use std::sync::{Barrier, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUresult};
-use support::{ELEMENTS, Gpu, SharedFlag, Step, after, again, counter, message};
+use support::{ELEMENTS, Gpu, SharedFlag, Step, after, again, call, counter, message, status};
 
 const STEPS: u32 = 100;
 

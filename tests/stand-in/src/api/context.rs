@@ -44,7 +44,7 @@ entry_points! {
             driver.drain(device);
         }
         match driver.contexts[device].retained {
-            0 => return Err(Status::InvalidContext.because("the context was released more often than retained")),
+            0 => return Err(Status::InvalidContext.because("the context is not retained")),
             1 => driver.reset(device),
             _ => driver.contexts[device].retained -= 1,
         }

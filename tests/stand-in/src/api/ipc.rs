@@ -66,16 +66,22 @@ entry_points! {
         let home = handle.device as usize;
         require!(magic == MAGIC, InvalidValue, "this is not an IPC handle");
         require!(flags == LAZY_ENABLE_PEER_ACCESS, InvalidValue, "the lazy-peer flag is required");
-        require!(process != u64::from(std::process::id()), InvalidContext, "the exporter opened its own handle");
+        require!(
+            process != u64::from(std::process::id()),
+            InvalidContext,
+            "the exporter opened its own handle"
+        );
         let reachable = home == device || driver.settings.can_access_peer(device, home);
         require!(reachable, PeerAccessUnsupported, "device {device} cannot open memory of device {home}");
 
         let file = File::options().read(true).write(true).open(format!("/proc/{process}/fd/{descriptor}"));
-        let Some(file) = file.ok().filter(|file| inode(file) == exported && file.try_lock_shared().is_ok()) else {
+        let file = file.ok().filter(|file| inode(file) == exported && file.try_lock_shared().is_ok());
+        let Some(file) = file else {
             return Err(Status::InvalidHandle.because(format!("process {process} no longer has this memory")));
         };
         let earlier = driver.memory.regions().find(|region| {
-            region.owner == device && matches!(&region.kind, Kind::Imported { file, .. } if inode(file) == exported)
+            region.owner == device
+                && matches!(&region.kind, Kind::Imported { file, .. } if inode(file) == exported)
         });
         let base = match earlier {
             Some(region) => region.address,

@@ -109,7 +109,11 @@ entry_points! {
         }
         let region = driver.base(address, is_allocated_on_device)?;
         driver.free(&region)?;
-        require!(!ipc::is_imported(&region), IllegalState, "{address:#x} was freed while another process has it open");
+        require!(
+            !ipc::is_imported(&region),
+            IllegalState,
+            "{address:#x} was freed while another process has it open"
+        );
         Ok(())
     }
 
@@ -165,7 +169,8 @@ entry_points! {
     fn cuMemHostGetDevicePointer_v2(driver, address: Out<u64>, host: u64, flags: u32) {
         driver.current()?;
         let place = driver.memory.find(host).filter(|_| flags == 0 && !is_device_address(host));
-        put(address, place.map(|place| place.region.address + place.offset as u64).ok_or(Status::InvalidValue)?)
+        let Place { region, offset } = place.ok_or(Status::InvalidValue)?;
+        put(address, region.address + offset as u64)
     }
 
     fn cuMemGetAddressRange_v2(driver, base: Out<u64>, len: Out<usize>, address: u64) {
@@ -177,7 +182,7 @@ entry_points! {
 
     fn cuMemGetInfo_v2(driver, free: Out<usize>, total: Out<usize>) {
         let device = driver.current()?;
-        let used = driver.memory.regions().filter(|region| region.home() == Some(device)).map(|region| region.len);
+        let used = driver.memory.regions().filter(|r| r.home() == Some(device)).map(|r| r.len);
         put(free, CAPACITY.saturating_sub(used.sum())).and(put(total, CAPACITY))
     }
 
@@ -187,8 +192,9 @@ entry_points! {
         unsafe { driver.pointer_attribute(out, attribute, address) }
     }
 
-    fn cuPointerGetAttributes(driver, count: u32, attributes: *const u32, outs: *const *mut u8, address: u64) {
+    fn cuPointerGetAttributes(driver, count: u32, which: *const u32, outs: *const *mut u8, address: u64) {
         // SAFETY: the caller gives `count` attributes, and room for each.
-        (0..count as usize).try_for_each(|i| unsafe { driver.pointer_attribute(*outs.add(i), *attributes.add(i), address) })
+        let store = |i| unsafe { driver.pointer_attribute(*outs.add(i), *which.add(i), address) };
+        (0..count as usize).try_for_each(store)
     }
 }

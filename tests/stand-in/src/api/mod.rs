@@ -13,7 +13,10 @@ use crate::{counters, scheduler};
 
 /// Exports each function. Its body runs under the driver's lock, which its first argument names.
 macro_rules! entry_points {
-    ($($(#[$doc:meta])* fn $name:ident($driver:ident $(, $argument:ident: $type:ty)* $(,)?) $body:block)*) => {$(
+    ($(
+        $(#[$doc:meta])*
+        fn $name:ident($driver:ident $(, $argument:ident: $type:ty)* $(,)?) $body:block
+    )*) => {$(
         $(#[$doc])*
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
@@ -47,7 +50,9 @@ fn code(result: Result) -> u32 {
 /// What every call goes through: it is counted, and may be refused or made to fail.
 fn enter(name: &'static str, body: impl FnOnce(&mut Locked) -> Result) -> u32 {
     let mut driver = driver::lock();
-    code(admit(counters::without_version(name), &mut driver).and_then(|()| body(&mut driver)))
+    let result = admit(counters::without_version(name), &mut driver).and_then(|()| body(&mut driver));
+    driver.wait_for_room();
+    code(result)
 }
 
 fn admit(name: &'static str, driver: &mut Locked) -> Result {

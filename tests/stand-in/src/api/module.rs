@@ -42,7 +42,9 @@ entry_points! {
         put(module, unsafe { load(driver, image) }?)
     }
 
-    fn cuModuleLoadDataEx(driver, module: Out<Handle>, image: *const c_char, _n: u32, _options: usize, _values: usize) {
+    fn cuModuleLoadDataEx(
+        driver, module: Out<Handle>, image: *const c_char, _count: u32, _options: usize, _values: usize,
+    ) {
         // SAFETY: the caller passes an image.
         put(module, unsafe { load(driver, image) }?)
     }
@@ -69,8 +71,8 @@ entry_points! {
     }
 
     fn cuLaunchKernel(
-        driver, function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
-        shared: u32, stream: Handle, arguments: *const *const u8, extra: usize,
+        driver, function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32,
+        block_z: u32, shared: u32, stream: Handle, arguments: *const *const u8, extra: usize,
     ) {
         let stream = driver.stream(stream)?;
         let Function { module, kernel } = driver.functions.find(function)?;
@@ -85,9 +87,17 @@ entry_points! {
             && within(block, MAX_BLOCK)
             && block.iter().product::<u32>() <= kernel.max_threads.unwrap_or(MAX_THREADS)
             && kernel.shared_size + shared as usize <= MAX_SHARED as usize;
-        require!(fits, InvalidValue, "{name} cannot run {grid:?} blocks of {block:?} with {shared} shared bytes");
+        require!(
+            fits,
+            InvalidValue,
+            "{name} cannot run {grid:?} blocks of {block:?} with {shared} shared bytes"
+        );
         require!(extra == 0, NotSupported, "arguments packed in `extra`");
-        require!(!arguments.is_null() || kernel.parameters.is_empty(), InvalidValue, "{name} takes arguments");
+        require!(
+            !arguments.is_null() || kernel.parameters.is_empty(),
+            InvalidValue,
+            "{name} takes arguments"
+        );
 
         let mut bytes = Vec::new();
         for (i, place) in kernel.parameters.iter().enumerate() {

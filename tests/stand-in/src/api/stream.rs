@@ -110,18 +110,24 @@ entry_points! {
 
     fn cuStreamWaitEvent(driver, stream: Handle, event: Handle, flags: u32) {
         let stream = driver.stream(stream)?;
-        if flags == EXTERNAL { driver.capture(stream, Node::Wait(event)) } else { driver.wait_event(stream, event) }
+        if flags == EXTERNAL {
+            driver.capture(stream, Node::Wait(event))
+        } else {
+            driver.wait_event(stream, event)
+        }
     }
 
     fn cuLaunchHostFunc(driver, stream: Handle, function: Option<extern "C" fn(*mut c_void)>, data: usize) {
+        let function = function.ok_or(Status::InvalidValue)?;
         let stream = driver.stream(stream)?;
-        driver.submit(stream, Work::Host(HostFunction { function: function.ok_or(Status::InvalidValue)?, data }))
+        driver.submit(stream, Work::Host(HostFunction { function, data }))
     }
 
     fn cuEventCreate(driver, event: Out<Handle>, flags: u32) {
         require!(flags < 4, NotSupported, "event flags {flags:#x}: events are not shared between processes");
         let device = driver.current()?;
-        put(event, driver.events.add(Event { device, timed: flags & DISABLE_TIMING == 0, record: Record::Never }))
+        let timed = flags & DISABLE_TIMING == 0;
+        put(event, driver.events.add(Event { device, timed, record: Record::Never }))
     }
 
     fn cuEventDestroy_v2(driver, event: Handle) {
@@ -135,7 +141,11 @@ entry_points! {
 
     fn cuEventRecordWithFlags(driver, event: Handle, stream: Handle, flags: u32) {
         let stream = driver.stream(stream)?;
-        if flags == EXTERNAL { driver.capture(stream, Node::Record(event)) } else { driver.record_event(event, stream) }
+        if flags == EXTERNAL {
+            driver.capture(stream, Node::Record(event))
+        } else {
+            driver.record_event(event, stream)
+        }
     }
 
     fn cuEventQuery(driver, event: Handle) {

@@ -183,7 +183,8 @@ macro_rules! words {
             }
 
             fn change(&self, update: impl Fn(u64) -> u64) -> u64 {
-                let (Ok(old) | Err(old)) = self.fetch_update(SeqCst, SeqCst, |old| Some(update(old.into()) as $plain));
+                let update = |old: $plain| Some(update(old.into()) as $plain);
+                let (Ok(old) | Err(old)) = self.fetch_update(SeqCst, SeqCst, update);
                 old.into()
             }
         }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::access::{DYNAMIC_SHARED, LOCAL, PARAMETERS, STATICS};
 use super::decode::{self, Argument};
 use super::syntax::{Function, Instruction, Module, Operand, Statement, Variable};
-use super::{Action, Kernel, Label, Register, Result, Special, Step, WARP};
+use super::{Action, CARRY, Kernel, Label, Register, Result, Special, Step, WARP};
 
 #[derive(Clone)]
 enum Binding {
@@ -38,7 +38,13 @@ impl Module {
         let (max_threads, statics) = (function.max_threads, self.statics.clone());
         let linker = Linker {
             module: self,
-            kernel: Kernel { name: name.into(), max_threads, statics, ..Kernel::default() },
+            kernel: Kernel {
+                name: name.into(),
+                max_threads,
+                statics,
+                registers: CARRY + 1,
+                ..Kernel::default()
+            },
             scopes: Vec::new(),
             constants: HashMap::new(),
             shared: HashMap::new(),

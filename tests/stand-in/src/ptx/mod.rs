@@ -32,6 +32,9 @@ type Mask = u32;
 /// An index into a warp's registers. Constants and special registers have one too.
 type Register = usize;
 
+/// The carry flag of `add.cc` and its kin.
+const CARRY: Register = 0;
+
 /// An index into `Kernel::labels`.
 type Label = usize;
 

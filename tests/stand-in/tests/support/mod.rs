@@ -1,5 +1,5 @@
 //! What the test files share. They use whichever driver the loader finds.
-#![allow(dead_code)]
+#![allow(dead_code, unused_imports)]
 
 use std::ffi::{CStr, c_char};
 use std::fs::File;
@@ -13,7 +13,6 @@ use cudarc::nvrtc::{CompileOptions, compile_ptx_with_opts};
 use memmap2::MmapRaw;
 
 /// Makes a raw driver call, and returns its `CUresult`.
-#[macro_export]
 macro_rules! status {
     ($name:ident($($argument:expr),* $(,)?)) => {{
         // SAFETY: the tests pass live host pointers; device addresses and handles are checked by the driver.
@@ -22,12 +21,13 @@ macro_rules! status {
 }
 
 /// Makes a raw driver call that must succeed.
-#[macro_export]
 macro_rules! call {
     ($name:ident $arguments:tt) => {
-        $crate::status!($name $arguments).result().expect(stringify!($name))
+        $crate::support::status!($name $arguments).result().expect(stringify!($name))
     };
 }
+
+pub(crate) use {call, status};
 
 fn library(name: &str) -> libloading::Library {
     // SAFETY: the CUDA libraries are sound to load.

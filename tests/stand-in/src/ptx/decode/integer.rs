@@ -2,6 +2,7 @@
 
 use super::{Decoded, Decoder, unknown};
 use crate::ptx::number::Int;
+use crate::ptx::{Action, CARRY, lanes};
 
 /// The low `count` bits.
 fn ones(count: u64) -> u64 {
@@ -14,6 +15,8 @@ impl Decoder<'_> {
         let bits = u64::from(int.bits);
         let name = self.name;
         match name {
+            "addc" | "subc" | "madc" => self.with_carry(int),
+            "add" | "sub" | "mad" if self.modifiers.contains(&"cc") => self.with_carry(int),
             "add" if self.take("sat") => self.map(move |[a, b]| int.saturate(int.value(a) + int.value(b))),
             "sub" if self.take("sat") => self.map(move |[a, b]| int.saturate(int.value(a) - int.value(b))),
             "add" => self.map(|[a, b]| a.wrapping_add(b)),
@@ -80,6 +83,30 @@ impl Decoder<'_> {
             }),
             _ => unknown(),
         }
+    }
+
+    /// A link of a multi-word sum: `addc` and its kin read the carry, and `.cc` sets it.
+    fn with_carry(&mut self, int: Int) -> Decoded {
+        let (reads, sets, subtracts) =
+            (self.name.ends_with('c'), self.take("cc"), self.name.starts_with("sub"));
+        let ([a, b, c], product_shift) = match self.take_any(&["lo", "hi"]) {
+            Some(half) => (self.sources()?, Some(if half == "hi" { int.bits } else { 0 })),
+            None => (self.sources().map(|[a, c]| [a, a, c])?, None),
+        };
+        let (target, unsigned) = (self.argument(0)?.value()?, Int::new(int.bits, false));
+        Ok(vec![Action::Compute(Box::new(move |registers, mask| {
+            for lane in lanes(mask) {
+                let [a, b, c, carry] = [a, b, c, CARRY].map(|register| registers[register][lane]);
+                let first = product_shift
+                    .map_or(a, |shift| (int.value(a).wrapping_mul(int.value(b)) >> shift) as u64);
+                let second = unsigned.value(c) + i128::from(reads && carry == 1);
+                let total = unsigned.value(first) + if subtracts { -second } else { second };
+                registers[target][lane] = total as u64;
+                if sets {
+                    registers[CARRY][lane] = (total >> int.bits != 0).into();
+                }
+            }
+        }))])
     }
 
     fn multiply(&mut self, int: Int) -> Decoded {
