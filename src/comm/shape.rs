@@ -183,7 +183,7 @@ impl<'o, 'a> Arguments<'o, 'a> {
 
     #[inline]
     fn even_part(&self, name: &str, len: usize) -> Result<usize> {
-        if len % self.ranks == 0 {
+        if len.is_multiple_of(self.ranks) {
             return Ok(len / self.ranks);
         }
         Err(self.invalid(format_args!(

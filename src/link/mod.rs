@@ -124,9 +124,10 @@ impl Link {
     ) -> Result<Option<*const u8>, Fault> {
         match self {
             Self::Shared(link) => link.receive(expected, bytes),
-            // SAFETY: the caller vouches for the landing place.
             Self::Tcp(link) => {
-                link.receive(expected, bytes, landing.map(|at| unsafe { raw_slice(at, bytes).as_mut() }))
+                // SAFETY: the caller vouches for the landing place.
+                let landing = landing.map(|at| unsafe { raw_slice(at, bytes).as_mut() });
+                link.receive(expected, bytes, landing)
             }
         }
     }

@@ -121,8 +121,8 @@ impl Case {
         store(&mut expected, output_at, &output);
 
         arena.hold(&mut memory, &mut |base| {
-            // SAFETY: both ranges lie in `memory`, which the arena holds until the call has run.
             let view = |at: usize, values: &Option<Vec<u64>>| {
+                // SAFETY: both ranges lie in `memory`, which the arena holds until the call has run.
                 Some(unsafe {
                     View::from_raw(base + at, values.as_ref()?.len(), self.kind.format, A::MEMORY)
                 })
