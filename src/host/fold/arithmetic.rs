@@ -110,14 +110,18 @@ impl Constants {
 
     #[inline(always)]
     pub fn is_wide(&self, form: Form) -> bool {
-        self.wide[form as usize]
+        form != Form::Complete && self.wide[form as usize]
+    }
+
+    #[inline(always)]
+    pub fn scales_input(&self) -> bool {
+        self.scaling == Scaling::Input
     }
 
     /// Whether turning this operand into the form `result` changes no byte.
     #[inline]
     pub fn leaves_alone(&self, operand: &Operand, result: Form) -> bool {
-        operand.form == result
-            && !(operand.own_input && (self.scaling == Scaling::Input || self.is_wide(result)))
+        operand.form == result && !(operand.own_input && (self.scales_input() || self.is_wide(result)))
     }
 }
 
@@ -131,6 +135,8 @@ pub(super) trait Arithmetic {
     const LANE: usize;
     /// Bytes of an element.
     const SIZE: usize = Self::LANE;
+    /// Whether it is used enough to deserve a second copy of the loop.
+    const IS_COMMON: bool = false;
 
     fn combine<V: Vector>(left: V, right: V) -> V;
 
@@ -138,6 +144,12 @@ pub(super) trait Arithmetic {
     #[inline(always)]
     fn widen<V: Vector>(elements: V) -> V {
         elements
+    }
+
+    /// Takes the place of `widen` for accumulators that were stored as they are.
+    #[inline(always)]
+    fn admit<V: Vector>(accumulators: V) -> V {
+        accumulators
     }
 
     /// From accumulators to elements at the vector's start.
@@ -187,7 +199,7 @@ impl<const W: usize> Arithmetic for IntegerSum<W> {
 
     #[inline(always)]
     fn prepare<V: Vector, const N: usize>(value: &mut [V; N], own_input: bool, constants: &Constants) {
-        if constants.scaling == Scaling::Input && own_input {
+        if own_input && constants.scales_input() {
             for v in value {
                 *v = v.mul::<W>(v.splat::<W>(constants.first));
             }
@@ -273,6 +285,11 @@ macro_rules! stored_as_float {
         }
 
         #[inline(always)]
+        fn admit<V: Vector>(accumulators: V) -> V {
+            F::admit(accumulators)
+        }
+
+        #[inline(always)]
         fn narrow<V: Vector>(accumulators: V) -> V {
             F::narrow(accumulators)
         }
@@ -284,6 +301,7 @@ pub(super) struct FloatSum<F>(PhantomData<F>);
 
 impl<F: Float> Arithmetic for FloatSum<F> {
     stored_as_float!();
+    const IS_COMMON: bool = F::SIZE > 1;
 
     #[inline(always)]
     fn combine<V: Vector>(left: V, right: V) -> V {
@@ -292,7 +310,7 @@ impl<F: Float> Arithmetic for FloatSum<F> {
 
     #[inline(always)]
     fn prepare<V: Vector, const N: usize>(value: &mut [V; N], own_input: bool, constants: &Constants) {
-        if constants.scaling == Scaling::Input && own_input {
+        if own_input && constants.scales_input() {
             Self::multiply(value, constants.first);
         }
     }

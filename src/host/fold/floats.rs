@@ -17,6 +17,11 @@ pub(super) trait Float {
     }
 
     #[inline(always)]
+    fn admit<V: Vector>(accumulators: V) -> V {
+        accumulators
+    }
+
+    #[inline(always)]
     fn narrow<V: Vector>(accumulators: V) -> V {
         accumulators
     }
@@ -61,11 +66,16 @@ impl Float for Bf16 {
         elements.spread::<2>()
     }
 
+    /// Rounding would spoil a NaN with payload in its low half, such as a GPU makes. No other NaN has
+    /// any there, because arithmetic only passes payloads on.
+    #[inline(always)]
+    fn admit<V: Vector>(v: V) -> V {
+        v.if_nan_f32(word(v, 0x7fc0_0000), v)
+    }
+
     #[inline(always)]
     fn narrow<V: Vector>(v: V) -> V {
-        // Rounding would carry some NaNs into the sign and others down to infinity.
-        let rounded = round_off(v, 16);
-        v.if_nan_f32(word(v, !SIGN), rounded).collect::<2>()
+        round_off(v, 16).collect::<2>()
     }
 }
 

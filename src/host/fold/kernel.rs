@@ -123,7 +123,8 @@ pub(super) struct Kernel {
 impl Kernel {
     const fn new<T: Target, A: Arithmetic>() -> Self {
         let (pieces, blocks) = (T::pieces::<A>, T::blocks::<A>);
-        Self { pieces, blocks, block: T::BLOCK / A::LANE, size: A::SIZE, lanes_per_element: 1 }
+        let block = if A::SIZE < A::LANE { T::WIDENED_BLOCK } else { T::BLOCK } / A::LANE;
+        Self { pieces, blocks, block, size: A::SIZE, lanes_per_element: 1 }
     }
 
     const fn for_elements_of(self, bytes: usize) -> Self {

@@ -21,40 +21,68 @@ pub(super) struct Job<'a> {
     pub constants: &'a Constants,
 }
 
-/// Folds the elements `start..end`, a whole number of blocks of `N` vectors.
+/// Folds the elements `start..end` in blocks of `N` vectors. If `N` is 1 there may be any number of them,
+/// and those that do not fill a vector go by falling powers of two.
+///
+/// The commonest job, the sum of two plain operands into one or two sinks, gets its own copy of the loop. There the compiler
+/// can see what the operands are, so it keeps them in registers and drops every test on them.
 ///
 /// # Safety
 ///
-/// As for [`step`], for all these elements.
+/// As for [`sweep`].
 #[inline(always)]
-pub(super) unsafe fn blocks<V: Vector, A: Arithmetic, const N: usize>(
+pub(super) unsafe fn run<V: Vector, A: Arithmetic, const N: usize>(
     job: &Job,
     start: usize,
     end: usize,
     streaming: bool,
 ) {
-    let lanes = V::BYTES / A::LANE;
-    let mut at = start;
-    while at < end {
-        // SAFETY: the caller's promise; a block keeps the sink's alignment.
-        unsafe { step::<V, A, N>(job, at, lanes, streaming) };
-        at += N * lanes;
+    if const { A::IS_COMMON && V::BYTES > 8 }
+        && let [left, right] = job.operands
+        && is_plain::<A>(job, left)
+        && is_plain::<A>(job, right)
+        && let (&[first] | &[first, _], [.., last]) = (job.sinks, job.sinks)
+        && !streaming
+    {
+        let plain = |ptr| Operand { ptr, form: Form::Complete, own_input: false };
+        let (operands, constants) = (&[plain(left.ptr), plain(right.ptr)], &{ *job.constants });
+        let sinks = &[first, *last][..job.sinks.len()];
+        // SAFETY: the caller's promise; the new operands are read as the old ones would be.
+        unsafe { sweep::<V, A, N>(&Job { operands, sinks, constants, ..*job }, start, end, false) }
+    } else {
+        // SAFETY: the caller's promise.
+        unsafe { sweep::<V, A, N>(job, start, end, streaming) }
     }
 }
 
-/// Folds the elements `start..end`, however few: a vector at a time, and then by falling powers of two.
-///
+/// Whether the operand is element-sized and needs no scaling.
+#[inline(always)]
+fn is_plain<A: Arithmetic>(job: &Job, operand: &Operand) -> bool {
+    if operand.own_input {
+        !job.constants.scales_input()
+    } else {
+        A::SIZE == A::LANE || !job.constants.is_wide(operand.form)
+    }
+}
+
 /// # Safety
 ///
-/// As for [`step`], for all these elements.
+/// As for [`step`], for the elements `start..end`. Unless `N` is 1, they are a whole number of blocks.
 #[inline(always)]
-pub(super) unsafe fn pieces<V: Vector, A: Arithmetic>(job: &Job, start: usize, end: usize) {
+unsafe fn sweep<V: Vector, A: Arithmetic, const N: usize>(
+    job: &Job,
+    start: usize,
+    end: usize,
+    streaming: bool,
+) {
+    let full = V::BYTES / A::LANE;
     let mut at = start;
     while at < end {
-        let lanes = (1 << (end - at).ilog2()).min(V::BYTES / A::LANE);
-        // SAFETY: the caller's promise; `lanes` is a power of two that fits a vector and the rest.
-        unsafe { step::<V, A, 1>(job, at, lanes, false) };
-        at += lanes;
+        let lanes = if N > 1 || end - at >= full { full } else { 1 << (end - at).ilog2() };
+        // SAFETY: the caller's promise. `lanes` is a power of two that fits a vector and what is left,
+        // and a whole block keeps the sink's alignment.
+        unsafe { step::<V, A, N>(job, at, lanes, streaming) };
+        at += N * lanes;
     }
 }
 
@@ -140,7 +168,11 @@ unsafe fn load<V: Vector, A: Arithmetic, const N: usize>(
     // SAFETY: the caller's promise, for the width that this operand has.
     let mut value = unsafe {
         if A::SIZE == A::LANE || (!operand.own_input && job.constants.is_wide(operand.form)) {
-            read(operand.ptr.add(at * A::LANE), lanes * A::LANE)
+            let mut value: [V; N] = read(operand.ptr.add(at * A::LANE), lanes * A::LANE);
+            for vector in &mut value {
+                *vector = A::admit(*vector);
+            }
+            value
         } else {
             let mut value: [V; N] = read(operand.ptr.add(at * A::SIZE), lanes * A::SIZE);
             for vector in &mut value {

@@ -19,13 +19,13 @@ impl Target for Avx2 {
     #[target_feature(enable = "avx2,f16c")]
     unsafe fn pieces<A: Arithmetic>(job: &Job, start: usize, end: usize) {
         // SAFETY: the caller's promise.
-        unsafe { pass::pieces::<Self, A>(job, start, end) }
+        unsafe { pass::run::<Self, A, 1>(job, start, end, false) }
     }
 
     #[target_feature(enable = "avx2,f16c")]
     unsafe fn blocks<A: Arithmetic>(job: &Job, start: usize, end: usize, streaming: bool) {
         // SAFETY: the caller's promise.
-        unsafe { pass::blocks::<Self, A, { Self::BLOCK / Self::BYTES }>(job, start, end, streaming) };
+        unsafe { pass::run::<Self, A, { Self::BLOCK / Self::BYTES }>(job, start, end, streaming) };
         if streaming {
             _mm_sfence();
         }

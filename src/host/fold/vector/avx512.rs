@@ -13,6 +13,7 @@ pub(in crate::host::fold) struct Avx512(__m512i);
 impl Target for Avx512 {
     const NAME: &str = "AVX-512";
     const BLOCK: usize = 256;
+    const WIDENED_BLOCK: usize = 512;
 
     fn is_available() -> bool {
         Avx2::is_available()
@@ -29,7 +30,13 @@ impl Target for Avx512 {
     #[target_feature(enable = "avx512bw,avx512dq,avx512vbmi")]
     unsafe fn blocks<A: Arithmetic>(job: &Job, start: usize, end: usize, streaming: bool) {
         // SAFETY: the caller's promise.
-        unsafe { pass::blocks::<Self, A, { Self::BLOCK / Self::BYTES }>(job, start, end, streaming) };
+        unsafe {
+            if const { A::SIZE < A::LANE } {
+                pass::run::<Self, A, { Self::WIDENED_BLOCK / Self::BYTES }>(job, start, end, streaming)
+            } else {
+                pass::run::<Self, A, { Self::BLOCK / Self::BYTES }>(job, start, end, streaming)
+            }
+        }
         if streaming {
             _mm_sfence();
         }
@@ -221,7 +228,8 @@ impl Vector for Avx512 {
         }
 
         fn widen_f16(self) -> Self {
-            _mm512_castps_si512(_mm512_cvtph_ps(_mm512_castsi512_si256(self.0)))
+            let halves = _mm512_castsi512_si256(self.0);
+            _mm512_castps_si512(_mm512_cvt_roundph_ps::<_MM_FROUND_CUR_DIRECTION>(halves))
         }
 
         fn narrow_f16(self) -> Self {

@@ -34,19 +34,21 @@ pub(super) trait Target {
     const NAME: &str;
     /// Bytes of accumulators in a block: a power of two.
     const BLOCK: usize;
+    /// The same where elements are narrower than their accumulators.
+    const WIDENED_BLOCK: usize = Self::BLOCK;
 
     fn is_available() -> bool;
 
     /// # Safety
     ///
-    /// As for [`pass::pieces`](super::pass::pieces).
+    /// As for [`pass::run`](super::pass::run) with one vector to a block.
     unsafe fn pieces<A: Arithmetic>(job: &Job, start: usize, end: usize);
 
     /// Also fences what it streamed.
     ///
     /// # Safety
     ///
-    /// As for [`pass::blocks`](super::pass::blocks).
+    /// As for [`pass::run`](super::pass::run) with blocks of the size above.
     unsafe fn blocks<A: Arithmetic>(job: &Job, start: usize, end: usize, streaming: bool);
 }
 

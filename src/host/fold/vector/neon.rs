@@ -19,13 +19,13 @@ impl Target for Neon {
 
     unsafe fn pieces<A: Arithmetic>(job: &Job, start: usize, end: usize) {
         // SAFETY: the caller's promise.
-        unsafe { pass::pieces::<Self, A>(job, start, end) }
+        unsafe { pass::run::<Self, A, 1>(job, start, end, false) }
     }
 
     /// Never streams: these cores notice a run of whole-line writes by themselves.
     unsafe fn blocks<A: Arithmetic>(job: &Job, start: usize, end: usize, _streaming: bool) {
         // SAFETY: the caller's promise.
-        unsafe { pass::blocks::<Self, A, { Self::BLOCK / Self::BYTES }>(job, start, end, false) }
+        unsafe { pass::run::<Self, A, { Self::BLOCK / Self::BYTES }>(job, start, end, false) }
     }
 }
 

@@ -19,7 +19,7 @@ impl Target for Portable {
     #[inline(never)]
     unsafe fn pieces<A: Arithmetic>(job: &Job, start: usize, end: usize) {
         // SAFETY: the caller's promise.
-        unsafe { pass::pieces::<Self, A>(job, start, end) }
+        unsafe { pass::run::<Self, A, 1>(job, start, end, false) }
     }
 
     unsafe fn blocks<A: Arithmetic>(job: &Job, start: usize, end: usize, _streaming: bool) {
