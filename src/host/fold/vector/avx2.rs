@@ -25,9 +25,11 @@ impl Target for Avx2 {
     #[target_feature(enable = "avx2,f16c")]
     unsafe fn blocks<A: Arithmetic>(job: &Job, start: usize, end: usize, streaming: bool) {
         // SAFETY: the caller's promise.
-        unsafe { pass::run::<Self, A, { Self::BLOCK / Self::BYTES }>(job, start, end, streaming) };
-        if streaming {
-            _mm_sfence();
+        unsafe {
+            pass::run::<Self, A, { Self::BLOCK / Self::BYTES }>(job, start, end, streaming);
+            if streaming {
+                _mm_sfence();
+            }
         }
     }
 }

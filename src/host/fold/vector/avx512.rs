@@ -36,9 +36,10 @@ impl Target for Avx512 {
             } else {
                 pass::run::<Self, A, { Self::BLOCK / Self::BYTES }>(job, start, end, streaming)
             }
-        }
-        if streaming {
-            _mm_sfence();
+
+            if streaming {
+                _mm_sfence();
+            }
         }
     }
 }

@@ -72,7 +72,7 @@ impl Vector for Neon {
                 1 => cast(vdupq_n_u8(bits as u8)),
                 2 => cast(vdupq_n_u16(bits as u16)),
                 4 => cast(vdupq_n_u32(bits as u32)),
-                _ => cast(vdupq_n_u64(bits as u64)),
+                _ => cast(vdupq_n_u64(bits)),
             }
         }
 
