@@ -51,7 +51,10 @@ pub mod plan;
 mod world;
 
 pub use call::{Algorithm, Call, Collective, Extent, Memory};
-pub use comm::{Buffer, BufferMut, Buffers, Communicator, IntoBuffers, Monitor, Operation, Untyped, View};
+pub use comm::{
+    Buffer, BufferMut, Buffers, Communicator, IntoBuffers, JoinMonitor, Joining, Monitor, Operation, Untyped,
+    View,
+};
 pub use element::{
     BitAnd, BitOr, BitXor, Bitwise, Custom, CustomReduction, Element, ElementType, F8E4M3, F8E5M2, Factor,
     FactorValue, Form, Format, HostFunction, Max, Mean, Min, Number, Operator, Plain, PreMulSum, Product,

@@ -2,6 +2,7 @@
 
 mod buffer;
 mod group;
+mod joining;
 mod operation;
 mod planner;
 mod shape;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 pub use buffer::{Buffer, BufferMut, Buffers, IntoBuffers, Untyped, View};
+pub use joining::{JoinMonitor, Joining};
 pub use operation::Operation;
 
 use crate::error::Result;

@@ -1,0 +1,145 @@
+//! Groups: each thread's queue of calls between `ncclGroupStart` and the outermost `ncclGroupEnd`.
+
+use std::cell::{Cell, RefCell};
+use std::mem::ManuallyDrop;
+
+use ringfold::{Communicator, Error, Operation};
+
+use crate::handle::Handle;
+use crate::status::{Failure, Outcome, Progress};
+
+thread_local! {
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
+    /// It holds nothing between groups, and without a destructor it still works in handlers run at exit.
+    static GROUP: RefCell<ManuallyDrop<Option<Group>>> = const { RefCell::new(ManuallyDrop::new(None)) };
+}
+
+/// The end of a call, which may wait for other ranks. It is told whether the group is going ahead.
+type Ending = Box<dyn FnOnce(bool) -> Outcome<Progress>>;
+
+#[derive(Default)]
+struct Group {
+    /// Each communicator's operations, in the order of first use.
+    operations: Vec<(&'static Handle, Vec<Operation<'static>>)>,
+    endings: Vec<Ending>,
+    makes_communicators: bool,
+    blocking: Option<bool>,
+    failure: Option<Failure>,
+}
+
+#[inline]
+pub fn is_open() -> bool {
+    DEPTH.get() > 0
+}
+
+fn with<T>(change: impl FnOnce(&mut Group) -> T) -> T {
+    GROUP.with_borrow_mut(|group| change(group.get_or_insert_default()))
+}
+
+/// Runs a call that can be part of a group. If it fails, so does the group.
+#[inline]
+pub fn member<T>(call: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    call().inspect_err(spoil)
+}
+
+#[cold]
+fn spoil(failure: &Failure) {
+    if is_open() {
+        with(|group| drop(group.failure.get_or_insert_with(|| failure.clone())));
+    }
+}
+
+/// Queues an operation in the open group.
+pub fn queue(handle: &'static Handle, operation: Operation<'static>) -> Outcome {
+    with(|group| {
+        group.admit(handle.traits.blocking)?;
+        if group.makes_communicators {
+            return Err(mixed());
+        }
+        match group.operations.iter_mut().find(|(other, _)| std::ptr::eq(*other, handle)) {
+            Some((_, operations)) => operations.push(operation),
+            None => group.operations.push((handle, vec![operation])),
+        }
+        Ok(())
+    })
+}
+
+/// Checks that a communicator may be made now.
+pub fn admit_new_communicator(blocking: bool) -> Outcome {
+    if !is_open() {
+        return Ok(());
+    }
+    with(|group| {
+        group.admit(blocking)?;
+        group.makes_communicators = true;
+        if group.operations.is_empty() { Ok(()) } else { Err(mixed()) }
+    })
+}
+
+/// Runs the end of a call now, or after the open group's operations.
+pub fn finish(ending: impl FnOnce(bool) -> Outcome<Progress> + 'static) -> Outcome<Progress> {
+    if !is_open() {
+        return ending(true);
+    }
+    with(|group| group.endings.push(Box::new(ending)));
+    Ok(Progress::Done)
+}
+
+/// Closes one level, and yields the group if that was the outermost.
+fn close() -> Outcome<Option<Group>> {
+    let depth =
+        DEPTH.get().checked_sub(1).ok_or_else(|| Failure::usage("no group is open on this thread"))?;
+    DEPTH.set(depth);
+    Ok(if depth == 0 { GROUP.with_borrow_mut(|group| group.take()) } else { None })
+}
+
+/// Closes one level of a group that must not run.
+pub fn abandon(failure: Failure) -> Outcome {
+    spoil(&failure);
+    close()?.map(Group::run).transpose()?;
+    Err(failure)
+}
+
+impl Group {
+    fn admit(&mut self, blocking: bool) -> Outcome {
+        if *self.blocking.get_or_insert(blocking) == blocking {
+            return Ok(());
+        }
+        Err(Failure::argument("blocking and non-blocking communicators cannot share a group"))
+    }
+
+    fn run(self) -> Outcome<Progress> {
+        let launched = self.failure.map_or_else(|| launch(self.operations), Err);
+        self.endings.into_iter().fold(launched.map(Progress::from), |so_far, ending| {
+            let ended = ending(so_far.is_ok());
+            Ok(so_far?.max(ended?))
+        })
+    }
+}
+
+/// Runs the operations of several communicators together.
+pub fn launch(groups: Vec<(&'static Handle, Vec<Operation<'static>>)>) -> Outcome {
+    let mut guards = groups.iter().map(|(handle, _)| handle.lock()).collect::<Outcome<Vec<_>>>()?;
+    let communicators = guards.iter_mut().map(|guard| guard.communicator()).collect::<Outcome<Vec<_>>>()?;
+    let operations = groups.into_iter().map(|(_, operations)| operations);
+    Communicator::together(communicators.into_iter().zip(operations)).map_err(|error| match error {
+        // Each call's own arguments have passed, so what is wrong is how they were put together.
+        Error::Invalid(message) => Failure::usage(message),
+        error => error.into(),
+    })
+}
+
+fn mixed() -> Failure {
+    Failure::usage("one group cannot both make communicators and communicate")
+}
+
+api!(
+    fn ncclGroupStart() {
+        DEPTH.set(DEPTH.get() + 1);
+        Ok(())
+    }
+
+    fn ncclGroupEnd() {
+        close()?.map_or(Ok(Progress::Done), Group::run)
+    }
+);

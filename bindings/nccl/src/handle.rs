@@ -1,0 +1,264 @@
+//! What an `ncclComm_t` points to.
+//!
+//! Programs abort a communicator on one thread while another is inside a call, or about to make one. So a
+//! handle is never freed: closing it frees all that it holds, and the small shell answers late callers.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, TryLockError, mpsc};
+use std::task::Poll;
+use std::time::Duration;
+
+use arc_swap::ArcSwapOption;
+use ringfold::{Communicator, JoinMonitor, Joining};
+
+use crate::abi::given;
+use crate::operators::Operators;
+use crate::status::{Code, Failure, Outcome, Progress};
+
+/// `ncclComm_t`.
+pub type Comm = Option<&'static Handle>;
+
+/// How long an abort waits for another thread's call to return.
+const ABORT_PATIENCE: Duration = Duration::from_secs(2);
+/// How often a thread looks whether its turn has come.
+const TURN_TICK: Duration = Duration::from_millis(1);
+
+pub struct Handle {
+    pub traits: Traits,
+    pub operators: Operators,
+    pub finalized: AtomicBool,
+    closed: AtomicBool,
+    place: OnceLock<Place>,
+    /// Reaches the communicator while a call holds `slot`.
+    monitor: ArcSwapOption<JoinMonitor>,
+    slot: Mutex<Slot>,
+    /// How many [`Turn`]s have been given out, and how many have ended.
+    turns: [AtomicU32; 2],
+}
+
+/// What is known of a communicator before it has joined.
+#[derive(Clone, Copy)]
+pub struct Traits {
+    pub blocking: bool,
+    pub device: Option<usize>,
+    /// Whether it comes from another. Its maker may poll that one only, so a call waits for the joining.
+    pub derived: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub rank: usize,
+    pub size: usize,
+}
+
+#[allow(clippy::large_enum_variant)]
+enum Slot {
+    Joining(Joining),
+    Ready(Communicator),
+    Failed(Failure),
+    Closed,
+}
+
+/// The right to use a communicator.
+pub struct Guard(MutexGuard<'static, Slot>);
+
+impl Guard {
+    #[inline]
+    pub fn communicator(&mut self) -> Outcome<&mut Communicator> {
+        match &mut *self.0 {
+            Slot::Ready(communicator) => Ok(communicator),
+            Slot::Failed(failure) => Err(failure.clone()),
+            Slot::Joining(_) => Err(unready()),
+            Slot::Closed => Err(closed()),
+        }
+    }
+}
+
+impl Handle {
+    pub fn joining(joining: Joining, traits: Traits) -> &'static Self {
+        Self::new(joining.monitor(), Slot::Joining(joining), traits)
+    }
+
+    pub fn ready(communicator: Communicator, blocking: bool) -> &'static Self {
+        let traits = Traits { blocking, device: communicator.device(), derived: false };
+        Self::new(communicator.monitor().into(), Slot::Ready(communicator), traits)
+    }
+
+    fn new(monitor: JoinMonitor, slot: Slot, traits: Traits) -> &'static Self {
+        Box::leak(Box::new(Self {
+            traits,
+            operators: Operators::default(),
+            finalized: false.into(),
+            closed: false.into(),
+            place: OnceLock::new(),
+            monitor: ArcSwapOption::from_pointee(monitor),
+            slot: Mutex::new(slot),
+            turns: Default::default(),
+        }))
+    }
+
+    /// The handle, if it is neither null nor closed.
+    #[inline]
+    pub fn open(comm: Comm) -> Outcome<&'static Self> {
+        let handle = given("comm", comm)?;
+        if handle.closed.load(Acquire) { Err(closed()) } else { Ok(handle) }
+    }
+
+    /// The handle and its place, if it can take a call now.
+    #[inline]
+    pub fn usable(comm: Comm) -> Outcome<(&'static Self, Place)> {
+        let handle = Self::open(comm)?;
+        let place = handle.place.get().copied().map_or_else(|| handle.first_use(), Ok)?;
+        Ok((handle, place))
+    }
+
+    #[cold]
+    fn first_use(&'static self) -> Outcome<Place> {
+        if !self.traits.derived && self.is_joining() { Err(unready()) } else { self.wait() }
+    }
+
+    pub fn is_joining(&self) -> bool {
+        self.monitor.load().as_ref().is_some_and(|monitor| monitor.poll().is_pending())
+    }
+
+    /// Waits until it has joined.
+    pub fn wait(&'static self) -> Outcome<Place> {
+        let mut guard = self.lock()?;
+        *guard.0 = match std::mem::replace(&mut *guard.0, Slot::Closed) {
+            Slot::Joining(joining) => {
+                joining.wait().map_or_else(|error| Slot::Failed(error.into()), Slot::Ready)
+            }
+            settled => settled,
+        };
+        let communicator = guard.communicator()?;
+        Ok(*self.place.get_or_init(|| {
+            let (rank, size, device) = (communicator.rank(), communicator.size(), communicator.device());
+            tracing::info!(rank, size, ?device, host = communicator.host_name(), "joined");
+            Place { rank, size }
+        }))
+    }
+
+    #[inline]
+    pub fn lock(&'static self) -> Outcome<Guard> {
+        let poisoned = |_| Failure::new(Code::InternalError, "an earlier call on this communicator panicked");
+        self.slot.lock().map(Guard).map_err(poisoned)
+    }
+
+    /// Its state, without a lock or a call to CUDA.
+    pub fn poll(&self) -> Outcome<Progress> {
+        // Read first: work that has ended has published its failure.
+        let is_idle = self.turns[1].load(Acquire) == self.turns[0].load(Acquire);
+        match self.monitor.load().as_ref().ok_or_else(closed)?.poll()? {
+            Poll::Ready(()) if is_idle => Ok(Progress::Done),
+            _ => Ok(Progress::Pending),
+        }
+    }
+
+    /// A place in the line of work that other threads do on this communicator.
+    pub fn turn(&'static self) -> Turn {
+        Turn { handle: self, number: self.turns[0].fetch_add(1, AcqRel) }
+    }
+
+    #[inline]
+    pub fn check_not_finalized(&self) -> Outcome {
+        if self.finalized.load(Acquire) {
+            Err(Failure::usage("the communicator has been finalized"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Ends the joining, or the communicator, on every rank. The handle stays open.
+    pub fn give_up(&self) {
+        self.monitor.load().iter().for_each(|monitor| monitor.abort());
+    }
+
+    /// Leaves once all work has ended.
+    pub fn destroy(&'static self) -> Outcome {
+        // A failure has been there for the asking, and must not keep a program from cleaning up.
+        if !self.is_joining() {
+            let _ = self.turn().take(Communicator::synchronize);
+        }
+        self.close()?;
+        self.empty(self.slot.lock().unwrap_or_else(PoisonError::into_inner));
+        Ok(())
+    }
+
+    /// Leaves now. Only if a call has to be interrupted does that end the communicator on every rank;
+    /// otherwise slower peers still get what this rank has sent.
+    pub fn abort(&'static self) -> Outcome {
+        self.close()?;
+        match self.slot.try_lock() {
+            Ok(slot) => self.empty(slot),
+            Err(TryLockError::Poisoned(slot)) => self.empty(slot.into_inner()),
+            Err(TryLockError::WouldBlock) => {
+                self.give_up();
+                // The call may be a group that still waits on another communicator, whose abort comes next.
+                let (done, emptied) = mpsc::channel::<()>();
+                spawn(move || {
+                    self.empty(self.slot.lock().unwrap_or_else(PoisonError::into_inner));
+                    drop(done);
+                })?;
+                let _ = emptied.recv_timeout(ABORT_PATIENCE);
+            }
+        }
+        Ok(())
+    }
+
+    fn close(&self) -> Outcome {
+        if self.closed.swap(true, AcqRel) { Err(closed()) } else { Ok(()) }
+    }
+
+    fn empty(&self, mut slot: MutexGuard<Slot>) {
+        *slot = Slot::Closed;
+        self.monitor.store(None);
+        self.operators.clear();
+    }
+}
+
+/// Work on a communicator that another thread will do, after that of earlier turns. Until it has ended the
+/// communicator's state is "in progress".
+pub struct Turn {
+    handle: &'static Handle,
+    number: u32,
+}
+
+impl Turn {
+    pub fn take<T>(self, work: impl FnOnce(&mut Communicator) -> ringfold::Result<T>) -> ringfold::Result<T> {
+        self.wait();
+        let gone = |_| ringfold::Error::Invalid("the communicator was closed before its turn came".into());
+        self.handle.wait().map_err(gone)?;
+        work(self.handle.lock().map_err(gone)?.communicator().map_err(gone)?)
+    }
+
+    fn wait(&self) {
+        while self.handle.turns[1].load(Acquire) != self.number {
+            std::thread::sleep(TURN_TICK);
+        }
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        self.wait();
+        self.handle.turns[1].store(self.number.wrapping_add(1), Release);
+    }
+}
+
+pub fn spawn<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Outcome<std::thread::JoinHandle<T>> {
+    let thread = std::thread::Builder::new().name("ringfold-nccl".into()).spawn(work);
+    thread.map_err(|error| Failure::new(Code::SystemError, format_args!("could not start a thread: {error}")))
+}
+
+fn closed() -> Failure {
+    Failure::argument("the communicator has been destroyed or aborted")
+}
+
+fn unready() -> Failure {
+    Failure::argument(
+        "the communicator is still joining; end the group, or poll ncclCommGetAsyncError until it is ready",
+    )
+}

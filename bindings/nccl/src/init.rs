@@ -1,0 +1,142 @@
+//! Making communicators.
+
+use std::ffi::c_int;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Release;
+
+use ringfold::{Communicator, Config, Joining, Launch, UniqueId};
+
+use crate::abi::{self, CommConfig, Id, Out};
+use crate::handle::{Comm, Handle, Traits};
+use crate::status::{Failure, Outcome, Progress};
+use crate::{gpu, group, settings};
+
+/// `ncclComm_t *`. Another thread may read it while the call that fills it is still waiting, to abort that.
+pub type NewComm = Option<&'static AtomicPtr<Handle>>;
+
+fn store(out: &AtomicPtr<Handle>, comm: Comm) {
+    out.store(comm.map_or(std::ptr::null_mut(), |handle| std::ptr::from_ref(handle).cast_mut()), Release);
+}
+
+/// Empties the place for a new communicator.
+pub fn vacate(out: NewComm) -> Outcome<&'static AtomicPtr<Handle>> {
+    abi::given("the pointer to the new communicator", out).inspect(|out| store(out, None))
+}
+
+/// Gives the caller a handle at once, and waits for it to join unless it is non-blocking or in a group.
+pub fn hand_over(out: &'static AtomicPtr<Handle>, joining: Joining, traits: Traits) -> Outcome<Progress> {
+    let handle = Handle::joining(joining, traits);
+    store(out, Some(handle));
+    let is_grouped = group::is_open();
+    let ended = group::finish(move |goes_ahead| match (goes_ahead, traits.blocking) {
+        (false, _) => Ok(handle.give_up().into()),
+        (true, false) => Ok(Progress::Pending),
+        (true, true) => handle.wait().map(|_| Progress::Done).inspect_err(|_| {
+            // At the end of a group the place may be gone, and the caller has the handle to abort.
+            if !is_grouped {
+                store(out, None);
+                let _ = handle.abort();
+            }
+        }),
+    })?;
+    Ok(if traits.blocking { ended } else { Progress::Pending })
+}
+
+fn init(
+    out: NewComm,
+    config: CommConfig,
+    begin: impl FnOnce(&Config) -> Outcome<Joining>,
+) -> Outcome<Progress> {
+    group::member(|| {
+        let out = vacate(out)?;
+        let blocking = settings::blocking(config.blocking()?.unwrap_or(true))?;
+        let mut config = settings::config()?;
+        config.device = gpu::current_device()?;
+        group::admit_new_communicator(blocking)?;
+        hand_over(out, begin(&config)?, Traits { blocking, device: config.device, derived: false })
+    })
+}
+
+fn join(id: Id, rank: c_int, size: c_int, config: &Config) -> Outcome<Joining> {
+    let size = abi::natural("nranks", size)?;
+    let rank = abi::rank_among("rank", rank, size)?;
+    Ok(Communicator::begin_join(UniqueId::from_bytes(id.0), rank, size, config)?)
+}
+
+api!(
+    fn ncclGetUniqueId(out: Out<Id>) {
+        let (out, config) = (abi::given("uniqueId", out)?, settings::config()?);
+        let id = match settings::variable("NCCL_COMM_ID")? {
+            Some(address) => UniqueId::from_address(&address)
+                .map_err(|error| Failure::argument(format_args!("NCCL_COMM_ID: {error}")))?,
+            None => UniqueId::with_config(&config)?,
+        };
+        out.write(Id(id.to_bytes()));
+        Ok(())
+    }
+
+    fn ncclCommInitRank(out: NewComm, size: c_int, id: Id, rank: c_int) {
+        init(out, CommConfig::NONE, |config| join(id, rank, size, config))
+    }
+
+    fn ncclCommInitRankConfig(out: NewComm, size: c_int, id: Id, rank: c_int, config: CommConfig) {
+        init(out, config, |config| join(id, rank, size, config))
+    }
+
+    /// All ranks meet at the first id.
+    fn ncclCommInitRankScalable(
+        out: NewComm,
+        size: c_int,
+        rank: c_int,
+        id_count: c_int,
+        first_id: Option<&Id>,
+        config: CommConfig,
+    ) {
+        init(out, config, |config| {
+            if !(1..=size).contains(&id_count) {
+                return Err(Failure::argument(format_args!("nId is {id_count}, not from 1 to {size}")));
+            }
+            join(*abi::given("commIds", first_id)?, rank, size, config)
+        })
+    }
+
+    fn ringfoldCommInitFromEnv(out: NewComm, config: CommConfig) {
+        init(out, config, |config| {
+            Ok(match Launch::from_env()? {
+                Some(launch) => Communicator::begin_join(launch.meeting, launch.rank, launch.size, config)?,
+                None => {
+                    let config = config.clone();
+                    Joining::spawn(move |_| Communicator::from_launcher(&config))?
+                }
+            })
+        })
+    }
+
+    fn ncclCommInitAll(out: *const AtomicPtr<Handle>, count: c_int, devices: *const c_int) {
+        group::member(|| {
+            let count = abi::natural("ndev", count)?;
+            // SAFETY: NCCL's contract: there is room for `count` handles, and a list that is given is as long.
+            let (out, listed) =
+                unsafe { (abi::array("comm", out, count)?, abi::array("devlist", devices, count).ok()) };
+            let (config, available) = (settings::config()?, gpu::device_count()?);
+            let configs = (0..count).map(|rank| {
+                let device = listed.map_or(Ok(rank), |listed| abi::natural("a device", listed[rank]))?;
+                if device >= available {
+                    return Err(Failure::argument(format_args!(
+                        "there is no device {device} among {available}"
+                    )));
+                }
+                let mut config = config.clone();
+                config.device = Some(device);
+                Ok(config)
+            });
+            let ranks = Communicator::join_all(&configs.collect::<Outcome<Vec<_>>>()?)?;
+            for (out, communicator) in out.iter().zip(ranks) {
+                let handle = Handle::ready(communicator, true);
+                store(out, Some(handle));
+                handle.wait()?;
+            }
+            Ok(())
+        })
+    }
+);

@@ -1,0 +1,42 @@
+//! Ending communicators.
+
+use std::sync::atomic::Ordering::AcqRel;
+
+use ringfold::Communicator;
+
+use crate::group;
+use crate::handle::{self, Comm, Handle};
+use crate::status::{Failure, Progress};
+
+api!(
+    fn ncclCommFinalize(comm: Comm) {
+        if comm.is_none() {
+            return Ok(Progress::Done);
+        }
+        let (handle, _) = Handle::usable(comm)?;
+        if handle.finalized.swap(true, AcqRel) {
+            return Err(Failure::argument("the communicator has been finalized already"));
+        }
+        group::finish(move |_| {
+            let turn = handle.turn();
+            if handle.traits.blocking {
+                return Ok(turn.take(Communicator::synchronize)?.into());
+            }
+            // A failure ends the communicator, which is where the caller will look for it.
+            handle::spawn(|| turn.take(Communicator::synchronize)).map(|_| Progress::Pending)
+        })
+    }
+
+    fn ncclCommDestroy(comm: Comm) {
+        if comm.is_none() {
+            return Ok(Progress::Done);
+        }
+        let handle = Handle::open(comm)?;
+        group::finish(|_| handle.destroy().map(Progress::from))
+    }
+
+    /// It waits for no other rank, so a group need not put it off.
+    fn ncclCommAbort(comm: Comm) {
+        comm.map_or(Ok(()), Handle::abort)
+    }
+);

@@ -1,0 +1,110 @@
+//! Questions about the library and a communicator, and the hints that need no action.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+
+use crate::abi::{self, Out, Versioned, put};
+use crate::handle::{Comm, Handle};
+use crate::settings;
+use crate::status::{self, Code, Failure};
+
+/// `ncclTeam_t`.
+#[derive(Default)]
+#[repr(C)]
+pub struct Team {
+    size: c_int,
+    rank: c_int,
+    stride: c_int,
+}
+
+fn device(handle: &Handle) -> c_int {
+    handle.traits.device.map_or(-1, |device| device as c_int)
+}
+
+api!(
+    fn ncclGetVersion(out: Out<c_int>) {
+        put("version", out, settings::version()?)
+    }
+
+    fn ncclCommCount(comm: Comm, out: Out<c_int>) {
+        put("count", out, Handle::usable(comm)?.1.size as c_int)
+    }
+
+    fn ncclCommUserRank(comm: Comm, out: Out<c_int>) {
+        put("rank", out, Handle::usable(comm)?.1.rank as c_int)
+    }
+
+    fn ncclCommCuDevice(comm: Comm, out: Out<c_int>) {
+        put("device", out, device(Handle::usable(comm)?.0))
+    }
+
+    fn ncclCommGetAsyncError(comm: Comm, out: Out<Code>) {
+        let handle = Handle::open(comm)?;
+        put("asyncError", out, status::answer("ncclCommGetAsyncError", || handle.poll()))
+    }
+
+    /// Fills in rank, size and device. Every capability is false.
+    fn ncclCommQueryProperties(comm: Comm, properties: *mut Versioned) {
+        let (handle, place) = Handle::usable(comm)?;
+        abi::given("props", (!properties.is_null()).then_some(()))?;
+        // SAFETY: NCCL's contract: it points to an `ncclCommProperties_t`.
+        let size = unsafe { Versioned::size(properties, "NCCL_COMM_PROPERTIES_INITIALIZER") }?;
+        let known = [place.rank as c_int, place.size as c_int, device(handle), -1];
+        let rest = size - size_of::<Versioned>();
+        if rest < size_of_val(&known) {
+            return Err(Failure::argument(format_args!("no ncclCommProperties_t has only {size} bytes")));
+        }
+        // SAFETY: the struct has `rest` bytes after its header, and they start with these four integers.
+        unsafe {
+            properties.add(1).cast::<u8>().write_bytes(0, rest);
+            properties.add(1).cast::<[c_int; 4]>().write(known);
+        }
+        Ok(())
+    }
+
+    /// Data passes through the library's own slots, so there is nothing to register.
+    fn ncclCommRegister(comm: Comm, _buffer: *mut c_void, _size: usize, out: Out<*mut c_void>) {
+        Handle::usable(comm).and_then(|_| put("handle", out, null_mut()))
+    }
+
+    fn ncclCommDeregister(comm: Comm, _registration: *mut c_void) {
+        Handle::open(comm).map(drop)
+    }
+
+    /// A null window is how NCCL, too, says that it has none to offer.
+    fn ncclCommWindowRegister(
+        comm: Comm,
+        _buffer: *mut c_void,
+        _size: usize,
+        out: Out<*mut c_void>,
+        _flags: c_int,
+    ) {
+        Handle::usable(comm).and_then(|_| put("win", out, null_mut()))
+    }
+
+    fn ncclCommWindowDeregister(comm: Comm, _window: *mut c_void) {
+        Handle::open(comm).map(drop)
+    }
+);
+
+raw_api!(
+    fn ncclTeamWorld(comm: Comm) -> Team {
+        let mut team = Team::default();
+        status::answer("ncclTeamWorld", || {
+            let (_, place) = Handle::usable(comm)?;
+            team = Team { size: place.size as c_int, rank: place.rank as c_int, stride: 1 };
+            Ok(())
+        });
+        team
+    }
+
+    fn ncclTeamRankToWorld(comm: Comm, team: Team, rank: c_int) -> c_int {
+        let mut in_world = -1;
+        status::answer("ncclTeamRankToWorld", || {
+            let own = Handle::usable(comm)?.1.rank as c_int;
+            in_world = own.wrapping_add(rank.wrapping_sub(team.rank).wrapping_mul(team.stride));
+            Ok(())
+        });
+        in_world
+    }
+);

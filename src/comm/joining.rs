@@ -1,0 +1,172 @@
+//! Joining without waiting: a communicator that another thread is still making.
+
+use std::fmt;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, fence};
+use std::sync::{Arc, OnceLock};
+use std::task::Poll;
+use std::thread::JoinHandle;
+
+use super::{Communicator, Monitor};
+use crate::error::{Error, Result};
+use crate::world::{Config, Meeting, UniqueId};
+
+impl Communicator {
+    /// Begins to [`join`](Self::join), and returns at once. One thread can begin several ranks.
+    ///
+    /// ```
+    /// # use ringfold::{Communicator, Config, UniqueId};
+    /// let id = UniqueId::local()?;
+    /// let first = Communicator::begin_join(id, 0, 2, &Config::default())?;
+    /// assert!(first.monitor().poll().is_pending());
+    /// let second = Communicator::begin_join(id, 1, 2, &Config::default())?;
+    /// assert_eq!((first.wait()?.rank(), second.wait()?.rank()), (0, 1));
+    /// # Ok::<(), ringfold::Error>(())
+    /// ```
+    pub fn begin_join(
+        meeting: impl Into<Meeting>,
+        rank: usize,
+        size: usize,
+        config: &Config,
+    ) -> Result<Joining> {
+        let (meeting, config) = (meeting.into(), config.clone());
+        Joining::spawn(move |cancel| Self::join_or_cancel(meeting, rank, size, &config, cancel))
+    }
+
+    /// All ranks of a new communicator, one for each of `configs`, for this thread to drive
+    /// [`together`](Self::together) or to hand to others.
+    ///
+    /// ```
+    /// # use ringfold::{Communicator, Config};
+    /// let ranks = Communicator::join_all(&vec![Config::default(); 3])?;
+    /// assert_eq!(Vec::from_iter(ranks.iter().map(Communicator::rank)), [0, 1, 2]);
+    /// # Ok::<(), ringfold::Error>(())
+    /// ```
+    pub fn join_all(configs: &[Config]) -> Result<Vec<Self>> {
+        if !(1..=crate::world::MAX_RANKS).contains(&configs.len()) {
+            let (most, given) = (crate::world::MAX_RANKS, configs.len());
+            return Err(Error::Invalid(format!("a world has from 1 to {most} ranks, not {given}")));
+        }
+        let id = UniqueId::local()?;
+        let begin = |(rank, config)| Self::begin_join(id, rank, configs.len(), config);
+        let ranks: Vec<_> = configs.iter().enumerate().map(begin).collect::<Result<_>>()?;
+        // A rank that fails before it reaches the others must not leave them waiting for it.
+        while ranks.iter().any(|rank| rank.monitor.poll().is_pending()) {
+            for rank in &ranks {
+                let _ = rank.monitor.poll()?;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        ranks.into_iter().map(Joining::wait).collect()
+    }
+}
+
+/// A communicator that a thread of its own is making. Dropping it gives up.
+pub struct Joining {
+    thread: Option<JoinHandle<Result<Communicator>>>,
+    monitor: JoinMonitor,
+}
+
+impl Joining {
+    /// Runs `make` on a new thread. It should give up soon after the flag that it is given is set.
+    pub fn spawn(make: impl FnOnce(&AtomicBool) -> Result<Communicator> + Send + 'static) -> Result<Self> {
+        let monitor = JoinMonitor::default();
+        let report = Report(monitor.clone());
+        let run = move || {
+            let made = make(&report.0.state.cancel);
+            report.send(made.as_ref().map(Communicator::monitor).map_err(Clone::clone));
+            made
+        };
+        let thread = std::thread::Builder::new().name("ringfold-join".into()).spawn(run);
+        Ok(Self { thread: Some(thread.map_err(Error::system("start a thread"))?), monitor })
+    }
+
+    /// A handle that watches the joining, and afterwards the communicator.
+    pub fn monitor(&self) -> JoinMonitor {
+        self.monitor.clone()
+    }
+
+    /// Waits until all ranks have joined.
+    pub fn wait(mut self) -> Result<Communicator> {
+        self.thread.take().and_then(|thread| thread.join().ok()).unwrap_or_else(|| Err(panicked()))
+    }
+}
+
+impl Drop for Joining {
+    fn drop(&mut self) {
+        if self.thread.is_some() {
+            self.monitor.state.cancel.store(true, SeqCst);
+        }
+    }
+}
+
+impl fmt::Debug for Joining {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Joining").field(&self.monitor.poll()).finish()
+    }
+}
+
+/// A [`Monitor`] that exists before its communicator does.
+#[derive(Clone, Debug, Default)]
+pub struct JoinMonitor {
+    state: Arc<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    cancel: AtomicBool,
+    outcome: OnceLock<Result<Monitor>>,
+}
+
+impl JoinMonitor {
+    /// `Pending` while the ranks are joining; then the error that ended the joining or the communicator,
+    /// if one has. It takes no lock.
+    pub fn poll(&self) -> Poll<Result<()>> {
+        match self.state.outcome.get() {
+            None => Poll::Pending,
+            Some(Ok(monitor)) => Poll::Ready(monitor.check()),
+            Some(Err(error)) => Poll::Ready(Err(error.clone())),
+        }
+    }
+
+    /// Ends the joining, or the communicator, on every rank.
+    pub fn abort(&self) {
+        self.state.cancel.store(true, SeqCst);
+        self.pass_on_abort();
+    }
+
+    /// Both the thread that aborts and the one that joins call this after their store, and the fence
+    /// makes at least one of them see the other's.
+    fn pass_on_abort(&self) {
+        fence(SeqCst);
+        if let (true, Some(Ok(monitor))) = (self.state.cancel.load(SeqCst), self.state.outcome.get()) {
+            monitor.abort();
+        }
+    }
+}
+
+impl From<Monitor> for JoinMonitor {
+    fn from(monitor: Monitor) -> Self {
+        Self { state: Arc::new(State { cancel: false.into(), outcome: Ok(monitor).into() }) }
+    }
+}
+
+/// The joining thread's end of a monitor. If that thread panics, watchers still get an answer.
+struct Report(JoinMonitor);
+
+impl Report {
+    fn send(&self, outcome: Result<Monitor>) {
+        let _ = self.0.state.outcome.set(outcome);
+        self.0.pass_on_abort();
+    }
+}
+
+impl Drop for Report {
+    fn drop(&mut self) {
+        self.0.state.outcome.get_or_init(|| Err(panicked()));
+    }
+}
+
+fn panicked() -> Error {
+    Error::Join("the joining thread panicked".into())
+}
