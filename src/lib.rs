@@ -38,6 +38,9 @@ extern crate self as ringfold;
 
 mod algo;
 mod call;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
 mod comm;
 mod element;
 mod error;

@@ -1,0 +1,146 @@
+//! The `ringfold` command. It is part of the library so that a Python wheel can install it too.
+
+mod bench;
+mod launcher;
+mod run;
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::process::Command;
+
+use clap::Parser;
+
+/// All-reduce and its family over shared memory, TCP and CUDA.
+#[derive(Parser)]
+#[command(name = "ringfold", bin_name = "ringfold", version)]
+enum Subcommand {
+    /// Start a program as several ranks on this machine
+    Run(run::Options),
+    /// Check and time collectives
+    Bench(Box<bench::Options>),
+}
+
+/// Runs the command and returns its exit status.
+///
+/// `arguments` begin with the command's name. `myself` is the program and the arguments that start this
+/// command again, such as `python -m ringfold`; `None` means the running executable.
+pub fn main(arguments: impl IntoIterator<Item = OsString>, myself: Option<&[OsString]>) -> u8 {
+    let arguments = Vec::from_iter(arguments);
+    let outcome = match Subcommand::try_parse_from(&arguments) {
+        Ok(Subcommand::Run(options)) => run::main(&options),
+        Ok(Subcommand::Bench(options)) => {
+            bench::main(*options, &Invocation { myself, arguments: &arguments[1..] })
+        }
+        Err(error) => {
+            _ = error.print();
+            Ok(error.exit_code() as u8)
+        }
+    };
+    outcome.unwrap_or_else(|failure| {
+        complain(&failure.message);
+        failure.status
+    })
+}
+
+/// How this process was started.
+struct Invocation<'a> {
+    myself: Option<&'a [OsString]>,
+    arguments: &'a [OsString],
+}
+
+impl Invocation<'_> {
+    /// A command that does the same again.
+    fn again(&self) -> Result<Command> {
+        let (program, leading) = match self.myself.and_then(<[_]>::split_first) {
+            Some((program, leading)) => (program.into(), leading),
+            None => (std::env::current_exe().map_err(Failure::doing("find this program"))?, &[][..]),
+        };
+        let mut command = Command::new(program);
+        command.args(leading).args(self.arguments);
+        Ok(command)
+    }
+}
+
+type Result<T, E = Failure> = std::result::Result<T, E>;
+
+/// Why the command stops, and with what status.
+#[derive(Debug)]
+struct Failure {
+    status: u8,
+    message: String,
+}
+
+impl Failure {
+    fn new(message: impl Into<String>) -> Self {
+        Self { status: 1, message: message.into() }
+    }
+
+    /// The arguments make no sense together.
+    fn usage(message: impl Into<String>) -> Self {
+        Self { status: 2, message: message.into() }
+    }
+
+    /// For `map_err`: an error, with what we were trying to do.
+    fn doing<E: std::fmt::Display>(doing: &str) -> impl FnOnce(E) -> Self {
+        move |error| Self::new(format!("could not {doing}: {error}"))
+    }
+}
+
+impl From<crate::Error> for Failure {
+    fn from(error: crate::Error) -> Self {
+        Self::new(error.to_string())
+    }
+}
+
+/// Prints a line on standard error in one write, so that the lines of several ranks do not mix.
+fn complain(message: &str) {
+    _ = std::io::stderr().write_all(format!("ringfold: {message}\n").as_bytes());
+}
+
+/// Parses a whole number from `MIN` to `MAX`.
+fn number<const MIN: usize, const MAX: usize>(text: &str) -> Result<usize, String> {
+    let number = text.trim().parse().ok().filter(|number| (MIN..=MAX).contains(number));
+    number.ok_or_else(|| format!("expected a whole number from {MIN} to {MAX}"))
+}
+
+/// Parses a size such as `4096`, `64k`, `1.5 MiB` or `1GB`. Units are powers of 1024, as in nccl-tests.
+fn bytes(text: &str) -> Result<usize, String> {
+    let text = text.trim().to_lowercase().replace('_', "");
+    let (digits, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let scale = match unit.trim() {
+        "" | "b" => Some(1_u64),
+        "k" | "kb" | "kib" => Some(1 << 10),
+        "m" | "mb" | "mib" => Some(1 << 20),
+        "g" | "gb" | "gib" => Some(1 << 30),
+        "t" | "tb" | "tib" => Some(1 << 40),
+        _ => None,
+    };
+    match digits.parse::<f64>().ok().zip(scale).map(|(count, scale)| count * scale as f64) {
+        Some(total) if total <= (1_u64 << 40) as f64 => Ok(total as usize),
+        Some(_) => Err("the largest size is 1T".into()),
+        None => Err("expected a size such as 4096, 64K or 1.5GiB".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_read_as_people_type_them() {
+        for (text, size) in [
+            ("0", 0),
+            ("8B", 8),
+            (" 64k\r\n", 65536),
+            ("1.5 MiB", 3 << 19),
+            ("1_000", 1000),
+            ("2GB", 2 << 30),
+        ] {
+            assert_eq!(bytes(text), Ok(size), "{text}");
+        }
+        for text in ["", "M", "-1", "1e3", "1,5M", "4 pages", "2T"] {
+            assert!(bytes(text).is_err(), "{text}");
+        }
+    }
+}
