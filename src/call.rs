@@ -46,6 +46,26 @@ impl Collective {
 }
 
 named_enum! {
+    /// A call that consists of several collectives.
+    Composite, "a composite call" {
+        /// Dividing a communicator by colour.
+        Split = "split",
+        /// Reducing a list of tensors.
+        ReduceList = "reduce_list",
+        /// Joining buffers whose lengths only their owners know.
+        Concatenate = "concatenate",
+        /// Broadcasting a buffer whose length only the root knows.
+        BroadcastResizing = "broadcast_resizing",
+        /// Broadcasting a serialisable value.
+        BroadcastValue = "broadcast_value",
+        /// Gathering serialisable values.
+        GatherValues = "gather_values",
+        /// Folding serialisable values.
+        ReduceValue = "reduce_value",
+    }
+}
+
+named_enum! {
     /// A way to carry out a collective.
     Algorithm, "an algorithm" {
         /// Chunks travel round a ring; for broadcast and reduce, along a chain.
@@ -84,7 +104,7 @@ named_enum! {
 pub enum Extent {
     /// Elements in the whole buffer or, where a buffer has a part for each rank, in one part.
     Count(u64),
-    /// A digest of several lengths that every rank knows.
+    /// A digest of several lengths, or of a composite call's arguments, that every rank knows.
     Digest(u64),
     /// Lengths that only the two ends of each message know.
     Pairwise,
@@ -108,6 +128,8 @@ pub struct Call {
     pub algorithm: Algorithm,
     /// Where the buffers live.
     pub memory: Memory,
+    /// The composite call that it is a part of, if any.
+    pub within: Option<Composite>,
 }
 
 impl Call {
@@ -120,6 +142,7 @@ impl Call {
             Extent::Pairwise => (2, 0),
         };
         let fields = self.collective as u64
+            | self.within.map_or(0xf, |composite| composite as u64) << 4
             | (self.format.kind as u64) << 8
             | self.operator.map_or(0xff, |operator| operator as u64) << 16
             | (self.algorithm as u64) << 24
@@ -134,7 +157,8 @@ impl Call {
     pub(crate) fn from_words([fields, extent]: [u64; 2]) -> Option<Self> {
         let byte = |shift: u32| (fields >> shift) as u8;
         Some(Self {
-            collective: Collective::from_code(byte(0))?,
+            collective: Collective::from_code(byte(0) & 15)?,
+            within: if byte(0) >> 4 == 0xf { None } else { Some(Composite::from_code(byte(0) >> 4)?) },
             extent: *[Extent::Count(extent), Extent::Digest(extent), Extent::Pairwise]
                 .get(usize::from(byte(30) & 3))?,
             format: Format { kind: ElementType::from_code(byte(8))?, size: (fields >> 32) as u16 },
@@ -148,10 +172,18 @@ impl Call {
 
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(composite) = self.within {
+            write!(f, "{composite}")?;
+            if let Extent::Digest(digest) = self.extent {
+                write!(f, " (on types, lengths and roots with digest {digest:016x})")?;
+            }
+            f.write_str(", in its step ")?;
+        }
         write!(f, "{}(", self.collective)?;
         match self.extent {
             _ if self.collective == Collective::Barrier => {}
             Extent::Count(count) => write!(f, "{count} × {}", self.format)?,
+            Extent::Digest(_) if self.within.is_some() => write!(f, "{}", self.format)?,
             Extent::Digest(digest) => write!(f, "{} in lengths with digest {digest:016x}", self.format)?,
             Extent::Pairwise => write!(f, "uneven × {}", self.format)?,
         }

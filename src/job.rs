@@ -6,6 +6,7 @@ use crate::call::{Call, Extent};
 use crate::element::{Form, Reduction};
 use crate::plan::Plan;
 
+#[derive(Clone)]
 pub(crate) struct Job<'a> {
     pub call: Call,
     pub strand: Strand,

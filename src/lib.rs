@@ -53,10 +53,10 @@ mod os;
 pub mod plan;
 mod world;
 
-pub use call::{Algorithm, Call, Collective, Extent, Memory};
+pub use call::{Algorithm, Call, Collective, Composite, Extent, Memory};
 pub use comm::{
-    Buffer, BufferMut, Buffers, Communicator, IntoBuffers, JoinMonitor, Joining, Monitor, Operation, Untyped,
-    View,
+    Buffer, BufferMut, Buffers, Communicator, IntoBuffers, JoinMonitor, Joining, Monitor, Operation, Pending,
+    Resizable, Untyped, Value, View,
 };
 pub use element::{
     BitAnd, BitOr, BitXor, Bitwise, Custom, CustomReduction, Element, ElementType, F8E4M3, F8E5M2, Factor,

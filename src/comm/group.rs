@@ -10,13 +10,24 @@ use crate::world::World;
 impl Communicator {
     /// Runs one operation. On host buffers it is complete on return; on device buffers it is enqueued.
     pub fn run(&mut self, operation: Operation) -> Result<()> {
+        self.run_adjusted(operation, |_| {})
+    }
+
+    /// [`run`](Self::run), with a last say in the job's signature and strand.
+    #[inline]
+    pub(super) fn run_adjusted(&mut self, operation: Operation, adjust: impl FnOnce(&mut Job)) -> Result<()> {
         self.world.check()?;
         let mut operation = operation;
         let mut job = self.planner.job(&mut operation)?;
+        adjust(&mut job);
         if job.call.memory == Memory::Device {
             return Err(no_device());
         }
         join_local_pairs(std::slice::from_mut(&mut job), self.world.rank())?;
+        // SAFETY: the job is this communicator's, and its buffers are as for the run below.
+        if self.background.is_engaged() && unsafe { self.background.intercept(&mut self.host, &job) }? {
+            return Ok(());
+        }
         number(&self.world, &mut job);
         // SAFETY: `operation` borrows the buffers until after the run, the planner checked their lengths
         // and overlap, and every plan that it hands out is one that the checker accepts.
@@ -53,7 +64,7 @@ impl Communicator {
 
 fn run_groups(groups: Vec<(&mut Communicator, Vec<Operation>)>) -> Result<()> {
     let mut bound = Vec::new();
-    for (Communicator { world, planner, host, .. }, mut operations) in groups {
+    for (Communicator { world, planner, host, background, .. }, mut operations) in groups {
         world.check()?;
         let mut jobs: Vec<Job> =
             operations.iter_mut().map(|operation| planner.job(operation)).collect::<Result<_>>()?;
@@ -61,11 +72,17 @@ fn run_groups(groups: Vec<(&mut Communicator, Vec<Operation>)>) -> Result<()> {
             return Err(no_device());
         }
         join_local_pairs(&mut jobs, world.rank())?;
-        bound.push((&**world, host, jobs, operations));
+        bound.push((&**world, host, jobs, background, operations));
+    }
+
+    let mut diverted = Vec::new();
+    for (_, host, jobs, background, _) in &mut bound {
+        // SAFETY: the jobs are that communicator's, and `bound` outlives the guard.
+        diverted.push(unsafe { background.make_way(host, jobs) }?);
     }
 
     let mut started = Vec::new();
-    for (world, host, jobs, _) in &mut bound {
+    for (world, host, jobs, ..) in &mut bound {
         let mut runs = Vec::new();
         for mut job in jobs.drain(..).filter(|job| job.strand != Strand::Receive(world.rank())) {
             number(world, &mut job);
@@ -79,7 +96,11 @@ fn run_groups(groups: Vec<(&mut Communicator, Vec<Operation>)>) -> Result<()> {
         .iter_mut()
         .map(|(host, runs)| (host, runs.chunk_by_mut(|a, b| a.strand() == b.strand()).collect()))
         .collect();
-    host::drive(&mut Vec::from_iter(strands.iter_mut().map(|(host, strands)| Task::new(host, strands))))
+    host::drive(&mut Vec::from_iter(strands.iter_mut().map(|(host, strands)| Task::new(host, strands))))?;
+    started
+        .iter_mut()
+        .zip(diverted)
+        .try_for_each(|((host, _), diverted)| diverted.map_or(Ok(()), |it| it.wait(host)))
 }
 
 /// Gives a collective its place among the communicator's collectives.
@@ -92,7 +113,7 @@ fn number(world: &World, job: &mut Job) {
 
 /// Makes each send to this rank itself a copy to the output of its receive, which has nothing left to do.
 #[inline]
-fn join_local_pairs(jobs: &mut [Job], rank: usize) -> Result<()> {
+pub(super) fn join_local_pairs(jobs: &mut [Job], rank: usize) -> Result<()> {
     let is_local = |job: &Job| job.strand == Strand::Send(rank) || job.strand == Strand::Receive(rank);
     if !jobs.iter().any(is_local) {
         return Ok(());
@@ -123,6 +144,6 @@ fn join_local_pairs(jobs: &mut [Job], rank: usize) -> Result<()> {
     Ok(())
 }
 
-fn no_device() -> Error {
+pub(super) fn no_device() -> Error {
     Error::Cuda("this communicator has no GPU".into())
 }

@@ -1,33 +1,49 @@
 //! The public API.
 
+mod announced;
+mod background;
 mod buffer;
+mod composite;
+mod courier;
 mod group;
 mod joining;
+mod list;
 mod operation;
+mod pending;
 mod planner;
+mod regroup;
 mod shape;
+mod start;
+mod values;
 
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+pub use announced::Resizable;
 pub use buffer::{Buffer, BufferMut, Buffers, IntoBuffers, Untyped, View};
 pub use joining::{JoinMonitor, Joining};
 pub use operation::Operation;
+pub use pending::Pending;
+pub use values::Value;
 
 use crate::error::Result;
 use crate::host;
 use crate::world::{Config, Launch, Meeting, Member, World};
+use background::Background;
 use planner::Planner;
 
 /// One rank's membership of a group of ranks that make the same calls in the same order.
 ///
 /// Every call takes its buffers as one argument: `&mut buffer` in place, or `(&input, &mut output)`; see
-/// [`IntoBuffers`]. Dropping a communicator leaves the group, and what it has sent is still delivered.
+/// [`IntoBuffers`]. Dropping a communicator waits for work that has been [started](Self::start) and
+/// leaves the group. What it has sent is still delivered.
 pub struct Communicator {
     planner: Planner,
     host: host::Executor,
     world: Arc<World>,
+    background: Background,
+    bucket: list::Bucket,
 }
 
 impl Communicator {
@@ -64,7 +80,14 @@ impl Communicator {
 
     fn new(world: World) -> Result<Self> {
         let (planner, world) = (Planner::new(&world), Arc::new(world));
-        Ok(Self { host: host::Executor::new(Arc::clone(&world), planner.topology()), planner, world })
+        let host = host::Executor::new(Arc::clone(&world), planner.topology());
+        Ok(Self { planner, host, world, background: Background::default(), bucket: list::Bucket::default() })
+    }
+
+    /// What started work makes its calls on: the same rank, with the host executor of another thread.
+    fn twin(host: host::Executor) -> Self {
+        let (world, background) = (Arc::clone(host.world()), Background::of_twin());
+        Self { planner: Planner::new(&world), host, world, background, bucket: list::Bucket::default() }
     }
 
     /// This rank's number, from 0.
@@ -107,7 +130,14 @@ impl Communicator {
     /// Waits for all work that has been started, and returns the error that ended the communicator, if
     /// one has. Results on a GPU are good only once this has succeeded.
     pub fn synchronize(&mut self) -> Result<()> {
+        self.background.finish(&mut self.host)?;
         self.world.check()
+    }
+
+    /// Lets a call that is blocked be interrupted, as by Ctrl-C in an interpreter. The blocked thread
+    /// calls `is_wanted` about ten times a second, and `true` [aborts](Monitor::abort) the communicator.
+    pub fn interrupt_when(&mut self, is_wanted: impl FnMut() -> bool + Send + 'static) {
+        self.host.interrupt = Some(Box::new(is_wanted));
     }
 
     /// A handle with which another thread can watch or abort the communicator.
@@ -118,6 +148,7 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
+        self.background.stop(&self.world);
         self.world.leave();
     }
 }

@@ -77,7 +77,8 @@ impl Planner {
         };
         let plan = if total == Some(0) && strand == Strand::Collective { &self.nothing } else { plan };
         let operator = reduction.as_ref().map(Reduction::operator);
-        let call = Call { collective, extent, format, operator, root: root as u16, algorithm, memory };
+        let call =
+            Call { collective, extent, format, operator, root: root as u16, algorithm, memory, within: None };
         Ok(Job { call, strand, sequence: 0, plan, input, output, layout, reduction })
     }
 

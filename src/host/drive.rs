@@ -14,7 +14,7 @@ use crate::os::{self, Handle, Interest};
 use crate::world::Stall;
 
 /// The longest sleep. Between sleeps the world gets to judge the wait.
-const NAP: Duration = Duration::from_millis(100);
+pub(crate) const NAP: Duration = Duration::from_millis(100);
 
 /// One communicator's share of the set.
 pub(crate) struct Task<'t, 'a> {
@@ -23,6 +23,8 @@ pub(crate) struct Task<'t, 'a> {
     strands: &'t mut [&'t mut [Run<'a>]],
     /// The last job to finish, to name while its messages wait in a backlog.
     last: Option<&'t Job<'a>>,
+    /// Says when to stop short of the end.
+    enough: Option<&'t dyn Fn(&Task) -> bool>,
     outcome: Option<Result<()>>,
 }
 
@@ -109,7 +111,24 @@ impl<'t, 'a> Task<'t, 'a> {
     /// Each of `strands` holds the runs of one strand, in order.
     #[inline]
     pub fn new(executor: &'t mut Executor, strands: &'t mut [&'t mut [Run<'a>]]) -> Self {
-        Self { executor, strands, last: None, outcome: None }
+        Self { executor, strands, last: None, enough: None, outcome: None }
+    }
+
+    /// Makes the task end as soon as `enough` holds; its runs can be resumed in another. Whoever makes
+    /// that hold from outside rings the executor's alarm.
+    pub fn until(mut self, enough: &'t dyn Fn(&Task) -> bool) -> Self {
+        self.enough = Some(enough);
+        self
+    }
+
+    /// Given the `names` of its strands, those that are done and have no message in a backlog.
+    pub fn delivered(&self, names: &[Strand]) -> impl Iterator<Item = Strand> {
+        let is_backlogged = |name| match name {
+            Strand::Send(peer) => self.executor.lanes[lane(name)].backlogged().contains(&peer),
+            _ => false,
+        };
+        let done = names.iter().zip(&*self.strands).filter(|(_, runs)| runs.is_empty());
+        done.map(|(&name, _)| name).filter(move |&name| !is_backlogged(name))
     }
 
     /// Says whether every run is done and every message is with the kernel or the peer.
@@ -129,7 +148,7 @@ impl<'t, 'a> Task<'t, 'a> {
         for links in lanes {
             done &= links.settle(world)?.is_empty();
         }
-        Ok(done)
+        Ok(done || self.enough.is_some_and(|enough| enough(self)))
     }
 
     #[cold]
@@ -167,10 +186,13 @@ impl<'t, 'a> Task<'t, 'a> {
         since: Instant,
         interests: &mut Vec<(Handle, Interest)>,
     ) -> Result<()> {
-        let Executor { world, lanes, .. } = &mut *self.executor;
-        world.alarm().clear();
+        if since.elapsed() >= NAP {
+            self.executor.heed_interrupt();
+        }
+        let Executor { world, alarm, lanes, .. } = &mut *self.executor;
+        alarm.clear();
         world.check()?;
-        interests.push((world.alarm().handle(), Interest::Read));
+        interests.push((alarm.handle(), Interest::Read));
         for &Wait { lane, peer, interest, call, collective } in waits {
             world.stalled(&Stall { peer, collective, call, since })?;
             if let Some((link, interest)) = lanes[lane].get(peer).zip(interest) {

@@ -8,10 +8,12 @@ mod run;
 
 use std::sync::Arc;
 
-pub(crate) use drive::{Task, drive};
+pub(crate) use drive::{NAP, Task, drive};
 pub(crate) use run::Run;
 
+use crate::error::Result;
 use crate::job::{Job, Strand};
+use crate::os::Alarm;
 use crate::plan::Topology;
 use crate::world::World;
 use fold::Operand;
@@ -20,6 +22,10 @@ use links::Links;
 /// What one rank keeps from call to call.
 pub(crate) struct Executor {
     world: Arc<World>,
+    /// Wakes the thread that drives this executor.
+    alarm: Arc<Alarm>,
+    /// Asked during a long wait whether to abort.
+    pub interrupt: Option<Box<dyn FnMut() -> bool + Send>>,
     crowded: bool,
     slot_bytes: usize,
     /// The links of collectives, and those of sends and receives.
@@ -32,8 +38,19 @@ pub(crate) struct Executor {
 
 impl Executor {
     pub fn new(world: Arc<World>, topology: &Topology) -> Self {
-        let (ranks, slot_bytes) = (world.size(), slot_bytes(topology));
+        Self::with(Arc::clone(world.alarm()), world, slot_bytes(topology))
+    }
+
+    /// An executor for another thread. It can run only what uses a lane that is swapped into it.
+    pub fn sibling(&self) -> Result<Self> {
+        Ok(Self::with(self.world.new_alarm()?, Arc::clone(&self.world), self.slot_bytes))
+    }
+
+    fn with(alarm: Arc<Alarm>, world: Arc<World>, slot_bytes: usize) -> Self {
+        let ranks = world.size();
         Self {
+            alarm,
+            interrupt: None,
             crowded: world.crowded(),
             world,
             slot_bytes,
@@ -41,6 +58,33 @@ impl Executor {
             sends: vec![0; ranks].into(),
             receives: vec![0; ranks].into(),
             workspace: Workspace::new(ranks, slot_bytes),
+        }
+    }
+
+    pub fn world(&self) -> &Arc<World> {
+        &self.world
+    }
+
+    pub fn alarm(&self) -> &Arc<Alarm> {
+        &self.alarm
+    }
+
+    /// Trades a lane with a sibling.
+    pub fn swap_lane(&mut self, other: &mut Self, lane: Lane) {
+        if !Arc::ptr_eq(&self.world, &other.world) {
+            return self.world.abort(); // Started work has replaced the communicator that it was lent.
+        }
+        std::mem::swap(&mut self.lanes[lane as usize], &mut other.lanes[lane as usize]);
+        if lane == Lane::Transfers {
+            std::mem::swap(&mut self.sends, &mut other.sends);
+            std::mem::swap(&mut self.receives, &mut other.receives);
+        }
+    }
+
+    /// Aborts the world if the caller wants a long wait to end.
+    pub fn heed_interrupt(&mut self) {
+        if self.interrupt.as_mut().is_some_and(|is_wanted| is_wanted()) {
+            self.world.abort();
         }
     }
 
@@ -57,9 +101,17 @@ impl Executor {
     }
 }
 
+/// A set of links, one to each peer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Lane {
+    Collectives,
+    /// Sends and receives.
+    Transfers,
+}
+
 #[inline]
 fn lane(strand: Strand) -> usize {
-    usize::from(strand != Strand::Collective)
+    (if strand == Strand::Collective { Lane::Collectives } else { Lane::Transfers }) as usize
 }
 
 /// The size of a tile: large enough to hide the cost of a message, small enough to stay in a core's

@@ -69,6 +69,7 @@ pub(crate) struct World {
     process: u64,
     thread: Mutex<Option<JoinHandle<()>>>,
     shrinks: AtomicU32,
+    splits: AtomicU32,
 }
 
 /// Who can reach a world's ranks. Worlds formed from it inherit this.
@@ -158,6 +159,7 @@ impl World {
             process: os::process_tag(),
             thread: Mutex::new(None),
             shrinks: AtomicU32::new(0),
+            splits: AtomicU32::new(0),
         })
     }
 
@@ -191,7 +193,7 @@ impl World {
     }
 
     /// Rings when a wire is ready, a peer leaves, or the world fails. It serves one waiting thread.
-    pub(crate) fn alarm(&self) -> &Alarm {
+    pub(crate) fn alarm(&self) -> &Arc<Alarm> {
         &self.alarm
     }
 
@@ -257,7 +259,7 @@ impl World {
         self.process != os::process_tag()
     }
 
-    fn check_process(&self) -> Result<()> {
+    pub(crate) fn check_process(&self) -> Result<()> {
         if self.is_inherited() { Err(inherited()) } else { Ok(()) }
     }
 

@@ -35,6 +35,11 @@ enum Outcome {
 }
 
 impl World {
+    /// A nonce, from 1, for the subsets of a split that every rank takes part in.
+    pub(crate) fn count_split(&self) -> u64 {
+        u64::from(self.splits.fetch_add(1, Relaxed)) + 1
+    }
+
     /// An independent world in which `ranks[i]` is rank `i`. The listed ranks call it, with the same list
     /// and the same `nonce`; subsets that are formed at the same time need different nonces.
     pub(crate) fn subset(
@@ -83,18 +88,25 @@ impl World {
     ///
     /// Each round they agree on a list, connect, and agree on whether that worked. A death spoils one
     /// round at most, so the rounds end.
-    pub(crate) fn shrink(&self, exclude: &[usize]) -> Result<(Self, Vec<usize>)> {
+    pub(crate) fn shrink(
+        &self,
+        exclude: &[usize],
+        config: &Config,
+        cancel: &AtomicBool,
+    ) -> Result<(Self, Vec<usize>)> {
         self.check_process()?;
         self.check_members(exclude)?;
+        let cancelled = || cancel.load(Relaxed).then_some(Error::Aborted { rank: self.rank() });
         let nth = self.shrinks.fetch_add(1, Relaxed);
         for round in 0..self.size() as u32 {
             let topic = |step| Topic::Shrink { nth, round, step };
-            let (survivors, door) = self.choose_survivors(exclude, topic(0), topic(1))?;
+            let (survivors, door) = self.choose_survivors(exclude, topic(0), topic(1), config, cancelled)?;
             let (ranks, cards): (Vec<_>, Vec<_>) = survivors.into_iter().unzip();
-            let formed = self.form_among(&ranks, cards, door, &self.config, || None);
+            let formed = self.form_among(&ranks, cards, door, config, cancelled);
+            cancelled().map_or(Ok(()), Err)?;
 
             self.post(&ranks, topic(2), &formed.as_ref().err());
-            let reports = ranks.iter().map(|&peer| self.collect::<Option<Error>>(peer, topic(2), || None));
+            let reports = ranks.iter().map(|&peer| self.collect::<Option<Error>>(peer, topic(2), cancelled));
             let reports: Option<Vec<_>> = reports.collect::<Result<Vec<_>>>()?.into_iter().collect();
             let outcome = match reports.map(|errors| errors.into_iter().flatten().next()) {
                 Some(None) => Outcome::Formed,
@@ -103,7 +115,7 @@ impl World {
                 }
                 _ => Outcome::Again,
             };
-            match self.agree(&ranks, topic(3), outcome)? {
+            match self.agree(&ranks, topic(3), outcome, cancelled)? {
                 Outcome::Formed => return Ok((formed?, ranks)),
                 Outcome::Failed(error) => return Err(error),
                 Outcome::Again => {}
@@ -118,6 +130,8 @@ impl World {
         exclude: &[usize],
         offers: Topic,
         lists: Topic,
+        config: &Config,
+        cancelled: impl Fn() -> Option<Error>,
     ) -> Result<(BTreeMap<usize, Card>, Door)> {
         let (rank, everyone) = (self.rank(), Vec::from_iter(0..self.size()));
         let left_out = || Error::Invalid(format!("rank {rank} is excluded from the shrunken communicator"));
@@ -125,24 +139,21 @@ impl World {
             _ if exclude.contains(&rank) => Err(left_out()),
             // The others have given this rank up. It must not carry on as a world of its own.
             Err(error @ Error::Lost { rank: lost, .. }) if lost == rank => Err(error),
-            _ => Card::with_door(self.access.scope, &self.config),
+            _ => Card::with_door(self.access.scope, config),
         };
         let card = opened.as_ref().ok().map(|(card, _)| card.clone());
         self.post(&everyone, offers, &Offer { card, exclude: exclude.to_vec() });
         let (_, door) = opened?;
 
         let mut heard = BTreeMap::new();
-        let roll = self.await_mail(
-            || None,
-            |state| {
-                heard.extend(everyone.iter().filter_map(|&peer| Some((peer, take(state, peer, offers)?))));
-                call_roll(&heard, everyone.iter().map(|&peer| peer != rank && state.is_gone(peer)))
-            },
-        );
+        let roll = self.await_mail(&cancelled, |state| {
+            heard.extend(everyone.iter().filter_map(|&peer| Some((peer, take(state, peer, offers)?))));
+            call_roll(&heard, everyone.iter().map(|&peer| peer != rank && state.is_gone(peer)))
+        });
         let roll = roll.and_then(|roll| if roll.contains_key(&rank) { Ok(roll) } else { Err(left_out()) });
         // Others may be waiting for our turn to speak.
         let roll = roll.inspect_err(|_| self.post(&everyone, lists, &None::<()>))?;
-        let survivors = self.agree(&Vec::from_iter(roll.keys().copied()), lists, roll)?;
+        let survivors = self.agree(&Vec::from_iter(roll.keys().copied()), lists, roll, cancelled)?;
         if survivors.contains_key(&rank) { Ok((survivors, door)) } else { Err(left_out()) }
     }
 
@@ -155,9 +166,10 @@ impl World {
         ranks: &[usize],
         topic: Topic,
         mut value: T,
+        cancelled: impl Fn() -> Option<Error>,
     ) -> Result<T> {
         for &peer in ranks.iter().filter(|&&peer| peer < self.rank()) {
-            value = self.collect::<Option<T>>(peer, topic, || None)?.flatten().unwrap_or(value);
+            value = self.collect::<Option<T>>(peer, topic, &cancelled)?.flatten().unwrap_or(value);
         }
         self.post(&Vec::from_iter(self.rank() + 1..self.size()), topic, &Some(&value));
         Ok(value)

@@ -123,7 +123,10 @@ fn a_stopped_rank_is_named_unless_it_resumes_in_time() {
     assert!(matches!(failure(&worlds[0]), Error::Lost { rank: 1, .. }));
     drop(stopped);
     assert!(matches!(failure(&worlds[1]), Error::Lost { rank: 1, .. }));
-    assert!(matches!(worlds[1].shrink(&[]), Err(Error::Lost { rank: 1, .. })));
+    assert!(matches!(
+        worlds[1].shrink(&[], worlds[1].config(), &false.into()),
+        Err(Error::Lost { rank: 1, .. })
+    ));
 }
 
 #[test]

@@ -43,6 +43,7 @@ fn free_address() -> SocketAddr {
 
 fn call(count: u64) -> Call {
     Call {
+        within: None,
         collective: Collective::AllGather,
         extent: Extent::Count(count),
         format: Format { kind: ElementType::F32, size: 4 },

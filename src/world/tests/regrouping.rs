@@ -28,7 +28,9 @@ fn a_subset_with_differing_lists_or_a_departed_member_is_an_error() {
 fn a_rank_that_anyone_excludes_is_left_out_of_a_healthy_world() {
     let worlds = worlds(4, &config(true));
     each(3, |rank| {
-        let (child, ranks) = worlds[rank].shrink(if rank == 1 { &[3] } else { &[] }).unwrap();
+        let (child, ranks) = worlds[rank]
+            .shrink(if rank == 1 { &[3] } else { &[] }, worlds[rank].config(), &false.into())
+            .unwrap();
         assert_eq!(ranks, [0, 1, 2]);
         greet_all(&child);
     });
@@ -46,7 +48,7 @@ fn survivors_agree_whenever_a_second_rank_dies() {
                 kill(&worlds[second]);
                 return None;
             }
-            let outcome = worlds[rank].shrink(&[]);
+            let outcome = worlds[rank].shrink(&[], worlds[rank].config(), &false.into());
             (rank != second).then(|| outcome.unwrap())
         });
         let outcomes: Vec<_> = outcomes.into_iter().flatten().collect();

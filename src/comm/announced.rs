@@ -1,0 +1,161 @@
+//! Calls on buffers whose lengths only their owners know. The ranks first announce them.
+
+use super::composite::{Audience, Label};
+use super::{Buffer, BufferMut, Communicator, Operation};
+use crate::call::Composite;
+use crate::element::Element;
+use crate::error::{Error, Result};
+
+/// A buffer that a call can give the length it needs: a `Vec`, or cudarc's `CudaSlice`.
+pub trait Resizable: BufferMut {
+    /// Makes it `len` elements long. What they hold is unspecified.
+    #[doc(hidden)]
+    fn refit(&mut self, len: usize) -> Result<()>;
+}
+
+impl<T: Element> Resizable for Vec<T> {
+    fn refit(&mut self, len: usize) -> Result<()> {
+        self.try_reserve_exact(len.saturating_sub(self.len()))
+            .map_err(|error| Error::System(format!("could not allocate {len} × {}: {error}", T::FORMAT)))?;
+        // SAFETY: an `Element` admits any bytes or is `bool`, so zeros are one.
+        self.resize(len, unsafe { std::mem::zeroed() });
+        Ok(())
+    }
+}
+
+impl Communicator {
+    /// Sets `output` to all ranks' inputs, end to end in rank order, and returns their lengths. No rank
+    /// needs to know another's length; each may be up to [`Config::message_limit`](crate::Config) bytes.
+    ///
+    /// ```
+    /// # let mut comm = ringfold::Communicator::from_env()?;
+    /// let (ours, mut all) = (vec![0.5_f32; 3 + comm.rank()], Vec::new());
+    /// let lengths = comm.all_concatenate(&ours, &mut all)?;
+    /// assert_eq!(all.len(), lengths.iter().sum());
+    /// # Ok::<(), ringfold::Error>(())
+    /// ```
+    pub fn all_concatenate<A: Buffer + ?Sized>(
+        &mut self,
+        input: &A,
+        output: &mut impl Resizable<Element = A::Element>,
+    ) -> Result<Vec<usize>> {
+        self.concatenate(input, output, self.everyone().ranks())
+    }
+
+    /// [`all_concatenate`](Self::all_concatenate), but only the outputs of `roots` change. Every rank
+    /// gets the lengths.
+    pub fn concatenate<A: Buffer + ?Sized>(
+        &mut self,
+        input: &A,
+        output: &mut impl Resizable<Element = A::Element>,
+        roots: &[usize],
+    ) -> Result<Vec<usize>> {
+        let composite = Composite::Concatenate;
+        let (audience, view) = (self.audience(composite, roots)?, input.view());
+        let (len, format, memory) = (view.len, view.format, view.memory);
+        if audience.has(self.rank()) && output.view().memory != memory {
+            return Err(Error::Invalid(format!(
+                "{composite}: the input is in {memory} memory, but the output is not"
+            )));
+        }
+        let label = Label::of(composite).agreeing_on((format, memory, &audience));
+        let lengths = self.announce(label, Some(len), format.size())?.lengths;
+        self.gather_announced(composite, input, output, &lengths, &audience)?;
+        Ok(lengths)
+    }
+
+    /// [`broadcast`](Self::broadcast) in place, where only the root knows the length: the other ranks'
+    /// buffers take it on. It may be up to [`Config::message_limit`](crate::Config) bytes.
+    pub fn broadcast_resizing(&mut self, buffer: &mut impl Resizable, root: usize) -> Result<()> {
+        let composite = Composite::BroadcastResizing;
+        let (root_only, view) = (self.audience(composite, &[root])?, buffer.view());
+        let (len, format) = (if self.rank() == root { view.len } else { 0 }, view.format);
+        let label = Label::of(composite).agreeing_on((format, view.memory, root_only));
+        let len = self.announce(label, Some(len), format.size())?.lengths[root];
+        self.broadcast_announced(composite, buffer, len, root)
+    }
+
+    /// Tells every rank how many elements of `size` bytes each has; `None` stands for a value that could not
+    /// be serialised. All ranks judge the same announcements, so an error leaves them in step.
+    pub(super) fn announce(&mut self, label: Label, len: Option<usize>, size: usize) -> Result<Announced> {
+        let ours = [len.map_or(UNSERIALISABLE, |len| len as u64), self.config().message_limit as u64];
+        let mut all = vec![[0_u64; 2]; self.size()];
+        self.run_within(label, Operation::all_gather((&ours, all.as_flattened_mut())))?;
+        let limits = all.iter().enumerate().map(|(rank, &[_, bytes])| Limit { bytes, rank });
+        let limit = limits.min().expect("a communicator has a rank");
+        let admit = |(rank, &[len, _]): (usize, &[u64; 2])| limit.admit(label.composite, rank, len, size);
+        Ok(Announced { lengths: all.iter().enumerate().map(admit).collect::<Result<_>>()?, limit })
+    }
+
+    pub(super) fn gather_announced<A: Buffer + ?Sized>(
+        &mut self,
+        composite: Composite,
+        input: &A,
+        output: &mut impl Resizable<Element = A::Element>,
+        lengths: &[usize],
+        audience: &Audience,
+    ) -> Result<()> {
+        let label = Label::of(composite);
+        if audience.has(self.rank()) {
+            self.refit(output, lengths.iter().fold(0, |total, &len| len.saturating_add(total)))?;
+        }
+        if audience.ranks().len() == self.size() {
+            return self.run_within(label, Operation::all_gather_uneven((input, output), lengths));
+        }
+        audience.ranks().iter().try_for_each(|&root| {
+            let output = (root == self.rank()).then_some(&mut *output);
+            self.run_within(label, Operation::gather_uneven((input, output), lengths, root))
+        })
+    }
+
+    pub(super) fn broadcast_announced(
+        &mut self,
+        composite: Composite,
+        buffer: &mut impl Resizable,
+        len: usize,
+        root: usize,
+    ) -> Result<()> {
+        if self.rank() != root {
+            self.refit(buffer, len)?;
+        }
+        self.run_within(Label::of(composite), Operation::broadcast(buffer, root))
+    }
+
+    /// A rank that is out of memory cannot do its part, so that ends the communicator.
+    pub(super) fn refit(&self, buffer: &mut impl Resizable, len: usize) -> Result<()> {
+        buffer.refit(len).map_err(|error| self.world.fail(error))
+    }
+}
+
+/// Announced in place of a length.
+pub(super) const UNSERIALISABLE: u64 = u64::MAX;
+
+pub(super) struct Announced {
+    pub lengths: Vec<usize>,
+    pub limit: Limit,
+}
+
+/// The lowest of the ranks' message limits, and whose it is.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Limit {
+    bytes: u64,
+    rank: usize,
+}
+
+impl Limit {
+    /// The `len` elements of `size` bytes that `rank` announces, if there may be that many.
+    pub fn admit(self, composite: Composite, rank: usize, len: u64, size: usize) -> Result<usize> {
+        let bytes = len.saturating_mul(size as u64);
+        match len {
+            UNSERIALISABLE => {
+                Err(Error::Invalid(format!("{composite}: rank {rank} could not serialise its value")))
+            }
+            _ if bytes > self.bytes => Err(Error::Invalid(format!(
+                "{composite}: rank {rank} announces {bytes} bytes, but rank {} accepts at most {}; raise \
+                 RINGFOLD_MESSAGE_LIMIT on every rank",
+                self.rank, self.bytes
+            ))),
+            _ => Ok(len as usize),
+        }
+    }
+}

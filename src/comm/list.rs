@@ -1,0 +1,257 @@
+//! Reducing a list of tensors, with the small ones packed together.
+//!
+//! An element's result depends on neither its position nor the size of its message, so packing changes
+//! no bit.
+
+use std::ops::Range;
+
+use super::composite::{Audience, Label};
+use super::{Buffers, Communicator, IntoBuffers, Operation, View};
+use crate::call::{Algorithm, Composite, Memory};
+use crate::element::{Format, Reducer, Reduction};
+use crate::error::{Error, Result};
+
+/// The most bytes that are packed into one message: few enough to stay in a core's cache.
+const BUCKET_BYTES: usize = 512 << 10;
+
+/// Where host tensors are packed. It is allocated when first needed.
+#[derive(Default)]
+pub(super) struct Bucket(Vec<u128>);
+
+impl Communicator {
+    /// [`all_reduce`](Self::all_reduce) on each of `tensors`, with the same bits as separate calls, and in
+    /// far fewer messages: those of up to [`Config::pack_threshold`](crate::Config::pack_threshold) bytes
+    /// are packed together.
+    ///
+    /// Every rank's list must have the same types, lengths and kinds of memory, in the same order. To mix
+    /// types or memories, or forms in place and not, erase the types:
+    ///
+    /// ```
+    /// # use ringfold::{IntoBuffers, Operator, Sum};
+    /// # let mut comm = ringfold::Communicator::from_env()?;
+    /// let mut gradients = vec![vec![0.5_f32; 64], vec![0.5_f32; 100_000]];
+    /// comm.all_reduce_list(&mut gradients, Sum)?;
+    ///
+    /// let (samples, mut total) = ([32_u64], [0_u64]);
+    /// let mixed = [(&mut gradients[0]).into_buffers(), (&samples, &mut total).into_buffers()];
+    /// comm.all_reduce_list(mixed, Operator::Sum)?;
+    /// # Ok::<(), ringfold::Error>(())
+    /// ```
+    pub fn all_reduce_list<'a, B: IntoBuffers<'a>>(
+        &mut self,
+        tensors: impl IntoIterator<Item = B>,
+        reducer: impl Reducer<B::Element>,
+    ) -> Result<()> {
+        let tensors = tensors.into_iter().map(B::into_buffers).collect();
+        self.reduce_tensors(tensors, reducer.reduction(), self.everyone())
+    }
+
+    /// [`all_reduce_list`](Self::all_reduce_list), but only `roots` get the results. The other ranks need
+    /// no outputs, and nothing of theirs is written.
+    pub fn reduce_list<'a, B: IntoBuffers<'a>>(
+        &mut self,
+        tensors: impl IntoIterator<Item = B>,
+        reducer: impl Reducer<B::Element>,
+        roots: &[usize],
+    ) -> Result<()> {
+        let tensors = tensors.into_iter().map(B::into_buffers).collect();
+        self.reduce_tensors(tensors, reducer.reduction(), self.audience(Composite::ReduceList, roots)?)
+    }
+
+    fn reduce_tensors(
+        &mut self,
+        buffers: Vec<Buffers>,
+        reduction: Reduction,
+        audience: Audience,
+    ) -> Result<()> {
+        self.world.check()?;
+        // A rank that is not a root checks its arguments as it would in a reduce to one that is.
+        let receives = audience.has(self.rank());
+        let root = if receives { self.rank() } else { audience.ranks()[0] };
+        let check =
+            |(at, buffers)| self.tensor(buffers, &reduction, root).map_err(|error| in_tensor(at, error));
+        let mut tensors = buffers.into_iter().enumerate().map(check).collect::<Result<Vec<_>>>()?;
+        check_apart(&tensors)?;
+
+        let shapes = Vec::from_iter(tensors.iter().map(|tensor| (tensor.kind, tensor.len)));
+        let label = Label::of(Composite::ReduceList).agreeing_on((shapes, &audience));
+        tensors.retain(|tensor| tensor.len > 0);
+        if tensors.is_empty() {
+            // Nothing else would show that another rank's list is different.
+            return self.run_within(label, Operation::barrier());
+        }
+        let mut list = List { comm: self, label, reduction, audience };
+        let (mut small, large): (Vec<_>, Vec<_>) = tensors.into_iter().partition(|tensor| list.packs(tensor));
+        small.sort_by_key(|tensor| (tensor.kind.0 as u8, tensor.kind.1.kind as u8, tensor.kind.1.size));
+        small.chunk_by(|a, b| a.kind == b.kind).try_for_each(|alike| list.reduce_small(alike))?;
+        large.iter().try_for_each(|tensor| list.reduce_large(tensor))
+    }
+
+    fn tensor(&self, buffers: Buffers, reduction: &Reduction, root: usize) -> Result<Tensor> {
+        let mut operation = Operation::reduce(buffers, reduction, root);
+        let job = self.planner.job(&mut operation)?;
+        let (kind, input, output) = ((job.call.memory, job.call.format), job.input, job.output);
+        if kind.0 == Memory::Device && self.device().is_none() {
+            return Err(super::group::no_device());
+        }
+        let len = operation.buffers.input.or(operation.buffers.output).map_or(0, |view| view.len);
+        Ok(Tensor { kind, len, input, output: (root == self.rank()).then_some(output) })
+    }
+
+    fn bucket(&mut self, memory: Memory) -> Result<usize> {
+        match memory {
+            Memory::Host => {
+                self.bucket.0.resize(BUCKET_BYTES / size_of::<u128>(), 0);
+                Ok(self.bucket.0.as_mut_ptr() as usize)
+            }
+            Memory::Device => Err(super::group::no_device()),
+        }
+    }
+
+    /// Makes copies of `(from, to, bytes)`, in order with the calls before and after.
+    ///
+    /// # Safety
+    /// Each is between two separate places in `memory`, of which the second is ours to write.
+    unsafe fn copy(
+        &mut self,
+        memory: Memory,
+        copies: impl Iterator<Item = (usize, usize, usize)>,
+    ) -> Result<()> {
+        match memory {
+            Memory::Host => copies.for_each(|(from, to, bytes)| {
+                // SAFETY: the caller vouches for both places.
+                unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, bytes) }
+            }),
+            Memory::Device => return Err(super::group::no_device()),
+        }
+        Ok(())
+    }
+}
+
+/// One entry of a list, once checked. Its memory is borrowed until the call returns.
+#[derive(Clone, Copy)]
+struct Tensor {
+    kind: (Memory, Format),
+    len: usize,
+    input: usize,
+    /// `None` on a rank that gets no result.
+    output: Option<usize>,
+}
+
+impl Tensor {
+    fn bytes(&self) -> usize {
+        self.len * self.kind.1.size()
+    }
+
+    fn slice(&self, elements: Range<usize>) -> Self {
+        let offset = elements.start * self.kind.1.size();
+        let (input, output) = (self.input + offset, self.output.map(|output| output + offset));
+        Self { len: elements.len(), input, output, ..*self }
+    }
+}
+
+/// A list that is being reduced.
+struct List<'c> {
+    comm: &'c mut Communicator,
+    label: Label,
+    reduction: Reduction,
+    audience: Audience,
+}
+
+impl List<'_> {
+    fn packs(&self, tensor: &Tensor) -> bool {
+        let config = self.comm.config();
+        // These two, which run only when forced, fold an element in an order that depends on its position.
+        let position_shows = matches!(config.algorithm, Some(Algorithm::Ring | Algorithm::DoubleTree))
+            && self.reduction.order_shows(tensor.kind.1);
+        tensor.bytes() <= config.pack_threshold.min(BUCKET_BYTES) && !position_shows
+    }
+
+    /// Reduces tensors of one kind, a bucketful at a time.
+    fn reduce_small(&mut self, mut tensors: &[Tensor]) -> Result<()> {
+        while !tensors.is_empty() {
+            let fitting = placed(tensors, 0).take_while(|(tensor, at)| at + tensor.bytes() <= BUCKET_BYTES);
+            let (now, later) = tensors.split_at(fitting.count());
+            match now {
+                [only] => self.reduce(*only)?,
+                _ => self.reduce_packed(now)?,
+            }
+            tensors = later;
+        }
+        Ok(())
+    }
+
+    fn reduce_packed(&mut self, tensors: &[Tensor]) -> Result<()> {
+        let kind @ (memory, _) = tensors[0].kind;
+        let bucket = self.comm.bucket(memory)?;
+        let inputs = placed(tensors, bucket).map(|(tensor, at)| (tensor.input, at, tensor.bytes()));
+        // SAFETY: the tensors are borrowed for this call, and together they fit the bucket, which is ours.
+        unsafe { self.comm.copy(memory, inputs) }?;
+        let len = tensors.iter().map(|tensor| tensor.len).sum();
+        self.reduce(Tensor { kind, len, input: bucket, output: Some(bucket) })?;
+        let outputs =
+            placed(tensors, bucket).filter_map(|(tensor, at)| Some((at, tensor.output?, tensor.bytes())));
+        // SAFETY: as above, and the outputs are borrowed for writing.
+        unsafe { self.comm.copy(memory, outputs) }
+    }
+
+    fn reduce_large(&mut self, tensor: &Tensor) -> Result<()> {
+        // With several roots but not all, the other ranks discard their results in the bucket.
+        let discards = (2..self.comm.size()).contains(&self.audience.ranks().len());
+        let piece = if discards { BUCKET_BYTES / tensor.kind.1.size() } else { tensor.len };
+        let mut starts = (0..tensor.len).step_by(piece);
+        starts.try_for_each(|start| self.reduce(tensor.slice(start..tensor.len.min(start + piece))))
+    }
+
+    fn reduce(&mut self, Tensor { kind: (memory, format), len, input, output }: Tensor) -> Result<()> {
+        // SAFETY: each address is that of `len` elements of a tensor that is borrowed for this call, or
+        // of the bucket, where `len` elements fit.
+        let view = |address| unsafe { View::from_raw(address, len, format, memory) };
+        let operation = if let &[root] = self.audience.ranks() {
+            Operation::reduce(Buffers::new(Some(view(input)), output.map(view)), &self.reduction, root)
+        } else {
+            let output = output.map_or_else(|| self.comm.bucket(memory), Ok)?;
+            Operation::all_reduce(Buffers::new(Some(view(input)), Some(view(output))), &self.reduction)
+        };
+        self.comm.run_within(self.label, operation)
+    }
+}
+
+/// Each tensor with its address, when they are laid end to end from `start`.
+fn placed(tensors: &[Tensor], start: usize) -> impl Iterator<Item = (&Tensor, usize)> {
+    tensors.iter().scan(start, |at, tensor| Some((tensor, std::mem::replace(at, *at + tensor.bytes()))))
+}
+
+/// Refuses an output that overlaps another tensor: the result would depend on how they are packed.
+fn check_apart(tensors: &[Tensor]) -> Result<()> {
+    let mut spans = Vec::with_capacity(tensors.len());
+    for (at, tensor) in tensors.iter().enumerate().filter(|(_, tensor)| tensor.len > 0) {
+        let span =
+            |start: usize, is_written| (tensor.kind.0 as u8, start, start + tensor.bytes(), is_written, at);
+        spans.extend(tensor.output.map(|output| span(output, true)));
+        spans.extend((tensor.output != Some(tensor.input)).then(|| span(tensor.input, false)));
+    }
+    spans.sort_unstable();
+    for spans in spans.chunk_by(|a, b| a.0 == b.0) {
+        // The end and the owner of the span that reaches farthest so far: among all, and among outputs.
+        let (mut any, mut written) = ((0, 0), (0, 0));
+        for &(_, start, end, is_written, at) in spans {
+            let (reach, other) = if is_written { any } else { written };
+            if start < reach {
+                return Err(in_tensor(at, Error::Invalid(format!("it overlaps tensor {other}"))));
+            }
+            any = any.max((end, at));
+            written = if is_written { (end, at) } else { written };
+        }
+    }
+    Ok(())
+}
+
+fn in_tensor(at: usize, error: Error) -> Error {
+    let place = |text: String| format!("tensor {at} of the list: {}", text.trim_start_matches("reduce: "));
+    match error {
+        Error::Invalid(problem) => Error::Invalid(place(problem)),
+        Error::Length { what, expected, actual } => Error::Length { what: place(what), expected, actual },
+        other => other,
+    }
+}
