@@ -23,7 +23,7 @@ fn uneven_buffers_are_joined_in_rank_order_on_the_roots() {
             assert_eq!(output, if roots.contains(&rank) { &whole[..] } else { &[9] });
         }
         assert_eq!(comm.all_concatenate(&[0; 0], &mut output).unwrap(), vec![0; size]);
-        assert_eq!(output, []);
+        assert!(output.is_empty());
     });
 }
 
