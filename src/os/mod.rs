@@ -3,15 +3,22 @@
 //! Everything that can be waited for has a [`Handle`], so one [`wait`] covers any mix of links. Each
 //! system supplies the same names from a module of its own.
 
-#[cfg(target_os = "linux")]
-#[allow(unused_imports)]
-mod linux;
-#[cfg(target_os = "linux")]
-#[allow(unused_imports)]
-pub(crate) use linux::*;
+#[cfg(any(not(target_os = "linux"), ringfold_posix))]
+mod alarm;
+#[cfg(test)]
+mod tests;
+#[cfg(unix)]
+mod unix;
+#[cfg(windows)]
+mod windows;
 
-#[cfg(not(target_os = "linux"))]
-compile_error!("Ringfold runs on Linux only");
+#[cfg(unix)]
+pub(crate) use unix::*;
+#[cfg(windows)]
+pub(crate) use windows::*;
+
+#[cfg(not(any(target_os = "linux", target_os = "macos", windows)))]
+compile_error!("Ringfold runs on Linux, macOS and Windows");
 
 /// What to wait for on a [`Handle`]. A closed or broken connection satisfies both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,4 +55,15 @@ impl Wire {
         wait(&[(listener.handle(), Interest::Read)], std::time::Duration::from_secs(10));
         Ok((Self::Tcp(near), Self::Tcp(listener.accept()?)))
     }
+}
+
+/// A timeout for the calls that count in milliseconds. It is rounded up, so that a short wait is no spin.
+#[cfg(not(target_os = "linux"))]
+fn milliseconds(timeout: std::time::Duration) -> i32 {
+    timeout.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(i32::MAX)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn all_cpus() -> Vec<u16> {
+    (0..std::thread::available_parallelism().map_or(1, usize::from) as u16).collect()
 }

@@ -94,6 +94,11 @@ impl Channel {
         self.outgoing.is_empty()
     }
 
+    /// Whether everything sent is sure to reach the peer, even if this end closes now.
+    pub fn is_delivered(&self) -> bool {
+        self.is_flushed() && self.socket.delivers_at_once()
+    }
+
     pub fn send(&mut self, poller: &Poller, frame: &[u8]) {
         self.outgoing.extend_from_slice(frame);
         self.flush(poller);

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::config::Config;
 use super::door::{Door, Endpoint, Scope};
 use crate::error::{Error, Result};
-use crate::os::{self, Segment, Socket};
+use crate::os::{self, Interest, Segment, Socket};
 
 /// Where one rank runs. Every rank holds the same list of them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -91,6 +91,7 @@ impl Card {
 fn pass_a_segment() -> std::io::Result<()> {
     let ((near, far), (_segment, ticket)) = (Socket::pair()?, Segment::create_with_ticket(1)?);
     near.write_with_ticket(&[0], ticket)?;
+    os::wait(&[(far.handle(), Interest::Read)], Duration::from_secs(10));
     let (_, ticket) = far.read_with_ticket(&mut [0])?;
     Segment::attach(ticket.ok_or(std::io::ErrorKind::Unsupported)?).map(drop)
 }

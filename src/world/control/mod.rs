@@ -107,8 +107,7 @@ impl Control {
         self.board.retain_dials(|_| false);
         self.broadcast(&Message::Goodbye(self.shared.history.record(GOODBYE_DEPTH)));
         // Closing a TCP connection with unread bytes discards what is still unsent, so the peer closes first.
-        let is_settled =
-            |line: &Line| line.channel.as_ref().is_none_or(|it| line.is_local && it.is_flushed());
+        let is_settled = |line: &Line| line.channel.as_ref().is_none_or(Channel::is_delivered);
         let deadline = Instant::now() + FAREWELL;
         while !self.lines.iter().all(is_settled) && Instant::now() < deadline {
             self.turn(deadline - Instant::now());

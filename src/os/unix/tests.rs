@@ -1,5 +1,5 @@
 use std::io::{ErrorKind, IoSlice};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::*;
 use crate::os::{Interest, Wire};
@@ -7,40 +7,12 @@ use crate::os::{Interest, Wire};
 const LONG: Duration = Duration::from_secs(10);
 
 #[test]
-fn a_segment_sent_through_a_socket_is_the_same_memory() {
-    let ((near, far), (ours, ticket)) = (Socket::pair().unwrap(), Segment::create_with_ticket(5000).unwrap());
-    near.write_with_ticket(b"x", ticket).unwrap();
-    let theirs = Segment::attach(far.read_with_ticket(&mut [0]).unwrap().1.unwrap()).unwrap();
-    assert_eq!(theirs.len(), 5000);
-    // SAFETY: both mappings are alive and 5000 bytes long, and only this thread uses them.
-    let seen = unsafe {
-        ours.as_ptr().add(4999).write_volatile(7);
-        [4998, 4999].map(|at| theirs.as_ptr().add(at).read_volatile())
-    };
-    assert_eq!(seen, [0, 7]);
-}
-
-#[test]
-fn an_alarm_is_readable_from_ring_until_clear() {
-    let alarm = Alarm::new().unwrap();
-    let sleeps = |timeout| {
-        let started = Instant::now();
-        wait(&[(alarm.handle(), Interest::Read)], timeout);
-        started.elapsed() >= timeout
-    };
-    alarm.ring();
-    assert!(!sleeps(LONG) && !sleeps(LONG));
-    alarm.clear();
-    assert!(sleeps(Duration::from_millis(20)));
-}
-
-#[test]
 fn a_forked_child_neither_holds_a_connection_open_nor_closes_it() {
     let (Wire::Tcp(near), Wire::Tcp(far)) = Wire::tcp_pair().unwrap() else { unreachable!() };
     let (kept, kept_far) = Socket::pair().unwrap();
     let (mut report, reporter) = std::io::pipe().unwrap();
     let parent = process_tag();
-    // SAFETY: the child uses only values of its own and glibc's fork-safe allocator, and never returns.
+    // SAFETY: the child uses only values of its own and the C library's fork-safe allocator, and never returns.
     let child = unsafe { libc::fork() };
     if child == 0 {
         let is_cut_off = kept.write(b"child").is_err() && process_tag() != parent;

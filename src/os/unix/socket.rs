@@ -1,19 +1,19 @@
-//! Non-blocking stream sockets: TCP, and local ones in the abstract namespace, which leave no file.
+//! Non-blocking stream sockets: TCP, and local ones that can carry a segment's descriptor.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{self, AddressFamily, RecvFlags, ReturnFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, RecvFlags, ReturnFlags};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage};
 use socket2::SockRef;
 
 use super::fork::Private;
-use super::{Handle, Ticket};
+use super::kernel::{self, NO_INHERITANCE, NO_SIGNAL};
+use super::{Handle, Ticket, local};
 
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const BACKLOG: i32 = 4096;
 
 /// A non-blocking stream. No call raises `SIGPIPE` or returns `Interrupted`.
@@ -26,8 +26,7 @@ pub(crate) struct Socket {
 impl Socket {
     /// Two local sockets, connected to each other.
     pub(crate) fn pair() -> io::Result<(Self, Self)> {
-        let open = || Ok(net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?.into());
-        Ok(Private::open_many::<2>(open)?.map(|descriptor| Self { descriptor, local: true }).into())
+        Ok(Private::open_many(kernel::socket_pair)?.map(|descriptor| Self { descriptor, local: true }).into())
     }
 
     /// Starts to connect. Reads block until that ends, and return its error if it fails.
@@ -43,7 +42,7 @@ impl Socket {
     /// Connects to [`Listener::local`] at once, or fails. `WouldBlock` means that its queue is full.
     pub(crate) fn connect_local(name: u64) -> io::Result<Self> {
         let descriptor = open(AddressFamily::UNIX)?;
-        net::connect(&descriptor, &local_address(name)?)?;
+        local::connect(&descriptor, name)?;
         Ok(Self { descriptor, local: true })
     }
 
@@ -60,13 +59,13 @@ impl Socket {
 
     #[inline]
     pub(crate) fn write(&self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(retry_on_intr(|| net::send(&self.descriptor, bytes, SendFlags::NOSIGNAL))?)
+        Ok(retry_on_intr(|| net::send(&self.descriptor, bytes, NO_SIGNAL))?)
     }
 
     #[inline]
     pub(crate) fn write_vectored(&self, buffers: &[IoSlice<'_>]) -> io::Result<usize> {
         let none = &mut SendAncillaryBuffer::default();
-        Ok(retry_on_intr(|| net::sendmsg(&self.descriptor, buffers, none, SendFlags::NOSIGNAL))?)
+        Ok(retry_on_intr(|| net::sendmsg(&self.descriptor, buffers, none, NO_SIGNAL))?)
     }
 
     /// Writes on a local socket, with a ticket that travels beside the first byte.
@@ -76,7 +75,7 @@ impl Socket {
         let mut extra = SendAncillaryBuffer::new(&mut space);
         extra.push(SendAncillaryMessage::ScmRights(&descriptors));
         let bytes = [IoSlice::new(bytes)];
-        Ok(retry_on_intr(|| net::sendmsg(&self.descriptor, &bytes, &mut extra, SendFlags::NOSIGNAL))?)
+        Ok(retry_on_intr(|| net::sendmsg(&self.descriptor, &bytes, &mut extra, NO_SIGNAL))?)
     }
 
     /// Reads, and returns the ticket that came beside the bytes, if one did.
@@ -84,12 +83,12 @@ impl Socket {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut extra = RecvAncillaryBuffer::new(&mut space);
         let buffers = &mut [IoSliceMut::new(buffer)];
-        let got =
-            retry_on_intr(|| net::recvmsg(&self.descriptor, buffers, &mut extra, RecvFlags::CMSG_CLOEXEC))?;
+        let got = retry_on_intr(|| net::recvmsg(&self.descriptor, buffers, &mut extra, NO_INHERITANCE))?;
         let ticket = extra.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next().map(Ticket),
             _ => None,
         });
+        ticket.as_ref().map_or(Ok(()), |ticket| kernel::disinherit(&ticket.0))?;
         if ticket.is_none() && got.flags.contains(ReturnFlags::CTRUNC) {
             return Err(Errno::MFILE.into());
         }
@@ -106,10 +105,14 @@ impl Socket {
         self.local
     }
 
+    /// Whether what has been written is sure to be readable at the other end, even if this end closes now.
+    pub(crate) fn delivers_at_once(&self) -> bool {
+        self.local
+    }
+
     /// Whether this is a local socket whose other end belongs to our own user.
     pub(crate) fn is_same_user(&self) -> bool {
-        let peer = peer_credentials(self.descriptor.as_fd().as_raw_fd());
-        self.local && peer.is_some_and(|peer| peer.uid == super::user_id())
+        self.local && kernel::peer_user(self.descriptor.as_fd().as_raw_fd()) == Some(super::user_id())
     }
 
     /// This end's address, if it is a TCP socket.
@@ -121,8 +124,9 @@ impl Socket {
 /// A non-blocking listening socket.
 #[derive(Debug)]
 pub(crate) struct Listener {
+    /// The name of a local listener.
+    name: Option<local::Name>,
     descriptor: Private,
-    local: bool,
 }
 
 impl Listener {
@@ -131,26 +135,28 @@ impl Listener {
         let descriptor = open(family_of(address))?;
         let socket = SockRef::from(&descriptor);
         socket.set_reuse_address(true)?;
-        socket.set_tcp_nodelay(true)?; // Accepted sockets inherit it.
         if address.is_ipv6() {
             socket.set_only_v6(!dual_stack)?;
         }
         socket.bind(&address.into())?;
         socket.listen(BACKLOG)?;
-        Ok(Self { descriptor, local: false })
+        Ok(Self { name: None, descriptor })
     }
 
-    /// Listens under a name that only this host (strictly, this network namespace) can reach.
+    /// Listens under a name that only this host (on Linux, this network namespace) can reach.
     pub(crate) fn local(name: u64) -> io::Result<Self> {
         let descriptor = open(AddressFamily::UNIX)?;
-        net::bind(&descriptor, &local_address(name)?)?;
+        let name = Some(local::Name::bind(&descriptor, name)?);
         net::listen(&descriptor, BACKLOG)?;
-        Ok(Self { descriptor, local: true })
+        Ok(Self { name, descriptor })
     }
 
     pub(crate) fn accept(&self) -> io::Result<Socket> {
-        let descriptor = Private::open(|| Ok(retry_on_intr(|| net::accept_with(&self.descriptor, FLAGS))?))?;
-        Ok(Socket { descriptor, local: self.local })
+        let (descriptor, local) = (Private::open(|| kernel::accept(&self.descriptor))?, self.name.is_some());
+        if !local {
+            SockRef::from(&descriptor).set_tcp_nodelay(true)?;
+        }
+        Ok(Socket { descriptor, local })
     }
 
     /// Where it listens, if it is a TCP listener.
@@ -164,28 +170,13 @@ impl Listener {
 }
 
 fn open(family: AddressFamily) -> io::Result<Private> {
-    Private::open(|| Ok(net::socket_with(family, SocketType::STREAM, FLAGS, None)?))
+    Private::open(|| kernel::socket(family))
 }
 
 fn family_of(address: SocketAddr) -> AddressFamily {
     if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 }
 }
 
-fn local_address(name: u64) -> io::Result<net::SocketAddrUnix> {
-    Ok(net::SocketAddrUnix::new_abstract_name(format!("ringfold-{name:016x}").as_bytes())?)
-}
-
 fn address_of(descriptor: &Private) -> io::Result<SocketAddr> {
     SockRef::from(descriptor).local_addr()?.as_socket().ok_or(io::ErrorKind::Unsupported.into())
-}
-
-/// Who is at the other end of a local socket. The process id is 0 if it lies in another namespace.
-pub(super) fn peer_credentials(socket: RawFd) -> Option<libc::ucred> {
-    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let mut length = size_of_val(&peer) as libc::socklen_t;
-    // SAFETY: the kernel writes at most `length` bytes, which `peer` has, and refuses a bad descriptor.
-    let status = unsafe {
-        libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut length)
-    };
-    (status == 0).then_some(peer)
 }

@@ -5,7 +5,6 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::Duration;
 
 use mio::unix::SourceFd;
-use rustix::event::{EventfdFlags, eventfd};
 use smallvec::SmallVec;
 
 use super::fork::Private;
@@ -29,38 +28,7 @@ pub(crate) fn wait(interests: &[(Handle, Interest)], timeout: Duration) {
         libc::pollfd { fd, events, revents: 0 }
     };
     let mut entries: SmallVec<[libc::pollfd; 32]> = interests.iter().map(entry).collect();
-    let timeout = libc::timespec {
-        tv_sec: timeout.as_secs().min(i32::MAX as u64) as _,
-        tv_nsec: timeout.subsec_nanos() as _,
-    };
-    // SAFETY: the pointer and the length describe `entries`, and `timeout` outlives the call. A stale
-    // handle only ends the wait early. So does any error, and the caller looks again either way.
-    unsafe { libc::ppoll(entries.as_mut_ptr(), entries.len() as _, &timeout, std::ptr::null()) };
-}
-
-/// Wakes a thread in [`wait`]. It is readable from `ring` until `clear`.
-#[derive(Debug)]
-pub(crate) struct Alarm(Private);
-
-impl Alarm {
-    pub(crate) fn new() -> io::Result<Self> {
-        Private::open(|| Ok(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)).map(Self)
-    }
-
-    pub(crate) fn ring(&self) {
-        // This fails only when the counter is full, and then the alarm is ringing already.
-        let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
-    }
-
-    /// Clear first and look for news afterwards, so that no ring is missed.
-    pub(crate) fn clear(&self) {
-        let _ = rustix::io::read(&self.0, &mut [0; 8]);
-    }
-
-    #[inline]
-    pub(crate) fn handle(&self) -> Handle {
-        Handle::of(&self.0)
-    }
+    super::kernel::poll(&mut entries, timeout);
 }
 
 /// Waits on many handles, and says which have news. It reports changes only, so whoever is told must

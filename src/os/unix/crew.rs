@@ -50,10 +50,8 @@ impl Crew {
     /// Starts a member. The calling thread must outlive it.
     pub fn spawn(&self, command: &mut Command) -> io::Result<Child> {
         // For when the guard is killed along with the launcher, whose name it has.
-        let die_with_parent =
-            || Ok(rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?);
-        // SAFETY: the closure makes one system call, and neither locks nor allocates.
-        unsafe { command.process_group(self.group).pre_exec(die_with_parent) }.spawn()
+        super::kernel::die_with_parent(command);
+        command.process_group(self.group).spawn()
     }
 
     /// Asks all members to end.

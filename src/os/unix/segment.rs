@@ -4,7 +4,6 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use memmap2::MmapRaw;
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 
 /// A mapping of shared memory: page-aligned, and zeroed at first. It holds no descriptor.
 #[derive(Debug)]
@@ -22,10 +21,7 @@ impl Segment {
 
     /// A segment, and the ticket with which a peer attaches it.
     pub(crate) fn create_with_ticket(bytes: usize) -> io::Result<(Self, Ticket)> {
-        let file = memfd_create("ringfold", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        ftruncate(&file, bytes as u64)?;
-        // With the length sealed, neither end can make the other's accesses fault.
-        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let file = super::local::anonymous_file(bytes as u64)?;
         Ok((Self(MmapRaw::map_raw(&file)?), Ticket(file)))
     }
 
@@ -40,7 +36,7 @@ impl Segment {
         self.0.as_mut_ptr()
     }
 
-    /// The length in bytes.
+    /// The length in bytes, which some systems round up to whole pages.
     #[inline]
     pub(crate) fn len(&self) -> usize {
         self.0.len()

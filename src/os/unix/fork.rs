@@ -98,12 +98,13 @@ extern "C" fn in_child() {
     let Some(list) = HELD.take().map(ManuallyDrop::into_inner) else { return };
     let Some(&first) = list.first() else { return };
     // SAFETY: each listed number belongs to a `Private`, and is open again when this block ends. The
-    // child has one thread, so nothing else takes a number meanwhile. All three calls are signal-safe.
+    // child has one thread, so nothing else takes a number meanwhile. All these calls are signal-safe.
     unsafe {
         libc::close(first); // Makes room, should the process be at its limit.
-        let dead = libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0);
-        for &number in list.iter().filter(|&&number| number != dead) {
-            libc::dup3(dead, number, libc::O_CLOEXEC);
+        let dead = libc::socket(libc::AF_UNIX, libc::SOCK_STREAM, 0);
+        for &number in list.iter() {
+            libc::dup2(dead, number);
+            libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC);
         }
         if dead != first {
             libc::close(dead);

@@ -1,0 +1,86 @@
+//! Linux's spelling of the calls that differ from macOS.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::time::Duration;
+
+use rustix::io::retry_on_intr;
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+pub(super) const NO_SIGNAL: SendFlags = SendFlags::NOSIGNAL;
+pub(super) const NO_INHERITANCE: RecvFlags = RecvFlags::CMSG_CLOEXEC;
+/// The default of `fs.nr_open`, above which no limit can be set.
+pub(super) const MOST_DESCRIPTORS: u64 = 1 << 20;
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+pub(super) fn socket(family: AddressFamily) -> io::Result<OwnedFd> {
+    Ok(net::socket_with(family, SocketType::STREAM, FLAGS, None)?)
+}
+
+pub(super) fn socket_pair() -> io::Result<[OwnedFd; 2]> {
+    Ok(net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?.into())
+}
+
+pub(super) fn accept(listener: impl AsFd) -> io::Result<OwnedFd> {
+    Ok(retry_on_intr(|| net::accept_with(&listener, FLAGS))?)
+}
+
+/// Keeps a received descriptor from executed programs. [`NO_INHERITANCE`] has done that already.
+pub(super) fn disinherit(_: &OwnedFd) -> io::Result<()> {
+    Ok(())
+}
+
+/// Has the kernel kill the process of `command` when the thread that starts it ends.
+#[cfg(feature = "cli")]
+pub(super) fn die_with_parent(command: &mut std::process::Command) {
+    use rustix::process::{Signal, set_parent_process_death_signal};
+    use std::os::unix::process::CommandExt;
+    // SAFETY: the closure makes one system call, and neither locks nor allocates.
+    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+}
+
+pub(super) fn poll(entries: &mut [libc::pollfd], timeout: Duration) {
+    let timeout = libc::timespec {
+        tv_sec: timeout.as_secs().min(i32::MAX as u64) as _,
+        tv_nsec: timeout.subsec_nanos() as _,
+    };
+    // SAFETY: the pointer and the length describe `entries`, and `timeout` outlives the call. A stale
+    // handle only ends the wait early. So does any error, and the caller looks again either way.
+    unsafe { libc::ppoll(entries.as_mut_ptr(), entries.len() as _, &timeout, std::ptr::null()) };
+}
+
+/// The user at the other end of a local socket.
+pub(super) fn peer_user(socket: RawFd) -> Option<u32> {
+    peer_credentials(socket).map(|peer| peer.uid)
+}
+
+/// The process at the other end of a local socket: 0 if it lies in another namespace.
+pub(super) fn peer_process(socket: RawFd) -> Option<u32> {
+    peer_credentials(socket).map(|peer| peer.pid as u32)
+}
+
+fn peer_credentials(socket: RawFd) -> Option<libc::ucred> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut length = size_of_val(&peer) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `length` bytes, which `peer` has, and refuses a bad descriptor.
+    let status = unsafe {
+        libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut length)
+    };
+    (status == 0).then_some(peer)
+}
+
+/// Equal for processes that run on one kernel, and so compete for its CPUs, whatever their containers.
+pub(crate) fn machine_id() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| super::host_name())
+}
+
+/// The CPUs on which this thread may run.
+pub(crate) fn allowed_cpus() -> Vec<u16> {
+    let mask = sched_getaffinity(None).ok();
+    (0..CpuSet::MAX_CPU)
+        .filter(|&cpu| mask.is_none_or(|mask| mask.is_set(cpu)))
+        .map(|cpu| cpu as u16)
+        .collect()
+}

@@ -1,0 +1,74 @@
+//! macOS's spelling of the calls that differ from Linux.
+//!
+//! No call here takes `CLOEXEC` or `NONBLOCK`, so both are set afterwards.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::time::Duration;
+
+use rustix::io::{FdFlags, fcntl_setfd, ioctl_fionbio, retry_on_intr};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType};
+
+/// `SIGPIPE` is turned off for each socket instead.
+pub(super) const NO_SIGNAL: SendFlags = SendFlags::empty();
+pub(super) const NO_INHERITANCE: RecvFlags = RecvFlags::empty();
+/// `OPEN_MAX`: `setrlimit` may refuse more, even under an infinite hard limit.
+pub(super) const MOST_DESCRIPTORS: u64 = 10_240;
+
+pub(super) fn socket(family: AddressFamily) -> io::Result<OwnedFd> {
+    prepare(net::socket(family, SocketType::STREAM, None)?)
+}
+
+pub(super) fn socket_pair() -> io::Result<[OwnedFd; 2]> {
+    let (near, far) =
+        net::socketpair(AddressFamily::UNIX, SocketType::STREAM, net::SocketFlags::empty(), None)?;
+    Ok([prepare(near)?, prepare(far)?])
+}
+
+pub(super) fn accept(listener: impl AsFd) -> io::Result<OwnedFd> {
+    prepare(retry_on_intr(|| net::accept(&listener))?)
+}
+
+fn prepare(socket: OwnedFd) -> io::Result<OwnedFd> {
+    disinherit(&socket)?;
+    ioctl_fionbio(&socket, true)?;
+    net::sockopt::set_socket_nosigpipe(&socket, true)?;
+    Ok(socket)
+}
+
+/// Keeps a descriptor from executed programs.
+pub(super) fn disinherit(descriptor: &OwnedFd) -> io::Result<()> {
+    Ok(fcntl_setfd(descriptor, FdFlags::CLOEXEC)?)
+}
+
+/// macOS cannot tie a process to its parent, so a crew rests on its guard alone.
+#[cfg(feature = "cli")]
+pub(super) fn die_with_parent(_: &mut std::process::Command) {}
+
+pub(super) fn poll(entries: &mut [libc::pollfd], timeout: Duration) {
+    // SAFETY: the pointer and the length describe `entries`. A stale handle only ends the wait early.
+    // So does any error, and the caller looks again either way.
+    unsafe { libc::poll(entries.as_mut_ptr(), entries.len() as _, crate::os::milliseconds(timeout)) };
+}
+
+/// The user at the other end of a local socket.
+pub(super) fn peer_user(socket: RawFd) -> Option<u32> {
+    let (mut user, mut group) = (0, 0);
+    // SAFETY: both pointers are to live integers, and the kernel refuses a bad descriptor.
+    (unsafe { libc::getpeereid(socket, &mut user, &mut group) } == 0).then_some(user)
+}
+
+/// Unknown. `LOCAL_PEERPID` names the last process to use the other end, on which ranks need not agree.
+pub(super) fn peer_process(_: RawFd) -> Option<u32> {
+    None
+}
+
+/// Equal for processes that compete for the same CPUs.
+pub(crate) fn machine_id() -> String {
+    super::host_name()
+}
+
+/// All the CPUs: macOS cannot bind a thread to some.
+pub(crate) fn allowed_cpus() -> Vec<u16> {
+    crate::os::all_cpus()
+}

@@ -1,0 +1,31 @@
+//! Linux and macOS. What they do not share is in two modules, each of which has two versions:
+//!
+//! - `kernel`: flags and calls that are spelled differently.
+//! - `local`: how segments, local names and alarms are made. The portable version is the one that macOS
+//!   uses; `--cfg ringfold_posix` selects it on Linux too, so that it can be tested there.
+
+#[cfg(feature = "cli")]
+mod crew;
+mod fork;
+#[cfg_attr(target_os = "linux", path = "kernel_linux.rs")]
+#[cfg_attr(target_os = "macos", path = "kernel_macos.rs")]
+mod kernel;
+#[cfg_attr(all(target_os = "linux", not(ringfold_posix)), path = "local_linux.rs")]
+#[cfg_attr(any(not(target_os = "linux"), ringfold_posix), path = "local_posix.rs")]
+mod local;
+mod machine;
+mod segment;
+mod socket;
+#[cfg(test)]
+mod tests;
+mod wait;
+
+#[cfg(feature = "cli")]
+pub(crate) use crew::{Crew, describe_exit, owns_terminal};
+pub(crate) use fork::process_tag;
+pub(crate) use kernel::{allowed_cpus, machine_id};
+pub(crate) use local::Alarm;
+pub(crate) use machine::{host_name, is_exhausted, launcher_pid, raise_descriptor_limit, user_id};
+pub(crate) use segment::{Segment, Ticket};
+pub(crate) use socket::{Listener, Socket};
+pub(crate) use wait::{Handle, Poller, wait};

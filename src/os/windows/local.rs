@@ -1,0 +1,166 @@
+//! What makes a TCP connection over loopback a local socket: a name, a known user, and tickets.
+//!
+//! All three come from *notices*: tiny named sections that only their user can open, and that vanish with
+//! their processes. A listener posts its port under its name. A dialler posts a mailbox under that name and
+//! its own port, and a connection without one is refused. A ticket is duplicated straight into the peer's
+//! process, and the mailbox tells the peer its number there.
+
+use std::io::{self, ErrorKind};
+use std::os::windows::io::{AsRawHandle, OwnedHandle};
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use windows_sys::Win32::Foundation::{
+    DUPLICATE_CLOSE_SOURCE, DUPLICATE_SAME_ACCESS, DuplicateHandle, HANDLE,
+};
+use windows_sys::Win32::System::Memory::{FILE_MAP_ALL_ACCESS, OpenFileMappingW};
+use windows_sys::Win32::System::Threading::{GetCurrentProcess, OpenProcess, PROCESS_DUP_HANDLE};
+
+use super::segment::create_section;
+use super::{Segment, Ticket, check, own, user, wide};
+
+const EMPTY: u64 = 0;
+/// In a tray whose owner will take nothing more.
+const CLOSED: u64 = u64::MAX;
+
+#[repr(C)]
+struct Words {
+    /// The poster's process id above its port, or `EMPTY`.
+    poster: AtomicU64,
+    /// In a mailbox, the ticket that waits for the dialler and the one that waits for the listener's end.
+    trays: [AtomicU64; 2],
+}
+
+#[derive(Debug)]
+struct Notice {
+    view: Segment,
+    /// The name lasts as long as a handle does.
+    _section: OwnedHandle,
+}
+
+impl Notice {
+    fn post(name: &str, port: u16) -> io::Result<Self> {
+        let notice = Self::of(create_section(Some(name), size_of::<Words>() as u64)?)?;
+        let poster = u64::from(std::process::id()) << 16 | u64::from(port);
+        notice
+            .words()
+            .poster
+            .compare_exchange(EMPTY, poster, SeqCst, SeqCst)
+            .or(Err(ErrorKind::AddrInUse))?;
+        Ok(notice)
+    }
+
+    /// The notice, its poster's process, and the port.
+    fn read(name: &str) -> io::Result<(Self, OwnedHandle, u16)> {
+        // SAFETY: the name ends in a zero, and the handle is fresh.
+        let notice =
+            Self::of(unsafe { own(OpenFileMappingW(FILE_MAP_ALL_ACCESS, 0, wide(name).as_ptr())) }?)?;
+        match notice.words().poster.load(SeqCst) {
+            EMPTY => Err(ErrorKind::ConnectionRefused.into()),
+            poster => {
+                // SAFETY: the call takes no pointer, and the handle is fresh.
+                let process = unsafe { own(OpenProcess(PROCESS_DUP_HANDLE, 0, (poster >> 16) as u32)) }?;
+                Ok((notice, process, poster as u16))
+            }
+        }
+    }
+
+    fn of(section: OwnedHandle) -> io::Result<Self> {
+        user::require_ours(&section)?;
+        Ok(Self { view: Segment::map(&section)?, _section: section })
+    }
+
+    fn words(&self) -> &Words {
+        // SAFETY: a view is whole pages, which `self` keeps mapped, and any bytes are valid atomics.
+        unsafe { &*self.view.as_ptr().cast() }
+    }
+}
+
+fn listener_notice(name: u64) -> String {
+    format!(r"Local\ringfold-{name:016x}")
+}
+
+fn mailbox_notice(name: u64, port: u16) -> String {
+    format!("{}-{port}", listener_notice(name))
+}
+
+/// A listener's hold on its name.
+#[derive(Debug)]
+pub(super) struct Name {
+    name: u64,
+    notice: Notice,
+}
+
+impl Name {
+    pub(super) fn claim(name: u64, port: u16) -> io::Result<Self> {
+        Ok(Self { name, notice: Notice::post(&listener_notice(name), port)? })
+    }
+
+    /// The mailbox of whoever has connected from `port`.
+    pub(super) fn mailbox_of(&self, port: u16) -> io::Result<Mailbox> {
+        let (notice, peer, _) = Notice::read(&mailbox_notice(self.name, port))?;
+        Ok(Mailbox { notice, peer, side: 1 })
+    }
+}
+
+impl Drop for Name {
+    /// A dialler may keep the notice in being for a moment more, and must not keep the name taken.
+    fn drop(&mut self) {
+        self.notice.words().poster.store(EMPTY, SeqCst);
+    }
+}
+
+/// One end's means to exchange tickets with the other.
+#[derive(Debug)]
+pub(super) struct Mailbox {
+    notice: Notice,
+    peer: OwnedHandle,
+    /// Which tray is ours.
+    side: usize,
+}
+
+impl Mailbox {
+    /// A mailbox for a connection from `port` to the listener `name`, and that listener's port.
+    pub(super) fn open(name: u64, port: u16) -> io::Result<(Self, u16)> {
+        let (_, peer, listener_port) = Notice::read(&listener_notice(name))?;
+        // The far end of an earlier connection from this port may still hold its mailbox.
+        let notice = Notice::post(&mailbox_notice(name, port), port).map_err(|error| match error.kind() {
+            ErrorKind::AddrInUse => ErrorKind::WouldBlock.into(),
+            _ => error,
+        })?;
+        Ok((Self { notice, peer, side: 0 }, listener_port))
+    }
+
+    /// Fails if the peer has closed its end, or has yet to take the last ticket.
+    pub(super) fn send(&self, ticket: Ticket) -> io::Result<()> {
+        let (peer, ours, mut theirs) = (self.peer.as_raw_handle(), ticket.0.as_raw_handle(), null_mut());
+        // SAFETY: both handles are open, and the result goes to a live pointer.
+        check(unsafe {
+            DuplicateHandle(GetCurrentProcess(), ours, peer, &mut theirs, 0, 0, DUPLICATE_SAME_ACCESS)
+        })?;
+        let tray = &self.notice.words().trays[1 - self.side];
+        if tray.compare_exchange(EMPTY, theirs as u64, SeqCst, SeqCst).is_err() {
+            // SAFETY: this closes the duplicate, which the peer was never told of.
+            unsafe { DuplicateHandle(peer, theirs, null_mut(), null_mut(), 0, 0, DUPLICATE_CLOSE_SOURCE) };
+            return Err(ErrorKind::BrokenPipe.into());
+        }
+        Ok(())
+    }
+
+    pub(super) fn receive(&self) -> Option<Ticket> {
+        self.exchange(EMPTY)
+    }
+
+    fn exchange(&self, word: u64) -> Option<Ticket> {
+        let found = self.notice.words().trays[self.side].swap(word, SeqCst);
+        // SAFETY: only this user can write to the tray, and `send` puts there only a handle that it made
+        // in this process for us. The swap takes it out once.
+        (found != EMPTY).then(|| unsafe { own(found as HANDLE) }.ok().map(Ticket))?
+    }
+}
+
+impl Drop for Mailbox {
+    fn drop(&mut self) {
+        self.exchange(CLOSED);
+    }
+}
