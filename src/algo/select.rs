@@ -26,23 +26,23 @@ pub(crate) struct Selector {
     /// Whether some machine has more ranks than cores. Waiting then costs a switch of processes, and
     /// the total of all ranks' work counts, not the longest path.
     crowded: bool,
-    forced: Option<Algorithm>,
-    /// For each collective, whether the forced algorithm can carry it out.
-    forced_applies: Vec<bool>,
+    /// For each collective, the algorithm that the settings force on it.
+    forced: Vec<Option<Algorithm>>,
 }
 
 impl Selector {
-    pub fn new(topology: Topology, crowded: bool, forced: Option<Algorithm>) -> Self {
+    /// An algorithm that is `forced` on a collective which it cannot carry out is ignored.
+    pub fn new(topology: Topology, crowded: bool, forced: impl Fn(Collective) -> Option<Algorithm>) -> Self {
         let pair = Topology::one_host(2);
-        let applies = |&collective| {
-            forced.is_some_and(|name| Choice::flat(name).plan(collective, 0, 0, &pair).is_some())
+        let applicable = |&collective| {
+            forced(collective).filter(|&name| Choice::flat(name).plan(collective, 0, 0, &pair).is_some())
         };
-        Self { topology, crowded, forced, forced_applies: Collective::ALL.iter().map(applies).collect() }
+        Self { topology, crowded, forced: Collective::ALL.iter().map(applicable).collect() }
     }
 
     #[inline]
     pub fn choose(&self, need: Need) -> Result<Choice> {
-        if let Some(forced) = self.forced.filter(|_| self.forced_applies[need.collective as usize]) {
+        if let Some(forced) = self.forced[need.collective as usize] {
             if !need.commutes && matches!(forced, Ring | DoubleTree) && self.topology.size() > 1 {
                 return Err(out_of_order(forced));
             }

@@ -98,7 +98,7 @@ fn the_selector_keeps_one_order_of_summation_for_every_size() {
         for (crowded, commutes, memory) in
             [(false, true, Memory::Host), (true, false, Memory::Host), (true, true, Memory::Device)]
         {
-            let selector = Selector::new(topology.clone(), crowded, None);
+            let selector = Selector::new(topology.clone(), crowded, |_| None);
             for &collective in Collective::ALL.iter().filter(|&&c| c != Collective::SendReceive) {
                 let order_shows = collective.reduces();
                 let sizes = if collective == Collective::Barrier { 0..1 } else { 0..32 };

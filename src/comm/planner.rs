@@ -33,7 +33,9 @@ impl Planner {
         let shelves = Collective::ALL.len() * Algorithm::ALL.len() * 2;
         Self {
             rank: world.rank(),
-            selector: Selector::new(topology, world.any_crowded(), world.config().algorithm),
+            selector: Selector::new(topology, world.any_crowded(), |collective| {
+                world.config().forced(collective)
+            }),
             collectives: (0..shelves).map(|_| Shelf::new()).collect(),
             sends: Shelf::new(),
             receives: Shelf::new(),

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::call::Algorithm;
+use crate::call::{Algorithm, Collective};
 use crate::error::{Error, Result};
 use crate::names::position;
 
@@ -24,6 +24,8 @@ pub struct Config {
     /// `RINGFOLD_ALGO`: the algorithm for every collective that has it; `None` selects for each call.
     /// It must be equal on all ranks.
     pub algorithm: Option<Algorithm>,
+    /// Algorithms for single collectives, which outrank `algorithm`. They must be equal on all ranks.
+    pub algorithm_for: Vec<(Collective, Algorithm)>,
     /// `RINGFOLD_TIMEOUT`: how long joining, or a call that makes no progress, may wait.
     pub timeout: Duration,
     /// `RINGFOLD_SOCKET_IFNAME`: the network interfaces to listen on.
@@ -55,6 +57,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             algorithm: None,
+            algorithm_for: Vec::new(),
             timeout: Duration::from_secs(30 * 60),
             interfaces: None,
             family: None,
@@ -139,11 +142,17 @@ impl Config {
         Ok(self.timeout.min(LONGEST_WAIT))
     }
 
+    /// The algorithm that these settings force on a collective.
+    pub(crate) fn forced(&self, collective: Collective) -> Option<Algorithm> {
+        self.algorithm_for.iter().find(|pair| pair.0 == collective).map(|pair| pair.1).or(self.algorithm)
+    }
+
     /// The settings that shape plans, which all ranks must share.
     pub(super) fn shared_settings(&self) -> Vec<String> {
         vec![
             format!("Ringfold {}", env!("CARGO_PKG_VERSION")),
             format!("RINGFOLD_ALGO={}", self.algorithm.map_or("auto", Algorithm::name)),
+            format!("algorithms for single collectives (NCCL_ALGO) {:?}", self.algorithm_for),
             format!("RINGFOLD_PACK_BYTES={}", self.pack_threshold),
         ]
     }
