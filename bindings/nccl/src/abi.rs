@@ -110,6 +110,10 @@ pub struct CommConfig(*const Versioned);
 impl CommConfig {
     pub const NONE: Self = Self(std::ptr::null());
 
+    pub fn is_null(&self) -> bool {
+        self.0.is_null()
+    }
+
     /// Its one field that is not tuning, if that is set.
     pub fn blocking(&self) -> Outcome<Option<bool>> {
         // SAFETY: only C makes one that is not null, and every version has this field here.

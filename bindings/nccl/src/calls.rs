@@ -97,7 +97,7 @@ fn submit(
 ) -> Outcome {
     group::member(|| {
         let (handle, place) = Handle::usable(comm)?;
-        handle.check_not_finalized()?;
+        handle.admit_operation()?;
         let mut call = Call { handle, place, format: abi::format(datatype)?, stream, needs_group: false };
         let operation = gpu::on_stream(handle, build(&mut call)?, stream);
         if group::is_open() {

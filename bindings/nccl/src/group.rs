@@ -45,7 +45,7 @@ pub fn member<T>(call: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
 #[cold]
 fn spoil(failure: &Failure) {
     if is_open() {
-        with(|group| drop(group.failure.get_or_insert_with(|| failure.clone())));
+        with(|group| _ = group.failure.get_or_insert_with(|| failure.clone()));
     }
 }
 

@@ -5,7 +5,8 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, TryLockError, mpsc};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -19,7 +20,9 @@ use crate::status::{Code, Failure, Outcome, Progress};
 /// `ncclComm_t`.
 pub type Comm = Option<&'static Handle>;
 
-/// How long an abort waits for another thread's call to return.
+/// How long an abort lets queued work go on. cudarc aborts whenever it drops a communicator.
+const ABORT_GRACE: Duration = Duration::from_millis(500);
+/// How long it then waits for the communicator to be freed.
 const ABORT_PATIENCE: Duration = Duration::from_secs(2);
 /// How often a thread looks whether its turn has come.
 const TURN_TICK: Duration = Duration::from_millis(1);
@@ -148,9 +151,9 @@ impl Handle {
     /// Its state, without a lock or a call to CUDA.
     pub fn poll(&self) -> Outcome<Progress> {
         // Read first: work that has ended has published its failure.
-        let is_idle = self.turns[1].load(Acquire) == self.turns[0].load(Acquire);
+        let is_busy = self.is_busy();
         match self.monitor.load().as_ref().ok_or_else(closed)?.poll()? {
-            Poll::Ready(()) if is_idle => Ok(Progress::Done),
+            Poll::Ready(()) if !is_busy => Ok(Progress::Done),
             _ => Ok(Progress::Pending),
         }
     }
@@ -160,13 +163,19 @@ impl Handle {
         Turn { handle: self, number: self.turns[0].fetch_add(1, AcqRel) }
     }
 
+    /// Whether it may communicate now.
     #[inline]
-    pub fn check_not_finalized(&self) -> Outcome {
+    pub fn admit_operation(&self) -> Outcome {
         if self.finalized.load(Acquire) {
-            Err(Failure::usage("the communicator has been finalized"))
-        } else {
-            Ok(())
+            return Err(Failure::usage("the communicator has been finalized"));
         }
+        if self.is_busy() { Err(unready()) } else { Ok(()) }
+    }
+
+    /// Whether a non-blocking call has left work to another thread.
+    #[inline]
+    fn is_busy(&self) -> bool {
+        !self.traits.blocking && self.turns[1].load(Acquire) != self.turns[0].load(Acquire)
     }
 
     /// Ends the joining, or the communicator, on every rank. The handle stays open.
@@ -176,49 +185,45 @@ impl Handle {
 
     /// Leaves once all work has ended.
     pub fn destroy(&'static self) -> Outcome {
-        // A failure has been there for the asking, and must not keep a program from cleaning up.
-        if !self.is_joining() {
-            let _ = self.turn().take(Communicator::synchronize);
-        }
-        self.close()?;
-        self.empty(self.slot.lock().unwrap_or_else(PoisonError::into_inner));
-        Ok(())
+        // Dropping a communicator waits for its work, and until then another thread can still abort it.
+        drop(self.turn());
+        self.empty();
+        self.close()
     }
 
-    /// Leaves now. Only if a call has to be interrupted does that end the communicator on every rank;
-    /// otherwise slower peers still get what this rank has sent.
+    /// Leaves now. Only if a call or queued work has to be interrupted does that end the communicator on
+    /// every rank; otherwise slower peers still get what this rank has sent.
     pub fn abort(&'static self) -> Outcome {
         self.close()?;
-        match self.slot.try_lock() {
-            Ok(slot) => self.empty(slot),
-            Err(TryLockError::Poisoned(slot)) => self.empty(slot.into_inner()),
-            Err(TryLockError::WouldBlock) => {
-                self.give_up();
-                // The call may be a group that still waits on another communicator, whose abort comes next.
-                let (done, emptied) = mpsc::channel::<()>();
-                spawn(move || {
-                    self.empty(self.slot.lock().unwrap_or_else(PoisonError::into_inner));
-                    drop(done);
-                })?;
-                let _ = emptied.recv_timeout(ABORT_PATIENCE);
-            }
+        let is_in_use = matches!(self.slot.try_lock(), Err(TryLockError::WouldBlock));
+        // Another thread frees it, as the call in progress may be a group that also waits on another
+        // communicator, whose abort comes only after this one has returned.
+        let (done, emptied) = mpsc::channel::<()>();
+        let emptying = spawn(move || {
+            self.empty();
+            drop(done);
+        });
+        let is_late = |limit| emptied.recv_timeout(limit) == Err(RecvTimeoutError::Timeout);
+        if is_in_use || emptying.is_err() || is_late(ABORT_GRACE) {
+            self.give_up();
+            is_late(ABORT_PATIENCE);
         }
-        Ok(())
+        emptying.map(drop)
     }
 
     fn close(&self) -> Outcome {
         if self.closed.swap(true, AcqRel) { Err(closed()) } else { Ok(()) }
     }
 
-    fn empty(&self, mut slot: MutexGuard<Slot>) {
-        *slot = Slot::Closed;
+    fn empty(&self) {
+        *self.slot.lock().unwrap_or_else(PoisonError::into_inner) = Slot::Closed;
         self.monitor.store(None);
         self.operators.clear();
     }
 }
 
-/// Work on a communicator that another thread will do, after that of earlier turns. Until it has ended the
-/// communicator's state is "in progress".
+/// Work on a communicator that another thread will do, after that of earlier turns. Until it has ended a
+/// non-blocking communicator's state is "in progress".
 pub struct Turn {
     handle: &'static Handle,
     number: u32,
@@ -259,6 +264,6 @@ fn closed() -> Failure {
 
 fn unready() -> Failure {
     Failure::argument(
-        "the communicator is still joining; end the group, or poll ncclCommGetAsyncError until it is ready",
+        "the communicator is not ready; end its group, or poll ncclCommGetAsyncError while that gives ncclInProgress",
     )
 }

@@ -23,12 +23,17 @@ pub fn vacate(out: NewComm) -> Outcome<&'static AtomicPtr<Handle>> {
     abi::given("the pointer to the new communicator", out).inspect(|out| store(out, None))
 }
 
-/// Gives the caller a handle at once, and waits for it to join unless it is non-blocking or in a group.
-pub fn hand_over(out: &'static AtomicPtr<Handle>, joining: Joining, traits: Traits) -> Outcome<Progress> {
+/// Gives the caller a handle at once. If the call `blocks`, it or its group waits for the joining.
+pub fn hand_over(
+    out: &'static AtomicPtr<Handle>,
+    joining: Joining,
+    traits: Traits,
+    blocks: bool,
+) -> Outcome<Progress> {
     let handle = Handle::joining(joining, traits);
     store(out, Some(handle));
     let is_grouped = group::is_open();
-    let ended = group::finish(move |goes_ahead| match (goes_ahead, traits.blocking) {
+    let ended = group::finish(move |goes_ahead| match (goes_ahead, blocks) {
         (false, _) => Ok(handle.give_up().into()),
         (true, false) => Ok(Progress::Pending),
         (true, true) => handle.wait().map(|_| Progress::Done).inspect_err(|_| {
@@ -39,7 +44,7 @@ pub fn hand_over(out: &'static AtomicPtr<Handle>, joining: Joining, traits: Trai
             }
         }),
     })?;
-    Ok(if traits.blocking { ended } else { Progress::Pending })
+    Ok(if blocks { ended } else { Progress::Pending })
 }
 
 fn init(
@@ -53,7 +58,7 @@ fn init(
         let mut config = settings::config()?;
         config.device = gpu::current_device()?;
         group::admit_new_communicator(blocking)?;
-        hand_over(out, begin(&config)?, Traits { blocking, device: config.device, derived: false })
+        hand_over(out, begin(&config)?, Traits { blocking, device: config.device, derived: false }, blocking)
     })
 }
 

@@ -49,6 +49,7 @@ mod lifecycle;
 mod log;
 mod operators;
 mod queries;
+mod regroup;
 mod settings;
 mod status;
 mod unsupported;

@@ -43,11 +43,11 @@ pub fn config() -> Result<Config> {
     for name in TWINS {
         config.set(name, &variable(name)?.unwrap_or_default())?;
     }
-    if let (Some(text), None) = (variable("NCCL_ALGO")?, variable("RINGFOLD_ALGO")?) {
-        let forced = algorithms(&text).map_err(|problem| Error::Invalid(format!("NCCL_ALGO: {problem}")))?;
-        config.algorithm = forced.first().map(|&(_, algorithm)| algorithm);
-    }
     config.read_env()?;
+    if let (Some(text), None) = (variable("NCCL_ALGO")?, config.algorithm) {
+        config.algorithm_for =
+            algorithms(&text).map_err(|problem| Error::Invalid(format!("NCCL_ALGO: {problem}")))?;
+    }
     Ok(config)
 }
 

@@ -1,0 +1,305 @@
+/* Making, regrouping and ending communicators, and the variables that shape them. */
+#include "harness.h"
+
+#include <dirent.h>
+#include <netinet/in.h>
+#include <sys/mman.h>
+
+static void join_all(ncclComm_t *comms, int size) {
+  ncclUniqueId id = new_id();
+  OK(ncclGroupStart());
+  EACH(r, size) {
+    OK(ncclCommInitRank(&comms[r], size, id, r));
+    CHECK(comms[r]);
+  }
+  OK(ncclGroupEnd());
+}
+
+/* One thread drives all ranks through a sum that no queue can hold. */
+static void sum_together(ncclComm_t *comms) {
+  enum { N = 600001 };
+  static int data[RANKS][N];
+  OK(ncclGroupStart());
+  EACH(r, RANKS) {
+    EACH(i, N) data[r][i] = term(r, i);
+    OK(ncclAllReduce(data[r], data[r], N, ncclInt, ncclSum, comms[r], NULL));
+  }
+  OK(ncclGroupEnd());
+  EACH(r, RANKS) EACH(i, N) CHECK(data[r][i] == sum(i));
+}
+
+static int entries(const char *path) {
+  int count = 0;
+  DIR *directory = opendir(path);
+  while (readdir(directory)) count++;
+  closedir(directory);
+  return count;
+}
+
+static void one_thread_drives_all_ranks(void) {
+  ncclComm_t comms[RANKS];
+  int descriptors = entries("/proc/self/fd"), threads = entries("/proc/self/task"), x = 0;
+  join_all(comms, RANKS);
+  sum_together(comms);
+  OK(ncclGroupStart());
+  EACH(r, RANKS) OK(ncclCommFinalize(comms[r]));
+  OK(ncclGroupEnd());
+  FAILS(ncclCommFinalize(comms[0]), ncclInvalidArgument, "already");
+  FAILS(ncclBcast(&x, 1, ncclInt, 0, comms[0], NULL), ncclInvalidUsage, "finalized");
+  OK(ncclGroupStart());
+  EACH(r, RANKS) OK(r ? ncclCommDestroy(comms[r]) : ncclCommAbort(comms[r]));
+  OK(ncclGroupEnd());
+  FAILS(ncclCommDestroy(comms[1]), ncclInvalidArgument, "destroyed");
+  FAILS(ncclBcast(&x, 1, ncclInt, 0, comms[0], NULL), ncclInvalidArgument, "destroyed");
+  CHECK(!ncclCommFinalize(NULL) && !ncclCommDestroy(NULL) && !ncclCommAbort(NULL));
+  EACH(tries, 5000) if (entries("/proc/self/task") > threads) usleep(1000);
+  CHECK(entries("/proc/self/task") == threads && entries("/proc/self/fd") == descriptors);
+}
+
+static void non_blocking(void) {
+  ncclComm_t comms[RANKS], parts[RANKS], blocking;
+  ncclUniqueId ids[2] = {new_id(), new_id()};
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  int x = 0;
+  EACH(r, RANKS) {
+    if (r) CHECK(state(comms[0]) == ncclInProgress);
+    if (r) FAILS(ncclBcast(&x, 1, ncclInt, 0, comms[0], NULL), ncclInvalidArgument, "not ready");
+    CHECK(ncclCommInitRankScalable(&comms[r], RANKS, r, 2, ids, &config) == ncclInProgress);
+  }
+  EACH(r, RANKS) OK(state_after(comms[r], ncclInProgress));
+  sum_together(comms);
+
+  EACH(r, RANKS) {
+    if (r) CHECK(state(comms[0]) == ncclInProgress);
+    CHECK(ncclCommSplit(comms[r], 0, -r, &parts[RANKS - 1 - r], NULL) == ncclInProgress);
+  }
+  EACH(r, RANKS) OK(state_after(comms[r], ncclInProgress));
+  EACH(r, RANKS) CHECK(has_place(parts[r], r, RANKS));
+  sum_together(parts);
+
+  join_all(&blocking, 1);
+  OK(ncclGroupStart());
+  OK(ncclBcast(&x, 1, ncclInt, 0, blocking, NULL));
+  FAILS(ncclBcast(&x, 1, ncclInt, 0, comms[0], NULL), ncclInvalidArgument, "non-blocking");
+  CHECK(ncclGroupEnd() == ncclInvalidArgument);
+  EACH(r, RANKS) {
+    CHECK(ncclCommFinalize(comms[r]) == ncclInProgress);
+    OK(state_after(comms[r], ncclInProgress));
+    OK(ncclCommDestroy(comms[r]));
+  }
+}
+
+static void configs_of_any_version(void) {
+  /* Each ends where readable memory does. The shortest has no `blocking`. */
+  char *end = (char *)mmap(NULL, 1 << 17, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + (1 << 16);
+  CHECK(!mprotect(end, 1 << 16, PROT_NONE));
+  size_t sizes[] = {16, 24, 80, 120, 1024};
+  ncclComm_t comm;
+  EACH(i, LENGTH(sizes)) {
+    struct { size_t size; unsigned magic, version; int blocking; } head = {sizes[i], 0xcafebeef, 99999, 0};
+    memcpy(end - sizes[i], &head, sizes[i] < sizeof head ? sizes[i] : sizeof head);
+    CHECK(ncclCommInitRankConfig(&comm, 1, new_id(), 0, (void *)(end - sizes[i])) == (i ? ncclInProgress : ncclSuccess));
+    OK(state_after(comm, ncclInProgress));
+    OK(ncclCommDestroy(comm));
+  }
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  ncclUniqueId id = new_id(), blank = {{0}};
+  config.blocking = 2;
+  FAILS(ncclCommInitRankConfig(&comm, 1, id, 0, &config), ncclInvalidArgument, "blocking is 2");
+  config.magic = 1;
+  FAILS(ncclCommInitRankConfig(&comm, 1, id, 0, &config), ncclInvalidArgument, "NCCL_CONFIG_INITIALIZER");
+  FAILS(ncclCommInitRank(&comm, 2, id, 2), ncclInvalidArgument, "rank is 2");
+  FAILS(ncclCommInitRank(&comm, INT_MAX, id, 0), ncclInvalidArgument, "ranks");
+  FAILS(ncclCommInitRank(NULL, 1, id, 0), ncclInvalidArgument, "NULL");
+  FAILS(ncclCommInitRank(&comm, 2, blank, 0), ncclInvalidArgument, "id is damaged");
+  CHECK(!comm);
+}
+
+static void split(ncclComm_t comm, int me) {
+  ncclComm_t part, again, whole;
+  int order[RANKS];
+  OK(ncclCommSplit(comm, me == 1 ? NCCL_SPLIT_NOCOLOR : 7, -me, &part, NULL));
+  CHECK(me == 1 ? !part : has_place(part, me == 0, 2));
+  if (part) OK(ncclAllGather(&me, order, 1, ncclInt, part, NULL));
+  if (part) CHECK(order[0] == 2 && order[1] == 0);
+  OK(ncclGroupStart());
+  OK(ncclCommSplit(comm, me, 0, &again, NULL));
+  OK(ncclCommSplit(comm, 0, 0, &whole, NULL));
+  OK(ncclGroupEnd());
+  CHECK(has_place(again, 0, 1) && has_place(whole, me, RANKS));
+  CHECK(!ncclCommDestroy(part) && !ncclCommDestroy(again) && !ncclCommDestroy(whole));
+  FAILS(ncclCommSplit(comm, -2, 0, &part, NULL), ncclInvalidArgument, "color is -2");
+}
+
+static void shrink_without_a_live_rank(void) {
+  ncclComm_t comms[RANKS], rest[2];
+  int excluded = 0;
+  join_all(comms, RANKS);
+  FAILS(ncclCommShrink(comms[0], &excluded, 1, rest, NULL, 0), ncclInvalidArgument, "itself");
+  FAILS(ncclCommShrink(comms[1], &excluded, 1, rest, NULL, 2), ncclInvalidArgument, "shrinkFlags");
+  OK(ncclGroupStart());
+  EACH(r, 2) OK(ncclCommShrink(comms[r + 1], &excluded, 1, &rest[r], NULL, NCCL_SHRINK_DEFAULT));
+  OK(ncclGroupEnd());
+  EACH(r, 2) CHECK(has_place(rest[r], r, 2));
+}
+
+static void survivor(ncclComm_t comm, int me) {
+  int victim = 1, x = me, both[2];
+  ncclComm_t rest;
+  CHECK(state_after(comm, ncclSuccess) == ncclRemoteError && strstr(ncclGetLastError(comm), "rank 1"));
+  FAILS(ncclAllReduce(&x, &x, 1, ncclInt, ncclSum, comm, NULL), ncclRemoteError, "rank 1");
+  OK(ncclCommShrink(comm, &victim, 1, &rest, NULL, NCCL_SHRINK_ABORT));
+  OK(ncclAllGather(&me, both, 1, ncclInt, rest, NULL));
+  CHECK(both[0] == 0 && both[1] == 2);
+  OK(ncclCommDestroy(rest));
+}
+
+/* The ranks are processes, and meet at NCCL_COMM_ID. */
+static void a_rank_is_killed(void) {
+  struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t length = sizeof address;
+  int probe = socket(AF_INET, SOCK_STREAM, 0), status, killed = 0;
+  CHECK(!bind(probe, (void *)&address, length) && !getsockname(probe, (void *)&address, &length));
+  close(probe);
+  char place[32];
+  sprintf(place, "127.0.0.1:%d", ntohs(address.sin_port));
+  setenv("NCCL_COMM_ID", place, 1);
+  _Atomic int *joined = mmap(NULL, 4, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  EACH(me, RANKS) {
+    if (fork()) continue;
+    alarm(60);
+    ncclComm_t comm;
+    OK(ncclCommInitRank(&comm, RANKS, new_id(), me));
+    for (++*joined; *joined < RANKS;) usleep(500);
+    if (me == 1) raise(SIGKILL);
+    survivor(comm, me);
+    OK(ncclCommAbort(comm));
+    exit(0);
+  }
+  while (wait(&status) > 0) CHECK(status == 0 || (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL && ++killed));
+  CHECK(killed == 1);
+}
+
+static ncclComm_t watched[2];
+
+static void *watchdog(void *delay) {
+  ncclComm_t comm;
+  while (!(comm = __atomic_load_n(&watched[0], __ATOMIC_ACQUIRE))) usleep(100);
+  usleep((size_t)delay);
+  CHECK(state(comm) == ncclSuccess || state(comm) == ncclInProgress);
+  OK(ncclCommAbort(comm));
+  return NULL;
+}
+
+/* The delays put the abort before, at and after the start of a call that cannot end. */
+static void abort_from_another_thread(void) {
+  size_t delays[] = {0, 50, 500, 30000};
+  pthread_t thread;
+  EACH(i, LENGTH(delays)) {
+    watched[0] = NULL;
+    pthread_create(&thread, NULL, watchdog, (void *)delays[i]);
+    ncclComm_t *place = &watched[0];
+    OK(ncclGroupStart());
+    OK(ncclCommInitRank(place, 2, new_id(), 0));
+    CHECK(ncclGroupEnd() != ncclSuccess && strstr(ncclGetLastError(NULL), "aborted"));
+    pthread_join(thread, NULL);
+
+    int x = 1;
+    join_all(watched, 2);
+    pthread_create(&thread, NULL, watchdog, (void *)delays[i]);
+    CHECK(ncclAllReduce(&x, &x, 1, ncclInt, ncclSum, watched[0], NULL) && strstr(ncclGetLastError(NULL), "aborted"));
+    pthread_join(thread, NULL);
+    FAILS(ncclAllReduce(&x, &x, 1, ncclInt, ncclSum, watched[1], NULL), ncclRemoteError, "rank 0");
+    OK(ncclCommAbort(watched[1]));
+  }
+  watched[0] = NULL;
+  pthread_create(&thread, NULL, watchdog, (void *)30000);
+  FAILS(ncclCommInitRank(&watched[0], 2, new_id(), 1), ncclRemoteError, "aborted");
+  pthread_join(thread, NULL);
+}
+
+static void abort_at_rest_still_delivers(void) {
+  ncclComm_t comms[2];
+  int x = 1, y = 0;
+  join_all(comms, 2);
+  OK(ncclSend(&x, 1, ncclInt, 1, comms[0], NULL));
+  OK(ncclCommAbort(comms[0]));
+  usleep(50000);
+  OK(ncclRecv(&y, 1, ncclInt, 0, comms[1], NULL));
+  CHECK(y == 1);
+}
+
+static int shared_segments(void) {
+  char line[512];
+  int count = 0;
+  FILE *maps = fopen("/proc/self/maps", "r");
+  while (fgets(line, sizeof line, maps)) count += strstr(line, "memfd:") != NULL;
+  fclose(maps);
+  return count;
+}
+
+static void variables(void) {
+  ncclComm_t comms[RANKS];
+  ncclUniqueId id;
+  int version;
+  setenv("NCCL_NTHREADS", "means nothing here", 1);
+  EACH(shared, 2) {
+    setenv("NCCL_SHM_DISABLE", shared ? "0" : " 1\r", 1);
+    join_all(comms, RANKS);
+    sum_together(comms);
+    CHECK((shared_segments() > 0) == shared);
+  }
+
+  /* A mismatch names the algorithm, which shows what each collective ran. */
+  setenv("NCCL_ALGO", "Ring;allreduce:Tree", 1);
+  EACH(gathers, 2) {
+    int in[2] = {0}, out[2][4];
+    join_all(comms, 2);
+    OK(ncclGroupStart());
+    EACH(r, 2) OK(gathers ? ncclAllGather(in, out[r], 1 + r, ncclInt, comms[r], NULL)
+                          : ncclAllReduce(in, out[r], 1 + r, ncclInt, ncclSum, comms[r], NULL));
+    FAILS(ncclGroupEnd(), ncclInvalidUsage, gathers ? "by ring" : "by tree");
+  }
+  setenv("NCCL_ALGO", "Rung", 1);
+  FAILS(ncclGetUniqueId(&id), ncclInvalidArgument, "NCCL_ALGO: \"rung\"");
+  unsetenv("NCCL_ALGO");
+
+  setenv("NCCL_COMM_BLOCKING", "0", 1);
+  CHECK(ncclCommInitRank(comms, 1, new_id(), 0) == ncclInProgress);
+  OK(state_after(comms[0], ncclInProgress));
+  setenv("NCCL_SOCKET_IFNAME", "=no-such-interface", 1);
+  CHECK(ncclGetUniqueId(&id) && strstr(ncclGetLastError(NULL), "no-such-interface"));
+
+  CHECK(!ncclGetVersion(&version) && version == 22809);
+  setenv("RINGFOLD_NCCL_VERSION", "2.32.3", 1);
+  CHECK(!ncclGetVersion(&version) && version == 23203);
+}
+
+static void configuration_file_and_log(void) {
+  char folder[] = "/tmp/ringfold-XXXXXX", settings[64], log[64], text[4096] = {0};
+  CHECK(mkdtemp(folder));
+  sprintf(settings, "%s/nccl.conf", folder);
+  sprintf(log, "%s/%d.log", folder, getpid());
+  FILE *file = fopen(settings, "w");
+  fprintf(file, "NCCL_DEBUG=info\nNCCL_DEBUG_FILE=%s/%%p.log\nNCCL_SOCKET_IFNAME=outranked\n", folder);
+  fclose(file);
+  setenv("NCCL_CONF_FILE", settings, 1);
+  ncclComm_t comm;
+  join_all(&comm, 1);
+  CHECK(ncclGroupEnd() == ncclInvalidUsage);
+  CHECK((file = fopen(log, "r")) && fread(text, 1, sizeof text - 1, file));
+  CHECK(!remove(settings) && !remove(log) && !remove(folder));
+  CHECK(strstr(text, "NCCL version 2.28.9+ringfold") && strstr(text, "joined") && strstr(text, "no group"));
+}
+
+int main(int argc, char **argv) {
+  static const struct test tests[] = {
+      ALONE(one_thread_drives_all_ranks), ALONE(non_blocking),
+      ALONE(configs_of_any_version),      ON_RANKS(split),
+      ALONE(shrink_without_a_live_rank),  ALONE(a_rank_is_killed),
+      ALONE(abort_from_another_thread),   ALONE(abort_at_rest_still_delivers),
+      ALONE(variables),                   ALONE(configuration_file_and_log),
+  };
+  return run(tests, LENGTH(tests), NULL, argc > 1 ? argv[1] : NULL);
+}
