@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use crate::call::{Call, Extent};
-use crate::element::{Form, Reduction};
-use crate::plan::Plan;
+use crate::element::{Form, Operator, Reduction};
+use crate::plan::{Place, Plan, Step};
 
 #[derive(Clone)]
 pub(crate) struct Job<'a> {
@@ -101,6 +101,19 @@ impl Job<'_> {
         self.reduction
             .as_ref()
             .map_or(self.call.format.size(), |reduction| reduction.width(self.call.format, form))
+    }
+
+    /// Whether a step's bytes are its operand's, with no arithmetic or conversion between.
+    #[inline]
+    pub fn only_copies(&self, step: &Step) -> bool {
+        match (step.sources.as_slice(), &self.reduction) {
+            (_, None) => true,
+            ([only], Some(_)) => {
+                let scales = only.place == Place::Input && self.call.operator == Some(Operator::PreMulSum);
+                only.form == step.form() && !scales
+            }
+            _ => false,
+        }
     }
 
     /// Tiles that fit `slot_bytes` in any form. Both ends of a queue must pass the same figure.

@@ -42,6 +42,8 @@ mod call;
 #[doc(hidden)]
 pub mod cli;
 mod comm;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod element;
 mod error;
 mod host;
@@ -65,3 +67,5 @@ pub use element::{
 };
 pub use error::{Error, Result};
 pub use world::{Config, Family, InterfaceFilter, Launch, MAX_RANKS, Meeting, Member, Token, UniqueId};
+#[cfg(feature = "cuda")]
+pub use {cuda::Stream, cudarc};

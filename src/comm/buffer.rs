@@ -62,13 +62,23 @@ pub struct View<'a> {
     pub(crate) len: usize,
     pub(crate) format: Format,
     pub(crate) memory: Memory,
+    #[cfg(feature = "cuda")]
+    pub(super) owner: Option<crate::cuda::Owner>,
     borrow: PhantomData<&'a ()>,
 }
 
 impl View<'_> {
     #[inline]
-    fn new(address: usize, len: usize, format: Format, memory: Memory) -> Self {
-        Self { address, len, format, memory, borrow: PhantomData }
+    pub(super) fn new(address: usize, len: usize, format: Format, memory: Memory) -> Self {
+        Self {
+            address,
+            len,
+            format,
+            memory,
+            #[cfg(feature = "cuda")]
+            owner: None,
+            borrow: PhantomData,
+        }
     }
 
     /// `len` elements at `address`, which needs no alignment on the host and the element's on a GPU.
@@ -104,6 +114,11 @@ impl<'a> Buffers<'a> {
     #[inline]
     pub fn new(input: Option<View<'a>>, output: Option<View<'a>>) -> Self {
         Self { input, output, in_place: false }
+    }
+
+    #[inline]
+    pub(super) fn touch_a_device(&self) -> bool {
+        self.input.iter().chain(&self.output).any(|view| view.memory == Memory::Device)
     }
 
     /// One buffer as both.

@@ -1,5 +1,6 @@
 //! Running operations: one, a group, or the groups of several communicators at once.
 
+use super::device::DeviceWork;
 use super::{Communicator, Operation};
 use crate::call::Memory;
 use crate::error::{Error, Result};
@@ -15,14 +16,14 @@ impl Communicator {
 
     /// [`run`](Self::run), with a last say in the job's signature and strand.
     #[inline]
-    pub(super) fn run_adjusted(&mut self, operation: Operation, adjust: impl FnOnce(&mut Job)) -> Result<()> {
+    pub(super) fn run_adjusted(&mut self, operation: Operation, adjust: impl Fn(&mut Job)) -> Result<()> {
         self.world.check()?;
+        if operation.buffers.touch_a_device() {
+            return run_groups(vec![(self, vec![operation])], adjust);
+        }
         let mut operation = operation;
         let mut job = self.planner.job(&mut operation)?;
         adjust(&mut job);
-        if job.call.memory == Memory::Device {
-            return Err(no_device());
-        }
         join_local_pairs(std::slice::from_mut(&mut job), self.world.rank())?;
         // SAFETY: the job is this communicator's, and its buffers are as for the run below.
         if self.background.is_engaged() && unsafe { self.background.intercept(&mut self.host, &job) }? {
@@ -58,37 +59,47 @@ impl Communicator {
     where
         G: IntoIterator<Item = Operation<'a>>,
     {
-        run_groups(groups.into_iter().map(|(comm, group)| (comm, group.into_iter().collect())).collect())
+        run_groups(
+            groups.into_iter().map(|(comm, group)| (comm, group.into_iter().collect())).collect(),
+            |_| {},
+        )
     }
 }
 
-fn run_groups(groups: Vec<(&mut Communicator, Vec<Operation>)>) -> Result<()> {
+fn run_groups(groups: Vec<(&mut Communicator, Vec<Operation>)>, adjust: impl Fn(&mut Job)) -> Result<()> {
     let mut bound = Vec::new();
-    for (Communicator { world, planner, host, background, .. }, mut operations) in groups {
+    for (Communicator { world, planner, host, gpu, background, .. }, mut operations) in groups {
         world.check()?;
         let mut jobs: Vec<Job> =
             operations.iter_mut().map(|operation| planner.job(operation)).collect::<Result<_>>()?;
-        if jobs.iter().any(|job| job.call.memory == Memory::Device) {
-            return Err(no_device());
-        }
         join_local_pairs(&mut jobs, world.rank())?;
-        bound.push((&**world, host, jobs, background, operations));
+        jobs.iter_mut().for_each(&adjust);
+        // SAFETY: `bound` drops the operations last.
+        let on_device = unsafe { gpu.prepare(&jobs, &operations) }?;
+        bound.push((&**world, host, on_device, jobs, background, operations));
     }
 
     let mut diverted = Vec::new();
-    for (_, host, jobs, background, _) in &mut bound {
+    for (_, host, _, jobs, background, _) in &mut bound {
         // SAFETY: the jobs are that communicator's, and `bound` outlives the guard.
         diverted.push(unsafe { background.make_way(host, jobs) }?);
     }
 
-    let mut started = Vec::new();
-    for (world, host, jobs, ..) in &mut bound {
+    let (mut started, mut enqueued) = (Vec::new(), Vec::new());
+    for (world, host, on_device, jobs, ..) in &mut bound {
         let mut runs = Vec::new();
         for mut job in jobs.drain(..).filter(|job| job.strand != Strand::Receive(world.rank())) {
-            number(world, &mut job);
-            // SAFETY: as in `run`; `bound` holds the operations, and so their buffers, until the end.
-            runs.push(unsafe { Run::new(host, job) }?);
+            if job.call.memory == Memory::Host || !on_device.is_captured() {
+                number(world, &mut job);
+            }
+            // SAFETY: as in `run`; `bound` holds the operations, and so their buffers, until the end. After
+            // that, cudarc frees a slice only behind its stream, and the maker of a raw view vouches for it.
+            match job.call.memory {
+                Memory::Host => runs.push(unsafe { Run::new(host, job) }?),
+                Memory::Device => unsafe { on_device.push(job) }?,
+            }
         }
+        enqueued.push(on_device);
         runs.sort_by_key(Run::strand);
         started.push((&mut **host, runs));
     }
@@ -96,7 +107,10 @@ fn run_groups(groups: Vec<(&mut Communicator, Vec<Operation>)>) -> Result<()> {
         .iter_mut()
         .map(|(host, runs)| (host, runs.chunk_by_mut(|a, b| a.strand() == b.strand()).collect()))
         .collect();
-    host::drive(&mut Vec::from_iter(strands.iter_mut().map(|(host, strands)| Task::new(host, strands))))?;
+    let has_host_jobs = strands.iter().any(|(_, strands)| !strands.is_empty());
+    let tasks = strands.iter_mut().map(|(host, strands)| Task::new(host, strands));
+    let drive = || host::drive(&mut Vec::from_iter(tasks));
+    DeviceWork::submit(&mut enqueued, has_host_jobs.then_some(drive))?;
     started
         .iter_mut()
         .zip(diverted)
@@ -142,8 +156,4 @@ pub(super) fn join_local_pairs(jobs: &mut [Job], rank: usize) -> Result<()> {
         (send.strand, send.output) = (Strand::Local, receive.output);
     }
     Ok(())
-}
-
-pub(super) fn no_device() -> Error {
-    Error::Cuda("this communicator has no GPU".into())
 }

@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use super::composite::{Audience, Label};
+use super::device::DeviceScope;
 use super::{Buffers, Communicator, IntoBuffers, Operation, View};
 use crate::call::{Algorithm, Composite, Memory};
 use crate::element::{Format, Reducer, Reduction};
@@ -65,6 +66,8 @@ impl Communicator {
         audience: Audience,
     ) -> Result<()> {
         self.world.check()?;
+        // SAFETY: the buffers are borrowed for this call, which the scope does not outlive.
+        let scope = unsafe { self.gpu.scope(&buffers) }?;
         // A rank that is not a root checks its arguments as it would in a reduce to one that is.
         let receives = audience.has(self.rank());
         let root = if receives { self.rank() } else { audience.ranks()[0] };
@@ -80,20 +83,19 @@ impl Communicator {
             // Nothing else would show that another rank's list is different.
             return self.run_within(label, Operation::barrier());
         }
-        let mut list = List { comm: self, label, reduction, audience };
+        let mut list = List { comm: self, label, reduction, audience, scope };
+        list.comm.gpu.line_up(&list.scope)?;
         let (mut small, large): (Vec<_>, Vec<_>) = tensors.into_iter().partition(|tensor| list.packs(tensor));
         small.sort_by_key(|tensor| (tensor.kind.0 as u8, tensor.kind.1.kind as u8, tensor.kind.1.size));
-        small.chunk_by(|a, b| a.kind == b.kind).try_for_each(|alike| list.reduce_small(alike))?;
-        large.iter().try_for_each(|tensor| list.reduce_large(tensor))
+        let outcome = small.chunk_by(|a, b| a.kind == b.kind).try_for_each(|alike| list.reduce_small(alike));
+        let outcome = outcome.and_then(|()| large.iter().try_for_each(|tensor| list.reduce_large(tensor)));
+        outcome.and(list.comm.gpu.line_up(&list.scope))
     }
 
     fn tensor(&self, buffers: Buffers, reduction: &Reduction, root: usize) -> Result<Tensor> {
         let mut operation = Operation::reduce(buffers, reduction, root);
         let job = self.planner.job(&mut operation)?;
         let (kind, input, output) = ((job.call.memory, job.call.format), job.input, job.output);
-        if kind.0 == Memory::Device && self.device().is_none() {
-            return Err(super::group::no_device());
-        }
         let len = operation.buffers.input.or(operation.buffers.output).map_or(0, |view| view.len);
         Ok(Tensor { kind, len, input, output: (root == self.rank()).then_some(output) })
     }
@@ -104,7 +106,7 @@ impl Communicator {
                 self.bucket.0.resize(BUCKET_BYTES / size_of::<u128>(), 0);
                 Ok(self.bucket.0.as_mut_ptr() as usize)
             }
-            Memory::Device => Err(super::group::no_device()),
+            Memory::Device => self.gpu.bucket(BUCKET_BYTES),
         }
     }
 
@@ -115,6 +117,7 @@ impl Communicator {
     unsafe fn copy(
         &mut self,
         memory: Memory,
+        scope: &DeviceScope,
         copies: impl Iterator<Item = (usize, usize, usize)>,
     ) -> Result<()> {
         match memory {
@@ -122,7 +125,8 @@ impl Communicator {
                 // SAFETY: the caller vouches for both places.
                 unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, bytes) }
             }),
-            Memory::Device => return Err(super::group::no_device()),
+            // SAFETY: as above.
+            Memory::Device => unsafe { self.gpu.copy(scope, copies) }?,
         }
         Ok(())
     }
@@ -156,6 +160,7 @@ struct List<'c> {
     label: Label,
     reduction: Reduction,
     audience: Audience,
+    scope: DeviceScope,
 }
 
 impl List<'_> {
@@ -186,13 +191,13 @@ impl List<'_> {
         let bucket = self.comm.bucket(memory)?;
         let inputs = placed(tensors, bucket).map(|(tensor, at)| (tensor.input, at, tensor.bytes()));
         // SAFETY: the tensors are borrowed for this call, and together they fit the bucket, which is ours.
-        unsafe { self.comm.copy(memory, inputs) }?;
+        unsafe { self.comm.copy(memory, &self.scope, inputs) }?;
         let len = tensors.iter().map(|tensor| tensor.len).sum();
         self.reduce(Tensor { kind, len, input: bucket, output: Some(bucket) })?;
         let outputs =
             placed(tensors, bucket).filter_map(|(tensor, at)| Some((at, tensor.output?, tensor.bytes())));
         // SAFETY: as above, and the outputs are borrowed for writing.
-        unsafe { self.comm.copy(memory, outputs) }
+        unsafe { self.comm.copy(memory, &self.scope, outputs) }
     }
 
     fn reduce_large(&mut self, tensor: &Tensor) -> Result<()> {
@@ -213,7 +218,7 @@ impl List<'_> {
             let output = output.map_or_else(|| self.comm.bucket(memory), Ok)?;
             Operation::all_reduce(Buffers::new(Some(view(input)), Some(view(output))), &self.reduction)
         };
-        self.comm.run_within(self.label, operation)
+        self.comm.run_within(self.label, self.scope.direct(operation))
     }
 }
 

@@ -5,6 +5,8 @@ mod background;
 mod buffer;
 mod composite;
 mod courier;
+#[cfg_attr(not(feature = "cuda"), path = "no_device.rs")]
+mod device;
 mod group;
 mod joining;
 mod list;
@@ -31,6 +33,7 @@ use crate::error::Result;
 use crate::host;
 use crate::world::{Config, Launch, Meeting, Member, World};
 use background::Background;
+use device::{Gpu, GpuMonitor};
 use planner::Planner;
 
 /// One rank's membership of a group of ranks that make the same calls in the same order.
@@ -41,6 +44,7 @@ use planner::Planner;
 pub struct Communicator {
     planner: Planner,
     host: host::Executor,
+    gpu: Gpu,
     world: Arc<World>,
     background: Background,
     bucket: list::Bucket,
@@ -80,14 +84,29 @@ impl Communicator {
 
     fn new(world: World) -> Result<Self> {
         let (planner, world) = (Planner::new(&world), Arc::new(world));
+        let gpu = Gpu::new(&world)?;
         let host = host::Executor::new(Arc::clone(&world), planner.topology());
-        Ok(Self { planner, host, world, background: Background::default(), bucket: list::Bucket::default() })
+        Ok(Self {
+            planner,
+            host,
+            gpu,
+            world,
+            background: Background::default(),
+            bucket: list::Bucket::default(),
+        })
     }
 
     /// What started work makes its calls on: the same rank, with the host executor of another thread.
     fn twin(host: host::Executor) -> Self {
         let (world, background) = (Arc::clone(host.world()), Background::of_twin());
-        Self { planner: Planner::new(&world), host, world, background, bucket: list::Bucket::default() }
+        Self {
+            planner: Planner::new(&world),
+            host,
+            gpu: Gpu::of_twin(),
+            world,
+            background,
+            bucket: list::Bucket::default(),
+        }
     }
 
     /// This rank's number, from 0.
@@ -130,7 +149,9 @@ impl Communicator {
     /// Waits for all work that has been started, and returns the error that ended the communicator, if
     /// one has. Results on a GPU are good only once this has succeeded.
     pub fn synchronize(&mut self) -> Result<()> {
+        self.world.check_process()?;
         self.background.finish(&mut self.host)?;
+        self.gpu.synchronize()?;
         self.world.check()
     }
 
@@ -142,13 +163,14 @@ impl Communicator {
 
     /// A handle with which another thread can watch or abort the communicator.
     pub fn monitor(&self) -> Monitor {
-        Monitor { world: Arc::clone(&self.world) }
+        Monitor { world: Arc::clone(&self.world), gpu: self.gpu.monitor() }
     }
 }
 
 impl Drop for Communicator {
     fn drop(&mut self) {
         self.background.stop(&self.world);
+        self.gpu.close(&self.world);
         self.world.leave();
     }
 }
@@ -166,16 +188,20 @@ impl fmt::Debug for Communicator {
 #[derive(Clone)]
 pub struct Monitor {
     world: Arc<World>,
+    gpu: GpuMonitor,
 }
 
 impl Monitor {
     /// The error that has ended the communicator, if one has. It takes no lock while there is none.
     pub fn check(&self) -> Result<()> {
+        self.gpu.check()?;
         self.world.check()
     }
 
     /// Ends the communicator on every rank. Pending and later calls return [`Error::Aborted`](crate::Error::Aborted).
+    /// Healthy work that is queued on a GPU is first given half a second to finish.
     pub fn abort(&self) {
+        self.gpu.linger();
         self.world.abort();
     }
 }

@@ -18,6 +18,8 @@ pub struct Operation<'a> {
     pub(super) partner: Partner,
     pub(super) counts: Counts<'a>,
     pub(super) proof: Option<&'a Proof>,
+    #[cfg(feature = "cuda")]
+    pub(super) stream: Option<crate::cuda::Stream>,
 }
 
 /// The rank that a call names.
@@ -52,6 +54,8 @@ impl<'a> Operation<'a> {
             partner: Partner::Nobody,
             counts: Counts::Even,
             proof: None,
+            #[cfg(feature = "cuda")]
+            stream: None,
         }
     }
 

@@ -87,6 +87,19 @@ impl ElementType {
         matches!(self, Self::F16 | Self::Bf16 | Self::F8E4M3 | Self::F8E5M2)
     }
 
+    /// How many of its encodings are NaN, for each value of the sign bit.
+    pub(crate) const fn nans_of_each_sign(self) -> u64 {
+        match self {
+            Self::F8E4M3 => 1,
+            Self::F8E5M2 => (1 << 2) - 1,
+            Self::Bf16 => (1 << 7) - 1,
+            Self::F16 => (1 << 10) - 1,
+            Self::F32 => (1 << 23) - 1,
+            Self::F64 => (1 << 52) - 1,
+            _ => 0,
+        }
+    }
+
     /// Whether it is an integer type with negative values.
     #[inline]
     pub const fn is_signed_integer(self) -> bool {

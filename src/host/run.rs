@@ -3,7 +3,6 @@
 use super::fold::{self, Folder, Operand};
 use super::links::Links;
 use super::{Executor, Workspace};
-use crate::element::Operator;
 use crate::error::{Error, Result};
 use crate::job::{Job, Strand, Tile, Tiling};
 use crate::link::{Fault, Header};
@@ -230,18 +229,9 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// Whether the step's bytes are its operand's, with no arithmetic or conversion between.
     #[inline]
     fn only_copies(&self) -> bool {
-        match (self.step.sources.as_slice(), &self.run.job.reduction) {
-            (_, None) => true,
-            ([only], Some(_)) => {
-                let scales =
-                    only.place == Place::Input && self.run.job.call.operator == Some(Operator::PreMulSum);
-                only.form == self.step.form() && !scales
-            }
-            _ => false,
-        }
+        self.run.job.only_copies(self.step)
     }
 
     #[inline]

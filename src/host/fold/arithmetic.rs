@@ -96,16 +96,7 @@ impl Constants {
         let unsigned = !kind.is_float() && !kind.is_signed_integer();
         let sign = if unsigned { sign_bit(format.size()) } else { 0 };
         self.first = if operator == Operator::Max { !sign } else { sign };
-        let nans_of_each_sign: u64 = match kind {
-            ElementType::F8E4M3 => 1,
-            ElementType::F8E5M2 => (1 << 2) - 1,
-            ElementType::Bf16 => (1 << 7) - 1,
-            ElementType::F16 => (1 << 10) - 1,
-            ElementType::F32 => (1 << 23) - 1,
-            ElementType::F64 => (1 << 52) - 1,
-            _ => 0,
-        };
-        self.second = nans_of_each_sign.wrapping_neg();
+        self.second = kind.nans_of_each_sign().wrapping_neg();
     }
 
     #[inline(always)]

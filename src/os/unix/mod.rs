@@ -6,6 +6,8 @@
 
 #[cfg(feature = "cli")]
 mod crew;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
 mod fork;
 #[cfg_attr(target_os = "linux", path = "kernel_linux.rs")]
 #[cfg_attr(target_os = "macos", path = "kernel_macos.rs")]

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "cli")]
 mod crew;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
 mod local;
 mod machine;
 mod segment;

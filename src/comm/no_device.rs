@@ -1,0 +1,102 @@
+//! What stands in for `device.rs` in a build without the feature `cuda`.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use super::{Buffers, Operation};
+use crate::call::Memory;
+use crate::error::{Error, Result};
+use crate::job::Job;
+use crate::world::World;
+
+fn unsupported() -> Error {
+    Error::Cuda("this build of Ringfold cannot use a GPU; turn on its feature `cuda`".into())
+}
+
+pub(super) struct Gpu;
+
+impl Gpu {
+    pub fn new(world: &Arc<World>) -> Result<Self> {
+        if world.config().device.is_some() { Err(world.fail(unsupported())) } else { Ok(Self) }
+    }
+
+    pub fn of_twin() -> Self {
+        Self
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    pub fn monitor(&self) -> GpuMonitor {
+        GpuMonitor
+    }
+
+    pub fn close(&mut self, _world: &World) {}
+
+    /// # Safety
+    /// It asks nothing.
+    pub unsafe fn prepare<'g, 'a>(&'g mut self, jobs: &[Job], _: &[Operation]) -> Result<DeviceWork<'g, 'a>> {
+        if jobs.iter().any(|job| job.call.memory == Memory::Device) {
+            return Err(unsupported());
+        }
+        Ok(DeviceWork(PhantomData))
+    }
+
+    /// # Safety
+    /// It asks nothing.
+    pub unsafe fn scope(&self, buffers: &[Buffers]) -> Result<DeviceScope> {
+        if buffers.iter().any(Buffers::touch_a_device) { Err(unsupported()) } else { Ok(DeviceScope) }
+    }
+
+    pub fn line_up(&mut self, _scope: &DeviceScope) -> Result<()> {
+        Ok(())
+    }
+
+    pub fn bucket(&mut self, _bytes: usize) -> Result<usize> {
+        Err(unsupported())
+    }
+
+    /// # Safety
+    /// It asks nothing.
+    pub unsafe fn copy(&mut self, _scope: &DeviceScope, _copies: impl Iterator) -> Result<()> {
+        Err(unsupported())
+    }
+}
+
+pub(super) struct DeviceScope;
+
+impl DeviceScope {
+    pub fn direct<'a>(&self, operation: Operation<'a>) -> Operation<'a> {
+        operation
+    }
+}
+
+pub(super) struct DeviceWork<'g, 'a>(PhantomData<(&'g (), &'a ())>);
+
+impl<'a> DeviceWork<'_, 'a> {
+    pub fn is_captured(&self) -> bool {
+        false
+    }
+
+    /// # Safety
+    /// It asks nothing.
+    pub unsafe fn push(&mut self, _job: Job<'a>) -> Result<()> {
+        Err(unsupported())
+    }
+
+    pub fn submit(_all: &mut [&mut Self], host: Option<impl FnOnce() -> Result<()>>) -> Result<()> {
+        host.map_or(Ok(()), |host| host())
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct GpuMonitor;
+
+impl GpuMonitor {
+    pub fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    pub fn linger(&self) {}
+}

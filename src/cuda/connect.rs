@@ -1,0 +1,314 @@
+//! Making a rank's links at join: what each GPU can do, which can reach which, and where the slots go.
+//!
+//! Every two ranks swap cards over a wire of their own, and then tell each other whether they could map
+//! the other's pool of slots. So joining takes no collective, and no call's number.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use bytemuck::{Pod, Zeroable};
+
+use super::device::{Device, Event};
+use super::driver::lock;
+use super::link::{EMPTY, LANES, Link, Links, PAGE_BYTES, Path, Promise, Promises, slots_bytes};
+use super::memory::{DeviceMemory, IpcHandle, Pinned};
+use super::signal::has_stream_waits;
+use crate::error::{Error, Result};
+use crate::os::{self, Handle, Interest, Segment, Socket, Wire};
+use crate::plan::QUEUE_DEPTH;
+use crate::world::World;
+
+/// The world's lanes that are ours. The second carries host slots, or the socket of sends and receives.
+const WIRES: [u8; 2] = [2, 3];
+/// What a rank's incoming slots may take in all, until they are at their smallest.
+const POOL_BYTES: usize = 128 << 20;
+const SMALLEST_SLOT: usize = 16 << 10;
+const NAP: Duration = Duration::from_millis(50);
+
+/// What the ranks have agreed on and made.
+pub(super) struct Connected {
+    pub links: Links,
+    pub pool: Pool,
+    /// The sockets for the relay to serve: peer, lane and socket.
+    pub sockets: Vec<(usize, usize, Socket)>,
+    pub slot_bytes: usize,
+    pub has_stream_waits: bool,
+}
+
+/// The slots on this rank's GPU, which must outlive other processes' mappings of them.
+#[derive(Default)]
+pub(super) struct Pool {
+    memory: Option<Arc<DeviceMemory>>,
+    /// To each process that has mapped it. A byte, or the end, says that the mapping is gone.
+    importers: Vec<Socket>,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Card {
+    /// Finds the [`Offer`], for ranks in the same process.
+    token: u64,
+    slot_bytes: u64,
+    has_stream_waits: u32,
+    is_exported: u32,
+    gpu: [u8; 16],
+    pool: IpcHandle,
+}
+
+/// What a rank shares with the others of its process.
+struct Offer {
+    device: Arc<Device>,
+    pool: Option<Arc<DeviceMemory>>,
+    /// For the queues from each of them.
+    promises: HashMap<usize, Promises>,
+}
+
+static OFFERS: Mutex<BTreeMap<u64, Weak<Offer>>> = Mutex::new(BTreeMap::new());
+
+struct Meeting<'a> {
+    world: &'a World,
+    device: &'a Arc<Device>,
+    peers: Vec<usize>,
+    /// The ranks of this host.
+    neighbours: Vec<usize>,
+    start: Instant,
+}
+
+pub(super) fn connect(world: &World, device: &Arc<Device>) -> Result<Connected> {
+    let (rank, members) = (world.rank(), world.members());
+    let peers = (0..world.size()).filter(|&peer| peer != rank).collect();
+    let neighbours = (0..world.size()).filter(|&other| members[other].host == members[rank].host).collect();
+    Meeting { world, device, peers, neighbours, start: Instant::now() }.hold()
+}
+
+impl Meeting<'_> {
+    fn hold(&self) -> Result<Connected> {
+        let (offer, ours) = self.offer()?;
+        let (pages, sockets): (Vec<_>, Vec<_>) =
+            self.wires(&self.peers, WIRES[0], PAGE_BYTES)?.into_iter().unzip();
+        let cards = self.swap(&sockets, |_| ours)?;
+        let everyone = || cards.iter().chain([&ours]);
+        let slot_bytes =
+            everyone().map(|card| card.slot_bytes as usize).min().unwrap_or(0).max(SMALLEST_SLOT);
+
+        let siblings = Vec::from_iter(self.peers.iter().zip(&cards).map(|(&peer, card)| {
+            self.is_sibling(peer).then(|| lock(&OFFERS).get(&card.token)?.upgrade()).flatten()
+        }));
+        let mut pools = Vec::from_iter((0..cards.len()).map(|at| {
+            (offer.pool.is_some() && pages[at].is_some())
+                .then(|| self.map(&cards[at], siblings[at].as_deref()))
+                .flatten()
+        }));
+        let answers = self.swap(&sockets, |at| u8::from(pools[at].is_some()))?;
+        pools.iter_mut().zip(&answers).filter(|(_, answer)| **answer == 0).for_each(|(pool, _)| *pool = None);
+
+        let far = Vec::from_iter(
+            self.peers.iter().zip(&pools).filter(|(_, pool)| pool.is_none()).map(|(&peer, _)| peer),
+        );
+        let both_ways = (2 * slots_bytes(slot_bytes)).next_multiple_of(PAGE_BYTES);
+        let mut second_wires: HashMap<_, _> =
+            far.iter().copied().zip(self.wires(&far, WIRES[1], both_ways)?).collect();
+
+        let (rank, mut links) = (self.world.rank(), Vec::from_iter((0..self.world.size()).map(|_| None)));
+        let (mut relayed, mut pool) = (Vec::new(), Pool::default());
+        for (at, (page, socket)) in pages.into_iter().zip(sockets).enumerate() {
+            let peer = self.peers[at];
+            if answers[at] != 0 {
+                pool.memory.clone_from(&offer.pool);
+            }
+            let is_importer = siblings[at].is_none() && page.is_some();
+            let path = match (pools[at].take().zip(offer.pool.as_ref()), second_wires.remove(&peer)) {
+                (Some((theirs, own)), _) => {
+                    let inbound = own.address + self.place_in_pool(peer, rank, slot_bytes);
+                    let outbound = theirs.address + self.place_in_pool(rank, peer, slot_bytes);
+                    pool.importers.extend(is_importer.then_some(socket));
+                    Path::Peer {
+                        addresses: [inbound, outbound],
+                        same_gpu: cards[at].gpu == ours.gpu,
+                        _theirs: theirs,
+                    }
+                }
+                (_, Some((Some(slots), _))) => Path::Host(Pinned::new(self.device, slots)?),
+                (_, second) => {
+                    relayed.push((peer, 0, socket));
+                    relayed.extend(second.map(|(_, socket)| (peer, 1, socket)));
+                    Path::Socket {
+                        slots: Pinned::private(self.device, both_ways)?,
+                        ended: Default::default(),
+                    }
+                }
+            };
+            let page = match page {
+                Some(page) => Pinned::new(self.device, page)?,
+                None => Pinned::private(self.device, PAGE_BYTES)?,
+            };
+            let promises = siblings[at].as_ref().and_then(|theirs| {
+                Some([offer.promises.get(&peer)?.clone(), theirs.promises.get(&rank)?.clone()])
+            });
+            links[peer] = Some(Link { path, page, slot_bytes, is_lower: rank < peer, promises }.open());
+        }
+        let has_stream_waits = everyone().all(|card| card.has_stream_waits != 0);
+        tracing::debug!(rank, slot_bytes, has_stream_waits, ?far, "linked the GPUs");
+        Ok(Connected { links: Links(links), pool, sockets: relayed, slot_bytes, has_stream_waits })
+    }
+
+    fn is_sibling(&self, peer: usize) -> bool {
+        self.world.members()[peer].process == self.world.members()[self.world.rank()].process
+    }
+
+    /// Enough for a tile to keep every multiprocessor busy; less where a socket should start early, or
+    /// where there are many peers.
+    fn slot_bytes(&self) -> usize {
+        let busy = self.device.multiprocessors * (32 << 10);
+        let largest = if self.neighbours.len() == self.world.size() { 4 << 20 } else { 1 << 20 };
+        let share = POOL_BYTES / (LANES * QUEUE_DEPTH * self.peers.len().max(1));
+        1 << busy.min(largest).min(share).max(SMALLEST_SLOT).ilog2()
+    }
+
+    fn place_in_pool(&self, sender: usize, receiver: usize, slot_bytes: usize) -> u64 {
+        let before = self.neighbours.iter().filter(|&&other| other < sender && other != receiver).count();
+        (before * slots_bytes(slot_bytes)) as u64
+    }
+
+    fn offer(&self) -> Result<(Arc<Offer>, Card)> {
+        let (device, slot_bytes, senders) = (self.device, self.slot_bytes(), self.neighbours.len() - 1);
+        let pool = (senders > 0 && self.world.config().peer_access)
+            .then(|| DeviceMemory::new(device, senders * slots_bytes(slot_bytes)).map(Arc::new))
+            .transpose()?;
+        let has_strangers = self.neighbours.iter().any(|&other| !self.is_sibling(other));
+        let exported = pool.as_ref().filter(|_| has_strangers).and_then(|pool| pool.export().ok());
+
+        let mut promises = HashMap::new();
+        for &peer in self.peers.iter().filter(|&&peer| self.is_sibling(peer)) {
+            let shares_context = self.world.members()[peer].device == Some(device.ordinal);
+            let promise = |_| {
+                let event = shares_context.then(|| Event::new(device)).transpose()?;
+                Ok(Promise { flag: AtomicU32::new(EMPTY), event })
+            };
+            promises.insert(peer, (0..LANES * QUEUE_DEPTH).map(promise).collect::<Result<_>>()?);
+        }
+        let offer = Arc::new(Offer { device: Arc::clone(device), pool, promises });
+        let card = Card {
+            token: Arc::as_ptr(&offer) as u64,
+            slot_bytes: slot_bytes as u64,
+            has_stream_waits: (self.peers.is_empty() || has_stream_waits(device)?).into(),
+            is_exported: exported.is_some().into(),
+            gpu: device.identity()?,
+            pool: exported.unwrap_or([0; 64]),
+        };
+        let mut offers = lock(&OFFERS);
+        offers.retain(|_, offer| offer.strong_count() > 0);
+        offers.insert(card.token, Arc::downgrade(&offer));
+        Ok((offer, card))
+    }
+
+    /// A peer's pool, if this GPU can write to it.
+    fn map(&self, card: &Card, sibling: Option<&Offer>) -> Option<Arc<DeviceMemory>> {
+        match sibling {
+            Some(offer) => offer.pool.clone().filter(|_| self.device.reach(&offer.device)),
+            None if card.is_exported != 0 => DeviceMemory::import(self.device, card.pool).ok().map(Arc::new),
+            None => None,
+        }
+    }
+
+    /// The wires to `peers`, each as its segment, if it has one, and its socket.
+    fn wires(&self, peers: &[usize], lane: u8, bytes: usize) -> Result<Vec<(Option<Segment>, Socket)>> {
+        let mut wires = Vec::from_iter(peers.iter().map(|_| None));
+        loop {
+            self.world.alarm().clear();
+            for (wire, &peer) in wires.iter_mut().zip(peers).filter(|(wire, _)| wire.is_none()) {
+                *wire = self.world.wire(peer, lane, bytes)?.map(|wire| match wire {
+                    Wire::Shared { segment, bell } => (Some(segment), bell),
+                    Wire::Tcp(socket) => (None, socket),
+                });
+            }
+            match wires.iter().position(Option::is_none) {
+                Some(missing) => self.pause(peers[missing], None)?,
+                None => return Ok(wires.into_iter().flatten().collect()),
+            }
+        }
+    }
+
+    /// Sends a message to every peer, and returns theirs.
+    fn swap<T: Pod>(&self, sockets: &[Socket], message: impl Fn(usize) -> T) -> Result<Vec<T>> {
+        for (at, socket) in sockets.iter().enumerate() {
+            let message = message(at);
+            let bytes = bytemuck::bytes_of(&message);
+            self.transfer(at, (socket.handle(), Interest::Write), bytes.len(), |done| {
+                socket.write(&bytes[done..])
+            })?;
+        }
+        let receive = |(at, socket): (usize, &Socket)| {
+            let mut message = T::zeroed();
+            let bytes = bytemuck::bytes_of_mut(&mut message);
+            self.transfer(at, (socket.handle(), Interest::Read), bytes.len(), |done| {
+                socket.read(&mut bytes[done..])
+            })?;
+            Ok(message)
+        };
+        sockets.iter().enumerate().map(receive).collect()
+    }
+
+    fn transfer(
+        &self,
+        at: usize,
+        interest: (Handle, Interest),
+        bytes: usize,
+        mut more: impl FnMut(usize) -> io::Result<usize>,
+    ) -> Result<()> {
+        let (peer, mut done) = (self.peers[at], 0);
+        while done < bytes {
+            self.world.alarm().clear();
+            match more(done) {
+                Ok(0) => return Err(self.world.broken(peer, io::ErrorKind::UnexpectedEof.into())),
+                Ok(moved) => done += moved,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    self.pause(peer, Some(interest))?
+                }
+                Err(error) => return Err(self.world.broken(peer, error)),
+            }
+        }
+        Ok(())
+    }
+
+    fn pause(&self, peer: usize, interest: Option<(Handle, Interest)>) -> Result<()> {
+        self.world.check()?;
+        let (waited, timeout) = (self.start.elapsed(), self.world.config().timeout);
+        if waited > timeout.max(Duration::from_secs(30)) {
+            let detail = format!("it joined {waited:.1?} ago, but has not set up its GPU");
+            return Err(Error::Timeout { rank: peer, detail });
+        }
+        os::wait(
+            &Vec::from_iter(interest.into_iter().chain([(self.world.alarm().handle(), Interest::Read)])),
+            NAP,
+        );
+        Ok(())
+    }
+}
+
+impl Pool {
+    /// Frees the slots once no other process has them mapped: now, or else later on a thread of its own.
+    /// This rank must have dropped its own links.
+    pub fn retire(mut self) {
+        self.importers.iter().for_each(|socket| drop(socket.write(&[1])));
+        if !self.await_importers(Duration::from_millis(20)) {
+            let wait = move || while !self.await_importers(Duration::from_secs(3600)) {};
+            let _ = std::thread::Builder::new().name("ringfold-pool".into()).spawn(wait);
+        }
+    }
+
+    fn await_importers(&mut self, limit: Duration) -> bool {
+        let start = Instant::now();
+        loop {
+            let is_silent = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
+            self.importers.retain(|socket| socket.read(&mut [0]).is_err_and(is_silent));
+            match (self.importers.first(), limit.checked_sub(start.elapsed())) {
+                (Some(socket), Some(left)) => os::wait(&[(socket.handle(), Interest::Read)], left),
+                (remaining, _) => return remaining.is_none(),
+            }
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! A GPU's primary context, and what all of this process's communicators share in it.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::CStr;
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use sys::CUdevice_attribute::{self, *};
+
+use super::driver::{KeepContext, OutsideCapture, call, driver, is_done, lock, sys};
+use super::kernels::Program;
+use super::nvrtc;
+use super::query::device_count;
+use super::stream::Stream;
+use crate::error::{Error, Result};
+
+pub(super) struct Device {
+    pub ordinal: usize,
+    pub multiprocessors: usize,
+    /// Whether stream waits have passed their self-test here, once it has run.
+    pub has_stream_waits: OnceLock<bool>,
+    handle: sys::CUdevice,
+    context: sys::CUcontext,
+    modules: Mutex<HashMap<Program, sys::CUmodule>>,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Device {}
+// SAFETY: as above, and from several at once.
+unsafe impl Sync for Device {}
+
+/// A kernel of a module that its [`Device`] keeps loaded.
+#[derive(Clone, Copy)]
+pub(super) struct Function(pub usize);
+
+/// The driver's handle for an ordinal that a user gave.
+pub(super) fn handle_of(ordinal: usize) -> Result<sys::CUdevice> {
+    let (count, mut handle) = (device_count()?, 0);
+    if ordinal >= count {
+        return Err(Error::Invalid(format!(
+            "there is no CUDA device {ordinal}: this process sees {count}, numbered from 0"
+        )));
+    }
+    // SAFETY: `device_count` loaded the driver, and it stores one handle.
+    unsafe { call!(cuDeviceGet(&mut handle, ordinal as i32)) }.map(|()| handle)
+}
+
+pub(super) fn attribute(handle: sys::CUdevice, attribute: CUdevice_attribute) -> Result<usize> {
+    let mut value = 0;
+    // SAFETY: the handle came from the driver, which stores one integer.
+    unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, handle)) }.map(|()| value as usize)
+}
+
+/// The compute capability as one number: 90 for 9.0.
+pub(super) fn architecture(handle: sys::CUdevice) -> Result<u32> {
+    let major = attribute(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    Ok((10 * major + attribute(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?) as u32)
+}
+
+pub(super) fn can_access(from: sys::CUdevice, to: sys::CUdevice) -> bool {
+    let mut can = 0;
+    // SAFETY: the handles came from the driver, which stores one integer.
+    from == to || unsafe { call!(cuDeviceCanAccessPeer(&mut can, from, to)) }.is_ok() && can != 0
+}
+
+impl Device {
+    pub fn open(ordinal: usize) -> Result<Arc<Self>> {
+        static OPEN: Mutex<BTreeMap<usize, Weak<Device>>> = Mutex::new(BTreeMap::new());
+        let handle = handle_of(ordinal)?;
+        let mut open = lock(&OPEN);
+        if let Some(device) = open.get(&ordinal).and_then(Weak::upgrade) {
+            return Ok(device);
+        }
+        let multiprocessors = attribute(handle, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?.max(1);
+        let mut context = null_mut();
+        // SAFETY: it stores one handle, which `drop` releases.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, handle)) }?;
+        let (modules, has_stream_waits) = Default::default();
+        let device = Arc::new(Self { ordinal, multiprocessors, has_stream_waits, handle, context, modules });
+        open.insert(ordinal, Arc::downgrade(&device));
+        Ok(device)
+    }
+
+    /// Makes the context current. The caller holds a [`KeepContext`].
+    pub fn bind(&self) -> Result<()> {
+        // SAFETY: `self` keeps the context alive.
+        unsafe { call!(cuCtxSetCurrent(self.context)) }
+    }
+
+    /// Runs `work` in this context, where it may allocate, free and wait whatever is being captured.
+    pub fn within<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _restore = (KeepContext::new(), OutsideCapture::new());
+        self.bind()?;
+        work()
+    }
+
+    pub fn has_context(&self, context: sys::CUcontext) -> bool {
+        self.context == context
+    }
+
+    /// Lets this device's kernels use the memory of `other`, if they can.
+    pub fn reach(&self, other: &Self) -> bool {
+        use sys::CUresult::{CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, CUDA_SUCCESS};
+        // SAFETY: both contexts are alive.
+        let enable = || Ok(unsafe { sys::cuCtxEnablePeerAccess(other.context, 0) });
+        self.handle == other.handle
+            || can_access(self.handle, other.handle)
+                && matches!(self.within(enable), Ok(CUDA_SUCCESS | CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED))
+    }
+
+    /// What tells this GPU from others, whatever number another process knows it by.
+    pub fn identity(&self) -> Result<[u8; 16]> {
+        let mut address = [0_u8; 16];
+        // SAFETY: it writes a string of at most the length given; a PCI address needs 13 bytes.
+        unsafe { call!(cuDeviceGetPCIBusId(address.as_mut_ptr().cast(), 16, self.handle)) }.map(|()| address)
+    }
+
+    /// A kernel, compiled and loaded if this is its first use. Loading may wait for all of the context's work.
+    pub fn function(&self, program: &Program, name: &CStr) -> Result<Function> {
+        self.within(|| {
+            let loaded = lock(&self.modules).get(program).copied();
+            let module = loaded.map_or_else(|| self.load(program), Ok)?;
+            let mut function = null_mut();
+            // SAFETY: the module stays loaded while `self` lives, and the name is a C string.
+            unsafe { call!(cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
+            Ok(Function(function as usize))
+        })
+    }
+
+    fn load(&self, program: &Program) -> Result<sys::CUmodule> {
+        let compiler = nvrtc::nvrtc()?;
+        let image = program.image(compiler.nearest(architecture(self.handle)?))?;
+        let mut modules = lock(&self.modules);
+        if let Some(&module) = modules.get(program) {
+            return Ok(module);
+        }
+        let mut module = null_mut();
+        // SAFETY: the images are what NVRTC made: a cubin, and PTX with its terminating zero.
+        let mut load = |image: &[u8]| unsafe { call!(cuModuleLoadData(&mut module, image.as_ptr().cast())) };
+        if let Err(error) = load(&image.cubin).or_else(|_| load(&image.ptx)) {
+            let supported = driver()?.version / 1000;
+            return Err(match compiler.version.0 > supported as u32 {
+                true => Error::Cuda(format!(
+                    "{error}; NVRTC {} is newer than the driver, so update the driver or use NVRTC {supported}",
+                    compiler.version.0
+                )),
+                false => error,
+            });
+        }
+        modules.insert(program.clone(), module);
+        Ok(module)
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // SAFETY: whoever used the modules held `self`, and waited for its work before letting go.
+        let unload = |module| unsafe { call!(cuModuleUnload(module)) };
+        let _ = self.within(|| lock(&self.modules).values().copied().try_for_each(unload));
+        // SAFETY: it undoes the one retain in `open`.
+        unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.handle) };
+    }
+}
+
+/// An event without timing. Its methods need its context to be current.
+pub(super) struct Event {
+    handle: usize,
+    device: Arc<Device>,
+}
+
+impl Event {
+    /// As a flag of a record or a wait in a capture: act on the event itself, whenever the graph runs.
+    pub const EXTERNAL: u32 = 1;
+
+    pub fn new(device: &Arc<Device>) -> Result<Self> {
+        let (mut handle, flags) = (null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        // SAFETY: it stores one handle, which `drop` destroys.
+        device.within(|| unsafe { call!(cuEventCreate(&mut handle, flags)) })?;
+        Ok(Self { handle: handle as usize, device: Arc::clone(device) })
+    }
+
+    pub fn record(&self, stream: &Stream, flags: u32) -> Result<()> {
+        // SAFETY: both handles are alive.
+        unsafe { call!(cuEventRecordWithFlags(self.handle as _, stream.raw(), flags)) }
+    }
+
+    /// Makes `stream` wait for the latest record.
+    pub fn hold(&self, stream: &Stream, flags: u32) -> Result<()> {
+        // SAFETY: both handles are alive.
+        unsafe { call!(cuStreamWaitEvent(stream.raw(), self.handle as _, flags)) }
+    }
+
+    /// Whether the latest record has been reached. It needs no current context.
+    pub fn is_reached(&self) -> Result<bool> {
+        // SAFETY: the handle is alive.
+        self.device.within(|| is_done("cuEventQuery", unsafe { sys::cuEventQuery(self.handle as _) }))
+    }
+
+    /// Blocks until then. It needs no current context.
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the handle is alive.
+        self.device.within(|| unsafe { call!(cuEventSynchronize(self.handle as _)) })
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: nothing uses the handle again, and the driver keeps what queued work still needs.
+        let _ = self.device.within(|| unsafe { call!(cuEventDestroy_v2(self.handle as _)) });
+    }
+}

@@ -1,0 +1,308 @@
+//! A job on its way into a stream: each step becomes waits, a kernel or a copy, and writes.
+
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use smallvec::SmallVec;
+
+use super::device::Function;
+use super::driver::call;
+use super::executor::Executor;
+use super::launch::{Arguments, FAN, Operand, Sink};
+use super::link::{Direction, Slot};
+use super::stream::Stream;
+use super::watch::{CAPTURED_NUMBER, Note};
+use crate::element::{FactorValue, Form, Operator, Reduction};
+use crate::error::Result;
+use crate::job::{Job, Strand, Tile, Tiling};
+use crate::link::Header;
+use crate::plan::{Cursor, Place, QUEUE_DEPTH, Step};
+
+/// From this size on, bytes that only move to another GPU or to the host go by a copy engine.
+const COPY_ENGINE_BYTES: usize = 32 << 10;
+/// The tile of a job that needs no slot. A kernel counts in 32 bits.
+const LOCAL_TILE_BYTES: usize = 1 << 30;
+
+pub(super) struct Run<'a> {
+    job: Job<'a>,
+    /// Tells it from the executor's other jobs.
+    id: u64,
+    fold: Function,
+    words: [u64; 2],
+    tiling: Tiling,
+    cursor: Cursor,
+}
+
+/// Where and how a batch's steps are enqueued.
+pub(super) struct Target {
+    pub stream: Stream,
+    pub is_captured: bool,
+    /// If set, a step is enqueued only once its flags are seen to be ready. They can be believed when the
+    /// stream has ended the step with this ticket.
+    pub watchful_from: Option<u64>,
+}
+
+/// The outcome of a try at a run's next step.
+pub(super) enum Poll {
+    Enqueued,
+    Done,
+    /// The peer has yet to do its part for this slot.
+    Peer(Slot),
+    /// This rank's own stream has to catch up first.
+    Stream,
+}
+
+impl<'a> Run<'a> {
+    /// # Safety
+    /// Until the stream has passed the job, its addresses are memory that the GPU can use and that holds
+    /// what its layout says; the output is used by nothing else, and the two overlap only as the
+    /// collective's form in place has it. The job's plan is one that the checker accepts.
+    pub unsafe fn new(executor: &mut Executor, mut job: Job<'a>, is_captured: bool) -> Result<Self> {
+        let is_local =
+            job.strand == Strand::Local || executor.watch.world.size() == 1 && job.plan.scratch_tiles() == 0;
+        let tiling = job.tiling(if is_local { LOCAL_TILE_BYTES } else { executor.slot_bytes });
+        job.sequence = if is_captured { CAPTURED_NUMBER } else { executor.number(&job) };
+        executor.jobs += 1;
+        let (id, fold, words) = (executor.jobs, executor.provide(&job)?, job.call.to_words());
+        Ok(Self { job, id, fold, words, tiling, cursor: Cursor::default() })
+    }
+
+    pub fn strand(&self) -> Strand {
+        self.job.strand
+    }
+
+    /// Whether an empty queue can hold all that it sends or receives.
+    pub fn fits_a_queue(&self) -> bool {
+        self.job.strand != Strand::Collective && self.tiling.tiles <= QUEUE_DEPTH
+    }
+
+    /// A note for the watchdog that this job waits for `slots`.
+    pub fn note(&self, slots: SmallVec<[Slot; 16]>) -> Note {
+        let is_counted = self.job.strand == Strand::Collective && self.job.sequence != CAPTURED_NUMBER;
+        Note { call: self.job.call, collective: is_counted.then_some(self.job.sequence), slots }
+    }
+
+    /// Enqueues the next step, if it may be. The executor's context is current.
+    pub fn poll(&mut self, executor: &mut Executor, target: &Target) -> Result<Poll> {
+        while let Some((step, index)) = self.cursor.current(self.job.plan, self.tiling.tiles) {
+            let Some(tile) = self.job.tile(self.tiling, step.chunk, index) else {
+                self.cursor.advance();
+                continue;
+            };
+            let turn = Turn { run: self, step, index, tile, slots: self.slots(executor, step), target };
+            if let Some(obstacle) = turn.slots.iter().find_map(|&slot| obstacle(executor, target, slot)) {
+                return Ok(obstacle);
+            }
+            turn.enqueue(executor)?;
+            self.cursor.advance();
+            return Ok(Poll::Enqueued);
+        }
+        if target.is_captured && self.job.strand != Strand::Local && executor.watch.world.size() > 1 {
+            // SAFETY: the executor keeps its counters for as long as its graphs may run.
+            unsafe { executor.launcher.count_replay(&target.stream, executor.replays(self.job.strand)) }?;
+        }
+        Ok(Poll::Done)
+    }
+
+    /// The slots that a step uses: those of its sources, and then those of its sinks.
+    fn slots(&self, executor: &mut Executor, step: &Step) -> SmallVec<[Slot; 16]> {
+        let sources = step.sources.iter().map(|source| (source.place, Direction::In));
+        let places = sources.chain(step.sinks.iter().map(|&sink| (sink, Direction::Out)));
+        let lane = u8::from(self.job.strand != Strand::Collective);
+        let slot = |(place, direction)| {
+            let Place::Peer(peer) = place else { return None };
+            let first = Slot { peer: peer as u16, direction, lane, index: 0 };
+            let queue = executor.queue(first);
+            Some(if queue.job == self.id { Slot { index: queue.next, ..first } } else { first })
+        };
+        places.filter_map(slot).collect()
+    }
+}
+
+/// What keeps a wait for `slot` from being enqueued now.
+pub(super) fn obstacle(executor: &mut Executor, target: &Target, slot: Slot) -> Option<Poll> {
+    let last_use = executor.queue(slot).tickets[usize::from(slot.index)];
+    let link = executor.watch.links.of(slot);
+    let promise = link.promise(slot).filter(|_| !target.is_captured);
+    if promise.is_some_and(|promise| promise.flag.load(Acquire) & slot.wanted() == 0) {
+        return Some(Poll::Peer(slot));
+    }
+    if !executor.watch.has_ended(target.watchful_from?.max(last_use)) {
+        return Some(Poll::Stream);
+    }
+    (!link.is_ready(slot)).then_some(Poll::Peer(slot))
+}
+
+/// One step on one tile.
+struct Turn<'t> {
+    run: &'t Run<'t>,
+    step: &'t Step,
+    index: usize,
+    tile: Tile,
+    slots: SmallVec<[Slot; 16]>,
+    target: &'t Target,
+}
+
+impl Turn<'_> {
+    fn enqueue(self, executor: &mut Executor) -> Result<()> {
+        if self.slots.is_empty() {
+            return self.work(executor);
+        }
+        let Target { stream, is_captured, .. } = self.target;
+        let ticket = executor.watch.issue(Some(self.run.note(self.slots.clone())), *is_captured);
+        for &slot in &self.slots {
+            let queue = executor.queue(slot);
+            (queue.job, queue.next) = (self.run.id, (slot.index + 1) % QUEUE_DEPTH as u8);
+            if !is_captured {
+                queue.tickets[usize::from(slot.index)] = ticket.number;
+            }
+        }
+        let mut signals = std::mem::take(&mut executor.signals);
+        let (watch, links) = (&executor.watch, &executor.watch.links);
+        let promises = || {
+            self.slots
+                .iter()
+                .filter(|_| !is_captured)
+                .filter_map(|&slot| Some((slot, links.of(slot).promise(slot)?)))
+        };
+        let events = || promises().filter_map(|(_, promise)| promise.event.as_ref());
+
+        if executor.has_stream_waits {
+            events().try_for_each(|event| event.hold(stream, 0))?;
+            signals.write(watch.position(), ticket.begun());
+            self.slots.iter().for_each(|&slot| signals.wait(links.of(slot).flag(slot), slot.wanted()));
+            // SAFETY: the executor keeps its links and its board until its work is done.
+            unsafe { signals.enqueue(stream) }?;
+        }
+        self.work(executor)?;
+
+        let bytes = self.tile.count * self.run.job.width(self.step.form());
+        let flags = self.slots.iter().map(|&slot| (links.of(slot).flag(slot), slot.left_as(bytes)));
+        let writes = flags.chain([(watch.position(), ticket.ended())]);
+        if executor.has_stream_waits {
+            writes.for_each(|(word, value)| signals.write(word, value));
+            // SAFETY: as above.
+            unsafe { signals.enqueue(stream) }?;
+            events().try_for_each(|event| event.record(stream, 0))?;
+        } else {
+            executor.device.within(|| stream.wait())?;
+            writes.for_each(|(word, value)| word.host.store(value, Release));
+        }
+        promises().for_each(|(slot, promise)| promise.flag.store(slot.left_as(0), Release));
+        executor.relay.iter().for_each(|alarm| alarm.ring());
+        executor.signals = signals;
+        Ok(())
+    }
+
+    /// Enqueues the step's kernels and copies.
+    fn work(&self, executor: &Executor) -> Result<()> {
+        let (step, tile, job) = (self.step, self.tile, &self.run.job);
+        let (links, only_copies) = (&executor.watch.links, job.only_copies(step));
+        let bytes = tile.count * job.width(step.form());
+        let mut slots = self.slots.iter().copied();
+        // A place's address, its slot if it has one, and whether it is in this GPU's own memory.
+        let mut find = |place| match place {
+            Place::Input => (tile.input as u64, None, true),
+            Place::Output => (tile.output as u64, None, true),
+            Place::Scratch => (executor.scratch(job.plan.scratch_tile(step.chunk, self.index)), None, true),
+            Place::Peer(_) => {
+                let slot = slots.next().expect("each peer has its slot");
+                (links.of(slot).payload(slot), Some(slot), links.of(slot).is_near(slot))
+            }
+        };
+
+        let mut by_engine = only_copies && bytes >= COPY_ENGINE_BYTES;
+        let mut operands = SmallVec::<[Operand; FAN]>::new();
+        for source in &step.sources {
+            let ((address, slot, is_near), is_input) = (find(source.place), source.place == Place::Input);
+            by_engine &= is_near;
+            operands.push(Operand {
+                address,
+                peer: slot.map(|slot| slot.peer),
+                is_wide: !is_input && self.is_wide(source.form),
+                is_scaled: is_input && job.call.operator == Some(Operator::PreMulSum),
+            });
+        }
+        let source = operands[0].address;
+        let sinks = SmallVec::<[Sink; FAN]>::from_iter(step.sinks.iter().map(|&sink| {
+            let (address, slot, is_near) = find(sink);
+            let is_skipped = only_copies && address == source || by_engine && !is_near;
+            Sink { address, is_message: slot.is_some(), is_skipped }
+        }));
+
+        let (mut rest, mut copied) = (&sinks[..], operands[0]);
+        if !only_copies {
+            let first;
+            (first, rest) = sinks.split_at(sinks.len().min(FAN));
+            self.fold(executor, operands, first)?;
+            copied = Operand { address: first.first().map_or(0, |sink| sink.address), ..Operand::default() };
+        }
+        let (stream, common) =
+            (&self.target.stream, Arguments { count: bytes as u32, ..self.arguments(executor) });
+        for sinks in rest.chunks(FAN) {
+            // SAFETY: each place is a tile of a buffer that `Run::new`'s caller vouched for, a tile of
+            // scratch memory, or a slot that the waits before it make ours; all hold `bytes`.
+            unsafe { executor.launcher.step((executor.launcher.copy, stream), common, 1, &[copied], sinks) }?;
+        }
+        // If the kernel found a fault, the header that it wrote keeps the peer from using these bytes.
+        for sink in sinks.iter().filter(|sink| sink.is_skipped && sink.address != source) {
+            // SAFETY: as above.
+            unsafe { call!(cuMemcpyAsync(sink.address, source, bytes, stream.raw())) }?;
+        }
+        Ok(())
+    }
+
+    /// Folds any number of operands into up to [`FAN`] sinks.
+    fn fold(
+        &self,
+        executor: &Executor,
+        mut operands: SmallVec<[Operand; FAN]>,
+        sinks: &[Sink],
+    ) -> Result<()> {
+        let (job, mut common) = (&self.run.job, self.arguments(executor));
+        if let Some(Reduction::PreMulSum(factor)) = &job.reduction {
+            (common.factor, common.factor_is_address) = match factor.value() {
+                FactorValue::Host(bits) => (bits, 0),
+                FactorValue::Device(address) => (address, 1),
+            };
+        }
+        let launch = |operands: &[Operand], sinks: &[Sink], form| {
+            let divides = form == Form::Complete && job.call.operator == Some(Operator::Mean);
+            let divisor = if divides { executor.watch.world.size() as u32 } else { 0 };
+            let mut arguments = common;
+            (arguments.divisor, arguments.wide_result) = (divisor, self.is_wide(form).into());
+            let kernel = (self.run.fold, &self.target.stream);
+            // SAFETY: as in `work`, with each place holding this tile in its form.
+            unsafe { executor.launcher.step(kernel, arguments, job.call.format.size(), operands, sinks) }
+        };
+        let mut spare = job.plan.scratch_tiles()..;
+        while operands.len() > FAN {
+            let fold_group = |(group, tile): (&[Operand], usize)| {
+                let address = executor.scratch(tile);
+                launch(group, &[Sink { address, ..Sink::default() }], Form::Partial)?;
+                Ok(Operand { address, is_wide: self.is_wide(Form::Partial), ..Operand::default() })
+            };
+            operands = operands.chunks(FAN).zip(&mut spare).map(fold_group).collect::<Result<_>>()?;
+        }
+        launch(&operands, sinks, self.step.form())
+    }
+
+    fn is_wide(&self, form: Form) -> bool {
+        self.run.job.width(form) > self.run.job.call.format.size()
+    }
+
+    /// What all of the step's launches have in common.
+    fn arguments(&self, executor: &Executor) -> Arguments {
+        let job = &self.run.job;
+        let header =
+            Header::new(job.sequence, self.step.chunk, self.index, job.signature(self.run.words, self.tile));
+        Arguments {
+            signature: header.signature,
+            place: header.place,
+            number: job.sequence,
+            replays: executor.replays(job.strand),
+            board: if self.slots.is_empty() { 0 } else { executor.watch.board() },
+            count: self.tile.count as u32,
+            ..Arguments::default()
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! When each step may be enqueued, so that no order of calls can deadlock a stream.
+//!
+//! A stream runs in order, and a wait may hold up every stream of its context. So a wait is enqueued only
+//! if nothing that is enqueued after it could be needed to end it:
+//!
+//! - One strand's steps, in their order, are what the checker has proved. They are enqueued at once.
+//! - So is a group of sends and receives that each fit their queue, with the sends first.
+//! - Between ranks of one process, a wait is held back until the write that ends it has been enqueued.
+//!   If all ranks are in one process, any order that this allows is safe.
+//! - Otherwise, for a larger group or for ranks that share a context, no fixed order is safe against all
+//!   that peers may do. The caller is then *watchful*: it enqueues a step once it sees the flags ready.
+//! - A capture cannot look. It takes one tile of each strand in turn, and collectives last, which is safe
+//!   if the peers have captured the other ends in one group too.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Release;
+use std::time::{Duration, Instant};
+
+use smallvec::SmallVec;
+
+use super::device::Event;
+use super::driver::KeepContext;
+use super::executor::Executor;
+use super::run::{Poll, Run, Target, obstacle};
+use super::stream::Stream;
+use crate::error::{Error, Result};
+use crate::job::{Job, Strand};
+
+/// How long a caller that is held back only yields its core.
+const EAGER: Duration = Duration::from_micros(200);
+const LONGEST_NAP: Duration = Duration::from_millis(2);
+/// How often it then lets the world judge the wait.
+const REPORT: Duration = Duration::from_millis(20);
+
+/// One communicator's device jobs in one group.
+pub(crate) struct Batch<'e, 'a> {
+    executor: &'e mut Executor,
+    target: Target,
+    /// The group's other streams. The target waits for them, and they for it.
+    others: SmallVec<[Stream; 2]>,
+    capture: Option<u64>,
+    /// Sends first and receives last.
+    strands: Vec<VecDeque<Run<'a>>>,
+    /// Whether each strand is finished before the next is begun.
+    in_turn: bool,
+}
+
+impl<'e, 'a> Batch<'e, 'a> {
+    /// Checks the jobs and gets their kernels; nothing has been enqueued if it fails.
+    /// The first of `streams` does the work.
+    pub fn new<'j>(
+        executor: &'e mut Executor,
+        jobs: impl IntoIterator<Item = &'j Job<'j>>,
+        streams: &[Stream],
+    ) -> Result<Self> {
+        executor.watch.check()?;
+        jobs.into_iter().try_for_each(|job| executor.provide(job).map(drop))?;
+        let _restore = KeepContext::new();
+        executor.device.bind()?;
+        let stream = streams.first().cloned().unwrap_or(Stream::NULL);
+        let others = SmallVec::from_iter(streams.iter().skip(1).cloned());
+        let capture = stream.capture()?;
+        let refuse =
+            |why: &str| Err(Error::Invalid(format!("this call cannot be captured in a CUDA graph: {why}")));
+        for other in streams.iter().skip(1) {
+            if other.capture()? != capture {
+                return refuse("its streams are not all in the same capture");
+            }
+        }
+        if capture.is_some() && !executor.has_stream_waits {
+            return refuse("the driver lacks stream memory operations");
+        }
+        if capture.is_some() && executor.shares_a_context {
+            return refuse(
+                "ranks of this process share a GPU, so their graphs could wait for each other for ever",
+            );
+        }
+        let target = Target { stream, is_captured: capture.is_some(), watchful_from: None };
+        Ok(Self { executor, target, others, capture, strands: Vec::new(), in_turn: false })
+    }
+
+    /// Whether the jobs are recorded and not run. They then take no place among the world's calls.
+    pub fn is_captured(&self) -> bool {
+        self.target.is_captured
+    }
+
+    /// Adds one of the jobs that `new` was shown.
+    ///
+    /// # Safety
+    /// As for [`Run::new`].
+    pub unsafe fn push(&mut self, job: Job<'a>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let run = unsafe { Run::new(self.executor, job, self.target.is_captured) }?;
+        match self.strands.binary_search_by_key(&run.strand(), |strand| strand[0].strand()) {
+            Ok(at) => self.strands[at].push_back(run),
+            Err(at) => self.strands.insert(at, [run].into()),
+        }
+        Ok(())
+    }
+
+    /// Puts the batch behind the communicator's earlier work and its other streams, and picks its order.
+    fn begin(&mut self) -> Result<()> {
+        let (executor, stream) = (&mut *self.executor, &self.target.stream);
+        executor.device.bind()?;
+        for other in &self.others {
+            executor.baton.record(other, 0)?;
+            executor.baton.hold(stream, 0)?;
+        }
+        match self.capture {
+            None => executor.watch.last.hold(stream, 0)?,
+            capture if capture == executor.captured.0 => executor.captured.1.hold(stream, 0)?,
+            Some(_) => executor.watch.last.hold(stream, Event::EXTERNAL)?,
+        }
+
+        let remote = || self.strands.iter().filter(|strand| strand[0].strand() != Strand::Local);
+        let is_simple =
+            remote().count() <= 1 || remote().all(|strand| strand.len() == 1 && strand[0].fits_a_queue());
+        let is_watchful = !executor.has_stream_waits
+            || self.capture.is_none()
+                && !executor.is_one_process
+                && (executor.shares_a_context || !is_simple);
+        self.in_turn = is_simple && !is_watchful && (self.capture.is_some() || !executor.is_one_process);
+        if is_watchful {
+            let (ticket, position) = (executor.watch.issue(None, false), executor.watch.position());
+            self.target.watchful_from = Some(ticket.number);
+            if executor.has_stream_waits {
+                executor.signals.write(position, ticket.ended());
+                // SAFETY: the executor keeps its board until its work is done.
+                unsafe { executor.signals.enqueue(stream) }?;
+            } else {
+                position.host.store(ticket.ended(), Release);
+            }
+        }
+        Ok(())
+    }
+
+    /// Tries one step of each strand whose turn it is, and says whether anything was enqueued.
+    fn advance(
+        &mut self,
+        mut blocked: impl FnMut(&mut Executor, &Target, &Run, Poll) -> Result<()>,
+    ) -> Result<bool> {
+        let (turns, mut progressed) = (if self.in_turn { 1 } else { self.strands.len() }, false);
+        let holds_collectives = self.target.is_captured && turns > 1;
+        for strand in self.strands.iter_mut().take(turns) {
+            while let Some(run) = strand.front_mut() {
+                if holds_collectives && run.strand() == Strand::Collective {
+                    break;
+                }
+                match run.poll(self.executor, &self.target)? {
+                    Poll::Done => drop(strand.pop_front()),
+                    Poll::Enqueued => {
+                        progressed = true;
+                        break;
+                    }
+                    obstacle => {
+                        blocked(self.executor, &self.target, run, obstacle)?;
+                        break;
+                    }
+                }
+            }
+            progressed |= strand.is_empty();
+        }
+        self.strands.retain(|strand| !strand.is_empty());
+        Ok(progressed)
+    }
+
+    /// Makes the other streams, and the communicator's later work, wait for what has been enqueued.
+    fn end(&mut self) -> Result<()> {
+        let (executor, stream) = (&mut *self.executor, &self.target.stream);
+        executor.device.bind()?;
+        let mut end = &executor.watch.last;
+        end.record(stream, if self.capture.is_some() { Event::EXTERNAL } else { 0 })?;
+        if self.capture.is_some() {
+            (executor.captured.0, end) = (self.capture, &executor.captured.1);
+            end.record(stream, 0)?;
+        }
+        self.others.iter().try_for_each(|other| end.hold(other, 0))
+    }
+
+    fn fail(&mut self, error: Error) -> Error {
+        self.strands.clear();
+        self.executor.fail(error)
+    }
+}
+
+/// Enqueues all batches, and returns the first error among them. `before_waiting` is called once, if the
+/// caller is held back.
+pub(crate) fn submit(batches: &mut [&mut Batch], before_waiting: impl FnOnce() -> Result<()>) -> Result<()> {
+    let _restore = (!batches.is_empty()).then(KeepContext::new);
+    let (mut outcome, mut before_waiting) = (Ok(()), Some(before_waiting));
+    let mut settle = |batch: &mut Batch, result: Result<bool>| {
+        result.unwrap_or_else(|error| {
+            let error = batch.fail(error);
+            outcome = outcome.clone().and(Err(error));
+            true
+        })
+    };
+    for batch in batches.iter_mut() {
+        let begun = batch.begin().map(|()| true);
+        settle(batch, begun);
+    }
+    let (several, mut stillness) = (batches.len() > 1, None::<(Instant, Duration)>);
+    while batches.iter().any(|batch| !batch.strands.is_empty()) {
+        let overdue = stillness.as_mut().filter(|(since, reported)| since.elapsed() > *reported + REPORT);
+        let report_since = overdue.map(|(since, reported)| {
+            *reported = since.elapsed();
+            *since
+        });
+        let mut progressed = false;
+        for batch in batches.iter_mut().filter(|batch| !batch.strands.is_empty()) {
+            let bound = if several { batch.executor.device.bind() } else { Ok(()) };
+            let advanced = bound.and_then(|()| {
+                batch.advance(|executor, target, run, obstacle| {
+                    report_since.map_or(Ok(()), |since| report(executor, target, run, obstacle, since))
+                })
+            });
+            progressed |= settle(batch, advanced);
+        }
+        if progressed {
+            stillness = None;
+            continue;
+        }
+        if let Some(Err(error)) = before_waiting.take().map(|notify| notify()) {
+            batches.iter_mut().for_each(|batch| _ = settle(batch, Err(error.clone())));
+        }
+        match stillness.get_or_insert_with(|| (Instant::now(), Duration::ZERO)).0.elapsed() {
+            still if still < EAGER => std::thread::yield_now(),
+            still => std::thread::sleep((still / 8).min(LONGEST_NAP)),
+        }
+    }
+    for batch in batches.iter_mut() {
+        let ended = batch.end().map(|()| true);
+        settle(batch, ended);
+    }
+    outcome
+}
+
+/// Lets the world judge why a run is held back.
+#[cold]
+fn report(executor: &mut Executor, target: &Target, run: &Run, found: Poll, since: Instant) -> Result<()> {
+    let watch = executor.watch.clone();
+    watch.check()?;
+    match found {
+        Poll::Peer(slot) => watch.stalled(&run.note(SmallVec::new()), slot, since, || {
+            matches!(obstacle(executor, target, slot), Some(Poll::Peer(_)))
+        }),
+        // A fault on the GPU stops the stream, and only the driver can tell.
+        _ => executor.device.within(|| target.stream.is_idle()).map(drop),
+    }
+}

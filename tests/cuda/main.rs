@@ -1,0 +1,15 @@
+//! Collectives on device memory. `scripts/test` runs them on the stand-in driver; on a machine with a GPU
+//! and NVRTC they run unchanged with `cargo test --test cuda -- --skip stand_in`.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod arguments;
+mod collectives;
+mod faults;
+mod graphs;
+mod groups;
+mod kernels;
+mod stand_in;
+mod streams;
+mod support;

@@ -1,0 +1,251 @@
+//! What needs the stand-in driver: its counters, its switches, or several GPUs.
+
+use std::ffi::{CString, c_char};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use ringfold::cudarc::driver::CudaContext;
+use ringfold::{Communicator, Operation, Sum};
+
+use crate::arguments::join_two;
+use crate::common::ranks::{Links, Ranks};
+use crate::support::{Gpu, alone, assert_says, core, one_gpu, paths, processes};
+use crate::{faults, graphs, groups};
+
+/// One of the counters in docs/stand-in.md.
+fn counter(name: &str) -> u64 {
+    ringfold::cuda::device_count().unwrap();
+    // SAFETY: the library is the one that is loaded, and that is the function's type.
+    unsafe {
+        let driver = libloading::Library::new("libcuda.so.1").unwrap();
+        let read = driver.get::<unsafe extern "C" fn(*const c_char) -> u64>("standInCounter").unwrap();
+        read(CString::new(name).unwrap().as_ptr())
+    }
+}
+
+/// By how much `work` raises each counter.
+fn counted<const N: usize>(names: [&str; N], work: impl FnOnce()) -> [u64; N] {
+    let before = names.map(counter);
+    work();
+    std::array::from_fn(|at| counter(names[at]) - before[at])
+}
+
+const HARSH: &[(&str, &str)] = &[("STAND_IN_QUEUES", "1"), ("STAND_IN_STRICT", "1")];
+
+#[test]
+fn the_core_passes_with_one_hardware_queue_and_loads_that_wait() {
+    let sharing = Ranks::new(3, Links::Shared).with(one_gpu);
+    alone(HARSH, || {
+        sharing.threads(core);
+        sharing.threads(groups::everything_in_one_group);
+        groups::one_thread_drives(sharing);
+        groups::one_thread_drives(paths(2)[2]);
+    });
+    processes(sharing, HARSH, core);
+    processes(paths(2)[2], HARSH, groups::everything_in_one_group);
+    processes(paths(2)[0], HARSH, graphs::replays_mix_with_direct_calls);
+}
+
+/// Ranks 0 and 2 share a queue. What rank 2 waits for comes from rank 0 by way of another process.
+#[test]
+fn ranks_that_share_a_queue_can_depend_on_each_other_through_a_third() {
+    let body = |process: usize| {
+        let id: ringfold::UniqueId = std::env::var("RINGFOLD_ID").unwrap().parse().unwrap();
+        let ranks = Ranks::new(3, Links::Shared).with(one_gpu);
+        let run = |rank| core(Communicator::join(&id, rank, 3, &ranks.config(rank)).unwrap());
+        std::thread::scope(|scope| {
+            (process..3).step_by(2).for_each(|rank| _ = scope.spawn(move || run(rank)))
+        });
+    };
+    let children = crate::common::ranks::Children::start_with(
+        2,
+        |_, command| _ = command.envs(HARSH.iter().copied()),
+        body,
+    );
+    children.into_iter().for_each(|children| children.expect_success("two processes"));
+}
+
+#[test]
+fn the_core_passes_without_ipc() {
+    processes(paths(2)[0], &[("STAND_IN_NO_IPC", "1")], |comm| {
+        assert_eq!(counted(["peer_copies", "peer_kernel_bytes"], || core(comm)), [0, 0]);
+    });
+}
+
+#[test]
+fn the_core_passes_with_peer_access_between_only_some_gpus() {
+    alone(&[("STAND_IN_PEERS", "none")], || {
+        assert_eq!(counted(["peer_copies", "peer_kernel_bytes"], || _ = paths(2)[0].threads(core)), [0, 0]);
+    });
+    processes(paths(3)[0], &[("STAND_IN_PEERS", "pairs")], core);
+}
+
+#[test]
+fn the_core_passes_and_faults_end_without_stream_waits() {
+    let off = &[("STAND_IN_NO_STREAM_WAITS", "1")];
+    alone(off, || {
+        Ranks::new(2, Links::Shared).with(one_gpu).threads(core);
+        paths(2)[0].threads(faults::rank_0_is_aborted);
+    });
+    processes(paths(2)[2], off, core);
+    processes(paths(2)[0], off, |comm| faults::rank_1_differs(comm, 0));
+}
+
+#[test]
+fn threads_on_gpus_of_their_own_can_capture() {
+    alone(&[], || {
+        let mut comms = paths(2)[0].threads(|comm| comm);
+        graphs::one_thread_captures(&mut comms);
+    });
+}
+
+#[test]
+fn large_moves_between_gpus_are_peer_to_peer_copies() {
+    let gather = |mut comm: Communicator, names| {
+        let gpu = Gpu::of(&mut comm);
+        let mut parts = gpu.put(&vec![0_u8; 2 * 5 * gpu.tile_bytes()]);
+        gpu.0.synchronize().unwrap();
+        let counts =
+            counted(names, || comm.all_gather(&mut parts).and_then(|()| comm.synchronize()).unwrap());
+        assert_eq!(counts, [5, 5 * gpu.tile_bytes() as u64]);
+    };
+    processes(paths(2)[0], &[], |comm| gather(comm, ["peer_copies", "peer_copy_bytes"]));
+    processes(paths(2)[1], &[], |comm| gather(comm, ["cuMemcpyAsync", "device_to_host_bytes"]));
+    processes(paths(2)[2], &[], |comm| gather(comm, ["cuMemcpyAsync", "device_to_host_bytes"]));
+}
+
+#[test]
+fn the_steady_state_neither_waits_nor_allocates_nor_loads() {
+    for ranks in paths(3) {
+        processes(ranks, &[], |mut comm| {
+            let gpu = Gpu::of(&mut comm);
+            let (mut small, mut large) = (gpu.put(&[0.0_f32; 256]), gpu.put(&vec![0.0_f32; gpu.long()]));
+            let (next, previous) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3);
+            let mut round = || {
+                comm.all_reduce(&mut small, Sum).and_then(|()| comm.all_reduce(&mut large, Sum)).unwrap();
+                comm.group([
+                    Operation::send(&large.slice(..256), next),
+                    Operation::receive(&mut small, previous),
+                ])
+                .unwrap();
+            };
+            round();
+            let names = [
+                "host_synchronisations",
+                "allocations",
+                "cuModuleLoadData",
+                "cuModuleGetFunction",
+                "cuEventCreate",
+            ];
+            assert_eq!(counted(names, round), [0; 5]);
+            comm.synchronize().unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_small_all_reduce_takes_two_launches() {
+    processes(paths(4)[0], &[], |mut comm| {
+        let mut values = Gpu::of(&mut comm).put(&[0.0_f32; 256]);
+        let call = || comm.all_reduce(&mut values, Sum).unwrap();
+        assert_eq!(counted(["cuLaunchKernel", "cuStreamBatchMemOp"], call), [2, 4]);
+    });
+}
+
+fn assert_returns_to(live: u64) {
+    let start = Instant::now();
+    while counter("live_allocations") != live {
+        assert!(
+            start.elapsed() < Duration::from_secs(10),
+            "{} allocations are left",
+            counter("live_allocations")
+        );
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// The context is kept alive, or its end would hide a leak. Ranks leave at different times.
+#[test]
+fn a_drop_frees_everything() {
+    let use_and_drop = |mut comm: Communicator| {
+        let gpu = Gpu::of(&mut comm);
+        comm.all_reduce(&mut gpu.put(&[1_u32; 9]), Sum).unwrap();
+        std::thread::sleep(Duration::from_millis(60) * comm.rank() as u32);
+        (gpu, comm.monitor())
+    };
+    alone(&[], || {
+        let _kept = paths(3).map(|ranks| ranks.threads(use_and_drop));
+        assert_returns_to(0);
+    });
+    processes(paths(2)[0], &[], |comm| {
+        let _kept = use_and_drop(comm);
+        assert_returns_to(0);
+    });
+}
+
+#[test]
+fn a_driver_error_at_join_or_in_a_call_reaches_every_rank() {
+    for call in ["cuMemAlloc:3", "cuMemHostRegister:3", "cuEventCreate:1"] {
+        alone(&[("STAND_IN_FAIL", call)], || {
+            let _kept = [0, 1].map(|ordinal| CudaContext::new(ordinal).unwrap());
+            for joined in join_two([Some(0), Some(1)]) {
+                assert_says(
+                    joined.and_then(|mut comm| comm.barrier()),
+                    &["on rank", &call[..call.len() - 2]],
+                );
+            }
+            assert_returns_to(0);
+        });
+    }
+    alone(&[("STAND_IN_FAIL", "cuLaunchKernel:2")], || {
+        paths(2)[0].threads(|mut comm| {
+            let mut values = Gpu::of(&mut comm).put(&[1_u32; 9]);
+            assert_says(
+                comm.all_reduce(&mut values, Sum).and(comm.synchronize()),
+                &["on rank", "cuLaunchKernel"],
+            );
+        });
+    });
+}
+
+#[test]
+fn a_buffer_or_a_stream_of_another_gpu_is_refused() {
+    paths(1)[0].threads(|mut comm| {
+        let [ours, other] =
+            [0, 1].map(|ordinal| Gpu(CudaContext::new(ordinal).unwrap().new_stream().unwrap()));
+        let on = |values, gpu: &Gpu| Operation::all_reduce(values, Sum).on(&gpu.0);
+        let (mut here, mut there) = (ours.put(&[1_u8]), other.put(&[1_u8]));
+        assert_says(comm.run(on(&mut there, &ours)), &["buffer", "device 1", "device 0"]);
+        assert_says(comm.run(on(&mut here, &other)), &["stream", "device 1", "device 0"]);
+    });
+}
+
+/// The directory on the loader's path that holds `file`.
+fn directory_of(file: &str) -> PathBuf {
+    let path = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    std::env::split_paths(&path).find(|directory| directory.join(file).exists()).unwrap_or_default()
+}
+
+/// A real driver or toolkit on the loader's default path would be found all the same.
+#[test]
+fn what_is_missing_is_named_with_its_remedy_and_pips_nvrtc_is_found() {
+    let (driver, nvrtc) = (directory_of("libcuda.so.1"), directory_of("libnvrtc.so.13"));
+    let site = nvrtc.ancestors().nth(3).unwrap_or(&nvrtc);
+    let bare = |path, site| {
+        let unset = ["PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH"].map(|name| (name, ""));
+        [
+            &unset[..],
+            &[("LD_LIBRARY_PATH", path), ("PYTHONPATH", site), ("HOME", "/dev/null"), ("XDG_CACHE_HOME", "")],
+        ]
+        .concat()
+    };
+    let (driver, site) = (driver.to_str().unwrap(), site.to_str().unwrap());
+    let fails = |words: &[&str]| {
+        join_two([Some(0); 2]).into_iter().for_each(|joined| assert_says(joined, words));
+        assert!(ringfold::cuda::describe().to_string().contains(words[0]));
+        join_two([None; 2]).into_iter().for_each(|joined| _ = joined.unwrap());
+    };
+    alone(&bare("", ""), || fails(&["no CUDA driver", "install NVIDIA's driver"]));
+    alone(&bare(driver, ""), || fails(&["NVRTC", "pip install nvidia-cuda-nvrtc"]));
+    alone(&bare(driver, site), || join_two([Some(0); 2]).into_iter().for_each(|joined| _ = joined.unwrap()));
+}
