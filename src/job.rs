@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use crate::call::{Call, Extent};
-use crate::element::{Form, Operator, Reduction};
-use crate::plan::{Place, Plan, Step};
+use crate::call::{Algorithm, Call, Collective, Extent, Memory};
+use crate::element::{Element, Form, Operator, Reduction};
+use crate::plan::{self, Place, Plan, Source};
 
 #[derive(Clone)]
 pub(crate) struct Job<'a> {
@@ -95,6 +95,36 @@ pub(crate) struct Tiling {
 }
 
 impl Job<'_> {
+    /// A job with nothing to do, to be filled in.
+    #[inline(always)]
+    pub fn blank() -> Self {
+        let call = Call {
+            collective: Collective::Barrier,
+            extent: Extent::Count(0),
+            format: u8::FORMAT,
+            operator: None,
+            root: 0,
+            algorithm: Algorithm::Direct,
+            memory: Memory::Host,
+            within: None,
+        };
+        let (strand, layout) = (Strand::Collective, Layout::Whole(0));
+        Self { call, strand, sequence: 0, plan: &plan::NOTHING, input: 0, output: 0, layout, reduction: None }
+    }
+
+    /// Whether a step with these sources and a result in this form passes its operand's bytes on, with no
+    /// arithmetic or conversion between.
+    #[inline(always)]
+    pub fn copies(&self, sources: &[Source], result: Form) -> bool {
+        match (sources, self.call.operator) {
+            (_, None) => true,
+            ([only], Some(operator)) => {
+                only.form == result && (operator, only.place) != (Operator::PreMulSum, Place::Input)
+            }
+            _ => false,
+        }
+    }
+
     /// The bytes per element of a value in `form`, in a slot or in scratch memory.
     #[inline]
     pub fn width(&self, form: Form) -> usize {
@@ -103,21 +133,8 @@ impl Job<'_> {
             .map_or(self.call.format.size(), |reduction| reduction.width(self.call.format, form))
     }
 
-    /// Whether a step's bytes are its operand's, with no arithmetic or conversion between.
-    #[inline]
-    pub fn only_copies(&self, step: &Step) -> bool {
-        match (step.sources.as_slice(), &self.reduction) {
-            (_, None) => true,
-            ([only], Some(_)) => {
-                let scales = only.place == Place::Input && self.call.operator == Some(Operator::PreMulSum);
-                only.form == step.form() && !scales
-            }
-            _ => false,
-        }
-    }
-
     /// Tiles that fit `slot_bytes` in any form. Both ends of a queue must pass the same figure.
-    #[inline]
+    #[inline(always)]
     pub fn tiling(&self, slot_bytes: usize) -> Tiling {
         let longest = match &self.layout {
             Layout::Whole(count) if self.plan.chunks() == 1 => *count,
@@ -136,7 +153,7 @@ impl Job<'_> {
 
     /// A tile of a chunk, or `None` past its end. An empty chunk has one empty tile, so that its two ends
     /// still compare their calls.
-    #[inline]
+    #[inline(always)]
     pub fn tile(&self, tiling: Tiling, chunk: usize, tile: usize) -> Option<Tile> {
         let (input, output, chunk_len) = match &self.layout {
             Layout::Whole(count) => {

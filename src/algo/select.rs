@@ -40,7 +40,7 @@ impl Selector {
         Self { topology, crowded, forced: Collective::ALL.iter().map(applicable).collect() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn choose(&self, need: Need) -> Result<Choice> {
         if let Some(forced) = self.forced[need.collective as usize] {
             if !need.commutes && matches!(forced, Ring | DoubleTree) && self.topology.size() > 1 {
@@ -59,7 +59,7 @@ impl Selector {
     }
 
     /// Every two ranks have a link of their own, so direct exchange is hard to beat.
-    #[inline]
+    #[inline(always)]
     fn within_host(&self, need: Need) -> Algorithm {
         let ranks = self.topology.size();
         // One shot saves a round and moves about p/2 times the bytes. A GPU's round is much dearer.

@@ -94,6 +94,12 @@ impl View<'_> {
     }
 
     #[inline]
+    pub(super) fn overlaps(&self, other: &View) -> bool {
+        let (ours, theirs) = (self.bytes(), other.bytes());
+        ours.start.max(theirs.start) < ours.end.min(theirs.end)
+    }
+
+    #[inline]
     pub(crate) fn bytes(&self) -> Range<usize> {
         self.address..self.address + self.len * self.format.size()
     }

@@ -1,4 +1,4 @@
-//! Running operations: one, a group, or the groups of several communicators at once.
+//! Running a group of operations, or the groups of several communicators at once.
 
 use super::device::DeviceWork;
 use super::{Communicator, Operation};
@@ -9,33 +9,6 @@ use crate::job::{Job, Strand};
 use crate::world::World;
 
 impl Communicator {
-    /// Runs one operation. On host buffers it is complete on return; on device buffers it is enqueued.
-    pub fn run(&mut self, operation: Operation) -> Result<()> {
-        self.run_adjusted(operation, |_| {})
-    }
-
-    /// [`run`](Self::run), with a last say in the job's signature and strand.
-    #[inline]
-    pub(super) fn run_adjusted(&mut self, operation: Operation, adjust: impl Fn(&mut Job)) -> Result<()> {
-        self.world.check()?;
-        if operation.buffers.touch_a_device() {
-            return run_groups(vec![(self, vec![operation])], adjust);
-        }
-        let mut operation = operation;
-        let mut job = self.planner.job(&mut operation)?;
-        adjust(&mut job);
-        join_local_pairs(std::slice::from_mut(&mut job), self.world.rank())?;
-        // SAFETY: the job is this communicator's, and its buffers are as for the run below.
-        if self.background.is_engaged() && unsafe { self.background.intercept(&mut self.host, &job) }? {
-            return Ok(());
-        }
-        number(&self.world, &mut job);
-        // SAFETY: `operation` borrows the buffers until after the run, the planner checked their lengths
-        // and overlap, and every plan that it hands out is one that the checker accepts.
-        let mut runs = [unsafe { Run::new(&mut self.host, job) }?];
-        host::drive(&mut [Task::new(&mut self.host, &mut [&mut runs])])
-    }
-
     /// Runs operations so that they progress together: no order of sends and receives within a group can
     /// deadlock, whatever their size. Collectives keep their order, and so do the sends to each peer and
     /// the receives from each. If any operation's arguments are wrong, none runs.
@@ -66,7 +39,10 @@ impl Communicator {
     }
 }
 
-fn run_groups(groups: Vec<(&mut Communicator, Vec<Operation>)>, adjust: impl Fn(&mut Job)) -> Result<()> {
+pub(super) fn run_groups(
+    groups: Vec<(&mut Communicator, Vec<Operation>)>,
+    adjust: impl Fn(&mut Job),
+) -> Result<()> {
     let mut bound = Vec::new();
     for (Communicator { world, planner, host, gpu, background, .. }, mut operations) in groups {
         world.check()?;
@@ -119,7 +95,7 @@ fn run_groups(groups: Vec<(&mut Communicator, Vec<Operation>)>, adjust: impl Fn(
 
 /// Gives a collective its place among the communicator's collectives.
 #[inline]
-fn number(world: &World, job: &mut Job) {
+pub(super) fn number(world: &World, job: &mut Job) {
     if job.strand == Strand::Collective {
         job.sequence = world.begin(job.call);
     }

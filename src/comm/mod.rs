@@ -13,8 +13,10 @@ mod list;
 mod operation;
 mod pending;
 mod planner;
+mod recent;
 mod regroup;
 mod shape;
+mod single;
 mod start;
 mod values;
 
@@ -35,6 +37,7 @@ use crate::world::{Config, Launch, Meeting, Member, World};
 use background::Background;
 use device::{Gpu, GpuMonitor};
 use planner::Planner;
+use recent::Recent;
 
 /// One rank's membership of a group of ranks that make the same calls in the same order.
 ///
@@ -42,6 +45,8 @@ use planner::Planner;
 /// [`IntoBuffers`]. Dropping a communicator waits for work that has been [started](Self::start) and
 /// leaves the group. What it has sent is still delivered.
 pub struct Communicator {
+    /// Its runs borrow the planner's plans, so it is dropped first.
+    recent: Recent,
     planner: Planner,
     host: host::Executor,
     gpu: Gpu,
@@ -87,6 +92,7 @@ impl Communicator {
         let gpu = Gpu::new(&world)?;
         let host = host::Executor::new(Arc::clone(&world), planner.topology());
         Ok(Self {
+            recent: Recent::new(),
             planner,
             host,
             gpu,
@@ -100,6 +106,7 @@ impl Communicator {
     fn twin(host: host::Executor) -> Self {
         let (world, background) = (Arc::clone(host.world()), Background::of_twin());
         Self {
+            recent: Recent::new(),
             planner: Planner::new(&world),
             host,
             gpu: Gpu::of_twin(),

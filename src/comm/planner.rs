@@ -3,14 +3,14 @@
 use std::cell::OnceCell;
 
 use super::operation::{Operation, Partner};
-use super::shape::Shape;
+use super::shape;
 use crate::algo::{self, Choice, Need, Selector};
-use crate::call::{Algorithm, Call, Collective, Memory};
-use crate::element::Reduction;
+use crate::call::{Algorithm, Collective, Memory};
+use crate::element::{Format, Reduction};
 use crate::error::{Error, Result};
 use crate::host::fold::Folder;
 use crate::job::{Job, Strand};
-use crate::plan::{Plan, Proof, Topology};
+use crate::plan::{self, Plan, Proof, Topology};
 use crate::world::World;
 
 /// A plan for each root or peer, each built when first needed.
@@ -23,8 +23,6 @@ pub(super) struct Planner {
     collectives: Box<[Shelf]>,
     sends: Shelf,
     receives: Shelf,
-    /// For a collective of no elements.
-    nothing: Plan,
 }
 
 impl Planner {
@@ -39,37 +37,40 @@ impl Planner {
             collectives: (0..shelves).map(|_| Shelf::new()).collect(),
             sends: Shelf::new(),
             receives: Shelf::new(),
-            nothing: Plan::new(1, []),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn topology(&self) -> &Topology {
         &self.selector.topology
     }
 
     /// Checks the operation and binds it. Nothing has been sent or numbered if this fails.
-    #[inline]
     pub fn job<'a>(&'a self, operation: &mut Operation<'a>) -> Result<Job<'a>> {
-        let Shape { format, memory, extent, total, input, output, layout } =
-            Shape::of(operation, self.rank, self.topology().size())?;
-        let (collective, reduction) = (operation.collective, operation.reduction.take());
-        match &reduction {
-            Some(special @ (Reduction::PreMulSum(_) | Reduction::Custom(_))) if memory == Memory::Host => {
-                Folder::new(format, special, self.topology().size()).map(drop)?;
+        let mut job = Job::blank();
+        self.bind(operation, &mut job).map(|()| job)
+    }
+
+    /// The same, filling in a blank job where it lies.
+    #[inline(always)]
+    pub fn bind<'a>(&'a self, operation: &Operation<'a>, job: &mut Job<'a>) -> Result<()> {
+        let total = shape::fit(operation, self.rank, self.topology().size(), job)?;
+        let (collective, format, memory) = (operation.collective, job.call.format, job.call.memory);
+        let bytes = total.unwrap_or(0).saturating_mul(format.size());
+        let mut need = Need { collective, bytes, memory, order_shows: false, commutes: true };
+        if let Some(reduction) = &operation.reduction {
+            match reduction {
+                // Copied in parts: one wide load of what narrow stores have just written would stall.
+                &Reduction::Builtin(operator) => job.reduction = Some(Reduction::Builtin(operator)),
+                special => job.reduction = Some(self.checked(special, format, memory)?),
             }
-            Some(reduction) => reduction.check(format)?,
-            None => {}
+            reduction.check(format)?;
+            (need.order_shows, need.commutes) = (reduction.order_shows(format), reduction.commutes());
+            job.call.operator = Some(reduction.operator());
         }
-        let need = Need {
-            collective,
-            bytes: total.unwrap_or(0).saturating_mul(format.size()),
-            memory,
-            order_shows: reduction.as_ref().is_some_and(|reduction| reduction.order_shows(format)),
-            commutes: reduction.as_ref().is_none_or(Reduction::commutes),
-        };
         let root = if let Partner::Root(root) = operation.partner { root } else { 0 };
-        let (strand, (algorithm, plan)) = match (operation.partner, operation.proof) {
+        (job.call.collective, job.call.root) = (collective, root as u16);
+        (job.strand, (job.call.algorithm, job.plan)) = match (operation.partner, operation.proof) {
             (Partner::To(peer), None) => (Strand::Send(peer), self.direct(&self.sends, self.rank, peer)),
             (Partner::From(peer), None) => {
                 (Strand::Receive(peer), self.direct(&self.receives, peer, self.rank))
@@ -77,14 +78,21 @@ impl Planner {
             (_, Some(proof)) => (Strand::Collective, self.proved(proof, need, root)?),
             (_, None) => (Strand::Collective, self.selected(need, root)?),
         };
-        let plan = if total == Some(0) && strand == Strand::Collective { &self.nothing } else { plan };
-        let operator = reduction.as_ref().map(Reduction::operator);
-        let call =
-            Call { collective, extent, format, operator, root: root as u16, algorithm, memory, within: None };
-        Ok(Job { call, strand, sequence: 0, plan, input, output, layout, reduction })
+        if total == Some(0) && job.strand == Strand::Collective {
+            job.plan = &plan::NOTHING;
+        }
+        Ok(())
     }
 
-    #[inline]
+    /// A reduction with a factor or a function, if the host can use those where it has to.
+    fn checked(&self, reduction: &Reduction, format: Format, memory: Memory) -> Result<Reduction> {
+        if memory == Memory::Host {
+            Folder::new(format, reduction, self.topology().size())?;
+        }
+        Ok(reduction.clone())
+    }
+
+    #[inline(always)]
     fn selected(&self, need: Need, root: usize) -> Result<(Algorithm, &Plan)> {
         let choice @ Choice { algorithm, between_hosts } = self.selector.choose(need)?;
         let shelf = (need.collective as usize * Algorithm::ALL.len() + algorithm as usize) * 2
@@ -97,13 +105,13 @@ impl Planner {
         Ok((choice.name(), self.take(&self.collectives[shelf], root, build)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn direct<'a>(&self, shelf: &'a Shelf, from: usize, to: usize) -> (Algorithm, &'a Plan) {
         let peer = if from == self.rank { to } else { from };
         (Algorithm::Direct, self.take(shelf, peer, || algo::point_to_point(from, to, self.rank)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn take<'a>(&self, shelf: &'a Shelf, rank: usize, build: impl FnOnce() -> Plan) -> &'a Plan {
         let shelf = shelf.get_or_init(|| (0..self.topology().size()).map(|_| OnceCell::new()).collect());
         shelf[rank].get_or_init(|| Box::new(build()))

@@ -2,81 +2,53 @@
 
 use super::buffer::View;
 use super::operation::{Counts, Operation, Partner};
-use crate::call::{Collective::*, Extent, Memory};
-use crate::element::{Element, Format};
+use crate::call::{Collective::*, Extent};
 use crate::error::{Error, Result};
-use crate::job::{Layout, Parts};
+use crate::job::{Job, Layout, Parts};
 
-/// An operation's buffers, once they are known to fit it.
-pub(super) struct Shape {
-    pub format: Format,
-    pub memory: Memory,
-    pub extent: Extent,
-    /// The elements in the whole buffer, where every rank knows that.
-    pub total: Option<usize>,
-    pub input: usize,
-    pub output: usize,
-    pub layout: Layout,
-}
-
-impl Shape {
-    #[inline]
-    pub fn of(operation: &Operation, rank: usize, ranks: usize) -> Result<Self> {
-        let arguments = Arguments { operation, rank, ranks };
-        if let Partner::Root(named) | Partner::To(named) | Partner::From(named) = operation.partner
-            && named >= ranks
-        {
-            return Err(arguments.invalid(format_args!("there is no rank {named} among {ranks} ranks")));
-        }
-        let (input, output) = arguments.sides()?;
-        let Some(either) = input.or(output) else {
-            let (format, memory, layout) = (u8::FORMAT, Memory::Host, Layout::Whole(0));
-            return Ok(Self {
-                format,
-                memory,
-                extent: Extent::Count(0),
-                total: None,
-                input: 0,
-                output: 0,
-                layout,
-            });
-        };
-        let address = |side: Option<&View>| side.map_or(0, |view| view.address);
-        let mut shape = Self {
-            format: either.format,
-            memory: either.memory,
-            extent: Extent::Count(either.len as u64),
-            total: Some(either.len),
-            input: address(input),
-            output: address(output),
-            layout: Layout::Whole(either.len),
-        };
-        // How far into the larger buffer the smaller starts, in place.
-        let mut own_offset = 0;
-        match operation.collective {
-            ReduceScatter | Scatter => {
-                let parts = arguments.parts(&mut shape, ("input", input), ("output", output))?;
-                own_offset = input.map_or(0, |_| parts.of(rank).start * shape.format.size());
-                shape.output += if operation.buffers.in_place { own_offset } else { 0 };
-                shape.layout = Layout::Scattered(parts);
-            }
-            AllGather | Gather => {
-                let parts = arguments.parts(&mut shape, ("output", output), ("input", input))?;
-                own_offset = output.map_or(0, |_| parts.of(rank).start * shape.format.size());
-                shape.input += if operation.buffers.in_place { own_offset } else { 0 };
-                shape.layout = Layout::Gathered(parts);
-            }
-            AllToAll => arguments.exchange(&mut shape, either, output.unwrap_or(either))?,
-            _ => arguments.expect("output", output.unwrap_or(either).len, either.len)?,
-        }
-        match (input, output) {
-            (Some(input), Some(output)) if !operation.buffers.in_place => {
-                arguments.pair(input, output, own_offset)?
-            }
-            _ => {}
-        }
-        Ok(shape)
+/// Gives a blank job the operation's buffers, once they are known to fit it. Returns the elements in the
+/// whole buffer, where every rank knows that.
+#[inline(always)]
+pub(super) fn fit(operation: &Operation, rank: usize, ranks: usize, job: &mut Job) -> Result<Option<usize>> {
+    let arguments = Arguments { operation, rank, ranks };
+    if let Partner::Root(named) | Partner::To(named) | Partner::From(named) = operation.partner
+        && named >= ranks
+    {
+        return Err(arguments.invalid(format_args!("there is no rank {named} among {ranks} ranks")));
     }
+    let (input, output) = arguments.sides()?;
+    let Some(either) = input.or(output) else { return Ok(None) };
+    (job.call.format, job.call.memory) = (either.format, either.memory);
+    (job.input, job.output) = (input.map_or(0, |view| view.address), output.map_or(0, |view| view.address));
+
+    // How far into the larger buffer the smaller starts, in place.
+    let mut own_offset = 0;
+    let in_place = operation.buffers.in_place;
+    let mut whole = Some(either);
+    match operation.collective {
+        ReduceScatter | Scatter => {
+            let parts = arguments.parts(&mut job.call.extent, ("input", input), ("output", output))?;
+            own_offset = input.map_or(0, |_| parts.of(rank).start * either.format.size());
+            job.output += if in_place { own_offset } else { 0 };
+            (job.layout, whole) = (Layout::Scattered(parts), input);
+        }
+        AllGather | Gather => {
+            let parts = arguments.parts(&mut job.call.extent, ("output", output), ("input", input))?;
+            own_offset = output.map_or(0, |_| parts.of(rank).start * either.format.size());
+            job.input += if in_place { own_offset } else { 0 };
+            (job.layout, whole) = (Layout::Gathered(parts), output);
+        }
+        AllToAll => arguments.exchange(job, either, output.unwrap_or(either))?,
+        _ => {
+            arguments.expect("output", output.unwrap_or(either).len, either.len)?;
+            (job.call.extent, job.layout) = (Extent::Count(either.len as u64), Layout::Whole(either.len));
+        }
+    }
+    if let (Some(input), Some(output), false) = (input, output, in_place) {
+        arguments.pair(input, output, own_offset)?;
+    }
+    let total = whole.map_or(either.len.saturating_mul(ranks), |view| view.len);
+    Ok((job.call.extent != Extent::Pairwise).then_some(total))
 }
 
 struct Arguments<'o, 'a> {
@@ -90,7 +62,7 @@ type Side<'o, 'a> = (&'static str, Option<&'o View<'a>>);
 
 impl<'o, 'a> Arguments<'o, 'a> {
     /// The input and the output, each only if this rank uses it.
-    #[inline]
+    #[inline(always)]
     fn sides(&self) -> Result<(Option<&'o View<'a>>, Option<&'o View<'a>>)> {
         let Operation { collective, partner, buffers, .. } = self.operation;
         let is_root = *partner == Partner::Root(self.rank);
@@ -111,8 +83,8 @@ impl<'o, 'a> Arguments<'o, 'a> {
     }
 
     /// The parts of `whole`, of which `own` is this rank's.
-    #[inline]
-    fn parts(&self, shape: &mut Shape, (whole_name, whole): Side, (own_name, own): Side) -> Result<Parts> {
+    #[inline(always)]
+    fn parts(&self, extent: &mut Extent, (whole_name, whole): Side, (own_name, own): Side) -> Result<Parts> {
         let own_len =
             own.filter(|_| !self.operation.buffers.in_place || whole.is_none()).map(|view| view.len);
         let Counts::Uneven(counts) = self.operation.counts else {
@@ -120,12 +92,13 @@ impl<'o, 'a> Arguments<'o, 'a> {
                 own_len.map_or_else(|| self.even_part(whole_name, whole.map_or(0, |view| view.len)), Ok)?;
             let total = len.saturating_mul(self.ranks);
             self.expect(whole_name, whole.map_or(total, |view| view.len), total)?;
-            (shape.extent, shape.total) = (Extent::Count(len as u64), Some(total));
+            *extent = Extent::Count(len as u64);
             return Ok(Parts::Even(len));
         };
-        (shape.extent, shape.total) = match self.operation.collective.is_rooted() {
-            true => (Extent::Pairwise, None),
-            false => (Extent::Digest(digest(counts)), whole.map(|view| view.len)),
+        *extent = if self.operation.collective.is_rooted() {
+            Extent::Pairwise
+        } else {
+            Extent::Digest(digest(counts))
         };
         // Away from the root a rank meets only its own part, so the others' lengths do not matter.
         let Some(whole) = whole else { return Ok(Parts::Even(own_len.unwrap_or(0))) };
@@ -134,10 +107,10 @@ impl<'o, 'a> Arguments<'o, 'a> {
         Ok(parts)
     }
 
-    #[inline]
-    fn exchange(&self, shape: &mut Shape, input: &View, output: &View) -> Result<()> {
+    #[inline(always)]
+    fn exchange(&self, job: &mut Job, input: &View, output: &View) -> Result<()> {
         let (input, output) = if let Counts::Exchanged { sent, received } = self.operation.counts {
-            if overlap(input, output) {
+            if input.overlaps(output) {
                 return Err(
                     self.invalid(format_args!("with uneven parts, the input and the output may not overlap"))
                 );
@@ -145,20 +118,20 @@ impl<'o, 'a> Arguments<'o, 'a> {
             let parts =
                 (self.uneven(sent, "input", input.len)?, self.uneven(received, "output", output.len)?);
             self.expect("part received from this rank itself", received[self.rank], sent[self.rank])?;
-            (shape.extent, shape.total) = (Extent::Pairwise, None);
+            job.call.extent = Extent::Pairwise;
             parts
         } else {
             let len = self.even_part("input", input.len)?;
             self.expect("output", output.len, input.len)?;
-            shape.extent = Extent::Count(len as u64);
+            job.call.extent = Extent::Count(len as u64);
             (Parts::Even(len), Parts::Even(len))
         };
-        shape.layout = Layout::Exchanged { rank: self.rank, ranks: self.ranks, input, output };
+        job.layout = Layout::Exchanged { rank: self.rank, ranks: self.ranks, input, output };
         Ok(())
     }
 
     /// Two separate buffers must be alike, and either apart or exactly in place.
-    #[inline]
+    #[inline(always)]
     fn pair(&self, input: &View, output: &View, own_offset: usize) -> Result<()> {
         if (input.format, input.memory) != (output.format, output.memory) {
             return Err(self.invalid(format_args!(
@@ -171,7 +144,7 @@ impl<'o, 'a> Arguments<'o, 'a> {
         } else {
             (input, output)
         };
-        if overlap(input, output) && smaller.address != larger.address + own_offset {
+        if input.overlaps(output) && smaller.address != larger.address + own_offset {
             return Err(self.invalid(format_args!(
                 "the input {:#x?} and the output {:#x?} overlap, but not as they would in place",
                 input.bytes(),
@@ -181,7 +154,7 @@ impl<'o, 'a> Arguments<'o, 'a> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn even_part(&self, name: &str, len: usize) -> Result<usize> {
         if len.is_multiple_of(self.ranks) {
             return Ok(len / self.ranks);
@@ -203,7 +176,7 @@ impl<'o, 'a> Arguments<'o, 'a> {
         Ok(Parts::Uneven(starts))
     }
 
-    #[inline]
+    #[inline(always)]
     fn expect(&self, name: &str, actual: usize, expected: usize) -> Result<()> {
         if actual == expected { Ok(()) } else { Err(self.wrong_length(name, actual, expected)) }
     }
@@ -217,12 +190,6 @@ impl<'o, 'a> Arguments<'o, 'a> {
     fn invalid(&self, problem: std::fmt::Arguments) -> Error {
         Error::Invalid(format!("{}: {problem}", self.operation.collective))
     }
-}
-
-#[inline]
-fn overlap(a: &View, b: &View) -> bool {
-    let (a, b) = (a.bytes(), b.bytes());
-    a.start.max(b.start) < a.end.min(b.end)
 }
 
 /// Lists that differ in one place always get different digests; others do all but once in 2^64.

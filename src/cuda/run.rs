@@ -196,7 +196,7 @@ impl Turn<'_> {
     /// Enqueues the step's kernels and copies.
     fn work(&self, executor: &Executor) -> Result<()> {
         let (step, tile, job) = (self.step, self.tile, &self.run.job);
-        let (links, only_copies) = (&executor.watch.links, job.only_copies(step));
+        let (links, only_copies) = (&executor.watch.links, job.copies(&step.sources, step.form()));
         let bytes = tile.count * job.width(step.form());
         let mut slots = self.slots.iter().copied();
         // A place's address, its slot if it has one, and whether it is in this GPU's own memory.

@@ -5,6 +5,7 @@
 use std::time::{Duration, Instant};
 
 use super::patience::Patience;
+use super::run::Stop;
 use super::{Executor, Run, lane};
 use crate::call::Call;
 use crate::error::{Error, Result};
@@ -25,40 +26,54 @@ pub(crate) struct Task<'t, 'a> {
     last: Option<&'t Job<'a>>,
     /// Says when to stop short of the end.
     enough: Option<&'t dyn Fn(&Task) -> bool>,
-    outcome: Option<Result<()>>,
+    state: State,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Running,
+    Done,
+    /// Its world has failed, and holds the reason.
+    Failed,
 }
 
 /// Runs all tasks to their ends, and returns the first error among them.
-#[inline]
+#[inline(always)]
 pub(crate) fn drive(tasks: &mut [Task]) -> Result<()> {
-    let mut patience = Patience::new(tasks.iter().any(|task| task.executor.crowded));
+    let mut patience = Patience::default();
     let mut stillness = None;
     loop {
         let progressed = poll(tasks);
-        if tasks.iter().all(|task| task.outcome.is_some()) {
-            return tasks.iter().try_for_each(|task| task.outcome.clone().unwrap_or(Ok(())));
+        if tasks.iter().all(|task| task.state != State::Running) {
+            let failed = tasks.iter().find(|task| task.state == State::Failed);
+            return failed.map_or(Ok(()), |task| Err(task.failure()));
         }
         if progressed {
             patience.renew();
             stillness = None;
-        } else if !patience.wait() && sleep(tasks, &mut stillness) {
+        } else if !patience.wait(|| holds_up_a_peer(tasks)) && sleep(tasks, &mut stillness) {
             patience.renew();
         }
     }
 }
 
 /// Polls every unfinished task once, and says whether any step ran.
-#[inline]
+#[inline(always)]
 fn poll(tasks: &mut [Task]) -> bool {
     let mut progressed = false;
-    for task in tasks.iter_mut().filter(|task| task.outcome.is_none()) {
-        match task.poll(&mut progressed) {
-            Ok(false) => {}
-            Ok(true) => task.outcome = Some(Ok(())),
-            Err(error) => task.fail(error),
-        }
+    for task in tasks.iter_mut().filter(|task| task.state == State::Running) {
+        task.state = task.poll(&mut progressed);
     }
     progressed
+}
+
+/// Whether a rank that we wait for may in turn be waiting for our core.
+#[inline]
+fn holds_up_a_peer(tasks: &mut [Task]) -> bool {
+    tasks.iter_mut().filter(|task| task.executor.crowded).any(|task| {
+        let mut runs = task.strands.iter_mut().filter_map(|strand| strand.first_mut());
+        os::current_core().is_none_or(|core| runs.any(|run| run.awaits_neighbour(task.executor, core)))
+    })
 }
 
 /// Since when nothing has moved, not even part of a message.
@@ -76,7 +91,7 @@ fn sleep(tasks: &mut [Task], stillness: &mut Option<Stillness>) -> bool {
 
     let all_waits = |tasks: &mut [Task]| tasks.iter_mut().map(Task::waits).collect::<Vec<_>>();
     let (waits, mut interests) = (all_waits(tasks), Vec::new());
-    for (task, waits) in tasks.iter_mut().zip(&waits).filter(|(task, _)| task.outcome.is_none()) {
+    for (task, waits) in tasks.iter_mut().zip(&waits).filter(|(task, _)| task.state == State::Running) {
         if let Err(error) = task.doze(waits, since, &mut interests) {
             task.fail(error);
         }
@@ -111,7 +126,7 @@ impl<'t, 'a> Task<'t, 'a> {
     /// Each of `strands` holds the runs of one strand, in order.
     #[inline]
     pub fn new(executor: &'t mut Executor, strands: &'t mut [&'t mut [Run<'a>]]) -> Self {
-        Self { executor, strands, last: None, enough: None, outcome: None }
+        Self { executor, strands, last: None, enough: None, state: State::Running }
     }
 
     /// Makes the task end as soon as `enough` holds; its runs can be resumed in another. Whoever makes
@@ -131,34 +146,46 @@ impl<'t, 'a> Task<'t, 'a> {
         done.map(|(&name, _)| name).filter(move |&name| !is_backlogged(name))
     }
 
-    /// Says whether every run is done and every message is with the kernel or the peer.
-    #[inline]
-    fn poll(&mut self, progressed: &mut bool) -> Result<bool> {
+    /// It is done when every run is, and every message is with the kernel or the peer.
+    #[inline(always)]
+    fn poll(&mut self, progressed: &mut bool) -> State {
         let mut done = true;
         for strand in self.strands.iter_mut() {
             while let Some(run) = strand.first_mut() {
-                if !run.poll(self.executor, progressed)? {
-                    done = false;
-                    break;
+                match run.poll(self.executor, progressed) {
+                    Ok(()) => self.last = strand.split_off_first_mut().map(|run| &run.job),
+                    Err(Stop::At(_)) => break,
+                    Err(Stop::Failed) => return State::Failed,
                 }
-                self.last = strand.split_off_first_mut().map(|run| &run.job);
             }
+            done &= strand.is_empty();
         }
         let Executor { world, lanes, .. } = &mut *self.executor;
-        for links in lanes {
-            done &= links.settle(world)?.is_empty();
+        for links in lanes.iter_mut().filter(|links| !links.backlogged().is_empty()) {
+            if let Err((peer, error)) = links.settle() {
+                world.broken(peer, error);
+                return State::Failed;
+            }
+            done &= links.backlogged().is_empty();
         }
-        Ok(done || self.enough.is_some_and(|enough| enough(self)))
+        if done || self.enough.is_some_and(|enough| enough(self)) { State::Done } else { State::Running }
+    }
+
+    /// Why it failed. Failing a world again gives the first reason.
+    #[cold]
+    fn failure(&self) -> Error {
+        self.executor.world.fail(Error::Aborted { rank: self.executor.world.rank() })
     }
 
     #[cold]
     fn fail(&mut self, error: Error) {
-        self.outcome = Some(Err(self.executor.world.fail(error)));
+        self.executor.world.fail(error);
+        self.state = State::Failed;
     }
 
     fn waits(&mut self) -> Vec<Wait> {
         let mut waits = Vec::new();
-        if self.outcome.is_some() {
+        if self.state != State::Running {
             return waits;
         }
         let wait = |job: &Job, lane, peer, interest| {
@@ -207,7 +234,7 @@ impl Drop for Task<'_, '_> {
     /// Only a panic, in a custom reducer, leaves a task unfinished. Its peers must not wait for the rest.
     #[inline]
     fn drop(&mut self) {
-        if self.outcome.is_none() {
+        if self.state == State::Running {
             self.fail(Error::Lost {
                 rank: self.executor.world.rank(),
                 cause: "it panicked during a call".into(),

@@ -31,13 +31,13 @@ impl Links {
     }
 
     /// The link to `peer`, if it has been made.
-    #[inline]
+    #[inline(always)]
     pub fn get(&mut self, peer: usize) -> Option<&mut Link> {
         self.ends[peer].link.as_deref_mut()
     }
 
     /// The same, to send or release on: it will be settled.
-    #[inline]
+    #[inline(always)]
     pub fn touch(&mut self, peer: usize) -> Option<&mut Link> {
         let end = &mut self.ends[peer];
         if !std::mem::replace(&mut end.unsettled, true) {
@@ -58,22 +58,23 @@ impl Links {
         Ok(self.ends[peer].link.is_some())
     }
 
-    /// Wakes sleeping peers and flushes backlogs. Returns the peers whose backlogs remain.
-    #[inline]
-    pub fn settle(&mut self, world: &World) -> Result<&[usize]> {
-        if !self.unsettled.is_empty() {
-            fence(Ordering::SeqCst);
-        }
+    /// Wakes sleeping peers and flushes backlogs, or says whose link has broken.
+    #[inline(always)]
+    pub fn settle(&mut self) -> Result<(), (usize, std::io::Error)> {
+        fence(Ordering::SeqCst);
         for at in (0..self.unsettled.len()).rev() {
             let peer = self.unsettled[at];
-            if self.get(peer).map_or(Ok(true), Link::settle).map_err(|error| world.broken(peer, error))? {
-                self.ends[peer].unsettled = false;
+            let end = &mut self.ends[peer];
+            if end.link.as_deref_mut().map_or(Ok(true), Link::settle).map_err(|error| (peer, error))? {
+                end.unsettled = false;
                 self.unsettled.swap_remove(at);
             }
         }
-        Ok(&self.unsettled)
+        Ok(())
     }
 
+    /// The peers that are still owed something: after `settle`, those with a backlog.
+    #[inline(always)]
     pub fn backlogged(&self) -> &[usize] {
         &self.unsettled
     }

@@ -5,6 +5,7 @@ pub(crate) mod fold;
 mod links;
 mod patience;
 mod run;
+mod step;
 
 use std::sync::Arc;
 
@@ -57,7 +58,7 @@ impl Executor {
             lanes: [0, 1].map(|lane| Links::new(lane, ranks, slot_bytes)),
             sends: vec![0; ranks].into(),
             receives: vec![0; ranks].into(),
-            workspace: Workspace::new(ranks, slot_bytes),
+            workspace: Workspace::default(),
         }
     }
 
@@ -117,51 +118,29 @@ fn lane(strand: Strand) -> usize {
 /// The size of a tile: large enough to hide the cost of a message, small enough to stay in a core's
 /// cache, and smaller still where a rank has many neighbours to keep slots for.
 fn slot_bytes(topology: &Topology) -> usize {
-    match topology.hosts().iter().map(Vec::len).max().unwrap_or(1) {
-        1 => 256 << 10,
-        neighbours => ((1 << 20) / neighbours.next_power_of_two()).clamp(16 << 10, 128 << 10),
-    }
+    let neighbours = topology.hosts().iter().map(Vec::len).max().unwrap_or(1);
+    ((1 << 20) / neighbours.next_power_of_two()).clamp(16 << 10, 256 << 10)
 }
 
 /// Memory that steps work in, kept so that a call allocates nothing.
+#[derive(Default)]
 struct Workspace {
     operands: Vec<Operand>,
-    sinks: Vec<*mut u8>,
-    /// One tile to stage messages for sockets in, and then the plan's scratch tiles.
+    targets: Vec<*mut u8>,
+    /// Its spare capacity is one tile to stage messages for sockets in, and then a plan's scratch tiles.
     tiles: Vec<Line>,
-    slot_bytes: usize,
 }
 
 // SAFETY: the pointers are written and used within one step, and mean nothing between steps.
 unsafe impl Send for Workspace {}
 
-#[derive(Clone, Copy)]
 #[repr(C, align(64))]
 struct Line([u8; 64]);
 
 impl Workspace {
-    fn new(ranks: usize, slot_bytes: usize) -> Self {
-        Self {
-            operands: Vec::with_capacity(ranks + 2),
-            sinks: Vec::with_capacity(ranks + 2),
-            tiles: Vec::new(),
-            slot_bytes,
-        }
-    }
-
-    /// Makes room for a plan's scratch tiles. The memory is not touched until a step writes it.
+    /// Makes room for `bytes` of tiles. The memory is not touched until a step writes it.
     #[inline]
-    fn reserve(&mut self, scratch_tiles: usize) {
-        self.tiles.reserve_exact((1 + scratch_tiles) * self.slot_bytes / size_of::<Line>());
-    }
-
-    #[inline]
-    fn staging(&mut self) -> *mut u8 {
-        self.tiles.as_mut_ptr().cast()
-    }
-
-    #[inline]
-    fn scratch(&mut self, tile: usize) -> *mut u8 {
-        self.staging().wrapping_add((1 + tile) * self.slot_bytes)
+    fn reserve(&mut self, bytes: usize) {
+        self.tiles.reserve_exact(bytes / size_of::<Line>());
     }
 }

@@ -2,42 +2,45 @@
 
 use std::time::{Duration, Instant};
 
-/// Looks before the first yield: a few microseconds, which covers a peer that runs in step with us.
-const SPINS: u32 = 128;
+/// Looks before the first yield: about as long as a switch of processes takes.
+const SPINS: u32 = 48;
 
 /// Being woken takes tens of microseconds, so staying awake for longer than this saves little.
 const WAKEFULNESS: Duration = Duration::from_millis(1);
 
+/// Yields between two looks at the clock.
+const YIELDS: u32 = 8;
+
+#[derive(Default)]
 pub(super) struct Patience {
-    /// None where ranks outnumber cores: the peer may need this very core.
     spins: u32,
-    looks: u32,
+    yields: u32,
     yielding_since: Option<Instant>,
 }
 
 impl Patience {
     #[inline]
-    pub fn new(crowded: bool) -> Self {
-        Self { spins: if crowded { 0 } else { SPINS }, looks: 0, yielding_since: None }
-    }
-
-    #[inline]
     pub fn renew(&mut self) {
-        (self.looks, self.yielding_since) = (0, None);
+        *self = Self::default();
     }
 
-    /// Lets a moment pass, or returns false once it is time to sleep.
+    /// Lets a moment pass, or returns false once it is time to sleep. Spinning is futile if we are
+    /// `in_the_way` of what we wait for.
     #[inline]
-    pub fn wait(&mut self) -> bool {
-        self.looks = self.looks.saturating_add(1);
-        if self.looks <= self.spins {
+    pub fn wait(&mut self, in_the_way: impl FnOnce() -> bool) -> bool {
+        if self.spins < SPINS && !in_the_way() {
+            self.spins += 1;
             std::hint::spin_loop();
             return true;
         }
-        let awake = self.yielding_since.get_or_insert_with(Instant::now).elapsed() < WAKEFULNESS;
-        if awake {
-            std::thread::yield_now();
+        if self.yields == YIELDS {
+            if self.yielding_since.get_or_insert_with(Instant::now).elapsed() >= WAKEFULNESS {
+                return false;
+            }
+            self.yields = 0;
         }
-        awake
+        self.yields += 1;
+        std::thread::yield_now();
+        true
     }
 }

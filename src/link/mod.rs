@@ -28,7 +28,7 @@ pub(crate) struct Header {
 }
 
 impl Header {
-    #[inline]
+    #[inline(always)]
     pub fn new(sequence: u64, chunk: usize, tile: usize, signature: [u64; 2]) -> Self {
         Self {
             sequence: sequence as u32,
@@ -75,7 +75,7 @@ impl Link {
     }
 
     /// Whether a message of `bytes` can be sent now.
-    #[inline]
+    #[inline(always)]
     pub fn has_room(&mut self, bytes: usize) -> bool {
         match self {
             Self::Shared(link) => link.has_room(bytes),
@@ -85,7 +85,7 @@ impl Link {
 
     /// Where to build the next message, if the link has slots that can be written in place. With `reuse`,
     /// that may be the slot of the message being received, whose cache lines this core already owns.
-    #[inline]
+    #[inline(always)]
     pub fn claim(&mut self, bytes: usize, reuse: bool) -> io::Result<Option<*mut u8>> {
         match self {
             Self::Shared(link) => link.claim(bytes, reuse).map(Some),
@@ -98,7 +98,7 @@ impl Link {
     /// # Safety
     /// `has_room` and `claim` came first, for the same `bytes`. If `claim` gave no slot, `payload` is
     /// readable for that many bytes.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn send(&mut self, header: &Header, payload: *const u8, bytes: usize) -> io::Result<()> {
         match self {
             Self::Shared(link) => {
@@ -115,7 +115,7 @@ impl Link {
     ///
     /// # Safety
     /// `landing` is writable for `bytes`, and nothing else uses that memory until `release`.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn receive(
         &mut self,
         expected: &Header,
@@ -133,7 +133,7 @@ impl Link {
     }
 
     /// Lets go of the message that `receive` returned.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self) {
         match self {
             Self::Shared(link) => link.release(),
@@ -143,7 +143,7 @@ impl Link {
 
     /// Does what the link still owes its peer, and says whether that is now all done. It must follow a
     /// `SeqCst` fence, and come before the caller waits or leaves.
-    #[inline]
+    #[inline(always)]
     pub fn settle(&mut self) -> io::Result<bool> {
         match self {
             Self::Shared(link) => {
@@ -167,6 +167,17 @@ impl Link {
     pub fn rise(&mut self) {
         if let Self::Shared(link) = self {
             link.rise();
+        }
+    }
+
+    /// Tells the peer which `core` this end runs on, and says whether the link may not become ready for
+    /// `interest` until the peer gets that core.
+    pub fn needs_core(&mut self, core: u32, interest: Interest) -> bool {
+        match self {
+            Self::Shared(link) => {
+                link.shares_core(core) && (interest == Interest::Write || !link.has_message())
+            }
+            Self::Tcp(_) => true,
         }
     }
 

@@ -27,7 +27,7 @@ struct Mapping {
 }
 
 impl Mapping {
-    #[inline]
+    #[inline(always)]
     fn board(&self) -> &Board {
         // SAFETY: `SharedLink::new` checked the segment's size, and a mapping is aligned to a page. It
         // starts as zeros, any bytes are a valid `Board`, and every field of it allows shared mutation.
@@ -35,7 +35,7 @@ impl Mapping {
     }
 
     /// The address of a payload, if `bytes` fit there.
-    #[inline]
+    #[inline(always)]
     fn locate(&self, payload: Option<Payload>, bytes: usize) -> io::Result<*mut u8> {
         match payload {
             Some(Payload::Inline(address)) if bytes <= INLINE_BYTES => Ok(address),
@@ -60,24 +60,24 @@ impl SharedLink {
         Ok(Self { end: End::new(lower), mapping: Mapping { segment, slot_bytes }, bell, hung_up: false })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has_room(&mut self, bytes: usize) -> bool {
         self.end.has_room(self.mapping.board(), bytes)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn claim(&mut self, bytes: usize, reuse: bool) -> io::Result<*mut u8> {
         self.mapping.locate(self.end.claim(self.mapping.board(), bytes, reuse), bytes)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn publish(&mut self, header: &Header) {
         self.end.publish(self.mapping.board(), header);
         // Without a fence this may miss a peer that is just falling asleep; `Link::settle` catches that.
         self.wake_peer();
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, expected: &Header, bytes: usize) -> Result<Option<*const u8>, Fault> {
         match self.end.peek(self.mapping.board()) {
             None => Ok(None),
@@ -86,17 +86,25 @@ impl SharedLink {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self) {
         self.end.release(self.mapping.board());
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn wake_peer(&self) {
         if self.end.must_wake(self.mapping.board()) {
             // A full bell has rung already, and a closed one has nobody to wake.
             _ = self.bell.write_vectored(&[IoSlice::new(&[1])]);
         }
+    }
+
+    pub fn has_message(&mut self) -> bool {
+        self.end.peek(self.mapping.board()).is_some()
+    }
+
+    pub fn shares_core(&self, core: u32) -> bool {
+        self.end.shares_core(self.mapping.board(), core)
     }
 
     pub fn doze(&mut self) -> io::Result<Handle> {

@@ -42,6 +42,8 @@ struct Ring {
     released: Apart<AtomicU32>,
     /// Whether the sender on this ring is asleep, for a message or for room.
     asleep: Apart<AtomicU32>,
+    /// One more than the core on which that sender last waited, as a hint.
+    core: Apart<AtomicU32>,
 }
 
 /// What the two ends share, besides the slots. All zeros is its starting state.
@@ -93,7 +95,7 @@ impl End {
         Self { side: lower.into(), ..Self::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has_room(&mut self, board: &Board, bytes: usize) -> bool {
         let fits = |end: &Self| {
             usize::from(end.sent.cells.wrapping_sub(end.acknowledged.cells)) < CELLS
@@ -108,7 +110,7 @@ impl End {
     }
 
     /// Where to write the next payload, after `has_room`. `None` only if the peer has broken the protocol.
-    #[inline]
+    #[inline(always)]
     pub fn claim(&mut self, board: &Board, bytes: usize, reuse: bool) -> Option<Payload> {
         if bytes <= INLINE_BYTES {
             return Some(Payload::Inline(self.outgoing(board).payload.get().cast()));
@@ -123,7 +125,7 @@ impl End {
         self.claimed.map(Payload::Slot)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn publish(&mut self, board: &Board, header: &Header) {
         let (cell, slot) = (self.outgoing(board), self.claimed.take());
         // SAFETY: `has_room` saw, with an Acquire load, that the receiver has released this cell, and it
@@ -135,7 +137,7 @@ impl End {
     }
 
     /// The next message, if it has come. A slot's number is as the peer wrote it, so it needs checking.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&mut self, board: &Board) -> Option<(Header, Payload)> {
         let cell = &board.rings[1 - self.side].cells[usize::from(self.received.cells) % CELLS];
         if cell.stamp.load(Acquire) != self.received.cells.wrapping_add(1) {
@@ -149,7 +151,7 @@ impl End {
         Some((header, slot.map_or(Payload::Inline(cell.payload.get().cast()), Payload::Slot)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, board: &Board) {
         let held = self.held.take();
         // The slot goes back before the sender learns that it has room, so the pool is never found empty.
@@ -174,14 +176,23 @@ impl End {
         board.rings[self.side].asleep.0.store(0, Relaxed);
     }
 
+    /// Notes that this end is on `core`, and says whether the peer may be too.
+    pub fn shares_core(&self, board: &Board, core: u32) -> bool {
+        let (ours, theirs) = (&board.rings[self.side].core.0, &board.rings[1 - self.side].core.0);
+        if ours.load(Relaxed) != core + 1 {
+            ours.store(core + 1, Relaxed);
+        }
+        [0, core + 1].contains(&theirs.load(Relaxed))
+    }
+
     /// Whether the peer is asleep and we are the first to notice.
-    #[inline]
+    #[inline(always)]
     pub fn must_wake(&self, board: &Board) -> bool {
         let asleep = &board.rings[1 - self.side].asleep.0;
         asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0
     }
 
-    #[inline]
+    #[inline(always)]
     fn outgoing<'b>(&self, board: &'b Board) -> &'b Cell {
         &board.rings[self.side].cells[usize::from(self.sent.cells) % CELLS]
     }

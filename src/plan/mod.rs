@@ -50,6 +50,10 @@ pub struct Plan {
     longest_lag: usize,
 }
 
+/// The plan of a collective of no elements.
+pub(crate) static NOTHING: Plan =
+    Plan { chunks: 1, steps: Vec::new(), scratch_chunks: Vec::new(), scratch_window: 1, longest_lag: 0 };
+
 impl Plan {
     /// A plan over `chunks` chunks. A step that only sends what the step before it has just written is
     /// fused into that step, so that the data is passed over once.
@@ -77,16 +81,19 @@ impl Plan {
     }
 
     /// The number of chunks.
+    #[inline]
     pub fn chunks(&self) -> usize {
         self.chunks
     }
 
     /// The steps, in the order in which they run on a tile.
+    #[inline]
     pub fn steps(&self) -> &[Step] {
         &self.steps
     }
 
     /// How many tiles of scratch memory the plan needs.
+    #[inline]
     pub(crate) fn scratch_tiles(&self) -> usize {
         self.scratch_chunks.len() * self.scratch_window
     }

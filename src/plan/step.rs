@@ -17,6 +17,14 @@ pub enum Place {
     Peer(usize),
 }
 
+impl Place {
+    /// The rank, if this is a queue.
+    #[inline(always)]
+    pub fn peer(&self) -> Option<usize> {
+        if let Self::Peer(rank) = *self { Some(rank) } else { None }
+    }
+}
+
 /// One operand of a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Source {
@@ -96,12 +104,18 @@ impl Step {
         Self { lag: tiles, ..self }
     }
 
-    /// What the step's result is, in a collective that reduces.
+    /// What the result of a plan's step is, in a collective that reduces.
     #[inline]
     pub fn form(&self) -> Form {
-        match (self.sinks.iter().find(|sink| !matches!(sink, Place::Peer(_))), self.sources.as_slice()) {
-            (Some(Place::Output), _) => Form::Complete,
-            (None, [only]) => only.form,
+        Self::form_of(&self.sources, &self.sinks)
+    }
+
+    /// A plan puts a step's local sink first.
+    #[inline(always)]
+    pub(crate) fn form_of(sources: &[Source], sinks: &[Place]) -> Form {
+        match (sources, sinks.first()) {
+            (_, Some(Place::Output)) => Form::Complete,
+            ([only], Some(Place::Peer(_))) => only.form,
             _ => Form::Partial,
         }
     }

@@ -24,11 +24,11 @@ impl History {
     }
 
     #[inline]
-    pub fn begin(&self, call: Call) -> u64 {
+    pub fn begin(&self, signature: [u64; 2]) -> u64 {
         let sequence = self.begun.load(Relaxed);
         // Pairs with the fence in `recall`: whoever sees the new words also sees a count of `sequence`.
         fence(Release);
-        for (slot, word) in self.slots[(sequence % SLOTS) as usize].iter().zip(call.to_words()) {
+        for (slot, word) in self.slots[(sequence % SLOTS) as usize].iter().zip(signature) {
             slot.store(word, Relaxed);
         }
         self.begun.store(sequence + 1, Release);

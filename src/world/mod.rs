@@ -240,7 +240,13 @@ impl World {
     /// Records the start of a collective, and returns its sequence number. One thread at a time may call it.
     #[inline]
     pub(crate) fn begin(&self, call: Call) -> u64 {
-        self.shared.history.begin(call)
+        self.begin_signed(call.to_words())
+    }
+
+    /// The same, given the call's words.
+    #[inline]
+    pub(crate) fn begin_signed(&self, signature: [u64; 2]) -> u64 {
+        self.shared.history.begin(signature)
     }
 
     /// The collective with this sequence number, if it is among the last thousand begun.

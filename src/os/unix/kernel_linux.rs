@@ -84,3 +84,10 @@ pub(crate) fn allowed_cpus() -> Vec<u16> {
         .map(|cpu| cpu as u16)
         .collect()
 }
+
+/// The CPU that this thread is on.
+#[inline]
+pub(crate) fn current_core() -> Option<u32> {
+    // SAFETY: the call takes nothing and cannot fail in a harmful way.
+    u32::try_from(unsafe { libc::sched_getcpu() }).ok()
+}

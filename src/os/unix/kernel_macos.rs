@@ -72,3 +72,8 @@ pub(crate) fn machine_id() -> String {
 pub(crate) fn allowed_cpus() -> Vec<u16> {
     crate::os::all_cpus()
 }
+
+/// The CPU that this thread is on, which is no use to know where threads are not bound.
+pub(crate) fn current_core() -> Option<u32> {
+    None
+}

@@ -68,3 +68,8 @@ pub(crate) fn is_exhausted(error: &io::Error) -> bool {
             )
     })
 }
+
+/// The CPU that this thread is on, which is no use to know where threads are not bound.
+pub(crate) fn current_core() -> Option<u32> {
+    None
+}

@@ -20,7 +20,7 @@ use windows_sys::core::BOOL;
 pub(crate) use super::alarm::Alarm;
 #[cfg(feature = "cli")]
 pub(crate) use crew::{Crew, describe_exit, owns_terminal};
-pub(crate) use machine::{allowed_cpus, host_name, is_exhausted, launcher_pid, machine_id};
+pub(crate) use machine::{allowed_cpus, current_core, host_name, is_exhausted, launcher_pid, machine_id};
 pub(crate) use machine::{process_tag, raise_descriptor_limit};
 pub(crate) use segment::{Segment, Ticket};
 pub(crate) use socket::{Listener, Socket};

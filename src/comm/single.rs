@@ -1,0 +1,78 @@
+//! Running one operation on host buffers, with nothing allocated, locked or moved.
+
+use super::group::{join_local_pairs, number, run_groups};
+use super::recent::Key;
+use super::{Communicator, Operation};
+use crate::error::Result;
+use crate::host::{self, Executor, Run, Task};
+use crate::job::{Job, Strand};
+
+impl Communicator {
+    /// Runs one operation. On host buffers it is complete on return; on device buffers it is enqueued.
+    #[inline]
+    pub fn run(&mut self, operation: Operation) -> Result<()> {
+        if operation.buffers.touch_a_device() {
+            return self.run_adjusted(operation, |_| {});
+        }
+        self.run_on_host(&operation)
+    }
+
+    /// [`run`](Self::run), with a last say in the job's signature and strand.
+    pub(super) fn run_adjusted(&mut self, operation: Operation, adjust: impl Fn(&mut Job)) -> Result<()> {
+        if operation.buffers.touch_a_device() {
+            return run_groups(vec![(self, vec![operation])], adjust);
+        }
+        self.world.check()?;
+        self.run_afresh(&operation, None, &adjust)
+    }
+
+    fn run_on_host(&mut self, operation: &Operation) -> Result<()> {
+        self.world.check()?;
+        let key = Key::of(operation).filter(|_| !self.background.is_engaged());
+        let Some(run) = key.and_then(|key| self.recent.find(key, &operation.buffers)) else {
+            return self.run_afresh(operation, key, &|_| {});
+        };
+        // SAFETY: `operation` borrows the buffers until the run has ended, and they have the types, lengths
+        // and overlap of those that the run was checked for.
+        unsafe { run.restart(&mut self.host) };
+        finish(&mut self.host, run)
+    }
+
+    /// Checks, plans and runs the operation, and keeps the run if there is a `key` to find it by.
+    #[inline(never)]
+    fn run_afresh(
+        &mut self,
+        operation: &Operation,
+        key: Option<Key>,
+        adjust: &dyn Fn(&mut Job),
+    ) -> Result<()> {
+        let mut run = Run::blank();
+        let job = &mut run.job;
+        self.planner.bind(operation, job)?;
+        adjust(job);
+        if job.strand != Strand::Collective {
+            join_local_pairs(std::slice::from_mut(job), self.world.rank())?;
+        }
+        // SAFETY: the job is this communicator's, and its buffers are as for the run below.
+        if self.background.is_engaged() && unsafe { self.background.intercept(&mut self.host, job) }? {
+            return Ok(());
+        }
+        number(&self.world, job);
+        // SAFETY: `operation` borrows the buffers until after the run, the planner checked their lengths
+        // and overlap, and every plan that it hands out is one that the checker accepts.
+        unsafe { run.start(&mut self.host) }?;
+        finish(&mut self.host, &mut run)?;
+        if let Some(key) = key {
+            // SAFETY: an operation with a key has no proof, so the plan is the planner's. That keeps each of
+            // its plans in a box of its own until it is dropped, which is after `recent`.
+            let run = unsafe { std::mem::transmute::<Run<'_>, Run<'static>>(run) };
+            self.recent.keep(key, &operation.buffers, run);
+        }
+        Ok(())
+    }
+}
+
+#[inline(always)]
+fn finish(executor: &mut Executor, run: &mut Run) -> Result<()> {
+    host::drive(&mut [Task::new(executor, &mut [std::slice::from_mut(run)])])
+}

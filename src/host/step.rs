@@ -1,0 +1,211 @@
+//! One step on one tile: receive, fold and send, in a single pass over the data.
+
+use super::Workspace;
+use super::fold::{self, Operand};
+use super::links::Links;
+use super::run::{Obstacle, Run, Stop};
+use crate::job::{Strand, Tile};
+use crate::link::{Fault, Header, Link};
+use crate::os::Interest;
+use crate::plan::{Form, Place, Source, Step};
+use crate::world::World;
+
+/// A step and the tile that it is to run on.
+pub(super) struct Turn<'t> {
+    pub run: &'t Run<'t>,
+    pub world: &'t World,
+    pub step: &'t Step,
+    pub index: usize,
+    pub tile: Tile,
+    pub header: Header,
+}
+
+const NO_OPERAND: Operand = Operand { ptr: std::ptr::null(), form: Form::Term, own_input: false };
+const NO_SINK: *mut u8 = std::ptr::null_mut();
+
+impl Turn<'_> {
+    /// Runs the step, or changes nothing if it would have to wait.
+    ///
+    /// Every arm does the same. The commonest shapes get a copy of their own in which the compiler can
+    /// unroll the loops, which halves the cost of a tiny message.
+    #[inline(always)]
+    pub fn take(&self, links: &mut Links, workspace: &mut Workspace) -> Result<(), Stop> {
+        let Workspace { operands, targets, tiles } = workspace;
+        let tiles = tiles.as_mut_ptr().cast();
+        match (self.step.sources.as_slice(), self.step.sinks.as_slice()) {
+            (from @ [_], to @ [_]) => self.pass(from, to, &mut [NO_OPERAND], &mut [NO_SINK], tiles, links),
+            (from @ [_], to @ [_, _]) => {
+                self.pass(from, to, &mut [NO_OPERAND], &mut [NO_SINK; 2], tiles, links)
+            }
+            (from @ [_, _], to @ [_]) => {
+                self.pass(from, to, &mut [NO_OPERAND; 2], &mut [NO_SINK], tiles, links)
+            }
+            (from, to) => {
+                operands.resize(from.len(), NO_OPERAND);
+                targets.resize(to.len(), NO_SINK);
+                self.pass(from, to, operands, targets, tiles, links)
+            }
+        }
+    }
+
+    /// `operands` and `targets` have room for an address for each source and sink. `tiles` is the
+    /// workspace's memory.
+    #[inline(always)]
+    fn pass(
+        &self,
+        sources: &[Source],
+        sinks: &[Place],
+        operands: &mut [Operand],
+        targets: &mut [*mut u8],
+        tiles: *mut u8,
+        links: &mut Links,
+    ) -> Result<(), Stop> {
+        let Self { run, tile, .. } = *self;
+        let form = Step::form_of(sources, sinks);
+        let (bytes, copies) = (tile.count * run.width(form), run.job.copies(sources, form));
+
+        // Wait for room in every queue, and for every message.
+        for &sink in sinks {
+            if let Place::Peer(peer) = sink
+                && !links.get(peer).is_some_and(|link| link.has_room(bytes))
+            {
+                return Err(Stop::At(Obstacle { peer, interest: Interest::Write }));
+            }
+        }
+        for (source, operand) in sources.iter().zip(&mut *operands) {
+            let ptr = match source.place {
+                Place::Peer(peer) => {
+                    let landing = (copies && sinks[0] == Place::Output).then_some(tile.output as *mut u8);
+                    self.receive(links.get(peer), peer, tile.count * run.width(source.form), landing)?
+                }
+                local => self.address(local, tiles),
+            };
+            *operand = Operand { ptr, form: source.form, own_input: source.place == Place::Input };
+        }
+
+        // Find where the result goes. A socket has no slot, and is given the bytes from where else they
+        // are: the operand of a copy, a local sink, or the staging tile.
+        let (mut found, mut feeds_socket) = (0, false);
+        for &sink in sinks {
+            let target = match sink {
+                Place::Peer(peer) => {
+                    let in_place =
+                        |source: &Source| source.place == sink && run.width(source.form) == run.width(form);
+                    let slot =
+                        self.claim(links.get(peer), peer, bytes, !copies && sources.iter().any(in_place))?;
+                    feeds_socket |= slot.is_none();
+                    slot
+                }
+                local => Some(self.address(local, tiles)),
+            };
+            if let Some(target) = target {
+                targets[found] = target;
+                found += 1;
+            }
+        }
+        let is_kept = sinks[0].peer().is_none();
+        if feeds_socket && !copies && !is_kept {
+            targets[found] = tiles;
+            found += 1;
+        }
+        let targets = &targets[..found];
+        let streaming = run.streaming && sinks[0] == Place::Output && !feeds_socket;
+
+        // SAFETY: each operand and target is a tile of a buffer that the run's maker vouched for, a tile of
+        // the workspace, or a slot that is ours until it is sent or released below; all hold this tile in
+        // their form. A target overlaps an operand only by being equal to it, at the same width: the
+        // output and the input in place, scratch, a reused slot, or a message that has landed.
+        let payload = unsafe {
+            match &run.folder {
+                _ if bytes == 0 => std::ptr::null(),
+                Some(folder) if !copies => {
+                    folder.fold(operands, targets, tile.count, form, streaming);
+                    if is_kept { targets[0] } else { tiles }
+                }
+                _ => {
+                    fold::copy(operands[0].ptr, targets, bytes, streaming);
+                    operands[0].ptr
+                }
+            }
+        };
+
+        for &sink in sinks {
+            if let Place::Peer(peer) = sink && let Some(link) = links.touch(peer)
+                // SAFETY: the link has room and was claimed above. If it is a socket, `payload` holds the
+                // step's bytes.
+                && let Err(error) = unsafe { link.send(&self.header, payload, bytes) }
+            {
+                return Err(self.fail(peer, error.into()));
+            }
+        }
+        for source in sources {
+            if let Place::Peer(peer) = source.place
+                && let Some(link) = links.touch(peer)
+            {
+                link.release();
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn receive(
+        &self,
+        link: Option<&mut Link>,
+        peer: usize,
+        bytes: usize,
+        landing: Option<*mut u8>,
+    ) -> Result<*const u8, Stop> {
+        let absent = Stop::At(Obstacle { peer, interest: Interest::Read });
+        let Some(link) = link else { return Err(absent) };
+        // SAFETY: the step is about to copy the message to the landing place, which is this tile of the
+        // output. The run's maker has made that ours alone, and the plan no longer needs it as input.
+        match unsafe { link.receive(&self.header, bytes, landing) } {
+            Ok(Some(payload)) => Ok(payload),
+            Ok(None) => Err(absent),
+            Err(fault) => Err(self.fail(peer, fault)),
+        }
+    }
+
+    #[inline(always)]
+    fn claim(
+        &self,
+        link: Option<&mut Link>,
+        peer: usize,
+        bytes: usize,
+        reuse: bool,
+    ) -> Result<Option<*mut u8>, Stop> {
+        let Some(link) = link else { return Ok(None) };
+        link.claim(bytes, reuse).map_err(|error| self.fail(peer, error.into()))
+    }
+
+    #[inline(always)]
+    fn address(&self, local: Place, tiles: *mut u8) -> *mut u8 {
+        match local {
+            Place::Input => self.tile.input as *mut u8,
+            Place::Output => self.tile.output as *mut u8,
+            _ => tiles.wrapping_add(
+                (1 + self.run.job.plan.scratch_tile(self.step.chunk, self.index)) * self.run.tile_bytes,
+            ),
+        }
+    }
+
+    #[inline(always)]
+    fn fail(&self, peer: usize, fault: Fault) -> Stop {
+        fail(self.world, self.run, peer, self.header, fault)
+    }
+}
+
+/// Ends the world with the best account of a fault on the link to `peer`.
+#[cold]
+fn fail(world: &World, run: &Run, peer: usize, expected: Header, fault: Fault) -> Stop {
+    let job = &run.job;
+    match fault {
+        Fault::Broken(error) => world.broken(peer, error),
+        Fault::Unexpected(theirs) => {
+            let collective = job.strand == Strand::Collective;
+            crate::mismatch::explain(world, peer, job.call, job.sequence, collective, expected, theirs)
+        }
+    };
+    Stop::Failed
+}
