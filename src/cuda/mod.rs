@@ -29,6 +29,7 @@ mod connect;
 mod device;
 mod driver;
 mod executor;
+mod implicit;
 mod kernels;
 mod launch;
 mod link;
@@ -44,6 +45,7 @@ mod watch;
 
 pub(crate) use driver::KeepContext;
 pub(crate) use executor::Executor;
+pub use implicit::{implied_device, mapped_address};
 pub use kernels::{KernelReport, precompile};
 pub(crate) use launch::Piece;
 pub use query::{

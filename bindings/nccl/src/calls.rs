@@ -1,6 +1,7 @@
 //! Collectives, sends and receives: from NCCL's arguments to an [`Operation`].
 
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering::Relaxed;
 
 use ringfold::{Buffers, Format, Memory, Operation, Reduction, View};
 
@@ -20,6 +21,8 @@ struct Call {
     place: Place,
     format: Format,
     stream: RawStream,
+    /// Whether the driver has to be asked about its buffers.
+    may_use_cuda: bool,
     /// Whether it may run only as a group: it is a send to this rank itself, or the receive of one.
     needs_group: bool,
 }
@@ -83,7 +86,12 @@ impl Call {
             )));
         }
         abi::given(name, (len == 0 || !pointer.is_null()).then_some(()))?;
-        gpu::locate(self.handle, pointer as usize, len == 0, self.stream)
+        match (len, self.may_use_cuda) {
+            // An empty buffer may be NULL, so the ranks go by what they all know.
+            (0, _) if self.place.all_have_gpus => Ok((0, Memory::Device)),
+            (0, _) | (_, false) => Ok((pointer as usize, Memory::Host)),
+            _ => gpu::locate(self.handle.traits.device, pointer as usize, self.stream),
+        }
     }
 }
 
@@ -98,8 +106,17 @@ fn submit(
     group::member(|| {
         let (handle, place) = Handle::usable(comm)?;
         handle.admit_operation()?;
-        let mut call = Call { handle, place, format: abi::format(datatype)?, stream, needs_group: false };
-        let operation = gpu::on_stream(handle, build(&mut call)?, stream);
+        // Looking for a driver that was loaded after the joining costs more than a whole call. A program
+        // that has done so shows it by a stream, or else in its first call.
+        let is_first = !handle.has_been_called.load(Relaxed);
+        let may_use_cuda = handle.traits.device.is_some() || !stream.is_null() || is_first;
+        let format = abi::format(datatype)?;
+        let mut call = Call { handle, place, format, stream, may_use_cuda, needs_group: false };
+        let mut operation = build(&mut call)?;
+        if may_use_cuda {
+            handle.has_been_called.store(true, Relaxed);
+            operation = operation.on(gpu::stream(stream));
+        }
         if group::is_open() {
             group::queue(handle, operation)
         } else if call.needs_group {

@@ -1,33 +1,58 @@
-//! Which device a communicator gets, and where a pointer points.
+//! Where a pointer points, and memory on a GPU.
 
-use ringfold::{Memory, Operation};
+use std::ffi::c_void;
 
-use crate::abi::RawStream;
-use crate::handle::Handle;
-use crate::status::{Code, Failure, Outcome};
+use ringfold::Memory;
+use ringfold::cuda::{self, Location, Stream};
 
-fn no_gpu() -> Failure {
-    Failure::new(Code::UnhandledCudaError, "this build takes host memory only")
+use crate::abi::{self, Out, RawStream};
+use crate::status::{Failure, Outcome};
+
+pub fn stream(raw: RawStream) -> Stream {
+    // SAFETY: NCCL's contract: the stream is on the communicator's device, and lives until the call or its
+    // group has returned.
+    unsafe { Stream::from_raw(raw as usize) }
 }
 
-pub fn current_device() -> Outcome<Option<usize>> {
-    Ok(None)
+/// The address and the memory to give the library for a buffer, as the driver tells them.
+///
+/// Pinned memory counts as the GPU's, because a copy to it may still be waiting on the stream.
+pub fn locate(device: Option<usize>, address: usize, raw: RawStream) -> Outcome<(usize, Memory)> {
+    match (cuda::locate(address), device) {
+        (Location::Pageable, Some(_)) if matches!(stream(raw).capture(), Ok(Some(_))) => {
+            Err(Failure::usage("a graph cannot capture a call on pageable memory; pin it, or use the GPU's"))
+        }
+        (Location::Pageable, _) => Ok((address, Memory::Host)),
+        (Location::Pinned, Some(device)) => Ok((cuda::mapped_address(device, address)?, Memory::Device)),
+        (Location::Device(_), Some(_)) => Ok((address, Memory::Device)),
+        (_, None) => Err(Failure::usage(
+            "the memory is CUDA's, but the communicator has no GPU, as the driver was not loaded when it was \
+             made; call cudaSetDevice before that",
+        )),
+    }
 }
 
-pub fn device_count() -> Outcome<usize> {
-    Err(no_gpu())
+/// The address at which a communicator's GPU reads a scalar.
+pub fn scalar_address(device: Option<usize>, address: usize) -> Outcome<u64> {
+    match locate(device, address, std::ptr::null_mut())? {
+        (address, Memory::Device) => Ok(address as u64),
+        _ => Err(Failure::argument("the scalar is in pageable host memory; pass ncclScalarHostImmediate")),
+    }
 }
 
-#[inline]
-pub fn locate(_: &Handle, address: usize, _: bool, _: RawStream) -> Outcome<(usize, Memory)> {
-    Ok((address, Memory::Host))
-}
+api!(
+    fn ncclMemAlloc(out: Out<*mut c_void>, size: usize) {
+        let out = abi::given("ptr", out)?.write(std::ptr::null_mut());
+        if size > 0 {
+            *out = cuda::allocate(cuda::current_device()?.unwrap_or(0), size)? as *mut c_void;
+        }
+        Ok(())
+    }
 
-pub fn device_address(_: &Handle, _: usize) -> Outcome<u64> {
-    Err(no_gpu())
-}
-
-#[inline]
-pub fn on_stream(_: &Handle, operation: Operation<'static>, _: RawStream) -> Operation<'static> {
-    operation
-}
+    fn ncclMemFree(pointer: *mut c_void) {
+        if !pointer.is_null() {
+            cuda::free(pointer as usize)?;
+        }
+        Ok(())
+    }
+);

@@ -20,6 +20,8 @@ use crate::status::{Code, Failure, Outcome, Progress};
 /// `ncclComm_t`.
 pub type Comm = Option<&'static Handle>;
 
+const _: () = assert!(size_of::<Handle>() < 200);
+
 /// How long an abort lets queued work go on. cudarc aborts whenever it drops a communicator.
 const ABORT_GRACE: Duration = Duration::from_millis(500);
 /// How long it then waits for the communicator to be freed.
@@ -31,6 +33,7 @@ pub struct Handle {
     pub traits: Traits,
     pub operators: Operators,
     pub finalized: AtomicBool,
+    pub has_been_called: AtomicBool,
     closed: AtomicBool,
     place: OnceLock<Place>,
     /// Reaches the communicator while a call holds `slot`.
@@ -53,12 +56,12 @@ pub struct Traits {
 pub struct Place {
     pub rank: usize,
     pub size: usize,
+    pub all_have_gpus: bool,
 }
 
-#[allow(clippy::large_enum_variant)]
 enum Slot {
     Joining(Joining),
-    Ready(Communicator),
+    Ready(Box<Communicator>),
     Failed(Failure),
     Closed,
 }
@@ -85,7 +88,7 @@ impl Handle {
 
     pub fn ready(communicator: Communicator, blocking: bool) -> &'static Self {
         let traits = Traits { blocking, device: communicator.device(), derived: false };
-        Self::new(communicator.monitor().into(), Slot::Ready(communicator), traits)
+        Self::new(communicator.monitor().into(), Slot::Ready(communicator.into()), traits)
     }
 
     fn new(monitor: JoinMonitor, slot: Slot, traits: Traits) -> &'static Self {
@@ -93,6 +96,7 @@ impl Handle {
             traits,
             operators: Operators::default(),
             finalized: false.into(),
+            has_been_called: false.into(),
             closed: false.into(),
             place: OnceLock::new(),
             monitor: ArcSwapOption::from_pointee(monitor),
@@ -130,7 +134,7 @@ impl Handle {
         let mut guard = self.lock()?;
         *guard.0 = match std::mem::replace(&mut *guard.0, Slot::Closed) {
             Slot::Joining(joining) => {
-                joining.wait().map_or_else(|error| Slot::Failed(error.into()), Slot::Ready)
+                joining.wait().map(Box::new).map_or_else(|error| Slot::Failed(error.into()), Slot::Ready)
             }
             settled => settled,
         };
@@ -138,7 +142,11 @@ impl Handle {
         Ok(*self.place.get_or_init(|| {
             let (rank, size, device) = (communicator.rank(), communicator.size(), communicator.device());
             tracing::info!(rank, size, ?device, host = communicator.host_name(), "joined");
-            Place { rank, size }
+            Place {
+                rank,
+                size,
+                all_have_gpus: communicator.members().iter().all(|member| member.device.is_some()),
+            }
         }))
     }
 

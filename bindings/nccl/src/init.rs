@@ -4,12 +4,12 @@ use std::ffi::c_int;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Release;
 
-use ringfold::{Communicator, Config, Joining, Launch, UniqueId};
+use ringfold::{Communicator, Config, Joining, Launch, UniqueId, cuda};
 
 use crate::abi::{self, CommConfig, Id, Out};
 use crate::handle::{Comm, Handle, Traits};
 use crate::status::{Failure, Outcome, Progress};
-use crate::{gpu, group, settings};
+use crate::{group, settings};
 
 /// `ncclComm_t *`. Another thread may read it while the call that fills it is still waiting, to abort that.
 pub type NewComm = Option<&'static AtomicPtr<Handle>>;
@@ -56,7 +56,7 @@ fn init(
         let out = vacate(out)?;
         let blocking = settings::blocking(config.blocking()?.unwrap_or(true))?;
         let mut config = settings::config()?;
-        config.device = gpu::current_device()?;
+        config.device = cuda::implied_device()?;
         group::admit_new_communicator(blocking)?;
         hand_over(out, begin(&config)?, Traits { blocking, device: config.device, derived: false }, blocking)
     })
@@ -123,7 +123,7 @@ api!(
             // SAFETY: NCCL's contract: there is room for `count` handles, and a list that is given is as long.
             let (out, listed) =
                 unsafe { (abi::array("comm", out, count)?, abi::array("devlist", devices, count).ok()) };
-            let (config, available) = (settings::config()?, gpu::device_count()?);
+            let (config, available) = (settings::config()?, cuda::device_count()?);
             let configs = (0..count).map(|rank| {
                 let device = listed.map_or(Ok(rank), |listed| abi::natural("a device", listed[rank]))?;
                 if device >= available {

@@ -86,7 +86,9 @@ api!(
         abi::given("scalar", (!scalar.is_null()).then_some(()))?;
         let factor = match residence {
             // SAFETY: NCCL's contract: the scalar stays there while work that uses the operator runs.
-            0 => unsafe { Factor::on_device(format, gpu::device_address(handle, scalar as usize)?) },
+            0 => unsafe {
+                Factor::on_device(format, gpu::scalar_address(handle.traits.device, scalar as usize)?)
+            },
             // SAFETY: it points to one element, which is copied at once.
             1 => Factor::from_bytes(format, unsafe { abi::array("scalar", scalar, format.size()) }?)?,
             _ => return Err(Failure::argument(format_args!("{residence} is not an ncclScalarResidence_t"))),

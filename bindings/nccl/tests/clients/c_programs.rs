@@ -45,6 +45,11 @@ fn the_lifetime_of_a_communicator() {
 }
 
 #[test]
+fn calls_on_a_gpu() {
+    run_every_case("tests/c/device.c");
+}
+
+#[test]
 fn the_library_has_its_soname_and_survives_dlclose() {
     let program = compile("tests/c/unload.c");
     output(client(&program).env_remove("LD_LIBRARY_PATH").arg(library()));

@@ -1,6 +1,7 @@
 //! The shared library, used as its clients use it. Each case runs in a process of its own.
 
 mod c_programs;
+mod cudarc_module;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
