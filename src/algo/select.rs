@@ -9,6 +9,13 @@ use crate::plan::Topology;
 
 const KIB: usize = 1024;
 
+/// Why a rule chooses as it does, worded to follow "because".
+pub(crate) type Why = &'static str;
+
+const FEWEST_BYTES: Why = "it moves the fewest bytes in the fewest rounds";
+const CHAIN: Why = "the message is long enough to fill a chain, in which nobody sends it twice";
+const NO_CHAIN: Why = "a chain would be too slow to fill, or would change the order of the sum";
+
 /// What a call asks of its algorithm.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Need {
@@ -40,66 +47,79 @@ impl Selector {
         Self { topology, crowded, forced: Collective::ALL.iter().map(applicable).collect() }
     }
 
+    /// The choice, and the reason of the rule that made it. Logs and `ringfold explain` print that reason.
     #[inline(always)]
-    pub fn choose(&self, need: Need) -> Result<Choice> {
+    pub fn choose(&self, need: Need) -> Result<(Choice, Why)> {
+        let flat = |(algorithm, why)| (Choice::flat(algorithm), why);
         if let Some(forced) = self.forced[need.collective as usize] {
             if !need.commutes && matches!(forced, Ring | DoubleTree) && self.topology.size() > 1 {
                 return Err(out_of_order(forced));
             }
-            return Ok(Choice::flat(forced));
+            return Ok(flat((forced, "the settings force it")));
         }
         // Hosts need not hold consecutive ranks, so folding them first may break the order of ranks.
         Ok(if self.topology.is_layered() && need.commutes {
             self.between_hosts(need)
         } else if self.topology.hosts().len() == 1 {
-            Choice::flat(self.within_host(need))
+            flat(self.within_host(need))
         } else {
-            Choice::flat(self.over_network(need))
+            flat(self.over_network(need))
         })
     }
 
     /// Every two ranks have a link of their own, so direct exchange is hard to beat.
     #[inline(always)]
-    fn within_host(&self, need: Need) -> Algorithm {
+    fn within_host(&self, need: Need) -> (Algorithm, Why) {
         let ranks = self.topology.size();
         // One shot saves a round and moves about p/2 times the bytes. A GPU's round is much dearer.
         let one_shot_bytes = if need.memory == Memory::Device { 1024 * KIB } else { 8 * KIB };
         match need.collective {
-            AllReduce | Barrier if ranks <= 8 && need.bytes <= one_shot_bytes / ranks => OneShot,
+            AllReduce | Barrier if ranks <= 8 && need.bytes <= one_shot_bytes / ranks => {
+                (OneShot, "with so few ranks and bytes, a single round is worth its extra copies")
+            }
             AllReduce | Barrier if need.bytes <= 4 * KIB => self.fewest_rounds(),
-            Broadcast | Reduce if ranks > 8 => Tree,
-            _ => Direct,
+            Broadcast | Reduce if ranks > 8 => (Tree, "the root alone would be slow to serve so many ranks"),
+            _ => (Direct, "on one host every pair has its own link, so each chunk can go straight there"),
         }
     }
 
     /// Each message costs system calls, and all of a rank's messages share one network port.
-    fn over_network(&self, need: Need) -> Algorithm {
+    fn over_network(&self, need: Need) -> (Algorithm, Why) {
         let ranks = self.topology.size();
         match need.collective {
             AllReduce | Barrier if need.bytes <= 64 * KIB => self.fewest_rounds(),
-            AllReduce | ReduceScatter | AllGather if ranks > 16 => HalvingDoubling,
-            Broadcast | Reduce if need.bytes >= 256 * KIB * ranks && !need.order_shows => Ring,
-            Broadcast | Reduce => Tree,
-            _ => Direct,
+            AllReduce | ReduceScatter | AllGather if ranks > 16 => {
+                (HalvingDoubling, "it moves the fewest bytes without a connection to each of so many ranks")
+            }
+            Broadcast | Reduce if need.bytes >= 256 * KIB * ranks && !need.order_shows => (Ring, CHAIN),
+            Broadcast | Reduce => (Tree, NO_CHAIN),
+            _ => (Direct, FEWEST_BYTES),
         }
     }
 
-    fn between_hosts(&self, need: Need) -> Choice {
+    fn between_hosts(&self, need: Need) -> (Choice, Why) {
         let hosts = self.topology.hosts().len();
         match need.collective {
-            AllReduce | Barrier if need.bytes <= 64 * KIB => Choice::layered(Doubling),
-            AllReduce | ReduceScatter | AllGather => Choice::layered(Direct),
-            Broadcast | Reduce if need.bytes >= 256 * KIB * hosts && !need.order_shows => {
-                Choice::layered(Ring)
+            AllReduce | Barrier if need.bytes <= 64 * KIB => {
+                (Choice::layered(Doubling), "the message is short, so rounds over the network count most")
             }
-            Broadcast | Reduce => Choice::layered(Tree),
-            _ => Choice::flat(Direct),
+            AllReduce | ReduceScatter | AllGather => {
+                (Choice::layered(Direct), "each chunk crosses the network once for a host, not for a rank")
+            }
+            Broadcast | Reduce if need.bytes >= 256 * KIB * hosts && !need.order_shows => {
+                (Choice::layered(Ring), CHAIN)
+            }
+            Broadcast | Reduce => (Choice::layered(Tree), NO_CHAIN),
+            _ => (Choice::flat(Direct), FEWEST_BYTES),
         }
     }
 
-    /// Doubling has half the rounds of the tree, and the tree the fewest messages.
-    fn fewest_rounds(&self) -> Algorithm {
-        if self.crowded && self.topology.size() > 2 { Tree } else { Doubling }
+    fn fewest_rounds(&self) -> (Algorithm, Why) {
+        if self.crowded && self.topology.size() > 2 {
+            (Tree, "the message is short and ranks outnumber cores, so the fewest messages win")
+        } else {
+            (Doubling, "the message is short, so the fewest rounds win")
+        }
     }
 }
 

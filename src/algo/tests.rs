@@ -105,7 +105,7 @@ fn the_selector_keeps_one_order_of_summation_for_every_size() {
                 let need =
                     |shift: u32| Need { collective, bytes: (1 << shift) - 1, memory, order_shows, commutes };
                 let mut choices: Vec<Choice> =
-                    sizes.map(|shift| selector.choose(need(shift)).unwrap()).collect();
+                    sizes.map(|shift| selector.choose(need(shift)).unwrap().0).collect();
                 choices.dedup();
                 for choice in choices {
                     let root = topology.size() / 2;

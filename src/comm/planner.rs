@@ -94,11 +94,11 @@ impl Planner {
 
     #[inline(always)]
     fn selected(&self, need: Need, root: usize) -> Result<(Algorithm, &Plan)> {
-        let choice @ Choice { algorithm, between_hosts } = self.selector.choose(need)?;
+        let (choice @ Choice { algorithm, between_hosts }, why) = self.selector.choose(need)?;
         let shelf = (need.collective as usize * Algorithm::ALL.len() + algorithm as usize) * 2
             + usize::from(between_hosts);
         let build = || {
-            tracing::debug!(rank = self.rank, collective = %need.collective, ?choice, need.bytes, "building a plan");
+            tracing::debug!(rank = self.rank, collective = %need.collective, ?choice, need.bytes, why, "building a plan");
             let plan = choice.plan(need.collective, self.rank, root, self.topology());
             plan.expect("the selector chooses only what can carry the collective out")
         };
