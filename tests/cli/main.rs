@@ -2,6 +2,8 @@
 
 mod against;
 mod bench;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod run;
 
 use std::process::{Command, Stdio};
@@ -33,7 +35,12 @@ fn outcome(command: &mut Command) -> Outcome {
 /// What a command prints that must succeed without a word on standard error.
 fn printed(command: &mut Command) -> String {
     let outcome = outcome(command);
-    assert!(outcome.status == Some(0) && outcome.err.is_empty(), "{command:?}: {outcome:#?}");
+    assert!(
+        outcome.status == Some(0) && outcome.err.is_empty(),
+        "{command:?}: {:?}\n{}",
+        outcome.status,
+        outcome.err
+    );
     outcome.out
 }
 

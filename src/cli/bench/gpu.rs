@@ -6,18 +6,14 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, CudaGraph, CudaSlice, CudaStream, DevicePtr, DriverError};
 
+use crate::Communicator;
 use crate::cli::{Failure, Result};
 
 /// How many GPUs this process sees; at least one.
 pub fn count() -> Result<usize> {
-    // SAFETY: loading NVIDIA's driver runs only its own initialisers.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(Failure::new("CUDA memory needs NVIDIA's driver, and none was found; use --memory host"));
-    }
-    match CudaContext::device_count() {
-        Ok(count @ 1..) => Ok(count as usize),
-        Ok(_) => Err(Failure::new("the CUDA driver sees no GPU; use --memory host")),
-        Err(error) => Err(Failure::new(format!("the CUDA driver sees no GPU ({error}); use --memory host"))),
+    match crate::cuda::device_count() {
+        Ok(0) => Err(Failure::new("--memory cuda: the driver sees no GPU")),
+        count => count.map_err(|error| Failure::new(format!("--memory cuda: {error}"))),
     }
 }
 
@@ -57,6 +53,11 @@ impl Gpu {
         self.stream.cu_stream() as usize
     }
 
+    /// Orders the communicator's calls on the stream.
+    pub fn attach(&self, comm: &mut Communicator) {
+        comm.set_stream(&self.stream);
+    }
+
     /// Makes it this thread's current device.
     pub fn bind(&self) -> Result<()> {
         Ok(self.stream.context().bind_to_thread()?)
@@ -83,6 +84,13 @@ impl Gpu {
     pub fn end_capture(&self) -> Result<Graph> {
         let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
         Ok(Graph(self.stream.end_capture(flags)?))
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        // cudarc frees a slice in whatever context is current.
+        _ = self.bind();
     }
 }
 

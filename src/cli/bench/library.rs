@@ -45,6 +45,9 @@ impl Ringfold {
             for joining in Vec::from_iter(seats.iter().map(start)) {
                 comms.push(joining.join().map_err(|_| Failure::new("a thread panicked while joining"))??);
             }
+            for (comm, gpu) in comms.iter_mut().zip(seats.iter().filter_map(Seat::gpu)) {
+                gpu.attach(comm);
+            }
             Ok(Self(comms))
         })
     }

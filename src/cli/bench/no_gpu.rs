@@ -34,6 +34,7 @@ impl Gpu {
         ordinal() -> usize;
         address() -> usize;
         raw_stream() -> usize;
+        attach(&mut crate::Communicator) -> ();
         bind() -> Result<()>;
         write(usize, &[u8]) -> Result<()>;
         read(Range<usize>) -> Result<Vec<u8>>;

@@ -31,7 +31,7 @@ pub fn picture(report: &Report) -> String {
         let (top, name) = (HEAD + BAND * index as f64 + 36.0, rows[0].case.series());
         let time = |_: &Row, figure: Figure| figure.seconds * 1e6;
         svg += &panel(rows, (70.0, top), &format!("{name}: time (µs)"), Axis::logarithmic, time);
-        // One rank has no bus, and a barrier no bytes.
+        // One rank has no bus, and a barrier has no bytes.
         let (kind, bus) = if report.bench.ranks > 1 { ("bus", true) } else { ("algorithm", false) };
         let bandwidth = |row: &Row, figure: Figure| {
             let both = row.case.bandwidths(figure.seconds);
@@ -86,8 +86,9 @@ impl Axis {
 
     /// Powers of two, with at most seven labels.
     fn sizes(least: usize, greatest: usize) -> Self {
-        let low = least.max(1).ilog2();
-        let high = greatest.next_power_of_two().ilog2().max(low + 1);
+        let margin = u32::from(least == greatest);
+        let low = least.max(1).ilog2().saturating_sub(margin);
+        let high = (greatest.next_power_of_two().ilog2() + margin).max(low + 1);
         let label = |power: u32| {
             format!("{} {}", 1 << (power % 10), ["B", "KiB", "MiB", "GiB", "TiB"][power as usize / 10])
         };
