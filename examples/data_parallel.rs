@@ -28,7 +28,8 @@ fn backpropagate([w1, b1, w2, b2]: &Tensors, samples: impl Iterator<Item = usize
     for sample in samples {
         let x: [f32; INPUTS] = std::array::from_fn(|feature| noise(1000 + sample, feature));
         let target = (x[0] + x[1]).sin() - 0.5 * x[2];
-        let hidden = Vec::from_iter(w1.chunks(INPUTS).zip(b1).map(|(row, bias)| (dot(row, &x) + bias).tanh()));
+        let hidden =
+            Vec::from_iter(w1.chunks(INPUTS).zip(b1).map(|(row, bias)| (dot(row, &x) + bias).tanh()));
         let error = dot(w2, &hidden) + b2[0] - target;
         loss += error * error / SAMPLES as f32;
 
@@ -45,7 +46,11 @@ fn backpropagate([w1, b1, w2, b2]: &Tensors, samples: impl Iterator<Item = usize
 }
 
 fn descend(weights: &mut Tensors, gradient: &Tensors) {
-    weights.iter_mut().flatten().zip(gradient.iter().flatten()).for_each(|(weight, slope)| *weight -= RATE * slope);
+    weights
+        .iter_mut()
+        .flatten()
+        .zip(gradient.iter().flatten())
+        .for_each(|(weight, slope)| *weight -= RATE * slope);
 }
 
 fn train(comm: &mut Communicator) -> Outcome<(Tensors, Vec<f32>)> {
@@ -78,7 +83,9 @@ fn main() -> Outcome {
         assert!(comm.all_gather_values(&weights)?.iter().all(|theirs| *theirs == weights));
         if comm.rank() == 0 {
             let (ranks, first, last) = (comm.size(), losses[0], losses[STEPS - 1]);
-            println!("{ranks} ranks took the loss from {first:.4} to {last:.4}, with the weights of one process");
+            println!(
+                "{ranks} ranks took the loss from {first:.4} to {last:.4}, with the weights of one process"
+            );
         }
         Ok(())
     })

@@ -69,7 +69,8 @@ fn step(comm: &mut Communicator, memory: &impl Memory) -> Outcome {
     }
 
     // For a model-parallel layer, the batch goes from being split by sample to being split by feature.
-    let columns = |samples: &[f32], rank| Vec::from_iter(samples.chunks(n).flat_map(|x| x[share(rank)].to_vec()));
+    let columns =
+        |samples: &[f32], rank| Vec::from_iter(samples.chunks(n).flat_map(|x| x[share(rank)].to_vec()));
     let mut resharded = memory.store(&Vec::from_iter((0..size).flat_map(|to| columns(&own_samples, to))))?;
     comm.all_to_all(&mut resharded)?;
     assert_eq!(memory.fetch(comm, &resharded)?, columns(&all_samples, rank));

@@ -24,7 +24,8 @@ struct Row {
 }
 
 fn row(at: usize) -> Row {
-    let values: [f32; FEATURES] = std::array::from_fn(|feature| if feature < 5 { noise(at, feature) } else { 0.0 });
+    let values: [f32; FEATURES] =
+        std::array::from_fn(|feature| if feature < 5 { noise(at, feature) } else { 0.0 });
     let step = |feature: usize, threshold| f32::from(values[feature] > threshold);
     let label = 4.0 * step(2, 0.25) + 2.0 * step(0, -0.5) + values[3] + 0.1 * noise(at, FEATURES);
     Row { values, gradient: (-label * 1e6) as i64, node: 1 }
@@ -50,7 +51,11 @@ fn cuts(sketch: &Sketch) -> Vec<f32> {
         seen += count;
         bin(seen) > bin(seen - count)
     };
-    sketch.iter().filter(|(_, count)| ends_a_bin(**count)).map(|(bucket, _)| (bucket + 1) as f32 * BUCKET).collect()
+    sketch
+        .iter()
+        .filter(|(_, count)| ends_a_bin(**count))
+        .map(|(bucket, _)| (bucket + 1) as f32 * BUCKET)
+        .collect()
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
@@ -99,14 +104,16 @@ fn grow(comm: &mut Communicator) -> Outcome<Vec<Split>> {
     }
     comm.all_reduce(&mut present, BitOr)?;
     let cuts = Vec::from_iter(comm.all_reduce_value(sketches, merge)?.iter().map(cuts));
-    let ours = (rank * FEATURES / size..(rank + 1) * FEATURES / size).filter(|feature| present[0] >> feature & 1 == 1);
+    let ours = (rank * FEATURES / size..(rank + 1) * FEATURES / size)
+        .filter(|feature| present[0] >> feature & 1 == 1);
 
     let mut tree = Vec::new();
     for first in (0..depth).map(|level| 1 << level) {
         let mut histograms = vec![[[[0_i64; 2]; BINS]; FEATURES]; first];
         for row in &rows {
             for (feature, value) in row.values.iter().enumerate() {
-                let bin = &mut histograms[row.node - first][feature][cuts[feature].partition_point(|cut| cut <= value)];
+                let bin = &mut histograms[row.node - first][feature]
+                    [cuts[feature].partition_point(|cut| cut <= value)];
                 *bin = [bin[0] + row.gradient, bin[1] + 1];
             }
         }
@@ -114,7 +121,9 @@ fn grow(comm: &mut Communicator) -> Outcome<Vec<Split>> {
 
         // Each rank searches some of the features.
         let search = |node: &[[_; BINS]; FEATURES]| {
-            ours.clone().map(|feature| best_split(feature, &cuts[feature], &node[feature])).fold(Split::default(), better)
+            ours.clone()
+                .map(|feature| best_split(feature, &cuts[feature], &node[feature]))
+                .fold(Split::default(), better)
         };
         let mut splits = Vec::from_iter(histograms.iter().map(search));
         comm.all_reduce(&mut splits, Custom::ordered(better))?;
@@ -138,7 +147,11 @@ fn main() -> Outcome {
             assert!(split.feature == feature && (split.threshold - threshold).abs() < 0.06, "{split:?}");
         }
         if comm.rank() == 0 {
-            println!("{} ranks, the first on {}, found the splits of one process:", comm.size(), comm.host_name());
+            println!(
+                "{} ranks, the first on {}, found the splits of one process:",
+                comm.size(),
+                comm.host_name()
+            );
             for (node, Split { gain, feature, threshold }) in (1..).zip(tree) {
                 println!("  node {node}: feature {feature} < {threshold:+.3}, gain {gain:.1}");
             }

@@ -4,14 +4,16 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ringfold::cudarc::driver::{CudaContext, CudaSlice, CudaStream, CudaViewMut, DeviceRepr};
+use ringfold::cudarc::driver::{
+    CudaContext, CudaSlice, CudaStream, CudaViewMut, DeviceRepr, ValidAsZeroBits,
+};
 use ringfold::{BufferMut, Communicator, Config, Element, Launch, Resizable};
 
 use super::Outcome;
 
-pub trait Number: Element + DeviceRepr {}
+pub trait Number: Element + DeviceRepr + ValidAsZeroBits {}
 
-impl<T: Element + DeviceRepr> Number for T {}
+impl<T: Element + DeviceRepr + ValidAsZeroBits> Number for T {}
 
 /// Somewhere to keep tensors.
 pub trait Memory {

@@ -1,7 +1,7 @@
 //! Calls on buffers whose lengths only their owners know. The ranks first announce them.
 
 use super::composite::{Audience, Label};
-use super::{Buffer, BufferMut, Communicator, Operation};
+use super::{Buffer, BufferMut, Buffers, Communicator, Operation};
 use crate::call::Composite;
 use crate::element::Element;
 use crate::error::{Error, Result};
@@ -58,6 +58,7 @@ impl Communicator {
                 "{composite}: the input is in {memory} memory, but the output is not"
             )));
         }
+        self.check_reach(input)?;
         let label = Label::of(composite).agreeing_on((format, memory, &audience));
         let lengths = self.announce(label, Some(len), format.size())?.lengths;
         self.gather_announced(composite, input, output, &lengths, &audience)?;
@@ -70,9 +71,16 @@ impl Communicator {
         let composite = Composite::BroadcastResizing;
         let (root_only, view) = (self.audience(composite, &[root])?, buffer.view());
         let (len, format) = (if self.rank() == root { view.len } else { 0 }, view.format);
+        self.check_reach(buffer)?;
         let label = Label::of(composite).agreeing_on((format, view.memory, root_only));
         let len = self.announce(label, Some(len), format.size())?.lengths[root];
         self.broadcast_announced(composite, buffer, len, root)
+    }
+
+    /// Refuses a buffer on a GPU that is not this communicator's, before anything is announced.
+    fn check_reach(&self, buffer: &(impl Buffer + ?Sized)) -> Result<()> {
+        // SAFETY: the scope is dropped at once, while the buffer is borrowed.
+        unsafe { self.gpu.scope(&[Buffers::new(Some(buffer.view()), None)]) }.map(drop)
     }
 
     /// Tells every rank how many elements of `size` bytes each has; `None` stands for a value that could not
@@ -100,11 +108,11 @@ impl Communicator {
             self.refit(output, lengths.iter().fold(0, |total, &len| len.saturating_add(total)))?;
         }
         if audience.ranks().len() == self.size() {
-            return self.run_within(label, Operation::all_gather_uneven((input, output), lengths));
+            return self.continue_within(label, Operation::all_gather_uneven((input, output), lengths));
         }
         audience.ranks().iter().try_for_each(|&root| {
             let output = (root == self.rank()).then_some(&mut *output);
-            self.run_within(label, Operation::gather_uneven((input, output), lengths, root))
+            self.continue_within(label, Operation::gather_uneven((input, output), lengths, root))
         })
     }
 
@@ -118,7 +126,7 @@ impl Communicator {
         if self.rank() != root {
             self.refit(buffer, len)?;
         }
-        self.run_within(Label::of(composite), Operation::broadcast(buffer, root))
+        self.continue_within(Label::of(composite), Operation::broadcast(buffer, root))
     }
 
     /// A rank that is out of memory cannot do its part, so that ends the communicator.

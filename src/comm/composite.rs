@@ -45,7 +45,13 @@ impl Audience {
 }
 
 impl Communicator {
-    /// Runs one part of a composite call.
+    /// Runs a later part of a composite call. Any error ends the communicator, since the other ranks would
+    /// take this rank's next call for the rest of this one.
+    pub(super) fn continue_within(&mut self, label: Label, operation: Operation) -> Result<()> {
+        self.run_within(label, operation).map_err(|error| self.world.fail(error))
+    }
+
+    /// Runs the first part of a composite call.
     pub(super) fn run_within(&mut self, label: Label, operation: Operation) -> Result<()> {
         self.run_adjusted(operation, |job| {
             job.call.within = Some(label.composite);

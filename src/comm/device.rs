@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, Weak};
 
-use cudarc::driver::{CudaSlice, CudaView, CudaViewMut};
+use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DeviceRepr, ValidAsZeroBits};
 use smallvec::SmallVec;
 
 use super::buffer::sealed::Sealed;
-use super::{Buffer, BufferMut, Buffers, Communicator, Operation, View};
+use super::{Buffer, BufferMut, Buffers, Communicator, Operation, Resizable, View};
 use crate::call::Memory;
 use crate::cuda::{self, Batch, Executor, Hold, KeepContext, Owner, Piece, Stream, Watch};
 use crate::element::Element;
@@ -38,6 +38,20 @@ device_buffers! {
     CudaSlice<T>: BufferMut,
     CudaViewMut<'_, T>: BufferMut,
     CudaView<'_, T>,
+}
+
+impl<T: Element + DeviceRepr + ValidAsZeroBits> Resizable for CudaSlice<T> {
+    /// Replaces it with a new slice on the same stream, unless it has the length already.
+    fn refit(&mut self, len: usize) -> Result<()> {
+        let _restore = KeepContext::new();
+        let refusal =
+            |error| Error::Cuda(format!("could not allocate {len} × {} on the GPU: {error}", T::FORMAT));
+        if self.len() != len {
+            // Zeros, because a call that fails leaves the slice unwritten.
+            *self = self.stream().alloc_zeros(len).map_err(refusal)?;
+        }
+        Ok(())
+    }
 }
 
 fn view<'a, T: Element>(len: usize, (address, owner): (usize, Owner)) -> View<'a> {

@@ -83,7 +83,7 @@ impl Communicator {
             // Nothing else would show that another rank's list is different.
             return self.run_within(label, Operation::barrier());
         }
-        let mut list = List { comm: self, label, reduction, audience, scope };
+        let mut list = List { comm: self, label, reduction, audience, scope, has_begun: false };
         list.comm.gpu.line_up(&list.scope)?;
         let (mut small, large): (Vec<_>, Vec<_>) = tensors.into_iter().partition(|tensor| list.packs(tensor));
         small.sort_by_key(|tensor| (tensor.kind.0 as u8, tensor.kind.1.kind as u8, tensor.kind.1.size));
@@ -161,6 +161,7 @@ struct List<'c> {
     reduction: Reduction,
     audience: Audience,
     scope: DeviceScope,
+    has_begun: bool,
 }
 
 impl List<'_> {
@@ -218,7 +219,10 @@ impl List<'_> {
             let output = output.map_or_else(|| self.comm.bucket(memory), Ok)?;
             Operation::all_reduce(Buffers::new(Some(view(input)), Some(view(output))), &self.reduction)
         };
-        self.comm.run_within(self.label, self.scope.direct(operation))
+        match std::mem::replace(&mut self.has_begun, true) {
+            false => self.comm.run_within(self.label, self.scope.direct(operation)),
+            true => self.comm.continue_within(self.label, self.scope.direct(operation)),
+        }
     }
 }
 

@@ -113,10 +113,10 @@ impl Communicator {
         // And back. Rank 0 reads the result from the same bytes as the others do.
         let mut parcel = held.map_or_else(Parcel::default, |result| Parcel::of(result, rank, limit));
         let label = Label::of(REDUCE);
-        self.run_within(label, Operation::broadcast(&mut parcel.heading, 0))?;
+        self.continue_within(label, Operation::broadcast(&mut parcel.heading, 0))?;
         self.make_room(&mut parcel, limit)?;
         if audience.ranks() != [0] {
-            self.run_within(label, Operation::broadcast(&mut parcel.bytes, 0))?;
+            self.continue_within(label, Operation::broadcast(&mut parcel.bytes, 0))?;
         }
         parcel.verdict(limit)?;
         audience.has(rank).then(|| decode(REDUCE, 0, &parcel.bytes)).transpose()

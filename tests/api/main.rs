@@ -3,7 +3,16 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+#[cfg(feature = "cuda")]
+#[allow(dead_code, reason = "these tests use only a part")]
+#[path = "../cuda/support.rs"]
+mod support;
+
 mod announced;
+#[cfg(feature = "cuda")]
+mod device;
+#[cfg(feature = "cuda")]
+mod examples;
 mod lists;
 mod regroup;
 mod started;
