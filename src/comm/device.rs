@@ -117,8 +117,8 @@ impl Gpu {
         Self { executor: Err(Error::Invalid(refusal.into())), stream: None }
     }
 
-    pub fn synchronize(&self) -> Result<()> {
-        self.executor.as_ref().map_or(Ok(()), |executor| executor.synchronize())
+    pub fn synchronize(&self, meanwhile: impl FnMut()) -> Result<()> {
+        self.executor.as_ref().map_or(Ok(()), |executor| executor.synchronize(meanwhile))
     }
 
     pub fn monitor(&self) -> GpuMonitor {
@@ -209,7 +209,7 @@ impl Gpu {
         if scope.streams.is_empty() {
             return Ok(());
         }
-        cuda::submit(&mut [&mut Batch::new(self.executor()?, [], &scope.streams)?], || Ok(()))
+        cuda::submit(&mut [&mut Batch::new(self.executor()?, [], &scope.streams)?], |_| Ok(()))
     }
 
     /// The address of `bytes` of device memory, always as many, for the parts of a call to work in.
@@ -276,18 +276,33 @@ impl<'a> DeviceWork<'_, 'a> {
         self.batch.as_mut().map_or(Ok(()), |batch| unsafe { batch.push(job) })
     }
 
-    /// Enqueues the work, and runs `host`, the groups' other jobs, if there are any. Should a peer hold
-    /// the enqueuing up, `host` moves to a thread of its own, since that peer may be waiting for it.
-    pub fn submit(all: &mut [&mut Self], host: Option<impl FnOnce() -> Result<()> + Send>) -> Result<()> {
-        let mut batches =
-            SmallVec::<[_; 1]>::from_iter(all.iter_mut().filter_map(|work| work.batch.as_mut()));
-        let Some(host) = host else { return cuda::submit(&mut batches, || Ok(())) };
+    /// Enqueues the work. During a long wait for a peer it calls `meanwhile` now and again.
+    pub fn submit(all: &mut [&mut Self], mut meanwhile: impl FnMut()) -> Result<()> {
+        Self::enqueue(all, |is_long| {
+            is_long.then(&mut meanwhile);
+            Ok(())
+        })
+    }
+
+    fn enqueue(all: &mut [&mut Self], meanwhile: impl FnMut(bool) -> Result<()>) -> Result<()> {
+        let batches = all.iter_mut().filter_map(|work| work.batch.as_mut());
+        cuda::submit(&mut SmallVec::<[_; 1]>::from_iter(batches), meanwhile)
+    }
+
+    /// Enqueues the work, and runs `host`, the groups' other jobs. Should a peer hold the enqueuing up,
+    /// `host` moves to a thread of its own, since that peer may be waiting for it.
+    pub fn submit_beside(all: &mut [&mut Self], host: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+        if all.iter().all(|work| work.batch.is_none()) {
+            return host();
+        }
         let mut host = Some(host);
         let outcome = std::thread::scope(|scope| {
             let mut thread = None;
-            let enqueued = cuda::submit(&mut batches, || {
-                let spawned = host.take().map(|host| std::thread::Builder::new().spawn_scoped(scope, host));
-                thread = spawned.transpose().map_err(Error::system("start a thread"))?;
+            let enqueued = Self::enqueue(all, |_| {
+                if let Some(host) = host.take() {
+                    let spawned = std::thread::Builder::new().spawn_scoped(scope, host);
+                    thread = Some(spawned.map_err(Error::system("start a thread"))?);
+                }
                 Ok(())
             });
             let ran =

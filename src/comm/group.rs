@@ -83,10 +83,12 @@ pub(super) fn run_groups(
         .iter_mut()
         .map(|(host, runs)| (host, runs.chunk_by_mut(|a, b| a.strand() == b.strand()).collect()))
         .collect();
-    let has_host_jobs = strands.iter().any(|(_, strands)| !strands.is_empty());
-    let tasks = strands.iter_mut().map(|(host, strands)| Task::new(host, strands));
-    let drive = || host::drive(&mut Vec::from_iter(tasks));
-    DeviceWork::submit(&mut enqueued, has_host_jobs.then_some(drive))?;
+    if strands.iter().all(|(_, strands)| strands.is_empty()) {
+        DeviceWork::submit(&mut enqueued, || strands.iter_mut().for_each(|(host, _)| host.heed_interrupt()))?;
+    } else {
+        let tasks = strands.iter_mut().map(|(host, strands)| Task::new(host, strands));
+        DeviceWork::submit_beside(&mut enqueued, || host::drive(&mut Vec::from_iter(tasks)))?;
+    }
     started
         .iter_mut()
         .zip(diverted)

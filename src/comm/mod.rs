@@ -158,7 +158,7 @@ impl Communicator {
     pub fn synchronize(&mut self) -> Result<()> {
         self.world.check_process()?;
         self.background.finish(&mut self.host)?;
-        self.gpu.synchronize()?;
+        self.gpu.synchronize(|| self.host.heed_interrupt())?;
         self.world.check()
     }
 

@@ -24,7 +24,7 @@ impl Gpu {
         Self
     }
 
-    pub fn synchronize(&self) -> Result<()> {
+    pub fn synchronize(&self, _meanwhile: impl FnMut()) -> Result<()> {
         Ok(())
     }
 
@@ -85,8 +85,12 @@ impl<'a> DeviceWork<'_, 'a> {
         Err(unsupported())
     }
 
-    pub fn submit(_all: &mut [&mut Self], host: Option<impl FnOnce() -> Result<()>>) -> Result<()> {
-        host.map_or(Ok(()), |host| host())
+    pub fn submit(_all: &mut [&mut Self], _meanwhile: impl FnMut()) -> Result<()> {
+        Ok(())
+    }
+
+    pub fn submit_beside(_all: &mut [&mut Self], host: impl FnOnce() -> Result<()>) -> Result<()> {
+        host()
     }
 }
 

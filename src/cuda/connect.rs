@@ -119,7 +119,7 @@ impl Meeting<'_> {
             if answers[at] != 0 {
                 pool.memory.clone_from(&offer.pool);
             }
-            let is_importer = siblings[at].is_none() && page.is_some();
+            let is_importer = siblings[at].is_none() && answers[at] != 0;
             let path = match (pools[at].take().zip(offer.pool.as_ref()), second_wires.remove(&peer)) {
                 (Some((theirs, own)), _) => {
                     let inbound = own.address + self.place_in_pool(peer, rank, slot_bytes);
@@ -131,7 +131,10 @@ impl Meeting<'_> {
                         _theirs: theirs,
                     }
                 }
-                (_, Some((Some(slots), _))) => Path::Host(Pinned::new(self.device, slots)?),
+                (_, Some((Some(slots), _))) => {
+                    pool.importers.extend(is_importer.then_some(socket));
+                    Path::Host(Pinned::new(self.device, slots)?)
+                }
                 (_, second) => {
                     relayed.push((peer, 0, socket));
                     relayed.extend(second.map(|(_, socket)| (peer, 1, socket)));
@@ -289,26 +292,31 @@ impl Meeting<'_> {
     }
 }
 
-impl Pool {
+impl Drop for Pool {
     /// Frees the slots once no other process has them mapped: now, or else later on a thread of its own.
-    /// This rank must have dropped its own links.
-    pub fn retire(mut self) {
-        self.importers.iter().for_each(|socket| drop(socket.write(&[1])));
-        if !self.await_importers(Duration::from_millis(20)) {
-            let wait = move || while !self.await_importers(Duration::from_secs(3600)) {};
-            let _ = std::thread::Builder::new().name("ringfold-pool".into()).spawn(wait);
+    /// This rank has dropped its links, and tells its peers so.
+    fn drop(&mut self) {
+        let (memory, mut importers) = (self.memory.take(), std::mem::take(&mut self.importers));
+        importers.iter().for_each(|socket| drop(socket.write(&[1])));
+        if !await_importers(&mut importers, Duration::from_millis(20)) {
+            let free_later = move || {
+                while !await_importers(&mut importers, Duration::from_secs(3600)) {}
+                drop(memory);
+            };
+            let _ = std::thread::Builder::new().name("ringfold-pool".into()).spawn(free_later);
         }
     }
+}
 
-    fn await_importers(&mut self, limit: Duration) -> bool {
-        let start = Instant::now();
-        loop {
-            let is_silent = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
-            self.importers.retain(|socket| socket.read(&mut [0]).is_err_and(is_silent));
-            match (self.importers.first(), limit.checked_sub(start.elapsed())) {
-                (Some(socket), Some(left)) => os::wait(&[(socket.handle(), Interest::Read)], left),
-                (remaining, _) => return remaining.is_none(),
-            }
+/// Says whether all have let go within `limit`, and removes those that have.
+fn await_importers(importers: &mut Vec<Socket>, limit: Duration) -> bool {
+    let start = Instant::now();
+    loop {
+        let is_silent = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
+        importers.retain(|socket| socket.read(&mut [0]).is_err_and(is_silent));
+        match (importers.first(), limit.checked_sub(start.elapsed())) {
+            (Some(socket), Some(left)) => os::wait(&[(socket.handle(), Interest::Read)], left),
+            (remaining, _) => return remaining.is_none(),
         }
     }
 }

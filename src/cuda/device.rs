@@ -195,12 +195,6 @@ impl Event {
         // SAFETY: the handle is alive.
         self.device.within(|| is_done("cuEventQuery", unsafe { sys::cuEventQuery(self.handle as _) }))
     }
-
-    /// Blocks until then. It needs no current context.
-    pub fn wait(&self) -> Result<()> {
-        // SAFETY: the handle is alive.
-        self.device.within(|| unsafe { call!(cuEventSynchronize(self.handle as _)) })
-    }
 }
 
 impl Drop for Event {

@@ -12,6 +12,7 @@ use super::kernels::Program;
 use super::launch::{FAN, Launcher, Piece};
 use super::link::{LANES, Slot};
 use super::memory::DeviceMemory;
+use super::pace::Pace;
 use super::signal::Signals;
 use super::stream::Stream;
 use super::watch::{Watch, wait_until};
@@ -50,7 +51,7 @@ pub(crate) struct Executor {
     threads: Vec<(Arc<Alarm>, JoinHandle<()>)>,
     pub(super) jobs: u64,
     // After `watch`, whose links are our mappings of other pools.
-    _pool: Retiring,
+    _pool: Pool,
     pub(super) device: Arc<Device>,
 }
 
@@ -62,14 +63,6 @@ pub(super) struct Queue {
     pub next: u8,
     /// For each slot, the ticket of the last enqueued step that used it.
     pub tickets: [u64; QUEUE_DEPTH],
-}
-
-struct Retiring(Pool);
-
-impl Drop for Retiring {
-    fn drop(&mut self) {
-        std::mem::take(&mut self.0).retire();
-    }
 }
 
 impl Executor {
@@ -84,7 +77,6 @@ impl Executor {
         let (launcher, strands) = (Launcher::new(&device)?, 1 + 2 * world.size());
         let replays = DeviceMemory::new(&device, 4 * strands)?;
         let Connected { links, pool, sockets, slot_bytes, has_stream_waits } = connect(world, &device)?;
-        let pool = Retiring(pool);
         let watch = Arc::new(Watch::new(Arc::clone(world), &device, links)?);
         device.within(|| {
             Stream::temporary(|stream| {
@@ -146,9 +138,15 @@ impl Executor {
         &self.watch
     }
 
-    /// Waits for all that has been enqueued, and says whether its results are good.
-    pub fn synchronize(&self) -> Result<()> {
-        self.watch.last.wait().map_err(|error| self.fail(error))?;
+    /// Waits for all that has been enqueued, and says whether its results are good. During a long wait
+    /// it calls `meanwhile` now and again. The driver's own wait would keep a core busy.
+    pub fn synchronize(&self, mut meanwhile: impl FnMut()) -> Result<()> {
+        let mut wait = Pace::start();
+        while !self.watch.last.is_reached().map_err(|error| self.fail(error))? {
+            if wait.pause() {
+                meanwhile();
+            }
+        }
         self.watch.check()
     }
 
@@ -265,7 +263,7 @@ impl Drop for Executor {
         if std::thread::panicking() {
             world.fail(Error::Lost { rank: world.rank(), cause: "it panicked".into() });
         }
-        let _ = self.synchronize();
+        let _ = self.synchronize(|| {});
         let is_sent = || watch.unsent().is_none_or(|peer| world.has_left(peer)) || world.check().is_err();
         wait_until(world.config().timeout, is_sent);
         watch.closing.store(true, Release);

@@ -35,6 +35,7 @@ mod launch;
 mod link;
 mod memory;
 mod nvrtc;
+mod pace;
 mod query;
 mod relay;
 mod run;

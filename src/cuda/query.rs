@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::fmt;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::device::{Device, architecture, can_access, handle_of};
@@ -15,7 +17,11 @@ use crate::os;
 /// Whether something in this process has loaded the CUDA driver. If not, no address is a GPU's.
 /// It loads nothing.
 pub fn is_driver_loaded() -> bool {
-    os::cuda::DRIVER.iter().rev().any(|name| os::cuda::is_loaded(name))
+    static SEEN: AtomicBool = AtomicBool::new(false);
+    if !SEEN.load(Relaxed) && os::cuda::DRIVER.iter().rev().any(|name| os::cuda::is_loaded(name)) {
+        SEEN.store(true, Relaxed);
+    }
+    SEEN.load(Relaxed)
 }
 
 /// How many GPUs this process sees. With no driver or no GPU it is an error that says so.
@@ -49,18 +55,17 @@ pub enum Location {
     Device(usize),
 }
 
-/// Where `address` lies. It does not load the driver: without one, all memory is pageable.
+/// Where `address` lies. It neither loads the driver nor initialises it: until then, all memory is pageable.
 pub fn locate(address: usize) -> Location {
     use sys::CUpointer_attribute::{CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_MEMORY_TYPE};
-    static SEEN: std::sync::OnceLock<()> = std::sync::OnceLock::new();
-    if SEEN.get().is_none() && !is_driver_loaded() || driver().is_err() {
+    if !is_driver_loaded() {
         return Location::Pageable;
     }
-    SEEN.get_or_init(|| ());
     let (mut kind, mut ordinal) = (0_u32, 0_i32);
     let mut attributes = [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL];
     let mut results = [(&raw mut kind).cast(), (&raw mut ordinal).cast()];
     // SAFETY: each result has its attribute's type. The address is not read, and an unknown one gives zeros.
+    // So does a driver that has not been initialised.
     unsafe { sys::cuPointerGetAttributes(2, attributes.as_mut_ptr(), results.as_mut_ptr(), address as u64) };
     match kind {
         0 => Location::Pageable,

@@ -14,23 +14,18 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Release;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use smallvec::SmallVec;
 
 use super::device::Event;
 use super::driver::KeepContext;
 use super::executor::Executor;
+use super::pace::Pace;
 use super::run::{Poll, Run, Target, obstacle};
 use super::stream::Stream;
 use crate::error::{Error, Result};
 use crate::job::{Job, Strand};
-
-/// How long a caller that is held back only yields its core.
-const EAGER: Duration = Duration::from_micros(200);
-const LONGEST_NAP: Duration = Duration::from_millis(2);
-/// How often it then lets the world judge the wait.
-const REPORT: Duration = Duration::from_millis(20);
 
 /// One communicator's device jobs in one group.
 pub(crate) struct Batch<'e, 'a> {
@@ -183,11 +178,14 @@ impl<'e, 'a> Batch<'e, 'a> {
     }
 }
 
-/// Enqueues all batches, and returns the first error among them. `before_waiting` is called once, if the
-/// caller is held back.
-pub(crate) fn submit(batches: &mut [&mut Batch], before_waiting: impl FnOnce() -> Result<()>) -> Result<()> {
+/// Enqueues all batches, and returns the first error among them. If the caller is held back, `meanwhile`
+/// is called at once and then now and again, and is told whether the wait has been long.
+pub(crate) fn submit(
+    batches: &mut [&mut Batch],
+    mut meanwhile: impl FnMut(bool) -> Result<()>,
+) -> Result<()> {
     let _restore = (!batches.is_empty()).then(KeepContext::new);
-    let (mut outcome, mut before_waiting) = (Ok(()), Some(before_waiting));
+    let mut outcome = Ok(());
     let mut settle = |batch: &mut Batch, result: Result<bool>| {
         result.unwrap_or_else(|error| {
             let error = batch.fail(error);
@@ -199,13 +197,8 @@ pub(crate) fn submit(batches: &mut [&mut Batch], before_waiting: impl FnOnce() -
         let begun = batch.begin().map(|()| true);
         settle(batch, begun);
     }
-    let (several, mut stillness) = (batches.len() > 1, None::<(Instant, Duration)>);
+    let (several, mut wait, mut report_since) = (batches.len() > 1, None, None);
     while batches.iter().any(|batch| !batch.strands.is_empty()) {
-        let overdue = stillness.as_mut().filter(|(since, reported)| since.elapsed() > *reported + REPORT);
-        let report_since = overdue.map(|(since, reported)| {
-            *reported = since.elapsed();
-            *since
-        });
         let mut progressed = false;
         for batch in batches.iter_mut().filter(|batch| !batch.strands.is_empty()) {
             let bound = if several { batch.executor.device.bind() } else { Ok(()) };
@@ -217,16 +210,16 @@ pub(crate) fn submit(batches: &mut [&mut Batch], before_waiting: impl FnOnce() -
             progressed |= settle(batch, advanced);
         }
         if progressed {
-            stillness = None;
+            (wait, report_since) = (None, None);
             continue;
         }
-        if let Some(Err(error)) = before_waiting.take().map(|notify| notify()) {
+        if (wait.is_none() || report_since.is_some())
+            && let Err(error) = meanwhile(report_since.is_some())
+        {
             batches.iter_mut().for_each(|batch| _ = settle(batch, Err(error.clone())));
         }
-        match stillness.get_or_insert_with(|| (Instant::now(), Duration::ZERO)).0.elapsed() {
-            still if still < EAGER => std::thread::yield_now(),
-            still => std::thread::sleep((still / 8).min(LONGEST_NAP)),
-        }
+        let wait = wait.get_or_insert_with(Pace::start);
+        report_since = wait.pause().then_some(wait.since);
     }
     for batch in batches.iter_mut() {
         let ended = batch.end().map(|()| true);

@@ -27,6 +27,8 @@ use crate::world::{Stall, World};
 const GRACE: Duration = Duration::from_millis(500);
 /// How long a peer that has failed gets to say why. It may first have to ask a third rank.
 const CAUSE_LIMIT: Duration = Duration::from_millis(2500);
+/// Far more steps than a driver queues. It bounds the notes while replays hide how far the stream is.
+const MOST_NOTES: usize = 1 << 14;
 const TICK: Duration = Duration::from_millis(25);
 const HURRY: Duration = Duration::from_micros(100);
 
@@ -131,6 +133,9 @@ impl Watch {
             let ended = notes.enqueued.len().saturating_sub(behind as usize + 1);
             notes.enqueued.drain(..ended);
         }
+        if notes.enqueued.len() == MOST_NOTES {
+            notes.enqueued.pop_front();
+        }
         notes.enqueued.push_back(note);
         Ticket { number: self.issued.fetch_add(1, AcqRel) + 1, captured }
     }
@@ -229,7 +234,9 @@ impl Watch {
     /// Gives the work that is queued, if it is healthy, a moment to finish. For an abort.
     pub fn linger(&self) {
         let is_over = || self.last.is_reached() != Ok(false) && self.unsent().is_none();
-        wait_until(GRACE, || self.world.check().is_err() || self.is_tainted() || is_over());
+        wait_until(GRACE, || {
+            self.world.is_inherited() || self.world.check().is_err() || self.is_tainted() || is_over()
+        });
     }
 
     /// A peer for which the relay still holds a message.
@@ -257,7 +264,7 @@ impl Watch {
         let is_gentle = matches!(error, Error::Aborted { rank } if rank != self.world.rank());
         let (failed, grace) = (Instant::now(), if is_gentle { GRACE } else { Duration::ZERO });
         // Work that can finish by itself is left to do so, and its peers get good data.
-        while !self.is_tainted() && (failed.elapsed() < grace || self.obstacles().is_none()) {
+        while !self.is_tainted() && (failed.elapsed() < grace || !self.is_stuck()) {
             if !pause(TICK / 5) {
                 return;
             }
@@ -293,6 +300,11 @@ impl Watch {
             let is_blocked = || !self.links.of(slot).is_ready(slot) && self.is_at(position);
             self.stalled(&note, slot, *since, is_blocked)
         })
+    }
+
+    fn is_stuck(&self) -> bool {
+        let position = self.position().host.load(Acquire);
+        position & WAITING != 0 && self.is_at(position)
     }
 
     /// Whether the stream is at `position`, and stays there. It turns its flags over just before it moves on.

@@ -26,8 +26,8 @@ fn processes_agree_with_the_reference_on_every_path() {
 
 #[test]
 fn ranks_can_share_one_gpu() {
-    local(3).with(one_gpu).threads(core);
     local(2).with(one_gpu).processes(core);
+    local(3).with(one_gpu).threads(core);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use ringfold::{Communicator, Config, Error, Max, Operator, Result, Sum};
 
 use crate::common::ranks::{Children, Links, Ranks};
 use crate::common::reference::{assert_same, reduced, samples};
-use crate::support::{Gpu, assert_says, paths, spread};
+use crate::support::{Gpu, assert_says, calls_in_flight, paths, spread};
 
 /// The outcome of a call once it has run. Whatever it is, it must be the same wherever the user asks.
 #[track_caller]
@@ -35,16 +35,16 @@ pub fn rank_1_differs(mut comm: Communicator, how: usize) {
     };
     assert_says(outcome(&mut comm, &gpu, called), &["call #0", "rank 1 called", "64 × f32, sum", words]);
     assert_eq!(gpu.get(&output), [7.0; 64], "a payload was used");
-    assert!(start.elapsed() < Duration::from_secs(10));
+    assert!(start.elapsed() < Duration::from_secs(5));
 }
 
 #[test]
 fn ranks_that_differ_are_shown_both_calls() {
-    for (ranks, how) in paths(3).into_iter().cycle().zip(0..4) {
-        ranks.threads(|comm| rank_1_differs(comm, how));
-    }
     for (ranks, how) in paths(2).into_iter().cycle().skip(2).zip(0..4) {
         ranks.processes(|comm| rank_1_differs(comm, how));
+    }
+    for (ranks, how) in paths(3).into_iter().cycle().zip(0..4) {
+        ranks.threads(|comm| rank_1_differs(comm, how));
     }
 }
 
@@ -104,30 +104,30 @@ fn rank_1_leaves(mut comm: Communicator) {
 
 #[test]
 fn a_rank_that_leaves_without_calling_is_named() {
-    paths(2)[0].threads(rank_1_leaves);
     paths(2)[0].processes(rank_1_leaves);
     paths(2)[2].processes(rank_1_leaves);
+    paths(2)[0].threads(rank_1_leaves);
 }
 
-fn await_failure(comm: &Communicator) {
-    while comm.monitor().check().is_ok() {
+/// Stays alive without a call until the communicator fails.
+fn await_failure(comm: &Communicator) -> Result<()> {
+    loop {
+        comm.monitor().check()?;
         std::thread::sleep(Duration::from_millis(10));
     }
 }
 
+fn impatient(rank: usize, config: &mut Config) {
+    spread(rank, config);
+    config.timeout = Duration::from_secs(2);
+}
+
 #[test]
 fn a_rank_that_never_calls_is_named_at_the_timeout() {
-    fn impatient(rank: usize, config: &mut Config) {
-        spread(rank, config);
-        config.timeout = Duration::from_secs(2);
-    }
     let body = |mut comm: Communicator| {
         let gpu = Gpu::of(&mut comm);
-        let called = if comm.rank() == 0 {
-            comm.all_gather(&mut gpu.put(&[1_u8; 4]))
-        } else {
-            Ok(await_failure(&comm))
-        };
+        let called =
+            if comm.rank() == 0 { comm.all_gather(&mut gpu.put(&[1_u8; 4])) } else { await_failure(&comm) };
         assert_says(outcome(&mut comm, &gpu, called), &["timed out waiting for rank 1", "all_gather"]);
     };
     Ranks::new(2, Links::Shared).with(impatient).processes(body);
@@ -139,7 +139,7 @@ pub fn rank_0_is_aborted(mut comm: Communicator) {
     let (mut values, monitor, start) = (gpu.put(&vec![1_u32; gpu.long()]), comm.monitor(), Instant::now());
     let called = std::thread::scope(|scope| {
         if comm.rank() != 0 {
-            return Ok(await_failure(&comm));
+            return await_failure(&comm);
         }
         scope.spawn(|| {
             std::thread::sleep(Duration::from_millis(100));
@@ -153,8 +153,8 @@ pub fn rank_0_is_aborted(mut comm: Communicator) {
 
 #[test]
 fn an_abort_releases_a_waiting_stream() {
-    paths(2)[0].threads(rank_0_is_aborted);
     paths(2)[2].processes(rank_0_is_aborted);
+    paths(2)[0].threads(rank_0_is_aborted);
 }
 
 /// Rank 1 is late, so rank 0's work is still queued when it aborts.
@@ -192,4 +192,54 @@ fn a_drop_delivers_what_was_enqueued() {
             assert_same(&gpu.get(&short), &samples(0, 9, 0), "the short one");
         });
     }
+}
+
+#[test]
+fn a_stopped_rank_is_named() {
+    let ranks = Ranks::new(2, Links::Shared).with(impatient);
+    let children = Children::start(2, |rank| {
+        let mut comm = Communicator::from_launcher(&ranks.config(rank)).unwrap();
+        let gpu = Gpu::of(&mut comm);
+        if rank == 1 {
+            // SAFETY: it takes no pointer.
+            unsafe { libc::raise(libc::SIGSTOP) };
+        }
+        let called = comm.all_gather(&mut gpu.put(&[1_u8; 4]));
+        let error = outcome(&mut comm, &gpu, called).unwrap_err();
+        assert!(matches!(error, Error::Lost { rank: 1, .. } | Error::Timeout { rank: 1, .. }), "{error}");
+    });
+    children.into_iter().for_each(|mut children| _ = children.expect_success_of(0, "a stop"));
+}
+
+/// A thread is held back in the call, and a process in `synchronize`.
+#[test]
+fn a_blocked_caller_can_be_interrupted() {
+    let body = |mut comm: Communicator| {
+        let gpu = Gpu::of(&mut comm);
+        comm.interrupt_when(|| true);
+        let called = match comm.rank() {
+            0 => comm.receive(&mut gpu.put(&[0_u8; 4]), 1).and_then(|()| comm.synchronize()),
+            _ => await_failure(&comm),
+        };
+        assert_eq!(called, Err(Error::Aborted { rank: 0 }));
+    };
+    paths(2)[0].processes(body);
+    paths(2)[0].threads(body);
+}
+
+#[test]
+fn survivors_shrink_and_split_and_go_on() {
+    paths(4)[0].processes(|mut comm| {
+        let gpu = Gpu::of(&mut comm);
+        if comm.rank() == 0 {
+            return;
+        }
+        let called = comm.all_reduce(&mut gpu.put(&[1.0_f32; 4]), Sum);
+        assert_says(outcome(&mut comm, &gpu, called), &["rank 0 is lost"]);
+        let (mut rest, _) = comm.shrink(&[]).unwrap();
+        let mut part = rest.split(Some(rest.rank() % 2), 0).unwrap().unwrap();
+        assert_eq!((rest.size(), part.size()), (3, 2 - rest.rank() % 2));
+        calls_in_flight(&mut rest, &gpu);
+        calls_in_flight(&mut part, &gpu);
+    });
 }

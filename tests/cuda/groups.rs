@@ -29,8 +29,8 @@ pub fn everything_in_one_group(mut comm: Communicator) {
 
 #[test]
 fn no_order_within_a_group_deadlocks() {
-    paths(3)[0].threads(everything_in_one_group);
     paths(3)[2].processes(everything_in_one_group);
+    paths(3)[0].threads(everything_in_one_group);
 }
 
 /// Rank 1 takes its part in the one order and then in the other, waiting for each call.
@@ -53,8 +53,8 @@ fn host_and_device_operations_of_a_group_progress_together() {
             assert_same(&on_host, &samples(1, 1 << 19, salt), "the host's");
         }
     };
-    paths(2)[0].threads(body);
     paths(2)[0].processes(body);
+    paths(2)[0].threads(body);
 }
 
 pub fn one_thread_drives(ranks: Ranks) {

@@ -1,6 +1,8 @@
 //! Collectives on device memory. `scripts/test` runs them on the stand-in driver; on a machine with a GPU
 //! and NVRTC they run unchanged with `cargo test --test cuda -- --skip stand_in`.
 
+#![cfg(unix)]
+
 #[path = "../common/mod.rs"]
 mod common;
 
