@@ -68,10 +68,11 @@ pub(super) fn run_groups(
             if job.call.memory == Memory::Host || !on_device.is_captured() {
                 number(world, &mut job);
             }
-            // SAFETY: as in `run`; `bound` holds the operations, and so their buffers, until the end. After
-            // that, cudarc frees a slice only behind its stream, and the maker of a raw view vouches for it.
             match job.call.memory {
+                // SAFETY: as in `run`; `bound` holds the operations, and so their buffers, until the end.
                 Memory::Host => runs.push(unsafe { Run::new(host, job) }?),
+                // SAFETY: as above. After that, cudarc frees a slice only behind its stream, and the maker
+                // of a raw view vouches for it.
                 Memory::Device => unsafe { on_device.push(job) }?,
             }
         }

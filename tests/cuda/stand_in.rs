@@ -50,9 +50,9 @@ fn the_core_passes_with_one_hardware_queue_and_loads_that_wait() {
 #[test]
 fn ranks_that_share_a_queue_can_depend_on_each_other_through_a_third() {
     let body = |process: usize| {
-        let id: ringfold::UniqueId = std::env::var("RINGFOLD_ID").unwrap().parse().unwrap();
+        let id: &ringfold::UniqueId = &std::env::var("RINGFOLD_ID").unwrap().parse().unwrap();
         let ranks = Ranks::new(3, Links::Shared).with(one_gpu);
-        let run = |rank| core(Communicator::join(&id, rank, 3, &ranks.config(rank)).unwrap());
+        let run = |rank| core(Communicator::join(id, rank, 3, &ranks.config(rank)).unwrap());
         std::thread::scope(|scope| {
             (process..3).step_by(2).for_each(|rank| _ = scope.spawn(move || run(rank)))
         });
