@@ -108,6 +108,27 @@ pub enum Extent {
     Digest(u64),
     /// Lengths that only the two ends of each message know.
     Pairwise,
+    /// A digest of the caller's own plans, and of what the call would have here without them.
+    Plans(u64),
+}
+
+impl Extent {
+    /// The extent of a call that runs plans with this `digest`. Plans are proved only as a whole, so ranks
+    /// that took theirs from different sets must not accept each other's messages.
+    pub(crate) fn with_plans(self, digest: u64) -> Self {
+        let (kind, value) = self.to_words();
+        Self::Plans(digest.wrapping_add(kind) ^ value.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32))
+    }
+
+    #[inline]
+    fn to_words(self) -> (u64, u64) {
+        match self {
+            Self::Count(count) => (0, count),
+            Self::Digest(digest) => (1, digest),
+            Self::Pairwise => (2, 0),
+            Self::Plans(digest) => (3, digest),
+        }
+    }
 }
 
 /// The signature of a call. Every message carries it, and its receiver compares it with its own.
@@ -136,11 +157,7 @@ impl Call {
     /// The signature as it travels. Equal calls, and only those, give equal words.
     #[inline]
     pub(crate) fn to_words(self) -> [u64; 2] {
-        let (extent_kind, extent) = match self.extent {
-            Extent::Count(count) => (0, count),
-            Extent::Digest(digest) => (1, digest),
-            Extent::Pairwise => (2, 0),
-        };
+        let (extent_kind, extent) = self.extent.to_words();
         let fields = self.collective as u64
             | self.within.map_or(0xf, |composite| composite as u64) << 4
             | (self.format.kind as u64) << 8
@@ -159,8 +176,8 @@ impl Call {
         Some(Self {
             collective: Collective::from_code(byte(0) & 15)?,
             within: if byte(0) >> 4 == 0xf { None } else { Some(Composite::from_code(byte(0) >> 4)?) },
-            extent: *[Extent::Count(extent), Extent::Digest(extent), Extent::Pairwise]
-                .get(usize::from(byte(30) & 3))?,
+            extent: [Extent::Count(extent), Extent::Digest(extent), Extent::Pairwise, Extent::Plans(extent)]
+                [usize::from(byte(30) & 3)],
             format: Format { kind: ElementType::from_code(byte(8))?, size: (fields >> 32) as u16 },
             operator: if byte(16) == 0xff { None } else { Some(Operator::from_code(byte(16))?) },
             root: (fields >> 48) as u16,
@@ -181,6 +198,9 @@ impl fmt::Display for Call {
         }
         write!(f, "{}(", self.collective)?;
         match self.extent {
+            Extent::Plans(digest) => {
+                write!(f, "{} in plans and lengths with digest {digest:016x}", self.format)?
+            }
             _ if self.collective == Collective::Barrier => {}
             Extent::Count(count) => write!(f, "{count} × {}", self.format)?,
             Extent::Digest(_) if self.within.is_some() => write!(f, "{}", self.format)?,

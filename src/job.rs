@@ -178,9 +178,12 @@ impl Job<'_> {
     }
 
     /// The signature that the messages of a chunk carry, given the call's own `words`. Where only the two
-    /// ends know a chunk's length, it stands in for the count.
+    /// ends may know a chunk's length, that is a part of it.
     #[inline]
     pub fn signature(&self, words: [u64; 2], tile: Tile) -> [u64; 2] {
-        if self.call.extent == Extent::Pairwise { [words[0], tile.chunk_len as u64] } else { words }
+        match self.call.extent {
+            Extent::Pairwise | Extent::Plans(_) => [words[0], words[1] ^ tile.chunk_len as u64],
+            _ => words,
+        }
     }
 }

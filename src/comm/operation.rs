@@ -40,7 +40,8 @@ pub(super) enum Counts<'a> {
 }
 
 impl<'a> Operation<'a> {
-    /// Runs plans of your own in place of the selector's choice. Every rank must do so, with the same plans.
+    /// Runs plans of your own in place of the selector's choice. Every rank must do so, with the same plans:
+    /// ranks whose plans differ get an [`Error::Mismatch`](crate::Error::Mismatch).
     pub fn by(self, proof: &'a Proof) -> Self {
         Self { proof: Some(proof), ..self }
     }

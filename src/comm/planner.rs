@@ -75,7 +75,10 @@ impl Planner {
             (Partner::From(peer), None) => {
                 (Strand::Receive(peer), self.direct(&self.receives, peer, self.rank))
             }
-            (_, Some(proof)) => (Strand::Collective, self.proved(proof, need, root)?),
+            (_, Some(proof)) => {
+                job.call.extent = job.call.extent.with_plans(proof.digest);
+                (Strand::Collective, self.proved(proof, need, root)?)
+            }
             (_, None) => (Strand::Collective, self.selected(need, root)?),
         };
         if total == Some(0) && job.strand == Strand::Collective {

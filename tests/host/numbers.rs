@@ -112,3 +112,30 @@ fn proved_plans_run_in_their_own_order() {
         }
     });
 }
+
+#[test]
+fn ranks_that_pass_different_proofs_get_an_error() {
+    // Both are right, and send the same messages. Mixed, they would give the ranks different bits.
+    let one_shot = |order: [usize; 3]| {
+        let plan = |rank: usize| {
+            let add = |step: Step, term| match term == rank {
+                true => step.read(Place::Input),
+                false => step.receive(term, Form::Term),
+            };
+            let send = Step::on(0).read(Place::Input).send_all((0..3).filter(|&peer| peer != rank));
+            Plan::new(1, [send, order.into_iter().fold(Step::on(0), add).write(Place::Output)])
+        };
+        check(Collective::AllReduce, 0, &Topology::one_host(3), (0..3).map(plan).collect()).unwrap()
+    };
+    for links in [Links::Shared, Links::Tcp] {
+        for (odd_order, odd_len) in [([2, 1, 0], 99), ([0, 1, 2], 98)] {
+            Ranks::new(3, links).threads(|mut comm| {
+                let (order, len) = if comm.rank() == 2 { (odd_order, odd_len) } else { ([0, 1, 2], 99) };
+                let mut values = samples::<f32>(comm.rank(), len, 0);
+                let error =
+                    comm.run(Operation::all_reduce(&mut values, Sum).by(&one_shot(order))).unwrap_err();
+                assert!(error.to_string().contains("in plans and lengths with digest"), "{error}");
+            });
+        }
+    }
+}

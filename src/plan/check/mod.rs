@@ -7,6 +7,8 @@
 mod goal;
 mod machine;
 
+use sha2::{Digest, Sha256};
+
 use super::{Order, Place, Plan, QUEUE_DEPTH, Step, Topology};
 use crate::call::Collective;
 use goal::Goal;
@@ -50,6 +52,8 @@ pub struct Proof {
     pub(crate) collective: Collective,
     pub(crate) root: usize,
     pub(crate) plans: Vec<Plan>,
+    /// Of all the plans. It goes into the signature of a call that runs them.
+    pub(crate) digest: u64,
     order: Order,
 }
 
@@ -96,7 +100,22 @@ pub fn check(
     ];
     let (mut sums, results) = Machine::new(&goal, &plans, &trials).run()?;
     let order = sums.order(&results, topology);
-    Ok(Proof { collective, root, plans, order })
+    Ok(Proof { collective, root, digest: digest(&plans), plans, order })
+}
+
+/// The same on every machine, and different for plans that differ in anything.
+fn digest(plans: &[Plan]) -> u64 {
+    let mut hash = Sha256::new();
+    for plan in plans {
+        hash.update(format!("{} chunks\n", plan.chunks()));
+        for step in plan.steps() {
+            hash.update(format!(
+                "{step} {:?}\n",
+                Vec::from_iter(step.sources.iter().map(|it| it.form as u8))
+            ));
+        }
+    }
+    u64::from_le(bytemuck::pod_read_unaligned(&hash.finalize()[..8]))
 }
 
 /// What is wrong with a step, seen alone.
