@@ -49,10 +49,12 @@ mod error;
 mod host;
 mod job;
 mod link;
+pub mod log;
 mod mismatch;
 mod names;
 mod os;
 pub mod plan;
+mod trace;
 mod world;
 
 pub use call::{Algorithm, Call, Collective, Composite, Extent, Memory};

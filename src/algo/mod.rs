@@ -59,6 +59,15 @@ impl Choice {
     }
 }
 
+impl std::fmt::Display for Choice {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.between_hosts {
+            true => write!(f, "{} ({} between hosts)", self.name(), self.algorithm),
+            false => self.algorithm.fmt(f),
+        }
+    }
+}
+
 /// The plans of a send, of a receive, and of a send to oneself together with its receive.
 pub(crate) fn point_to_point(from: usize, to: usize, rank: usize) -> Plan {
     let step = match (rank == from, rank == to) {

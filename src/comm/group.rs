@@ -61,12 +61,15 @@ pub(super) fn run_groups(
         diverted.push(unsafe { background.make_way(host, jobs) }?);
     }
 
-    let (mut started, mut enqueued) = (Vec::new(), Vec::new());
+    let (mut started, mut enqueued, mut spans) = (Vec::new(), Vec::new(), Vec::new());
     for (world, host, on_device, jobs, ..) in &mut bound {
         let mut runs = Vec::new();
         for mut job in jobs.drain(..).filter(|job| job.strand != Strand::Receive(world.rank())) {
             if job.call.memory == Memory::Host || !on_device.is_captured() {
                 number(world, &mut job);
+            }
+            if job.call.memory == Memory::Device {
+                spans.extend(world.trace(&job));
             }
             match job.call.memory {
                 // SAFETY: as in `run`; `bound` holds the operations, and so their buffers, until the end.

@@ -101,7 +101,8 @@ impl Planner {
         let shelf = (need.collective as usize * Algorithm::ALL.len() + algorithm as usize) * 2
             + usize::from(between_hosts);
         let build = || {
-            tracing::debug!(rank = self.rank, collective = %need.collective, ?choice, need.bytes, why, "building a plan");
+            let Need { collective, bytes, memory, .. } = need;
+            tracing::info!(rank = self.rank, bytes, %memory, "{collective} by {choice}, because {why}");
             let plan = choice.plan(need.collective, self.rank, root, self.topology());
             plan.expect("the selector chooses only what can carry the collective out")
         };

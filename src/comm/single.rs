@@ -62,7 +62,8 @@ impl Communicator {
         // and overlap, and every plan that it hands out is one that the checker accepts.
         unsafe { run.start(&mut self.host) }?;
         finish(&mut self.host, &mut run)?;
-        if let Some(key) = key {
+        // A traced run is not kept, so repeated calls need not ask whether there is a timeline.
+        if let Some(key) = key.filter(|_| run.span.is_none()) {
             // SAFETY: an operation with a key has no proof, so the plan is the planner's. That keeps each of
             // its plans in a box of its own until it is dropped, which is after `recent`.
             let run = unsafe { std::mem::transmute::<Run<'_>, Run<'static>>(run) };

@@ -19,7 +19,7 @@ use super::signal::has_stream_waits;
 use crate::error::{Error, Result};
 use crate::os::{self, Handle, Interest, Segment, Socket, Wire};
 use crate::plan::QUEUE_DEPTH;
-use crate::world::World;
+use crate::world::{World, name_ranks};
 
 /// The world's lanes that are ours. The second carries host slots, or the socket of sends and receives.
 const WIRES: [u8; 2] = [2, 3];
@@ -114,6 +114,7 @@ impl Meeting<'_> {
 
         let (rank, mut links) = (self.world.rank(), Vec::from_iter((0..self.world.size()).map(|_| None)));
         let (mut relayed, mut pool) = (Vec::new(), Pool::default());
+        let mut accounts = BTreeMap::<_, Vec<usize>>::new();
         for (at, (page, socket)) in pages.into_iter().zip(sockets).enumerate() {
             let peer = self.peers[at];
             if answers[at] != 0 {
@@ -144,6 +145,8 @@ impl Meeting<'_> {
                     }
                 }
             };
+            let (how, why) = self.account_for(&path, offer.pool.is_some());
+            accounts.entry((how, why)).or_default().push(peer);
             let page = match page {
                 Some(page) => Pinned::new(self.device, page)?,
                 None => Pinned::private(self.device, PAGE_BYTES)?,
@@ -154,8 +157,35 @@ impl Meeting<'_> {
             links[peer] = Some(Link { path, page, slot_bytes, is_lower: rank < peer, promises }.open());
         }
         let has_stream_waits = everyone().all(|card| card.has_stream_waits != 0);
-        tracing::debug!(rank, slot_bytes, has_stream_waits, ?far, "linked the GPUs");
+        for ((how, why), peers) in accounts {
+            tracing::info!(
+                rank,
+                slot_bytes,
+                "GPU buffers go to {} through {how}, because {why}",
+                name_ranks(peers)
+            );
+        }
+        if !has_stream_waits {
+            tracing::info!(
+                rank,
+                "calls on the GPU will block, because some rank's driver has no stream waits"
+            );
+        }
         Ok(Connected { links: Links(links), pool, sockets: relayed, slot_bytes, has_stream_waits })
+    }
+
+    /// For the log: what a path is, and why it is no faster one.
+    fn account_for(&self, path: &Path, has_pool: bool) -> (&'static str, &'static str) {
+        let pinned = "pinned host memory";
+        match path {
+            Path::Peer { same_gpu: true, .. } => ("device memory", "they share a GPU"),
+            Path::Peer { .. } => ("device memory", "the GPUs have peer access"),
+            Path::Host(_) if has_pool => {
+                (pinned, "the driver refuses peer access, or the peer has turned it off")
+            }
+            Path::Host(_) => (pinned, "peer access is off here (RINGFOLD_P2P_DISABLE)"),
+            Path::Socket { .. } => ("pinned host memory and TCP", "the ranks share no memory"),
+        }
     }
 
     fn is_sibling(&self, peer: usize) -> bool {

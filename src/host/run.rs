@@ -9,6 +9,7 @@ use crate::job::{Job, Strand, Tiling};
 use crate::link::Header;
 use crate::os::Interest;
 use crate::plan::{Cursor, Form, Place};
+use crate::trace::Span;
 use crate::world::World;
 
 /// Buffers this large do not stay in the last cache, so their outputs are written past it.
@@ -27,6 +28,8 @@ pub(crate) struct Run<'a> {
     cursor: Cursor,
     /// What the last poll stopped at.
     pub(super) obstacle: Obstacle,
+    /// Its mark on the timeline, which ends when the run is dropped.
+    pub span: Option<Box<Span>>,
 }
 
 /// A message that has not come (`Read`), or a queue that has no room (`Write`).
@@ -66,6 +69,7 @@ impl<'a> Run<'a> {
             tiling: Tiling { longest: 0, len: 0, tiles: 0 },
             cursor: Cursor::default(),
             obstacle: Obstacle { peer: 0, interest: Interest::Read },
+            span: None,
         }
     }
 
@@ -89,6 +93,7 @@ impl<'a> Run<'a> {
             && self.tiling.longest * job.plan.chunks().min(ranks) * job.call.format.size() >= STREAMING_BYTES;
         executor.workspace.reserve((1 + job.plan.scratch_tiles()) * executor.slot_bytes);
         job.sequence = executor.number(job);
+        self.span = executor.world.trace(job);
         Ok(())
     }
 

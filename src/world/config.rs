@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -51,6 +52,8 @@ pub struct Config {
     pub pack_threshold: usize,
     /// `RINGFOLD_MESSAGE_LIMIT`: the largest length, in bytes, that a peer may announce.
     pub message_limit: usize,
+    /// `RINGFOLD_TRACE`: a directory to write a timeline of this rank's calls in.
+    pub trace: Option<PathBuf>,
 }
 
 impl Default for Config {
@@ -70,6 +73,7 @@ impl Default for Config {
             peer_access: true,
             pack_threshold: 32 << 10,
             message_limit: 1 << 30,
+            trace: None,
         }
     }
 }
@@ -89,6 +93,7 @@ impl Config {
         "P2P_DISABLE",
         "PACK_BYTES",
         "MESSAGE_LIMIT",
+        "TRACE",
     ];
 
     /// The defaults, changed by the `RINGFOLD_*` variables that are set.
@@ -129,6 +134,7 @@ impl Config {
             "P2P_DISABLE" => self.peer_access = !switch(value)?,
             "PACK_BYTES" => self.pack_threshold = bytes(value)?,
             "MESSAGE_LIMIT" => self.message_limit = bytes(value)?,
+            "TRACE" => self.trace = Some(value.into()),
             _ => return Err(expected(name, "a setting")),
         }
         Ok(())

@@ -136,7 +136,8 @@ struct Interface {
     up: bool,
 }
 
-fn own_addresses(config: &Config) -> Result<Vec<IpAddr>> {
+/// The addresses that this host advertises, the likeliest first.
+pub(crate) fn own_addresses(config: &Config) -> Result<Vec<IpAddr>> {
     let all = if_addrs::get_if_addrs().map_err(Error::system("list the network interfaces"))?;
     let all = all.into_iter().map(|it| Interface { ip: it.ip(), up: it.is_oper_up(), name: it.name });
     choose(&all.collect::<Vec<_>>(), config)

@@ -36,10 +36,14 @@ pub(crate) use health::Stall;
 pub use id::{Meeting, UniqueId};
 pub use launch::Launch;
 pub use roster::Member;
+#[cfg(any(feature = "cli", feature = "cuda"))]
+pub(crate) use roster::name_ranks;
 
 use crate::call::Call;
 use crate::error::{Error, Result};
+use crate::job::Job;
 use crate::os::{self, Alarm, Wire};
+use crate::trace::{Span, Timeline};
 use control::Control;
 use door::{Door, Scope};
 use handshake::Secret;
@@ -70,6 +74,7 @@ pub(crate) struct World {
     thread: Mutex<Option<JoinHandle<()>>>,
     shrinks: AtomicU32,
     splits: AtomicU32,
+    timeline: Option<Arc<Timeline>>,
 }
 
 /// Who can reach a world's ranks. Worlds formed from it inherit this.
@@ -88,6 +93,7 @@ impl World {
         config: &Config,
         cancel: &AtomicBool,
     ) -> Result<Self> {
+        crate::log::from_env()?;
         check_rank(rank, size)?;
         let venue = Venue::of(&meeting.into())?;
         if size == 1 {
@@ -115,6 +121,7 @@ impl World {
 
     /// A world of one rank. It has no socket and no thread.
     pub(crate) fn solo(config: &Config) -> Result<Self> {
+        crate::log::from_env()?;
         let cards = [Card::new(config)?];
         let access = Access { scope: Scope::Host, secret: Secret::random()? };
         Self::new(Shared::new(0, &cards)?, &cards, &[0], access, config)
@@ -149,11 +156,20 @@ impl World {
         access: Access,
         config: &Config,
     ) -> Result<Self> {
+        let (rank, members) = (shared.rank, roster::members(cards, leaders));
+        roster::log_links(rank, cards, &members);
+        let open_timeline = |directory| {
+            // A rank on its own has no door whose identity could name the world.
+            let name =
+                if cards.len() > 1 { cards[0].identity } else { u64::from_le_bytes(handshake::random()?) };
+            Timeline::create(directory, name, rank, cards.len(), cards[rank].host_name()).map(Arc::new)
+        };
         Ok(Self {
+            timeline: config.trace.as_deref().map(open_timeline).transpose()?,
             alarm: subscribe(&shared)?,
             shared,
             config: config.clone(),
-            members: roster::members(cards, leaders),
+            members,
             crowding: roster::crowding(cards),
             access,
             process: os::process_tag(),
@@ -247,6 +263,12 @@ impl World {
     #[inline]
     pub(crate) fn begin_signed(&self, signature: [u64; 2]) -> u64 {
         self.shared.history.begin(signature)
+    }
+
+    /// Shows a job on the timeline, if one is kept, until the result is dropped.
+    #[inline]
+    pub(crate) fn trace(&self, job: &Job) -> Option<Box<Span>> {
+        self.timeline.as_ref()?.begin(job)
     }
 
     /// The collective with this sequence number, if it is among the last thousand begun.

@@ -1,6 +1,6 @@
 //! Who is in a world, and where.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -77,9 +77,20 @@ impl Card {
 
     /// The ways to `peer`, best first. Two ranks share memory exactly if the local socket connects.
     pub fn ways_to(&self, peer: &Self) -> Vec<Endpoint> {
-        let local = self.shares_memory && peer.shares_memory && self.host_id == peer.host_id;
+        let local = self.bar_to_sharing(peer).is_none();
         let tcp = peer.addresses.iter().copied().map(Endpoint::Tcp);
         local.then_some(Endpoint::Local).into_iter().chain(tcp).collect()
+    }
+
+    /// Why the two do not even try to share memory.
+    fn bar_to_sharing(&self, peer: &Self) -> Option<&'static str> {
+        if !self.shares_memory {
+            Some("shared memory is off here (RINGFOLD_SHM_DISABLE), or the system refuses it")
+        } else if !peer.shares_memory {
+            Some("shared memory is off there (RINGFOLD_SHM_DISABLE), or the system refuses it")
+        } else {
+            (self.host_id != peer.host_id).then_some("RINGFOLD_HOSTID differs")
+        }
     }
 
     pub fn host_name(&self) -> &str {
@@ -88,7 +99,7 @@ impl Card {
 }
 
 /// Sends a segment through a local socket and attaches it, which a sandbox may forbid.
-fn pass_a_segment() -> std::io::Result<()> {
+pub(crate) fn pass_a_segment() -> std::io::Result<()> {
     let ((near, far), (_segment, ticket)) = (Socket::pair()?, Segment::create_with_ticket(1)?);
     near.write_with_ticket(&[0], ticket)?;
     os::wait(&[(far.handle(), Interest::Read)], Duration::from_secs(10));
@@ -118,6 +129,27 @@ pub(super) fn members(cards: &[Card], leaders: &[usize]) -> Vec<Member> {
     cards.iter().zip(leaders).enumerate().map(member).collect()
 }
 
+/// Logs the kind of link from `rank` to each peer, and why it is no faster one.
+pub(super) fn log_links(rank: usize, cards: &[Card], members: &[Member]) {
+    let (ours, mut links) = (&cards[rank], BTreeMap::<_, Vec<usize>>::new());
+    for (peer, theirs) in cards.iter().enumerate().filter(|&(peer, _)| peer != rank) {
+        let why_not = match ours.bar_to_sharing(theirs) {
+            _ if members[peer].host == members[rank].host => None,
+            _ if ours.machine != theirs.machine => Some("the machines differ"),
+            bar => bar.or(Some("no local socket connects them, as between containers")),
+        };
+        links.entry(why_not).or_default().push(peer);
+    }
+    for (why_not, peers) in links {
+        match why_not {
+            None => tracing::info!(rank, "shared memory to {}", name_ranks(peers)),
+            Some(why) => {
+                tracing::info!(rank, "TCP to {}, not shared memory, because {why}", name_ranks(peers))
+            }
+        }
+    }
+}
+
 /// For each rank, whether the ranks on its machine outnumber the CPUs that they may use between them.
 pub(super) fn crowding(cards: &[Card]) -> Vec<bool> {
     let mut machines = HashMap::<&str, (usize, BTreeSet<u16>)>::new();
@@ -134,7 +166,7 @@ pub(super) fn crowding(cards: &[Card]) -> Vec<bool> {
 }
 
 /// Names some ranks for a message: "rank 3", "ranks 1, 2, 5".
-pub(super) fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
+pub(crate) fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
     const SHOWN: usize = 16;
     let names: Vec<_> = ranks.into_iter().map(|rank| rank.to_string()).collect();
     match names.len() {

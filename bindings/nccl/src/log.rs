@@ -1,11 +1,10 @@
 //! `NCCL_DEBUG` and `NCCL_DEBUG_FILE`.
 
 use std::fs::File;
+use std::io::Write;
 use std::sync::Once;
 
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::fmt::MakeWriter;
-use tracing_subscriber::fmt::writer::BoxMakeWriter;
+use ringfold::log::{self, LevelFilter};
 
 use crate::settings;
 
@@ -14,15 +13,14 @@ pub fn start() {
     static STARTED: Once = Once::new();
     STARTED.call_once(|| {
         if let Err(problem) = subscribe() {
-            let _ = std::io::Write::write_all(
-                &mut std::io::stderr(),
-                format!("ringfold: {problem}\n").as_bytes(),
-            );
+            let _ = std::io::stderr().write_all(format!("ringfold: {problem}\n").as_bytes());
         }
     });
 }
 
 fn subscribe() -> Result<(), String> {
+    // `RINGFOLD_LOG` goes first, and so wins. If its value is bad, joining says so.
+    let _ = log::from_env();
     let variable = |name| settings::variable(name).map_err(|error| error.to_string());
     let level = match variable("NCCL_DEBUG")?.map(|level| level.to_uppercase()).as_deref() {
         None | Some("NONE") => return Ok(()),
@@ -32,23 +30,20 @@ fn subscribe() -> Result<(), String> {
         Some("TRACE") => LevelFilter::TRACE,
         Some(other) => return Err(format!("NCCL_DEBUG: {other:?} is not VERSION, WARN, INFO or TRACE")),
     };
-    let writer = match variable("NCCL_DEBUG_FILE")? {
-        None => BoxMakeWriter::new(std::io::stdout),
+    let mut writer: Box<dyn Write + Send> = match variable("NCCL_DEBUG_FILE")? {
+        None => Box::new(std::io::stdout()),
         Some(pattern) => {
             let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
             let path = pattern.replace("%h", host.trim()).replace("%p", &std::process::id().to_string());
             let file = File::create(&path).map_err(|error| format!("NCCL_DEBUG_FILE: {path}: {error}"))?;
-            BoxMakeWriter::new(file)
+            Box::new(file)
         }
     };
     let version = settings::version().map_err(|error| error.to_string())?;
     let (major, minor, patch) = (version / 10000, version / 100 % 100, version % 100);
     let banner = format!("NCCL version {major}.{minor}.{patch}+ringfold{}\n", env!("CARGO_PKG_VERSION"));
-    let _ = writer.make_writer().write_all(banner.as_bytes());
+    let _ = writer.write_all(banner.as_bytes());
     // This library has its own copy of `tracing`, so the program's subscriber is not disturbed.
-    tracing_subscriber::fmt()
-        .with_max_level(level)
-        .with_writer(writer)
-        .try_init()
-        .map_err(|error| error.to_string())
+    log::start(level, writer);
+    Ok(())
 }

@@ -1,0 +1,46 @@
+//! A log for programs that have no `tracing` subscriber of their own, such as those in C and Python.
+//!
+//! Joining calls [`from_env`], so setting `RINGFOLD_LOG=info` is all that it takes. A process has one
+//! subscriber: whoever comes first provides it, and the functions here then do nothing.
+
+use std::io::Write;
+use std::sync::Mutex;
+
+pub use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::SubscriberExt;
+
+use crate::error::{Error, Result};
+use crate::names::position;
+
+const LEVELS: [(&str, LevelFilter); 6] = [
+    ("off", LevelFilter::OFF),
+    ("error", LevelFilter::ERROR),
+    ("warn", LevelFilter::WARN),
+    ("info", LevelFilter::INFO),
+    ("debug", LevelFilter::DEBUG),
+    ("trace", LevelFilter::TRACE),
+];
+
+/// Starts a log on standard error if `RINGFOLD_LOG` names a level. Any other value is an error.
+pub fn from_env() -> Result<()> {
+    let value = std::env::var_os("RINGFOLD_LOG").unwrap_or_default();
+    let value = value.to_string_lossy();
+    if value.trim().is_empty() {
+        return Ok(());
+    }
+    let at = position(&value, "a level", &LEVELS.map(|(name, _)| name))
+        .map_err(|error| Error::Invalid(format!("RINGFOLD_LOG: {error}")))?;
+    start(LEVELS[at].1, std::io::stderr());
+    Ok(())
+}
+
+/// Writes the events of Ringfold and its bindings, from `level` up, to `writer`, a line at a time.
+pub fn start(level: LevelFilter, writer: impl Write + Send + 'static) {
+    if level == LevelFilter::OFF {
+        return;
+    }
+    let lines = tracing_subscriber::fmt().with_max_level(level).with_writer(Mutex::new(writer)).finish();
+    let ours = Targets::new().with_target("ringfold", level).with_target("nccl", level);
+    _ = tracing::subscriber::set_global_default(lines.with(ours));
+}
