@@ -1,6 +1,7 @@
 //! Runs one function on several ranks, as threads or as real processes.
 
 use std::cell::Cell;
+use std::ffi::OsStr;
 use std::io::Read;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -93,6 +94,14 @@ impl Ranks {
     }
 }
 
+/// The command that runs a program built along with this test: under `TEST_RUNNER`, if that names an emulator.
+pub fn command_for(program: impl AsRef<OsStr>) -> Command {
+    let Some(runner) = std::env::var_os("TEST_RUNNER") else { return Command::new(program) };
+    let mut command = Command::new(runner);
+    command.arg(program);
+    command
+}
+
 /// Copies of the running test, one for each rank. Those still alive are killed on drop.
 pub struct Children(pub Vec<Child>);
 
@@ -123,7 +132,7 @@ impl Children {
         }
         let (test, id) = (std::thread::current().name().unwrap().to_owned(), UniqueId::local().unwrap());
         let start = |rank: usize| {
-            let mut command = Command::new(std::env::current_exe().unwrap());
+            let mut command = command_for(std::env::current_exe().unwrap());
             command
                 .args([&test, "--exact", "--include-ignored", "--nocapture", "--quiet"])
                 .env("TEST_WORLD", &world);

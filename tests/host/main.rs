@@ -7,4 +7,5 @@ mod arguments;
 mod groups;
 mod large;
 mod matrix;
+mod mixed;
 mod numbers;
