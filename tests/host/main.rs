@@ -9,3 +9,4 @@ mod large;
 mod matrix;
 mod mixed;
 mod numbers;
+mod processes;
