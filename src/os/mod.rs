@@ -43,7 +43,7 @@ impl Wire {
     /// Both ends of a shared wire.
     pub(crate) fn shared_pair(bytes: usize) -> std::io::Result<(Self, Self)> {
         let (ours, ticket) = Segment::create_with_ticket(bytes)?;
-        let theirs = Segment::attach(ticket)?;
+        let theirs = Segment::attach(ticket, bytes)?;
         let (near, far) = Socket::pair()?;
         Ok((Self::Shared { segment: ours, bell: near }, Self::Shared { segment: theirs, bell: far }))
     }

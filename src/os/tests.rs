@@ -10,14 +10,19 @@ fn a_segment_sent_through_a_socket_is_the_same_memory() {
     let ((near, far), (ours, ticket)) = (Socket::pair().unwrap(), Segment::create_with_ticket(5000).unwrap());
     near.write_with_ticket(b"x", ticket).unwrap();
     wait(&[(far.handle(), Interest::Read)], LONG);
-    let theirs = Segment::attach(far.read_with_ticket(&mut [0]).unwrap().1.unwrap()).unwrap();
-    assert!(theirs.len() >= 5000 && theirs.len() == ours.len());
+    let theirs = Segment::attach(far.read_with_ticket(&mut [0]).unwrap().1.unwrap(), 5000).unwrap();
+    assert_eq!([ours.len(), theirs.len()], [5000; 2]);
     // SAFETY: both mappings are alive and 5000 bytes long, and only this thread uses them.
     let seen = unsafe {
         ours.as_ptr().add(4999).write_volatile(7);
         [4998, 4999].map(|at| theirs.as_ptr().add(at).read_volatile())
     };
     assert_eq!(seen, [0, 7]);
+}
+
+#[test]
+fn more_than_a_segment_holds_cannot_be_attached() {
+    assert!(Segment::attach(Segment::create_with_ticket(5000).unwrap().1, 1 << 20).is_err());
 }
 
 #[test]

@@ -104,7 +104,7 @@ pub(crate) fn pass_a_segment() -> std::io::Result<()> {
     near.write_with_ticket(&[0], ticket)?;
     os::wait(&[(far.handle(), Interest::Read)], Duration::from_secs(10));
     let (_, ticket) = far.read_with_ticket(&mut [0])?;
-    Segment::attach(ticket.ok_or(std::io::ErrorKind::Unsupported)?).map(drop)
+    Segment::attach(ticket.ok_or(std::io::ErrorKind::Unsupported)?, 1).map(drop)
 }
 
 /// Refuses a world whose ranks would make different plans.

@@ -123,7 +123,10 @@ impl Switchboard {
             Ok(reached) => reached,
             Err(report) => return Some(Event::Unreachable { peer, report }),
         };
-        let segment = reached.ticket.map(Segment::attach).transpose();
+        let segment = match (reached.ticket, purpose) {
+            (Some(ticket), Purpose::Wire { bytes, .. }) => Segment::attach(ticket, bytes as usize).map(Some),
+            _ => Ok(None),
+        };
         Some(match segment.and_then(|segment| self.hand_over(purpose, reached.socket, segment)) {
             Ok(connection) => Event::Reached { peer, endpoint: reached.endpoint, connection },
             Err(error) => Event::Fault(Error::system("attach shared memory")(error)),

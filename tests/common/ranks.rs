@@ -11,6 +11,11 @@ use ringfold::{Algorithm, Communicator, Config, UniqueId};
 /// No rank of any test waits longer than this.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
+/// The extent of a test: `full`, or `emulated` if `TEST_EMULATED` is set, as under qemu and Wine.
+pub fn scaled<T>(full: T, emulated: T) -> T {
+    if std::env::var_os("TEST_EMULATED").is_some() { emulated } else { full }
+}
+
 /// How the ranks are connected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Links {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use ringfold::{Communicator, Operation, Sum};
 
-use crate::common::ranks::{Links, Ranks};
+use crate::common::ranks::{Links, Ranks, scaled};
 use crate::common::reference::{reduced, samples};
 
 /// More than a queue and a socket's buffers hold together.
@@ -69,7 +69,7 @@ fn one_thread_drives_several_ranks() {
 
 #[test]
 fn no_rank_leaves_a_barrier_before_all_have_come() {
-    for (links, size) in Links::ALL.into_iter().flat_map(|links| [(links, 2), (links, 9)]) {
+    for (links, size) in Links::ALL.into_iter().flat_map(|links| [(links, 2), (links, scaled(9, 3))]) {
         let (arrivals, seen) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
         Ranks::new(size, links).threads(|mut comm| {
             for late in 0..size {

@@ -6,12 +6,12 @@ use proptest::test_runner::TestRunner;
 use ringfold::Operator;
 
 use crate::common::matrix::{Case, Host, Kind, algorithms, cases, collectives};
-use crate::common::ranks::{Links, Ranks};
+use crate::common::ranks::{Links, Ranks, scaled};
 
 fn every_call_on(links: Links) {
-    for (seed, (size, algorithm)) in (1..=9).flat_map(|size| algorithms().map(move |a| (size, a))).enumerate()
-    {
-        let cases = cases(&Kind::all(), 300, seed as u64);
+    let worlds = scaled(1..=9, 3..=3).flat_map(|size| algorithms().map(move |algorithm| (size, algorithm)));
+    for (seed, (size, algorithm)) in worlds.enumerate() {
+        let cases = cases(&scaled(Kind::all(), vec![Kind::all()[seed + 4]]), 300, seed as u64);
         Ranks::new(size, links).by(algorithm).threads(|mut comm| {
             cases.iter().for_each(|case| case.check(&mut comm, &Host));
             comm.barrier().unwrap();
@@ -48,8 +48,9 @@ fn long_cases(size: usize, seed: u64) -> Vec<Case> {
 
 #[test]
 fn long_buffers_by_every_algorithm() {
-    for (seed, (links, algorithm)) in
-        (0..).zip(Links::ALL.into_iter().flat_map(|l| algorithms().map(move |a| (l, a))))
+    for (seed, (links, algorithm)) in (0..)
+        .zip(Links::ALL.into_iter().flat_map(|l| algorithms().map(move |a| (l, a))))
+        .step_by(scaled(1, 13))
     {
         let size = [2, 3, 5, 4][seed as usize % 4];
         let cases = long_cases(size, seed);
@@ -61,11 +62,13 @@ fn long_buffers_by_every_algorithm() {
 
 #[test]
 fn one_to_eight_processes_on_each_link() {
-    for (links, size) in Links::ALL.into_iter().flat_map(|links| (1..=8).map(move |size| (links, size))) {
+    for (links, size) in
+        Links::ALL.into_iter().flat_map(|links| scaled(1..=8, 3..=3).map(move |size| (links, size)))
+    {
         Ranks::new(size, links).processes(|mut comm| {
             let long =
                 Case::new(ringfold::Collective::AllReduce, Kind::of::<f32>(), Operator::Sum, 150_001, 1);
-            cases(&Kind::all(), 2000, size as u64)
+            cases(&Kind::all(), scaled(2000, 100), size as u64)
                 .iter()
                 .chain([&long])
                 .for_each(|case| case.check(&mut comm, &Host));
@@ -93,7 +96,7 @@ fn any_length_and_alignment() {
             });
     let mut runner = TestRunner::deterministic();
     for (links, size) in Links::ALL.into_iter().flat_map(|links| [(links, 2), (links, 3)]) {
-        let cases = proptest::collection::vec(&case, 100).new_tree(&mut runner).unwrap().current();
+        let cases = proptest::collection::vec(&case, scaled(100, 6)).new_tree(&mut runner).unwrap().current();
         Ranks::new(size, links)
             .threads(|mut comm| cases.iter().for_each(|case| case.check(&mut comm, &Host)));
     }

@@ -5,21 +5,24 @@ use ringfold::plan::{Form, Place, Plan, Step, Topology, check};
 use ringfold::{Algorithm, Collective, Custom, Mean, Operation, Plain, Sum};
 
 use crate::common::matrix::algorithms;
-use crate::common::ranks::{Links, Ranks};
+use crate::common::ranks::{Links, Ranks, scaled};
 use crate::common::reference::{Sample, assert_same, in_order, samples};
 
 #[test]
 fn a_sum_depends_on_neither_size_nor_position_nor_root() {
-    for links in [Links::Shared, Links::Tcp, Links::Hosts(3), Links::Hosts(5)] {
+    for links in
+        [Links::Shared, Links::Tcp, Links::Hosts(3), Links::Hosts(5)].into_iter().step_by(scaled(1, 2))
+    {
         let add = |a: f32, b: f32| a + b;
         let host_sum = |ranks: &[usize], index| in_order(ranks, &|rank| f32::sample(rank, index, 0), &add);
         let hosts = links.hosts(7);
         let hosts = Vec::from_iter(hosts.iter().map(Vec::as_slice));
+        let count = scaled(280_000, 42_000);
         let sums =
-            Vec::from_iter((0..280_000).map(|index| in_order(&hosts, &|ranks| host_sum(ranks, index), &add)));
+            Vec::from_iter((0..count).map(|index| in_order(&hosts, &|ranks| host_sum(ranks, index), &add)));
         Ranks::new(7, links).threads(|mut comm| {
             let mine = samples::<f32>(comm.rank(), sums.len(), 0);
-            for (root, range) in [9..16, 100..800, 3..21_003, 0..280_000].into_iter().enumerate() {
+            for (root, range) in [9..16, 100..800, 3..21_003, 0..count].into_iter().enumerate() {
                 let (input, expected, part) = (&mine[range.clone()], &sums[range.clone()], range.len() / 7);
                 let mut output = vec![0.0; range.len()];
                 comm.reduce((input, &mut output), Sum, 2 * root).unwrap();
@@ -72,7 +75,9 @@ fn a_reducer_that_does_not_commute_is_folded_in_rank_order_or_refused() {
         |rank: usize, index: usize| Affine([u8::sample(rank, index, 0) | 1, u8::sample(rank, index, 1), 1]);
     let dealt =
         Ranks::new(5, Links::Shared).with(|rank, config| config.host_id = Some((rank % 2).to_string()));
-    for (algorithm, count) in algorithms().flat_map(|algorithm| [(algorithm, 10), (algorithm, 120_000)]) {
+    for (algorithm, count) in
+        algorithms().flat_map(|algorithm| [(algorithm, 10), (algorithm, scaled(120_000, 3000))])
+    {
         let expected = Vec::from_iter(
             (0..count).map(|index| (0..5).map(|rank| term(rank, index)).reduce(compose).unwrap()),
         );

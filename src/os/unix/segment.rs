@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
-use memmap2::MmapRaw;
+use memmap2::{MmapOptions, MmapRaw};
 
 /// A mapping of shared memory: page-aligned, and zeroed at first. It holds no descriptor.
 #[derive(Debug)]
@@ -22,12 +22,19 @@ impl Segment {
     /// A segment, and the ticket with which a peer attaches it.
     pub(crate) fn create_with_ticket(bytes: usize) -> io::Result<(Self, Ticket)> {
         let file = super::local::anonymous_file(bytes as u64)?;
-        Ok((Self(MmapRaw::map_raw(&file)?), Ticket(file)))
+        Ok((Self::map(&file, bytes)?, Ticket(file)))
     }
 
-    /// Maps the whole of a peer's segment.
-    pub(crate) fn attach(ticket: Ticket) -> io::Result<Self> {
-        MmapRaw::map_raw(&ticket.0).map(Self)
+    /// Maps the first `bytes` of a peer's segment, which some systems have rounded up to whole pages.
+    pub(crate) fn attach(ticket: Ticket, bytes: usize) -> io::Result<Self> {
+        if (rustix::fs::fstat(&ticket.0)?.st_size as u64) < bytes as u64 {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "the segment is too short"));
+        }
+        Self::map(&ticket.0, bytes)
+    }
+
+    fn map(file: &OwnedFd, bytes: usize) -> io::Result<Self> {
+        MmapOptions::new().len(bytes).map_raw(file).map(Self)
     }
 
     /// The first byte. It stays valid, at the same address, until the segment is dropped.
@@ -36,7 +43,7 @@ impl Segment {
         self.0.as_mut_ptr()
     }
 
-    /// The length in bytes, which some systems round up to whole pages.
+    /// The length in bytes.
     #[inline]
     pub(crate) fn len(&self) -> usize {
         self.0.len()

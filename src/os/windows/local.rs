@@ -67,11 +67,11 @@ impl Notice {
 
     fn of(section: OwnedHandle) -> io::Result<Self> {
         user::require_ours(&section)?;
-        Ok(Self { view: Segment::map(&section)?, _section: section })
+        Ok(Self { view: Segment::map(&section, size_of::<Words>())?, _section: section })
     }
 
     fn words(&self) -> &Words {
-        // SAFETY: a view is whole pages, which `self` keeps mapped, and any bytes are valid atomics.
+        // SAFETY: `self` keeps that many bytes mapped, at the start of a page, and any bytes are valid atomics.
         unsafe { &*self.view.as_ptr().cast() }
     }
 }

@@ -6,8 +6,8 @@ use std::ptr::null;
 
 use windows_sys::Win32::Foundation::INVALID_HANDLE_VALUE;
 use windows_sys::Win32::System::Memory::{
-    CreateFileMappingW, FILE_MAP_WRITE, MEMORY_BASIC_INFORMATION, MEMORY_MAPPED_VIEW_ADDRESS, MapViewOfFile,
-    PAGE_READWRITE, UnmapViewOfFile, VirtualQuery,
+    CreateFileMappingW, FILE_MAP_WRITE, MEMORY_MAPPED_VIEW_ADDRESS, MapViewOfFile, PAGE_READWRITE,
+    UnmapViewOfFile,
 };
 
 use super::{check, own, user, wide};
@@ -37,22 +37,20 @@ impl Segment {
     /// A segment, and the ticket with which a peer attaches it.
     pub(crate) fn create_with_ticket(bytes: usize) -> io::Result<(Self, Ticket)> {
         let section = create_section(None, bytes as u64)?;
-        Ok((Self::map(&section)?, Ticket(section)))
+        Ok((Self::map(&section, bytes)?, Ticket(section)))
     }
 
-    /// Maps the whole of a peer's segment.
-    pub(crate) fn attach(ticket: Ticket) -> io::Result<Self> {
-        Self::map(&ticket.0)
+    /// Maps the first `bytes` of a peer's segment, which some systems have rounded up to whole pages.
+    pub(crate) fn attach(ticket: Ticket, bytes: usize) -> io::Result<Self> {
+        Self::map(&ticket.0, bytes)
     }
 
-    pub(super) fn map(section: &OwnedHandle) -> io::Result<Self> {
-        // SAFETY: the handle is open, and the system chooses an address that is free.
-        let view = unsafe { MapViewOfFile(section.as_raw_handle(), FILE_MAP_WRITE, 0, 0, 0) }.Value;
+    pub(super) fn map(section: &OwnedHandle, bytes: usize) -> io::Result<Self> {
+        // SAFETY: the handle is open, and the system chooses an address that is free. It refuses a view
+        // that is longer than the section.
+        let view = unsafe { MapViewOfFile(section.as_raw_handle(), FILE_MAP_WRITE, 0, 0, bytes) }.Value;
         check((!view.is_null()).into())?;
-        let mut region = MEMORY_BASIC_INFORMATION::default();
-        // SAFETY: the call writes no more than `region` holds. Should it fail, the length stays zero.
-        unsafe { VirtualQuery(view, &mut region, size_of_val(&region)) };
-        Ok(Self { start: view.cast(), bytes: region.RegionSize })
+        Ok(Self { start: view.cast(), bytes })
     }
 
     /// The first byte. It stays valid, at the same address, until the segment is dropped.
@@ -61,7 +59,7 @@ impl Segment {
         self.start
     }
 
-    /// The length in bytes, rounded up to whole pages.
+    /// The length in bytes.
     #[inline]
     pub(crate) fn len(&self) -> usize {
         self.bytes

@@ -72,20 +72,24 @@ impl Socket {
 
     #[inline]
     pub(crate) fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        (&*self.stream).read(buffer).map_err(|error| self.explain(error))
+        self.explain((&*self.stream).read(buffer))
     }
 
     #[inline]
     pub(crate) fn read_vectored(&self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        (&*self.stream).read_vectored(buffers).map_err(|error| self.explain(error))
+        self.explain((&*self.stream).read_vectored(buffers))
     }
 
-    /// A read says "not connected" both while connecting and after that has failed.
-    fn explain(&self, error: io::Error) -> io::Error {
-        if error.kind() != ErrorKind::NotConnected {
-            return error;
+    /// A read says "not connected" while connecting, and that or "the end" after connecting has failed.
+    #[inline]
+    fn explain(&self, read: io::Result<usize>) -> io::Result<usize> {
+        match read {
+            Ok(0) => self.stream.take_error()?.map_or(Ok(0), Err),
+            Err(error) if error.kind() == ErrorKind::NotConnected => {
+                Err(self.stream.take_error()?.unwrap_or(ErrorKind::WouldBlock.into()))
+            }
+            _ => read,
         }
-        self.stream.take_error().unwrap_or_else(Some).unwrap_or(ErrorKind::WouldBlock.into())
     }
 
     #[inline]
