@@ -8,17 +8,18 @@ use ringfold::{Communicator, Operation, Sum};
 use crate::common::ranks::{Links, Ranks, scaled};
 use crate::common::reference::{reduced, samples};
 
-/// More than a queue and a socket's buffers hold together.
-const LONG: usize = 3_000_000;
-
 #[test]
 fn a_ring_of_long_sends_before_receives_does_not_deadlock() {
-    for (links, size) in Links::ALL.into_iter().flat_map(|links| [(links, 1), (links, 2), (links, 3)]) {
+    // More than a queue and a socket's buffers hold together; when emulated, more than the queue.
+    let count = scaled(3_000_000, 170_000);
+    for (links, size) in
+        Links::ALL.into_iter().flat_map(|links| scaled(1..=3, 3..=3).map(move |size| (links, size)))
+    {
         Ranks::new(size, links).threads(|mut comm| {
             let (me, next, previous) =
                 (comm.rank(), (comm.rank() + 1) % size, (comm.rank() + size - 1) % size);
-            let (long, mut sum) = (samples::<u64>(me, LONG, 0), samples::<u64>(me, 70_000, 1));
-            let (mut first, mut second) = (vec![0_u64; LONG], [0_u8; 2]);
+            let (long, mut sum) = (samples::<u64>(me, count, 0), samples::<u64>(me, 70_000, 1));
+            let (mut first, mut second) = (vec![0_u64; count], [0_u8; 2]);
             comm.group([
                 Operation::send(&long, next),
                 Operation::send(&[0_f32; 0], next),
@@ -29,7 +30,7 @@ fn a_ring_of_long_sends_before_receives_does_not_deadlock() {
                 Operation::receive(&mut second, previous),
             ])
             .unwrap();
-            assert!(first == samples::<u64>(previous, LONG, 0) && second == [previous as u8, 7]);
+            assert!(first == samples::<u64>(previous, count, 0) && second == [previous as u8, 7]);
             assert!(sum == reduced::<u64>(ringfold::Operator::Sum, size, 70_000, 1));
         });
     }
@@ -54,15 +55,16 @@ fn a_send_waits_apart_from_collectives() {
 
 #[test]
 fn one_thread_drives_several_ranks() {
+    let count = scaled(900_001, 40_001);
     for links in Links::ALL {
         let mut comms = Ranks::new(4, links).threads(|comm| comm);
-        let mut buffers = Vec::from_iter((0..4).map(|rank| samples::<f32>(rank, 900_001, 0)));
+        let mut buffers = Vec::from_iter((0..4).map(|rank| samples::<f32>(rank, count, 0)));
         let groups = comms
             .iter_mut()
             .zip(&mut buffers)
             .map(|(comm, buffer)| (comm, [Operation::all_reduce(buffer, Sum), Operation::barrier()]));
         Communicator::together(groups).unwrap();
-        let expected = reduced::<f32>(ringfold::Operator::Sum, 4, 900_001, 0);
+        let expected = reduced::<f32>(ringfold::Operator::Sum, 4, count, 0);
         assert!(buffers.iter().all(|buffer| *buffer == expected));
     }
 }
