@@ -90,7 +90,7 @@ const GUARD: u8 = 0xa5;
 
 impl Case {
     pub fn new(collective: Collective, kind: Kind, operator: Operator, count: usize, seed: u64) -> Self {
-        let draw = |which| hash(which, count, seed) % 2 == 0;
+        let draw = |which| hash(which, count, seed).is_multiple_of(2);
         Self { collective, kind, operator, count, uneven: draw(1), in_place: draw(2), seed }
     }
 
@@ -103,7 +103,7 @@ impl Case {
             (input.as_ref().map_or(0, Vec::len), output.as_ref().map_or(0, Vec::len));
 
         // The host takes any alignment; a GPU takes the element's.
-        let unit = if A::MEMORY == Memory::Host && self.seed % 3 == 0 { 1 } else { size };
+        let unit = if A::MEMORY == Memory::Host && self.seed.is_multiple_of(3) { 1 } else { size };
         let gap = |which| 32 + hash(which, scene.rank, self.seed) as usize % 9 * unit;
         let (input_at, output_at) =
             match scene.offsets_in_place().filter(|_| input.is_some() && output.is_some()) {
@@ -187,7 +187,7 @@ impl<'c> Scene<'c> {
     fn len(&self, from: usize, to: usize) -> usize {
         let draw = hash(from, to, self.case.seed) as usize;
         match self.case.uneven {
-            true if draw % 5 == 0 => 0,
+            true if draw.is_multiple_of(5) => 0,
             true => draw / 5 % (self.case.count + 1),
             false => self.case.count,
         }

@@ -39,8 +39,11 @@ fn long_cases(size: usize, seed: u64) -> Vec<Case> {
     let case = |(at, collective)| {
         use ringfold::Collective::*;
         let parts = if matches!(collective, AllReduce | Reduce | Broadcast | SendReceive) { 1 } else { size };
-        let (kind, bytes) =
-            if (seed + at) % 3 == 0 { (Kind::of::<half::f16>(), 4) } else { (Kind::of::<u64>(), 8) };
+        let (kind, bytes) = if u64::is_multiple_of(seed + at, 3) {
+            (Kind::of::<half::f16>(), 4)
+        } else {
+            (Kind::of::<u64>(), 8)
+        };
         Case::new(collective, kind, Operator::Sum, 1_400_003 / bytes / parts, seed + at)
     };
     (0..).zip(collectives()).map(case).collect()

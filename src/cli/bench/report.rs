@@ -121,7 +121,7 @@ impl<'a> Report<'a> {
     /// Returns whether anyone still reads the table.
     pub fn add(&mut self, row: Row) -> Result<bool> {
         let mut text = String::new();
-        if self.done % self.bench.cases.len() == 0
+        if self.done.is_multiple_of(self.bench.cases.len())
             || self.rows.last().is_some_and(|last| last.case.pattern != row.case.pattern)
         {
             text = table::summary(self, &self.rows[self.section..]) + &table::heading(self, row.case.pattern);
