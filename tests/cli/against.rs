@@ -4,13 +4,16 @@ use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
+use std::time::SystemTime;
 
 use crate::{RINGFOLD, distinct, figures, outcome, printed, ringfold, scratch};
 
 /// Our C library. Testing the workspace builds it; testing this package alone does not.
 pub static OURS: LazyLock<PathBuf> = LazyLock::new(|| {
     let library = Path::new(RINGFOLD).with_file_name("deps").join(format!("{DLL_PREFIX}nccl{DLL_SUFFIX}"));
-    if !library.exists() {
+    if last_change(&library)
+        < last_change(Path::new("bindings/nccl/src")).max(last_change(Path::new("src/comm")))
+    {
         let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
         let mut build = Command::new(env!("CARGO"));
         build.args([
@@ -28,6 +31,13 @@ pub static OURS: LazyLock<PathBuf> = LazyLock::new(|| {
     }
     library
 });
+
+fn last_change(path: &Path) -> Option<SystemTime> {
+    match path.read_dir() {
+        Ok(entries) => entries.flatten().filter_map(|entry| last_change(&entry.path())).max(),
+        Err(_) => path.metadata().and_then(|file| file.modified()).ok(),
+    }
+}
 
 static FAULTY: LazyLock<PathBuf> = LazyLock::new(|| {
     let library = scratch(&format!("faulty{DLL_SUFFIX}"));

@@ -28,7 +28,7 @@ fn graphs_are_captured_checked_and_replayed() {
 
 #[test]
 fn a_comparison_takes_the_gpu_even_if_ranks_must_share_it() {
-    for layout in ["-t 2", "-g 2 -G 1", "--ranks 2 --link tcp"] {
+    for layout in ["-t 2", "-g 2", "--ranks 2 -G 1", "--ranks 2 --link tcp"] {
         let mut command = bench(&format!("{layout} --against"));
         let (document, results) = figures(command.arg(&*OURS).env("STAND_IN_DEVICES", "1"));
         assert_eq!(document["memory"], "cuda");

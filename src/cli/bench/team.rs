@@ -262,8 +262,9 @@ impl<'a> Team<'a> {
 
     fn capture<T>(&mut self, calls: impl FnOnce(&mut Self) -> Result<T>) -> Result<Vec<Graph>> {
         self.seats.iter().filter_map(Seat::gpu).try_for_each(|gpu| gpu.begin_capture())?;
-        calls(self)?;
+        let outcome = calls(self);
         let graphs = self.seats.iter().filter_map(Seat::gpu).map(|gpu| gpu.end_capture()).collect();
+        outcome?;
         // Making a graph may wait for the device, so none is launched until all are made.
         self.threads.barrier()?;
         graphs
