@@ -19,7 +19,7 @@ pub type RawStream = *mut c_void;
 pub struct Id(pub [u8; ringfold::UniqueId::BYTES]);
 
 /// Refuses a null pointer.
-#[inline]
+#[inline(always)]
 pub fn given<T>(name: &str, pointer: Option<T>) -> Outcome<T> {
     pointer.ok_or_else(|| Failure::argument(format_args!("{name} is NULL")))
 }
@@ -36,7 +36,7 @@ pub fn natural(name: &str, value: c_int) -> Outcome<usize> {
 }
 
 /// Refuses what is not one of `size` ranks.
-#[inline]
+#[inline(always)]
 pub fn rank_among(name: &str, rank: c_int, size: usize) -> Outcome<usize> {
     let valid = usize::try_from(rank).ok().filter(|&rank| rank < size);
     valid.ok_or_else(|| Failure::argument(format_args!("{name} is {rank}, but there are {size} ranks")))
@@ -57,7 +57,7 @@ pub unsafe fn array<'a, T>(name: &str, start: *const T, len: usize) -> Outcome<&
 }
 
 /// The format of an `ncclDataType_t`.
-#[inline]
+#[inline(always)]
 pub fn format(datatype: c_int) -> Outcome<Format> {
     use ElementType::*;
     const KINDS: [ElementType; 12] = [I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2];

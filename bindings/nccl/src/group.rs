@@ -27,7 +27,7 @@ struct Group {
     failure: Option<Failure>,
 }
 
-#[inline]
+#[inline(always)]
 pub fn is_open() -> bool {
     DEPTH.get() > 0
 }
@@ -37,7 +37,7 @@ fn with<T>(change: impl FnOnce(&mut Group) -> T) -> T {
 }
 
 /// Runs a call that can be part of a group. If it fails, so does the group.
-#[inline]
+#[inline(always)]
 pub fn member<T>(call: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
     call().inspect_err(spoil)
 }

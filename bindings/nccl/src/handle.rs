@@ -70,7 +70,7 @@ enum Slot {
 pub struct Guard(MutexGuard<'static, Slot>);
 
 impl Guard {
-    #[inline]
+    #[inline(always)]
     pub fn communicator(&mut self) -> Outcome<&mut Communicator> {
         match &mut *self.0 {
             Slot::Ready(communicator) => Ok(communicator),
@@ -106,14 +106,14 @@ impl Handle {
     }
 
     /// The handle, if it is neither null nor closed.
-    #[inline]
+    #[inline(always)]
     pub fn open(comm: Comm) -> Outcome<&'static Self> {
         let handle = given("comm", comm)?;
         if handle.closed.load(Acquire) { Err(closed()) } else { Ok(handle) }
     }
 
     /// The handle and its place, if it can take a call now.
-    #[inline]
+    #[inline(always)]
     pub fn usable(comm: Comm) -> Outcome<(&'static Self, Place)> {
         let handle = Self::open(comm)?;
         let place = handle.place.get().copied().map_or_else(|| handle.first_use(), Ok)?;
@@ -150,7 +150,7 @@ impl Handle {
         }))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn lock(&'static self) -> Outcome<Guard> {
         let poisoned = |_| Failure::new(Code::InternalError, "an earlier call on this communicator panicked");
         self.slot.lock().map(Guard).map_err(poisoned)
@@ -172,7 +172,7 @@ impl Handle {
     }
 
     /// Whether it may communicate now.
-    #[inline]
+    #[inline(always)]
     pub fn admit_operation(&self) -> Outcome {
         if self.finalized.load(Acquire) {
             return Err(Failure::usage("the communicator has been finalized"));
@@ -181,7 +181,7 @@ impl Handle {
     }
 
     /// Whether a non-blocking call has left work to another thread.
-    #[inline]
+    #[inline(always)]
     fn is_busy(&self) -> bool {
         !self.traits.blocking && self.turns[1].load(Acquire) != self.turns[0].load(Acquire)
     }

@@ -34,7 +34,10 @@ pub fn hand_over(
     store(out, Some(handle));
     let is_grouped = group::is_open();
     let ended = group::finish(move |goes_ahead| match (goes_ahead, blocks) {
-        (false, _) => Ok(handle.give_up().into()),
+        (false, _) => {
+            handle.give_up();
+            Ok(Progress::Done)
+        }
         (true, false) => Ok(Progress::Pending),
         (true, true) => handle.wait().map(|_| Progress::Done).inspect_err(|_| {
             // At the end of a group the place may be gone, and the caller has the handle to abort.

@@ -20,27 +20,43 @@ const BITWISE: [Operator; 3] = [Operator::BitAnd, Operator::BitOr, Operator::Bit
 /// A created operator, and the one type that it suits, if there is one.
 type Created = (Reduction, Option<Format>);
 
+/// A call's operator, in a form that fits in registers.
+pub enum Found {
+    BuiltIn(Operator),
+    Created(Box<Reduction>),
+}
+
+impl Found {
+    #[inline(always)]
+    pub fn reduction(self) -> Reduction {
+        match self {
+            Self::BuiltIn(operator) => Reduction::Builtin(operator),
+            Self::Created(reduction) => *reduction,
+        }
+    }
+}
+
 /// The operators created on one communicator.
 #[derive(Default)]
 pub struct Operators(Mutex<BTreeMap<c_int, Created>>);
 
 impl Operators {
     /// A copy of an operator, so that it may be destroyed while work that uses it is queued.
-    #[inline]
-    pub fn find(&self, op: c_int, format: Format) -> Outcome<Reduction> {
+    #[inline(always)]
+    pub fn find(&self, op: c_int, format: Format) -> Outcome<Found> {
         match BUILT_IN.get(op as usize) {
-            Some(&operator) => Ok(Reduction::Builtin(operator)),
-            None => self.find_created(op, format),
+            Some(&operator) => Ok(Found::BuiltIn(operator)),
+            None => self.find_created(op, format).map(Found::Created),
         }
     }
 
-    fn find_created(&self, op: c_int, format: Format) -> Outcome<Reduction> {
+    fn find_created(&self, op: c_int, format: Format) -> Outcome<Box<Reduction>> {
         let (reduction, own) = self.table().get(&op).cloned().ok_or_else(|| unknown(op))?;
         if let Some(own) = own.filter(|&own| own != format) {
             return Err(Failure::argument(format_args!("the operator was created for {own}, not {format}")));
         }
         reduction.check(format)?;
-        Ok(reduction)
+        Ok(reduction.into())
     }
 
     pub fn clear(&self) {

@@ -88,7 +88,7 @@ impl From<()> for Progress {
 }
 
 /// Runs the body of an exported function.
-#[inline]
+#[inline(always)]
 pub fn answer<T: Into<Progress>>(call: &str, body: impl FnOnce() -> Outcome<T>) -> Code {
     let body = AssertUnwindSafe(|| match body().map(T::into) {
         Ok(Progress::Done) => Code::Success,
