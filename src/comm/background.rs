@@ -38,6 +38,10 @@ impl Background {
         Self { engaged: true, of_twin: true, worker: None, courier: None }
     }
 
+    pub fn is_of_twin(&self) -> bool {
+        self.of_twin
+    }
+
     #[inline]
     pub fn is_engaged(&self) -> bool {
         self.engaged
@@ -166,7 +170,6 @@ impl Background {
         if std::thread::panicking() {
             world.leave();
         }
-        // The twin leaves the world when it is dropped, so the worker goes last.
         self.courier.take().into_iter().for_each(Thread::join);
         self.worker.take().into_iter().for_each(Thread::join);
     }

@@ -176,6 +176,9 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
+        if self.background.is_of_twin() {
+            return; // The communicator that it stands for may still have work on its GPU to deliver.
+        }
         self.background.stop(&self.world);
         self.gpu.close(&self.world);
         self.world.leave();

@@ -193,3 +193,17 @@ fn device_calls_keep_their_order_with_started_work_but_cannot_be_started() {
         assert_fails(comm.start_send(spare(), (comm.rank() + 1) % 3).wait(), "of host buffers");
     });
 }
+
+#[test]
+fn a_rank_that_has_started_work_still_delivers_its_device_calls_when_it_is_dropped() {
+    on_every_path(|mut comm, gpu| {
+        let expected = samples::<u32>(0, gpu.long(), 5);
+        let mut buffer = gpu.put(&samples::<u32>(comm.rank(), gpu.long(), 5));
+        comm.start(Communicator::barrier).wait().unwrap();
+        comm.broadcast(&mut buffer, 0).unwrap();
+        if comm.rank() != 0 {
+            comm.synchronize().unwrap();
+            assert_same(&gpu.get(&buffer), &expected, comm.rank());
+        }
+    });
+}
