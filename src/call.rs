@@ -143,7 +143,7 @@ pub struct Call {
     pub format: Format,
     /// The operator, if the collective reduces.
     pub operator: Option<Operator>,
-    /// The root if the collective has one, else 0.
+    /// The root if the collective has one, the tag of a send or receive, and else 0.
     pub root: u16,
     /// The algorithm whose plan runs.
     pub algorithm: Algorithm,
@@ -212,6 +212,8 @@ impl fmt::Display for Call {
         }
         if self.collective.is_rooted() {
             write!(f, ", root {}", self.root)?;
+        } else if self.root != 0 {
+            write!(f, ", tag {}", self.root)?;
         }
         f.write_str(if self.memory == Memory::Device { ") on the GPU" } else { ")" })?;
         // The algorithm follows from the rest, so it is shown only on request.

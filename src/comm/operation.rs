@@ -16,6 +16,7 @@ pub struct Operation<'a> {
     pub(super) buffers: Buffers<'a>,
     pub(super) reduction: Option<Reduction>,
     pub(super) partner: Partner,
+    pub(super) tag: u16,
     pub(super) counts: Counts<'a>,
     pub(super) proof: Option<&'a Proof>,
     #[cfg(feature = "cuda")]
@@ -46,6 +47,13 @@ impl<'a> Operation<'a> {
         Self { proof: Some(proof), ..self }
     }
 
+    /// Marks a send or a receive; the default is 0. A receive still takes the next send from its peer, and
+    /// a different tag there is a [mismatch](crate::Error::Mismatch). Collectives have no tag.
+    #[inline]
+    pub fn tagged(self, tag: u16) -> Self {
+        Self { tag: if self.collective == SendReceive { tag } else { 0 }, ..self }
+    }
+
     #[inline]
     fn new(collective: Collective, buffers: Buffers<'a>) -> Self {
         Self {
@@ -53,6 +61,7 @@ impl<'a> Operation<'a> {
             buffers,
             reduction: None,
             partner: Partner::Nobody,
+            tag: 0,
             counts: Counts::Even,
             proof: None,
             #[cfg(feature = "cuda")]

@@ -69,7 +69,7 @@ impl Planner {
             job.call.operator = Some(reduction.operator());
         }
         let root = if let Partner::Root(root) = operation.partner { root } else { 0 };
-        (job.call.collective, job.call.root) = (collective, root as u16);
+        (job.call.collective, job.call.root) = (collective, root as u16 | operation.tag);
         (job.strand, (job.call.algorithm, job.plan)) = match (operation.partner, operation.proof) {
             (Partner::To(peer), None) => (Strand::Send(peer), self.direct(&self.sends, self.rank, peer)),
             (Partner::From(peer), None) => {

@@ -15,6 +15,7 @@ pub(super) struct Key {
     /// The collective, the kind of partner, the operator, and whether it is in place.
     what: u32,
     partner: usize,
+    tag: u16,
     input: (u32, usize),
     output: (u32, usize),
     /// How far the output starts after the input if they overlap, and else a distance that no buffer spans.
@@ -52,7 +53,14 @@ impl Key {
             _ => isize::MIN,
         };
         let what = *collective as u32 | role << 8 | operator << 16 | u32::from(buffers.in_place) << 24;
-        Some(Self { what, partner, input: side(&buffers.input), output: side(&buffers.output), overlap })
+        Some(Self {
+            what,
+            partner,
+            tag: operation.tag,
+            input: side(&buffers.input),
+            output: side(&buffers.output),
+            overlap,
+        })
     }
 
     /// Calls that differ only in their partner get neighbouring entries, so they do not evict each other.
