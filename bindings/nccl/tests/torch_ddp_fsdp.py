@@ -40,7 +40,9 @@ def train(model: nn.Module, device: torch.device, rows: slice) -> Tensor:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     generator = torch.Generator().manual_seed(1)
     for _ in range(STEPS):
-        inputs, targets = (torch.randn(BATCH, width, generator=generator)[rows].to(device) for width in (37, 3))
+        inputs, targets = (
+            torch.randn(BATCH, width, generator=generator)[rows].to(device) for width in (37, 3)
+        )
         optimizer.zero_grad()
         nn.functional.mse_loss(model(inputs), targets).backward()
         optimizer.step()
@@ -84,7 +86,9 @@ def run_rank(rank: int, on_cpu: bool, store: str) -> None:
         torch.testing.assert_close(weights, expected, rtol=0, atol=TOLERANCE)
         if rank == 0:
             error = (weights - expected).abs().max()
-            print(f"PyTorch {torch.__version__}, {backend}, {name}: weights within {error:.1e} of one process's")
+            print(
+                f"PyTorch {torch.__version__}, {backend}, {name}: weights within {error:.1e} of one process's"
+            )
     dist.destroy_process_group()
 
 

@@ -1,0 +1,459 @@
+//! `ringfold.Communicator`.
+
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyBytes, PyString, PyTuple};
+use ringfold::{Config, Meeting, Result, Stream, UniqueId};
+
+use crate::array::{Array, Context};
+use crate::call::{Arrays, Call, Counts, Kind, operator, stream_of};
+use crate::errors::{Translate, duration, refusal};
+use crate::pending::Pending;
+use crate::seat::{Seat, attended, detached};
+
+/// How long unfinished calls get when the program has let go of their communicator, or is ending.
+const LAST_CALL: Duration = Duration::from_secs(10);
+
+type Object<'a, 'py> = &'a Bound<'py, PyAny>;
+
+/// A handle for a call in the background, and `None` for any other.
+type Started = PyResult<Option<Pending>>;
+
+/// One rank's membership of a group of ranks that make the same calls in the same order.
+///
+/// With no arguments it joins the ranks that `ringfold run`, torchrun, mpirun or srun started, or else is
+/// the only rank. Otherwise `meeting` is a `unique_id()`, or a "host:port" where rank 0 listens.
+/// `device` is the ordinal of this rank's GPU, and `timeout` the seconds that a call may wait.
+#[pyclass(frozen, weakref, module = "ringfold")]
+pub struct Communicator {
+    seat: Seat,
+    /// This rank's number, from 0.
+    #[pyo3(get)]
+    rank: usize,
+    /// The number of ranks.
+    #[pyo3(get)]
+    size: usize,
+    /// The ordinal of this rank's GPU, if it joined with one.
+    #[pyo3(get)]
+    device: Option<usize>,
+}
+
+#[pymethods]
+#[expect(clippy::too_many_arguments, reason = "most are keywords")]
+impl Communicator {
+    #[new]
+    #[pyo3(signature = (meeting = None, rank = None, size = None, *, device = None, timeout = None))]
+    fn new(
+        py: Python,
+        meeting: Option<Object>,
+        rank: Option<usize>,
+        size: Option<usize>,
+        device: Option<usize>,
+        timeout: Option<f64>,
+    ) -> PyResult<Py<Self>> {
+        let mut config = Config::from_env().translate()?;
+        config.device = device;
+        config.timeout = timeout.map_or(Ok(config.timeout), duration)?;
+        let place = match (meeting, rank, size) {
+            (Some(meeting), Some(rank), Some(size)) => Some((meeting_of(meeting)?, rank, size)),
+            (None, None, None) => {
+                ringfold::Launch::from_env().translate()?.map(|it| (it.meeting, it.rank, it.size))
+            }
+            _ => return Err(refusal("give all of `meeting`, `rank` and `size`, or none")),
+        };
+        let join = |cancel: &AtomicBool| match place {
+            Some((meeting, rank, size)) => {
+                ringfold::Communicator::join_or_cancel(meeting, rank, size, &config, cancel)
+            }
+            None => ringfold::Communicator::from_launcher(&config),
+        };
+        Self::adopt(py, detached(py, || attended(Duration::MAX, None, join))?)
+    }
+
+    /// Every rank gets the element-wise fold of all ranks' arrays: in `out`, or else in place.
+    #[pyo3(signature = (array, out = None, *, op = "sum", stream = None, background = false))]
+    fn all_reduce(
+        &self,
+        array: Object,
+        out: Option<Object>,
+        op: &str,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Started {
+        let context = self.context(stream, background);
+        self.run(
+            array.py(),
+            Kind::AllReduce(operator(op)?),
+            maybe_in_place(array, out, &context)?,
+            background,
+        )
+    }
+
+    /// `all_reduce` in place on each of `arrays`, with the same bits, and the small ones packed together.
+    #[pyo3(signature = (arrays, *, op = "sum", stream = None, background = false))]
+    fn all_reduce_list(&self, arrays: Object, op: &str, stream: Option<Object>, background: bool) -> Started {
+        let (py, op, context) = (arrays.py(), operator(op)?, self.context(stream, background));
+        let call = |array: PyResult<Bound<PyAny>>| {
+            Call::new(Kind::AllReduce(op), maybe_in_place(&array?, None, &context)?)
+        };
+        let calls: Vec<Call> = arrays.try_iter()?.map(call).collect::<PyResult<_>>()?;
+        let reduce = move |comm: &mut ringfold::Communicator, calls: &[Call]| {
+            comm.all_reduce_list(calls.iter().map(|call| call.arrays.buffers()), op)
+        };
+        if background {
+            return self.start(py, calls, |comm, calls| {
+                comm.start(move |comm| reduce(comm, &calls).map(|()| calls))
+            });
+        }
+        self.make(py, &calls, reduce)
+    }
+
+    /// The root gets the fold of all ranks' arrays: in `out`, or else in place. The others only read.
+    #[pyo3(signature = (array, out = None, *, root = 0, op = "sum", stream = None, background = false))]
+    fn reduce(
+        &self,
+        array: Object,
+        out: Option<Object>,
+        root: usize,
+        op: &str,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Started {
+        let context = self.context(stream, background);
+        let arrays = match root == self.rank {
+            true => maybe_in_place(array, out, &context)?,
+            false => apart(Some(array), None, &context)?,
+        };
+        self.run(array.py(), Kind::Reduce(operator(op)?, root), arrays, background)
+    }
+
+    /// Every rank gets the root's array: in `out`, or else in place. With `out`, only the root's is read.
+    #[pyo3(signature = (array, out = None, *, root = 0, stream = None, background = false))]
+    fn broadcast(
+        &self,
+        array: Object,
+        out: Option<Object>,
+        root: usize,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Started {
+        let context = self.context(stream, background);
+        let arrays = match out {
+            Some(_) => apart((root == self.rank).then_some(array), out, &context)?,
+            None => maybe_in_place(array, None, &context)?,
+        };
+        self.run(array.py(), Kind::Broadcast(root), arrays, background)
+    }
+
+    /// `array` has a part for each rank, equal or of `counts` elements. Rank r gets the fold of parts r.
+    #[pyo3(signature = (array, out, *, counts = None, op = "sum", stream = None, background = false))]
+    fn reduce_scatter(
+        &self,
+        array: Object,
+        out: Object,
+        counts: Counts,
+        op: &str,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Started {
+        let arrays = apart(Some(array), Some(out), &self.context(stream, background))?;
+        self.run(array.py(), Kind::ReduceScatter(operator(op)?, counts), arrays, background)
+    }
+
+    /// `out` has a part for each rank, equal or of `counts` elements. Part r gets the array of rank r.
+    #[pyo3(signature = (array, out, *, counts = None, stream = None, background = false))]
+    fn all_gather(
+        &self,
+        array: Object,
+        out: Object,
+        counts: Counts,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Started {
+        let arrays = apart(Some(array), Some(out), &self.context(stream, background))?;
+        self.run(array.py(), Kind::AllGather(counts), arrays, background)
+    }
+
+    /// `all_gather` to the root alone. The others may pass `None` for `out`.
+    #[pyo3(signature = (array, out, *, root = 0, counts = None, stream = None, background = false))]
+    fn gather(
+        &self,
+        array: Object,
+        out: Option<Object>,
+        root: usize,
+        counts: Counts,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Started {
+        let arrays =
+            apart(Some(array), out.filter(|_| root == self.rank), &self.context(stream, background))?;
+        self.run(array.py(), Kind::Gather(root, counts), arrays, background)
+    }
+
+    /// Rank r gets part r of the root's array, equal or of `counts` elements. The others may pass `None`.
+    #[pyo3(signature = (array, out, *, root = 0, counts = None, stream = None, background = false))]
+    fn scatter(
+        &self,
+        array: Option<Object>,
+        out: Object,
+        root: usize,
+        counts: Counts,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Started {
+        let arrays =
+            apart(array.filter(|_| root == self.rank), Some(out), &self.context(stream, background))?;
+        self.run(out.py(), Kind::Scatter(root, counts), arrays, background)
+    }
+
+    /// Part r of `array` goes to rank r, and part r of `out` comes from it. The parts are equal, or have
+    /// `sent` and `received` elements.
+    #[pyo3(signature = (array, out, *, sent = None, received = None, stream = None, background = false))]
+    fn all_to_all(
+        &self,
+        array: Object,
+        out: Object,
+        sent: Counts,
+        received: Counts,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Started {
+        if sent.is_some() != received.is_some() {
+            return Err(refusal("all_to_all: give both `sent` and `received`, or neither"));
+        }
+        let arrays = apart(Some(array), Some(out), &self.context(stream, background))?;
+        self.run(array.py(), Kind::AllToAll(sent.zip(received)), arrays, background)
+    }
+
+    /// Returns once every rank has called it. It does not wait for work on a GPU.
+    #[pyo3(signature = (*, background = false))]
+    fn barrier(&self, py: Python, background: bool) -> Started {
+        self.run(py, Kind::Barrier, Arrays::Apart(None, None), background)
+    }
+
+    /// Sends an array to the rank that receives it next, with the same type, length and tag.
+    #[pyo3(signature = (array, to, *, tag = 0, stream = None, background = false))]
+    fn send(&self, array: Object, to: usize, tag: u16, stream: Option<Object>, background: bool) -> Started {
+        self.transfer(
+            array.py(),
+            vec![sending(array, to, tag, &self.context(stream, background))?],
+            background,
+        )
+    }
+
+    /// Fills an array with the next send from a rank.
+    #[pyo3(signature = (out, source, *, tag = 0, stream = None, background = false))]
+    fn receive(
+        &self,
+        out: Object,
+        source: usize,
+        tag: u16,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Started {
+        self.transfer(
+            out.py(),
+            vec![receiving(out, source, tag, &self.context(stream, background))?],
+            background,
+        )
+    }
+
+    /// Sends and receives, each an `(array, rank)`, that progress together and so cannot deadlock.
+    #[pyo3(signature = (sends, receives, *, stream = None, background = false))]
+    fn exchange(
+        &self,
+        py: Python,
+        sends: Vec<(Bound<PyAny>, usize)>,
+        receives: Vec<(Bound<PyAny>, usize)>,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Started {
+        let context = self.context(stream, background);
+        let sends = sends.iter().map(|(array, to)| sending(array, *to, 0, &context));
+        let receives = receives.iter().map(|(out, from)| receiving(out, *from, 0, &context));
+        self.transfer(py, sends.chain(receives).collect::<PyResult<_>>()?, background)
+    }
+
+    /// Gives the ranks of each colour a communicator of their own, in the order of their keys and then of
+    /// their ranks here. Every rank calls it; one whose colour is `None` gets `None`.
+    #[pyo3(signature = (colour, key = 0))]
+    fn split(&self, py: Python, colour: Option<usize>, key: i64) -> PyResult<Option<Py<Self>>> {
+        let new =
+            self.regroup(py, |comm, config, cancel| comm.split_or_cancel(colour, key, config, cancel))?;
+        new.map(|comm| Self::adopt(py, comm)).transpose()
+    }
+
+    /// A communicator in which `ranks[i]` is rank i. Only those ranks call it.
+    fn subgroup(&self, py: Python, ranks: Vec<usize>) -> PyResult<Py<Self>> {
+        Self::adopt(
+            py,
+            self.regroup(py, |comm, config, cancel| comm.subgroup_or_cancel(&ranks, config, cancel))?,
+        )
+    }
+
+    /// A communicator of the ranks that are still there and not excluded, and their ranks in this one.
+    #[pyo3(signature = (exclude = Vec::new()), text_signature = "($self, exclude=())")]
+    fn shrink(&self, py: Python, exclude: Vec<usize>) -> PyResult<(Py<Self>, Vec<usize>)> {
+        let (comm, ranks) =
+            self.regroup(py, |comm, config, cancel| comm.shrink_or_cancel(&exclude, config, cancel))?;
+        Ok((Self::adopt(py, comm)?, ranks))
+    }
+
+    /// Waits for all calls in the background and on the GPU, whose results are good once this returns.
+    fn synchronize(&self, py: Python) -> PyResult<()> {
+        self.seat.with(py, ringfold::Communicator::synchronize)
+    }
+
+    /// Raises the error that has ended the communicator, if one has. It does not wait.
+    fn check(&self) -> PyResult<()> {
+        self.seat.monitor.check().translate()
+    }
+
+    /// Ends the communicator on every rank. Any thread may call it, even during a call.
+    fn abort(&self, py: Python) {
+        py.detach(|| self.seat.monitor.abort());
+    }
+
+    /// Leaves the group. Unfinished calls get `timeout` seconds, and are then aborted.
+    #[pyo3(signature = (timeout = LAST_CALL.as_secs_f64()), text_signature = "($self, timeout=10.0)")]
+    fn close(&self, py: Python, timeout: f64) -> PyResult<()> {
+        self.seat.close(py, duration(timeout)?)
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, py: Python, _exception: &Bound<PyTuple>) -> PyResult<()> {
+        self.seat.close(py, LAST_CALL)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<ringfold.Communicator: rank {} of {}>", self.rank, self.size)
+    }
+}
+
+impl Communicator {
+    /// Wraps a communicator, and has it closed at exit: a rank that ends without leaving counts as lost.
+    fn adopt(py: Python, comm: ringfold::Communicator) -> PyResult<Py<Self>> {
+        static CLOSE_AT_EXIT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let (rank, size, device) = (comm.rank(), comm.size(), comm.device());
+        let this = Py::new(py, Self { seat: Seat::new(comm), rank, size, device })?;
+        CLOSE_AT_EXIT.import(py, "ringfold._exit", "close_at_exit")?.call1((&this,))?;
+        Ok(this)
+    }
+
+    #[inline]
+    fn context<'a, 'py>(&self, stream: Option<Object<'a, 'py>>, background: bool) -> Context<'a, 'py> {
+        Context { stream, device: self.device, background }
+    }
+
+    /// Makes one collective call.
+    #[inline]
+    fn run(&self, py: Python, kind: Kind, arrays: Arrays, background: bool) -> Started {
+        let call = Call::new(kind, arrays)?;
+        if background {
+            return self.start(py, vec![call], |comm, calls| {
+                comm.start(move |comm| comm.run(calls[0].operation()).map(|()| calls))
+            });
+        }
+        self.make(py, &[call], |comm, calls| comm.run(calls[0].operation()))
+    }
+
+    /// Makes sends and receives, together.
+    fn transfer(&self, py: Python, calls: Vec<Call>, background: bool) -> Started {
+        if background {
+            return self.start(py, calls, |comm, calls| {
+                comm.start_transfers(calls, |calls| calls.iter().map(Call::operation).collect())
+            });
+        }
+        self.make(py, &calls, |comm, calls| match calls {
+            [only] => comm.run(only.operation()),
+            _ => comm.group(calls.iter().map(Call::operation)),
+        })
+    }
+
+    /// Makes `calls` on this thread, and on their stream if they have one.
+    #[inline]
+    fn make(
+        &self,
+        py: Python,
+        calls: &[Call],
+        how: impl FnOnce(&mut ringfold::Communicator, &[Call]) -> Result<()> + Send,
+    ) -> Started {
+        let stream: Option<Stream> = stream_of(calls)?;
+        self.seat.with(py, |comm| {
+            stream.into_iter().for_each(|stream| comm.set_stream(stream));
+            how(comm, calls).map(|()| None)
+        })
+    }
+
+    fn start(
+        &self,
+        py: Python,
+        calls: Vec<Call>,
+        how: impl FnOnce(&mut ringfold::Communicator, Vec<Call>) -> ringfold::Pending<Vec<Call>> + Send,
+    ) -> Started {
+        if stream_of(&calls)?.is_some() {
+            return Err(refusal(
+                "`background` is for host arrays; a call on a GPU returns once it is enqueued",
+            ));
+        }
+        self.seat.with(py, |comm| Ok(Some(Pending::new(how(comm, calls), comm.monitor()))))
+    }
+
+    fn regroup<T: Send>(
+        &self,
+        py: Python,
+        how: impl FnOnce(&mut ringfold::Communicator, &Config, &AtomicBool) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        self.seat.with(py, |comm| {
+            let config = comm.config().clone();
+            attended(Duration::MAX, None, |cancel| how(comm, &config, cancel))
+        })
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        Python::try_attach(|py| {
+            self.seat.close(py, LAST_CALL).map_err(|error| error.write_unraisable(py, None))
+        });
+    }
+}
+
+fn meeting_of(meeting: Object) -> PyResult<Meeting> {
+    if let Ok(address) = meeting.cast::<PyString>() {
+        return Ok(address.to_str()?.trim().into());
+    }
+    let bytes = meeting.cast::<PyBytes>().ok().and_then(|bytes| bytes.as_bytes().try_into().ok());
+    let id =
+        bytes.ok_or_else(|| refusal("`meeting` is the 128 bytes of a `unique_id()`, or a \"host:port\""))?;
+    Ok(UniqueId::from_bytes(id).into())
+}
+
+#[inline]
+fn maybe_in_place(array: Object, out: Option<Object>, context: &Context) -> PyResult<Arrays> {
+    match out {
+        Some(_) => apart(Some(array), out, context),
+        None => Array::writing(array, context).map(Arrays::InPlace),
+    }
+}
+
+#[inline]
+fn apart(array: Option<Object>, out: Option<Object>, context: &Context) -> PyResult<Arrays> {
+    let input = array.map(|array| Array::reading(array, context)).transpose()?;
+    Ok(Arrays::Apart(input, out.map(|out| Array::writing(out, context)).transpose()?))
+}
+
+fn sending(array: Object, to: usize, tag: u16, context: &Context) -> PyResult<Call> {
+    Call::new(Kind::Send { to, tag }, apart(Some(array), None, context)?)
+}
+
+fn receiving(out: Object, from: usize, tag: u16, context: &Context) -> PyResult<Call> {
+    Call::new(Kind::Receive { from, tag }, apart(None, Some(out), context)?)
+}

@@ -1,0 +1,49 @@
+//! The library's errors as the exceptions of `ringfold._errors`.
+
+use pyo3::prelude::*;
+use ringfold::Error as Cause;
+
+pyo3::import_exception!(ringfold._errors, Error);
+pyo3::import_exception!(ringfold._errors, ArgumentError);
+pyo3::import_exception!(ringfold._errors, MismatchError);
+pyo3::import_exception!(ringfold._errors, RankLost);
+pyo3::import_exception!(ringfold._errors, RankTimeout);
+pyo3::import_exception!(ringfold._errors, Aborted);
+
+pub trait Translate<T> {
+    fn translate(self) -> PyResult<T>;
+}
+
+impl<T> Translate<T> for ringfold::Result<T> {
+    #[inline]
+    fn translate(self) -> PyResult<T> {
+        self.map_err(exception)
+    }
+}
+
+#[cold]
+pub fn exception(cause: Cause) -> PyErr {
+    let message = cause.to_string();
+    match cause {
+        Cause::Invalid(_) | Cause::Length { .. } => refusal(message),
+        Cause::Mismatch { .. } | Cause::Disagreement { .. } => MismatchError::new_err(message),
+        Cause::Lost { rank, .. } => RankLost::new_err((message, rank)),
+        Cause::Timeout { rank, .. } => RankTimeout::new_err((message, rank)),
+        Cause::Aborted { rank } => Aborted::new_err((message, rank)),
+        _ => Error::new_err(message),
+    }
+}
+
+/// An argument makes no sense.
+#[cold]
+pub fn refusal(message: impl Into<String>) -> PyErr {
+    ArgumentError::new_err(message.into())
+}
+
+/// A number of seconds, which may be infinite.
+pub fn duration(seconds: f64) -> PyResult<std::time::Duration> {
+    if seconds >= 0.0 {
+        return Ok(std::time::Duration::try_from_secs_f64(seconds).unwrap_or(std::time::Duration::MAX));
+    }
+    Err(refusal(format!("a timeout of {seconds} is not a number of seconds")))
+}

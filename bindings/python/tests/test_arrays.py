@@ -1,0 +1,297 @@
+"""`ringfold.Communicator` on host arrays."""
+
+import array
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+import ringfold
+from ranks import communicators
+
+DTYPES = [*"?bBhHiIlLefdFD", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
+
+
+def sample(rank, count, dtype="f"):
+    """Small numbers, so that their sums are exact in every type."""
+    values = np.random.default_rng([rank, count]).integers(0, 3, (2, count))
+    return (values[0] + 1j * values[1] if np.dtype(dtype).kind == "c" else values[0]).astype(dtype)
+
+
+def same(actual, expected):
+    assert actual.dtype == expected.dtype and actual.tobytes() == expected.tobytes()
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+class OldDLPack(OnlyDLPack):
+    def __init__(self, array):
+        super().__init__(array)
+        self.__dlpack__ = lambda stream: array.__dlpack__()
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("background", [False, True])
+def test_every_collective_on_every_type(size, background):
+    def body(comm):
+        def call(name, *arguments, **keywords):
+            pending = getattr(comm, name)(*arguments, **keywords, background=background)
+            assert pending.wait() and pending.done() if background else pending is None
+
+        me, root, counts = comm.rank, size - 1, [5, 0, 16][-size:] if size > 1 else [21]
+        for dtype in DTYPES:
+            every = [sample(rank, 21, dtype) for rank in range(size)]
+            ours, total, out = every[me], sum(every[1:], every[0]), np.empty(21, dtype)
+            call("all_reduce", ours, out)
+            same(out, total)
+            call("all_reduce", own := ours.copy())
+            same(own, total)
+            call("all_reduce_list", several := [ours[:4].copy(), ours[4:].copy()])
+            same(np.concatenate(several), total)
+            call("reduce", own := ours.copy(), root=root)
+            same(own, total if me == root else ours)
+            call("broadcast", own := ours.copy(), root=root)
+            same(own, every[root])
+            for uneven in [None, counts]:
+                ends = np.cumsum(uneven or [21 // size] * size)[:-1]
+                parts = [np.split(of_rank, ends) for of_rank in every]
+                joined = np.concatenate([parts[rank][rank] for rank in range(size)])
+                call("reduce_scatter", ours, part := np.empty_like(parts[me][me]), counts=uneven)
+                same(part, np.split(total, ends)[me])
+                call("scatter", ours if me == root else None, part, root=root, counts=uneven)
+                same(part, parts[root][me])
+                call("all_gather", parts[me][me], out, counts=uneven)
+                same(out, joined)
+                call("gather", parts[me][me], own := ours.copy(), root=root, counts=uneven)
+                same(own, joined if me == root else ours)
+                column, received = np.empty(size * len(part), dtype), uneven and [len(part)] * size
+                call("all_to_all", ours, column, sent=uneven, received=received)
+                same(column, np.concatenate([of_rank[me] for of_rank in parts]))
+            call("exchange", [(ours, (me + 1) % size)], [(out, (me - 1) % size)])
+            same(out, every[me - 1])
+        call("barrier")
+
+    communicators(size, body)
+
+
+def test_operators_and_other_kinds_of_array():
+    def body(comm):
+        a, b = sample(0, 300_000, "i") + 1, sample(1, 300_000, "i") * 3
+        expected = {" Max": np.maximum(a, b), "min": np.minimum(a, b), "product": a * b, "xor": a ^ b}
+        for op, result in {**expected, "mean": (a + b) // 2, "or": a | b, "and": a & b}.items():
+            for wrap in [memoryview, OnlyDLPack, OldDLPack]:
+                ours = [a, b][comm.rank].copy()
+                comm.all_reduce(wrap(ours.reshape(100, 1, -1)), op=op)
+                same(ours, result)
+        comm.all_reduce(numbers := array.array("d", [comm.rank, 2.5]))
+        comm.broadcast(b"hello", text := bytearray(5))
+        comm.all_reduce(scalar := np.array(comm.rank + 1))
+        assert (list(numbers), text, scalar) == ([1, 5], b"hello", 3)
+
+    communicators(2, body)
+
+
+def read_only(dtype="f"):
+    values = np.ones(4, dtype)
+    values.flags.writeable = False
+    return values
+
+
+@pytest.mark.parametrize(
+    ("bad", "reason"),
+    [
+        (read_only(), "read-only"),
+        (read_only(ml_dtypes.bfloat16), "read-only"),
+        (OnlyDLPack(read_only()), "read-only"),
+        (b"abc", "read-only"),
+        (np.ones(8)[::2], "not contiguous"),
+        (np.ones((2, 3)).T, "not contiguous"),
+        (np.ones(8, ml_dtypes.bfloat16)[::2], "not contiguous"),
+        (OnlyDLPack(np.ones((2, 3)).T), "not contiguous"),
+        (np.ones(2, ">f4"), ">f4 are not supported"),
+        (np.ones(2, object), "object are not supported"),
+        (np.ones(2, "M8[s]"), r"datetime64\[s\] are not supported"),
+        (np.ones(2, "i4,f4"), "are not supported"),
+        (np.ones(2, ml_dtypes.int4), "int4 are not supported"),
+        ([1.0, 2.0], "a list is not an array"),
+    ],
+)
+def test_a_bad_array_is_refused_with_the_reason(bad, reason):
+    with ringfold.Communicator() as comm:
+        with pytest.raises(ringfold.ArgumentError, match=reason):
+            comm.all_reduce(bad)
+        comm.barrier()
+
+
+def test_bad_arguments_are_refused_with_the_reason():
+    comm, x = ringfold.Communicator(), np.ones(4, "f")
+    for reason, call in {
+        "not an operator": lambda: comm.all_reduce(x, op="plus"),
+        "cannot reduce complex": lambda: comm.all_reduce(x.astype("F"), op="max"),
+        "one array is complex": lambda: comm.all_reduce(x, np.ones(2, "F")),
+        "but the output is f64": lambda: comm.all_reduce(x, np.ones(4)),
+        "has 3 elements, but 4": lambda: comm.all_gather(x, x[:3].copy()),
+        "no rank 1": lambda: comm.broadcast(x, root=1, background=True).wait(),
+        "give both": lambda: comm.all_to_all(x, x.copy(), sent=[4]),
+        "128 bytes": lambda: ringfold.Communicator(b"short", 0, 1),
+        "give all": lambda: ringfold.Communicator(rank=0),
+        "not a number of seconds": lambda: ringfold.Communicator(timeout=-1),
+        "closed": lambda: (comm.close(), comm.barrier()),
+    }.items():
+        with pytest.raises(ValueError, match=reason):
+            call()
+
+
+def test_background_work_keeps_its_array_and_lets_the_caller_go_on():
+    def body(comm):
+        ours, note = sample(comm.rank, 500_000), np.zeros(1)
+        if comm.rank == 1:
+            comm.receive(note, 0)
+            comm.all_reduce(ours)
+            return same(ours, sample(0, 500_000) + sample(1, 500_000))
+        pending, alive = comm.all_reduce(ours, background=True), weakref.ref(ours)
+        del ours
+        gc.collect()
+        assert alive() is not None and not pending.done() and not pending.wait(0.01)
+        comm.send(note, 1)
+        assert pending.wait() and alive() is None
+
+    communicators(2, body)
+
+
+def test_ranks_can_be_threads_because_the_gil_is_released():
+    secret, results = ringfold.unique_id(local=True), [np.full(3, rank + 1.0) for rank in range(3)]
+
+    def body(rank):
+        with ringfold.Communicator(secret, rank, 3, timeout=30) as comm:
+            comm.all_reduce(results[rank])
+
+    threads = [threading.Thread(target=body, args=(rank,)) for rank in range(3)]
+    for step in ["start", "join"]:
+        for thread in threads:
+            getattr(thread, step)()
+    same(np.array(results), np.full((3, 3), 6.0))
+
+
+@pytest.mark.parametrize("blocked_in", ["call", "wait", "split", "join", "queue"])
+def test_ctrl_c_interrupts(blocked_in):
+    def body(comm):
+        if comm.rank == 1:
+            with pytest.raises(ringfold.Aborted) as caught:
+                while True:
+                    comm.check()
+                    time.sleep(0.02)
+            assert caught.value.rank == 0
+            return
+        if blocked_in == "queue":
+            threading.Thread(target=pytest.raises, args=(ringfold.Aborted, comm.barrier)).start()
+            time.sleep(0.2)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        start = time.monotonic()
+        with pytest.raises(KeyboardInterrupt):
+            {
+                "wait": lambda: comm.barrier(background=True).wait(),
+                "split": lambda: comm.split(0),
+                "join": lambda: ringfold.Communicator(ringfold.unique_id(local=True), 0, 2, timeout=60),
+            }.get(blocked_in, comm.barrier)()
+        assert time.monotonic() - start < 10
+        comm.abort()
+
+    communicators(2, body)
+
+
+def test_a_signal_handler_that_closes_the_communicator_does_not_hang():
+    def body(comm):
+        if comm.rank == 0:
+            signal.signal(signal.SIGALRM, lambda *_: comm.close())
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+        with pytest.raises(ringfold.Aborted):
+            comm.receive(np.zeros(1), 1 - comm.rank) if comm.rank == 0 else wait_for_failure(comm)
+
+    communicators(2, body)
+
+
+def wait_for_failure(comm):
+    while True:
+        comm.check()
+        time.sleep(0.02)
+
+
+def test_a_dead_rank_is_named_and_the_others_can_go_on():
+    def body(comm):
+        pair = comm.split(comm.rank % 2, -comm.rank)
+        assert (pair.rank, pair.size) == [(1, 2), (0, 1), (0, 2)][comm.rank]
+        comm.barrier()
+        if comm.rank == 1:
+            time.sleep(0.3)
+            os._exit(9)
+        with pytest.raises(ringfold.RankLost, match="rank 1") as caught:
+            comm.barrier()
+        smaller, survivors = comm.shrink()
+        assert (caught.value.rank, survivors) == (1, [0, 2])
+        with smaller, pair, smaller.subgroup([1, 0]) as mirrored:
+            mirrored.broadcast(ours := np.array([comm.rank]))
+        assert ours == 2
+
+    communicators(3, body, {1: 9})
+
+
+def test_different_calls_are_an_error():
+    def body(comm):
+        with pytest.raises(ringfold.MismatchError, match="f32"):
+            comm.all_reduce(np.ones(4 + comm.rank, "f"))
+
+    communicators(2, body)
+
+
+def test_a_forked_child_is_refused_and_harms_nothing():
+    def body(comm):
+        note = np.zeros(1)
+        pending = comm.receive(note, 1 - comm.rank, background=True)
+        if (child := os.fork()) == 0:
+            for call in [comm.barrier, pending.wait]:
+                with pytest.raises(ringfold.Error, match="fork"):
+                    call()
+            comm.close()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        comm.send(np.ones(1), 1 - comm.rank)
+        assert pending.wait() and note == 1
+
+    communicators(2, body)
+
+
+PROGRAM = """
+import sys, time, numpy, ringfold
+comm = ringfold.Communicator()
+values = numpy.arange(3) + comm.rank
+time.sleep(comm.rank / 2)  # Rank 0 ends first, and does not close.
+comm.broadcast(values)
+sys.stdout.write(f"{comm.rank} {values} {'torch' in sys.modules}\\n")
+"""
+
+
+def command(*arguments):
+    program = Path(sys.executable).with_name("ringfold")
+    return subprocess.run([program, *arguments], stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def test_the_command_starts_ranks_that_need_no_pytorch_and_leave_at_exit():
+    output = command("run", "-n", "2", "--", sys.executable, "-c", PROGRAM)
+    assert sorted(output.splitlines()) == ["0 [0 1 2] False", "1 [0 1 2] False"]
+
+
+def test_the_command_can_start_itself():
+    assert "all_reduce" in command("bench", "-n", "2", "-b", "8", "-e", "8")
