@@ -14,8 +14,9 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-import ringfold
 from ranks import communicators
+
+import ringfold
 
 DTYPES = [*"?bBhHiIlLefdFD", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
 

@@ -6,7 +6,6 @@ import time
 from datetime import timedelta
 
 import pytest
-import ringfold
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
@@ -16,6 +15,8 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
+
+import ringfold
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 

@@ -1,0 +1,119 @@
+"""Arrays on GPUs. It needs a driver with three, such as the stand-in that `scripts/python-test` sets up."""
+
+import contextlib
+
+import driver
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import communicators, groups
+
+import ringfold
+from ringfold._torch import base
+
+
+def sample(rank, count=600):
+    return np.random.default_rng(rank).integers(0, 1000, count).astype("f")
+
+
+def test_the_array_interface_and_dlpack():
+    def body(comm):
+        driver.use(comm.device)
+        stream, other = driver.Stream(), driver.Stream()
+        ours, total = sample(comm.rank), sample(0) + sample(1)
+        for wrap, named in [("interface", None), ("interface", stream), ("dlpack", stream.cuda_stream)]:
+            x, y = driver.Array(ours, stream), driver.Array(np.zeros(1200, "f"), stream)
+            comm.all_gather(getattr(x, wrap)(), getattr(y, wrap)(), stream=named)
+            comm.all_reduce(getattr(x, wrap)(), stream=named)
+            assert (x.read() == total).all() and (y.read() == np.concatenate([sample(0), sample(1)])).all()
+
+        x, y = driver.Array(ours, stream), driver.Array(ours, stream)
+        comm.all_reduce_list([x.dlpack(), y.dlpack()], stream=other)
+        comm.synchronize()
+        assert (x.read() == total).all() and (y.read() == total).all()
+        comm.all_reduce(ours)
+        assert (ours == total).all()
+
+        for reason, call in {
+            "read-only": lambda: comm.all_reduce(x.interface(data=(x.address.value, True))),
+            "not contiguous": lambda: comm.all_reduce(x.interface(shape=(300,), strides=(8,))),
+            ">f4 are not supported": lambda: comm.all_reduce(x.interface(typestr=">f4")),
+            "does not know": lambda: comm.all_reduce(x.interface(data=(ours.ctypes.data, False))),
+            "but `stream` is": lambda: comm.all_reduce(x.interface(), stream=other),
+            "two CUDA streams": lambda: comm.all_reduce(x.interface(), y.interface(stream=other.cuda_stream)),
+            "neither a CUDA stream": lambda: comm.all_reduce(x.interface(), stream="fast"),
+            "in host memory": lambda: comm.all_reduce(x.interface(), ours),
+            "is for host arrays": lambda: comm.all_reduce(x.interface(), background=True),
+            "has none": lambda: ringfold.Communicator().all_reduce(x.interface()),
+            "but this rank uses GPU 2": lambda: ringfold.Communicator(device=2).all_reduce(x.interface()),
+        }.items():
+            with pytest.raises(ringfold.ArgumentError, match=reason):
+                call()
+
+    communicators(2, body, on_gpus=True)
+
+
+class OnGpu(torch.Tensor):
+    """Tells the backend what a CUDA tensor would. PyTorch's own need a real GPU."""
+
+    is_cpu, is_cuda = False, True
+    device = property(lambda _: torch.device("cuda", dist.get_rank()))
+
+    def data_ptr(self):
+        return self.array.address.value
+
+    def record_stream(self, stream):
+        pass
+
+
+@pytest.mark.parametrize("batches_are_marked", [True, False])
+def test_the_backend_orders_its_work_on_streams(batches_are_marked):
+    def body(rank, size):
+        driver.use(rank)
+        current = driver.Stream()
+        torch.cuda.Stream, torch.cuda.current_stream = driver.Stream, lambda _: current
+        torch.cuda.stream = contextlib.nullcontext
+        base._BATCHES_ARE_MARKED &= batches_are_marked
+
+        def tensor(values):
+            made = torch.from_numpy(values).as_subclass(OnGpu)
+            made.array = driver.Array(values, current)
+            return made
+
+        # The ring comes first, when no communicator has a GPU yet.
+        x, y = tensor(sample(rank)), tensor(sample(9))
+        ring = [(dist.isend, x, (rank + 1) % size), (dist.irecv, y, (rank - 1) % size)]
+        if batches_are_marked:
+            works = dist.batch_isend_irecv([dist.P2POp(*transfer) for transfer in ring])
+        else:
+            works = [call(*arguments) for call, *arguments in ring]
+        for work in works:
+            work.wait()
+        assert (y.array.read() == sample((rank - 1) % size)).all()
+        if rank != 1:
+            dist.send(x, 2) if rank == 0 else dist.recv(y, 0)
+            assert (y.array.read() == sample(2 if rank == 0 else 0)).all()
+
+        for async_op in [False, True]:
+            x, parts = tensor(sample(rank)), [tensor(sample(9)) for _ in range(size)]
+            works = [dist.all_gather(parts, x, async_op=async_op), dist.all_reduce(x, async_op=async_op)]
+            for work in filter(None, works):
+                work.wait()
+            assert (x.array.read() == sum(map(sample, range(size)))).all()
+            assert all((part.array.read() == sample(at)).all() for at, part in enumerate(parts))
+
+        x, parts = tensor(sample(rank)), [tensor(sample(9)) for _ in range(size)]
+        dist.gather(x, None if rank else parts)
+        dist.scatter(x, None if rank else parts[::-1])
+        assert (x.array.read() == sample(size - 1 - rank)).all()
+
+        pair = dist.new_group([0, 2])
+        if rank != 1:
+            dist.all_reduce(x := tensor(sample(rank)), group=pair)
+            assert (x.array.read() == sample(0) + sample(2)).all()
+        dist.all_reduce(on_cpu := torch.tensor([rank]))
+        assert on_cpu == 3
+        dist.barrier()
+
+    groups(3, body)

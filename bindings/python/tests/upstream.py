@@ -1,0 +1,97 @@
+"""Runs PyTorch's own distributed tests, from its installed package, on the backend.
+
+Arguments are patterns for the names of cases. WORLD_SIZE sets the ranks (3), and BACKEND=gloo shows
+how Gloo fares. The ranks are forked, which saves importing PyTorch for each case.
+"""
+
+import collections
+import multiprocessing
+import os
+import re
+import sys
+import tempfile
+import time
+import unittest
+
+os.environ.setdefault("BACKEND", "ringfold")
+os.environ.setdefault("WORLD_SIZE", "3")
+os.environ.update(RINGFOLD_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+
+import torch._dynamo  # noqa: F401 (DDP imports it; once is enough)
+from torch.testing._internal import common_distributed as common
+
+for backends in common.DistTestCases.backend_feature.values():
+    backends.add("ringfold")
+
+from torch.testing._internal.distributed import distributed_test as upstream  # noqa: E402
+
+SIZE, PATIENCE = int(os.environ["WORLD_SIZE"]), 90
+SKIPS = {skip.exit_code: skip.message for skip in common.TEST_SKIPS.values()}
+
+# The cases that are known to fail, by a pattern for their names.
+KNOWN: dict[str, str] = {}
+
+
+class Cases(upstream.TestDistBackend, upstream.DistributedTest._DistTestBase):
+    pass
+
+
+def rank_main(rank: int, name: str, directory: str) -> None:
+    with open(f"{directory}/{rank}.log", "w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    ours, _theirs = multiprocessing.Pipe()
+    Cases._run(rank, name, f"{directory}/store", ours)
+
+
+def run(name: str) -> tuple[str, str]:
+    """The verdict and the reason."""
+    method = getattr(Cases, name)
+    if getattr(method, "__unittest_skip__", False):
+        reason = method.__unittest_skip_why__
+        # Plain CPU collectives that Gloo lacks are kept for MPI, but ask nothing else of a backend.
+        if not re.search("Only MPI supports|Only Gloo and MPI", reason):
+            return "skipped", reason
+        setattr(Cases, name, method.__wrapped__)
+    common.initialize_temp_directories()
+    with tempfile.TemporaryDirectory() as directory:
+        fork = multiprocessing.get_context("fork")
+        ranks = [fork.Process(target=rank_main, args=(rank, name, directory)) for rank in range(SIZE)]
+        for rank in ranks:
+            rank.start()
+        deadline = time.monotonic() + PATIENCE
+        for rank in ranks:
+            rank.join(max(0, deadline - time.monotonic()))
+        statuses = [rank.exitcode for rank in ranks]
+        for rank in ranks:
+            rank.kill()
+        common.cleanup_temp_dir()
+        if not any(status != 0 for status in statuses):
+            return "passed", ""
+        if statuses[0] in SKIPS and statuses[0] != common.MultiProcessTestCase.TEST_ERROR_EXIT_CODE:
+            return "skipped", SKIPS[statuses[0]]
+        for pattern, reason in KNOWN.items():
+            if re.search(pattern, name):
+                return "known to fail", reason
+        for rank in range(SIZE):
+            with open(f"{directory}/{rank}.log") as log:
+                print(f"--- {name}, rank {rank}, status {statuses[rank]}\n{log.read()[-1500:]}")
+        return "failed", name
+
+
+def main() -> int:
+    names = unittest.TestLoader().getTestCaseNames(Cases)
+    counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for name in names:
+        if len(sys.argv) == 1 or any(re.search(pattern, name) for pattern in sys.argv[1:]):
+            verdict, reason = run(name)
+            counts[verdict][reason] += 1
+            print(name, verdict, reason, flush=True)
+    for verdict, reasons in counts.items():
+        print(f"\n{reasons.total()} {verdict}")
+        print(*(f"{count:5} {reason}" for reason, count in reasons.most_common() if reason), sep="\n")
+    return int("failed" in counts or "passed" not in counts)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
