@@ -7,7 +7,8 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 
 #define INLINE __device__ __forceinline__
-#define KERNEL extern "C" __global__ void __launch_bounds__(256)
+// Left to itself, the assembler spills registers to fit more blocks on a multiprocessor.
+#define KERNEL extern "C" __global__ void __launch_bounds__(256, 2)
 #if __CUDA_ARCH__ >= 700
 #define ARGUMENT const __grid_constant__
 #else
