@@ -57,6 +57,7 @@ pub mod plan;
 mod trace;
 mod world;
 
+pub use algo::{Scenario, Selection};
 pub use call::{Algorithm, Call, Collective, Composite, Extent, Memory};
 pub use comm::{
     Buffer, BufferMut, Buffers, Communicator, IntoBuffers, JoinMonitor, Joining, Monitor, Operation, Pending,

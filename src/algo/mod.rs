@@ -15,11 +15,13 @@ mod doubling;
 mod halving_doubling;
 mod hierarchical;
 mod ring;
+mod scenario;
 mod select;
 #[cfg(test)]
 mod tests;
 mod tree;
 
+pub use scenario::{Scenario, Selection};
 pub(crate) use select::{Need, Selector, out_of_order};
 
 use crate::call::{Algorithm, Collective};

@@ -1,8 +1,12 @@
 //! The `ringfold` command. It is part of the library so that a Python wheel can install it too.
 
 mod bench;
+mod doctor;
+mod explain;
 mod launcher;
 mod run;
+mod svg;
+mod trace;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -18,6 +22,12 @@ enum Subcommand {
     Run(run::Options),
     /// Check and time collectives
     Bench(Box<bench::Options>),
+    /// Show the plan that a collective runs, why that one, and what it costs
+    Explain(Box<explain::Options>),
+    /// Check this host and, under a launcher, the links between all ranks
+    Doctor,
+    /// Merge the timelines that RINGFOLD_TRACE wrote, and find late ranks
+    Trace(trace::Options),
 }
 
 /// Runs the command and returns its exit status.
@@ -31,6 +41,9 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, myself: Option<&[OsSt
         Ok(Subcommand::Bench(options)) => {
             bench::main(*options, &Invocation { myself, arguments: &arguments[1..] })
         }
+        Ok(Subcommand::Explain(options)) => explain::main(&options),
+        Ok(Subcommand::Doctor) => doctor::main(),
+        Ok(Subcommand::Trace(options)) => trace::main(&options),
         Err(error) => {
             _ = error.print();
             Ok(error.exit_code() as u8)
@@ -95,6 +108,37 @@ impl From<crate::Error> for Failure {
 /// Prints a line on standard error in one write, so that the lines of several ranks do not mix.
 fn complain(message: &str) {
     _ = std::io::stderr().write_all(format!("ringfold: {message}\n").as_bytes());
+}
+
+fn save(path: &std::path::Path, text: &str) -> Result<()> {
+    std::fs::write(path, text).map_err(Failure::doing(&format!("write {}", path.display())))
+}
+
+/// Returns whether anyone reads it.
+fn print(text: &str) -> Result<bool> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(false),
+        written => written.map(|()| true).map_err(Failure::doing("print the results")),
+    }
+}
+
+/// A number of bytes, for people.
+fn size(bytes: usize) -> String {
+    let power = bytes.max(1).ilog(1024).min(5);
+    let count = format!("{:.2}", bytes as f64 / 1024_f64.powi(power as i32));
+    format!(
+        "{} {}",
+        count.trim_end_matches('0').trim_end_matches('.'),
+        ["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power as usize]
+    )
+}
+
+/// A number of seconds, for people, to three digits.
+fn duration(seconds: f64) -> String {
+    let mut units = [(1.0, "s"), (1e-3, "ms")].into_iter();
+    let (scale, unit) = units.find(|&(scale, _)| seconds >= scale).unwrap_or((1e-6, "µs"));
+    let count = seconds / scale;
+    format!("{count:.*} {unit}", usize::from(count < 100.0) + usize::from(count < 10.0))
 }
 
 /// Parses a whole number from `MIN` to `MAX`.

@@ -46,12 +46,21 @@ pub(super) fn driver() -> Result<&'static Driver> {
     DRIVER.as_ref().map_err(Error::clone)
 }
 
+const NO_DRIVER: &str = "no CUDA driver was found";
+
+/// Whether an error of [`driver`] says only that there is no GPU to be had, and not that something is broken.
+#[cfg(feature = "cli")]
+pub(crate) fn means_no_gpu(error: &Error) -> bool {
+    let (text, status) = (error.to_string(), CUresult::CUDA_ERROR_NO_DEVICE as u32);
+    text.starts_with(NO_DRIVER) || text.contains(&format!("CUDA error {status}:"))
+}
+
 fn load() -> Result<Driver> {
     // SAFETY: these names are the CUDA driver's, whose initialisers ask nothing of us.
     let library = os::cuda::DRIVER.iter().find_map(|name| unsafe { Library::new(*name) }.ok());
     let library = library.ok_or_else(|| {
         Error::Cuda(format!(
-            "no CUDA driver was found ({} is not on the loader's path); install NVIDIA's driver, version 525 or \
+            "{NO_DRIVER} ({} is not on the loader's path); install NVIDIA's driver, version 525 or \
              newer, and give a container access to it",
             os::cuda::DRIVER.join(" or ")
         ))

@@ -45,6 +45,8 @@ mod submit;
 mod watch;
 
 pub(crate) use driver::KeepContext;
+#[cfg(feature = "cli")]
+pub(crate) use driver::means_no_gpu;
 pub(crate) use executor::Executor;
 pub use implicit::{implied_device, mapped_address};
 pub use kernels::{KernelReport, precompile};

@@ -117,7 +117,7 @@ fn lane(strand: Strand) -> usize {
 
 /// The size of a tile: large enough to hide the cost of a message, small enough to stay in a core's
 /// cache, and smaller still where a rank has many neighbours to keep slots for.
-fn slot_bytes(topology: &Topology) -> usize {
+pub(crate) fn slot_bytes(topology: &Topology) -> usize {
     let neighbours = topology.hosts().iter().map(Vec::len).max().unwrap_or(1);
     ((1 << 20) / neighbours.next_power_of_two()).clamp(16 << 10, 256 << 10)
 }

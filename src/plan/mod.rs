@@ -22,6 +22,7 @@
 //! tiles behind the others. So the order of the messages on each queue follows from the plan alone.
 
 mod check;
+pub mod cost;
 mod cursor;
 mod order;
 mod step;

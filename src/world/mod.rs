@@ -38,6 +38,8 @@ pub use launch::Launch;
 pub use roster::Member;
 #[cfg(any(feature = "cli", feature = "cuda"))]
 pub(crate) use roster::name_ranks;
+#[cfg(feature = "cli")]
+pub(crate) use {door::own_addresses, roster::pass_a_segment};
 
 use crate::call::Call;
 use crate::error::{Error, Result};

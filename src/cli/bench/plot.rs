@@ -1,6 +1,7 @@
 //! The figures as SVG: for each series of sizes, time on the left and bandwidth on the right.
 
 use super::report::{Figure, Report, Row};
+use crate::cli::svg::{COLOURS, text};
 
 const WIDTH: f64 = 1000.0;
 const PANEL_WIDTH: f64 = 400.0;
@@ -10,8 +11,6 @@ const HEAD: f64 = 64.0;
 /// The height of a pair of panels with their labels.
 const BAND: f64 = 356.0;
 
-/// Okabe and Ito's colours, which colour-blind readers can tell apart.
-const COLOURS: [&str; 7] = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000"];
 /// Out of place and in place.
 const DASHES: [&str; 2] = ["none", "5 4"];
 
@@ -164,9 +163,4 @@ fn stroke(points: &[(f64, f64)], colour: &str, width: f64, dashes: &str) -> Stri
     format!(
         "<polyline points=\"{points}\" fill=\"none\" stroke=\"{colour}\" stroke-width=\"{width}\" stroke-dasharray=\"{dashes}\"/>\n"
     )
-}
-
-fn text(x: f64, y: f64, attributes: &str, words: &str) -> String {
-    let words = words.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-    format!("<text x=\"{x:.1}\" y=\"{y:.1}\" {attributes}>{words}</text>\n")
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use super::case::Case;
 use super::options::{Link, Options, name_of};
 use super::{Bench, json, plot, table};
-use crate::cli::{Failure, Result, complain};
+use crate::cli::{Failure, Result, complain, print, save};
 
 /// What one library made of one call.
 #[derive(Clone, Copy)]
@@ -175,18 +175,6 @@ pub fn check_files(options: &Options) -> Result<()> {
         }
     }
     Ok(())
-}
-
-fn save(path: &Path, text: &str) -> Result<()> {
-    std::fs::write(path, text).map_err(Failure::doing(&format!("write {}", path.display())))
-}
-
-/// Returns whether anyone reads it.
-fn print(text: &str) -> Result<bool> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
-        written => written.map(|()| true).map_err(Failure::doing("print the results")),
-    }
 }
 
 /// Replaces the line of progress.

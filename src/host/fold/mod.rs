@@ -24,6 +24,12 @@ use self::pass::Job;
 use crate::element::{Form, Format, HostFunction, Reduction};
 use crate::error::{Error, Result};
 
+/// The names of the sets of vector instructions that this CPU has. Folds use the first.
+#[cfg(feature = "cli")]
+pub(crate) fn instruction_sets() -> impl Iterator<Item = &'static str> {
+    Simd::available().map(|(name, _)| name)
+}
+
 /// One array that goes into a fold.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Operand {

@@ -1,0 +1,115 @@
+//! `ringfold doctor`: what this host offers, what is wrong with it, and what to do about that.
+
+#[cfg(feature = "cuda")]
+mod gpu;
+mod host;
+mod judge;
+mod pairs;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Result, print};
+use crate::world::name_ranks;
+use crate::{Communicator, Config, Launch};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+enum Grade {
+    Good,
+    /// Worth knowing, but nothing is broken.
+    Note,
+    Problem,
+}
+
+/// A line of the report.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Finding {
+    grade: Grade,
+    topic: String,
+    fact: String,
+    remedy: Option<String>,
+}
+
+impl Finding {
+    fn good(topic: &str, fact: impl ToString) -> Self {
+        Self { grade: Grade::Good, topic: topic.into(), fact: fact.to_string(), remedy: None }
+    }
+
+    fn note(topic: &str, fact: impl ToString, remedy: &str) -> Self {
+        Self { grade: Grade::Note, remedy: Some(remedy.into()), ..Self::good(topic, fact) }
+    }
+
+    fn problem(topic: &str, fact: impl ToString, remedy: &str) -> Self {
+        Self { grade: Grade::Problem, ..Self::note(topic, fact, remedy) }
+    }
+}
+
+/// A heading, and what was found under it.
+type Section = (String, Vec<Finding>);
+
+pub fn main() -> Result<u8> {
+    let (config, mut findings) = host::examine();
+    let launch = Launch::from_env().inspect_err(|error| {
+        findings.push(Finding::problem("launcher", error, "unset the launcher's variables, or set them all"));
+    });
+    let alone = |findings| vec![(format!("host {}", crate::os::host_name()), findings)];
+    let sections = match launch.ok().flatten().filter(|launch| launch.size > 1) {
+        None => alone(findings),
+        Some(launch) => match examine_world(launch, &config, &findings) {
+            Ok(None) => return Ok(0),
+            Ok(Some(sections)) => sections,
+            Err(error) => {
+                let remedy = "run the doctor on every rank, and let the hosts reach each other's ports: see \
+                              RINGFOLD_SOCKET_IFNAME and RINGFOLD_PORTS";
+                findings.push(Finding::problem("world", error, remedy));
+                alone(findings)
+            }
+        },
+    };
+    let findings = sections.iter().flat_map(|(_, findings)| findings);
+    let problems = findings.filter(|finding| finding.grade == Grade::Problem).count();
+    let summary = match problems {
+        0 => "No problem found.\n".to_owned(),
+        1 => "1 problem found.\n".to_owned(),
+        _ => format!("{problems} problems found.\n"),
+    };
+    print(&(String::from_iter(sections.iter().map(render)) + &summary))?;
+    Ok(u8::from(problems > 0))
+}
+
+/// Rank 0 gets the report on all hosts and links.
+fn examine_world(launch: Launch, config: &Config, ours: &[Finding]) -> crate::Result<Option<Vec<Section>>> {
+    let mut config = config.clone();
+    if config.timeout == Config::default().timeout {
+        config.timeout = std::time::Duration::from_secs(60);
+    }
+    let mut comm = Communicator::join(launch.meeting, launch.rank, launch.size, &config)?;
+    let links = pairs::examine(&mut comm)?;
+    let Some(all) = comm.gather_values(&ours.to_vec(), &[0])? else { return Ok(None) };
+
+    // The ranks of a host are told apart only if they find different things.
+    let mut groups: Vec<(&str, Vec<Finding>, Vec<usize>)> = Vec::new();
+    for (member, findings) in comm.members().iter().zip(all) {
+        match groups.iter_mut().find(|group| group.0 == member.host_name && group.1 == findings) {
+            Some(group) => group.2.push(member.rank),
+            None => groups.push((&member.host_name, findings, vec![member.rank])),
+        }
+    }
+    let hosts = groups
+        .into_iter()
+        .map(|(host, findings, ranks)| (format!("host {host}, {}", name_ranks(ranks)), findings));
+    Ok(Some(hosts.chain([("links".to_owned(), links)]).collect()))
+}
+
+fn render((heading, findings): &Section) -> String {
+    let mut text = format!("{heading}\n");
+    for Finding { grade, topic, fact, remedy } in findings {
+        let grade = match grade {
+            Grade::Good => "ok",
+            Grade::Note => "note",
+            Grade::Problem => "PROBLEM",
+        };
+        text += &format!("  {grade:<9}{topic:<15}{fact}\n");
+        text.extend(remedy.iter().map(|remedy| format!("{:26}→ {remedy}\n", "")));
+    }
+    text + "\n"
+}

@@ -1,0 +1,94 @@
+//! Times and checks the link between every two ranks, in both directions.
+
+use std::time::Instant;
+
+use super::Finding;
+use super::judge::{self, Reading};
+use crate::{Communicator, Result};
+
+/// The words in the message that measures bandwidth: 2 MiB.
+const WORDS: usize = 1 << 18;
+/// Of so many tries, the best counts.
+const LONG_TRIES: usize = 3;
+const SHORT_TRIES: usize = 20;
+/// The most pairs that get a second measurement.
+const MOST_RETESTED: usize = 32;
+
+pub fn examine(comm: &mut Communicator) -> Result<Vec<Finding>> {
+    let (rank, size) = (comm.rank(), comm.size());
+    let mut ours = Vec::new();
+    for round in 0..size {
+        // The ranks that add up to `round` meet, so every pair meets once.
+        let peer = (round + size - rank) % size;
+        ours.extend((peer != rank).then(|| meet(comm, peer)).transpose()?);
+        comm.barrier()?;
+    }
+    let all = comm.all_gather_values(&ours)?.concat();
+
+    // Pairs that were timed together may have slowed each other, so the slow ones try again alone.
+    let mut suspects = Vec::from_iter(judge::slow(&all).into_iter().map(Reading::pair));
+    suspects.sort_unstable();
+    suspects.dedup();
+    for (a, b) in suspects.into_iter().take(MOST_RETESTED) {
+        if rank == a || rank == b {
+            let again = meet(comm, a + b - rank)?;
+            ours.iter_mut().filter(|first| first.to == again.to).for_each(|first| first.improve(&again));
+        }
+        comm.barrier()?;
+    }
+    let all = comm.all_gather_values(&ours)?.concat();
+    Ok(judge::findings(&all, comm.members()))
+}
+
+/// Takes turns with `peer`, and returns the reading of the way there.
+fn meet(comm: &mut Communicator, peer: usize) -> Result<Reading> {
+    let rank = comm.rank();
+    if rank > peer {
+        answer(comm, peer)?;
+    }
+    let (short, short_is_intact) = ask(comm, peer, 1, SHORT_TRIES)?;
+    let (long, long_is_intact) = ask(comm, peer, WORDS, LONG_TRIES)?;
+    if rank < peer {
+        answer(comm, peer)?;
+    }
+    Ok(Reading {
+        from: rank,
+        to: peer,
+        is_shared: comm.members()[rank].host == comm.members()[peer].host,
+        latency: short / 2.0,
+        bandwidth: (WORDS * size_of::<u64>()) as f64 / (long - short).max(long / 2.0),
+        is_intact: short_is_intact && long_is_intact,
+    })
+}
+
+/// The least time from sending `words` to their acknowledgement, and whether all arrived unchanged.
+fn ask(comm: &mut Communicator, peer: usize, words: usize, tries: usize) -> Result<(f64, bool)> {
+    let (mut least, mut is_intact) = (f64::MAX, true);
+    for attempt in 0..tries {
+        let message = Vec::from_iter(pattern(words, attempt));
+        let (start, mut reply) = (Instant::now(), [0_u8]);
+        comm.send(&message, peer)?;
+        comm.receive(&mut reply, peer)?;
+        least = least.min(start.elapsed().as_secs_f64());
+        comm.receive(&mut reply, peer)?;
+        is_intact &= reply == [1];
+    }
+    Ok((least, is_intact))
+}
+
+/// Acknowledges each message at once, and then says whether it was right.
+fn answer(comm: &mut Communicator, peer: usize) -> Result<()> {
+    for (words, tries) in [(1, SHORT_TRIES), (WORDS, LONG_TRIES)] {
+        let mut message = vec![0; words];
+        for attempt in 0..tries {
+            comm.receive(&mut message, peer)?;
+            comm.send(&[0_u8], peer)?;
+            comm.send(&[u8::from(message.iter().copied().eq(pattern(words, attempt)))], peer)?;
+        }
+    }
+    Ok(())
+}
+
+fn pattern(words: usize, attempt: usize) -> impl Iterator<Item = u64> {
+    (1..=words).map(move |at| ((attempt * words + at) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+}

@@ -1,0 +1,392 @@
+//! The cost model: plays plans against a clock.
+//!
+//! A message of b bytes keeps its sender busy for gap + b·β, and can be used α + b·β after it was begun.
+//! Each operand after a fold's first costs γ a byte. Ranks take their steps in the executors' order, so
+//! the gain from pipelining tiles is not put in: it comes out. With no gap, and one tile, the results are
+//! the textbook's formulas.
+//!
+//! Every rank has a core, queues never fill, and the ranks of a host share one network port.
+
+use std::collections::{HashMap, VecDeque};
+
+use super::{Cursor, Form, Place, Plan, Step, Topology};
+
+/// The most sources and sinks, in all ranks' plans, that are held in memory at once.
+const MOST_OPERANDS: usize = 500_000;
+
+/// One kind of link. Times are in seconds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Link {
+    /// α: the time that an empty message takes.
+    pub latency: f64,
+    /// The part of that for which its sender is busy.
+    pub gap: f64,
+    /// β: the time that each byte adds.
+    pub per_byte: f64,
+}
+
+/// What plans run on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Machine {
+    /// Between the ranks of a host.
+    pub local: Link,
+    /// Between hosts.
+    pub network: Link,
+    /// γ: the seconds that it takes to fold in a byte.
+    pub fold: f64,
+}
+
+impl Machine {
+    /// Shared memory and loopback TCP between two cores of an AMD EPYC (Zen 3).
+    pub const MEASURED: Self = Self {
+        local: Link { latency: 0.15e-6, gap: 0.04e-6, per_byte: 0.06e-9 },
+        network: Link { latency: 6e-6, gap: 4e-6, per_byte: 0.35e-9 },
+        fold: 0.03e-9,
+    };
+
+    /// On this, time counts rounds.
+    const ROUNDS: Self = {
+        let link = Link { latency: 1.0, gap: 0.0, per_byte: 0.0 };
+        Self { local: link, network: link, fold: 0.0 }
+    };
+}
+
+/// The data that plans move.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Load {
+    /// The elements in all chunks together.
+    pub elements: usize,
+    /// The elements in a chunk, for as long as they last.
+    pub chunk: usize,
+    /// The tiles that a chunk is cut into.
+    pub tiles: usize,
+    /// The bytes of an element as a term, as a partial fold, and complete.
+    pub widths: [usize; 3],
+}
+
+impl Load {
+    const NOTHING: Self = Self { elements: 0, chunk: 0, tiles: 1, widths: [0; 3] };
+
+    fn bytes(&self, chunk: usize, form: Form) -> usize {
+        self.chunk.min(self.elements.saturating_sub(chunk * self.chunk)) * self.widths[form as usize]
+    }
+}
+
+/// What a collective is predicted to cost.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Cost {
+    /// The longest chain of messages, for one tile, in which each has to wait for the one before.
+    pub rounds: usize,
+    /// The most messages that a rank sends for one tile.
+    pub messages: usize,
+    /// The most bytes that a rank sends.
+    pub bytes: usize,
+    /// The most bytes that a host sends over the network.
+    pub network_bytes: usize,
+    /// The time until the last rank is done.
+    pub seconds: f64,
+    /// Whether the plans were too large to hold, so that a few ranks stood for all.
+    pub sampled: bool,
+}
+
+/// Predicts the cost of the plans that `plan_of` gives for each rank, which [`check`](super::check) accepts.
+///
+/// Memory is bounded. Where the plans are too large, as those with a chunk for each of hundreds of ranks
+/// are, only some ranks are played, and the others are taken to keep pace with them.
+pub fn estimate(
+    topology: &Topology,
+    plan_of: impl Fn(usize) -> Plan,
+    load: &Load,
+    machine: &Machine,
+) -> Cost {
+    let mut operands = 0;
+    let fits = |plan: Plan| {
+        operands += plan.steps().iter().map(|step| step.sources.len() + step.sinks.len()).sum::<usize>();
+        (operands <= MOST_OPERANDS).then_some(plan)
+    };
+    match (0..topology.size()).map(&plan_of).map(fits).collect::<Option<Vec<Plan>>>() {
+        Some(plans) => of_all(topology, &plans, load, machine),
+        None => of_sample(topology, &plan_of, load, machine),
+    }
+}
+
+/// Calls `visit` with each rank's steps on one tile, and the round that each is in. A message's sending
+/// is visited before its receipt.
+pub fn schedule<'p>(plans: &'p [Plan], mut visit: impl FnMut(usize, &'p Step, usize)) {
+    let topology = Topology::one_host(plans.len());
+    let setting =
+        Setting { topology: &topology, load: &Load::NOTHING, machine: &Machine::ROUNDS, shares: &[1.0] };
+    setting.play(plans, 1, |rank, step, time| visit(rank, step, time as usize));
+}
+
+fn of_all(topology: &Topology, plans: &[Plan], load: &Load, machine: &Machine) -> Cost {
+    let traffic = |&rank: &usize| Traffic::of(topology, rank, &plans[rank], load);
+    let hosts =
+        Vec::from_iter(topology.hosts().iter().map(|ranks| Vec::from_iter(ranks.iter().map(traffic))));
+    let shares = Vec::from_iter(hosts.iter().map(|ranks| Traffic::sharers(ranks)));
+    let setting = Setting { topology, load, machine, shares: &shares };
+    let lag = plans.iter().map(|plan| plan.longest_lag).max().unwrap_or(0);
+    let mut rounds = 0;
+    schedule(plans, |_, _, round| rounds = rounds.max(round));
+    let seconds = extrapolate(load.tiles, lag, |tiles| setting.play(plans, tiles, |_, _, _| {}));
+    Traffic::cost(&hosts, rounds, seconds, false)
+}
+
+/// Plays the ranks of the first host, or a few of them if it is the only one, each on its own.
+fn of_sample(topology: &Topology, plan_of: &dyn Fn(usize) -> Plan, load: &Load, machine: &Machine) -> Cost {
+    let home = &topology.hosts()[0];
+    let stride = if topology.hosts().len() == 1 { home.len().div_ceil(4) } else { 1 };
+    let sample = || home.iter().step_by(stride).map(|&rank| (rank, plan_of(rank)));
+    let traffic = Vec::from_iter(sample().map(|(rank, plan)| Traffic::of(topology, rank, &plan, load)));
+    let setting = Setting { topology, load, machine, shares: &[Traffic::sharers(&traffic)] };
+    let counting = Setting { machine: &Machine::ROUNDS, ..setting };
+
+    // A chain of waits leads through all these ranks alike, but none is done before its own work is.
+    let (mut rounds, mut mean, mut busiest) = (0, 0.0, 0.0_f64);
+    for (rank, plan) in sample() {
+        let time =
+            |waits| extrapolate(load.tiles, plan.longest_lag, |n| setting.mirror(rank, &plan, n, waits));
+        rounds = rounds.max(counting.mirror(rank, &plan, 1, true) as usize);
+        mean += time(true) / traffic.len() as f64;
+        busiest = busiest.max(time(false));
+    }
+    Traffic::cost(&[traffic], rounds, busiest.max(mean), true)
+}
+
+/// Once the pipeline is full, every tile adds the same time, so only the first few are played.
+fn extrapolate(tiles: usize, lag: usize, time_of: impl Fn(usize) -> f64) -> f64 {
+    let (full, more) = (2 * lag + 4, 4);
+    if tiles <= full + more {
+        return time_of(tiles);
+    }
+    let (early, late) = (time_of(full), time_of(full + more));
+    early + (late - early) / more as f64 * (tiles - full) as f64
+}
+
+/// What one rank sends, and receives over the network.
+#[derive(Default)]
+struct Traffic {
+    messages: usize,
+    bytes: usize,
+    exported: usize,
+    imported: usize,
+}
+
+impl Traffic {
+    fn of(topology: &Topology, rank: usize, plan: &Plan, load: &Load) -> Self {
+        let is_abroad = |peer| topology.host_of(peer) != topology.host_of(rank);
+        let mut traffic = Self::default();
+        for step in plan.steps() {
+            for peer in step.sinks.iter().filter_map(Place::peer) {
+                let bytes = load.bytes(step.chunk, step.form());
+                traffic.messages += 1;
+                traffic.bytes += bytes;
+                traffic.exported += if is_abroad(peer) { bytes } else { 0 };
+            }
+            let imports = step.sources.iter().filter(|source| source.place.peer().is_some_and(is_abroad));
+            traffic.imported += imports.map(|source| load.bytes(step.chunk, source.form)).sum::<usize>();
+        }
+        traffic
+    }
+
+    /// Among how many ranks a host's port is divided, counting the busiest as one.
+    fn sharers(ranks: &[Self]) -> f64 {
+        let uses = || ranks.iter().map(|rank| (rank.exported + rank.imported) as f64);
+        (uses().sum::<f64>() / uses().fold(1.0, f64::max)).max(1.0)
+    }
+
+    fn cost(hosts: &[Vec<Self>], rounds: usize, seconds: f64, sampled: bool) -> Cost {
+        let most = |figure: fn(&Self) -> usize| hosts.iter().flatten().map(figure).max().unwrap_or(0);
+        let exports = hosts.iter().map(|ranks| ranks.iter().map(|rank| rank.exported).sum());
+        let (messages, bytes) = (most(|rank| rank.messages), most(|rank| rank.bytes));
+        Cost { rounds, messages, bytes, network_bytes: exports.max().unwrap_or(0), seconds, sampled }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Setting<'a> {
+    topology: &'a Topology,
+    load: &'a Load,
+    machine: &'a Machine,
+    /// For each host, the ranks that share its port.
+    shares: &'a [f64],
+}
+
+/// One rank's time.
+#[derive(Clone, Copy, Default)]
+struct Clock {
+    now: f64,
+    /// The time that its port has spent on taking messages in, one after another.
+    intake: f64,
+}
+
+impl Setting<'_> {
+    /// Plays all ranks, each for as long as it need not wait, and returns the time at which the last ends.
+    fn play<'p>(&self, plans: &'p [Plan], tiles: usize, mut visit: impl FnMut(usize, &'p Step, f64)) -> f64 {
+        let mut ranks = vec![(Cursor::default(), Clock::default()); plans.len()];
+        let mut arrivals = HashMap::<(usize, usize), VecDeque<f64>>::new();
+        let mut awaited = vec![None; plans.len()];
+        let mut ready = VecDeque::from_iter(0..plans.len());
+        while let Some(rank) = ready.pop_front() {
+            let (cursor, clock) = &mut ranks[rank];
+            while let Some((step, _)) = cursor.current(&plans[rank], tiles) {
+                let mut senders = step.sources.iter().filter_map(|source| source.place.peer());
+                awaited[rank] =
+                    senders.find(|&peer| arrivals.get(&(peer, rank)).is_none_or(VecDeque::is_empty));
+                if awaited[rank].is_some() {
+                    break;
+                }
+                let arrival = |peer, _| arrivals.get_mut(&(peer, rank)).and_then(VecDeque::pop_front);
+                self.fold(rank, step, clock, arrival);
+                visit(rank, step, clock.now);
+                self.send(rank, step, clock, |peer, arrival| {
+                    arrivals.entry((rank, peer)).or_default().push_back(arrival);
+                    ready.extend(awaited[peer].take_if(|sender| *sender == rank).map(|_| peer));
+                });
+                cursor.advance();
+            }
+        }
+        ranks.iter().map(|(_, clock)| clock.now).fold(0.0, f64::max)
+    }
+
+    /// Plays one rank, whose peers send when it last did, or, unless it `waits`, have done so long ago.
+    fn mirror(&self, rank: usize, plan: &Plan, tiles: usize, waits: bool) -> f64 {
+        let (mut cursor, mut clock, mut sent) = (Cursor::default(), Clock::default(), 0.0);
+        while let Some((step, _)) = cursor.current(plan, tiles) {
+            self.fold(rank, step, &mut clock, |_, flight| waits.then_some(sent + flight));
+            let mut sends = false;
+            self.send(rank, step, &mut clock, |_, _| sends = true);
+            sent = if sends { clock.now } else { sent };
+            cursor.advance();
+        }
+        clock.now
+    }
+
+    /// Waits for a step's operands, and folds them. `arrival` is given a peer and a message's time in flight.
+    fn fold(
+        &self,
+        rank: usize,
+        step: &Step,
+        clock: &mut Clock,
+        mut arrival: impl FnMut(usize, f64) -> Option<f64>,
+    ) {
+        for source in &step.sources {
+            let Some(peer) = source.place.peer() else { continue };
+            let (busy, flight) = self.message(rank, peer, self.tile_bytes(step, source.form));
+            clock.intake += busy;
+            clock.now = clock.now.max(clock.intake + flight).max(arrival(peer, flight).unwrap_or(0.0));
+        }
+        // A copy that no link pays for costs as much as an operand.
+        let is_copy = step.sources.len() == 1 && step.reads(Place::Input) && step.writes(Place::Output);
+        let operands = step.sources.iter().skip(usize::from(!is_copy));
+        clock.now +=
+            self.machine.fold * operands.map(|source| self.tile_bytes(step, source.form)).sum::<f64>();
+    }
+
+    /// Sends a step's result, and tells `post` when it reaches each peer.
+    fn send(&self, rank: usize, step: &Step, clock: &mut Clock, mut post: impl FnMut(usize, f64)) {
+        for peer in step.sinks.iter().filter_map(Place::peer) {
+            let (busy, flight) = self.message(rank, peer, self.tile_bytes(step, step.form()));
+            clock.now += busy;
+            post(peer, clock.now + flight);
+        }
+    }
+
+    /// How long a message occupies `rank`, and how long it is in flight after that.
+    fn message(&self, rank: usize, peer: usize, bytes: f64) -> (f64, f64) {
+        let host = self.topology.host_of(rank);
+        let (link, share) = match host == self.topology.host_of(peer) {
+            true => (self.machine.local, 1.0),
+            false => (self.machine.network, self.shares[host]),
+        };
+        (link.gap + bytes * link.per_byte * share, link.latency - link.gap)
+    }
+
+    fn tile_bytes(&self, step: &Step, form: Form) -> f64 {
+        self.load.bytes(step.chunk, form) as f64 / self.load.tiles.max(1) as f64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Algorithm, Collective, Scenario};
+
+    const ALPHA: f64 = 5e-6;
+    const BETA: f64 = 1e-9;
+    const GAMMA: f64 = 2e-10;
+    const TEXTBOOK: Machine = {
+        let link = Link { latency: ALPHA, gap: 0.0, per_byte: BETA };
+        Machine { local: link, network: link, fold: GAMMA }
+    };
+    const N: usize = 1 << 20;
+
+    fn plans(collective: Collective, algorithm: Algorithm, topology: &Topology) -> Vec<Plan> {
+        let scenario =
+            Scenario { forced: Some(algorithm), bytes: N, ..Scenario::new(collective, topology.clone()) };
+        scenario.select().unwrap().plans()
+    }
+
+    fn load(plans: &[Plan], tiles: usize, widths: [usize; 3]) -> Load {
+        Load { elements: N, chunk: N / plans[0].chunks(), tiles, widths }
+    }
+
+    fn cost(collective: Collective, algorithm: Algorithm, tiles: usize, widths: [usize; 3]) -> Cost {
+        let topology = Topology::one_host(8);
+        let plans = plans(collective, algorithm, &topology);
+        of_all(&topology, &plans, &load(&plans, tiles, widths), &TEXTBOOK)
+    }
+
+    #[test]
+    fn one_tile_costs_what_the_textbook_says() {
+        use {Algorithm::*, Collective::*};
+        let (n, share) = (N as f64, 7.0 / 8.0 * N as f64);
+        for (collective, algorithm, rounds, seconds) in [
+            (AllReduce, Ring, 14, 14.0 * ALPHA + share * (2.0 * BETA + GAMMA)),
+            (AllReduce, Direct, 2, 2.0 * ALPHA + share * (2.0 * BETA + GAMMA)),
+            (AllReduce, Doubling, 3, 3.0 * (ALPHA + n * (BETA + GAMMA))),
+            (AllReduce, OneShot, 1, ALPHA + 7.0 * n * (BETA + GAMMA)),
+            (Reduce, Tree, 3, 3.0 * (ALPHA + n * (BETA + GAMMA))),
+            (Reduce, Direct, 1, ALPHA + 7.0 * n * (BETA + GAMMA)),
+        ] {
+            let cost = cost(collective, algorithm, 1, [1; 3]);
+            assert_eq!(cost.rounds, rounds, "{collective} {algorithm}");
+            assert!(
+                (cost.seconds / seconds - 1.0).abs() < 1e-9,
+                "{collective} {algorithm}: {cost:?}, {seconds}"
+            );
+        }
+    }
+
+    #[test]
+    fn tiles_turn_a_chain_into_a_pipeline() {
+        let tile = (N / 1000) as f64 * (BETA + GAMMA);
+        let seconds = cost(Collective::Reduce, Algorithm::Ring, 1000, [1; 3]).seconds;
+        assert!((seconds / (7.0 * ALPHA + (7.0 + 999.0) * tile) - 1.0).abs() < 0.01, "{seconds}");
+    }
+
+    #[test]
+    fn partial_sums_are_counted_at_their_own_width() {
+        let sent = |algorithm| cost(Collective::AllReduce, algorithm, 1, [2, 4, 2]).bytes / (N / 8);
+        assert_eq!([sent(Algorithm::Ring), sent(Algorithm::Direct)], [2 + 6 * 4 + 7 * 2, 7 * 2 + 7 * 2]);
+    }
+
+    #[test]
+    fn a_sample_of_ranks_speaks_for_all() {
+        use Algorithm::*;
+        for per_host in [1, 8, 64] {
+            let topology = Topology::new((0..64).map(|rank| rank / per_host));
+            for algorithm in [Ring, Direct, OneShot, HalvingDoubling, Hierarchical] {
+                let plans = plans(Collective::AllReduce, algorithm, &topology);
+                let (load, machine) = (load(&plans, 2, [4; 3]), &Machine::MEASURED);
+                let all = of_all(&topology, &plans, &load, machine);
+                let some = of_sample(&topology, &|rank| plans[rank].clone(), &load, machine);
+                let context = format!("{algorithm}, {per_host} to a host: {all:?}, {some:?}");
+                assert_eq!((all.bytes, all.network_bytes), (some.bytes, some.network_bytes), "{context}");
+                assert!(all.rounds.abs_diff(some.rounds) <= all.rounds / 8, "{context}");
+                assert!((0.8..1.25).contains(&(some.seconds / all.seconds)), "{context}");
+            }
+        }
+    }
+}
