@@ -1,9 +1,13 @@
 //! The `ringfold` command, run as people run it.
 
+// The C library is for Linux only.
+#[cfg(target_os = "linux")]
 mod against;
 mod bench;
-#[cfg(feature = "cuda")]
+#[cfg(all(target_os = "linux", feature = "cuda"))]
 mod cuda;
+// These need a shell and signals. `tests/host/processes.rs` tests the launcher on every system.
+#[cfg(unix)]
 mod run;
 
 use std::process::{Command, Stdio};
