@@ -3,6 +3,7 @@
 //! No call here blocks. A queue always has room for [`QUEUE_DEPTH`](crate::plan::QUEUE_DEPTH) messages
 //! whatever the peer does, which is what the checker's proof of no deadlock rests on.
 
+mod prefetch;
 mod shared;
 mod slots;
 mod tcp;

@@ -79,7 +79,7 @@ impl SharedLink {
 
     #[inline(always)]
     pub fn receive(&mut self, expected: &Header, bytes: usize) -> Result<Option<*const u8>, Fault> {
-        match self.end.peek(self.mapping.board()) {
+        match self.end.peek(self.mapping.board(), bytes) {
             None => Ok(None),
             Some((header, _)) if header != *expected => Err(Fault::Unexpected(header)),
             Some((_, payload)) => Ok(Some(self.mapping.locate(Some(payload), bytes)?)),
@@ -100,7 +100,7 @@ impl SharedLink {
     }
 
     pub fn has_message(&mut self) -> bool {
-        self.end.peek(self.mapping.board()).is_some()
+        self.end.peek(self.mapping.board(), 0).is_some()
     }
 
     pub fn shares_core(&self, core: u32) -> bool {

@@ -9,7 +9,7 @@ use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU16, AtomicU32, fence};
 
-use super::Header;
+use super::{Header, prefetch};
 use crate::plan::QUEUE_DEPTH;
 
 const CELLS: usize = 32;
@@ -138,8 +138,15 @@ impl End {
 
     /// The next message, if it has come. A slot's number is as the peer wrote it, so it needs checking.
     #[inline(always)]
-    pub fn peek(&mut self, board: &Board) -> Option<(Header, Payload)> {
+    pub fn peek(&mut self, board: &Board, bytes: usize) -> Option<(Header, Payload)> {
         let cell = &board.rings[1 - self.side].cells[usize::from(self.received.cells) % CELLS];
+        if bytes <= INLINE_BYTES {
+            // The rest of the payload then comes with the stamp, not after it.
+            let start = std::ptr::from_ref(cell).cast::<u8>();
+            (64..size_of::<Cell>() - INLINE_BYTES + bytes)
+                .step_by(64)
+                .for_each(|at| prefetch::to_read(start.wrapping_add(at)));
+        }
         if cell.stamp.load(Acquire) != self.received.cells.wrapping_add(1) {
             return None;
         }
