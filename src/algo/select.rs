@@ -13,6 +13,7 @@ const KIB: usize = 1024;
 pub(crate) type Why = &'static str;
 
 const FEWEST_BYTES: Why = "it moves the fewest bytes in the fewest rounds";
+const FEWEST_MESSAGES: Why = "the message is short, so few rounds of one message each win";
 const CHAIN: Why = "the message is long enough to fill a chain, in which nobody sends it twice";
 const NO_CHAIN: Why = "a chain would be too slow to fill, or would change the order of the sum";
 
@@ -71,13 +72,18 @@ impl Selector {
     #[inline(always)]
     fn within_host(&self, need: Need) -> (Algorithm, Why) {
         let ranks = self.topology.size();
-        // One shot saves a round and moves about p/2 times the bytes. A GPU's round is much dearer.
-        let one_shot_bytes = if need.memory == Memory::Device { 1024 * KIB } else { 8 * KIB };
+        // One shot saves a round, and moves about p/2 times the bytes. The dearer a round, the more that is
+        // worth: among crowded ranks it takes switches of processes, and on a GPU launches.
+        let (most_ranks, round_bytes) = match need.memory {
+            Memory::Device => (8, 1024 * KIB),
+            _ if self.crowded => (16, 128 * KIB),
+            _ => (16, 32 * KIB),
+        };
         match need.collective {
-            AllReduce | Barrier if ranks <= 8 && need.bytes <= one_shot_bytes / ranks => {
+            AllReduce | Barrier if ranks <= most_ranks && need.bytes <= round_bytes / ranks => {
                 (OneShot, "with so few ranks and bytes, a single round is worth its extra copies")
             }
-            AllReduce | Barrier if need.bytes <= 4 * KIB => self.fewest_rounds(),
+            AllReduce | Barrier if ranks > 8 && need.bytes <= 32 * KIB => (Doubling, FEWEST_MESSAGES),
             Broadcast | Reduce if ranks > 8 => (Tree, "the root alone would be slow to serve so many ranks"),
             _ => (Direct, "on one host every pair has its own link, so each chunk can go straight there"),
         }
@@ -87,7 +93,7 @@ impl Selector {
     fn over_network(&self, need: Need) -> (Algorithm, Why) {
         let ranks = self.topology.size();
         match need.collective {
-            AllReduce | Barrier if need.bytes <= 64 * KIB => self.fewest_rounds(),
+            AllReduce | Barrier if need.bytes <= 64 * KIB => (Doubling, FEWEST_MESSAGES),
             AllReduce | ReduceScatter | AllGather if ranks > 16 => {
                 (HalvingDoubling, "it moves the fewest bytes without a connection to each of so many ranks")
             }
@@ -111,14 +117,6 @@ impl Selector {
             }
             Broadcast | Reduce => (Choice::layered(Tree), NO_CHAIN),
             _ => (Choice::flat(Direct), FEWEST_BYTES),
-        }
-    }
-
-    fn fewest_rounds(&self) -> (Algorithm, Why) {
-        if self.crowded && self.topology.size() > 2 {
-            (Tree, "the message is short and ranks outnumber cores, so the fewest messages win")
-        } else {
-            (Doubling, "the message is short, so the fewest rounds win")
         }
     }
 }

@@ -63,6 +63,9 @@ fn poll(tasks: &mut [Task]) -> bool {
     let mut progressed = false;
     for task in tasks.iter_mut().filter(|task| task.state == State::Running) {
         task.state = task.poll(&mut progressed);
+        if task.state == State::Failed {
+            task.end_loans();
+        }
     }
     progressed
 }
@@ -181,6 +184,13 @@ impl<'t, 'a> Task<'t, 'a> {
     fn fail(&mut self, error: Error) {
         self.executor.world.fail(error);
         self.state = State::Failed;
+        self.end_loans();
+    }
+
+    /// The caller gets its buffers back when the task ends, so no peer may go on reading them.
+    #[cold]
+    fn end_loans(&mut self) {
+        self.executor.lanes.iter_mut().for_each(|links| links.end_loans());
     }
 
     fn waits(&mut self) -> Vec<Wait> {

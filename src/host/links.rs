@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
+use super::Lane;
 use crate::error::Result;
 use crate::link::Link;
 use crate::world::World;
@@ -52,7 +53,8 @@ impl Links {
         if self.ends[peer].link.is_none()
             && let Some(wire) = world.wire(peer, self.lane, Link::segment_bytes(self.slot_bytes))?
         {
-            let link = Link::new(wire, self.slot_bytes, world.rank() < peer);
+            let in_one_process = self.lane == Lane::Collectives as u8 && super::in_one_process(world, peer);
+            let link = Link::new(wire, self.slot_bytes, world.rank() < peer, in_one_process);
             self.ends[peer].link = Some(Box::new(link.map_err(|error| world.broken(peer, error))?));
         }
         Ok(self.ends[peer].link.is_some())
@@ -77,6 +79,21 @@ impl Links {
     #[inline(always)]
     pub fn backlogged(&self) -> &[usize] {
         &self.unsettled
+    }
+
+    /// A peer that has not released all our loans.
+    pub fn borrower(&mut self) -> Option<usize> {
+        (0..self.ends.len())
+            .find(|&peer| self.get(peer).and_then(Link::lender).is_some_and(|link| !link.is_repaid()))
+    }
+
+    /// After a failure: stops reading what peers have lent, and then stops them reading what we have.
+    #[cold]
+    pub fn end_loans(&mut self) {
+        let mut lenders =
+            Vec::from_iter(self.ends.iter_mut().filter_map(|end| end.link.as_deref_mut()?.lender()));
+        lenders.iter_mut().for_each(|link| link.put_down());
+        lenders.iter_mut().for_each(|link| link.recall());
     }
 
     /// A figure that changes whenever part of a message moves.

@@ -28,6 +28,8 @@ pub(crate) struct Executor {
     /// Asked during a long wait whether to abort.
     pub interrupt: Option<Box<dyn FnMut() -> bool + Send>>,
     crowded: bool,
+    /// Whether some other rank is a thread of this process.
+    has_siblings: bool,
     slot_bytes: usize,
     /// The links of collectives, and those of sends and receives.
     lanes: [Links; 2],
@@ -53,6 +55,7 @@ impl Executor {
             alarm,
             interrupt: None,
             crowded: world.crowded(),
+            has_siblings: (0..ranks).any(|peer| in_one_process(&world, peer)),
             world,
             slot_bytes,
             lanes: [0, 1].map(|lane| Links::new(lane, ranks, slot_bytes)),
@@ -113,6 +116,10 @@ pub(crate) enum Lane {
 #[inline]
 fn lane(strand: Strand) -> usize {
     (if strand == Strand::Collective { Lane::Collectives } else { Lane::Transfers }) as usize
+}
+
+fn in_one_process(world: &World, peer: usize) -> bool {
+    peer != world.rank() && world.members()[peer].process == world.members()[world.rank()].process
 }
 
 /// The size of a tile: large enough to hide the cost of a message, small enough to stay in a core's

@@ -4,6 +4,7 @@ use super::Executor;
 use super::fold::Folder;
 use super::links::Links;
 use super::step::Turn;
+use crate::element::Operator;
 use crate::error::Result;
 use crate::job::{Job, Strand, Tiling};
 use crate::link::Header;
@@ -19,6 +20,8 @@ pub(crate) struct Run<'a> {
     pub job: Job<'a>,
     pub(super) folder: Option<Folder>,
     pub(super) streaming: bool,
+    /// Whether tiles may be lent to ranks in this process, and borrowed from them.
+    pub(super) lending: bool,
     /// The distance between the workspace's tiles.
     pub(super) tile_bytes: usize,
     /// The bytes per element in each `Form`.
@@ -63,6 +66,7 @@ impl<'a> Run<'a> {
             job: Job::blank(),
             folder: None,
             streaming: false,
+            lending: false,
             tile_bytes: 0,
             widths: [0; 3],
             words: [0; 2],
@@ -91,6 +95,10 @@ impl<'a> Run<'a> {
         self.tile_bytes = executor.slot_bytes;
         self.streaming = self.tiling.tiles > 1
             && self.tiling.longest * job.plan.chunks().min(ranks) * job.call.format.size() >= STREAMING_BYTES;
+        // Both ends of a link reach the same verdict, since it rests on nothing but their common call.
+        self.lending = executor.has_siblings
+            && job.strand == Strand::Collective
+            && job.call.operator != Some(Operator::Custom);
         executor.workspace.reserve((1 + job.plan.scratch_tiles()) * executor.slot_bytes);
         job.sequence = executor.number(job);
         self.span = executor.world.trace(job);
@@ -157,6 +165,12 @@ impl<'a> Run<'a> {
                 }
             }
             self.cursor.advance();
+        }
+        if self.lending
+            && let Some(peer) = links.borrower()
+        {
+            self.obstacle = Obstacle { peer, interest: Interest::Write };
+            return Err(Stop::At(self.obstacle));
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ use super::Workspace;
 use super::fold::{self, Operand};
 use super::links::Links;
 use super::run::{Obstacle, Run, Stop};
+use crate::call::Collective;
 use crate::job::{Strand, Tile};
 use crate::link::{Fault, Header, Link};
 use crate::os::Interest;
@@ -19,6 +20,9 @@ pub(super) struct Turn<'t> {
     pub tile: Tile,
     pub header: Header,
 }
+
+/// From this size on, a copy costs more than waiting for a loan to come back.
+const LENDING_BYTES: usize = 16 << 10;
 
 const NO_OPERAND: Operand = Operand { ptr: std::ptr::null(), form: Form::Term, own_input: false };
 const NO_SINK: *mut u8 = std::ptr::null_mut();
@@ -83,11 +87,16 @@ impl Turn<'_> {
             *operand = Operand { ptr, form: source.form, own_input: source.place == Place::Input };
         }
 
+        let loan = if run.lending { self.prepare_loans(links, bytes, copies)? } else { None };
+
         // Find where the result goes. A socket has no slot, and is given the bytes from where else they
         // are: the operand of a copy, a local sink, or the staging tile.
         let (mut found, mut feeds_socket) = (0, false);
         for &sink in sinks {
             let target = match sink {
+                Place::Peer(peer) if loan.is_some() && links.get(peer).and_then(Link::lender).is_some() => {
+                    None
+                }
                 Place::Peer(peer) => {
                     let in_place =
                         |source: &Source| source.place == sink && run.width(source.form) == run.width(form);
@@ -130,13 +139,15 @@ impl Turn<'_> {
         };
 
         for &sink in sinks {
-            if let Place::Peer(peer) = sink && let Some(link) = links.touch(peer)
+            let Place::Peer(peer) = sink else { continue };
+            let Some(link) = links.touch(peer) else { continue };
+            let sent = match loan.zip(link.lender()) {
+                Some((tile, link)) => link.lend(&self.header, tile),
                 // SAFETY: the link has room and was claimed above. If it is a socket, `payload` holds the
                 // step's bytes.
-                && let Err(error) = unsafe { link.send(&self.header, payload, bytes) }
-            {
-                return Err(self.fail(peer, error.into()));
-            }
+                None => unsafe { link.send(&self.header, payload, bytes) },
+            };
+            sent.map_err(|error| self.fail(peer, error.into()))?;
         }
         for source in sources {
             if let Place::Peer(peer) = source.place
@@ -146,6 +157,37 @@ impl Turn<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Picks up the operands that are loans, and finds a tile that holds the step's result and can be lent:
+    /// one that nothing writes before its borrowers have read it.
+    #[inline(never)]
+    fn prepare_loans(
+        &self,
+        links: &mut Links,
+        bytes: usize,
+        copies: bool,
+    ) -> Result<Option<*const u8>, Stop> {
+        let Self { run, step, tile, .. } = *self;
+        for peer in step.sources.iter().filter_map(|source| source.place.peer()) {
+            let picked_up = links.get(peer).and_then(Link::lender).map_or(Ok(()), |link| link.pick_up());
+            picked_up.map_err(|error| self.fail(peer, error.into()))?;
+        }
+        // In place, the output overwrites the input. That is harmless where it puts the same bytes there, or
+        // a fold that cannot have been made before the one reader of this input had read it.
+        let input_lasts = match run.job.call.collective {
+            Collective::AllToAll => run.job.input != run.job.output,
+            folds if folds.reduces() => tile.input != tile.output || run.job.plan.passes_each_input_once(),
+            _ => true,
+        };
+        Ok(if bytes < LENDING_BYTES {
+            None
+        } else if copies && step.reads(Place::Input) && input_lasts {
+            Some(tile.input as *const u8)
+        } else {
+            // A streamed output is in no cache, so a slot is the quicker way to hand it on.
+            (step.writes(Place::Output) && !run.streaming).then_some(tile.output as *const u8)
+        })
     }
 
     #[inline(always)]

@@ -3,6 +3,7 @@
 //! No call here blocks. A queue always has room for [`QUEUE_DEPTH`](crate::plan::QUEUE_DEPTH) messages
 //! whatever the peer does, which is what the checker's proof of no deadlock rests on.
 
+mod loan;
 mod prefetch;
 mod shared;
 mod slots;
@@ -65,11 +66,12 @@ impl Link {
         shared::segment_bytes(slot_bytes)
     }
 
-    /// One end of a link for payloads of up to `slot_bytes`. Exactly one of the two is the `lower`.
-    pub fn new(wire: Wire, slot_bytes: usize, lower: bool) -> io::Result<Self> {
+    /// One end of a link for payloads of up to `slot_bytes`. Exactly one of the two is the `lower`. Only ends
+    /// `in_one_process` lend.
+    pub fn new(wire: Wire, slot_bytes: usize, lower: bool, in_one_process: bool) -> io::Result<Self> {
         Ok(match wire {
             Wire::Shared { segment, bell } => {
-                Self::Shared(SharedLink::new(segment, bell, slot_bytes, lower)?)
+                Self::Shared(SharedLink::new(segment, bell, slot_bytes, lower, in_one_process)?)
             }
             Wire::Tcp(socket) => Self::Tcp(TcpLink::new(socket)),
         })
@@ -111,8 +113,18 @@ impl Link {
         }
     }
 
+    /// The link's side of [loans](loan), if it can make and take them.
+    #[inline(always)]
+    pub fn lender(&mut self) -> Option<&mut SharedLink> {
+        match self {
+            Self::Shared(link) if link.lends() => Some(link),
+            _ => None,
+        }
+    }
+
     /// The payload of the next message, once it has come whole. It stays valid, and further calls return
-    /// it again, until `release`. A link may put it straight at `landing`.
+    /// it again, until `release`; but if the link has a `lender`, it may be read only after its `pick_up`.
+    /// A link may put it straight at `landing`.
     ///
     /// # Safety
     /// `landing` is writable for `bytes`, and nothing else uses that memory until `release`.

@@ -1,12 +1,20 @@
 //! A link over shared memory: the protocol of `slots` laid out in a segment, with a socket to wake by.
 
-use std::io::{self, ErrorKind, IoSlice};
+use std::io::{self, ErrorKind};
 
+use super::loan::Loans;
 use super::slots::{Board, End, INLINE_BYTES, Payload, SLOTS};
 use super::{Fault, Header};
 use crate::os::{Handle, Segment, Socket};
 
-const FIRST_SLOT: usize = size_of::<Board>();
+/// What a segment starts with. The slots follow.
+#[repr(C)]
+struct Front {
+    board: Board,
+    loans: [Loans; 2],
+}
+
+const FIRST_SLOT: usize = size_of::<Front>();
 
 pub(super) fn segment_bytes(slot_bytes: usize) -> usize {
     FIRST_SLOT + SLOTS * slot_bytes
@@ -18,6 +26,12 @@ pub(crate) struct SharedLink {
     bell: Socket,
     /// Whether the bell has been found closed. What the peer sent before may still wait in the ring.
     hung_up: bool,
+    /// Whether the peer is a thread of this process, so that the two may lend to each other.
+    lends: bool,
+    lower: bool,
+    /// Whether a loan of ours may be out, and whether the message being received is one of the peer's.
+    has_lent: bool,
+    has_borrowed: bool,
 }
 
 /// A segment that is known to be large enough.
@@ -29,8 +43,13 @@ struct Mapping {
 impl Mapping {
     #[inline(always)]
     fn board(&self) -> &Board {
+        &self.front().board
+    }
+
+    #[inline(always)]
+    fn front(&self) -> &Front {
         // SAFETY: `SharedLink::new` checked the segment's size, and a mapping is aligned to a page. It
-        // starts as zeros, any bytes are a valid `Board`, and every field of it allows shared mutation.
+        // starts as zeros, any bytes are a valid `Front`, and every field of it allows shared mutation.
         unsafe { &*self.segment.as_ptr().cast() }
     }
 
@@ -53,11 +72,26 @@ fn damaged() -> io::Error {
 }
 
 impl SharedLink {
-    pub fn new(segment: Segment, bell: Socket, slot_bytes: usize, lower: bool) -> io::Result<Self> {
+    pub fn new(
+        segment: Segment,
+        bell: Socket,
+        slot_bytes: usize,
+        lower: bool,
+        lends: bool,
+    ) -> io::Result<Self> {
         if segment.len() < segment_bytes(slot_bytes) {
             return Err(damaged());
         }
-        Ok(Self { end: End::new(lower), mapping: Mapping { segment, slot_bytes }, bell, hung_up: false })
+        Ok(Self {
+            end: End::new(lower),
+            mapping: Mapping { segment, slot_bytes },
+            bell,
+            hung_up: false,
+            lends,
+            lower,
+            has_lent: false,
+            has_borrowed: false,
+        })
     }
 
     #[inline(always)]
@@ -82,12 +116,18 @@ impl SharedLink {
         match self.end.peek(self.mapping.board(), bytes) {
             None => Ok(None),
             Some((header, _)) if header != *expected => Err(Fault::Unexpected(header)),
+            Some((_, Payload::Inline(address))) if bytes > INLINE_BYTES && self.lends => {
+                self.has_borrowed = true;
+                // SAFETY: a payload too long for its cell, and in no slot, is an address that `lend` wrote.
+                Ok(Some(unsafe { address.cast::<*const u8>().read() }))
+            }
             Some((_, payload)) => Ok(Some(self.mapping.locate(Some(payload), bytes)?)),
         }
     }
 
     #[inline(always)]
     pub fn release(&mut self) {
+        self.put_down();
         self.end.release(self.mapping.board());
     }
 
@@ -95,8 +135,54 @@ impl SharedLink {
     pub fn wake_peer(&self) {
         if self.end.must_wake(self.mapping.board()) {
             // A full bell has rung already, and a closed one has nobody to wake.
-            _ = self.bell.write_vectored(&[IoSlice::new(&[1])]);
+            _ = self.bell.write(&[1]);
         }
+    }
+
+    #[inline(always)]
+    pub fn lends(&self) -> bool {
+        self.lends
+    }
+
+    pub fn lend(&mut self, header: &Header, payload: *const u8) -> io::Result<()> {
+        let cell = self.claim(size_of::<*const u8>(), false)?;
+        // SAFETY: the cell has been claimed for an address, and a cell's payload is aligned for one.
+        unsafe { cell.cast::<*const u8>().write(payload) };
+        self.has_lent = true;
+        self.publish(header);
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn pick_up(&mut self) -> io::Result<()> {
+        if self.has_borrowed && !self.loans(!self.lower).pick_up() {
+            return Err(ErrorKind::ConnectionAborted.into());
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn put_down(&mut self) {
+        if self.has_borrowed {
+            self.has_borrowed = false;
+            self.loans(!self.lower).put_down();
+        }
+    }
+
+    pub fn is_repaid(&mut self) -> bool {
+        self.has_lent = self.has_lent && !self.end.is_drained(self.mapping.board());
+        !self.has_lent
+    }
+
+    pub fn recall(&mut self) {
+        if !self.is_repaid() {
+            self.loans(self.lower).recall();
+        }
+    }
+
+    /// The loans that the lower end makes, or else the other.
+    fn loans(&self, of_lower: bool) -> &Loans {
+        &self.mapping.front().loans[usize::from(of_lower)]
     }
 
     pub fn has_message(&mut self) -> bool {

@@ -103,10 +103,21 @@ impl End {
                     || usize::from(end.sent.slots.wrapping_sub(end.acknowledged.slots)) < QUEUE_DEPTH)
         };
         fits(self) || {
-            let released = board.rings[self.side].released.0.load(Acquire);
-            self.acknowledged = Tally { cells: released as u16, slots: (released >> 16) as u16 };
+            self.refresh(board);
             fits(self)
         }
+    }
+
+    /// Whether the peer has released every message.
+    pub fn is_drained(&mut self, board: &Board) -> bool {
+        self.refresh(board);
+        self.acknowledged.cells == self.sent.cells
+    }
+
+    #[inline(always)]
+    fn refresh(&mut self, board: &Board) {
+        let released = board.rings[self.side].released.0.load(Acquire);
+        self.acknowledged = Tally { cells: released as u16, slots: (released >> 16) as u16 };
     }
 
     /// Where to write the next payload, after `has_room`. `None` only if the peer has broken the protocol.

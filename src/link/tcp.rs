@@ -4,7 +4,7 @@
 //! can; only what the kernel will not take yet is copied, into a backlog.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
+use std::io::{self, ErrorKind, IoSlice};
 
 use super::{Fault, Header};
 use crate::os::{Handle, Socket};
@@ -18,13 +18,17 @@ const HEADER_BYTES: usize = size_of::<Header>();
 /// From this size on, a second read costs less than a copy out of the inbox.
 const LANDING_BYTES: usize = 16 * 1024;
 
+/// Up to this size, joining header and payload costs less than a call that takes them apart.
+const JOINED_BYTES: usize = 2048;
+
 pub(crate) struct TcpLink {
     socket: Socket,
     /// The unsent ends of messages, and how much of the first has gone since.
     backlog: VecDeque<Vec<u8>>,
     flushed: usize,
+    /// Where a short message is put together.
+    outbox: Vec<u8>,
     /// The message being received, and how many bytes of it have come.
-    header: Header,
     inbox: Vec<u8>,
     received: usize,
     traffic: u64,
@@ -32,8 +36,15 @@ pub(crate) struct TcpLink {
 
 impl TcpLink {
     pub fn new(socket: Socket) -> Self {
-        let (backlog, header) = (VecDeque::new(), Header::default());
-        Self { socket, backlog, flushed: 0, header, inbox: Vec::new(), received: 0, traffic: 0 }
+        Self {
+            socket,
+            backlog: VecDeque::new(),
+            flushed: 0,
+            outbox: Vec::new(),
+            inbox: Vec::new(),
+            received: 0,
+            traffic: 0,
+        }
     }
 
     pub fn has_room(&self) -> bool {
@@ -44,7 +55,14 @@ impl TcpLink {
         let header = bytemuck::bytes_of(header);
         let mut sent = 0;
         if self.flush()? {
-            sent = moved(self.socket.write_vectored(&[IoSlice::new(header), IoSlice::new(payload)]))?;
+            sent = moved(if payload.len() <= JOINED_BYTES {
+                self.outbox.clear();
+                self.outbox.extend_from_slice(header);
+                self.outbox.extend_from_slice(payload);
+                self.socket.write(&self.outbox)
+            } else {
+                self.socket.write_vectored(&[IoSlice::new(header), IoSlice::new(payload)])
+            })?;
         }
         if sent < HEADER_BYTES + payload.len() {
             self.backlog.push_back(
@@ -57,7 +75,7 @@ impl TcpLink {
     /// Hands the backlog to the kernel, and says whether it took all.
     pub fn flush(&mut self) -> io::Result<bool> {
         while let Some(rest) = self.backlog.front() {
-            let sent = moved(self.socket.write_vectored(&[IoSlice::new(&rest[self.flushed..])]))?;
+            let sent = moved(self.socket.write(&rest[self.flushed..]))?;
             self.flushed += sent;
             self.traffic += sent as u64;
             if self.flushed < rest.len() {
@@ -75,32 +93,28 @@ impl TcpLink {
         bytes: usize,
         landing: Option<&mut [u8]>,
     ) -> Result<Option<*const u8>, Fault> {
-        let landing = landing.filter(|_| bytes >= LANDING_BYTES);
-        let lands = landing.is_some();
-        let payload = landing.unwrap_or_else(|| {
-            self.inbox.resize(self.inbox.len().max(bytes), 0);
-            &mut self.inbox[..bytes]
-        });
+        let mut landing = landing.filter(|_| bytes >= LANDING_BYTES);
+        // Nothing lands in the caller's buffer before its header has been compared.
+        let boxed = HEADER_BYTES + if landing.is_some() { 0 } else { bytes };
+        self.inbox.resize(self.inbox.len().max(boxed), 0);
         while self.received < HEADER_BYTES + bytes {
-            let read = moved(match self.received.checked_sub(HEADER_BYTES) {
-                Some(done) => self.socket.read(&mut payload[done..]),
-                None => {
-                    let header = &mut bytemuck::bytes_of_mut(&mut self.header)[self.received..];
-                    // Nothing lands in the caller's buffer before its header has been compared.
-                    let early = if lands { &mut [] } else { &mut *payload };
-                    self.socket.read_vectored(&mut [IoSliceMut::new(header), IoSliceMut::new(early)])
+            let read = moved(self.socket.read(match &mut landing {
+                Some(payload) if self.received >= HEADER_BYTES => {
+                    &mut payload[self.received - HEADER_BYTES..]
                 }
-            })?;
+                _ => &mut self.inbox[self.received..boxed],
+            }))?;
             self.received += read;
             self.traffic += read as u64;
-            if self.received >= HEADER_BYTES && self.header != *expected {
-                return Err(Fault::Unexpected(self.header));
+            let header = &self.inbox[..HEADER_BYTES];
+            if self.received >= HEADER_BYTES && header != bytemuck::bytes_of(expected) {
+                return Err(Fault::Unexpected(bytemuck::pod_read_unaligned(header)));
             }
             if read == 0 {
                 return Ok(None);
             }
         }
-        Ok(Some(payload.as_ptr()))
+        Ok(Some(landing.map_or(self.inbox[HEADER_BYTES..].as_ptr(), |payload| payload.as_ptr())))
     }
 
     pub fn release(&mut self) {

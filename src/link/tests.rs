@@ -6,7 +6,10 @@ const SLOT_BYTES: usize = 1 << 20;
 fn pairs() -> [[Link; 2]; 2] {
     [Wire::shared_pair(Link::segment_bytes(SLOT_BYTES)).unwrap(), Wire::tcp_pair().unwrap()].map(
         |(near, far)| {
-            [Link::new(near, SLOT_BYTES, true).unwrap(), Link::new(far, SLOT_BYTES, false).unwrap()]
+            [
+                Link::new(near, SLOT_BYTES, true, false).unwrap(),
+                Link::new(far, SLOT_BYTES, false, false).unwrap(),
+            ]
         },
     )
 }
@@ -77,5 +80,26 @@ fn another_header_is_reported_even_if_its_payload_is_shorter() {
         send(&mut a, 5, 8);
         let fault = receive([&mut b, &mut a], 5, 4096).unwrap_err();
         assert!(matches!(fault, Fault::Unexpected(header) if header == message(5, 8).0));
+    }
+}
+
+#[test]
+fn a_loan_is_read_in_place_until_it_is_recalled() {
+    let (near, far) = Wire::shared_pair(Link::segment_bytes(SLOT_BYTES)).unwrap();
+    let [mut a, mut b] =
+        [(near, true), (far, false)].map(|(wire, lower)| Link::new(wire, SLOT_BYTES, lower, true).unwrap());
+    let (header, payload) = message(0, 5000);
+    for recalled in [false, true] {
+        assert!(a.has_room(payload.len()));
+        a.lender().unwrap().lend(&header, payload.as_ptr()).unwrap();
+        // SAFETY: there is no landing place.
+        assert_eq!(unsafe { b.receive(&header, payload.len(), None) }.unwrap(), Some(payload.as_ptr()));
+        assert!(!a.lender().unwrap().is_repaid());
+        if recalled {
+            a.lender().unwrap().recall();
+        }
+        assert_eq!(b.lender().unwrap().pick_up().is_err(), recalled);
+        b.release();
+        assert!(a.lender().unwrap().is_repaid());
     }
 }

@@ -28,6 +28,8 @@ mod order;
 mod step;
 mod topology;
 
+use std::collections::HashSet;
+
 pub use check::{Flaw, Proof, check};
 pub(crate) use cursor::Cursor;
 pub use order::Order;
@@ -49,11 +51,18 @@ pub struct Plan {
     /// How many tiles of one chunk can be in scratch memory at once.
     scratch_window: usize,
     longest_lag: usize,
+    passes_each_input_once: bool,
 }
 
 /// The plan of a collective of no elements.
-pub(crate) static NOTHING: Plan =
-    Plan { chunks: 1, steps: Vec::new(), scratch_chunks: Vec::new(), scratch_window: 1, longest_lag: 0 };
+pub(crate) static NOTHING: Plan = Plan {
+    chunks: 1,
+    steps: Vec::new(),
+    scratch_chunks: Vec::new(),
+    scratch_window: 1,
+    longest_lag: 0,
+    passes_each_input_once: true,
+};
 
 impl Plan {
     /// A plan over `chunks` chunks. A step that only sends what the step before it has just written is
@@ -78,7 +87,11 @@ impl Plan {
         let lags = || in_scratch().map(|step| step.lag);
         let scratch_window = 1 + lags().max().unwrap_or(0) - lags().min().unwrap_or(0);
         let longest_lag = fused.iter().map(|step| step.lag).max().unwrap_or(0);
-        Self { chunks, steps: fused, scratch_chunks, scratch_window, longest_lag }
+        let mut read = HashSet::new();
+        let is_only_use =
+            |step: &Step| read.insert(step.chunk) && (step.sources.len() > 1 || step.sinks.len() == 1);
+        let passes_each_input_once = fused.iter().filter(|step| step.reads(Place::Input)).all(is_only_use);
+        Self { chunks, steps: fused, scratch_chunks, scratch_window, longest_lag, passes_each_input_once }
     }
 
     /// The number of chunks.
@@ -91,6 +104,12 @@ impl Plan {
     #[inline]
     pub fn steps(&self) -> &[Step] {
         &self.steps
+    }
+
+    /// Whether each chunk of the input is read by one step, which folds it or takes it to one place. The
+    /// checker proves that the result holds it, so the result cannot exist before that place has read it.
+    pub(crate) fn passes_each_input_once(&self) -> bool {
+        self.passes_each_input_once
     }
 
     /// How many tiles of scratch memory the plan needs.
@@ -107,7 +126,7 @@ impl Plan {
 
 /// Removes the writes to scratch memory that fusing has left without a reader.
 fn drop_unread_scratch(steps: &mut [Step]) {
-    let mut read_later = std::collections::HashSet::new();
+    let mut read_later = HashSet::new();
     for step in steps.iter_mut().rev() {
         let keeps_its_form = step.sources.len() > 1;
         if step.writes(Place::Scratch)

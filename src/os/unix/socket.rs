@@ -52,12 +52,6 @@ impl Socket {
     }
 
     #[inline]
-    pub(crate) fn read_vectored(&self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        let none = &mut RecvAncillaryBuffer::default();
-        Ok(retry_on_intr(|| net::recvmsg(&self.descriptor, buffers, none, RecvFlags::empty()))?.bytes)
-    }
-
-    #[inline]
     pub(crate) fn write(&self, bytes: &[u8]) -> io::Result<usize> {
         Ok(retry_on_intr(|| net::send(&self.descriptor, bytes, NO_SIGNAL))?)
     }

@@ -1,6 +1,6 @@
 //! Non-blocking stream sockets: TCP, and local ones, which are TCP over loopback with a mailbox.
 
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
+use std::io::{self, ErrorKind, IoSlice, Read};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::windows::io::AsRawSocket;
 use std::ptr::null_mut;
@@ -73,11 +73,6 @@ impl Socket {
     #[inline]
     pub(crate) fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
         self.explain((&*self.stream).read(buffer))
-    }
-
-    #[inline]
-    pub(crate) fn read_vectored(&self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        self.explain((&*self.stream).read_vectored(buffers))
     }
 
     /// A read says "not connected" while connecting, and that or "the end" after connecting has failed.
