@@ -1,20 +1,29 @@
 //! How long a waiter stays awake: it spins, then gives way to other threads, and then must sleep.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 /// Looks before the first yield: about as long as a switch of processes takes.
-const SPINS: u32 = 48;
+const SPINS: u32 = 32;
 
 /// Being woken takes tens of microseconds, so staying awake for longer than this saves little.
-const WAKEFULNESS: Duration = Duration::from_millis(1);
+const WAKEFULNESS: Duration = Duration::from_micros(700);
 
-/// Yields between two looks at the clock.
-const YIELDS: u32 = 8;
+/// How many times as long as a slow yield took the thread then goes without yielding.
+const SHYNESS: u32 = 20;
+
+thread_local! {
+    /// A yield to a thread that is busy computing loses the core for a whole time slice, while a sleeper
+    /// gets it back as soon as it is woken. After two such yields close together, this thread sleeps in place of
+    /// yielding until this time.
+    static SHY_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
+    /// Yields since the last slow one.
+    static QUICK_YIELDS: Cell<u32> = const { Cell::new(u32::MAX) };
+}
 
 #[derive(Default)]
 pub(super) struct Patience {
     spins: u32,
-    yields: u32,
     yielding_since: Option<Instant>,
 }
 
@@ -33,14 +42,23 @@ impl Patience {
             std::hint::spin_loop();
             return true;
         }
-        if self.yields == YIELDS {
-            if self.yielding_since.get_or_insert_with(Instant::now).elapsed() >= WAKEFULNESS {
-                return false;
-            }
-            self.yields = 0;
+        self.give_way()
+    }
+
+    fn give_way(&mut self) -> bool {
+        let now = Instant::now();
+        if now - *self.yielding_since.get_or_insert(now) >= WAKEFULNESS
+            || SHY_UNTIL.get().is_some_and(|until| now < until)
+        {
+            return false;
         }
-        self.yields += 1;
         std::thread::yield_now();
+        let away = now.elapsed();
+        if away < WAKEFULNESS {
+            QUICK_YIELDS.set(QUICK_YIELDS.get().saturating_add(1));
+        } else if QUICK_YIELDS.replace(0) < 8 {
+            SHY_UNTIL.set(Some(now + SHYNESS * away.min(Duration::from_millis(10))));
+        }
         true
     }
 }
