@@ -11,7 +11,7 @@ use crate::common::ranks::{Links, Ranks, scaled};
 fn every_call_on(links: Links) {
     let worlds = scaled(1..=9, 3..=3).flat_map(|size| algorithms().map(move |algorithm| (size, algorithm)));
     for (seed, (size, algorithm)) in worlds.enumerate() {
-        let cases = cases(&scaled(Kind::all(), vec![Kind::all()[seed + 4]]), 300, seed as u64);
+        let cases = cases(&scaled(Kind::all(), vec![Kind::all()[(seed + 4) % 15]]), 300, seed as u64);
         Ranks::new(size, links).by(algorithm).threads(|mut comm| {
             cases.iter().for_each(|case| case.check(&mut comm, &Host));
             comm.barrier().unwrap();
