@@ -154,6 +154,12 @@ pub struct Call {
 }
 
 impl Call {
+    /// This call as text that tells it from `other`. The algorithm is named only if nothing else does that.
+    pub(crate) fn beside(&self, other: &Self) -> String {
+        let plain = self.to_string();
+        if plain == other.to_string() { format!("{self:#}") } else { plain }
+    }
+
     /// The signature as it travels. Equal calls, and only those, give equal words.
     #[inline]
     pub(crate) fn to_words(self) -> [u64; 2] {

@@ -31,8 +31,10 @@ pub enum Error {
 
     /// Two ranks made different calls.
     #[error(
-        "call #{sequence} differs between ranks: rank {rank} called {ours:#}, but rank {peer} called \
-         {theirs:#}; every rank must make the same calls in the same order"
+        "call #{sequence} differs between ranks: rank {rank} called {}, but rank {peer} called {}; every \
+         rank must make the same calls in the same order",
+        ours.beside(theirs),
+        theirs.beside(ours)
     )]
     Mismatch {
         /// The call's number, from 0: among collectives, or among the sends from one rank to another.

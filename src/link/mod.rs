@@ -17,11 +17,14 @@ use crate::os::{Handle, Interest, Wire};
 use shared::SharedLink;
 use tcp::TcpLink;
 
+/// The call at which the number in a header first wraps. It comes early, so that every long test meets it.
+const FIRST_WRAP: u32 = 1000;
+
 /// What stands before every payload. It has no length: a receiver whose own header is equal knows it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub(crate) struct Header {
-    /// The low bits of the call's number.
+    /// The low bits of the call's number, less `FIRST_WRAP`.
     pub sequence: u32,
     /// The message's place in the plan.
     pub place: u32,
@@ -33,7 +36,7 @@ impl Header {
     #[inline(always)]
     pub fn new(sequence: u64, chunk: usize, tile: usize, signature: [u64; 2]) -> Self {
         Self {
-            sequence: sequence as u32,
+            sequence: (sequence as u32).wrapping_sub(FIRST_WRAP),
             place: (tile as u32).wrapping_add((chunk as u32).rotate_left(16)),
             signature,
         }

@@ -1,6 +1,7 @@
 //! How a world fails: what executors report, and the error that they get back.
 
 use std::io;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::control::describe_break;
@@ -27,14 +28,16 @@ pub(crate) struct Stall {
 }
 
 impl World {
-    /// The failure that ended this world, if one has.
+    /// The failure that ended this world, if one has. A forked child is refused here too.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        if self.shared.has_failed() { self.failure() } else { Ok(()) }
+        if self.shared.has_failed() || self.is_inherited() { self.failure() } else { Ok(()) }
     }
 
     #[cold]
     fn failure(&self) -> Result<()> {
+        self.check_process()?;
+        self.reported.store(true, Relaxed);
         self.shared.failure.get().cloned().map_or(Ok(()), Err)
     }
 
@@ -44,6 +47,7 @@ impl World {
         if self.is_inherited() {
             return inherited();
         }
+        self.reported.store(true, Relaxed);
         let shared = &self.shared;
         let first = shared.failure.get_or_init(|| error).clone();
         shared.doorbell.ring();
@@ -89,7 +93,6 @@ impl World {
     /// To be called before each sleep, and at least every 100 ms, for each peer that a call waits for.
     /// An error means that the wait is hopeless, and that the world has failed.
     pub(crate) fn stalled(&self, stall: &Stall) -> Result<()> {
-        self.check_process()?;
         self.check()?;
         let wait = Wait { peer: stall.peer, collective: stall.collective, call: stall.call };
         if let Some(deserter) = self.deserter(wait) {

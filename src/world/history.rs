@@ -1,13 +1,22 @@
 //! The collectives that a rank began most recently.
 
+use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
-use crate::call::Call;
+use crate::call::{Call, Collective, Extent};
 
 const SLOTS: u64 = 1024;
+/// Calls leave the ring in batches of this many.
+const BATCH: u64 = SLOTS / 4;
+/// The most runs of equal calls that are kept after they leave the ring.
+const MOST_RUNS: usize = 1 << 16;
+
+type Runs = VecDeque<(Range<u64>, [u64; 2])>;
 
 /// A ring of calls with one writer at a time and any number of readers. The count doubles as a sequence
 /// lock: a reader looks at it again to learn whether its slot was being reused.
@@ -16,16 +25,25 @@ const SLOTS: u64 = 1024;
 pub(super) struct History {
     begun: AtomicU64,
     slots: Box<[[AtomicU64; 2]; SLOTS as usize]>,
+    /// Older calls in which a peer may still be waiting. A rank that only sends can get far ahead.
+    archive: Mutex<Runs>,
 }
 
 impl History {
     pub fn new() -> Self {
-        Self { begun: AtomicU64::new(0), slots: Box::new([const { [const { AtomicU64::new(0) }; 2] }; _]) }
+        Self {
+            begun: AtomicU64::new(0),
+            slots: Box::new([const { [const { AtomicU64::new(0) }; 2] }; _]),
+            archive: Mutex::default(),
+        }
     }
 
     #[inline]
     pub fn begin(&self, signature: [u64; 2]) -> u64 {
         let sequence = self.begun.load(Relaxed);
+        if sequence.is_multiple_of(BATCH) {
+            self.archive_batch(sequence);
+        }
         // Pairs with the fence in `recall`: whoever sees the new words also sees a count of `sequence`.
         fence(Release);
         for (slot, word) in self.slots[(sequence % SLOTS) as usize].iter().zip(signature) {
@@ -33,6 +51,34 @@ impl History {
         }
         self.begun.store(sequence + 1, Release);
         sequence
+    }
+
+    /// Keeps the calls that will soon be overwritten, unless a later one has shown all ranks to be past them.
+    #[cold]
+    fn archive_batch(&self, begun: u64) {
+        let Some(first) = begun.checked_sub(SLOTS - BATCH) else { return };
+        let mut previous = None;
+        let mut later = (first + BATCH..first + 2 * BATCH).map(|sequence| self.words(sequence));
+        if later.any(|words| previous.replace(words) != Some(words) && needs_every_rank(words)) {
+            return;
+        }
+        let mut runs = self.runs();
+        for (sequence, words) in (first..first + BATCH).map(|sequence| (sequence, self.words(sequence))) {
+            match runs.back_mut() {
+                Some((run, same)) if *same == words && run.end == sequence => run.end += 1,
+                _ => runs.push_back((sequence..sequence + 1, words)),
+            }
+        }
+        let excess = runs.len().saturating_sub(MOST_RUNS);
+        runs.drain(..excess);
+    }
+
+    fn runs(&self) -> MutexGuard<'_, Runs> {
+        self.archive.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn words(&self, sequence: u64) -> [u64; 2] {
+        self.slots[(sequence % SLOTS) as usize].each_ref().map(|word| word.load(Relaxed))
     }
 
     pub fn begun(&self) -> u64 {
@@ -43,9 +89,14 @@ impl History {
         if sequence >= self.begun() {
             return None;
         }
-        let words = self.slots[(sequence % SLOTS) as usize].each_ref().map(|word| word.load(Relaxed));
+        let words = self.words(sequence);
         fence(Acquire);
-        if self.begun.load(Relaxed) - sequence < SLOTS { Call::from_words(words) } else { None }
+        if self.begun.load(Relaxed) - sequence < SLOTS {
+            return Call::from_words(words);
+        }
+        let runs = self.runs();
+        let (run, words) = runs.get(runs.partition_point(|(run, _)| run.end <= sequence))?;
+        Call::from_words(*words).filter(|_| run.contains(&sequence))
     }
 
     /// A copy of the last `depth` calls.
@@ -53,6 +104,14 @@ impl History {
         let begun = self.begun();
         Record { begun, latest: (0..begun).rev().take(depth).map_while(|n| self.recall(n)).collect() }
     }
+}
+
+/// Whether a call cannot finish before every rank has begun it.
+fn needs_every_rank(words: [u64; 2]) -> bool {
+    Call::from_words(words).is_some_and(|call| {
+        call.collective == Collective::Barrier
+            || !call.collective.is_rooted() && call.extent != Extent::Count(0)
+    })
 }
 
 /// The end of a rank's history, as it tells it to the others.

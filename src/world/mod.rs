@@ -77,6 +77,8 @@ pub(crate) struct World {
     shrinks: AtomicU32,
     splits: AtomicU32,
     timeline: Option<Arc<Timeline>>,
+    /// Whether a caller has been given the failure.
+    reported: AtomicBool,
 }
 
 /// Who can reach a world's ranks. Worlds formed from it inherit this.
@@ -178,6 +180,7 @@ impl World {
             thread: Mutex::new(None),
             shrinks: AtomicU32::new(0),
             splits: AtomicU32::new(0),
+            reported: AtomicBool::new(false),
         })
     }
 
@@ -226,7 +229,6 @@ impl World {
     /// The first call by either end has the control threads make it. Both ends must give the same
     /// `segment_bytes`. If the peer left without making it, the world fails.
     pub(crate) fn wire(&self, peer: usize, lane: u8, segment_bytes: usize) -> Result<Option<Wire>> {
-        self.check_process()?;
         self.check()?;
         let rank = self.rank();
         if peer == rank || peer >= self.size() {
@@ -273,7 +275,7 @@ impl World {
         self.timeline.as_ref()?.begin(job)
     }
 
-    /// The collective with this sequence number, if it is among the last thousand begun.
+    /// The collective with this sequence number, if it is still remembered.
     pub(crate) fn recall(&self, sequence: u64) -> Option<Call> {
         self.shared.history.recall(sequence)
     }
@@ -285,8 +287,9 @@ impl World {
     }
 
     /// Whether this is a forked child's copy of the world. Such a copy can only be dropped.
+    #[inline]
     pub(crate) fn is_inherited(&self) -> bool {
-        self.process != os::process_tag()
+        !os::is_this_process(self.process)
     }
 
     pub(crate) fn check_process(&self) -> Result<()> {
@@ -305,6 +308,11 @@ impl World {
         let Some(thread) = self.thread.lock().unwrap_or_else(PoisonError::into_inner).take() else { return };
         self.shared.request(Request::Leave);
         let _ = thread.join();
+        if let Some(mismatch @ Error::Mismatch { .. }) = self.shared.failure.get()
+            && !self.reported.load(Relaxed)
+        {
+            warn(&format!("rank {rank} leaves with an error that no call returned: {mismatch}"));
+        }
         // Nothing watches the peers any more, so no call may wait for them.
         let _ = self.shared.failure.set(Error::Invalid(format!("rank {rank} has left the communicator")));
         self.shared.publish_failure();
@@ -354,7 +362,7 @@ fn check_rank(rank: usize, size: usize) -> Result<()> {
     Ok(())
 }
 
-/// Tells the user of a long wait, whether or not the program collects logs.
+/// Tells the user of trouble that no call can return, whether or not the program collects logs.
 fn warn(message: &str) {
     tracing::warn!("{message}");
     let _ = std::io::stderr().write_all(format!("ringfold: {message}\n").as_bytes());

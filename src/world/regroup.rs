@@ -49,7 +49,6 @@ impl World {
         config: &Config,
         cancel: &AtomicBool,
     ) -> Result<Self> {
-        self.check_process()?;
         self.check()?;
         self.check_members(ranks)?;
         let rank = self.rank();

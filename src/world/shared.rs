@@ -29,11 +29,10 @@ impl Pace {
     pub fn new(rank: usize, cards: &[Card]) -> Self {
         let timeout = cards[rank].timeout;
         let shortest = cards.iter().map(|card| card.timeout).min().unwrap_or(timeout);
-        Self {
-            timeout,
-            heartbeat: (shortest / 20).clamp(Duration::from_millis(10), Duration::from_secs(1)),
-            silence: timeout.clamp(Duration::from_secs(1), Duration::from_secs(58)),
-        }
+        let heartbeat = (shortest / 20).clamp(Duration::from_millis(10), Duration::from_secs(1));
+        // Silence is judged at each beat, and must be reported before the timeout or the minute is up.
+        let silence = timeout.min(Duration::from_secs(60)).saturating_sub(2 * heartbeat);
+        Self { timeout, heartbeat, silence: silence.max(Duration::from_secs(1)) }
     }
 
     /// A gap between heartbeats that a busy machine does not explain.

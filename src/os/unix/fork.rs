@@ -73,6 +73,12 @@ pub(crate) fn process_tag() -> u64 {
     TAG.load(Relaxed)
 }
 
+/// Whether `tag`, which [`process_tag`] once gave, still names this process.
+#[inline]
+pub(crate) fn is_this_process(tag: u64) -> bool {
+    TAG.load(Relaxed) == tag
+}
+
 fn lock() -> List {
     LIST.lock().unwrap_or_else(PoisonError::into_inner)
 }

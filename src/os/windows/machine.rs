@@ -18,6 +18,12 @@ pub(crate) fn process_tag() -> u64 {
     *TAG
 }
 
+/// Whether `tag`, which [`process_tag`] once gave, still names this process. Nothing forks here.
+#[inline]
+pub(crate) fn is_this_process(_tag: u64) -> bool {
+    true
+}
+
 /// The host's name, for messages. It says nothing of who shares memory.
 pub(crate) fn host_name() -> String {
     let mut name = [0; 256];

@@ -21,7 +21,7 @@ pub(crate) use super::alarm::Alarm;
 #[cfg(feature = "cli")]
 pub(crate) use crew::{Crew, describe_exit, owns_terminal};
 pub(crate) use machine::{allowed_cpus, current_core, host_name, is_exhausted, launcher_pid, machine_id};
-pub(crate) use machine::{process_tag, raise_descriptor_limit};
+pub(crate) use machine::{is_this_process, process_tag, raise_descriptor_limit};
 pub(crate) use segment::{Segment, Ticket};
 pub(crate) use socket::{Listener, Socket};
 pub(crate) use user::user_id;

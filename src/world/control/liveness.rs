@@ -2,15 +2,19 @@
 
 use std::time::Instant;
 
-use super::Control;
+use super::{Control, RECORD_DEPTH};
+use crate::call::Call;
 use crate::error::Error;
 use crate::world::message::{Message, encode};
-use crate::world::stall::Status;
+use crate::world::shared::Presence;
+use crate::world::stall::{Status, find_mismatch};
 
 impl Control {
     /// Tells every peer that this rank is alive, and what it is doing.
     pub(super) fn beat(&mut self, now: Instant) {
-        let record = self.shared.history.record(1);
+        // Calls that needed nothing of each other are compared only here.
+        let fresh = self.shared.history.begun() - self.begun_at_last_beat;
+        let record = self.shared.history.record(fresh.clamp(1, RECORD_DEPTH as u64) as usize);
         let mut state = self.shared.lock();
         if std::mem::replace(&mut self.begun_at_last_beat, record.begun) != record.begun {
             state.progressed = now;
@@ -20,6 +24,24 @@ impl Control {
         let frame = encode(&Message::Heartbeat(status));
         let channels = self.lines.iter_mut().filter_map(|line| line.channel.as_mut());
         channels.filter(|channel| channel.is_flushed()).for_each(|it| it.send(&self.board.poller, &frame));
+    }
+
+    /// The first of `peer`'s numbered calls that differs from ours.
+    pub(super) fn compare(&self, peer: usize, calls: impl Iterator<Item = (u64, Call)>) -> Option<Error> {
+        find_mismatch((self.rank, |sequence| self.shared.history.recall(sequence)), (peer, calls))
+    }
+
+    /// Compares our calls with the last ones of the ranks that have left, which send no more heartbeats.
+    pub(super) fn audit(&mut self) {
+        let state = self.shared.lock();
+        let mismatch = state.peers.iter().enumerate().find_map(|(peer, known)| match &known.presence {
+            Presence::Left(record) => self.compare(peer, record.calls()),
+            Presence::Here | Presence::Lost => None,
+        });
+        drop(state);
+        if let Some(mismatch) = mismatch {
+            self.fail(mismatch);
+        }
     }
 
     /// Gives up on peers that have been silent too long, and on dials that get nowhere.
@@ -39,13 +61,13 @@ impl Control {
         if !silent.is_empty() && hears_nobody && self.lines.len() > 2 {
             self.fail(Error::Lost {
                 rank,
-                cause: format!("it is cut off: it heard no other rank for {limit:.0?}"),
+                cause: format!("it is cut off: it heard no other rank for {limit:.1?}"),
             });
         }
         for peer in silent {
             self.lose(
                 peer,
-                format!("rank {rank} heard nothing from it for {limit:.0?}; it is stopped or cut off"),
+                format!("rank {rank} heard nothing from it for {limit:.1?}; it is stopped or cut off"),
             );
         }
         if let Some((peer, report)) = stuck {

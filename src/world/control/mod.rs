@@ -20,7 +20,6 @@ use super::history::Record;
 use super::message::{Channel, Message, encode};
 use super::roster::Card;
 use super::shared::{Presence, Request, Shared, Slot};
-use super::stall::find_mismatch;
 use super::switchboard::{Connection, Event, Switchboard};
 use crate::error::{Error, Result};
 use crate::os::Wire;
@@ -31,8 +30,8 @@ const RENDEZVOUS: usize = DOORBELL + 1;
 
 /// How long a rank that leaves waits for its peers to take its goodbye.
 const FAREWELL: Duration = Duration::from_millis(400);
-/// How many of its last calls a goodbye carries.
-const GOODBYE_DEPTH: usize = 64;
+/// The most calls that a heartbeat or a goodbye recounts.
+const RECORD_DEPTH: usize = 64;
 /// The least time that connecting to a peer is given, however short the timeout.
 const LEAST_CONNECT_TIME: Duration = Duration::from_secs(5);
 
@@ -105,7 +104,10 @@ impl Control {
         }
         self.board.close_door();
         self.board.retain_dials(|_| false);
-        self.broadcast(&Message::Goodbye(self.shared.history.record(GOODBYE_DEPTH)));
+        self.broadcast(&Message::Goodbye(self.shared.history.record(RECORD_DEPTH)));
+        // Of two ranks that leave together, one at least now reads the other's last calls.
+        self.turn(Duration::ZERO);
+        self.audit();
         // Closing a TCP connection with unread bytes discards what is still unsent, so the peer closes first.
         let is_settled = |line: &Line| line.channel.as_ref().is_none_or(Channel::is_delivered);
         let deadline = Instant::now() + FAREWELL;
@@ -128,6 +130,7 @@ impl Control {
         if now >= self.next_beat {
             self.next_beat = now + self.shared.pace.heartbeat;
             self.beat(now);
+            self.audit();
             self.check_liveness(now);
         }
         self.release_goodbyes();
@@ -240,8 +243,7 @@ impl Control {
         match message {
             Message::Meshed { leader } => self.lines[peer].leader = Some(leader),
             Message::Heartbeat(status) => {
-                let ours = (self.rank, |sequence| self.shared.history.recall(sequence));
-                if let Some(mismatch) = find_mismatch(ours, (peer, status.calls())) {
+                if let Some(mismatch) = self.compare(peer, status.calls()) {
                     self.fail(mismatch);
                 }
                 let known = &mut self.shared.lock().peers[peer];
@@ -253,6 +255,9 @@ impl Control {
             }
             Message::Failure(error) => self.fail(error),
             Message::Goodbye(record) => {
+                if let Some(mismatch) = self.compare(peer, record.calls()) {
+                    self.fail(mismatch);
+                }
                 self.lines[peer].channel = None;
                 self.goodbyes.insert(peer, record);
             }
