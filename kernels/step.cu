@@ -18,6 +18,9 @@ typedef unsigned long long u64;
 // The most sources, and the most sinks, of one launch.
 constexpr int FAN = 8;
 
+// As in `link::Header`: the call at which the sequence first wraps.
+constexpr u32 FIRST_WRAP = 1000;
+
 // It stands just before the payload in a slot.
 struct Header {
     u32 sequence;
@@ -68,7 +71,7 @@ INLINE Header* header_of(u64 payload) { return (Header*)payload - 1; }
 // Whether nothing has failed and every message is the expected one. Block 0 reports what it finds,
 // and heads the outgoing messages: after a failure, with a signature that no call has.
 INLINE bool exchange_headers(const Step& step) {
-    Header ours = {(u32)step.number + *step.replays, step.place, {step.signature[0], step.signature[1]}};
+    Header ours = {(u32)step.number - FIRST_WRAP + *step.replays, step.place, {step.signature[0], step.signature[1]}};
     volatile u32* failed = &step.board->failed;
     bool good = !*failed;
 #pragma unroll 1
