@@ -24,8 +24,8 @@ mod wait;
 
 #[cfg(feature = "cli")]
 pub(crate) use crew::{Crew, describe_exit, owns_terminal};
-pub(crate) use kernel::{allowed_cpus, current_core, machine_id};
 pub(crate) use fork::{is_this_process, process_tag};
+pub(crate) use kernel::{allowed_cpus, current_core, machine_id};
 pub(crate) use local::Alarm;
 pub(crate) use machine::{host_name, is_exhausted, launcher_pid, raise_descriptor_limit, user_id};
 pub(crate) use segment::{Segment, Ticket};
