@@ -97,7 +97,11 @@ impl Gpu {
         let blame = |error| Executor::blame(world, error);
         let lacking = world.members().iter().find(|member| member.device.is_none());
         let executor = match (world.config().device, lacking) {
-            (Some(ordinal), None) => Ok(Box::new(Executor::new(world, ordinal).map_err(blame)?)),
+            (Some(ordinal), None) => match Executor::new(world, ordinal).map_err(blame) {
+                // Other ranks may have finished before that rank died, and will expect this one to shrink too.
+                Err(lost @ Error::Lost { .. }) => Err(lost),
+                made => Ok(Box::new(made?)),
+            },
             (ordinal, _) => {
                 ordinal.map(Executor::check_ordinal).transpose().map_err(blame)?;
                 let rank = lacking.filter(|_| ordinal.is_some()).map_or(world.rank(), |member| member.rank);
