@@ -69,6 +69,8 @@ pub use element::{
     Reducer, Reduction, Scalar, Sum,
 };
 pub use error::{Error, Result};
+#[cfg(fuzzing)]
+pub use world::fuzzing;
 pub use world::{Config, Family, InterfaceFilter, Launch, MAX_RANKS, Meeting, Member, Token, UniqueId};
 #[cfg(feature = "cuda")]
 pub use {cuda::Stream, cudarc};

@@ -179,7 +179,7 @@ impl Dial {
                     ticket: None,
                     exchange: None,
                 });
-                (self.outcomes[way], self.due) = (None, now + HEAD_START);
+                self.due = now + HEAD_START;
                 Ok(())
             }
             Err(setback) => self.note(way, setback),

@@ -273,8 +273,9 @@ fn split_address(address: &str) -> Result<(String, u16)> {
         (!host.is_empty()).then(|| (host.to_owned(), port))
     });
     parts.ok_or_else(|| {
-        // An id in the wrong place must not end up in a log.
-        let shown = if text.len() < 2 * UniqueId::BYTES { format!("{address:?}") } else { "this".to_owned() };
+        // An id or a token in the wrong place must not end up in a log.
+        let may_be_secret = text.len() >= 16 && !text.contains([':', '.']);
+        let shown = if may_be_secret { "the address".to_owned() } else { format!("{address:?}") };
         Error::Invalid(format!("{shown} is not host:port or [IPv6]:port with a port from 1 to 65535"))
     })
 }

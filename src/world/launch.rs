@@ -81,7 +81,7 @@ impl Launch {
     }
 }
 
-struct Environment<'a>(&'a dyn Fn(&str) -> Result<Option<String>>);
+pub(super) struct Environment<'a>(pub &'a dyn Fn(&str) -> Result<Option<String>>);
 
 impl Environment<'_> {
     fn text(&self, name: &str) -> Result<Option<String>> {
@@ -93,7 +93,7 @@ impl Environment<'_> {
         self.text(name)?.map(|text| text.parse().map_err(|_| invalid(text))).transpose()
     }
 
-    fn launch(&self) -> Result<Option<Launch>> {
+    pub fn launch(&self) -> Result<Option<Launch>> {
         for launcher in &LAUNCHERS {
             let is_ours = launcher.rank == "RINGFOLD_RANK";
             match (self.text(launcher.rank)?, self.text(launcher.size)?) {

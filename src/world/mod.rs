@@ -8,6 +8,8 @@ mod config;
 mod control;
 mod dial;
 mod door;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod handshake;
 mod health;
 mod history;

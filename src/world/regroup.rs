@@ -15,7 +15,7 @@ use super::{CANCEL_TICK, Config, World, check_rank};
 use crate::error::{Error, Result};
 
 /// What a rank says when it enters a subset: its card and the members that it expects, or why it cannot.
-type Application = Result<(Card, Vec<usize>)>;
+pub(super) type Application = Result<(Card, Vec<usize>)>;
 
 /// What a rank says when it enters a round of shrinking.
 #[derive(Clone, Serialize, Deserialize)]

@@ -348,7 +348,8 @@ fn reach(
         format!("rank {rank} could not reach rank 0: {report}")
     } else {
         format!(
-            "rank {rank} could not reach the id's maker, which must be alive and serves one world: {report}"
+            "rank {rank} could not reach the id's maker, which must be alive, and stops once a join has \
+             succeeded or failed: {report}"
         )
     }))
 }

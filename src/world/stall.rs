@@ -100,7 +100,8 @@ pub(super) fn find_laggard(
         |at: usize| found[at].0.collective.is_some_and(|sequence| view(at).status.record.begun > sequence);
     let is_idle = |at: usize| view(at).status.idle >= limit;
     let ends = || (0..found.len()).filter(|&at| view(at).waits().is_empty());
-    let absent = ends().find(|&at| is_idle(at) && !has_begun(at));
+    // Sends do not show in a rank's status, but they do in that of the rank that receives them.
+    let absent = ends().find(|&at| is_idle(at) && !has_begun(at) && found[at].1.is_none_or(is_idle));
     if absent.is_none() && !(0..found.len()).all(is_idle) {
         return None;
     }

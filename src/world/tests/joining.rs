@@ -83,7 +83,7 @@ fn an_id_made_for_the_network_survives_being_text() {
     assert_eq!(format!(" {}\n", id.to_string().to_uppercase()).parse(), Ok(id));
     each(3, |rank| greet_all(&World::join(id, rank, 3, &config, &NEVER).unwrap()));
     let spent = World::join(id, 1, 3, &config, &NEVER).unwrap_err().to_string();
-    assert!(spent.contains("serves one world") && spent.contains("127.0.0.1:"), "{spent}");
+    assert!(spent.contains("stops once a join") && spent.contains("127.0.0.1:"), "{spent}");
 }
 
 #[test]
