@@ -1,0 +1,20 @@
+//! Faults, put to real processes through the public API: no hang, no wrong answer, and no stranger let in.
+//!
+//! Each test directs [puppets](rig::Puppet), which stay alive until it ends, since a survivor that exits
+//! would release the others. The ignored tests are slow or need tools; `scripts/test-faults` runs them.
+
+#![cfg(target_os = "linux")]
+
+#[macro_use]
+mod rig;
+
+mod death;
+mod ending;
+mod hosts;
+mod launchers;
+mod mismatch;
+mod process;
+mod soak;
+mod stalls;
+mod starting;
+mod strangers;

@@ -1,0 +1,142 @@
+//! A rank is stopped, late, slow, or never calls.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use libc::{SIGCONT, SIGSTOP};
+use ringfold::{Custom, Error, Operation};
+
+use crate::rig::*;
+
+on_every_link!(a_stopped_rank_is_named_within_the_timeout);
+fn a_stopped_rank_is_named_within_the_timeout(via: Via) {
+    within(2 * SECOND, "named", || stop_a_rank(Job::with(via, 4, &[("RINGFOLD_TIMEOUT", "2")])));
+}
+
+fn stop_a_rank(job: Job) -> std::time::Duration {
+    job.call(Call::sum(1000));
+    let stopped = job[2].tell(Call::sum(1000), Rank::call_until_failure);
+    let (error, delay) = job.suffer(2, Call::sum(1000), || {
+        pause(20);
+        job[2].signal(SIGSTOP)
+    });
+    assert_says(error, &["stopped or cut off"]);
+    job[2].signal(SIGCONT);
+    assert_says(stopped.get(), &["rank 2", "stopped or cut off"]);
+    delay
+}
+
+on_every_link!(ranks_that_resume_in_time_get_the_right_result);
+fn ranks_that_resume_in_time_get_the_right_result(via: Via) {
+    // One rank for part of the timeout, and the whole job for longer than it.
+    side_by_side([(&[1][..], "30"), (&[0, 1, 2, 3], "2")], |(stopped, timeout)| {
+        let job = Job::with(via, 4, &[("RINGFOLD_TIMEOUT", timeout)]);
+        job.call(Call::sum(1000));
+        let calling = job.tell(&[3], Call::sum(LARGE / 4), Rank::call);
+        pause(20);
+        stopped.iter().for_each(|&rank| _ = job[rank].signal(SIGSTOP));
+        let last = job[3].tell(Call::sum(LARGE / 4), Rank::call);
+        pause(2200);
+        stopped.iter().for_each(|&rank| _ = job[rank].signal(SIGCONT));
+        assert_eq!((results(calling).0, last.get()), (vec![Ok(()); 3], Ok(())));
+        job.call(Call::sum(1000));
+    });
+}
+
+on_every_link!(a_rank_that_never_calls_is_named_at_the_timeout);
+fn a_rank_that_never_calls_is_named_at_the_timeout(via: Via) {
+    side_by_side(["auto", "ring"], |algorithm| {
+        within(3 * SECOND, algorithm, || {
+            let job = Job::with(via, 4, &[("RINGFOLD_TIMEOUT", "2"), ("RINGFOLD_ALGO", algorithm)]);
+            job.call(Call::sum(7));
+            let started = now();
+            let (error, delay) = job.suffer(1, Call::sum(1000), || started);
+            assert!(
+                matches!(error, Error::Timeout { .. }) && delay >= 2 * SECOND,
+                "after {delay:?}: {error}"
+            );
+            assert_says(error, &["rank 1 has not made that call", "#0, all_reduce(7 × f32, sum)"]);
+            delay
+        });
+    });
+}
+
+on_every_link!(
+    #[ignore = "waits for a minute"]
+    a_minute_names_a_stopped_rank_and_warns_of_an_idle_one
+);
+fn a_minute_names_a_stopped_rank_and_warns_of_an_idle_one(via: Via) {
+    side_by_side([true, false], |is_stopped| {
+        if is_stopped {
+            return within(60 * SECOND, "named", || stop_a_rank(Job::new(via)));
+        }
+        let job = Job::new(via);
+        job.call(Call::sum(7));
+        let (started, waiting) = (now(), job.tell(&[1], Call::sum(1000), Rank::call));
+        while job[3].log().is_empty() {
+            assert!(now() - started < 70 * SECOND, "no warning came");
+            pause(100);
+        }
+        println!("warned after {:.1?}: {}", now() - started, job[3].log());
+        assert!(now() - started >= 60 * SECOND);
+        assert_says(job[3].log(), &["rank 1 has not made that call", "#0, all_reduce(7 × f32, sum)"]);
+        assert_eq!(job[1].ask(Call::sum(1000), Rank::call), Ok(()));
+        assert_eq!(results(waiting).0, vec![Ok(()); 3]);
+        assert_eq!(job[3].log().lines().count(), 1);
+    });
+}
+
+/// The reducers are closures, which only the host runs.
+#[test]
+fn slow_progress_is_no_timeout() {
+    side_by_side([(Via::Shared, true), (Via::Tcp, true), (Via::Shared, false)], |(via, folds)| {
+        let (job, started) = (Job::with(via, 4, &[("RINGFOLD_TIMEOUT", "2")]), now());
+        let outcomes = job.ask((), if folds { fold_slowly } else { send_slowly });
+        assert_eq!(outcomes, vec![Ok(()); 4]);
+        assert!(now() - started > 3 * SECOND);
+    });
+}
+
+/// One call in which rank 1 takes 100 ms over each 128 KiB.
+fn fold_slowly(rank: &mut Rank, (): ()) -> ringfold::Result<()> {
+    let (is_slow, folded) = (rank.rank() == 1, AtomicUsize::new(0));
+    let add = Custom::commutative(move |a: u64, b| {
+        if is_slow && folded.fetch_add(1, Relaxed).is_multiple_of(3 << 14) {
+            pause(100);
+        }
+        a + b
+    });
+    let mut values: Vec<u64> = (0..32 << 16).collect();
+    rank.all_reduce(&mut values, add)?;
+    assert!(values.iter().zip(0..).all(|(&sum, at)| sum == 4 * at));
+    rank.barrier()
+}
+
+/// Rank 0 waits in one group for messages that rank 1 sends now and then, and the rest wait for both.
+fn send_slowly(rank: &mut Rank, (): ()) -> ringfold::Result<()> {
+    let mut received = [[0_u8]; 11];
+    match rank.rank() {
+        0 => {
+            rank.group(received.iter_mut().map(|buffer| Operation::receive(buffer, 1)))?;
+            assert_eq!(received.concat(), Vec::from_iter(0..11));
+        }
+        1 => (0..11).inspect(|_| pause(300)).try_for_each(|number: u8| rank.send(&[number], 0))?,
+        _ => {}
+    }
+    rank.barrier()
+}
+
+on_every_link!(waiting_for_a_late_rank_costs_under_two_percent_of_a_core);
+fn waiting_for_a_late_rank_costs_under_two_percent_of_a_core(via: Via) {
+    within(3 * SECOND / 50, "CPU time in 3 s", || {
+        let job = Job::new(via);
+        job.call(Call::sum(1000));
+        let waiting = job.tell(&[2], (), |rank, ()| {
+            let before = clock(libc::CLOCK_PROCESS_CPUTIME_ID);
+            rank.call(Call::sum(1000)).unwrap();
+            clock(libc::CLOCK_PROCESS_CPUTIME_ID) - before
+        });
+        pause(3000);
+        job[2].ask(Call::sum(1000), Rank::call).unwrap();
+        results(waiting).0.into_iter().max().unwrap()
+    });
+}
