@@ -117,6 +117,12 @@ impl Dial {
         self.attempts.iter().any(|attempt| attempt.exchange.is_some())
     }
 
+    /// Writes a short frame behind our request, if that is out.
+    pub fn send_early(&self, frame: &[u8]) {
+        let greeted = self.attempts.iter().filter(|attempt| attempt.exchange.is_some());
+        greeted.for_each(|attempt| _ = attempt.socket.write(frame));
+    }
+
     /// Goes as far as it can without blocking. An error lists what was tried.
     pub fn advance(
         &mut self,

@@ -92,7 +92,10 @@ fn kill_at_random(via: Via, run: u64) -> Duration {
     let struck = job[victim].signal(libc::SIGKILL);
 
     let (errors, ended) = results(working);
-    let is_named = |error: &_| matches!(error, ringfold::Error::Lost { rank, .. } if *rank == victim);
+    let is_named = |error: &_| match error {
+        ringfold::Error::Lost { rank, .. } => *rank == victim,
+        other => other.to_string().contains(&format!("could not connect to rank {victim} ")),
+    };
     assert!(errors.iter().all(is_named), "run {run}, rank {victim}: {errors:?}");
     if !results(job.tell(&[victim], (), |rank, ()| rank.comm.is_some())).0.contains(&false) {
         let survivors: Vec<_> = (0..size).filter(|&rank| rank != victim).collect();

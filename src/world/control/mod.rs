@@ -303,7 +303,12 @@ impl Control {
     fn announce_failure(&mut self) {
         if let Some(error) = self.shared.failure.get().filter(|_| !self.announced).cloned() {
             self.announced = true;
-            self.broadcast(&Message::Failure(error));
+            let failure = Message::Failure(error);
+            self.broadcast(&failure);
+            // A peer that has answered our dial counts the connection as made, though we do not yet.
+            let opening =
+                self.board.dials().filter(|it| matches!(it.target.purpose, Purpose::Control { .. }));
+            opening.for_each(|dial| dial.send_early(&encode(&failure)));
             self.shared.publish_failure();
         }
     }
