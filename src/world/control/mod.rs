@@ -30,6 +30,8 @@ const RENDEZVOUS: usize = DOORBELL + 1;
 
 /// How long a rank that leaves waits for its peers to take its goodbye.
 const FAREWELL: Duration = Duration::from_millis(400);
+/// How long a rank that cannot reach a peer waits for the rendezvous to say why.
+const VERDICT_LIMIT: Duration = Duration::from_millis(500);
 /// The most calls that a heartbeat or a goodbye recounts.
 const RECORD_DEPTH: usize = 64;
 /// The least time that connecting to a peer is given, however short the timeout.
@@ -153,7 +155,10 @@ impl Control {
                 }
                 _ => {}
             },
-            Event::Unreachable { peer, report } => return Err(self.unreachable(peer, &report)),
+            Event::Unreachable { peer, report } => {
+                self.await_rendezvous();
+                return Err(self.unreachable(peer, &report));
+            }
             Event::Starved(error) if self.is_meshed() => tracing::warn!("{error}"),
             Event::Starved(error) | Event::Fault(error) => {
                 return Err(Error::System(format!("rank {} {error}", self.rank)));
@@ -185,6 +190,9 @@ impl Control {
             (line.opened, line.is_local) = (true, socket.is_local());
             line.channel = Some(Channel::new(socket, &self.board.poller, peer)?);
             self.shared.lock().peers[peer].heard = Instant::now();
+            if let Some(error) = self.shared.failure.get().cloned() {
+                self.send(peer, &encode(&Message::Failure(error)));
+            }
         }
         Ok(())
     }
@@ -226,6 +234,15 @@ impl Control {
             Ok(None) => {}
             Ok(Some(Message::Failure(error))) => self.fail(error),
             Ok(Some(_)) | Err(_) => self.rendezvous = None,
+        }
+    }
+
+    /// A door is often closed only because its rank has given up on another. The rendezvous knows which.
+    fn await_rendezvous(&mut self) {
+        let deadline = Instant::now() + VERDICT_LIMIT;
+        while self.rendezvous.is_some() && self.shared.failure.get().is_none() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+            self.hear_rendezvous();
         }
     }
 
