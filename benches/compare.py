@@ -59,9 +59,10 @@ def build(mpi: Mpi, library: Path) -> None:
 def measure(mpi: Mpi, library: Path, options: argparse.Namespace) -> dict[tuple[str, int], tuple[float, float]]:
     """Ringfold's and the MPI's microseconds for each collective and size."""
     sizes = ["-b", options.first, "-e", options.last, "-f", options.factor]
-    bench = [options.ringfold, "bench", *options.collectives, *sizes, "--link", options.link, "--memory", "host"]
+    bench = [options.ringfold, "bench", *options.collectives, *sizes, "--memory", "host"]
     command = [*mpi.launcher, "-n", str(options.ranks), *bench, "--algo", "auto", "--against", library, "--json"]
-    done = subprocess.run([*command, "-a", "3"], env=os.environ | mpi.variables, stdout=subprocess.PIPE, check=False)
+    variables = os.environ | mpi.variables | {"RINGFOLD_SHM_DISABLE": str(int(options.link == "tcp"))}
+    done = subprocess.run([*command, "-a", "3"], env=variables, stdout=subprocess.PIPE, check=False)
     if done.returncode:
         sys.exit(f"the run beside {mpi.name} failed with status {done.returncode}")
     times: dict[tuple[str, int], dict[bool, float]] = defaultdict(dict)

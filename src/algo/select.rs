@@ -58,14 +58,23 @@ impl Selector {
             }
             return Ok(flat((forced, "the settings force it")));
         }
-        // Hosts need not hold consecutive ranks, so folding them first may break the order of ranks.
-        Ok(if self.topology.is_layered() && need.commutes {
+        // Hosts need not hold consecutive ranks, so folding them first may break the order of ranks. It
+        // would also differ from the order of a reduction whose algorithm is forced.
+        let may_layer = need.commutes && !(need.order_shows && self.forces_a_reduction());
+        Ok(if self.topology.is_layered() && may_layer {
             self.between_hosts(need)
         } else if self.topology.hosts().len() == 1 {
             flat(self.within_host(need))
         } else {
             flat(self.over_network(need))
         })
+    }
+
+    fn forces_a_reduction(&self) -> bool {
+        Collective::ALL
+            .iter()
+            .zip(&self.forced)
+            .any(|(collective, forced)| collective.reduces() && forced.is_some())
     }
 
     /// Every two ranks have a link of their own, so direct exchange is hard to beat.

@@ -176,3 +176,24 @@ fn flaws_say_what_is_wrong() {
     );
     assert!(flaw(Algorithm::Tree, |steps| steps[0].sinks[0] = Place::Peer(9)).contains("another rank"));
 }
+
+#[test]
+fn forcing_one_reduction_keeps_the_others_in_its_order() {
+    let topology = Topology::new([0, 0, 0, 1, 1, 1]);
+    let selector = Selector::new(topology.clone(), false, |_| Some(Algorithm::Doubling));
+    for collective in [Collective::AllReduce, Collective::ReduceScatter, Collective::Reduce] {
+        let need =
+            Need { collective, bytes: 1 << 20, memory: Memory::Host, order_shows: true, commutes: true };
+        let plans = plans(selector.choose(need).unwrap().0, collective, 0, &topology).unwrap();
+        assert!(check(collective, 0, &topology, plans).unwrap().order().flat, "{collective}");
+    }
+}
+
+#[test]
+fn absurd_plans_are_refused_at_once() {
+    let alone =
+        |plan| check(Collective::AllReduce, 0, &Topology::one_host(1), vec![plan]).unwrap_err().to_string();
+    assert!(alone(Plan::new(usize::MAX, [])).contains("only 0 steps"));
+    let parked = Step::on(0).read(Place::Input).write(Place::Scratch);
+    assert!(alone(Plan::new(1, [parked.clone(), parked.lag(usize::MAX)])).contains("a lag may be"));
+}

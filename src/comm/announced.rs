@@ -1,5 +1,6 @@
 //! Calls on buffers whose lengths only their owners know. The ranks first announce them.
 
+use super::buffer::sealed::Pass;
 use super::composite::{Audience, Label};
 use super::{Buffer, BufferMut, Buffers, Communicator, Operation};
 use crate::call::Composite;
@@ -51,9 +52,9 @@ impl Communicator {
         roots: &[usize],
     ) -> Result<Vec<usize>> {
         let composite = Composite::Concatenate;
-        let (audience, view) = (self.audience(composite, roots)?, input.view());
+        let (audience, view) = (self.audience(composite, roots)?, input.view(Pass));
         let (len, format, memory) = (view.len, view.format, view.memory);
-        if audience.has(self.rank()) && output.view().memory != memory {
+        if audience.has(self.rank()) && output.view(Pass).memory != memory {
             return Err(Error::Invalid(format!(
                 "{composite}: the input is in {memory} memory, but the output is not"
             )));
@@ -69,7 +70,7 @@ impl Communicator {
     /// buffers take it on. It may be up to [`Config::message_limit`](crate::Config) bytes.
     pub fn broadcast_resizing(&mut self, buffer: &mut impl Resizable, root: usize) -> Result<()> {
         let composite = Composite::BroadcastResizing;
-        let (root_only, view) = (self.audience(composite, &[root])?, buffer.view());
+        let (root_only, view) = (self.audience(composite, &[root])?, buffer.view(Pass));
         let (len, format) = (if self.rank() == root { view.len } else { 0 }, view.format);
         self.check_reach(buffer)?;
         let label = Label::of(composite).agreeing_on((format, view.memory, root_only));
@@ -80,7 +81,7 @@ impl Communicator {
     /// Refuses a buffer on a GPU that is not this communicator's, before anything is announced.
     fn check_reach(&self, buffer: &(impl Buffer + ?Sized)) -> Result<()> {
         // SAFETY: the scope is dropped at once, while the buffer is borrowed.
-        unsafe { self.gpu.scope(&[Buffers::new(Some(buffer.view()), None)]) }.map(drop)
+        unsafe { self.gpu.scope(&[Buffers::new(Some(buffer.view(Pass)), None)]) }.map(drop)
     }
 
     /// Tells every rank how many elements of `size` bytes each has; `None` stands for a value that could not

@@ -5,24 +5,35 @@ use std::ops::Range;
 
 use crate::call::Memory;
 use crate::element::{Element, Format};
+use sealed::Pass;
 
 /// Memory that a call can read: a slice, array, vector or boxed slice, or one of cudarc's slices or views.
+///
+/// A shared reference never becomes an output:
+///
+/// ```compile_fail,E0061
+/// # use ringfold::{Buffer, Buffers};
+/// Buffers::in_place([1.0_f32; 4].view());
+/// ```
 pub trait Buffer: sealed::Sealed {
     /// The type of its elements.
     type Element: Element;
 
     #[doc(hidden)]
-    fn view(&self) -> View<'_>;
+    fn view(&self, _: Pass) -> View<'_>;
 }
 
 /// Memory that a call can also write.
 pub trait BufferMut: Buffer {
     #[doc(hidden)]
-    fn view_mut(&mut self) -> View<'_>;
+    fn view_mut(&mut self, _: Pass) -> View<'_>;
 }
 
 pub(crate) mod sealed {
     pub trait Sealed {}
+
+    /// Keeps other crates from calling `view`: they could pass the view of a shared reference as an output.
+    pub struct Pass;
 }
 
 macro_rules! host_buffers {
@@ -33,14 +44,14 @@ macro_rules! host_buffers {
             type Element = T;
 
             #[inline]
-            fn view(&self) -> View<'_> {
+            fn view(&self, _: Pass) -> View<'_> {
                 View::new(self.as_ptr() as usize, self.len(), T::FORMAT, Memory::Host)
             }
         }
 
         impl<$($generics)*> BufferMut for $type {
             #[inline]
-            fn view_mut(&mut self) -> View<'_> {
+            fn view_mut(&mut self, _: Pass) -> View<'_> {
                 View::new(self.as_mut_ptr() as usize, self.len(), T::FORMAT, Memory::Host)
             }
         }
@@ -176,12 +187,12 @@ macro_rules! into_buffers {
 
 into_buffers! {
     [] buffers: Buffers<'a> => Untyped, buffers;
-    [B: BufferMut + ?Sized] buffer: &'a mut B => B::Element, Buffers::in_place(buffer.view_mut());
-    [A: Buffer + ?Sized] input: &'a A => A::Element, Buffers::new(Some(input.view()), None);
+    [B: BufferMut + ?Sized] buffer: &'a mut B => B::Element, Buffers::in_place(buffer.view_mut(Pass));
+    [A: Buffer + ?Sized] input: &'a A => A::Element, Buffers::new(Some(input.view(Pass)), None);
     [A: Buffer + ?Sized, B: BufferMut<Element = A::Element> + ?Sized]
-        (input, output): (&'a A, &'a mut B) => A::Element, Buffers::new(Some(input.view()), Some(output.view_mut()));
+        (input, output): (&'a A, &'a mut B) => A::Element, Buffers::new(Some(input.view(Pass)), Some(output.view_mut(Pass)));
     [A: Buffer + ?Sized, B: BufferMut<Element = A::Element> + ?Sized]
-        (input, output): (&'a A, Option<&'a mut B>) => A::Element, Buffers::new(Some(input.view()), output.map(B::view_mut));
+        (input, output): (&'a A, Option<&'a mut B>) => A::Element, Buffers::new(Some(input.view(Pass)), output.map(|output| output.view_mut(Pass)));
     [A: Buffer + ?Sized, B: BufferMut<Element = A::Element> + ?Sized]
-        (input, output): (Option<&'a A>, &'a mut B) => A::Element, Buffers::new(input.map(A::view), Some(output.view_mut()));
+        (input, output): (Option<&'a A>, &'a mut B) => A::Element, Buffers::new(input.map(|input| input.view(Pass)), Some(output.view_mut(Pass)));
 }

@@ -69,13 +69,15 @@ fn advance(desk: &Desk<Executor, Errand>, queues: &mut Queues) {
     let names = Vec::from_iter(queues.keys().copied());
     let ended = |task: &Task| Vec::from_iter(task.delivered(&names));
     let has_news = |task: &Task| !desk.inbox.is_empty() || task.delivered(&names).next().is_some();
-    let outcome = {
+    // Finished work may have owned the communicator, and so have freed the plans. That ends the world.
+    let healthy = desk.state().world().check();
+    let outcome = healthy.and_then(|()| {
         let mut executor = desk.state();
         let mut firsts =
             Vec::from_iter(queues.values_mut().map(|queue| std::slice::from_mut(&mut queue[0].0)));
         let mut tasks = [Task::new(&mut executor, &mut firsts).until(&has_news)];
         host::drive(&mut tasks).map(|()| ended(&tasks[0]))
-    };
+    });
     match outcome {
         Ok(ended) => queues.retain(|strand, queue| {
             if ended.contains(strand) {

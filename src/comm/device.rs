@@ -21,13 +21,13 @@ macro_rules! device_buffers {
         impl<T: Element> Buffer for $type {
             type Element = T;
 
-            fn view(&self) -> View<'_> {
+            fn view(&self, _: super::buffer::sealed::Pass) -> View<'_> {
                 view::<T>(self.len(), Owner::reading(self))
             }
         }
 
         $(impl<T: Element> $mutable for $type {
-            fn view_mut(&mut self) -> View<'_> {
+            fn view_mut(&mut self, _: super::buffer::sealed::Pass) -> View<'_> {
                 view::<T>(self.len(), Owner::writing(self))
             }
         })?

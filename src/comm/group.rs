@@ -28,6 +28,9 @@ impl Communicator {
 
     /// Runs a [group](Self::group) on each of several communicators, all progressing together. This is
     /// how one thread drives several ranks.
+    ///
+    /// Collectives that any of them has [started](Self::start) are waited for first, so they must not need
+    /// one of these groups in order to finish.
     pub fn together<'c, 'a, G>(groups: impl IntoIterator<Item = (&'c mut Self, G)>) -> Result<()>
     where
         G: IntoIterator<Item = Operation<'a>>,

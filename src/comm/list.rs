@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::composite::{Audience, Label};
 use super::device::DeviceScope;
 use super::{Buffers, Communicator, IntoBuffers, Operation, View};
-use crate::call::{Algorithm, Composite, Memory};
+use crate::call::{Algorithm, Collective, Composite, Memory};
 use crate::element::{Format, Reducer, Reduction};
 use crate::error::{Error, Result};
 
@@ -168,8 +168,9 @@ impl List<'_> {
     fn packs(&self, tensor: &Tensor) -> bool {
         let config = self.comm.config();
         // These two, which run only when forced, fold an element in an order that depends on its position.
-        let position_shows = matches!(config.algorithm, Some(Algorithm::Ring | Algorithm::DoubleTree))
-            && self.reduction.order_shows(tensor.kind.1);
+        let position_shows =
+            matches!(config.forced(Collective::AllReduce), Some(Algorithm::Ring | Algorithm::DoubleTree))
+                && self.reduction.order_shows(tensor.kind.1);
         tensor.bytes() <= config.pack_threshold.min(BUCKET_BYTES) && !position_shows
     }
 

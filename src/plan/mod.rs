@@ -85,7 +85,7 @@ impl Plan {
         scratch_chunks.sort_unstable();
         scratch_chunks.dedup();
         let lags = || in_scratch().map(|step| step.lag);
-        let scratch_window = 1 + lags().max().unwrap_or(0) - lags().min().unwrap_or(0);
+        let scratch_window = (lags().max().unwrap_or(0) - lags().min().unwrap_or(0)).saturating_add(1);
         let longest_lag = fused.iter().map(|step| step.lag).max().unwrap_or(0);
         let mut read = HashSet::new();
         let is_only_use =

@@ -62,7 +62,9 @@ fn neither_the_threshold_nor_a_forced_ring_makes_a_list_differ_from_separate_cal
     let ranks = Ranks::new(3, Links::Shared);
     let thresholds =
         [ranks.with(|_, it| it.pack_threshold = 0), ranks.with(|_, it| it.pack_threshold = usize::MAX)];
-    for ranks in thresholds.into_iter().chain([ranks.by(Some(Algorithm::Ring))]) {
+    let ring_here = ranks
+        .with(|_, config| config.algorithm_for = vec![(ringfold::Collective::AllReduce, Algorithm::Ring)]);
+    for ranks in thresholds.into_iter().chain([ranks.by(Some(Algorithm::Ring)), ring_here]) {
         ranks.threads(|mut comm| {
             let mut list = tensors::<f32>(comm.rank(), &lengths());
             let expected = separately(&mut comm, &list, Operator::Sum);

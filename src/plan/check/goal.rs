@@ -26,6 +26,11 @@ impl Goal {
             AllToAll => ranks * ranks,
             SendReceive => return shape("a send and its receive are not a collective with plans".into()),
         };
+        // Every chunk needs a step, so this also bounds the checker's memory by the size of the plans.
+        let steps: usize = plans.iter().map(|plan| plan.steps().len()).sum();
+        if chunks > steps.max(ranks * ranks) {
+            return shape(format!("there are {chunks} chunks, but only {steps} steps in all"));
+        }
         match plans.iter().position(|plan| plan.chunks() != chunks) {
             Some(rank) => {
                 shape(format!("rank {rank}'s plan has {} chunks, not {chunks}", plans[rank].chunks()))
