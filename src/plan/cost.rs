@@ -37,11 +37,12 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// Shared memory and loopback TCP between two cores of an AMD EPYC (Zen 3).
+    /// Fitted to shared memory and loopback TCP between two cores of an AMD EPYC. The gaps, and γ's share
+    /// of the time for a byte, are estimates.
     pub const MEASURED: Self = Self {
-        local: Link { latency: 0.15e-6, gap: 0.04e-6, per_byte: 0.06e-9 },
-        network: Link { latency: 6e-6, gap: 4e-6, per_byte: 0.35e-9 },
-        fold: 0.03e-9,
+        local: Link { latency: 0.33e-6, gap: 0.1e-6, per_byte: 0.035e-9 },
+        network: Link { latency: 7e-6, gap: 4e-6, per_byte: 0.21e-9 },
+        fold: 0.02e-9,
     };
 
     /// On this, time counts rounds.

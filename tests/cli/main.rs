@@ -6,9 +6,12 @@ mod against;
 mod bench;
 #[cfg(all(target_os = "linux", feature = "cuda"))]
 mod cuda;
+mod doctor;
+mod explain;
 // These need a shell and signals. `tests/host/processes.rs` tests the launcher on every system.
 #[cfg(unix)]
 mod run;
+mod trace;
 
 use std::process::{Command, Stdio};
 
