@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyBytes, PyString, PyTuple};
+use pyo3::types::{PyBytes, PyString};
 use ringfold::{Config, Meeting, Result, Stream, UniqueId};
 
 use crate::array::{Array, Context};
@@ -14,7 +14,7 @@ use crate::errors::{Translate, duration, refusal};
 use crate::pending::Pending;
 use crate::seat::{Seat, attended, detached};
 
-/// How long unfinished calls get when the program has let go of their communicator, or is ending.
+/// How long closing waits for calls that the program has given up on.
 const LAST_CALL: Duration = Duration::from_secs(10);
 
 type Object<'a, 'py> = &'a Bound<'py, PyAny>;
@@ -318,18 +318,21 @@ impl Communicator {
     }
 
     /// Leaves the group. Unfinished calls get `timeout` seconds, and are then aborted.
-    #[pyo3(signature = (timeout = LAST_CALL.as_secs_f64()), text_signature = "($self, timeout=10.0)")]
-    fn close(&self, py: Python, timeout: f64) -> PyResult<()> {
-        self.seat.close(py, duration(timeout)?)
+    ///
+    /// The default is 10, or with a GPU no limit: a call there is unfinished without being abandoned.
+    #[pyo3(signature = (timeout = None))]
+    fn close(&self, py: Python, timeout: Option<f64>) -> PyResult<()> {
+        let default = if self.device.is_some() { Duration::MAX } else { LAST_CALL };
+        self.seat.close(py, timeout.map_or(Ok(default), duration)?)
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
         this
     }
 
-    #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, py: Python, _exception: &Bound<PyTuple>) -> PyResult<()> {
-        self.seat.close(py, LAST_CALL)
+    #[pyo3(signature = (kind, _value, _traceback, /))]
+    fn __exit__(&self, kind: Object, _value: Object, _traceback: Object) -> PyResult<()> {
+        self.close(kind.py(), (!kind.is_none()).then_some(LAST_CALL.as_secs_f64()))
     }
 
     fn __repr__(&self) -> String {
@@ -420,9 +423,7 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        Python::try_attach(|py| {
-            self.seat.close(py, LAST_CALL).map_err(|error| error.write_unraisable(py, None))
-        });
+        Python::try_attach(|py| self.close(py, None).map_err(|error| error.write_unraisable(py, None)));
     }
 }
 

@@ -216,6 +216,7 @@ def test_a_blocking_call_starts_no_thread():
         every = [torch.ones(2), torch.ones(2)]
         dist.all_reduce(every[0])
         dist.all_gather(every, every[rank])
+        (dist.recv if rank else dist.send)(every[0], 1 - rank)
         dist.barrier()
         assert len(os.listdir("/proc/self/task")) <= before
 

@@ -49,10 +49,9 @@ def run(name: str) -> tuple[str, str]:
     method = getattr(Cases, name)
     if getattr(method, "__unittest_skip__", False):
         reason = method.__unittest_skip_why__
-        # Plain CPU collectives that Gloo lacks are kept for MPI, but ask nothing else of a backend.
-        if not re.search("Only MPI supports|Only Gloo and MPI", reason):
+        # Many cases name the backends that they suit. Those that suit Gloo or MPI are run all the same.
+        if not re.search("gloo|mpi", reason, re.IGNORECASE):
             return "skipped", reason
-        setattr(Cases, name, method.__wrapped__)
     common.initialize_temp_directories()
     with tempfile.TemporaryDirectory() as directory:
         fork = multiprocessing.get_context("fork")

@@ -1,12 +1,13 @@
 """Leaves every group when the program ends. To its peers, a rank that just vanishes has crashed."""
 
 import atexit
+import sys
 import weakref
 from typing import Protocol
 
 
 class Closable(Protocol):
-    def close(self) -> None: ...
+    def close(self, timeout: float | None = None) -> None: ...
 
 
 _open: weakref.WeakKeyDictionary[Closable, None] = weakref.WeakKeyDictionary()
@@ -18,5 +19,7 @@ def close_at_exit(resource: Closable) -> None:
 
 @atexit.register
 def _close_all() -> None:
+    # After an uncaught exception, the peers may never make the calls that ours are waiting for.
+    timeout = 1.0 if hasattr(sys, "last_value") else None
     for resource in list(_open):
-        resource.close()
+        resource.close(timeout)

@@ -1,5 +1,8 @@
 """What PyTorch asks of a group besides collectives, and how a call gets run."""
 
+import inspect
+import sys
+import threading
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -22,6 +25,21 @@ from .work import FINISHED, Completer, HostWork, Several, Work
 _BATCHES_ARE_MARKED = torch.__version__ >= "2.14"
 
 _NOTHING = torch.empty(0, device="cpu")
+
+_SEND, _RECV = inspect.unwrap(dist.send).__code__, inspect.unwrap(dist.recv).__code__
+
+
+def _may_block() -> bool:
+    """Whether the send or receive that is being made can run on this thread, which is far quicker.
+
+    `dist.send` is `dist.isend` and a wait, so only the stack tells them apart. A call that blocks holds the
+    communicator, which another thread might need in order to unblock it.
+    """
+    try:
+        caller = sys._getframe(4).f_code  # Past `_transfer`, the group's method, and `isend` or `irecv`.
+    except ValueError:
+        return False
+    return (caller is _SEND or caller is _RECV) and threading.active_count() == 1
 
 
 class Base(dist.ProcessGroup):
@@ -72,6 +90,10 @@ class Base(dist.ProcessGroup):
         if call.device is None:
             method = self._comm.send if is_send else self._comm.receive
             short_tag = (tag ^ tag >> 16) & 0xFFFF
+            if _may_block():
+                method(region, peer, tag=short_tag)
+                call.copy_back()
+                return FINISHED
             work = HostWork(call, [method(region, peer, tag=short_tag, background=True)], tensors, None)
         else:
             work = self._gpu.queue(call, region, peer, is_send, tensors)
@@ -130,12 +152,13 @@ class Base(dist.ProcessGroup):
         for comm in [self._comm, *self._gpu.communicators()]:
             comm.abort()
 
-    def shutdown(self) -> None:
-        for comm in [self._comm, *self._gpu.communicators()]:
-            comm.close()
+    def close(self, timeout: float | None = None) -> None:
+        for comm in [*self._gpu.communicators(), self._comm]:
+            comm.close(timeout)
         self._completer.close()
 
-    close = shutdown
+    def shutdown(self) -> None:
+        self.close()
 
     # In a group that is written in C++, the rest is the business of its backends.
 
