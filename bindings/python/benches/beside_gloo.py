@@ -83,10 +83,9 @@ def main(rank: int, store: str, options: argparse.Namespace) -> None:
 
 
 def training(groups: list[Group], slowest: Callable[[float], float], show: Callable[..., None]) -> None:
-    def stepper(width: int, group: Group | None) -> Callable[[], None]:
+    def stepper(width: int, group: Group) -> Callable[[], None]:
         model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(8)))
-        if group is not None:
-            model = DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
+        model = DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
         optimiser, batch = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(1, width)
 
         def step() -> None:
@@ -97,8 +96,8 @@ def training(groups: list[Group], slowest: Callable[[float], float], show: Calla
         return step
 
     for width in [64, 1024]:
-        ours, theirs, alone = race([stepper(width, group) for group in [*groups, None]], slowest, 0.25)
-        show(f"DDP step, 8 layers of {width}", cell(ours, theirs), f"without DDP: {alone * 1e6:,.0f}")
+        times = race([stepper(width, group) for group in groups], slowest, 0.25)
+        show(f"DDP step, 8 layers of {width}", cell(*times))
 
     # Rank 0 computes while its all-reduce waits for the others, which come late.
     matrix, used = torch.randn(256, 256), []

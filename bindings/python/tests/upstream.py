@@ -11,7 +11,7 @@ import re
 import sys
 import tempfile
 import time
-import unittest
+import unittest.mock
 
 os.environ.setdefault("BACKEND", "ringfold")
 os.environ.setdefault("WORLD_SIZE", "3")
@@ -33,7 +33,10 @@ KNOWN: dict[str, str] = {}
 
 
 class Cases(upstream.TestDistBackend, upstream.DistributedTest._DistTestBase):
-    pass
+    def _test_accumulate_gradients_no_sync(self, *arguments, **keywords):
+        # It builds its model only for backends that it knows, and for MPI on the CPU.
+        with unittest.mock.patch.object(upstream, "BACKEND", "mpi"):
+            super()._test_accumulate_gradients_no_sync(*arguments, **keywords)
 
 
 def rank_main(rank: int, name: str, directory: str) -> None:
