@@ -53,14 +53,28 @@ def describe(prefix: Path, link: str) -> Mpi:
 def build(mpi: Mpi, library: Path) -> None:
     lib = mpi.prefix / "lib"
     paths = [f"-I{mpi.prefix / 'include'}", f"-L{lib}", f"-Wl,-rpath,{lib}"]
-    subprocess.run(["cc", "-O2", "-shared", "-fPIC", HERE / "mpi.c", "-o", library, *paths, "-lmpi"], check=True)
+    subprocess.run(
+        ["cc", "-O2", "-shared", "-fPIC", HERE / "mpi.c", "-o", library, *paths, "-lmpi"], check=True
+    )
 
 
-def measure(mpi: Mpi, library: Path, options: argparse.Namespace) -> dict[tuple[str, int], tuple[float, float]]:
+def measure(
+    mpi: Mpi, library: Path, options: argparse.Namespace
+) -> dict[tuple[str, int], tuple[float, float]]:
     """Ringfold's and the MPI's microseconds for each collective and size."""
     sizes = ["-b", options.first, "-e", options.last, "-f", options.factor]
     bench = [options.ringfold, "bench", *options.collectives, *sizes, "--memory", "host"]
-    command = [*mpi.launcher, "-n", str(options.ranks), *bench, "--algo", "auto", "--against", library, "--json"]
+    command = [
+        *mpi.launcher,
+        "-n",
+        str(options.ranks),
+        *bench,
+        "--algo",
+        "auto",
+        "--against",
+        library,
+        "--json",
+    ]
     variables = os.environ | mpi.variables | {"RINGFOLD_SHM_DISABLE": str(int(options.link == "tcp"))}
     done = subprocess.run([*command, "-a", "3"], env=variables, stdout=subprocess.PIPE, check=False)
     if done.returncode:
@@ -73,7 +87,9 @@ def measure(mpi: Mpi, library: Path, options: argparse.Namespace) -> dict[tuple[
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("prefixes", nargs="+", type=Path, metavar="PREFIX")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--link", choices=["shm", "tcp"], default="shm")
@@ -81,11 +97,15 @@ def main() -> None:
     parser.add_argument("--first", default="16", help="the first size (default: 16)")
     parser.add_argument("--last", default="64M", help="the last size (default: 64M)")
     parser.add_argument("--factor", default="8", help="between sizes (default: 8)")
-    parser.add_argument("--rounds", type=int, default=3, help="runs beside each MPI; the median counts (default: 3)")
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="runs beside each MPI; the median counts (default: 3)"
+    )
     parser.add_argument("--ringfold", type=Path, default=HERE.parent / "target" / "release" / "ringfold")
     options = parser.parse_args()
 
-    pairs: dict[tuple[str, int], dict[str, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
+    pairs: dict[tuple[str, int], dict[str, list[tuple[float, float]]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
     with tempfile.TemporaryDirectory() as folder:
         for number, prefix in enumerate(options.prefixes):
             mpi, library = describe(prefix.resolve(), options.link), Path(folder) / f"mpi-{number}.so"
@@ -94,7 +114,9 @@ def main() -> None:
                 for cell, pair in measure(mpi, library, options).items():
                     pairs[cell][mpi.name].append(pair)
 
-    print(f"{'collective':<15}{'bytes':>10}{'Ringfold µs':>14}{'MPI µs':>12}  {'fastest MPI':<12}{'speed-up':>8}")
+    print(
+        f"{'collective':<15}{'bytes':>10}{'Ringfold µs':>14}{'MPI µs':>12}  {'fastest MPI':<12}{'speed-up':>8}"
+    )
     speedups = []
     for (collective, size), by_mpi in pairs.items():
         middles = [
@@ -105,7 +127,9 @@ def main() -> None:
         speedups.append(speedup)
         print(f"{collective:<15}{size:>10}{ours:>14.2f}{theirs:>12.2f}  {name:<12}{speedup:>7.2f}x")
     mean = statistics.geometric_mean(speedups)
-    print(f"{options.ranks} ranks, {options.link}: {mean:.2f}x as a geometric mean, {min(speedups):.2f}x at worst")
+    print(
+        f"{options.ranks} ranks, {options.link}: {mean:.2f}x as a geometric mean, {min(speedups):.2f}x at worst"
+    )
 
 
 if __name__ == "__main__":

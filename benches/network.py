@@ -76,7 +76,11 @@ def plug_in(name: str, device: str, host: int) -> None:
 
 def bench(hosts: list[str], flags: str) -> dict[str, dict[str, float]]:
     """Runs one rank on each of `hosts`, and returns the figures out of place for each algorithm."""
-    world = {"RINGFOLD_SIZE": str(len(hosts)), "RINGFOLD_ADDRESS": "192.0.2.1:29500", "RINGFOLD_TIMEOUT": "30"}
+    world = {
+        "RINGFOLD_SIZE": str(len(hosts)),
+        "RINGFOLD_ADDRESS": "192.0.2.1:29500",
+        "RINGFOLD_TIMEOUT": "30",
+    }
     world["RINGFOLD_TOKEN"] = secrets.token_hex()
     ranks = [
         subprocess.Popen(
@@ -89,7 +93,9 @@ def bench(hosts: list[str], flags: str) -> dict[str, dict[str, float]]:
     outputs = [rank.communicate()[0] for rank in ranks]
     if any(rank.returncode for rank in ranks):
         sys.exit("a rank failed")
-    return {result["library"]: result for result in json.loads(outputs[0])["results"] if not result["in_place"]}
+    return {
+        result["library"]: result for result in json.loads(outputs[0])["results"] if not result["in_place"]
+    }
 
 
 def main() -> None:
@@ -100,7 +106,9 @@ def main() -> None:
 
     hosts = shaped_hosts()
     for name, result in bench(hosts, long).items():
-        print(f"4 hosts, 32 MiB, {name}: {result['busbw_gbps'] / LINE_RATE:.1%} of the line rate as bus bandwidth")
+        print(
+            f"4 hosts, 32 MiB, {name}: {result['busbw_gbps'] / LINE_RATE:.1%} of the line rate as bus bandwidth"
+        )
     for layout, order in (("in blocks", [0, 0, 1, 1]), ("by turns", [0, 1, 0, 1])):
         results = bench([hosts[host] for host in order], long)
         ratio = results["ring"]["time_us"] / results["ringfold"]["time_us"]
