@@ -24,6 +24,9 @@ def train(name: str, method: str, group: dist.ProcessGroup) -> tuple[torch.Tenso
     """The final weights, and the farthest that one has moved."""
     torch.manual_seed(0)
     model = {"resnet18": ResNet18, "gpt2": GPT2}[name]()
+    if name == "resnet18" and group.size() > 2:
+        # The libraries add in different orders, and batch norm over so few values magnifies each rounding.
+        model.double()
     start = weights(model)
     if method == "DDP":
         model = DistributedDataParallel(model, process_group=group)

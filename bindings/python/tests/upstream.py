@@ -29,7 +29,10 @@ SIZE, PATIENCE = int(os.environ["WORLD_SIZE"]), 90
 SKIPS = {skip.exit_code: skip.message for skip in common.TEST_SKIPS.values()}
 
 # The cases that are known to fail, by a pattern for their names.
-KNOWN: dict[str, str] = {}
+KNOWN: dict[str, str] = {
+    "barrier_timeout": "it expects Gloo's wording of a timeout",
+    "any_source": "a receive must name its source",
+}
 
 
 class Cases(upstream.TestDistBackend, upstream.DistributedTest._DistTestBase):
@@ -56,6 +59,7 @@ def run(name: str) -> tuple[str, str]:
         if not re.search("gloo|mpi", reason, re.IGNORECASE):
             return "skipped", reason
     common.initialize_temp_directories()
+    upstream.INIT_METHOD = os.environ["INIT_METHOD"]
     with tempfile.TemporaryDirectory() as directory:
         fork = multiprocessing.get_context("fork")
         ranks = [fork.Process(target=rank_main, args=(rank, name, directory)) for rank in range(SIZE)]
@@ -82,6 +86,7 @@ def run(name: str) -> tuple[str, str]:
 
 
 def main() -> int:
+    Cases.setUpClass()
     names = unittest.TestLoader().getTestCaseNames(Cases)
     counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for name in names:
