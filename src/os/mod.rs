@@ -42,7 +42,7 @@ impl Drop for Socket {
     /// Closing a TCP connection with unread bytes resets it, which discards what was written and is still
     /// unsent. So those bytes are read first, but only so many: the peer may go on sending.
     fn drop(&mut self) {
-        if !self.is_local() {
+        if !self.delivers_at_once() {
             let mut buffer = [0; 16 << 10];
             _ = (0..1024).all(|_| matches!(self.read(&mut buffer), Ok(1..)));
         }
