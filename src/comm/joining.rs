@@ -50,13 +50,7 @@ impl Communicator {
         let id = UniqueId::local()?;
         let begin = |(rank, config)| Self::begin_join(id, rank, configs.len(), config);
         let ranks: Vec<_> = configs.iter().enumerate().map(begin).collect::<Result<_>>()?;
-        // A rank that fails before it reaches the others must not leave them waiting for it.
-        while ranks.iter().any(|rank| rank.monitor.poll().is_pending()) {
-            for rank in &ranks {
-                let _ = rank.monitor.poll()?;
-            }
-            std::thread::sleep(std::time::Duration::from_millis(1));
-        }
+        JoinMonitor::wait_for_all(&Vec::from_iter(ranks.iter().map(Joining::monitor)))?;
         ranks.into_iter().map(Joining::wait).collect()
     }
 }
@@ -126,6 +120,32 @@ impl JoinMonitor {
             None => Poll::Pending,
             Some(Ok(monitor)) => Poll::Ready(monitor.check()),
             Some(Err(error)) => Poll::Ready(Err(error.clone())),
+        }
+    }
+
+    /// Waits until all have joined, or one has failed. The others cannot learn of a rank that fails before it
+    /// reaches them, so waiting for each in turn could last until the timeout.
+    pub fn wait_for_all(monitors: &[Self]) -> Result<()> {
+        loop {
+            let mut is_pending = false;
+            for monitor in monitors {
+                match monitor.state.outcome.get() {
+                    Some(Err(error)) => return Err(error.clone()),
+                    outcome => is_pending |= outcome.is_none(),
+                }
+            }
+            if !is_pending {
+                return Ok(());
+            }
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+    }
+
+    /// Says goodbye for a process that is about to exit without dropping the communicator, so that the other
+    /// ranks do not count it as lost. It waits for no work and makes no call to CUDA. Later calls fail.
+    pub fn leave(&self) {
+        if let Some(Ok(monitor)) = self.state.outcome.get() {
+            monitor.world.leave();
         }
     }
 

@@ -1,7 +1,6 @@
 //! Collectives, sends and receives: from NCCL's arguments to an [`Operation`].
 
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::Ordering::Relaxed;
 
 use ringfold::{Buffers, Format, Memory, Operation, View};
 
@@ -9,7 +8,7 @@ use crate::abi::{self, CallConfig, RawStream};
 use crate::handle::{Comm, Handle, Place};
 use crate::operators::Found;
 use crate::status::{Failure, Outcome};
-use crate::{gpu, group};
+use crate::{gpu, group, loader};
 
 type Pointer = *const c_void;
 
@@ -142,7 +141,6 @@ fn too_large(name: &str) -> Failure {
 
 #[inline(never)]
 fn run_in_full(handle: &'static Handle, operation: Operation<'static>, needs_group: bool) -> Outcome {
-    handle.has_been_called.store(true, Relaxed);
     if group::is_open() {
         group::queue(handle, operation)
     } else if needs_group {
@@ -163,10 +161,7 @@ fn submit(
     group::member(|| {
         let (handle, place) = Handle::usable(comm)?;
         handle.admit_operation()?;
-        // Looking for a driver that was loaded after the joining costs more than a whole call. A program
-        // that has done so shows it by a stream, or else in its first call.
-        let is_first = !handle.has_been_called.load(Relaxed);
-        let may_use_cuda = handle.traits.device.is_some() || !stream.is_null() || is_first;
+        let may_use_cuda = handle.traits.device.is_some() || loader::has_driver();
         let format = abi::format(datatype)?;
         finish(&mut Call { handle, place, format, stream, may_use_cuda, needs_group: false })
     })

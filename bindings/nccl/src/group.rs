@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
 
-use ringfold::{Communicator, Error, Operation};
+use ringfold::{Communicator, Error, JoinMonitor, Operation};
 
 use crate::handle::Handle;
 use crate::status::{Failure, Outcome, Progress};
@@ -21,6 +21,8 @@ type Ending = Box<dyn FnOnce(bool) -> Outcome<Progress>>;
 struct Group {
     /// Each communicator's operations, in the order of first use.
     operations: Vec<(&'static Handle, Vec<Operation<'static>>)>,
+    /// The joinings that its end waits for.
+    joinings: Vec<JoinMonitor>,
     endings: Vec<Ending>,
     makes_communicators: bool,
     blocking: Option<bool>,
@@ -76,6 +78,11 @@ pub fn admit_new_communicator(blocking: bool) -> Outcome {
     })
 }
 
+/// Has the open group wait for a joining along with its others, so that one that fails ends them all.
+pub fn wait_for(joining: JoinMonitor) {
+    with(|group| group.joinings.push(joining));
+}
+
 /// Runs the end of a call now, or after the open group's operations.
 pub fn finish(ending: impl FnOnce(bool) -> Outcome<Progress> + 'static) -> Outcome<Progress> {
     if !is_open() {
@@ -110,6 +117,7 @@ impl Group {
 
     fn run(self) -> Outcome<Progress> {
         let launched = self.failure.map_or_else(|| launch(self.operations), Err);
+        let launched = launched.and_then(|()| Ok(JoinMonitor::wait_for_all(&self.joinings)?));
         self.endings.into_iter().fold(launched.map(Progress::from), |so_far, ending| {
             let ended = ending(so_far.is_ok());
             Ok(so_far?.max(ended?))

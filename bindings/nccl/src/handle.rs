@@ -14,6 +14,7 @@ use arc_swap::ArcSwapOption;
 use ringfold::{Communicator, JoinMonitor, Joining};
 
 use crate::abi::given;
+use crate::exit;
 use crate::operators::Operators;
 use crate::status::{Code, Failure, Outcome, Progress};
 
@@ -33,7 +34,6 @@ pub struct Handle {
     pub traits: Traits,
     pub operators: Operators,
     pub finalized: AtomicBool,
-    pub has_been_called: AtomicBool,
     closed: AtomicBool,
     place: OnceLock<Place>,
     /// Reaches the communicator while a call holds `slot`.
@@ -92,24 +92,30 @@ impl Handle {
     }
 
     fn new(monitor: JoinMonitor, slot: Slot, traits: Traits) -> &'static Self {
-        Box::leak(Box::new(Self {
+        let handle = Box::leak(Box::new(Self {
             traits,
             operators: Operators::default(),
             finalized: false.into(),
-            has_been_called: false.into(),
             closed: false.into(),
             place: OnceLock::new(),
             monitor: ArcSwapOption::from_pointee(monitor),
             slot: Mutex::new(slot),
             turns: Default::default(),
-        }))
+        }));
+        exit::remember(handle);
+        handle
+    }
+
+    #[inline(always)]
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Acquire)
     }
 
     /// The handle, if it is neither null nor closed.
     #[inline(always)]
     pub fn open(comm: Comm) -> Outcome<&'static Self> {
         let handle = given("comm", comm)?;
-        if handle.closed.load(Acquire) { Err(closed()) } else { Ok(handle) }
+        if handle.is_closed() { Err(closed()) } else { Ok(handle) }
     }
 
     /// The handle and its place, if it can take a call now.
@@ -160,8 +166,11 @@ impl Handle {
     pub fn poll(&self) -> Outcome<Progress> {
         // Read first: work that has ended has published its failure.
         let is_busy = self.is_busy();
-        match self.monitor.load().as_ref().ok_or_else(closed)?.poll()? {
-            Poll::Ready(()) if !is_busy => Ok(Progress::Done),
+        match self.monitor.load().as_ref().ok_or_else(closed)?.poll() {
+            // A watchdog that is still running must not take the leaving for a failure, and end the process.
+            Poll::Ready(Err(_)) if exit::has_begun() => Ok(Progress::Pending),
+            Poll::Ready(Err(error)) => Err(error.into()),
+            Poll::Ready(Ok(())) if !is_busy => Ok(Progress::Done),
             _ => Ok(Progress::Pending),
         }
     }
@@ -189,6 +198,13 @@ impl Handle {
     /// Ends the joining, or the communicator, on every rank. The handle stays open.
     pub fn give_up(&self) {
         self.monitor.load().iter().for_each(|monitor| monitor.abort());
+    }
+
+    /// Says goodbye and frees nothing, unless a call is in progress.
+    pub fn leave_if_idle(&self) {
+        if let Ok(_idle) = self.slot.try_lock() {
+            self.monitor.load().iter().for_each(|monitor| monitor.leave());
+        }
     }
 
     /// Leaves once all work has ended.

@@ -30,9 +30,12 @@ pub fn hand_over(
     traits: Traits,
     blocks: bool,
 ) -> Outcome<Progress> {
+    let is_grouped = group::is_open();
+    if is_grouped && blocks {
+        group::wait_for(joining.monitor());
+    }
     let handle = Handle::joining(joining, traits);
     store(out, Some(handle));
-    let is_grouped = group::is_open();
     let ended = group::finish(move |goes_ahead| match (goes_ahead, blocks) {
         (false, _) => {
             handle.give_up();

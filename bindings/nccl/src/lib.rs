@@ -41,11 +41,13 @@ macro_rules! raw_api {
 
 mod abi;
 mod calls;
+mod exit;
 mod gpu;
 mod group;
 mod handle;
 mod init;
 mod lifecycle;
+mod loader;
 mod log;
 mod operators;
 mod queries;

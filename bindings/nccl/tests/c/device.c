@@ -150,14 +150,22 @@ static void one_thread_and_no_change_of_context(void) {
 
 static void the_device_that_init_binds(void) {
   ncclComm_t early, late;
-  int device;
+  int device, pageable = 0, *pinned;
   OK(ncclCommInitRank(&early, 1, new_id(), 0));
+  EACH(i, 2) OK(ncclBcast(&pageable, 1, ncclInt, 0, early, NULL));
+  /* Another library comes and goes first. */
+  void *other = dlopen("libresolv.so.2", RTLD_NOW);
+  OK(ncclBcast(&pageable, 1, ncclInt, 0, early, NULL));
+  CHECK(other && !dlclose(other));
   load_driver();
   OK(ncclCommInitRank(&late, 1, new_id(), 0));
   CHECK(!ncclCommCuDevice(late, &device) && device == 0 && !current_context());
   use_device(0);
   int *data = input(0);
   FAILS(ncclBcast(data, N, ncclInt, 0, early, NULL), ncclInvalidUsage, "cudaSetDevice");
+  CU(MemHostAlloc, &pinned, (size_t)BYTES, 3);
+  FAILS(ncclBcast(pinned, N, ncclInt, 0, early, NULL), ncclInvalidUsage, "cudaSetDevice");
+  OK(ncclBcast(&pageable, 1, ncclInt, 0, early, NULL));
 }
 
 static void a_driver_with_no_gpu_leaves_the_host(void) {
@@ -233,6 +241,20 @@ static void abort_stuck_work(ncclComm_t comm, int me) {
 
 static void abort_frees_the_stream(void) { on_processes(abort_stuck_work); }
 
+/* Rank 0 exits once its stream is done, and only then do the others make the call. */
+static void outlive_the_root(ncclComm_t comm, int me) {
+  int *data = input(me), root = getpid();
+  cudaStream_t stream = new_stream();
+  OK(ncclBcast(&root, 1, ncclInt, 0, comm, NULL));
+  if (me) wait_for_exit(root);
+  OK(ncclBcast(data, N, ncclInt, 0, comm, stream));
+  HOLDS(data, stream, term(0, i));
+  OK(state(comm));
+  exit(0);
+}
+
+static void exit_without_destroying(void) { on_processes(outlive_the_root); }
+
 static void prepare(int rank) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, load_driver);
@@ -249,6 +271,7 @@ int main(int argc, char **argv) {
       ALONE(the_device_that_init_binds),
       ALONE(a_driver_with_no_gpu_leaves_the_host),
       ALONE(graphs),
+      ALONE(exit_without_destroying),
       ALONE(abort_frees_the_stream),
   };
   return run(tests, LENGTH(tests), prepare, argc > 1 ? argv[1] : NULL);

@@ -48,6 +48,12 @@ static inline ncclResult_t state_after(ncclComm_t comm, ncclResult_t from) {
   return state(comm);
 }
 
+/* Waits until another process has ended and been reaped, and until that would have been noticed. */
+static inline void wait_for_exit(pid_t process) {
+  while (!kill(process, 0)) usleep(500);
+  usleep(100000);
+}
+
 static inline int has_place(ncclComm_t comm, int rank, int size) {
   int r, n;
   return !ncclCommUserRank(comm, &r) && !ncclCommCount(comm, &n) && r == rank && n == size;

@@ -116,6 +116,16 @@ static void configs_of_any_version(void) {
   CHECK(!comm);
 }
 
+static void a_failed_init_ends_its_group(void) {
+  ncclComm_t comms[2];
+  ncclUniqueId ids[2] = {new_id(), {{0}}};
+  OK(ncclGroupStart());
+  EACH(r, 2) OK(ncclCommInitRank(&comms[r], 2, ids[r], r));
+  FAILS(ncclGroupEnd(), ncclInvalidArgument, "id is damaged");
+  CHECK(state_after(comms[0], ncclInProgress) == ncclRemoteError);
+  EACH(r, 2) OK(ncclCommAbort(comms[r]));
+}
+
 static void split(ncclComm_t comm, int me) {
   ncclComm_t part, again, whole;
   int order[RANKS];
@@ -179,6 +189,45 @@ static void a_rank_is_killed(void) {
   }
   while (wait(&status) > 0) CHECK(status == 0 || (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL && ++killed));
   CHECK(killed == 1);
+}
+
+static ncclComm_t kept;
+
+static void send_last_words(void) {
+  int words = 77;
+  OK(ncclSend(&words, 1, ncclInt, 0, kept, NULL));
+}
+
+/* As PyTorch's does, it takes any error for a reason to end the process. */
+static void *strict_watchdog(void *unused) {
+  for (ncclResult_t now; (now = state(kept)) == ncclSuccess || now == ncclInProgress;) sched_yield();
+  abort();
+  return unused;
+}
+
+static void exit_without_destroying(void) {
+  int ids[2], status, words = 0;
+  ncclUniqueId id;
+  pthread_t thread;
+  CHECK(!pipe(ids));
+  pid_t child = fork();
+  if (!child) {
+    alarm(60);
+    atexit(send_last_words);
+    CHECK(read(ids[0], &id, sizeof id) == sizeof id);
+    OK(ncclCommInitRank(&kept, 2, id, 1));
+    pthread_create(&thread, NULL, strict_watchdog, NULL);
+    exit(0);
+  }
+  id = new_id();
+  CHECK(write(ids[1], &id, sizeof id) == sizeof id);
+  OK(ncclCommInitRank(&kept, 2, id, 0));
+  CHECK(wait(&status) == child && status == 0);
+  wait_for_exit(child);
+  OK(state(kept));
+  OK(ncclRecv(&words, 1, ncclInt, 1, kept, NULL));
+  CHECK(words == 77);
+  FAILS(ncclRecv(&words, 1, ncclInt, 1, kept, NULL), ncclRemoteError, "rank 1");
 }
 
 static ncclComm_t watched[2];
@@ -300,6 +349,7 @@ int main(int argc, char **argv) {
       ALONE(shrink_without_a_live_rank),  ALONE(a_rank_is_killed),
       ALONE(abort_from_another_thread),   ALONE(abort_at_rest_still_delivers),
       ALONE(variables),                   ALONE(configuration_file_and_log),
+      ALONE(exit_without_destroying),     ALONE(a_failed_init_ends_its_group),
   };
   return run(tests, LENGTH(tests), NULL, argc > 1 ? argv[1] : NULL);
 }
