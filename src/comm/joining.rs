@@ -142,9 +142,10 @@ impl JoinMonitor {
     }
 
     /// Says goodbye for a process that is about to exit without dropping the communicator, so that the other
-    /// ranks do not count it as lost. It waits for no work and makes no call to CUDA. Later calls fail.
+    /// ranks do not count it as lost. What a GPU has sent gets half a second to go out. Later calls fail.
     pub fn leave(&self) {
         if let Some(Ok(monitor)) = self.state.outcome.get() {
+            monitor.gpu.linger();
             monitor.world.leave();
         }
     }
