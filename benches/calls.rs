@@ -62,7 +62,7 @@ fn rank(mut comm: Communicator, start: &Barrier) -> Result<Vec<(&'static str, f6
 
 fn main() -> Result<()> {
     let (id, start) = (UniqueId::local()?, Barrier::new(2));
-    let join = |me| rank(Communicator::join(&id, me, 2, &Config::from_env()?)?, &start);
+    let join = |me| rank(Communicator::join(id, me, 2, &Config::from_env()?)?, &start);
     let figures = std::thread::scope(|scope| {
         scope.spawn(|| join(1).expect("rank 1 failed"));
         join(0)
