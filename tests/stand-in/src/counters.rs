@@ -5,9 +5,11 @@ use std::sync::Mutex;
 
 static COUNTERS: Mutex<BTreeMap<&str, u64>> = Mutex::new(BTreeMap::new());
 
-const TOTALS: [&str; 9] = [
+const TOTALS: [&str; 11] = [
     "calls",
     "launches",
+    "kernel_bytes",
+    "races",
     "peer_copies",
     "peer_copy_bytes",
     "peer_kernel_bytes",

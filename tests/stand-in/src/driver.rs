@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use crate::capture::{Capture, Graph};
 use crate::memory::Memory;
+use crate::races::Races;
 use crate::scheduler::{Mark, Queues};
 use crate::settings::Settings;
 use crate::status::{Result, Status, require};
@@ -47,6 +48,7 @@ pub struct Driver {
     pub contexts: Vec<Context>,
     pub memory: Memory,
     pub queues: Queues,
+    pub races: Races,
     pub streams: Table<Stream>,
     pub events: Table<Event>,
     pub modules: Table<Module>,

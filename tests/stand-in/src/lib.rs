@@ -10,6 +10,7 @@ mod counters;
 mod driver;
 mod memory;
 mod ptx;
+mod races;
 mod scheduler;
 mod settings;
 mod status;

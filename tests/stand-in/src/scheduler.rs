@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 
 use crate::counters;
 use crate::driver::{self, Device, Driver, Handle, Locked};
-use crate::status::Fault;
+use crate::races::{Clock, Footprint};
+use crate::status::{Fault, Status};
 use crate::work::{HostFunction, Work};
 
-/// The end of a task: unset until it has run, and then the time.
-pub type Mark = Arc<OnceLock<Instant>>;
+/// The end of a task: unset until it has run, and then the time and the task's clock.
+pub type Mark = Arc<OnceLock<(Instant, Clock)>>;
 
 pub fn reached(mark: &Mark) -> bool {
     mark.get().is_some()
@@ -23,6 +24,8 @@ struct Task {
     device: Device,
     stream: Handle,
     after: Vec<Mark>,
+    /// What had run when it was queued.
+    clock: Clock,
     end: Mark,
 }
 
@@ -53,10 +56,10 @@ impl Driver {
     /// Queues `work` to run once the marks in `after` are reached. `stream` picks the queue.
     pub fn enqueue(&mut self, device: Device, stream: Handle, mut after: Vec<Mark>, work: Work) -> Mark {
         after.retain(|mark| !reached(mark));
-        let end = Mark::default();
+        let (end, clock) = (Mark::default(), self.races.now());
         let id = (device, stream.checked_rem(self.settings.queues).unwrap_or(stream));
         let queue = self.queues.queues.entry(id).or_default();
-        queue.push_back(Task { work, device, stream, after, end: end.clone() });
+        queue.push_back(Task { work, device, stream, after, clock, end: end.clone() });
         if queue.len() > self.settings.depth {
             OVERFILLED.set(Some(id));
         }
@@ -82,16 +85,42 @@ impl Driver {
         !busy && (self.contexts[task.device].fault.is_some() || unblocked())
     }
 
-    fn finish(&mut self, id: QueueId) {
+    fn finish(&mut self, id: QueueId, footprint: Footprint) {
         let queue = self.queues.queues.get_mut(&id).expect("a running task is in its queue");
         let task = queue.pop_front().expect("no queue is empty");
         if queue.is_empty() {
             self.queues.queues.remove(&id);
         }
-        task.end.get_or_init(Instant::now);
+        let clock = self.judge(&task, footprint);
+        task.end.get_or_init(|| (Instant::now(), clock));
         if self.queues.awaited.iter().any(reached) {
             WORK_FINISHED.notify_all();
         }
+    }
+
+    /// Reports a race that a task has run into, and returns its clock.
+    fn judge(&mut self, task: &Task, footprint: Footprint) -> Clock {
+        let mut clock = task.clock.clone();
+        task.after.iter().filter_map(|mark| mark.get()).for_each(|(_, earlier)| clock.join(earlier));
+        if let Work::Wait(flag, _) = &task.work {
+            let written = self.races.flags.get(&flag.address);
+            match written.filter(|(value, _)| flag.load(self, task.device).ok() == Some(*value)) {
+                Some((_, writer)) => clock.join(writer),
+                None => clock = self.races.now(),
+            }
+        }
+        if let Some(race) = self.races.enter(task.stream, &mut clock, footprint) {
+            counters::add("races", 1);
+            if self.settings.strict {
+                self.contexts[task.device].fault = Some(Status::LaunchFailed.because(race));
+            } else {
+                eprintln!("stand-in: {race}");
+            }
+        }
+        if let Work::Write(flag) = &task.work {
+            self.races.flags.insert(flag.address, (flag.value, clock.clone()));
+        }
+        clock
     }
 
     fn report_stall(&self) {
@@ -171,21 +200,20 @@ fn run_tasks(mut random: fastrand::Rng, host: mpsc::Sender<(QueueId, HostFunctio
         previous = Some(id);
         let task = &driver.queues.queues[&id][0];
         let (work, device) = (task.work.clone(), task.device);
-        match work {
-            _ if driver.contexts[device].fault.is_some() => {}
+        let footprint = match work {
+            _ if driver.contexts[device].fault.is_some() => Footprint::default(),
             Work::Host(function) => {
                 driver.queues.in_host_function = Some(id);
                 host.send((id, function)).expect("the host thread never ends");
                 continue;
             }
-            _ => {
-                if let Err(Fault(status, reason)) = work.run(&mut driver, device) {
-                    let status = status.because(format!("fault on device {device}: {reason}"));
-                    driver.contexts[device].fault = Some(status);
-                }
-            }
-        }
-        driver.finish(id);
+            _ => work.run(&mut driver, device).unwrap_or_else(|Fault(status, reason)| {
+                let status = status.because(format!("fault on device {device}: {reason}"));
+                driver.contexts[device].fault = Some(status);
+                Footprint::default()
+            }),
+        };
+        driver.finish(id, footprint);
     }
 }
 
@@ -219,7 +247,7 @@ fn run_host_functions(functions: mpsc::Receiver<(QueueId, HostFunction)>) {
         function(data as *mut _);
         let mut driver = driver::lock();
         driver.queues.in_host_function = None;
-        driver.finish(id);
+        driver.finish(id, Footprint::default());
         WORK_ARRIVED.notify_one();
     }
 }

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use crate::driver::{self, Device, Driver, Locked};
 use crate::memory::Place;
+use crate::races::Footprint;
 use crate::status::{Fault, Status};
 use crate::{counters, ptx};
 
@@ -28,6 +29,8 @@ pub enum Work {
     },
     Wait(Flag, Test),
     Write(Flag),
+    /// The place in a stream from which a pool's allocation may be used.
+    Allocate(u64),
     Free(u64),
     Host(HostFunction),
 }
@@ -133,33 +136,47 @@ impl Work {
         }
     }
 
-    /// Does work that is ready. Host functions are the scheduler's business.
-    pub fn run(&self, driver: &mut Locked, device: Device) -> Result<(), Fault> {
+    /// Does work that is ready, and returns what it touched. Host functions are the scheduler's business.
+    pub fn run(&self, driver: &mut Locked, device: Device) -> Result<Footprint, Fault> {
+        let mut footprint = Footprint::default();
+        let mut touch = |place: &Place, len: usize, writes| {
+            if place.region.home().is_some() {
+                footprint.add(place.region.address + place.offset as u64, len as u64, writes);
+            }
+        };
         match self {
             Work::Nothing | Work::Host(_) => {}
             Work::Wait(flag, _) => drop(flag.locate(driver, device)?),
             Work::Write(flag) => flag.store(driver, device)?,
-            Work::Free(address) => {
-                driver.memory.span(*address, 1)?;
-                driver.memory.remove(|region| region.address == *address);
+            Work::Allocate(address) | Work::Free(address) => {
+                let place = driver.memory.span(*address, 1)?;
+                touch(&place, place.region.len, true);
+                if matches!(self, Work::Free(_)) {
+                    driver.memory.remove(|region| region.address == *address);
+                }
             }
             Work::Kernel(launch) => {
                 counters::add("launches", 1);
                 let reach =
                     |address, len| driver::lock().reach(device, address, len).map(|place| place.region);
-                let peer_bytes = driver.unlocked(|| launch.run(device, &reach))?;
+                let peer_bytes;
+                (footprint, peer_bytes) = driver.unlocked(|| launch.run(device, &reach))?;
+                counters::add("kernel_bytes", footprint.bytes());
                 counters::add("peer_kernel_bytes", peer_bytes);
             }
             Work::Copy { to, from, len } => {
                 let ((target, to), (source, from)) = (to.locate(driver, *len)?, from.locate(driver, *len)?);
                 let home = |place: &Option<Place>| place.as_ref().and_then(|place| place.region.home());
                 count_copy(home(&from), home(&to), *len as u64);
+                from.iter().for_each(|place| touch(place, *len, false));
+                to.iter().for_each(|place| touch(place, *len, true));
                 // SAFETY: each end is `len` bytes of a region that `to` or `from` keeps mapped, of staged
                 // bytes that are only read, or of memory lent by a caller who is still blocked.
                 driver.unlocked(|| unsafe { target.copy_from(source, *len) });
             }
             Work::Fill { to, pattern, count } => {
                 let place = driver.memory.span(*to, pattern.len() * count)?;
+                touch(&place, pattern.len() * count, true);
                 // SAFETY: `span` checked the range, and `place` keeps it mapped.
                 let bytes = unsafe { std::slice::from_raw_parts_mut(place.pointer(), pattern.len() * count) };
                 match pattern[..] {
@@ -168,7 +185,7 @@ impl Work {
                 }
             }
         }
-        Ok(())
+        Ok(footprint)
     }
 }
 

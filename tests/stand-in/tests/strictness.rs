@@ -63,7 +63,46 @@ fn a_removed_wait_gives_wrong_results() {
             consumer.download(output) == after(2)
         };
         assert!((0..40).all(|_| is_right(true)));
+        assert_eq!(counter(c"races"), Some(0));
         assert!(!(0..40).all(|_| is_right(false)));
+    });
+}
+
+/// The gate holds both streams back, so that nothing runs before all is queued.
+#[test]
+fn conflicting_accesses_are_a_race_unless_an_event_orders_them() {
+    check(&[], "a race", |first| {
+        let (second, step) = (Gpu::new(0), first.step());
+        let races = |offset: u64, with_event: bool| {
+            let (data, gate, before) = (first.upload(&after(0)), SharedFlag::new(), counter(c"races"));
+            first.wait(gate.address, 1);
+            second.stream.join(&first.stream).unwrap();
+            step.launch(&first.stream, data, data + 2000, 100);
+            if with_event {
+                second.stream.join(&first.stream).unwrap();
+            }
+            step.launch(&second.stream, data + offset, data + 2000, 100);
+            gate.word().store(1, Release);
+            first.context.synchronize().unwrap();
+            counter(c"races").unwrap() - before.unwrap()
+        };
+        assert_eq!(
+            [races(400, false), races(396, true), races(396, false), races(2396, false)],
+            [0, 0, 1, 1]
+        );
+    });
+}
+
+#[test]
+fn pool_memory_may_not_be_used_before_its_stream_has_allocated_it() {
+    check(&[("STRICT", "1")], "a race", |owner| {
+        let (user, step, gate, mut data) = (Gpu::new(0), owner.step(), SharedFlag::new(), 0);
+        owner.wait(gate.address, 1);
+        user.stream.join(&owner.stream).unwrap();
+        call!(cuMemAllocAsync(&mut data, BYTES, owner.raw()));
+        step.launch(&user.stream, data, data, 1);
+        gate.word().store(1, Release);
+        assert_eq!(status!(cuCtxSynchronize()), CUDA_ERROR_LAUNCH_FAILED);
     });
 }
 

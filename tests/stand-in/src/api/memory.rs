@@ -32,6 +32,7 @@ impl Locked {
         self.forbid_during_capture()?;
         self.drain(region.owner);
         self.memory.remove(|other| other.address == region.address);
+        self.races.flags.clear(); // The address of pinned memory may be used again.
         self.healthy(region.owner).map(drop)
     }
 }
@@ -122,7 +123,12 @@ entry_points! {
         driver.predecessors(stream)?;
         counters::add("allocations", 1);
         let device = driver.streams[&stream].device;
-        put(address, if len == 0 { 0 } else { driver.memory.map(Kind::Pool, device, len)? })
+        if len == 0 {
+            return put(address, 0);
+        }
+        let start = driver.memory.map(Kind::Pool, device, len)?;
+        driver.append(stream, Vec::new(), Work::Allocate(start))?;
+        put(address, start)
     }
 
     fn cuMemFreeAsync(driver, address: u64, stream: Handle) {

@@ -63,7 +63,7 @@ impl Driver {
     fn milliseconds_between(&mut self, start: Handle, end: Handle) -> Result<f32> {
         let mut time = |event| match self.events.find(event)? {
             Event { timed: true, record: Record::Queued(mark), .. } => {
-                mark.get().copied().ok_or(Status::NotReady)
+                mark.get().map(|(time, _)| *time).ok_or(Status::NotReady)
             }
             _ => Err(Status::InvalidHandle.because("the event is not timed, or was not recorded")),
         };

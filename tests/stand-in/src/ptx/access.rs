@@ -10,6 +10,7 @@ use super::number::Int;
 use super::{Lanes, Launch, Mask, Register, WARP, lanes};
 use crate::driver::Device;
 use crate::memory::{POISON, Region};
+use crate::races::Footprint;
 use crate::status::{Fault, Status};
 
 pub const GLOBAL: u64 = 0;
@@ -76,6 +77,7 @@ impl Buffer {
             len: self.len as u64,
             host: self.words.as_mut_ptr().cast(),
             lane_stride: 0,
+            is_on_device: false,
             is_peer: false,
         }
     }
@@ -89,6 +91,7 @@ struct Window {
     host: *mut u8,
     /// How far apart the lanes' own copies are, in local memory.
     lane_stride: usize,
+    is_on_device: bool,
     is_peer: bool,
 }
 
@@ -110,6 +113,7 @@ pub struct Spaces<'a> {
     dynamic_shared: Buffer,
     pub statics: Buffer,
     pub peer_bytes: u64,
+    pub footprint: Footprint,
 }
 
 impl<'a> Spaces<'a> {
@@ -123,6 +127,7 @@ impl<'a> Spaces<'a> {
             dynamic_shared: Buffer::new(launch.dynamic_shared),
             statics: Buffer::holding(statics),
             peer_bytes: 0,
+            footprint: Footprint::default(),
         }
     }
 
@@ -158,7 +163,8 @@ impl<'a> Spaces<'a> {
         let region = (self.reach)(address, size as usize)?;
         let is_peer = region.home().is_some_and(|home| home != self.device);
         let (start, len, host) = (region.address, region.len as u64, region.host as *mut u8);
-        let window = Window { start, len, host, lane_stride: 0, is_peer };
+        let window =
+            Window { start, len, host, lane_stride: 0, is_on_device: region.home().is_some(), is_peer };
         self.regions.push((window, region));
         Ok(window)
     }
@@ -244,6 +250,9 @@ impl Access {
                 }
             }
             spaces.peer_bytes += if window.is_peer { size } else { 0 };
+            if window.is_on_device {
+                spaces.footprint.add(address, size, writes);
+            }
             pointers[lane] =
                 window.host.wrapping_add((address - window.start) as usize + lane * window.lane_stride);
         }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::access::{Buffer, Reach, Spaces};
 use super::{Action, Kernel, Lanes, Mask, Special, WARP, lanes, mask_where};
 use crate::driver::Device;
+use crate::races::Footprint;
 use crate::status::{Fault, Status};
 
 pub struct Launch {
@@ -39,8 +40,8 @@ fn coordinates(index: u64, [x, y, _]: [u32; 3]) -> [u64; 3] {
 }
 
 impl Launch {
-    /// Runs the kernel on `device`, and returns how many bytes it moved to or from other devices.
-    pub fn run(&self, device: Device, reach: Reach) -> Result<u64, Fault> {
+    /// Runs the kernel on `device`, and returns what it touched and how many of those bytes are on other devices.
+    pub fn run(&self, device: Device, reach: Reach) -> Result<(Footprint, u64), Fault> {
         let kernel = &*self.kernel;
         let mut statics = kernel.statics.lock().unwrap();
         let mut spaces = Spaces::new(self, &statics, device, reach);
@@ -48,7 +49,7 @@ impl Launch {
         let blocks = self.grid.iter().map(|&n| u64::from(n)).product();
         (0..blocks).try_for_each(|block| self.run_block(block, &mut spare, &mut spaces))?;
         statics.copy_from_slice(spaces.statics.bytes());
-        Ok(spaces.peer_bytes)
+        Ok((spaces.footprint, spaces.peer_bytes))
     }
 
     /// A warp that has ended goes to `spare`, so a kernel without barriers needs only one.
