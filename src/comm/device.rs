@@ -152,7 +152,6 @@ impl Gpu {
         buffers: &Buffers,
     ) -> Result<()> {
         let executor = self.executor.as_ref().map_err(Error::clone)?;
-        let _restore = KeepContext::new();
         let owners =
             || [&buffers.output, &buffers.input].into_iter().filter_map(|view| view.as_ref()?.owner.as_ref());
         // SAFETY: the caller's promise.
@@ -163,6 +162,7 @@ impl Gpu {
         executor.check_owner("stream", &stream)?;
         scope.add(stream.clone());
         for owner in owners() {
+            let _restore = KeepContext::new();
             // cudarc cannot follow a use on a stream that is not its own, so the buffer's stream joins in.
             let tracked = if stream.is_cudarc() { stream.clone() } else { own(owner) };
             // SAFETY: the caller's promise.

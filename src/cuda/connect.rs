@@ -13,9 +13,11 @@ use bytemuck::{Pod, Zeroable};
 
 use super::device::{Device, Event};
 use super::driver::lock;
+use super::launch::FAN;
 use super::link::{EMPTY, LANES, Link, Links, PAGE_BYTES, Path, Promise, Promises, slots_bytes};
 use super::memory::{DeviceMemory, IpcHandle, Pinned};
 use super::signal::has_stream_waits;
+use super::table::{Seat, Table};
 use crate::error::{Error, Result};
 use crate::os::{self, Handle, Interest, Segment, Socket, Wire};
 use crate::plan::QUEUE_DEPTH;
@@ -32,6 +34,8 @@ const NAP: Duration = Duration::from_millis(50);
 pub(super) struct Connected {
     pub links: Links,
     pub pool: Pool,
+    pub board: Arc<Pinned>,
+    pub table: Option<Arc<Table>>,
     /// The sockets for the relay to serve: peer, lane and socket.
     pub sockets: Vec<(usize, usize, Socket)>,
     pub slot_bytes: usize,
@@ -62,6 +66,7 @@ struct Card {
 struct Offer {
     device: Arc<Device>,
     pool: Option<Arc<DeviceMemory>>,
+    seat: Arc<Seat>,
     /// For the queues from each of them.
     promises: HashMap<usize, Promises>,
 }
@@ -104,6 +109,8 @@ impl Meeting<'_> {
         }));
         let answers = self.swap(&sockets, |at| u8::from(pools[at].is_some()))?;
         pools.iter_mut().zip(&answers).filter(|(_, answer)| **answer == 0).for_each(|(pool, _)| *pool = None);
+
+        let table = self.table(&offer, &siblings, &sockets, pools.iter().all(Option::is_some))?;
 
         let far = Vec::from_iter(
             self.peers.iter().zip(&pools).filter(|(_, pool)| pool.is_none()).map(|(&peer, _)| peer),
@@ -171,7 +178,32 @@ impl Meeting<'_> {
                 "calls on the GPU will block, because some rank's driver has no stream waits"
             );
         }
-        Ok(Connected { links: Links(links), pool, sockets: relayed, slot_bytes, has_stream_waits })
+        let (links, board) = (Links(links), Arc::clone(&offer.seat.board));
+        Ok(Connected { links, pool, board, table, sockets: relayed, slot_bytes, has_stream_waits })
+    }
+
+    /// The table, if all ranks are in this process and each reaches every other's GPU.
+    fn table(
+        &self,
+        own: &Offer,
+        siblings: &[Option<Arc<Offer>>],
+        sockets: &[Socket],
+        reaches_all: bool,
+    ) -> Result<Option<Arc<Table>>> {
+        if !(1..FAN).contains(&self.peers.len()) || !self.peers.iter().all(|&peer| self.is_sibling(peer)) {
+            return Ok(None);
+        }
+        if self.swap(sockets, |_| u8::from(reaches_all))?.contains(&0) || !reaches_all {
+            return Ok(None);
+        }
+        let (rank, others) = (self.world.rank(), siblings.iter().flatten());
+        let mut seats = Vec::from_iter(others.map(|offer| Arc::clone(&offer.seat)));
+        seats.insert(rank, Arc::clone(&own.seat));
+        tracing::info!(
+            rank,
+            "collectives use GPU buffers where they lie, because all ranks are in this process"
+        );
+        Ok(Some(Arc::new(Table { rank, seats })))
     }
 
     /// For the log: what a path is, and why it is no faster one.
@@ -223,7 +255,8 @@ impl Meeting<'_> {
             };
             promises.insert(peer, (0..LANES * QUEUE_DEPTH).map(promise).collect::<Result<_>>()?);
         }
-        let offer = Arc::new(Offer { device: Arc::clone(device), pool, promises });
+        let seat = Arc::new(Seat::new(device)?);
+        let offer = Arc::new(Offer { device: Arc::clone(device), pool, seat, promises });
         let card = Card {
             token: Arc::as_ptr(&offer) as u64,
             slot_bytes: slot_bytes as u64,

@@ -108,6 +108,24 @@ impl Device {
                 && matches!(self.within(enable), Ok(CUDA_SUCCESS | CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED))
     }
 
+    /// Whether peer access covers the memory at `address`. It does for what `cuMemAlloc` gave on this GPU,
+    /// which is also all that IPC can export. Pools and mapped ranges have access lists of their own.
+    pub fn shows_to_peers(&self, address: usize) -> bool {
+        use sys::CUpointer_attribute::*;
+        let mut attributes = [
+            CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+            CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+        ];
+        let (mut is_plain, mut ordinal, mut pool) = (0_u64, -1_i32, 0_usize);
+        let mut results = [(&raw mut is_plain).cast(), (&raw mut ordinal).cast(), (&raw mut pool).cast()];
+        // SAFETY: each result has room for its attribute. The address is not read.
+        let asked = unsafe {
+            call!(cuPointerGetAttributes(3, attributes.as_mut_ptr(), results.as_mut_ptr(), address as u64))
+        };
+        asked.is_ok() && is_plain != 0 && ordinal == self.ordinal as i32 && pool == 0
+    }
+
     /// What tells this GPU from others, whatever number another process knows it by.
     pub fn identity(&self) -> Result<[u8; 16]> {
         let mut address = [0_u8; 16];

@@ -13,14 +13,17 @@ use super::launch::{FAN, Launcher, Piece};
 use super::link::{LANES, Slot};
 use super::memory::DeviceMemory;
 use super::pace::Pace;
+use super::route::Route;
 use super::signal::Signals;
 use super::stream::Stream;
+use super::table::Visit;
 use super::watch::{Watch, wait_until};
+use crate::call::{Algorithm, Collective};
 use crate::element::ElementType;
 use crate::error::{Error, Result};
 use crate::job::{Job, Strand};
 use crate::os::Alarm;
-use crate::plan::QUEUE_DEPTH;
+use crate::plan::{NOTHING, QUEUE_DEPTH};
 use crate::world::World;
 
 pub(crate) struct Executor {
@@ -48,6 +51,8 @@ pub(crate) struct Executor {
     scratch: Vec<(usize, DeviceMemory)>,
     bucket: Option<DeviceMemory>,
     folds: HashMap<Program, Function>,
+    /// By collective, algorithm and root.
+    routes: HashMap<(Collective, Algorithm, u16), Option<Arc<Route>>>,
     threads: Vec<(Arc<Alarm>, JoinHandle<()>)>,
     pub(super) jobs: u64,
     // After `watch`, whose links are our mappings of other pools.
@@ -76,8 +81,9 @@ impl Executor {
         let device = Device::open(ordinal)?;
         let (launcher, strands) = (Launcher::new(&device)?, 1 + 2 * world.size());
         let replays = DeviceMemory::new(&device, 4 * strands)?;
-        let Connected { links, pool, sockets, slot_bytes, has_stream_waits } = connect(world, &device)?;
-        let watch = Arc::new(Watch::new(Arc::clone(world), &device, links)?);
+        let Connected { links, pool, board, table, sockets, slot_bytes, has_stream_waits } =
+            connect(world, &device)?;
+        let watch = Arc::new(Watch::new(Arc::clone(world), &device, links, board, table)?);
         device.within(|| {
             Stream::temporary(|stream| {
                 // SAFETY: the counters were just allocated, and live until `last` has been reached.
@@ -105,6 +111,7 @@ impl Executor {
             scratch: Vec::new(),
             bucket: None,
             folds: HashMap::new(),
+            routes: HashMap::new(),
             threads: Vec::new(),
             jobs: 0,
             watch,
@@ -204,6 +211,23 @@ impl Executor {
         let function = self.device.function(&program, c"fold")?;
         self.folds.insert(program, function);
         Ok(function)
+    }
+
+    /// This rank's visit to the table, if all ranks will come to it for this job.
+    pub(super) fn visit(&mut self, job: &Job) -> Option<Visit> {
+        let (table, call) = (self.watch.table.as_ref()?, &job.call);
+        if job.strand != Strand::Collective || std::ptr::eq(job.plan, &NOTHING) || !Route::suits(call) {
+            return None;
+        }
+        let route = self.routes.entry((call.collective, call.algorithm, call.root));
+        let route = route.or_insert_with(|| Route::new(call, &table.gpus()).map(Arc::new));
+        Some(Visit::new(Arc::clone(table), route.clone()?))
+    }
+
+    /// Enqueues the writes that the last step has left for the next one's batch.
+    pub(super) fn flush(&mut self, stream: &Stream) -> Result<()> {
+        // SAFETY: the executor keeps its links and its board until its work is done.
+        unsafe { self.signals.enqueue(stream) }
     }
 
     pub(super) fn scratch(&self, tile: usize) -> u64 {

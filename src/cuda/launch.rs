@@ -13,6 +13,8 @@ use crate::error::Result;
 /// The most sources, and the most sinks, of one launch. It is a power of two, so folding in groups of
 /// this many keeps the order of the fold.
 pub(super) const FAN: usize = 8;
+/// The most bytes of one launch. A kernel counts in 32 bits.
+pub(super) const LAUNCH_BYTES: usize = 1 << 30;
 const THREADS: usize = 256;
 /// The blocks that fill a multiprocessor.
 const BLOCKS: usize = 8;

@@ -23,6 +23,7 @@
 // A step on a stream is: wait for flags, run one short kernel or copy, write flags. `run` turns a job
 // into such steps over the queues of `link`, and `submit` decides when each may be enqueued. Two threads
 // that never call CUDA stand by: `relay` serves sockets, and `watch` ends waits that are hopeless.
+// Ranks that are all in one process first try to meet at a `table`, and do without the queues.
 
 mod cache;
 mod connect;
@@ -38,10 +39,12 @@ mod nvrtc;
 mod pace;
 mod query;
 mod relay;
+mod route;
 mod run;
 mod signal;
 mod stream;
 mod submit;
+mod table;
 mod watch;
 
 pub(crate) use driver::KeepContext;

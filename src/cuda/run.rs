@@ -7,9 +7,10 @@ use smallvec::SmallVec;
 use super::device::Function;
 use super::driver::call;
 use super::executor::Executor;
-use super::launch::{Arguments, FAN, Operand, Sink};
+use super::launch::{Arguments, FAN, LAUNCH_BYTES, Operand, Sink};
 use super::link::{Direction, Slot};
 use super::stream::Stream;
+use super::table::{Progress, Visit};
 use super::watch::{CAPTURED_NUMBER, Note};
 use crate::element::{FactorValue, Form, Operator, Reduction};
 use crate::error::Result;
@@ -19,8 +20,6 @@ use crate::plan::{Cursor, Place, QUEUE_DEPTH, Step};
 
 /// From this size on, bytes that only move to another GPU or to the host go by a copy engine.
 const COPY_ENGINE_BYTES: usize = 32 << 10;
-/// The tile of a job that needs no slot. A kernel counts in 32 bits.
-const LOCAL_TILE_BYTES: usize = 1 << 30;
 
 pub(super) struct Run<'a> {
     job: Job<'a>,
@@ -30,6 +29,8 @@ pub(super) struct Run<'a> {
     words: [u64; 2],
     tiling: Tiling,
     cursor: Cursor,
+    /// Its try at doing without slots, until that is declined.
+    visit: Option<Visit>,
 }
 
 /// Where and how a batch's steps are enqueued.
@@ -39,6 +40,9 @@ pub(super) struct Target {
     /// If set, a step is enqueued only once its flags are seen to be ready. They can be believed when the
     /// stream has ended the step with this ticket.
     pub watchful_from: Option<u64>,
+    /// Whether nothing else is enqueued between a run's steps, so that one's writes can share a batch
+    /// with the next one's waits.
+    pub is_undisturbed: bool,
 }
 
 /// The outcome of a try at a run's next step.
@@ -47,6 +51,8 @@ pub(super) enum Poll {
     Done,
     /// The peer has yet to do its part for this slot.
     Peer(Slot),
+    /// This rank has yet to do its part at the table.
+    Absent(usize),
     /// This rank's own stream has to catch up first.
     Stream,
 }
@@ -59,11 +65,12 @@ impl<'a> Run<'a> {
     pub unsafe fn new(executor: &mut Executor, mut job: Job<'a>, is_captured: bool) -> Result<Self> {
         let is_local =
             job.strand == Strand::Local || executor.watch.world.size() == 1 && job.plan.scratch_tiles() == 0;
-        let tiling = job.tiling(if is_local { LOCAL_TILE_BYTES } else { executor.slot_bytes });
+        let tiling = job.tiling(if is_local { LAUNCH_BYTES } else { executor.slot_bytes });
         job.sequence = if is_captured { CAPTURED_NUMBER } else { executor.number(&job) };
         executor.jobs += 1;
         let (id, fold, words) = (executor.jobs, executor.provide(&job)?, job.call.to_words());
-        Ok(Self { job, id, fold, words, tiling, cursor: Cursor::default() })
+        let visit = if is_captured { None } else { executor.visit(&job) };
+        Ok(Self { job, id, fold, words, tiling, cursor: Cursor::default(), visit })
     }
 
     pub fn strand(&self) -> Strand {
@@ -81,8 +88,22 @@ impl<'a> Run<'a> {
         Note { call: self.job.call, collective: is_counted.then_some(self.job.sequence), slots }
     }
 
+    /// A rank that it waits for at the table.
+    pub fn absentee(&self) -> Option<usize> {
+        self.visit.as_ref()?.absentee()
+    }
+
     /// Enqueues the next step, if it may be. The executor's context is current.
     pub fn poll(&mut self, executor: &mut Executor, target: &Target) -> Result<Poll> {
+        if let Some(visit) = &mut self.visit {
+            // SAFETY: the promise of `new`'s caller, and `new` found both for this job.
+            match unsafe { visit.poll(&self.job, (&executor.launcher, self.fold), &target.stream) }? {
+                Progress::Advanced => return Ok(Poll::Enqueued),
+                Progress::Absent(rank) => return Ok(Poll::Absent(rank)),
+                Progress::Done => return Ok(Poll::Done),
+                Progress::Declined => self.visit = None,
+            }
+        }
         while let Some((step, index)) = self.cursor.current(self.job.plan, self.tiling.tiles) {
             let Some(tile) = self.job.tile(self.tiling, step.chunk, index) else {
                 self.cursor.advance();
@@ -90,12 +111,13 @@ impl<'a> Run<'a> {
             };
             let turn = Turn { run: self, step, index, tile, slots: self.slots(executor, step), target };
             if let Some(obstacle) = turn.slots.iter().find_map(|&slot| obstacle(executor, target, slot)) {
-                return Ok(obstacle);
+                return executor.flush(&target.stream).map(|()| obstacle);
             }
             turn.enqueue(executor)?;
             self.cursor.advance();
             return Ok(Poll::Enqueued);
         }
+        executor.flush(&target.stream)?;
         if target.is_captured && self.job.strand != Strand::Local && executor.watch.world.size() > 1 {
             // SAFETY: the executor keeps its counters for as long as its graphs may run.
             unsafe { executor.launcher.count_replay(&target.stream, executor.replays(self.job.strand)) }?;
@@ -144,10 +166,16 @@ struct Turn<'t> {
 
 impl Turn<'_> {
     fn enqueue(self, executor: &mut Executor) -> Result<()> {
+        let Target { stream, is_captured, .. } = self.target;
+        // A promise may only be made of writes that have been enqueued.
+        let is_promised =
+            !is_captured && self.slots.iter().any(|&slot| executor.watch.links.of(slot).promises.is_some());
+        if self.slots.is_empty() || is_promised {
+            executor.flush(stream)?;
+        }
         if self.slots.is_empty() {
             return self.work(executor);
         }
-        let Target { stream, is_captured, .. } = self.target;
         let ticket = executor.watch.issue(Some(self.run.note(self.slots.clone())), *is_captured);
         for &slot in &self.slots {
             let queue = executor.queue(slot);
@@ -180,8 +208,10 @@ impl Turn<'_> {
         let writes = flags.chain([(watch.position(), ticket.ended())]);
         if executor.has_stream_waits {
             writes.for_each(|(word, value)| signals.write(word, value));
-            // SAFETY: as above.
-            unsafe { signals.enqueue(stream) }?;
+            if is_promised || !self.target.is_undisturbed {
+                // SAFETY: as above.
+                unsafe { signals.enqueue(stream) }?;
+            }
             events().try_for_each(|event| event.record(stream, 0))?;
         } else {
             executor.device.within(|| stream.wait())?;

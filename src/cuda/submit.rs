@@ -21,6 +21,7 @@ use smallvec::SmallVec;
 use super::device::Event;
 use super::driver::KeepContext;
 use super::executor::Executor;
+use super::link::{Direction, Slot};
 use super::pace::Pace;
 use super::run::{Poll, Run, Target, obstacle};
 use super::stream::Stream;
@@ -70,7 +71,8 @@ impl<'e, 'a> Batch<'e, 'a> {
                 "ranks of this process share a GPU, so their graphs could wait for each other for ever",
             );
         }
-        let target = Target { stream, is_captured: capture.is_some(), watchful_from: None };
+        let target =
+            Target { stream, is_captured: capture.is_some(), watchful_from: None, is_undisturbed: false };
         Ok(Self { executor, target, others, capture, strands: Vec::new(), in_turn: false })
     }
 
@@ -94,7 +96,7 @@ impl<'e, 'a> Batch<'e, 'a> {
     }
 
     /// Puts the batch behind the communicator's earlier work and its other streams, and picks its order.
-    fn begin(&mut self) -> Result<()> {
+    fn begin(&mut self, is_alone: bool) -> Result<()> {
         let (executor, stream) = (&mut *self.executor, &self.target.stream);
         executor.device.bind()?;
         for other in &self.others {
@@ -115,13 +117,13 @@ impl<'e, 'a> Batch<'e, 'a> {
                 && !executor.is_one_process
                 && (executor.shares_a_context || !is_simple);
         self.in_turn = is_simple && !is_watchful && (self.capture.is_some() || !executor.is_one_process);
+        self.target.is_undisturbed = self.in_turn && is_alone;
         if is_watchful {
             let (ticket, position) = (executor.watch.issue(None, false), executor.watch.position());
             self.target.watchful_from = Some(ticket.number);
             if executor.has_stream_waits {
                 executor.signals.write(position, ticket.ended());
-                // SAFETY: the executor keeps its board until its work is done.
-                unsafe { executor.signals.enqueue(stream) }?;
+                executor.flush(stream)?;
             } else {
                 position.host.store(ticket.ended(), Release);
             }
@@ -160,9 +162,9 @@ impl<'e, 'a> Batch<'e, 'a> {
     }
 
     /// Makes the other streams, and the communicator's later work, wait for what has been enqueued.
+    /// Its context is current.
     fn end(&mut self) -> Result<()> {
         let (executor, stream) = (&mut *self.executor, &self.target.stream);
-        executor.device.bind()?;
         let mut end = &executor.watch.last;
         end.record(stream, if self.capture.is_some() { Event::EXTERNAL } else { 0 })?;
         if self.capture.is_some() {
@@ -173,8 +175,10 @@ impl<'e, 'a> Batch<'e, 'a> {
     }
 
     fn fail(&mut self, error: Error) -> Error {
+        // The world fails first, which frees any worker that a run must wait for as it leaves the table.
+        let error = self.executor.fail(error);
         self.strands.clear();
-        self.executor.fail(error)
+        error
     }
 }
 
@@ -193,16 +197,16 @@ pub(crate) fn submit(
             true
         })
     };
+    let (several, mut wait, mut report_since) = (batches.len() > 1, None, None);
     for batch in batches.iter_mut() {
-        let begun = batch.begin().map(|()| true);
+        let begun = batch.begin(!several).map(|()| true);
         settle(batch, begun);
     }
-    let (several, mut wait, mut report_since) = (batches.len() > 1, None, None);
+    let bind = |batch: &Batch| if several { batch.executor.device.bind() } else { Ok(()) };
     while batches.iter().any(|batch| !batch.strands.is_empty()) {
         let mut progressed = false;
         for batch in batches.iter_mut().filter(|batch| !batch.strands.is_empty()) {
-            let bound = if several { batch.executor.device.bind() } else { Ok(()) };
-            let advanced = bound.and_then(|()| {
+            let advanced = bind(batch).and_then(|()| {
                 batch.advance(|executor, target, run, obstacle| {
                     report_since.map_or(Ok(()), |since| report(executor, target, run, obstacle, since))
                 })
@@ -213,16 +217,18 @@ pub(crate) fn submit(
             (wait, report_since) = (None, None);
             continue;
         }
-        if (wait.is_none() || report_since.is_some())
-            && let Err(error) = meanwhile(report_since.is_some())
-        {
-            batches.iter_mut().for_each(|batch| _ = settle(batch, Err(error.clone())));
+        if wait.is_none() || report_since.is_some() {
+            // The caller's check for an interrupt may run anything, such as Python's signal handlers.
+            let _restore = report_since.map(|_| KeepContext::new());
+            if let Err(error) = meanwhile(report_since.is_some()) {
+                batches.iter_mut().for_each(|batch| _ = settle(batch, Err(error.clone())));
+            }
         }
         let wait = wait.get_or_insert_with(Pace::start);
         report_since = wait.pause().then_some(wait.since);
     }
     for batch in batches.iter_mut() {
-        let ended = batch.end().map(|()| true);
+        let ended = bind(batch).and_then(|()| batch.end()).map(|()| true);
         settle(batch, ended);
     }
     outcome
@@ -237,6 +243,10 @@ fn report(executor: &mut Executor, target: &Target, run: &Run, found: Poll, sinc
         Poll::Peer(slot) => watch.stalled(&run.note(SmallVec::new()), slot, since, || {
             matches!(obstacle(executor, target, slot), Some(Poll::Peer(_)))
         }),
+        Poll::Absent(rank) => {
+            let slot = Slot { peer: rank as u16, direction: Direction::In, lane: 0, index: 0 };
+            watch.stalled(&run.note(SmallVec::new()), slot, since, || run.absentee() == Some(rank))
+        }
         // A fault on the GPU stops the stream, and only the driver can tell.
         _ => executor.device.within(|| target.stream.is_idle()).map(drop),
     }

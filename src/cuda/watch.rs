@@ -16,6 +16,7 @@ use super::device::{Device, Event};
 use super::driver::lock;
 use super::link::{EMPTY, FULL, Links, Path, Slot};
 use super::memory::{Pinned, Word};
+use super::table::Table;
 use crate::call::{Call, Collective};
 use crate::error::{Error, Result};
 use crate::link::Header;
@@ -95,17 +96,24 @@ pub(crate) struct Watch {
     /// Follows the communicator's latest work, on whichever stream that is.
     pub(super) last: Event,
     pub(super) closing: AtomicBool,
-    board: Pinned,
+    pub(super) table: Option<Arc<Table>>,
+    board: Arc<Pinned>,
     notes: Mutex<Notes>,
     issued: AtomicU64,
     has_captured: AtomicBool,
 }
 
 impl Watch {
-    pub(super) fn new(world: Arc<World>, device: &Arc<Device>, links: Links) -> Result<Self> {
-        let (board, last) = (Pinned::private(device, 4096)?, Event::new(device)?);
+    pub(super) fn new(
+        world: Arc<World>,
+        device: &Arc<Device>,
+        links: Links,
+        board: Arc<Pinned>,
+        table: Option<Arc<Table>>,
+    ) -> Result<Self> {
+        let last = Event::new(device)?;
         let (closing, notes, issued, has_captured) = Default::default();
-        Ok(Self { world, links, last, closing, board, notes, issued, has_captured })
+        Ok(Self { world, links, last, closing, table, board, notes, issued, has_captured })
     }
 
     /// The GPU's address of the `Board`.
@@ -161,7 +169,12 @@ impl Watch {
 
     /// Whether data from this rank can no longer be trusted.
     pub(super) fn is_tainted(&self) -> bool {
-        self.failed().load(Acquire) != 0 || self.breaker().is_some()
+        self.failed().load(Acquire) != 0 || self.breaker().or_else(|| self.failed_lender()).is_some()
+    }
+
+    /// A rank at the table whose GPU has found a fault. No header warns those who use its buffers.
+    fn failed_lender(&self) -> Option<usize> {
+        self.table.as_ref()?.seats.iter().position(|seat| seat.board.word(0).host.load(Acquire) != 0)
     }
 
     fn breaker(&self) -> Option<usize> {
@@ -177,7 +190,8 @@ impl Watch {
 
     #[cold]
     fn explain(&self) -> Error {
-        if let Some(peer) = self.breaker() {
+        let is_ours = self.failed().load(Acquire) != 0;
+        if let Some(peer) = self.breaker().or_else(|| self.failed_lender().filter(|_| !is_ours)) {
             return self.await_cause(peer);
         }
         // SAFETY: the board is aligned, and any bytes are a `Board`. A kernel set `failed` after it had

@@ -8,7 +8,7 @@ use ringfold::{
 use crate::common::matrix::{Arena, Case, Kind, algorithms, cases, collectives};
 use crate::common::ranks::{Links, Ranks};
 use crate::common::reference::{assert_same, bf16, f16, hash, in_order, samples};
-use crate::support::{Gpu, core, one_gpu, paths, some_host_slots, spread};
+use crate::support::{self, Gpu, core, one_gpu, paths, some_host_slots, spread};
 
 fn local(size: usize) -> Ranks {
     Ranks::new(size, Links::Shared).with(spread)
@@ -54,15 +54,35 @@ fn every_type_and_operator_agrees_with_the_reference() {
     }
 }
 
+/// Each number of ranks meets each algorithm in every collective. The link, the type, the operator and the
+/// allocator take turns.
 #[test]
-fn every_algorithm_runs_every_collective() {
+fn the_matrix_holds_for_one_to_nine_ranks() {
+    let kinds = Kind::all();
+    for (size, (nth, algorithm)) in (1..=9).flat_map(|size| algorithms().enumerate().map(move |a| (size, a)))
+    {
+        let turn = size + nth;
+        Ranks::new(size, Links::ALL[turn % 3]).with(spread).by(algorithm).threads(|mut comm| {
+            let gpu = Gpu::of(&mut comm);
+            for (at, collective) in collectives().enumerate() {
+                let (kind, seed) = (kinds[(5 * size + nth + at) % kinds.len()], (99 * turn + at) as u64);
+                let operators = kind.all_operators();
+                let case = Case::new(collective, kind, operators[turn % operators.len()], 40, seed);
+                match (size + at) % 2 {
+                    0 => case.check(&mut comm, &gpu),
+                    _ => case.check(&mut comm, &support::Plain(&gpu)),
+                }
+            }
+        });
+    }
+}
+
+#[test]
+fn every_algorithm_runs_on_many_tiles() {
     for (algorithm, size) in algorithms().zip([2, 4, 5].into_iter().cycle()) {
         let links = if algorithm == Some(Algorithm::Hierarchical) { Links::Hosts(2) } else { Links::Shared };
         Ranks::new(size, links).with(spread).by(algorithm).threads(|mut comm| {
             let gpu = Gpu::of(&mut comm);
-            for (collective, seed) in collectives().zip(0..) {
-                Case::new(collective, Kind::of::<u16>(), Operator::Mean, 100, seed).check(&mut comm, &gpu);
-            }
             Case::new(Collective::AllReduce, Kind::of::<i64>(), Operator::Sum, gpu.long() / 2, 1)
                 .check(&mut comm, &gpu);
         });

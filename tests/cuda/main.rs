@@ -13,5 +13,7 @@ mod graphs;
 mod groups;
 mod kernels;
 mod stand_in;
+mod stand_in_costs;
 mod streams;
 mod support;
+mod table;

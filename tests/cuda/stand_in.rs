@@ -2,6 +2,7 @@
 
 use std::ffi::{CString, c_char};
 use std::path::PathBuf;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use ringfold::cudarc::driver::CudaContext;
@@ -9,22 +10,25 @@ use ringfold::{Communicator, Operation, Sum};
 
 use crate::arguments::join_two;
 use crate::common::ranks::{Links, Ranks};
-use crate::support::{Gpu, alone, assert_says, core, one_gpu, paths, processes};
-use crate::{faults, graphs, groups};
+use crate::support::{Gpu, alone, assert_says, core, one_gpu, paths, processes, spread};
+use crate::{faults, graphs, groups, table};
 
 /// One of the counters in docs/stand-in.md.
-fn counter(name: &str) -> u64 {
-    ringfold::cuda::device_count().unwrap();
-    // SAFETY: the library is the one that is loaded, and that is the function's type.
+pub fn counter(name: &str) -> u64 {
+    static DRIVER: LazyLock<libloading::Library> = LazyLock::new(|| {
+        ringfold::cuda::device_count().unwrap();
+        // SAFETY: the library is loaded already.
+        unsafe { libloading::Library::new("libcuda.so.1") }.unwrap()
+    });
+    // SAFETY: that is the function's type.
     unsafe {
-        let driver = libloading::Library::new("libcuda.so.1").unwrap();
-        let read = driver.get::<unsafe extern "C" fn(*const c_char) -> u64>("standInCounter").unwrap();
+        let read = DRIVER.get::<unsafe extern "C" fn(*const c_char) -> u64>("standInCounter").unwrap();
         read(CString::new(name).unwrap().as_ptr())
     }
 }
 
 /// By how much `work` raises each counter.
-fn counted<const N: usize>(names: [&str; N], work: impl FnOnce()) -> [u64; N] {
+pub fn counted<const N: usize>(names: [&str; N], work: impl FnOnce()) -> [u64; N] {
     let before = names.map(counter);
     work();
     std::array::from_fn(|at| counter(names[at]) - before[at])
@@ -38,6 +42,8 @@ fn the_core_passes_with_one_hardware_queue_and_loads_that_wait() {
     alone(HARSH, || {
         sharing.threads(core);
         sharing.threads(groups::everything_in_one_group);
+        paths(3)[0].threads(core);
+        sharing.threads(table::calls_follow_each_other);
         groups::one_thread_drives(sharing);
         groups::one_thread_drives(paths(2)[2]);
     });
@@ -78,6 +84,12 @@ fn the_core_passes_with_peer_access_between_only_some_gpus() {
         assert_eq!(counted(["peer_copies", "peer_kernel_bytes"], || _ = paths(2)[0].threads(core)), [0, 0]);
     });
     processes(paths(3)[0], &[("STAND_IN_PEERS", "pairs")], core);
+    alone(&[("STAND_IN_PEERS", "pairs")], || _ = paths(3)[0].threads(core));
+}
+
+#[test]
+fn the_core_passes_on_several_hosts_with_several_gpus_each() {
+    processes(Ranks::new(4, Links::Hosts(2)).with(spread), &[("STAND_IN_STRICT", "1")], core);
 }
 
 #[test]
@@ -96,59 +108,6 @@ fn threads_on_gpus_of_their_own_can_capture() {
     alone(&[], || {
         let mut comms = paths(2)[0].threads(|comm| comm);
         graphs::one_thread_captures(&mut comms);
-    });
-}
-
-#[test]
-fn large_moves_between_gpus_are_peer_to_peer_copies() {
-    let gather = |mut comm: Communicator, names| {
-        let gpu = Gpu::of(&mut comm);
-        let mut parts = gpu.put(&vec![0_u8; 2 * 5 * gpu.tile_bytes()]);
-        gpu.0.synchronize().unwrap();
-        let counts =
-            counted(names, || comm.all_gather(&mut parts).and_then(|()| comm.synchronize()).unwrap());
-        assert_eq!(counts, [5, 5 * gpu.tile_bytes() as u64]);
-    };
-    processes(paths(2)[0], &[], |comm| gather(comm, ["peer_copies", "peer_copy_bytes"]));
-    processes(paths(2)[1], &[], |comm| gather(comm, ["cuMemcpyAsync", "device_to_host_bytes"]));
-    processes(paths(2)[2], &[], |comm| gather(comm, ["cuMemcpyAsync", "device_to_host_bytes"]));
-}
-
-#[test]
-fn the_steady_state_neither_waits_nor_allocates_nor_loads() {
-    for ranks in paths(3) {
-        processes(ranks, &[], |mut comm| {
-            let gpu = Gpu::of(&mut comm);
-            let (mut small, mut large) = (gpu.put(&[0.0_f32; 256]), gpu.put(&vec![0.0_f32; gpu.long()]));
-            let (next, previous) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3);
-            let mut round = || {
-                comm.all_reduce(&mut small, Sum).and_then(|()| comm.all_reduce(&mut large, Sum)).unwrap();
-                comm.group([
-                    Operation::send(&large.slice(..256), next),
-                    Operation::receive(&mut small, previous),
-                ])
-                .unwrap();
-            };
-            round();
-            let names = [
-                "host_synchronisations",
-                "allocations",
-                "cuModuleLoadData",
-                "cuModuleGetFunction",
-                "cuEventCreate",
-            ];
-            assert_eq!(counted(names, round), [0; 5]);
-            comm.synchronize().unwrap();
-        });
-    }
-}
-
-#[test]
-fn a_small_all_reduce_takes_two_launches() {
-    processes(paths(4)[0], &[], |mut comm| {
-        let mut values = Gpu::of(&mut comm).put(&[0.0_f32; 256]);
-        let call = || comm.all_reduce(&mut values, Sum).unwrap();
-        assert_eq!(counted(["cuLaunchKernel", "cuStreamBatchMemOp"], call), [2, 4]);
     });
 }
 
@@ -208,6 +167,27 @@ fn a_driver_error_at_join_or_in_a_call_reaches_every_rank() {
     });
 }
 
+/// A rank fails after it has lent its buffer, and frees it at once. A later use would be a fault or a race.
+#[test]
+fn a_rank_that_fails_at_the_table_takes_its_buffer_back() {
+    for failure in ["cuStreamWaitEvent:3", "cuStreamWaitEvent:4", "cuLaunchKernel:1"] {
+        alone(&[("STAND_IN_FAIL", failure), ("STAND_IN_STRICT", "1")], || {
+            Ranks::new(2, Links::Shared).with(one_gpu).threads(|mut comm| {
+                let context = CudaContext::new(0).unwrap();
+                // SAFETY: the buffer is used on its own stream alone, except by the call under test.
+                unsafe { context.disable_event_tracking() };
+                let gpu = Gpu(context.new_stream().unwrap());
+                let called = comm.all_reduce(&mut gpu.put(&vec![1_u32; gpu.long()]), Sum);
+                assert_says(
+                    called.and_then(|()| comm.barrier()),
+                    &["on rank", &failure[..failure.len() - 2]],
+                );
+                context.synchronize().unwrap();
+            });
+        });
+    }
+}
+
 #[test]
 fn a_buffer_or_a_stream_of_another_gpu_is_refused() {
     paths(1)[0].threads(|mut comm| {
@@ -228,7 +208,7 @@ fn directory_of(file: &str) -> PathBuf {
 
 /// A real driver or toolkit on the loader's default path would be found all the same.
 #[test]
-fn what_is_missing_is_named_with_its_remedy_and_pips_nvrtc_is_found() {
+fn what_is_missing_is_named_with_its_remedy_and_nvrtc_is_found_where_it_is_installed() {
     let (driver, nvrtc) = (directory_of("libcuda.so.1"), directory_of("libnvrtc.so.13"));
     let site = nvrtc.ancestors().nth(3).unwrap_or(&nvrtc);
     let bare = |path, site| {
@@ -247,5 +227,17 @@ fn what_is_missing_is_named_with_its_remedy_and_pips_nvrtc_is_found() {
     };
     alone(&bare("", ""), || fails(&["no CUDA driver", "install NVIDIA's driver"]));
     alone(&bare(driver, ""), || fails(&["NVRTC", "pip install nvidia-cuda-nvrtc"]));
-    alone(&bare(driver, site), || join_two([Some(0); 2]).into_iter().for_each(|joined| _ = joined.unwrap()));
+    let joins = || join_two([Some(0); 2]).into_iter().for_each(|joined| _ = joined.unwrap());
+    alone(&bare(driver, site), joins);
+    for (variable, directory) in [("CONDA_PREFIX", "lib"), ("CUDA_HOME", "lib64")] {
+        let prefix = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(variable);
+        if std::env::var_os("TEST_WORLD").is_none() {
+            let _ = std::fs::remove_dir_all(&prefix);
+            std::fs::create_dir_all(&prefix).unwrap();
+            std::os::unix::fs::symlink(&nvrtc, prefix.join(directory)).unwrap();
+        }
+        let mut variables = bare(driver, "");
+        variables.push((variable, prefix.to_str().unwrap()));
+        alone(&variables, joins);
+    }
 }

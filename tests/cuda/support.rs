@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use ringfold::cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
-use ringfold::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DeviceRepr};
+use ringfold::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DeviceRepr, result};
 use ringfold::{Collective, Communicator, Config, Memory, Operation, Operator, Sum};
 
-use crate::common::matrix::{Arena, Case, Kind, cases};
+use crate::common::matrix::{Arena, Case, Kind, cases, collectives};
 use crate::common::ranks::{Children, Links, Ranks};
 use crate::common::reference::{assert_same, f16, reduced, samples};
 
@@ -79,6 +79,27 @@ impl Arena for Gpu {
     }
 }
 
+/// Memory from `cuMemAlloc`, which other GPUs can use. cudarc's slices come from a pool, which they cannot.
+pub struct Plain<'g>(pub &'g Gpu);
+
+impl Arena for Plain<'_> {
+    const MEMORY: Memory = Memory::Device;
+
+    fn hold(&self, bytes: &mut [u8], call: &mut dyn FnMut(usize)) {
+        let stream = &self.0.0;
+        stream.context().bind_to_thread().unwrap();
+        // SAFETY: the allocation has the length of `bytes`, and both outlive the stream's use of them.
+        unsafe {
+            let address = result::malloc_sync(bytes.len()).unwrap();
+            result::memcpy_htod_async(address, bytes, stream.cu_stream()).unwrap();
+            call(address as usize);
+            result::memcpy_dtoh_async(bytes, address, stream.cu_stream()).unwrap();
+            stream.synchronize().unwrap();
+            result::free_sync(address).unwrap();
+        }
+    }
+}
+
 /// Runs `body` in a process of its own, with these variables set.
 pub fn alone(variables: &[(&str, &str)], body: impl FnOnce()) {
     let children =
@@ -99,6 +120,9 @@ pub fn core(mut comm: Communicator) {
     let gpu = Gpu::of(&mut comm);
     for case in cases(&[Kind::of::<f16>()], 600, 1).iter().filter(|case| case.operator != Operator::Product) {
         case.check(&mut comm, &gpu);
+    }
+    for (collective, seed) in collectives().zip(0..) {
+        Case::new(collective, Kind::of::<f16>(), Operator::Sum, 50, seed).check(&mut comm, &Plain(&gpu));
     }
     Case::new(Collective::AllReduce, Kind::of::<f32>(), Operator::Sum, gpu.long() * comm.size(), 2)
         .check(&mut comm, &gpu);

@@ -1,0 +1,71 @@
+//! A collective's plans with the messages taken out, for ranks that can use each other's buffers.
+//!
+//! In a direct exchange every message is an input on its way to a fold, or a result on its way to an
+//! output. So all that the plans do to a chunk is one [`Move`], in one pass.
+
+use std::cmp::Reverse;
+
+use crate::algo::Choice;
+use crate::call::{Algorithm, Call};
+use crate::element::{Form, Operator};
+use crate::plan::{Place, Plan, Source, Topology};
+
+/// What becomes of one chunk.
+pub(super) struct Move {
+    pub chunk: usize,
+    /// The ranks whose inputs are folded, in this order. A single one is copied.
+    pub sources: Vec<usize>,
+    /// The ranks whose outputs get the result.
+    pub sinks: Vec<usize>,
+    /// The rank that launches it.
+    pub worker: usize,
+}
+
+pub(super) struct Route {
+    pub moves: Vec<Move>,
+    /// The ranks that launch anything.
+    pub workers: Vec<usize>,
+}
+
+impl Route {
+    /// Whether a call may have a route. A launch has room for only one rank's factor.
+    pub fn suits(call: &Call) -> bool {
+        matches!(call.algorithm, Algorithm::Direct | Algorithm::OneShot)
+            && call.operator != Some(Operator::PreMulSum)
+    }
+
+    /// The route of a call among ranks on these GPUs, unless its plans fold a chunk in several steps.
+    /// The first rank on each GPU launches for all who share it, since they would only take turns.
+    pub fn new(call: &Call, gpus: &[usize]) -> Option<Self> {
+        let (choice, topology) = (Choice::flat(call.algorithm), Topology::one_host(gpus.len()));
+        let plan = |rank| choice.plan(call.collective, rank, call.root.into(), &topology);
+        let plans = (0..gpus.len()).map(plan).collect::<Option<Vec<_>>>()?;
+        let mut moves =
+            (0..plans[0].chunks()).map(|chunk| follow(&plans, chunk)).collect::<Option<Vec<_>>>()?;
+        for it in &mut moves {
+            it.worker = gpus.iter().position(|&gpu| gpu == gpus[it.worker])?;
+        }
+        let workers = (0..gpus.len()).filter(|&rank| moves.iter().any(|it| it.worker == rank)).collect();
+        Some(Self { moves, workers })
+    }
+}
+
+/// Follows a chunk through plans that the checker accepts, in which all who fold it do so alike. The work
+/// stays with the rank that folds it, or else hands it to the most places.
+fn follow(plans: &[Plan], chunk: usize) -> Option<Move> {
+    let steps = || {
+        let all =
+            plans.iter().enumerate().flat_map(|(rank, plan)| plan.steps().iter().map(move |s| (rank, s)));
+        all.filter(move |(_, step)| step.chunk == chunk)
+    };
+    let (worker, busiest) =
+        steps().min_by_key(|(_, step)| Reverse((step.sources.len(), step.sinks.len())))?;
+    let term = |source: &Source| (source.form == Form::Term).then(|| source.place.peer().unwrap_or(worker));
+    let sources = match busiest.sources.len() {
+        1 => vec![steps().find(|(_, step)| step.reads(Place::Input))?.0],
+        all if all == plans.len() => busiest.sources.iter().map(term).collect::<Option<_>>()?,
+        _ => return None,
+    };
+    let sinks = steps().filter(|(_, step)| step.writes(Place::Output)).map(|(rank, _)| rank).collect();
+    Some(Move { chunk, sources, sinks, worker })
+}
