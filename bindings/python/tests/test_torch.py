@@ -256,6 +256,18 @@ def test_the_timeout_of_a_group_names_the_late_rank():
     groups(2, body)
 
 
+def test_a_monitored_barrier_names_the_late_rank_to_all():
+    def body(rank, size):
+        group = dist.new_group()
+        group.monitored_barrier(timedelta(seconds=30))
+        if rank != 1:
+            with pytest.raises(ringfold.RankTimeout, match="Rank 1 failed"):
+                group.monitored_barrier(timedelta(seconds=30 if rank else 2))
+        dist.barrier()
+
+    groups(3, body)
+
+
 def test_a_peer_that_dies_during_backward_is_an_exception_that_names_it():
     def body(rank, size):
         model = DistributedDataParallel(torch.nn.Linear(4, 4))

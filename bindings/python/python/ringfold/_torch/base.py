@@ -3,7 +3,6 @@
 import inspect
 import sys
 import threading
-import time
 from collections.abc import Sequence
 from datetime import timedelta
 from types import SimpleNamespace
@@ -13,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._errors import ArgumentError, Error, RankTimeout
+from .._errors import ArgumentError, Error, MismatchError, RankLost, RankTimeout
 from .._exit import close_at_exit
 from .._native import Communicator
 from .call import Call
@@ -130,15 +129,16 @@ class Base(dist.ProcessGroup):
         """A barrier that names all the ranks that do not come in time."""
         self._monitored += 1
         self._store.set(f"ringfold/monitored/{self._rank}", str(self._monitored))
-        deadline = time.monotonic() + timeout.total_seconds()
         try:
             self._barrier_within(timeout)
         except Error as error:
             late = [rank for rank in range(self._size) if not self._has_come(rank)]
-            if not late or time.monotonic() < deadline:
+            if not late or isinstance(error, RankLost | MismatchError):
                 raise
             names, milliseconds = ", ".join(map(str, late)), round(timeout.total_seconds() * 1000)
-            message = f"Ranks {names} failed to pass monitoredBarrier in {milliseconds} ms"
+            message = (
+                f"Rank{'s' * (len(late) > 1)} {names} failed to pass monitoredBarrier in {milliseconds} ms"
+            )
             raise RankTimeout(message, late[0]) from error
 
     def _has_come(self, rank: int) -> bool:
