@@ -174,7 +174,9 @@ class Base(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[Any]:
-        return [torch.device("cpu"), torch.device("cuda")]
+        # While it sets a group up, PyTorch 2.16 takes any device as a sign of a backend in C++ to hook.
+        is_set_up = self in dist.distributed_c10d._world.pg_map
+        return [torch.device("cpu"), torch.device("cuda")] if is_set_up else []
 
     def get_group_store(self) -> Any:
         return self._store
