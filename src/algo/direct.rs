@@ -63,6 +63,19 @@ pub(super) fn scatter(me: Seat, root: usize) -> Vec<Step> {
     me.others().map(|peer| send(peer, peer)).chain([keep(root)]).collect()
 }
 
+/// The same steps, with each receive a tile behind the sends before it. Over a network this keeps every
+/// connection busy while a rank folds, or waits for the slowest.
+pub(super) fn pipelined(steps: Vec<Step>) -> Vec<Step> {
+    let (mut lag, mut has_sent) = (0, false);
+    let delay = |step: Step| {
+        let receives = step.sources.iter().any(|source| source.place.peer().is_some());
+        lag += usize::from(receives && has_sent);
+        has_sent = !receives;
+        step.lag(lag)
+    };
+    steps.into_iter().map(delay).collect()
+}
+
 /// The fold of the inputs of `ranks`, of which this rank is one.
 pub(super) fn fold_of(chunk: usize, ranks: impl IntoIterator<Item = usize>, me: Seat) -> Step {
     let add = |step: Step, rank| if rank == me.rank { step.read(Input) } else { step.receive(rank, Term) };

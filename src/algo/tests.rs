@@ -197,3 +197,12 @@ fn absurd_plans_are_refused_at_once() {
     let parked = Step::on(0).read(Place::Input).write(Place::Scratch);
     assert!(alone(Plan::new(1, [parked.clone(), parked.lag(usize::MAX)])).contains("a lag may be"));
 }
+
+#[test]
+fn direct_exchange_over_a_network_is_pipelined_and_proved() {
+    for p in (3..=33).chain([64, 100]) {
+        let proofs = prove(Choice::flat(Algorithm::Direct), &Topology::new(0..p));
+        assert!(proofs.iter().all(|proof| proof.order().flat));
+        assert!(proofs[0].plans().iter().all(|plan| plan.steps().last().unwrap().lag == 2));
+    }
+}
