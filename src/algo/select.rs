@@ -103,7 +103,10 @@ impl Selector {
         let ranks = self.topology.size();
         match need.collective {
             AllReduce | Barrier if need.bytes <= 64 * KIB => (Doubling, FEWEST_MESSAGES),
-            AllReduce | ReduceScatter | AllGather if ranks > 16 => {
+            AllReduce if ranks > 16 && need.bytes <= 4 * KIB * ranks => {
+                (Tree, "chunks would be too short to be worth a message to each of so many ranks")
+            }
+            AllReduce | ReduceScatter | AllGather if ranks > 16 && need.bytes >= 1024 * KIB * ranks => {
                 (HalvingDoubling, "it moves the fewest bytes without a connection to each of so many ranks")
             }
             Broadcast | Reduce if need.bytes >= 256 * KIB * ranks && !need.order_shows => (Ring, CHAIN),

@@ -40,7 +40,7 @@ enum State {
 /// Runs all tasks to their ends, and returns the first error among them.
 #[inline(always)]
 pub(crate) fn drive(tasks: &mut [Task]) -> Result<()> {
-    let mut patience = Patience::default();
+    let mut patience = Patience::new(tasks.iter().any(|task| task.executor.crowded));
     let mut stillness = None;
     loop {
         let progressed = poll(tasks);
@@ -73,9 +73,10 @@ fn poll(tasks: &mut [Task]) -> bool {
 /// Whether a rank that we wait for may in turn be waiting for our core.
 #[inline]
 fn holds_up_a_peer(tasks: &mut [Task]) -> bool {
-    tasks.iter_mut().filter(|task| task.executor.crowded).any(|task| {
-        let mut runs = task.strands.iter_mut().filter_map(|strand| strand.first_mut());
-        os::current_core().is_none_or(|core| runs.any(|run| run.awaits_neighbour(task.executor, core)))
+    tasks.iter_mut().any(|task| {
+        let (mut runs, crowded) =
+            (task.strands.iter_mut().filter_map(|strand| strand.first_mut()), task.executor.crowded);
+        os::current_core().map_or(crowded, |core| runs.any(|run| run.awaits_neighbour(task.executor, core)))
     })
 }
 

@@ -123,10 +123,12 @@ fn in_one_process(world: &World, peer: usize) -> bool {
 }
 
 /// The size of a tile: large enough to hide the cost of a message, small enough to stay in a core's
-/// cache, and smaller still where a rank has many neighbours to keep slots for.
+/// cache, and smaller still where a rank has many peers to keep slots for.
 pub(crate) fn slot_bytes(topology: &Topology) -> usize {
     let neighbours = topology.hosts().iter().map(Vec::len).max().unwrap_or(1);
-    ((1 << 20) / neighbours.next_power_of_two()).clamp(16 << 10, 256 << 10)
+    let (for_neighbours, for_hosts) =
+        ((1 << 20) / neighbours.next_power_of_two(), (64 << 20) / topology.hosts().len().next_power_of_two());
+    for_neighbours.min(for_hosts).clamp(16 << 10, 256 << 10)
 }
 
 /// Memory that steps work in, kept so that a call allocates nothing.

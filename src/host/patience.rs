@@ -21,28 +21,35 @@ thread_local! {
     static QUICK_YIELDS: Cell<u32> = const { Cell::new(u32::MAX) };
 }
 
-#[derive(Default)]
 pub(super) struct Patience {
+    /// Whether ranks outnumber cores.
+    crowded: bool,
     spins: u32,
     yielding_since: Option<Instant>,
 }
 
 impl Patience {
     #[inline]
-    pub fn renew(&mut self) {
-        *self = Self::default();
+    pub fn new(crowded: bool) -> Self {
+        Self { crowded, spins: 0, yielding_since: None }
     }
 
-    /// Lets a moment pass, or returns false once it is time to sleep. Spinning is futile if we are
-    /// `in_the_way` of what we wait for.
     #[inline]
-    pub fn wait(&mut self, in_the_way: impl FnOnce() -> bool) -> bool {
-        if self.spins < SPINS && !in_the_way() {
+    pub fn renew(&mut self) {
+        *self = Self::new(self.crowded);
+    }
+
+    /// Lets a moment pass, or returns false once it is time to sleep. `in_the_way` says whether what we wait
+    /// for needs our core.
+    #[inline]
+    pub fn wait(&mut self, mut in_the_way: impl FnMut() -> bool) -> bool {
+        if self.spins < SPINS && !(self.crowded && in_the_way()) {
             self.spins += 1;
             std::hint::spin_loop();
             return true;
         }
-        self.give_way()
+        // Two ranks that yield to each other stay on their one core, while a sleeper is woken on an idle one.
+        (self.crowded || !in_the_way()) && self.give_way()
     }
 
     fn give_way(&mut self) -> bool {

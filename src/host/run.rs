@@ -118,11 +118,13 @@ impl<'a> Run<'a> {
         };
     }
 
-    /// Whether it waits for a rank that needs this `core` to go on.
+    /// Whether it waits for a rank that needs this `core` to go on. Where that is not known, it takes
+    /// it to be so if the machine is crowded.
     pub(super) fn awaits_neighbour(&mut self, executor: &mut Executor, core: u32) -> bool {
         let links = &mut executor.lanes[super::lane(self.job.strand)];
-        let mut is_neighbour =
-            |peer, interest| links.get(peer).is_none_or(|link| link.needs_core(core, interest));
+        let mut is_neighbour = |peer, interest| {
+            links.get(peer).and_then(|link| link.needs_core(core, interest)).unwrap_or(executor.crowded)
+        };
         match (self.obstacle, self.cursor.current(self.job.plan, self.tiling.tiles)) {
             (Obstacle { interest: Interest::Read, .. }, Some((step, _))) => {
                 let peers = step.sources.iter().filter_map(|source| source.place.peer());

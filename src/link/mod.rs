@@ -186,15 +186,12 @@ impl Link {
         }
     }
 
-    /// Tells the peer which `core` this end runs on, and says whether the link may not become ready for
-    /// `interest` until the peer gets that core.
-    pub fn needs_core(&mut self, core: u32, interest: Interest) -> bool {
-        match self {
-            Self::Shared(link) => {
-                link.shares_core(core) && (interest == Interest::Write || !link.has_message())
-            }
-            Self::Tcp(_) => true,
-        }
+    /// Tells the peer which `core` this end runs on, and says whether the link cannot become ready for
+    /// `interest` until the peer gets that core, if that is known.
+    pub fn needs_core(&mut self, core: u32, interest: Interest) -> Option<bool> {
+        let Self::Shared(link) = self else { return None };
+        let shares_core = link.shares_core(core);
+        if interest == Interest::Read && link.has_message() { Some(false) } else { shares_core }
     }
 
     /// A figure that changes whenever part of a message moves.

@@ -189,7 +189,7 @@ impl SharedLink {
         self.end.peek(self.mapping.board(), 0).is_some()
     }
 
-    pub fn shares_core(&self, core: u32) -> bool {
+    pub fn shares_core(&self, core: u32) -> Option<bool> {
         self.end.shares_core(self.mapping.board(), core)
     }
 

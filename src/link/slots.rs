@@ -194,13 +194,13 @@ impl End {
         board.rings[self.side].asleep.0.store(0, Relaxed);
     }
 
-    /// Notes that this end is on `core`, and says whether the peer may be too.
-    pub fn shares_core(&self, board: &Board, core: u32) -> bool {
+    /// Notes that this end is on `core`, and says whether the peer is too, if it has ever told us.
+    pub fn shares_core(&self, board: &Board, core: u32) -> Option<bool> {
         let (ours, theirs) = (&board.rings[self.side].core.0, &board.rings[1 - self.side].core.0);
         if ours.load(Relaxed) != core + 1 {
             ours.store(core + 1, Relaxed);
         }
-        [0, core + 1].contains(&theirs.load(Relaxed))
+        theirs.load(Relaxed).checked_sub(1).map(|theirs| theirs == core)
     }
 
     /// Whether the peer is asleep and we are the first to notice.
