@@ -3,8 +3,8 @@
 use std::io::{self, ErrorKind};
 
 use super::loan::Loans;
-use super::slots::{Board, End, INLINE_BYTES, Payload, SLOTS};
-use super::{Fault, Header};
+use super::slots::{Board, End, INLINE_BYTES, PREFIX_BYTES, Payload, SLOTS};
+use super::{Fault, Header, prefetch};
 use crate::os::{Handle, Segment, Socket};
 
 /// What a segment starts with. The slots follow.
@@ -113,7 +113,12 @@ impl SharedLink {
 
     #[inline(always)]
     pub fn receive(&mut self, expected: &Header, bytes: usize) -> Result<Option<*const u8>, Fault> {
-        match self.end.peek(self.mapping.board(), bytes) {
+        if bytes <= INLINE_BYTES {
+            // The rest of a short payload then comes with its stamp, not after it.
+            let cell = self.end.next_cell(self.mapping.board());
+            (64..PREFIX_BYTES + bytes).step_by(64).for_each(|at| prefetch::to_read(cell.wrapping_add(at)));
+        }
+        match self.end.peek(self.mapping.board()) {
             None => Ok(None),
             Some((header, _)) if header != *expected => Err(Fault::Unexpected(header)),
             Some((_, Payload::Inline(address))) if bytes > INLINE_BYTES && self.lends => {
@@ -186,7 +191,7 @@ impl SharedLink {
     }
 
     pub fn has_message(&mut self) -> bool {
-        self.end.peek(self.mapping.board(), 0).is_some()
+        self.end.peek(self.mapping.board()).is_some()
     }
 
     pub fn shares_core(&self, core: u32) -> Option<bool> {

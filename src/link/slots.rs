@@ -9,13 +9,16 @@ use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU16, AtomicU32, fence};
 
-use super::{Header, prefetch};
+use super::Header;
 use crate::plan::QUEUE_DEPTH;
 
 const CELLS: usize = 32;
 
 /// The longest payload that travels in its cell.
 pub(super) const INLINE_BYTES: usize = 224;
+
+/// What stands before it there.
+pub(super) const PREFIX_BYTES: usize = 32;
 
 /// Enough for a full queue each way while the other end keeps a spare.
 pub(super) const SLOTS: usize = 2 * QUEUE_DEPTH + 1;
@@ -149,15 +152,8 @@ impl End {
 
     /// The next message, if it has come. A slot's number is as the peer wrote it, so it needs checking.
     #[inline(always)]
-    pub fn peek(&mut self, board: &Board, bytes: usize) -> Option<(Header, Payload)> {
-        let cell = &board.rings[1 - self.side].cells[usize::from(self.received.cells) % CELLS];
-        if bytes <= INLINE_BYTES {
-            // The rest of the payload then comes with the stamp, not after it.
-            let start = std::ptr::from_ref(cell).cast::<u8>();
-            (64..size_of::<Cell>() - INLINE_BYTES + bytes)
-                .step_by(64)
-                .for_each(|at| prefetch::to_read(start.wrapping_add(at)));
-        }
+    pub fn peek(&mut self, board: &Board) -> Option<(Header, Payload)> {
+        let cell = self.incoming(board);
         if cell.stamp.load(Acquire) != self.received.cells.wrapping_add(1) {
             return None;
         }
@@ -208,6 +204,17 @@ impl End {
     pub fn must_wake(&self, board: &Board) -> bool {
         let asleep = &board.rings[1 - self.side].asleep.0;
         asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0
+    }
+
+    /// Where the next message is, or will be. Only for prefetching.
+    #[inline(always)]
+    pub fn next_cell(&self, board: &Board) -> *const u8 {
+        std::ptr::from_ref(self.incoming(board)).cast()
+    }
+
+    #[inline(always)]
+    fn incoming<'b>(&self, board: &'b Board) -> &'b Cell {
+        &board.rings[1 - self.side].cells[usize::from(self.received.cells) % CELLS]
     }
 
     #[inline(always)]
