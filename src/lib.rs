@@ -30,11 +30,13 @@
 //!
 //! Each algorithm is a pure function that yields a plan, which a checker proves: see [`plan`].
 
-#![allow(dead_code)]
-
 // Unit tests share code with the integration tests, which know the crate by this name.
 #[cfg(test)]
 extern crate self as ringfold;
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
 
 mod algo;
 mod call;
