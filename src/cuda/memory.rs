@@ -86,7 +86,10 @@ impl Pinned {
 
     /// Zeroed memory for this process alone.
     pub fn private(device: &Arc<Device>, bytes: usize) -> Result<Self> {
-        Self::new(device, Segment::create(bytes).map_err(Error::system("allocate memory to pin"))?)
+        Self::new(
+            device,
+            Segment::create_with_ticket(bytes).map_err(Error::system("allocate memory to pin"))?.0,
+        )
     }
 
     /// The host's address of `bytes` at `offset`.

@@ -33,7 +33,6 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 pub use config::{Config, Family, InterfaceFilter, Token};
-#[allow(unused_imports)]
 pub(crate) use health::Stall;
 pub use id::{Meeting, UniqueId};
 pub use launch::Launch;

@@ -14,11 +14,6 @@ pub(crate) struct Segment(MmapRaw);
 pub(crate) struct Ticket(pub(super) OwnedFd);
 
 impl Segment {
-    /// A segment that no other process can attach.
-    pub(crate) fn create(bytes: usize) -> io::Result<Self> {
-        Ok(Self::create_with_ticket(bytes)?.0)
-    }
-
     /// A segment, and the ticket with which a peer attaches it.
     pub(crate) fn create_with_ticket(bytes: usize) -> io::Result<(Self, Ticket)> {
         let file = super::local::anonymous_file(bytes as u64)?;

@@ -29,11 +29,6 @@ unsafe impl Sync for Segment {}
 pub(crate) struct Ticket(pub(super) OwnedHandle);
 
 impl Segment {
-    /// A segment that no other process can attach.
-    pub(crate) fn create(bytes: usize) -> io::Result<Self> {
-        Ok(Self::create_with_ticket(bytes)?.0)
-    }
-
     /// A segment, and the ticket with which a peer attaches it.
     pub(crate) fn create_with_ticket(bytes: usize) -> io::Result<(Self, Ticket)> {
         let section = create_section(None, bytes as u64)?;
