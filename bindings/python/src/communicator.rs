@@ -42,7 +42,6 @@ pub struct Communicator {
 }
 
 #[pymethods]
-#[expect(clippy::too_many_arguments, reason = "most are keywords")]
 impl Communicator {
     #[new]
     #[pyo3(signature = (meeting = None, rank = None, size = None, *, device = None, timeout = None))]
