@@ -1,5 +1,6 @@
 //! Results: against the independent reference, and against the host bit for bit.
 
+use ringfold::cudarc::driver::CudaContext;
 use ringfold::{
     Algorithm, Buffers, Collective, Custom, ElementType, Factor, Format, Memory, Operator, Plain, Reduction,
     View,
@@ -58,6 +59,8 @@ fn every_type_and_operator_agrees_with_the_reference() {
 /// allocator take turns.
 #[test]
 fn the_matrix_holds_for_one_to_nine_ranks() {
+    // Without it each world would pay for a new context.
+    let _kept = CudaContext::new(0).unwrap();
     let kinds = Kind::all();
     for (size, (nth, algorithm)) in (1..=9).flat_map(|size| algorithms().enumerate().map(move |a| (size, a)))
     {
