@@ -32,7 +32,7 @@ impl Communicator {
     /// # let mut comm = ringfold::Communicator::from_env()?;
     /// let (ours, mut all) = (vec![0.5_f32; 3 + comm.rank()], Vec::new());
     /// let lengths = comm.all_concatenate(&ours, &mut all)?;
-    /// assert_eq!(all.len(), lengths.iter().sum());
+    /// assert_eq!(all.len(), lengths.iter().sum::<usize>());
     /// # Ok::<(), ringfold::Error>(())
     /// ```
     pub fn all_concatenate<A: Buffer + ?Sized>(
