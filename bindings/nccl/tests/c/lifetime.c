@@ -300,15 +300,15 @@ static void variables(void) {
     CHECK((shared_segments() > 0) == shared);
   }
 
-  /* A mismatch names the algorithm, which shows what each collective ran. */
+  /* The order of a sum shows what each collective ran: a tree adds (0 + 1) + 2, and a ring (1 + 2) + 0. */
   setenv("NCCL_ALGO", "Ring;allreduce:Tree", 1);
-  EACH(gathers, 2) {
-    int in[2] = {0}, out[2][4];
-    join_all(comms, 2);
+  EACH(scatters, 2) {
+    float in[3][3] = {{1}, {1e8f}, {-1e8f}}, out[3] = {7};
+    join_all(comms, 3);
     OK(ncclGroupStart());
-    EACH(r, 2) OK(gathers ? ncclAllGather(in, out[r], 1 + r, ncclInt, comms[r], NULL)
-                          : ncclAllReduce(in, out[r], 1 + r, ncclInt, ncclSum, comms[r], NULL));
-    FAILS(ncclGroupEnd(), ncclInvalidUsage, gathers ? "by ring" : "by tree");
+    EACH(r, 3) OK((scatters ? ncclReduceScatter : ncclAllReduce)(in[r], out + r, 1, ncclFloat, ncclSum, comms[r], NULL));
+    OK(ncclGroupEnd());
+    CHECK(out[0] == (scatters ? 1 : 0));
   }
   setenv("NCCL_ALGO", "Rung", 1);
   FAILS(ncclGetUniqueId(&id), ncclInvalidArgument, "NCCL_ALGO: \"rung\"");
