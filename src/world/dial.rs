@@ -169,10 +169,15 @@ impl Dial {
             Endpoint::Tcp(address) => Socket::connect_tcp(address),
         };
         let socket = socket.and_then(|socket| poller.watch(socket.handle(), key).map(|()| socket));
-        let socket = socket.map_err(|error| Setback::of(error, false));
+        let mut socket = socket.map_err(|error| Setback::of(error, false));
+        // If the door may be on another host, anyone here could take its name and relay our handshake to it.
+        let may_be_remote = endpoint == Endpoint::Local && self.target.endpoints.len() > 1;
+        if may_be_remote && socket.as_ref().is_ok_and(|socket| !socket.is_same_user()) {
+            socket = Err(Setback::Absent("another user holds it".into()));
+        }
         if endpoint == Endpoint::Local && !matches!(socket, Err(Setback::Absent(_))) {
             // The door is on this host. TCP must not overtake, or the ranks would disagree on that.
-            self.target.endpoints.truncate(way + 1);
+            self.next = self.target.endpoints.len();
         }
         match socket {
             Ok(socket) => {
