@@ -25,7 +25,9 @@ fn an_abort_from_another_thread_ends_every_call(via: Via) {
         let (((error, struck), returned), (mut errors, ended)) = (aborting.timed(), results(waiting));
         errors.extend([error, job[3].ask(Call::sum(1000), Rank::call_until_failure)]);
         assert_eq!(errors, vec![Error::Aborted { rank: 1 }; 4]);
-        ended.max(returned) - struck
+        // Peers behind TCP give their own GPUs half a second too, after the aborting rank has given its.
+        let grace = if via == Via::CudaTcp { SECOND / 2 } else { Duration::ZERO };
+        (ended - grace).max(returned) - struck
     });
 }
 

@@ -1,5 +1,9 @@
 //! Ranks on several hosts and in containers, all made of namespaces.
 
+use std::io::Read;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
+
 use ringfold::{Error, UniqueId};
 
 use crate::rig::*;
@@ -85,6 +89,27 @@ fn meeting_beyond_loopback_needs_a_token() {
 }
 
 #[test]
+#[ignore = "needs root and namespaces"]
+fn another_user_cannot_pose_as_a_remote_rendezvous() {
+    let network = Network::new();
+    let maker = Puppet::start(&network.0[1].entrance(), &[]);
+    let id = maker.ask((), |_, ()| UniqueId::new().unwrap().to_string());
+    let name = network.0[1].run("grep -o 'ringfold-[0-9a-f]*' /proc/net/unix");
+    let stranger = Puppet::start(&network.0[0].entrance(), &[]);
+    let heard = stranger.tell(name, |_, name| {
+        // SAFETY: the call takes no pointer.
+        assert_eq!(unsafe { libc::setuid(65534) }, 0);
+        let address = SocketAddr::from_abstract_name(name.trim()).unwrap();
+        let (mut caller, _) = UnixListener::bind_addr(&address).unwrap().accept().unwrap();
+        caller.set_read_timeout(Some(10 * SECOND)).unwrap();
+        caller.read(&mut [0]).ok()
+    });
+    network.0[0].run("until grep -q ringfold- /proc/net/unix; do sleep 0.02; done");
+    assert_works(network.start(Via::Shared, &PLACES, &[("RINGFOLD_ID", &id)]), &PLACES);
+    assert_eq!(heard.get(), Some(0), "a rank waited for the stranger's greeting");
+}
+
+#[test]
 #[ignore = "needs namespaces"]
 fn the_interface_and_the_ports_can_be_set() {
     let network = Network::new();
@@ -126,24 +151,33 @@ fn an_unreachable_rank_is_listed_with_its_addresses_until_it_advertises_a_good_o
 
 on_every_link!(
     #[ignore = "needs namespaces, and waits for a minute"]
-    a_host_that_is_cut_off_is_named
+    a_minute_names_a_host_that_is_cut_off
 );
-fn a_host_that_is_cut_off_is_named(via: Via) {
-    side_by_side([("1800", 60), ("3", 3)], |(timeout, bound)| {
-        within(bound * SECOND, format!("timeout {timeout}"), || {
-            let network = Network::new();
-            let job =
-                Job(network.start(via, &[0, 0, 1, 0], &[ADDRESS, TOKEN, ("RINGFOLD_TIMEOUT", timeout)]));
-            let job = job.joined();
-            job.call(Call::sum(1000));
-            let cut_off = job[2].tell(Call::sum(1000), Rank::call_until_failure);
-            let (_, delay) =
-                job.suffer(2, Call::sum(1000), || (network.0[1].run("ip link set eth0 down"), now()).1);
-            assert!(matches!(cut_off.get(), Error::Lost { rank: 2, .. }));
-            assert_eq!(results(job.tell(&[2], (), Rank::shrink_away)).0, vec![Ok(vec![0, 1, 3]); 3]);
-            delay
-        });
-    });
+fn a_minute_names_a_host_that_is_cut_off(via: Via) {
+    within(60 * SECOND, "named", || cut_off_a_host(via, "1800"));
+}
+
+on_every_link!(
+    #[ignore = "needs namespaces"]
+    a_host_that_is_cut_off_is_named_within_the_timeout
+);
+fn a_host_that_is_cut_off_is_named_within_the_timeout(via: Via) {
+    within(4 * SECOND, "named", || cut_off_a_host(via, "4"));
+}
+
+fn cut_off_a_host(via: Via, timeout: &str) -> std::time::Duration {
+    let network = Network::new();
+    let job = Job(network.start(via, &[0, 0, 1, 0], &[ADDRESS, TOKEN, ("RINGFOLD_TIMEOUT", timeout)]));
+    let job = job.joined();
+    job.call(Call::sum(1000));
+    // The calls start with the cut, so that the time that `ip` takes is no part of any wait.
+    network.0[1].run("ip link set eth0 down");
+    let (struck, cut_off) = (now(), job[2].tell(Call::sum(1000), Rank::call_until_failure));
+    let (_, delay) = job.suffer(2, Call::sum(1000), || struck);
+    let error = cut_off.get();
+    assert!(matches!(error, Error::Lost { rank: 2, .. }), "{error}");
+    assert_eq!(results(job.tell(&[2], (), Rank::shrink_away)).0, vec![Ok(vec![0, 1, 3]); 3]);
+    delay
 }
 
 on_every_link!(

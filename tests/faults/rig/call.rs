@@ -1,6 +1,8 @@
 //! Calls that check themselves: success means the right result, and the input is untouched either way.
 
+use std::cell::Cell;
 use std::fmt::Debug;
+use std::time::Duration;
 
 use ringfold::Collective::{self, *};
 use ringfold::{BufferMut, Communicator, Element, Max, Reducer, Result, Sum};
@@ -8,6 +10,11 @@ use serde::{Deserialize, Serialize};
 
 /// Elements enough to fill every queue.
 pub const LARGE: usize = 1 << 20;
+
+thread_local! {
+    /// When the last call reached the communicator. Making its data comes before, and may take longer.
+    pub static ISSUED: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+}
 
 #[cfg(feature = "cuda")]
 use ringfold::cudarc::driver::{CudaContext, CudaStream, DeviceRepr as Storable};
@@ -109,6 +116,7 @@ impl Call {
         output: &mut B,
         reducer: impl Reducer<B::Element>,
     ) -> Result<()> {
+        ISSUED.set(super::now());
         match self.collective {
             AllReduce => comm.all_reduce((input, output), reducer),
             ReduceScatter => comm.reduce_scatter((input, output), reducer),

@@ -32,6 +32,8 @@ impl Via {
         let mut variables = vec![("RINGFOLD_RANK", &*rank), ("RINGFOLD_SIZE", &*size)];
         variables.extend(self.is_tcp().then_some(("RINGFOLD_SHM_DISABLE", "1")));
         variables.extend(self.is_cuda().then_some(("TEST_DEVICE", &*rank)));
+        // Long waits are meant here, and the stand-in's notes on them would mix with Ringfold's warnings.
+        variables.push(("STAND_IN_STALL_MS", "3600000"));
         Puppet::start(wrapper, &[&variables, settings].concat())
     }
 }
@@ -52,6 +54,8 @@ impl Job {
 
     #[track_caller]
     pub fn joined(self) -> Self {
+        // Starting, and loading the CUDA driver, must not count against a short timeout.
+        self.ask((), |_, ()| drop(Rank::settings()));
         self.ask((), Rank::join).into_iter().for_each(Result::unwrap);
         self
     }

@@ -9,7 +9,7 @@ mod rank;
 use std::fmt::Display;
 use std::time::Duration;
 
-pub use call::{Call, LARGE};
+pub use call::{Call, ISSUED, LARGE};
 pub use job::{Job, Via, results};
 pub use network::{Host, Network, ReservedPort};
 pub use puppet::{Promise, Puppet};
