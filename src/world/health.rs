@@ -101,10 +101,13 @@ impl World {
 
         let (pace, now) = (&self.shared.pace, Instant::now());
         let mut state = self.shared.lock();
-        state.note_wait(wait, now);
+        let age = state.note_wait(wait, now);
         state.progressed = state.progressed.max(stall.since);
         if self.size() > 1 && now - state.pulse > pace.lapse() {
             return Ok(()); // This process has just been resumed, and its knowledge is stale.
+        }
+        if age < pace.lapse().min(pace.timeout / 2) {
+            return Ok(()); // An old call has only now come to need this peer, whose heartbeat is older.
         }
         let waited = now - stall.since.max(state.awake_since);
         let is_late = waited >= pace.timeout;

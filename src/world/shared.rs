@@ -1,6 +1,7 @@
 //! What a world's callers and its control thread share.
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Acquire, Ordering::Release};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::{Duration, Instant};
@@ -86,8 +87,8 @@ pub(super) struct State {
     pub peers: Vec<Peer>,
     pub mail: HashMap<(usize, Topic), VecDeque<Vec<u8>>>,
     pub alarms: Vec<Weak<Alarm>>,
-    /// What this rank's callers are waiting for, and when each last said so.
-    waits: Vec<(Wait, Instant)>,
+    /// What this rank's callers are waiting for, and when each first and last said so.
+    waits: Vec<(Wait, Range<Instant>)>,
     /// When this rank was last known to make progress.
     pub progressed: Instant,
     /// When the control thread last ran.
@@ -99,13 +100,16 @@ pub(super) struct State {
 }
 
 impl State {
-    pub fn note_wait(&mut self, wait: Wait, now: Instant) {
-        self.waits.retain(|&(other, seen)| other != wait && seen + WAIT_EXPIRY > now);
-        self.waits.push((wait, now));
+    /// Returns how long this very wait has lasted.
+    pub fn note_wait(&mut self, wait: Wait, now: Instant) -> Duration {
+        let first = self.waits.iter().find(|(other, _)| *other == wait).map_or(now, |(_, seen)| seen.start);
+        self.waits.retain(|(other, seen)| *other != wait && seen.end + WAIT_EXPIRY > now);
+        self.waits.push((wait, first..now));
+        now - first
     }
 
     pub fn waits(&self, now: Instant) -> Vec<Wait> {
-        self.waits.iter().filter(|(_, seen)| *seen + WAIT_EXPIRY > now).map(|(wait, _)| *wait).collect()
+        self.waits.iter().filter(|(_, seen)| seen.end + WAIT_EXPIRY > now).map(|(wait, _)| *wait).collect()
     }
 
     pub fn views(&self, pace: &Pace, now: Instant) -> Vec<View> {

@@ -110,6 +110,14 @@ fn slow_progress_further_along_is_no_timeout() {
 }
 
 #[test]
+fn a_peer_that_is_needed_only_after_a_long_wait_for_another_gets_a_moment() {
+    let (worlds, since) = (worlds(2, &impatient()), Instant::now());
+    thread::sleep(SECOND * 5 / 4);
+    let collective = Some(worlds[0].begin(call(1)));
+    assert_eq!(worlds[0].stalled(&Stall { peer: 1, collective, call: call(1), since }), Ok(()));
+}
+
+#[test]
 fn a_stopped_rank_is_named_unless_it_resumes_in_time() {
     let worlds = worlds(3, &Config { timeout: 2 * SECOND, ..config(false) });
     // Holding a rank's lock stops its control thread.
