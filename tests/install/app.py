@@ -1,6 +1,7 @@
 """A program that uses the Python package. `scripts/install-test` runs it outside the checkout."""
 
 import numpy as np
+
 import ringfold
 
 with ringfold.Communicator() as comm:
