@@ -89,6 +89,13 @@ named_enum! {
     }
 }
 
+impl Algorithm {
+    /// Whether it folds each chunk in an order of its own, and not in halves by rank.
+    pub(crate) fn has_its_own_order(self) -> bool {
+        matches!(self, Self::Ring | Self::DoubleTree)
+    }
+}
+
 named_enum! {
     /// Where a call's buffers live.
     Memory, "a kind of memory" {

@@ -1,4 +1,4 @@
-//! Enums whose variants have a name for people and a code for the wire.
+//! Words as people type them: enums whose variants have a name and a code for the wire, and sizes.
 
 /// Declares a fieldless enum with `ALL`, `name`, `Display`, a forgiving `FromStr` and `from_code`.
 /// A variant's position is its code on the wire, so new variants go last.
@@ -47,4 +47,24 @@ pub(crate) fn position(text: &str, what: &str, names: &[&str]) -> crate::error::
     names.iter().position(|name| plain(name) == plain(text)).ok_or_else(|| {
         crate::error::Error::Invalid(format!("{text:?} is not {what}; choose from {}", names.join(", ")))
     })
+}
+
+/// Parses a size such as `4096`, `64k`, `1.5 MiB` or `1GB`. Units are powers of 1024, as in nccl-tests.
+pub(crate) fn bytes(text: &str) -> Result<usize, String> {
+    let text = text.trim().to_lowercase().replace('_', "");
+    let (digits, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let scale = match unit.trim() {
+        "" | "b" => Some(1_u64),
+        "k" | "kb" | "kib" => Some(1 << 10),
+        "m" | "mb" | "mib" => Some(1 << 20),
+        "g" | "gb" | "gib" => Some(1 << 30),
+        "t" | "tb" | "tib" => Some(1 << 40),
+        _ => None,
+    };
+    match digits.parse::<f64>().ok().zip(scale).map(|(count, scale)| count * scale as f64) {
+        Some(total) if total <= (1_u64 << 40) as f64 => Ok(total as usize),
+        Some(_) => Err("the largest size is 1T".into()),
+        None => Err("expected a size such as 4096, 64K or 1.5GiB".into()),
+    }
 }

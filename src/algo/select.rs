@@ -53,7 +53,7 @@ impl Selector {
     pub fn choose(&self, need: Need) -> Result<(Choice, Why)> {
         let flat = |(algorithm, why)| (Choice::flat(algorithm), why);
         if let Some(forced) = self.forced[need.collective as usize] {
-            if !need.commutes && matches!(forced, Ring | DoubleTree) && self.topology.size() > 1 {
+            if !need.commutes && forced.has_its_own_order() && self.topology.size() > 1 {
                 return Err(out_of_order(forced));
             }
             return Ok(flat((forced, "the settings force it")));

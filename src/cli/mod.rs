@@ -14,6 +14,8 @@ use std::process::Command;
 
 use clap::Parser;
 
+use crate::names::bytes;
+
 /// All-reduce and its family over shared memory, TCP and CUDA.
 #[derive(Parser)]
 #[command(name = "ringfold", bin_name = "ringfold", version)]
@@ -145,26 +147,6 @@ fn duration(seconds: f64) -> String {
 fn number<const MIN: usize, const MAX: usize>(text: &str) -> Result<usize, String> {
     let number = text.trim().parse().ok().filter(|number| (MIN..=MAX).contains(number));
     number.ok_or_else(|| format!("expected a whole number from {MIN} to {MAX}"))
-}
-
-/// Parses a size such as `4096`, `64k`, `1.5 MiB` or `1GB`. Units are powers of 1024, as in nccl-tests.
-fn bytes(text: &str) -> Result<usize, String> {
-    let text = text.trim().to_lowercase().replace('_', "");
-    let (digits, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-    let scale = match unit.trim() {
-        "" | "b" => Some(1_u64),
-        "k" | "kb" | "kib" => Some(1 << 10),
-        "m" | "mb" | "mib" => Some(1 << 20),
-        "g" | "gb" | "gib" => Some(1 << 30),
-        "t" | "tb" | "tib" => Some(1 << 40),
-        _ => None,
-    };
-    match digits.parse::<f64>().ok().zip(scale).map(|(count, scale)| count * scale as f64) {
-        Some(total) if total <= (1_u64 << 40) as f64 => Ok(total as usize),
-        Some(_) => Err("the largest size is 1T".into()),
-        None => Err("expected a size such as 4096, 64K or 1.5GiB".into()),
-    }
 }
 
 #[cfg(test)]

@@ -167,10 +167,9 @@ struct List<'c> {
 impl List<'_> {
     fn packs(&self, tensor: &Tensor) -> bool {
         let config = self.comm.config();
-        // These two, which run only when forced, fold an element in an order that depends on its position.
-        let position_shows =
-            matches!(config.forced(Collective::AllReduce), Some(Algorithm::Ring | Algorithm::DoubleTree))
-                && self.reduction.order_shows(tensor.kind.1);
+        // Some algorithms, which run only when forced, fold an element in an order that depends on its position.
+        let position_shows = config.forced(Collective::AllReduce).is_some_and(Algorithm::has_its_own_order)
+            && self.reduction.order_shows(tensor.kind.1);
         tensor.bytes() <= config.pack_threshold.min(BUCKET_BYTES) && !position_shows
     }
 

@@ -1,7 +1,6 @@
 //! New communicators from the ranks of an old one.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
 use crossbeam::channel::{self, RecvTimeoutError};
 
@@ -9,10 +8,7 @@ use super::composite::Label;
 use super::{Communicator, Operation};
 use crate::call::Composite;
 use crate::error::{Error, Result};
-use crate::world::Config;
-
-/// How often a rank that waits for the others' colours looks whether it has been cancelled.
-const CANCEL_TICK: Duration = Duration::from_millis(50);
+use crate::world::{CANCEL_TICK, Config};
 
 /// Any two ranks form their subgroups in the same order, so all can share one topic. Splits count from 1.
 const SUBGROUPS: u64 = 0;

@@ -92,6 +92,8 @@ pub(super) fn connect(world: &World, device: &Arc<Device>) -> Result<Connected> 
 impl Meeting<'_> {
     fn hold(&self) -> Result<Connected> {
         let (offer, ours) = self.offer()?;
+        // If joining fails, nobody can say which processes have mapped the pool, so it is never freed.
+        let exported = std::mem::ManuallyDrop::new(offer.pool.clone().filter(|_| ours.is_exported != 0));
         let (pages, sockets): (Vec<_>, Vec<_>) =
             self.wires(&self.peers, WIRES[0], PAGE_BYTES)?.into_iter().unzip();
         let cards = self.swap(&sockets, |_| ours)?;
@@ -178,6 +180,7 @@ impl Meeting<'_> {
                 "calls on the GPU will block, because some rank's driver has no stream waits"
             );
         }
+        drop(std::mem::ManuallyDrop::into_inner(exported));
         let (links, board) = (Links(links), Arc::clone(&offer.seat.board));
         Ok(Connected { links, pool, board, table, sockets: relayed, slot_bytes, has_stream_waits })
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 use std::thread::JoinHandle;
 
-use super::connect::{Connected, Pool, connect};
+use super::connect::{Connected, connect};
 use super::device::{Device, Event, Function};
 use super::driver::call;
 use super::kernels::Program;
@@ -55,8 +55,6 @@ pub(crate) struct Executor {
     routes: HashMap<(Collective, Algorithm, u16), Option<Arc<Route>>>,
     threads: Vec<(Arc<Alarm>, JoinHandle<()>)>,
     pub(super) jobs: u64,
-    // After `watch`, whose links are our mappings of other pools.
-    _pool: Pool,
     pub(super) device: Arc<Device>,
 }
 
@@ -83,7 +81,7 @@ impl Executor {
         let replays = DeviceMemory::new(&device, 4 * strands)?;
         let Connected { links, pool, board, table, sockets, slot_bytes, has_stream_waits } =
             connect(world, &device)?;
-        let watch = Arc::new(Watch::new(Arc::clone(world), &device, links, board, table)?);
+        let watch = Arc::new(Watch::new(Arc::clone(world), &device, links, pool, board, table)?);
         device.within(|| {
             Stream::temporary(|stream| {
                 // SAFETY: the counters were just allocated, and live until `last` has been reached.
@@ -115,7 +113,6 @@ impl Executor {
             threads: Vec::new(),
             jobs: 0,
             watch,
-            _pool: pool,
             device,
         };
         if world.size() > 1 {
@@ -281,7 +278,7 @@ fn strand_index(strand: Strand) -> usize {
 }
 
 impl Drop for Executor {
-    /// Delivers what was enqueued. The watchdog sees to it that the wait ends.
+    /// Delivers what was enqueued. The watchdog ends any wait for a peer's flags.
     fn drop(&mut self) {
         let (watch, world) = (&self.watch, &self.watch.world);
         if std::thread::panicking() {

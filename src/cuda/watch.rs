@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
+use super::connect::Pool;
 use super::device::{Device, Event};
 use super::driver::lock;
 use super::link::{EMPTY, FULL, Links, Path, Slot};
@@ -93,6 +94,8 @@ struct Notes {
 pub(crate) struct Watch {
     pub(super) world: Arc<World>,
     pub(super) links: Links,
+    /// After `links`, which are our mappings of other pools: dropping it tells their owners that they are gone.
+    _pool: Pool,
     /// Follows the communicator's latest work, on whichever stream that is.
     pub(super) last: Event,
     pub(super) closing: AtomicBool,
@@ -108,12 +111,13 @@ impl Watch {
         world: Arc<World>,
         device: &Arc<Device>,
         links: Links,
+        pool: Pool,
         board: Arc<Pinned>,
         table: Option<Arc<Table>>,
     ) -> Result<Self> {
         let last = Event::new(device)?;
         let (closing, notes, issued, has_captured) = Default::default();
-        Ok(Self { world, links, last, closing, table, board, notes, issued, has_captured })
+        Ok(Self { world, links, _pool: pool, last, closing, table, board, notes, issued, has_captured })
     }
 
     /// The GPU's address of the `Board`.

@@ -77,13 +77,13 @@ pub struct Format {
 impl ElementType {
     /// Whether it is a floating-point type.
     #[inline]
-    pub const fn is_float(self) -> bool {
+    pub(crate) const fn is_float(self) -> bool {
         self.is_narrow_float() || matches!(self, Self::F32 | Self::F64)
     }
 
     /// Whether it is a floating-point type that is accumulated in `f32` and has fewer bits.
     #[inline]
-    pub const fn is_narrow_float(self) -> bool {
+    pub(crate) const fn is_narrow_float(self) -> bool {
         matches!(self, Self::F16 | Self::Bf16 | Self::F8E4M3 | Self::F8E5M2)
     }
 
@@ -102,7 +102,7 @@ impl ElementType {
 
     /// Whether it is an integer type with negative values.
     #[inline]
-    pub const fn is_signed_integer(self) -> bool {
+    pub(crate) const fn is_signed_integer(self) -> bool {
         matches!(self, Self::I8 | Self::I16 | Self::I32 | Self::I64)
     }
 }

@@ -30,7 +30,7 @@ impl Reduction {
 
     /// Whether two operands may change places.
     #[inline]
-    pub fn commutes(&self) -> bool {
+    pub(crate) fn commutes(&self) -> bool {
         match self {
             Self::Custom(custom) => custom.commutative,
             _ => true,
@@ -39,7 +39,7 @@ impl Reduction {
 
     /// Whether the order and grouping of the operands can change a bit of the result.
     #[inline]
-    pub fn order_shows(&self, format: Format) -> bool {
+    pub(crate) fn order_shows(&self, format: Format) -> bool {
         matches!(self, Self::Custom(_)) || format.kind.is_float() && self.rounds()
     }
 

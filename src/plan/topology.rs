@@ -48,7 +48,7 @@ impl Topology {
 
     /// Whether there are two levels: several hosts, and one of them with several ranks.
     #[inline]
-    pub fn is_layered(&self) -> bool {
+    pub(crate) fn is_layered(&self) -> bool {
         (2..self.size()).contains(&self.hosts.len())
     }
 }

@@ -209,16 +209,8 @@ fn ports(value: &str) -> Result<RangeInclusive<u16>> {
 }
 
 fn bytes(value: &str) -> Result<usize> {
-    let (digits, unit) = value.split_at(value.find(|c: char| !c.is_ascii_digit()).unwrap_or(value.len()));
-    let scale = match unit.trim().to_lowercase().as_str() {
-        "" | "b" => Some(1),
-        "k" | "kb" | "kib" => Some(1 << 10),
-        "m" | "mb" | "mib" => Some(1 << 20),
-        "g" | "gb" | "gib" => Some(1 << 30),
-        _ => None,
-    };
-    let total = digits.parse::<usize>().ok().zip(scale).and_then(|(count, scale)| count.checked_mul(scale));
-    total.ok_or_else(|| expected(value, "a number of bytes, such as 65536 or 64K"))
+    crate::names::bytes(value)
+        .map_err(|_| expected(value, "a number of bytes up to 1T, such as 65536 or 64K"))
 }
 
 /// A version of IP.

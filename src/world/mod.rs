@@ -62,7 +62,7 @@ pub const MAX_RANKS: usize = 1024;
 /// How long a wait lasts before it is worth a warning.
 const WARN_AFTER: Duration = Duration::from_secs(60);
 /// How often a rank that is joining looks whether it has been cancelled.
-const CANCEL_TICK: Duration = Duration::from_millis(50);
+pub(crate) const CANCEL_TICK: Duration = Duration::from_millis(50);
 
 /// One rank's membership of a world.
 pub(crate) struct World {

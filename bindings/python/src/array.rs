@@ -170,12 +170,13 @@ impl Array {
             return Self::in_region(region, context);
         }
         let Some(export) = Export::of(object) else { return Self::foreign(object, context) };
-        let span = export.span(object)?;
-        let keeper = match context.background {
-            true => Keeper::Object(PyMemoryView::from(object)?.into_any().unbind()),
-            false => Keeper::Export(export),
-        };
-        Ok(Self { span, _keeper: keeper })
+        if !context.background {
+            return Ok(Self { span: export.span(object)?, _keeper: Keeper::Export(export) });
+        }
+        // The address must come from the very export that is kept: another may be of other memory.
+        let view = PyMemoryView::from(object)?.into_any();
+        let span = Export::of(&view).unwrap_or(export).span(object)?;
+        Ok(Self { span, _keeper: Keeper::Object(view.unbind()) })
     }
 
     #[inline]

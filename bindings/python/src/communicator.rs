@@ -331,7 +331,11 @@ impl Communicator {
 
     #[pyo3(signature = (kind, _value, _traceback, /))]
     fn __exit__(&self, kind: Object, _value: Object, _traceback: Object) -> PyResult<()> {
-        self.close(kind.py(), (!kind.is_none()).then_some(LAST_CALL.as_secs_f64()))
+        if kind.is_none() {
+            return self.close(kind.py(), None);
+        }
+        // The exception that is on its way says more than an abort would.
+        self.close(kind.py(), Some(LAST_CALL.as_secs_f64())).or(Ok(()))
     }
 
     fn __repr__(&self) -> String {

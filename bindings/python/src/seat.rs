@@ -112,9 +112,10 @@ impl Seat {
     pub fn close(&self, py: Python, patience: Duration) -> PyResult<()> {
         detached(py, || {
             match self.comm.try_lock().map_or_else(|| self.queue(patience), Ok).map(|mut comm| comm.take()) {
-                Ok(Some(mut comm)) => {
-                    _ = attended(patience, Some(&self.monitor), move |_| comm.synchronize())
-                }
+                // An earlier failure has been there for the asking, but an abort that we cause has not.
+                Ok(Some(mut comm)) => attended(patience, Some(&self.monitor), move |cancel| {
+                    comm.synchronize().or_else(|error| if cancel.load(Relaxed) { Err(error) } else { Ok(()) })
+                })?,
                 Ok(None) => {}
                 Err(_) => self.monitor.abort(),
             }

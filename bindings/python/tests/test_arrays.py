@@ -274,6 +274,16 @@ def test_a_forked_child_is_refused_and_harms_nothing():
     communicators(2, body)
 
 
+def test_a_close_that_has_to_abort_work_says_so():
+    def body(comm):
+        comm.receive(np.zeros(1), 1 - comm.rank, background=True)
+        if comm.rank == 0:
+            with pytest.raises(ringfold.Aborted):
+                comm.close(timeout=0.2)
+
+    communicators(2, body)
+
+
 PROGRAM = """
 import sys, time, numpy, ringfold
 comm = ringfold.Communicator()

@@ -108,6 +108,32 @@ def test_every_collective_on_every_type_and_layout(size, async_op):
     groups(size, body)
 
 
+def test_a_barrier_delivers_async_results_into_strided_tensors():
+    def body(rank, size):
+        for async_op in [False, True]:
+            dist.all_reduce(out := strided(sample(rank, 4, 3)), async_op=True)
+            work = dist.barrier(async_op=async_op)
+            work.wait() if async_op else None
+            same(out, sample(0, 4, 3) + sample(1, 4, 3))
+
+    groups(2, body)
+
+
+def test_a_blocking_collective_lets_another_thread_send():
+    def body(rank, size):
+        if rank == 0:
+            sender = threading.Timer(0.2, dist.send, [sample(7, 5), 1])
+            sender.start()
+            dist.all_reduce(torch.ones(1))
+            sender.join()
+        else:
+            dist.recv(out := torch.empty(5), 0)
+            dist.all_reduce(torch.ones(1))
+            same(out, sample(7, 5))
+
+    groups(2, body)
+
+
 def test_operators_objects_and_odd_tensors():
     def body(rank, size):
         op, a, b = dist.ReduceOp, sample(0, 99).long() + 1, sample(1, 99).long() * 5

@@ -1,5 +1,6 @@
 """Finds the memory of arrays that lack the buffer protocol."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -18,7 +19,9 @@ def locate(array: Any, stream: Any) -> Region:
         # NumPy exports types from other packages, such as bfloat16, in no other way.
         return _described(array, array.__array_interface__, on_gpu=False, stream=None)
     try:
-        interface = getattr(array, "__cuda_array_interface__", None)
+        interface = None
+        with contextlib.suppress(KeyError):  # PyTorch has no type string for float8, but DLPack has a code.
+            interface = getattr(array, "__cuda_array_interface__", None)
         # DLPack can make any stream wait for the array. The interface can only name one, from version 3.
         names_stream = interface is not None and interface["version"] >= 3 and handle is None
         if hasattr(array, "__dlpack__") and not names_stream:

@@ -1,6 +1,7 @@
 """Leaves every group when the program ends. To its peers, a rank that just vanishes has crashed."""
 
 import atexit
+import contextlib
 import sys
 import weakref
 from typing import Protocol
@@ -21,5 +22,6 @@ def close_at_exit(resource: Closable) -> None:
 def _close_all() -> None:
     # After an uncaught exception, the peers may never make the calls that ours are waiting for.
     timeout = 1.0 if hasattr(sys, "last_value") else None
-    for resource in list(_open):
-        resource.close(timeout)
+    with contextlib.ExitStack() as closing:  # It closes the rest even if one fails.
+        for resource in reversed(list(_open)):
+            closing.callback(resource.close, timeout)

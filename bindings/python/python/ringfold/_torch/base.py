@@ -1,5 +1,6 @@
 """What PyTorch asks of a group besides collectives, and how a call gets run."""
 
+import contextlib
 import inspect
 import sys
 import threading
@@ -51,6 +52,8 @@ class Base(dist.ProcessGroup):
         self._completer = Completer()
         self._coalesced: list[Work] | None = None
         self._monitored = 0
+        self._owed: list[Work] = []
+        """Collectives in the background whose results have yet to be copied into strided tensors."""
         close_at_exit(self)
 
     def _run(self, call: Call, outputs: Sequence[Any], opts: Any) -> Work:
@@ -58,14 +61,26 @@ class Base(dist.ProcessGroup):
         if call.device is not None:
             return self._noted(self._gpu.collective(call, outputs, is_async))
         if is_async:
-            return self._noted(
-                HostWork(call, call.run(self._comm, background=True), outputs, self._completer)
-            )
-        for method, arguments, keywords in call.steps:
-            method(self._comm, *arguments, **keywords)
-        if call.copies:
-            call.copy_back()
+            work = HostWork(call, call.run(self._comm, background=True), outputs, self._completer)
+            if call.copies:
+                self._owed = [*(it for it in self._owed if not it.is_completed()), work]
+            return self._noted(work)
+        if threading.active_count() > 1 + self._completer.is_running():
+            # A call that blocks holds the communicator, which another thread might need to unblock it.
+            HostWork(call, call.run(self._comm, background=True), outputs, None).wait()
+        else:
+            for method, arguments, keywords in call.steps:
+                method(self._comm, *arguments, **keywords)
+            if call.copies:
+                call.copy_back()
+        if self._owed:
+            self._take_owed().wait()
         return FINISHED
+
+    def _take_owed(self) -> Work:
+        """Once a later collective has ended, so have these, and their results must be in place."""
+        owed, self._owed = self._owed, []
+        return Several(owed)
 
     def _noted(self, work: Work) -> Work:
         if self._coalesced is not None:
@@ -118,12 +133,14 @@ class Base(dist.ProcessGroup):
             return FINISHED
         call = Call(_NOTHING)
         call.add(Communicator.barrier)
-        return self._run(call, [], opts)
+        work = self._run(call, [], opts)
+        return Several([work, self._take_owed()]) if self._owed else work
 
     def _barrier_within(self, timeout: timedelta) -> None:
         if not self._comm.barrier(background=True).wait(timeout.total_seconds()):
             self.abort()
             raise Error(f"the barrier timed out after {timeout}")
+        self._take_owed().wait()
 
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
         """A barrier that names all the ranks that do not come in time."""
@@ -153,9 +170,10 @@ class Base(dist.ProcessGroup):
             comm.abort()
 
     def close(self, timeout: float | None = None) -> None:
-        for comm in [*self._gpu.communicators(), self._comm]:
-            comm.close(timeout)
-        self._completer.close()
+        with contextlib.ExitStack() as closing:  # Last to first, and the rest even if one fails.
+            closing.callback(self._completer.close)
+            for comm in [self._comm, *reversed(self._gpu.communicators())]:
+                closing.callback(comm.close, timeout)
 
     def shutdown(self) -> None:
         self.close()

@@ -87,6 +87,8 @@ class Transfer(NamedTuple):
     peer: int
     is_send: bool
     work: GpuWork
+    stream: Any
+    """The one that was current when it was queued."""
 
 
 class Gpu:
@@ -123,7 +125,9 @@ class Gpu:
         if not 0 <= peer < self._size:
             raise ArgumentError(f"there is no rank {peer} among {self._size} ranks")
         work = GpuWork(outputs, self.launch)
-        self._queued.append(Transfer(call, region, peer, is_send, work))
+        self._queued.append(
+            Transfer(call, region, peer, is_send, work, torch.cuda.current_stream(call.device))
+        )
         return work
 
     def launch(self) -> None:
@@ -142,6 +146,8 @@ class Gpu:
                 call.copies += transfer.call.copies
             sends = [(it.region, other) for it in batch if it.is_send]
             call.add(Communicator.exchange, sends, [(it.region, other) for it in batch if not it.is_send])
+            for transfer in batch:
+                lane.stream.wait_stream(transfer.stream)
             end = lane, lane.start(call)
             for transfer in batch:
                 transfer.work.end = end

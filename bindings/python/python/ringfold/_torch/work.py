@@ -73,6 +73,9 @@ class Completer:
                 self._thread.start()
             self._jobs.put(job)
 
+    def is_running(self) -> bool:
+        return self._thread is not None
+
     def _serve(self) -> None:
         while job := self._jobs.get():
             job()
