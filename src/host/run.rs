@@ -22,6 +22,9 @@ pub(crate) struct Run<'a> {
     pub(super) streaming: bool,
     /// Whether tiles may be lent to ranks in this process, and borrowed from them.
     pub(super) lending: bool,
+    /// Whether a step waits a moment for its messages. A peer in step with us sends one sooner than we could
+    /// leave the step and come back, so that pays once, where each rank has a core.
+    pub(super) lingers: bool,
     /// The distance between the workspace's tiles.
     pub(super) tile_bytes: usize,
     /// The bytes per element in each `Form`.
@@ -67,6 +70,7 @@ impl<'a> Run<'a> {
             folder: None,
             streaming: false,
             lending: false,
+            lingers: false,
             tile_bytes: 0,
             widths: [0; 3],
             words: [0; 2],
@@ -92,7 +96,7 @@ impl<'a> Run<'a> {
         self.widths = [job.width(Form::Term), job.width(Form::Partial), job.width(Form::Complete)];
         self.words = job.call.to_words();
         self.tiling = job.tiling(executor.slot_bytes);
-        self.tile_bytes = executor.slot_bytes;
+        (self.tile_bytes, self.lingers) = (executor.slot_bytes, !executor.crowded);
         self.streaming = self.tiling.tiles > 1
             && self.tiling.longest * job.plan.chunks().min(ranks) * job.call.format.size() >= STREAMING_BYTES;
         // Both ends of a link reach the same verdict, since it rests on nothing but their common call.
@@ -111,7 +115,7 @@ impl<'a> Run<'a> {
     /// As for [`start`](Self::start), which was given this same executor.
     #[inline(always)]
     pub unsafe fn restart(&mut self, executor: &mut Executor) {
-        self.cursor = Cursor::default();
+        (self.cursor, self.lingers) = (Cursor::default(), !executor.crowded);
         self.job.sequence = match self.job.strand {
             Strand::Collective => executor.world.begin_signed(self.words),
             _ => executor.number(&self.job),
@@ -146,21 +150,21 @@ impl<'a> Run<'a> {
 
     /// Runs as many steps as it can, and sets `progressed` if any ran. Succeeds once the job is done.
     pub(super) fn poll(&mut self, executor: &mut Executor, progressed: &mut bool) -> Result<(), Stop> {
-        let Executor { world, lanes, workspace, .. } = executor;
+        let Executor { world, lanes, workspace, crowded, .. } = executor;
         let links = &mut lanes[super::lane(self.job.strand)];
         while let Some((step, index)) = self.cursor.current(self.job.plan, self.tiling.tiles) {
             if let Some(tile) = self.job.tile(self.tiling, step.chunk, index) {
                 let header =
                     Header::new(self.job.sequence, step.chunk, index, self.job.signature(self.words, tile));
                 match (Turn { run: self, world, step, index, tile, header }).take(links, workspace) {
-                    Ok(()) => *progressed = true,
+                    Ok(()) => (*progressed, self.lingers) = (true, !*crowded),
                     Err(Stop::At(Obstacle { peer, .. }))
                         if links.get(peer).is_none() && self.open(peer, world, links)? =>
                     {
                         continue;
                     }
                     Err(Stop::At(obstacle)) => {
-                        self.obstacle = obstacle;
+                        (self.obstacle, self.lingers) = (obstacle, false);
                         return Err(Stop::At(obstacle));
                     }
                     Err(Stop::Failed) => return Err(Stop::Failed),

@@ -200,6 +200,11 @@ impl Turn<'_> {
     ) -> Result<*const u8, Stop> {
         let absent = Stop::At(Obstacle { peer, interest: Interest::Read });
         let Some(link) = link else { return Err(absent) };
+        if self.run.lingers
+            && let Link::Shared(link) = link
+        {
+            link.linger(bytes);
+        }
         // SAFETY: the step is about to copy the message to the landing place, which is this tile of the
         // output. The run's maker has made that ours alone, and the plan no longer needs it as input.
         match unsafe { link.receive(&self.header, bytes, landing) } {

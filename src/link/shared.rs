@@ -14,6 +14,9 @@ struct Front {
     loans: [Loans; 2],
 }
 
+/// About as long as a cache line takes between distant cores.
+const LOOKS: usize = 16;
+
 const FIRST_SLOT: usize = size_of::<Front>();
 
 pub(super) fn segment_bytes(slot_bytes: usize) -> usize {
@@ -113,11 +116,7 @@ impl SharedLink {
 
     #[inline(always)]
     pub fn receive(&mut self, expected: &Header, bytes: usize) -> Result<Option<*const u8>, Fault> {
-        if bytes <= INLINE_BYTES {
-            // The rest of a short payload then comes with its stamp, not after it.
-            let cell = self.end.next_cell(self.mapping.board());
-            (64..PREFIX_BYTES + bytes).step_by(64).for_each(|at| prefetch::to_read(cell.wrapping_add(at)));
-        }
+        self.prefetch(bytes);
         match self.end.peek(self.mapping.board()) {
             None => Ok(None),
             Some((header, _)) if header != *expected => Err(Fault::Unexpected(header)),
@@ -190,6 +189,28 @@ impl SharedLink {
         &self.mapping.front().loans[usize::from(of_lower)]
     }
 
+    /// Spins for a moment, or until the next message, of `bytes`, has come.
+    #[inline(always)]
+    pub fn linger(&mut self, bytes: usize) {
+        for _ in 0..LOOKS {
+            self.prefetch(bytes);
+            if self.has_message() {
+                return;
+            }
+            std::hint::spin_loop();
+        }
+    }
+
+    /// Makes the rest of a short payload come with its stamp, not after it.
+    #[inline(always)]
+    fn prefetch(&self, bytes: usize) {
+        if bytes <= INLINE_BYTES {
+            let cell = self.end.next_cell(self.mapping.board());
+            (64..PREFIX_BYTES + bytes).step_by(64).for_each(|at| prefetch::to_read(cell.wrapping_add(at)));
+        }
+    }
+
+    #[inline(always)]
     pub fn has_message(&mut self) -> bool {
         self.end.peek(self.mapping.board()).is_some()
     }
