@@ -50,8 +50,8 @@ template <class B, int N, int ALIGNMENT> struct Lanes {
         if constexpr (B::SCALES) {
             if (has(step.scaled, source)) {
                 Pack<Element, 1, 8> factor;
-                factor.words[0] = step.factor;
-                if (step.factor_is_address) factor.load(step.factor, 0);
+                factor.words[0] = step.factors[source];
+                if (has(step.indirect, source)) factor.load(step.factors[source], 0);
                 for (int i = 0; i < N; i++) at[i] = B::multiply(at[i], B::widen(factor.at[0]));
             }
         }

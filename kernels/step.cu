@@ -45,19 +45,19 @@ struct Step {
     u64 number;          // the call's number as the host counts, which is without replays
     const u32* replays;  // how many captured calls have run on these queues
     Board* board;        // null if the step involves no other rank
-    u64 factor;          // the bits of an element, or its address
+    u64 factors[FAN];    // for each source, the bits of an element or its address
     u32 place;
     u32 count;           // elements; for a copy, bytes
     u32 source_count;
     u32 sink_count;
     u32 alignment;       // of all sources and sinks, up to 16
     u32 divisor;         // of the result; 0 for none
-    u32 factor_is_address;
     u32 wide_result;     // whether the sinks hold accumulators, not elements
     // Sets of sources and sinks, one bit for each.
     u32 received;        // sources that have a header to check
     u32 wide;            // sources that hold accumulators
-    u32 scaled;          // sources to multiply by the factor
+    u32 scaled;          // sources to multiply by their factors
+    u32 indirect;        // sources whose factors are given by address
     u32 sent;            // sinks that need a header
     u32 skipped;         // sinks whose payload gets there some other way
     u32 unused;

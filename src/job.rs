@@ -133,6 +133,18 @@ impl Job<'_> {
             .map_or(self.call.format.size(), |reduction| reduction.width(self.call.format, form))
     }
 
+    /// Whether a value in `form` is wider than an element.
+    #[cfg(feature = "cuda")]
+    pub fn is_wide(&self, form: Form) -> bool {
+        self.width(form) > self.call.format.size()
+    }
+
+    /// What this rank's input is to be multiplied by.
+    #[cfg(feature = "cuda")]
+    pub fn factor(&self) -> Option<crate::element::FactorValue> {
+        if let Some(Reduction::PreMulSum(factor)) = &self.reduction { Some(factor.value()) } else { None }
+    }
+
     /// Tiles that fit `slot_bytes` in any form. Both ends of a queue must pass the same figure.
     #[inline(always)]
     pub fn tiling(&self, slot_bytes: usize) -> Tiling {

@@ -13,12 +13,12 @@ use bytemuck::{Pod, Zeroable};
 
 use super::device::{Device, Event};
 use super::driver::lock;
-use super::launch::FAN;
 use super::link::{EMPTY, LANES, Link, Links, PAGE_BYTES, Path, Promise, Promises, slots_bytes};
 use super::memory::{DeviceMemory, IpcHandle, Pinned};
 use super::signal::has_stream_waits;
 use super::table::{Seat, Table};
 use crate::error::{Error, Result};
+use crate::job::Strand;
 use crate::os::{self, Handle, Interest, Segment, Socket, Wire};
 use crate::plan::QUEUE_DEPTH;
 use crate::world::{World, name_ranks};
@@ -35,7 +35,9 @@ pub(super) struct Connected {
     pub links: Links,
     pub pool: Pool,
     pub board: Arc<Pinned>,
-    pub table: Option<Arc<Table>>,
+    /// Where this rank meets the others, and the boards of all. Both are empty if there are no tables.
+    pub tables: BTreeMap<Strand, Arc<Table>>,
+    pub lenders: Vec<Arc<Pinned>>,
     /// The sockets for the relay to serve: peer, lane and socket.
     pub sockets: Vec<(usize, usize, Socket)>,
     pub slot_bytes: usize,
@@ -66,7 +68,10 @@ struct Card {
 struct Offer {
     device: Arc<Device>,
     pool: Option<Arc<DeviceMemory>>,
-    seat: Arc<Seat>,
+    /// The rank's [`Watch`](super::Watch) keeps its failure here.
+    board: Arc<Pinned>,
+    /// One for each strand, if all ranks are in this process.
+    seats: BTreeMap<Strand, Arc<Seat>>,
     /// For the queues from each of them.
     promises: HashMap<usize, Promises>,
 }
@@ -112,7 +117,9 @@ impl Meeting<'_> {
         let answers = self.swap(&sockets, |at| u8::from(pools[at].is_some()))?;
         pools.iter_mut().zip(&answers).filter(|(_, answer)| **answer == 0).for_each(|(pool, _)| *pool = None);
 
-        let table = self.table(&offer, &siblings, &sockets, pools.iter().all(Option::is_some))?;
+        let offers = self.all_offers(&offer, &siblings, &sockets, pools.iter().all(Option::is_some))?;
+        let (tables, lenders) =
+            (self.tables(&offers), offers.iter().map(|it| Arc::clone(&it.board)).collect());
 
         let far = Vec::from_iter(
             self.peers.iter().zip(&pools).filter(|(_, pool)| pool.is_none()).map(|(&peer, _)| peer),
@@ -181,32 +188,42 @@ impl Meeting<'_> {
             );
         }
         drop(std::mem::ManuallyDrop::into_inner(exported));
-        let (links, board) = (Links(links), Arc::clone(&offer.seat.board));
-        Ok(Connected { links, pool, board, table, sockets: relayed, slot_bytes, has_stream_waits })
+        let (links, board) = (Links(links), Arc::clone(&offer.board));
+        Ok(Connected { links, pool, board, tables, lenders, sockets: relayed, slot_bytes, has_stream_waits })
     }
 
-    /// The table, if all ranks are in this process and each reaches every other's GPU.
-    fn table(
+    /// The offers of all ranks if they are in this process and each reaches every other's GPU, and else none.
+    fn all_offers<'o>(
         &self,
-        own: &Offer,
-        siblings: &[Option<Arc<Offer>>],
+        own: &'o Offer,
+        siblings: &'o [Option<Arc<Offer>>],
         sockets: &[Socket],
         reaches_all: bool,
-    ) -> Result<Option<Arc<Table>>> {
-        if !(1..FAN).contains(&self.peers.len()) || !self.peers.iter().all(|&peer| self.is_sibling(peer)) {
-            return Ok(None);
+    ) -> Result<Vec<&'o Offer>> {
+        if own.seats.is_empty() || self.swap(sockets, |_| u8::from(reaches_all))?.contains(&0) || !reaches_all
+        {
+            return Ok(Vec::new());
         }
-        if self.swap(sockets, |_| u8::from(reaches_all))?.contains(&0) || !reaches_all {
-            return Ok(None);
-        }
-        let (rank, others) = (self.world.rank(), siblings.iter().flatten());
-        let mut seats = Vec::from_iter(others.map(|offer| Arc::clone(&offer.seat)));
-        seats.insert(rank, Arc::clone(&own.seat));
-        tracing::info!(
-            rank,
-            "collectives use GPU buffers where they lie, because all ranks are in this process"
-        );
-        Ok(Some(Arc::new(Table { rank, seats })))
+        let (rank, mut offers) =
+            (self.world.rank(), Vec::from_iter(siblings.iter().flatten().map(|it| &**it)));
+        offers.insert(rank, own);
+        tracing::info!(rank, "calls use GPU buffers where they lie, because all ranks are in this process");
+        Ok(offers)
+    }
+
+    fn tables(&self, offers: &[&Offer]) -> BTreeMap<Strand, Arc<Table>> {
+        let rank = self.world.rank();
+        let seat = |rank: usize, strand| Arc::clone(&offers[rank].seats[&strand]);
+        let pair = |from, to| vec![seat(from, Strand::Send(to)), seat(to, Strand::Receive(from))];
+        let table = |&strand| {
+            let seats = match strand {
+                Strand::Send(peer) => pair(rank, peer),
+                Strand::Receive(peer) => pair(peer, rank),
+                _ => (0..offers.len()).map(|other| seat(other, strand)).collect(),
+            };
+            (strand, Arc::new(Table::new(rank, seats)))
+        };
+        offers.get(rank).iter().flat_map(|own| own.seats.keys()).map(table).collect()
     }
 
     /// For the log: what a path is, and why it is no faster one.
@@ -258,8 +275,15 @@ impl Meeting<'_> {
             };
             promises.insert(peer, (0..LANES * QUEUE_DEPTH).map(promise).collect::<Result<_>>()?);
         }
-        let seat = Arc::new(Seat::new(device)?);
-        let offer = Arc::new(Offer { device: Arc::clone(device), pool, seat, promises });
+        let mut seats = BTreeMap::new();
+        if !self.peers.is_empty() && promises.len() == self.peers.len() {
+            let transfers = self.peers.iter().flat_map(|&peer| [Strand::Send(peer), Strand::Receive(peer)]);
+            for strand in transfers.chain([Strand::Collective]) {
+                seats.insert(strand, Arc::new(Seat::new(self.world.rank(), device)?));
+            }
+        }
+        let board = Pinned::private(device, PAGE_BYTES)?.into();
+        let offer = Arc::new(Offer { device: Arc::clone(device), pool, board, seats, promises });
         let card = Card {
             token: Arc::as_ptr(&offer) as u64,
             slot_bytes: slot_bytes as u64,

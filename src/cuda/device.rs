@@ -33,6 +33,17 @@ unsafe impl Sync for Device {}
 #[derive(Clone, Copy)]
 pub(super) struct Function(pub usize);
 
+/// How a buffer can be used from another GPU.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Reach {
+    /// Peer access covers what `cuMemAlloc` gave, which is also all that IPC can export.
+    Kernels,
+    /// Pools and mapped ranges have access lists of their own.
+    Copies,
+    /// It is not this GPU's memory.
+    Unknown,
+}
+
 /// The driver's handle for an ordinal that a user gave.
 pub(super) fn handle_of(ordinal: usize) -> Result<sys::CUdevice> {
     let (count, mut handle) = (device_count()?, 0);
@@ -108,22 +119,50 @@ impl Device {
                 && matches!(self.within(enable), Ok(CUDA_SUCCESS | CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED))
     }
 
-    /// Whether peer access covers the memory at `address`. It does for what `cuMemAlloc` gave on this GPU,
-    /// which is also all that IPC can export. Pools and mapped ranges have access lists of their own.
-    pub fn shows_to_peers(&self, address: usize) -> bool {
+    /// What other GPUs with peer access can do with the memory at `address`.
+    pub fn reach_of(&self, address: usize) -> Reach {
         use sys::CUpointer_attribute::*;
         let mut attributes = [
-            CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+            CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
             CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
             CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
         ];
-        let (mut is_plain, mut ordinal, mut pool) = (0_u64, -1_i32, 0_usize);
-        let mut results = [(&raw mut is_plain).cast(), (&raw mut ordinal).cast(), (&raw mut pool).cast()];
+        let (mut kind, mut ordinal, mut is_plain, mut pool) = (0_u32, -1_i32, 0_u64, 0_usize);
+        let mut results = [
+            (&raw mut kind).cast(),
+            (&raw mut ordinal).cast(),
+            (&raw mut is_plain).cast(),
+            (&raw mut pool).cast(),
+        ];
         // SAFETY: each result has room for its attribute. The address is not read.
         let asked = unsafe {
-            call!(cuPointerGetAttributes(3, attributes.as_mut_ptr(), results.as_mut_ptr(), address as u64))
+            call!(cuPointerGetAttributes(4, attributes.as_mut_ptr(), results.as_mut_ptr(), address as u64))
         };
-        asked.is_ok() && is_plain != 0 && ordinal == self.ordinal as i32 && pool == 0
+        if asked.is_err()
+            || (kind, ordinal) != (sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32, self.ordinal as i32)
+        {
+            Reach::Unknown
+        } else if is_plain != 0 && pool == 0 {
+            Reach::Kernels
+        } else {
+            Reach::Copies
+        }
+    }
+
+    /// Enqueues a copy from this GPU to another. Only the call that names both contexts can reach a pool.
+    ///
+    /// # Safety
+    /// When the stream gets there, both addresses hold `bytes` of their GPU's memory.
+    pub unsafe fn copy_to_peer(
+        &self,
+        from: u64,
+        (peer, to): (&Self, u64),
+        bytes: usize,
+        stream: &Stream,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise, and both contexts are alive.
+        unsafe { call!(cuMemcpyPeerAsync(to, peer.context, from, self.context, bytes, stream.raw())) }
     }
 
     /// What tells this GPU from others, whatever number another process knows it by.

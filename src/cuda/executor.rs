@@ -1,27 +1,28 @@
 //! What one rank keeps on its GPU from call to call.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 use std::thread::JoinHandle;
 
 use super::connect::{Connected, connect};
 use super::device::{Device, Event, Function};
-use super::driver::call;
+use super::driver::{OutsideCapture, call};
 use super::kernels::Program;
-use super::launch::{FAN, Launcher, Piece};
+use super::launch::{Launcher, Piece};
 use super::link::{LANES, Slot};
 use super::memory::DeviceMemory;
 use super::pace::Pace;
+use super::pass::spare_tiles;
 use super::route::Route;
 use super::signal::Signals;
 use super::stream::Stream;
-use super::table::Visit;
+use super::table::{Table, Visit};
 use super::watch::{Watch, wait_until};
 use crate::call::{Algorithm, Collective};
 use crate::element::ElementType;
 use crate::error::{Error, Result};
-use crate::job::{Job, Strand};
+use crate::job::{Job, Strand, Tiling};
 use crate::os::Alarm;
 use crate::plan::{NOTHING, QUEUE_DEPTH};
 use crate::world::World;
@@ -51,10 +52,14 @@ pub(crate) struct Executor {
     scratch: Vec<(usize, DeviceMemory)>,
     bucket: Option<DeviceMemory>,
     folds: HashMap<Program, Function>,
+    tables: BTreeMap<Strand, Arc<Table>>,
+    send_route: Arc<Route>,
     /// By collective, algorithm and root.
     routes: HashMap<(Collective, Algorithm, u16), Option<Arc<Route>>>,
     threads: Vec<(Arc<Alarm>, JoinHandle<()>)>,
     pub(super) jobs: u64,
+    /// Whether steps that write flags have been enqueued since the last [`prod`](Self::prod).
+    pub(super) has_promised: bool,
     pub(super) device: Arc<Device>,
 }
 
@@ -79,9 +84,9 @@ impl Executor {
         let device = Device::open(ordinal)?;
         let (launcher, strands) = (Launcher::new(&device)?, 1 + 2 * world.size());
         let replays = DeviceMemory::new(&device, 4 * strands)?;
-        let Connected { links, pool, board, table, sockets, slot_bytes, has_stream_waits } =
+        let Connected { links, pool, board, lenders, tables, sockets, slot_bytes, has_stream_waits } =
             connect(world, &device)?;
-        let watch = Arc::new(Watch::new(Arc::clone(world), &device, links, pool, board, table)?);
+        let watch = Arc::new(Watch::new(Arc::clone(world), &device, links, pool, board, lenders)?);
         device.within(|| {
             Stream::temporary(|stream| {
                 // SAFETY: the counters were just allocated, and live until `last` has been reached.
@@ -109,9 +114,12 @@ impl Executor {
             scratch: Vec::new(),
             bucket: None,
             folds: HashMap::new(),
+            tables,
+            send_route: Arc::new(Route::send()),
             routes: HashMap::new(),
             threads: Vec::new(),
             jobs: 0,
+            has_promised: false,
             watch,
             device,
         };
@@ -192,10 +200,13 @@ impl Executor {
                 format.size()
             )));
         }
-        // A step with more operands than one launch takes folds them in groups, into scratch memory.
         let operands = job.plan.steps().iter().map(|step| step.sources.len()).max().unwrap_or(0);
-        let tiles =
-            job.plan.scratch_tiles() + if operands > FAN { operands.div_ceil(FAN - 1) + 3 } else { 0 };
+        // At the table, any rank may have to fold the inputs of all.
+        let tiles = job.plan.scratch_tiles()
+            + match self.tables.get(&job.strand).filter(|_| job.reduction.is_some()) {
+                Some(table) => spare_tiles(self.watch.world.size()) + table.staging_tiles(),
+                None => spare_tiles(operands),
+            };
         if tiles > self.scratch.last().map_or(0, |scratch| scratch.0) {
             let tiles = tiles.next_power_of_two();
             self.scratch.push((tiles, DeviceMemory::new(&self.device, tiles * self.slot_bytes)?));
@@ -210,21 +221,36 @@ impl Executor {
         Ok(function)
     }
 
-    /// This rank's visit to the table, if all ranks will come to it for this job.
-    pub(super) fn visit(&mut self, job: &Job) -> Option<Visit> {
-        let (table, call) = (self.watch.table.as_ref()?, &job.call);
-        if job.strand != Strand::Collective || std::ptr::eq(job.plan, &NOTHING) || !Route::suits(call) {
-            return None;
-        }
-        let route = self.routes.entry((call.collective, call.algorithm, call.root));
-        let route = route.or_insert_with(|| Route::new(call, &table.gpus()).map(Arc::new));
-        Some(Visit::new(Arc::clone(table), route.clone()?))
+    /// This rank's visit to the job's table, if it has one to make.
+    pub(super) fn visit(&mut self, job: &Job, tiling: Tiling) -> Option<Visit> {
+        let (table, call) = (self.tables.get(&job.strand)?, &job.call);
+        let route = match job.strand {
+            // A send that one slot holds need not wait for its receive.
+            Strand::Send(_) if tiling.tiles == 1 => return None,
+            Strand::Collective if std::ptr::eq(job.plan, &NOTHING) || !Route::suits(call) => return None,
+            Strand::Collective => {
+                let route = self.routes.entry((call.collective, call.algorithm, call.root));
+                route.or_insert_with(|| Route::new(call, &table.gpus()).map(Arc::new)).clone()?
+            }
+            _ => Arc::clone(&self.send_route),
+        };
+        Some(Visit::new(Arc::clone(table), route))
     }
 
     /// Enqueues the writes that the last step has left for the next one's batch.
     pub(super) fn flush(&mut self, stream: &Stream) -> Result<()> {
         // SAFETY: the executor keeps its links and its board until its work is done.
         unsafe { self.signals.enqueue(stream) }
+    }
+
+    /// Makes sure that enqueued steps run. A driver may hold work back until it is asked about it, and it
+    /// cannot see that a peer waits for their flags.
+    pub(super) fn prod(&mut self, stream: &Stream) -> Result<()> {
+        if std::mem::take(&mut self.has_promised) {
+            let _unseen = OutsideCapture::new();
+            stream.is_idle()?;
+        }
+        Ok(())
     }
 
     pub(super) fn scratch(&self, tile: usize) -> u64 {

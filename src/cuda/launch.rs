@@ -8,6 +8,7 @@ use super::device::{Device, Function};
 use super::driver::call;
 use super::kernels::Program;
 use super::stream::Stream;
+use crate::element::FactorValue;
 use crate::error::Result;
 
 /// The most sources, and the most sinks, of one launch. It is a power of two, so folding in groups of
@@ -32,18 +33,18 @@ pub(super) struct Arguments {
     pub number: u64,
     pub replays: u64,
     pub board: u64,
-    pub factor: u64,
+    pub factors: [u64; FAN],
     pub place: u32,
     pub count: u32,
     pub source_count: u32,
     pub sink_count: u32,
     pub alignment: u32,
     pub divisor: u32,
-    pub factor_is_address: u32,
     pub wide_result: u32,
     pub received: u32,
     pub wide: u32,
     pub scaled: u32,
+    pub indirect: u32,
     pub sent: u32,
     pub skipped: u32,
     pub unused: u32,
@@ -56,7 +57,14 @@ pub(super) struct Operand {
     /// Who sent it, if it is a message.
     pub peer: Option<u16>,
     pub is_wide: bool,
-    pub is_scaled: bool,
+    /// What to multiply it by.
+    pub factor: Option<FactorValue>,
+}
+
+impl Operand {
+    pub fn at(address: u64) -> Self {
+        Self { address, ..Self::default() }
+    }
 }
 
 /// One place for a launch's result.
@@ -66,6 +74,12 @@ pub(super) struct Sink {
     pub is_message: bool,
     /// The payload is there already, or will be copied there.
     pub is_skipped: bool,
+}
+
+impl Sink {
+    pub fn at(address: u64) -> Self {
+        Self { address, ..Self::default() }
+    }
 }
 
 /// One of many copies between device buffers.
@@ -115,7 +129,11 @@ impl Launcher {
                 (operand.address, operand.peer.unwrap_or(0).into());
             arguments.received |= u32::from(operand.peer.is_some()) << at;
             arguments.wide |= u32::from(operand.is_wide) << at;
-            arguments.scaled |= u32::from(operand.is_scaled) << at;
+            if let Some(factor @ (FactorValue::Host(word) | FactorValue::Device(word))) = operand.factor {
+                arguments.factors[at] = word;
+                arguments.scaled |= 1 << at;
+                arguments.indirect |= u32::from(matches!(factor, FactorValue::Device(_))) << at;
+            }
             addresses |= operand.address;
         }
         for (at, sink) in sinks.iter().enumerate() {

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 
 use crate::algo::Choice;
 use crate::call::{Algorithm, Call};
-use crate::element::{Form, Operator};
+use crate::element::Form;
 use crate::plan::{Place, Plan, Source, Topology};
 
 /// What becomes of one chunk.
@@ -17,7 +17,7 @@ pub(super) struct Move {
     pub sources: Vec<usize>,
     /// The ranks whose outputs get the result.
     pub sinks: Vec<usize>,
-    /// The rank that launches it.
+    /// The rank that launches it. That of a fold is on the GPU of a sink.
     pub worker: usize,
 }
 
@@ -28,10 +28,14 @@ pub(super) struct Route {
 }
 
 impl Route {
-    /// Whether a call may have a route. A launch has room for only one rank's factor.
+    /// Whether a collective may have a route.
     pub fn suits(call: &Call) -> bool {
         matches!(call.algorithm, Algorithm::Direct | Algorithm::OneShot)
-            && call.operator != Some(Operator::PreMulSum)
+    }
+
+    /// The route of a send, from the first of two ranks.
+    pub fn send() -> Self {
+        Self { moves: vec![Move { chunk: 0, sources: vec![0], sinks: vec![1], worker: 0 }], workers: vec![0] }
     }
 
     /// The route of a call among ranks on these GPUs, unless its plans fold a chunk in several steps.
@@ -66,6 +70,6 @@ fn follow(plans: &[Plan], chunk: usize) -> Option<Move> {
         all if all == plans.len() => busiest.sources.iter().map(term).collect::<Option<_>>()?,
         _ => return None,
     };
-    let sinks = steps().filter(|(_, step)| step.writes(Place::Output)).map(|(rank, _)| rank).collect();
-    Some(Move { chunk, sources, sinks, worker })
+    let sinks = Vec::from_iter(steps().filter(|(_, step)| step.writes(Place::Output)).map(|(rank, _)| rank));
+    (sources.len() == 1 || sinks.contains(&worker)).then_some(Move { chunk, sources, sinks, worker })
 }

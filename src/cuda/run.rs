@@ -7,12 +7,12 @@ use smallvec::SmallVec;
 use super::device::Function;
 use super::driver::call;
 use super::executor::Executor;
-use super::launch::{Arguments, FAN, LAUNCH_BYTES, Operand, Sink};
-use super::link::{Direction, Slot};
+use super::launch::{Arguments, LAUNCH_BYTES, Operand, Sink};
+use super::link::{Direction, FULL, Slot};
+use super::pass::{Operands, Pass, Sinks};
 use super::stream::Stream;
 use super::table::{Progress, Visit};
 use super::watch::{CAPTURED_NUMBER, Note};
-use crate::element::{FactorValue, Form, Operator, Reduction};
 use crate::error::Result;
 use crate::job::{Job, Strand, Tile, Tiling};
 use crate::link::Header;
@@ -69,7 +69,7 @@ impl<'a> Run<'a> {
         job.sequence = if is_captured { CAPTURED_NUMBER } else { executor.number(&job) };
         executor.jobs += 1;
         let (id, fold, words) = (executor.jobs, executor.provide(&job)?, job.call.to_words());
-        let visit = if is_captured { None } else { executor.visit(&job) };
+        let visit = if is_captured { None } else { executor.visit(&job, tiling) };
         Ok(Self { job, id, fold, words, tiling, cursor: Cursor::default(), visit })
     }
 
@@ -95,9 +95,22 @@ impl<'a> Run<'a> {
 
     /// Enqueues the next step, if it may be. The executor's context is current.
     pub fn poll(&mut self, executor: &mut Executor, target: &Target) -> Result<Poll> {
+        // A receive goes where its send has gone. A message in the slots is older than a post that was
+        // there first, so the table is looked at first.
+        if let Strand::Receive(peer) = self.job.strand
+            && let Some(is_expected) = self.visit.as_ref().and_then(Visit::is_expected)
+        {
+            let slot = Slot { peer: peer as u16, direction: Direction::In, lane: 1, index: 0 };
+            if executor.watch.links.of(slot).promise(slot).is_some_and(|it| it.flag.load(Acquire) & FULL != 0)
+            {
+                self.visit = None;
+            } else if !is_expected {
+                return Ok(Poll::Peer(slot));
+            }
+        }
         if let Some(visit) = &mut self.visit {
             // SAFETY: the promise of `new`'s caller, and `new` found both for this job.
-            match unsafe { visit.poll(&self.job, (&executor.launcher, self.fold), &target.stream) }? {
+            match unsafe { visit.poll(executor, (&self.job, self.fold), &target.stream) }? {
                 Progress::Advanced => return Ok(Poll::Enqueued),
                 Progress::Absent(rank) => return Ok(Poll::Absent(rank)),
                 Progress::Done => return Ok(Poll::Done),
@@ -220,6 +233,7 @@ impl Turn<'_> {
         promises().for_each(|(slot, promise)| promise.flag.store(slot.left_as(0), Release));
         executor.relay.iter().for_each(|alarm| alarm.ring());
         executor.signals = signals;
+        executor.has_promised |= !is_captured;
         Ok(())
     }
 
@@ -241,83 +255,35 @@ impl Turn<'_> {
         };
 
         let mut by_engine = only_copies && bytes >= COPY_ENGINE_BYTES;
-        let mut operands = SmallVec::<[Operand; FAN]>::new();
+        let mut operands = Operands::new();
         for source in &step.sources {
             let ((address, slot, is_near), is_input) = (find(source.place), source.place == Place::Input);
             by_engine &= is_near;
             operands.push(Operand {
                 address,
                 peer: slot.map(|slot| slot.peer),
-                is_wide: !is_input && self.is_wide(source.form),
-                is_scaled: is_input && job.call.operator == Some(Operator::PreMulSum),
+                is_wide: !is_input && job.is_wide(source.form),
+                factor: job.factor().filter(|_| is_input),
             });
         }
         let source = operands[0].address;
-        let sinks = SmallVec::<[Sink; FAN]>::from_iter(step.sinks.iter().map(|&sink| {
+        let sinks = Sinks::from_iter(step.sinks.iter().map(|&sink| {
             let (address, slot, is_near) = find(sink);
             let is_skipped = only_copies && address == source || by_engine && !is_near;
             Sink { address, is_message: slot.is_some(), is_skipped }
         }));
 
-        let (mut rest, mut copied) = (&sinks[..], operands[0]);
-        if !only_copies {
-            let first;
-            (first, rest) = sinks.split_at(sinks.len().min(FAN));
-            self.fold(executor, operands, first)?;
-            copied = Operand { address: first.first().map_or(0, |sink| sink.address), ..Operand::default() };
-        }
-        let (stream, common) =
-            (&self.target.stream, Arguments { count: bytes as u32, ..self.arguments(executor) });
-        for sinks in rest.chunks(FAN) {
-            // SAFETY: each place is a tile of a buffer that `Run::new`'s caller vouched for, a tile of
-            // scratch memory, or a slot that the waits before it make ours; all hold `bytes`.
-            unsafe { executor.launcher.step((executor.launcher.copy, stream), common, 1, &[copied], sinks) }?;
-        }
+        let (stream, fold) = (&self.target.stream, (!only_copies).then_some(self.run.fold));
+        let pass = Pass { executor, job, stream, fold, form: step.form(), common: self.arguments(executor) };
+        // SAFETY: each place is a tile of a buffer that `Run::new`'s caller vouched for, a tile of scratch
+        // memory, or a slot that the waits before it make ours.
+        unsafe { pass.enqueue(operands, &sinks) }?;
         // If the kernel found a fault, the header that it wrote keeps the peer from using these bytes.
         for sink in sinks.iter().filter(|sink| sink.is_skipped && sink.address != source) {
             // SAFETY: as above.
             unsafe { call!(cuMemcpyAsync(sink.address, source, bytes, stream.raw())) }?;
         }
         Ok(())
-    }
-
-    /// Folds any number of operands into up to [`FAN`] sinks.
-    fn fold(
-        &self,
-        executor: &Executor,
-        mut operands: SmallVec<[Operand; FAN]>,
-        sinks: &[Sink],
-    ) -> Result<()> {
-        let (job, mut common) = (&self.run.job, self.arguments(executor));
-        if let Some(Reduction::PreMulSum(factor)) = &job.reduction {
-            (common.factor, common.factor_is_address) = match factor.value() {
-                FactorValue::Host(bits) => (bits, 0),
-                FactorValue::Device(address) => (address, 1),
-            };
-        }
-        let launch = |operands: &[Operand], sinks: &[Sink], form| {
-            let divides = form == Form::Complete && job.call.operator == Some(Operator::Mean);
-            let divisor = if divides { executor.watch.world.size() as u32 } else { 0 };
-            let mut arguments = common;
-            (arguments.divisor, arguments.wide_result) = (divisor, self.is_wide(form).into());
-            let kernel = (self.run.fold, &self.target.stream);
-            // SAFETY: as in `work`, with each place holding this tile in its form.
-            unsafe { executor.launcher.step(kernel, arguments, job.call.format.size(), operands, sinks) }
-        };
-        let mut spare = job.plan.scratch_tiles()..;
-        while operands.len() > FAN {
-            let fold_group = |(group, tile): (&[Operand], usize)| {
-                let address = executor.scratch(tile);
-                launch(group, &[Sink { address, ..Sink::default() }], Form::Partial)?;
-                Ok(Operand { address, is_wide: self.is_wide(Form::Partial), ..Operand::default() })
-            };
-            operands = operands.chunks(FAN).zip(&mut spare).map(fold_group).collect::<Result<_>>()?;
-        }
-        launch(&operands, sinks, self.step.form())
-    }
-
-    fn is_wide(&self, form: Form) -> bool {
-        self.run.job.width(form) > self.run.job.call.format.size()
     }
 
     /// What all of the step's launches have in common.

@@ -124,6 +124,7 @@ impl<'e, 'a> Batch<'e, 'a> {
             if executor.has_stream_waits {
                 executor.signals.write(position, ticket.ended());
                 executor.flush(stream)?;
+                executor.has_promised = true;
             } else {
                 position.host.store(ticket.ended(), Release);
             }
@@ -158,6 +159,9 @@ impl<'e, 'a> Batch<'e, 'a> {
             progressed |= strand.is_empty();
         }
         self.strands.retain(|strand| !strand.is_empty());
+        if !progressed {
+            self.executor.prod(&self.target.stream)?;
+        }
         Ok(progressed)
     }
 
@@ -171,7 +175,8 @@ impl<'e, 'a> Batch<'e, 'a> {
             (executor.captured.0, end) = (self.capture, &executor.captured.1);
             end.record(stream, 0)?;
         }
-        self.others.iter().try_for_each(|other| end.hold(other, 0))
+        self.others.iter().try_for_each(|other| end.hold(other, 0))?;
+        executor.prod(stream)
     }
 
     fn fail(&mut self, error: Error) -> Error {

@@ -1,8 +1,9 @@
 //! Where the ranks of a world that is all in one process meet, to skip the slots.
 //!
-//! Each rank posts its call and its buffers. If all posts agree, the workers of the call's [`Route`] wait
-//! for everyone's stream and launch straight on everyone's buffers, and everyone's stream waits for the
-//! workers. Only events carry that order, and each is awaited after its record has been enqueued.
+//! Each strand has a table: all ranks sit at that of collectives, and two at that of a send. Each posts its
+//! [`Loan`]. If all posts agree, the workers of the call's [`Route`] wait for everyone's stream and work
+//! straight on everyone's buffers, and everyone's stream waits for the workers. Only events carry that
+//! order, and each is awaited after its record has been enqueued.
 //!
 //! Otherwise all ranks, who see the same posts, run their plans through the slots. That is also how
 //! calls that differ are reported.
@@ -15,23 +16,22 @@ use smallvec::SmallVec;
 
 use super::device::{Device, Event, Function};
 use super::driver::lock;
-use super::launch::{Arguments, FAN, LAUNCH_BYTES, Launcher, Operand, Sink};
-use super::memory::Pinned;
+use super::executor::Executor;
+use super::launch::FAN;
+use super::loan::{Loan, Worker};
 use super::pace::Pace;
 use super::route::{Move, Route};
 use super::stream::Stream;
-use crate::call::Collective;
-use crate::element::Operator;
 use crate::error::Result;
-use crate::job::{Job, Tile};
+use crate::job::Job;
 
-/// What one rank shows the others.
+/// What one rank shows the others at one table.
 pub(super) struct Seat {
+    /// Its rank in the world.
+    rank: usize,
     device: Arc<Device>,
-    /// The rank's [`Watch`](super::Watch) keeps its failure here.
-    pub board: Arc<Pinned>,
     /// Those of odd and of even meetings. No rank can get two meetings ahead of another.
-    posts: [RwLock<Post>; 2],
+    posts: [RwLock<Loan>; 2],
     /// The last meeting that it has posted for, and the last whose moves it has enqueued.
     posted: AtomicU64,
     worked: AtomicU64,
@@ -42,54 +42,40 @@ pub(super) struct Seat {
     deserter: Mutex<Option<usize>>,
 }
 
-#[derive(Default)]
-struct Post {
-    /// The call's number and signature, if its buffers can be lent.
-    call: Option<(u64, [u64; 2])>,
-    /// The chunk of each move.
-    chunks: Vec<Tile>,
-}
-
 impl Seat {
-    pub fn new(device: &Arc<Device>) -> Result<Self> {
-        let (board, ready, done) = (Pinned::private(device, 4096)?, Event::new(device)?, Event::new(device)?);
+    pub fn new(rank: usize, device: &Arc<Device>) -> Result<Self> {
+        let (ready, done) = (Event::new(device)?, Event::new(device)?);
         let (posts, posted, worked, deserter) = Default::default();
-        Ok(Self {
-            device: Arc::clone(device),
-            board: board.into(),
-            posts,
-            posted,
-            worked,
-            ready,
-            done,
-            deserter,
-        })
+        Ok(Self { rank, device: Arc::clone(device), posts, posted, worked, ready, done, deserter })
     }
 }
 
-/// One rank's view of all seats. There are at most [`FAN`], and their GPUs have peer access to each other.
+/// One rank's view of the seats, whose GPUs have peer access to each other.
 pub(super) struct Table {
-    pub rank: usize,
-    pub seats: Vec<Arc<Seat>>,
+    seats: Vec<Arc<Seat>>,
+    /// The place of this rank among them.
+    own: usize,
+    is_one_gpu: bool,
 }
 
 impl Table {
+    pub fn new(rank: usize, seats: Vec<Arc<Seat>>) -> Self {
+        let own = seats.iter().position(|seat| seat.rank == rank).expect("a rank sits at its tables");
+        let is_one_gpu = seats.iter().all(|seat| seat.device.ordinal == seats[0].device.ordinal);
+        Self { seats, own, is_one_gpu }
+    }
+
     pub fn gpus(&self) -> Vec<usize> {
         self.seats.iter().map(|seat| seat.device.ordinal).collect()
     }
 
-    fn own(&self) -> &Seat {
-        &self.seats[self.rank]
+    /// The tiles of scratch memory into which a fold may have to copy its operands.
+    pub fn staging_tiles(&self) -> usize {
+        if self.is_one_gpu { 0 } else { self.seats.len() }
     }
 
-    /// Whether any rank's kernel may use a job's buffers, in any order of the moves. In place, an
-    /// all-to-all overwrites one chunk with another.
-    fn can_lend(&self, job: &Job) -> bool {
-        let device = &self.own().device;
-        let is_one_gpu = self.seats.iter().all(|seat| seat.device.ordinal == device.ordinal);
-        let is_reached = |address| address == 0 || device.shows_to_peers(address);
-        (job.call.collective != Collective::AllToAll || job.input != job.output)
-            && (is_one_gpu || is_reached(job.input) && (job.output == job.input || is_reached(job.output)))
+    fn own(&self) -> &Seat {
+        &self.seats[self.own]
     }
 }
 
@@ -121,35 +107,43 @@ pub(super) enum Progress {
     Declined,
 }
 
-type Posts<'t> = SmallVec<[RwLockReadGuard<'t, Post>; FAN]>;
+type Posts<'t> = SmallVec<[RwLockReadGuard<'t, Loan>; FAN]>;
 
 impl Visit {
     pub fn new(table: Arc<Table>, route: Arc<Route>) -> Self {
         Self { table, route, stage: Stage::Coming, meeting: 0, lender: None }
     }
 
+    /// Until this rank has posted: whether another waits for it to.
+    pub fn is_expected(&self) -> Option<bool> {
+        let (seats, own) = (&self.table.seats, self.table.own().posted.load(Relaxed));
+        (self.stage == Stage::Coming).then(|| seats.iter().any(|seat| seat.posted.load(Acquire) > own))
+    }
+
     /// A rank that keeps it from its next stage.
     pub fn absentee(&self) -> Option<usize> {
-        let (seats, lags) = (&self.table.seats, |count: &AtomicU64| count.load(Acquire) < self.meeting);
-        match self.stage {
+        let lags = |count: &AtomicU64| count.load(Acquire) < self.meeting;
+        let seat = match self.stage {
             Stage::Coming => None,
-            Stage::Posted => seats.iter().position(|seat| lags(&seat.posted)),
-            Stage::Agreed => self.other_workers().find(|&worker| lags(&seats[worker].worked)),
-        }
+            Stage::Posted => self.table.seats.iter().find(|seat| lags(&seat.posted)),
+            Stage::Agreed => self.other_workers().find(|seat| lags(&seat.worked)),
+        };
+        seat.map(|seat| seat.rank)
     }
 
-    fn other_workers(&self) -> impl Iterator<Item = usize> {
-        self.route.workers.iter().copied().filter(|&worker| worker != self.table.rank)
+    fn other_workers(&self) -> impl Iterator<Item = &Arc<Seat>> {
+        self.route.workers.iter().filter(|&&at| at != self.table.own).map(|&at| &self.table.seats[at])
     }
 
-    /// Goes through the next stage, if it can. The rank's context is current.
+    /// Goes through the next stage, if it can. The executor's context is current.
     ///
     /// # Safety
-    /// As for [`Run::new`](super::run::Run::new). The route is the job's, and so is `fold`.
+    /// As for [`Run::new`](super::run::Run::new). The route is the job's, and `fold` is what the executor
+    /// provided for it.
     pub unsafe fn poll(
         &mut self,
-        job: &Job,
-        (launcher, fold): (&Launcher, Function),
+        executor: &Executor,
+        (job, fold): (&Job, Function),
         stream: &Stream,
     ) -> Result<Progress> {
         if let Some(rank) = self.absentee() {
@@ -165,14 +159,16 @@ impl Visit {
                     self.lender = None;
                     return Ok(Progress::Declined);
                 }
-                if self.route.workers.contains(&table.rank) {
+                if self.route.workers.contains(&table.own) {
                     let deserter = lock(&table.own().deserter);
                     if let Some(rank) = *deserter {
                         return Ok(Progress::Absent(rank));
                     }
+                    let lenders = table.seats.iter().zip(&posts).map(|(seat, loan)| (&*seat.device, &**loan));
+                    let lenders = &SmallVec::<[_; FAN]>::from_iter(lenders);
                     // SAFETY: the caller's promise, which each rank has made for the buffers in its post.
                     // None has taken them back, and one that does will wait for `done`.
-                    let launched = unsafe { self.work(job, &posts, (launcher, fold), stream) };
+                    let launched = unsafe { self.work(Worker { executor, job, fold, stream, lenders }) };
                     let marked = table.own().done.record(stream, 0).inspect_err(|_| _ = stream.wait());
                     launched.and(marked)?;
                     table.own().worked.store(self.meeting, Release);
@@ -180,7 +176,7 @@ impl Visit {
                 self.stage = Stage::Agreed;
             }
             Stage::Agreed => {
-                self.other_workers().try_for_each(|worker| table.seats[worker].done.hold(stream, 0))?;
+                self.other_workers().try_for_each(|seat| seat.done.hold(stream, 0))?;
                 self.lender = None;
                 return Ok(Progress::Done);
             }
@@ -189,19 +185,16 @@ impl Visit {
     }
 
     fn post(&mut self, job: &Job, stream: &Stream) -> Result<()> {
-        let (seat, can_lend) = (self.table.own(), self.table.can_lend(job));
-        if can_lend && self.other_workers().next().is_some() {
+        let (table, seat) = (&self.table, self.table.own());
+        let meeting = seat.posted.load(Relaxed) + 1;
+        let mut loan = seat.posts[meeting as usize % 2].write().unwrap_or_else(PoisonError::into_inner);
+        loan.offer(job, &self.route, &seat.device, table.is_one_gpu);
+        if loan.call.is_some() && self.other_workers().next().is_some() {
             seat.ready.record(stream, 0)?;
         }
-        (self.stage, self.meeting) = (Stage::Posted, seat.posted.load(Relaxed) + 1);
-        self.lender = Some(stream.clone());
-        let whole = job.tiling(usize::MAX);
-        let mut post = seat.posts[self.meeting as usize % 2].write().unwrap_or_else(PoisonError::into_inner);
-        post.call = can_lend.then(|| (job.sequence, job.call.to_words()));
-        post.chunks.clear();
-        post.chunks.extend(self.route.moves.iter().filter_map(|it| job.tile(whole, it.chunk, 0)));
-        drop(post);
-        seat.posted.store(self.meeting, Release);
+        drop(loan);
+        (self.stage, self.meeting, self.lender) = (Stage::Posted, meeting, Some(stream.clone()));
+        seat.posted.store(meeting, Release);
         Ok(())
     }
 
@@ -218,45 +211,15 @@ impl Visit {
     /// Enqueues this rank's moves.
     ///
     /// # Safety
-    /// The posts agree, and their buffers are lent until this stream has passed the moves.
-    unsafe fn work(
-        &self,
-        job: &Job,
-        posts: &Posts,
-        (launcher, fold): (&Launcher, Function),
-        stream: &Stream,
-    ) -> Result<()> {
-        let (Table { rank, seats }, size) = (&*self.table, job.call.format.size());
-        let mut others = seats.iter().enumerate().filter(|(other, _)| other != rank);
-        others.try_for_each(|(_, seat)| seat.ready.hold(stream, 0))?;
-        let divisor = if job.call.operator == Some(Operator::Mean) { seats.len() as u32 } else { 0 };
-        for (at, it) in self.route.moves.iter().enumerate().filter(|(_, it)| it.worker == *rank) {
-            let (is_copy, len) = (it.sources.len() == 1, posts[it.sources[0]].chunks[at].count);
-            let (kernel, unit) = if is_copy { (launcher.copy, 1) } else { (fold, size) };
-            for (offset, bytes) in pieces(len, size) {
-                let operand = |&rank: &usize| Operand {
-                    address: (posts[rank].chunks[at].input + offset) as u64,
-                    ..Operand::default()
-                };
-                let operands = SmallVec::<[_; FAN]>::from_iter(it.sources.iter().map(operand));
-                let sinks = SmallVec::<[_; FAN]>::from_iter(it.sinks.iter().map(|&rank| {
-                    let address = (posts[rank].chunks[at].output + offset) as u64;
-                    Sink { address, is_message: false, is_skipped: is_copy && address == operands[0].address }
-                }));
-                let arguments = Arguments { count: (bytes / unit) as u32, divisor, ..Arguments::default() };
-                // SAFETY: each place holds this piece of the chunk, and no other move touches it. A sink
-                // overlaps an operand only by being equal to it, and a thread reads before it writes.
-                unsafe { launcher.step((kernel, stream), arguments, unit, &operands, &sinks) }?;
-            }
-        }
-        Ok(())
+    /// The posts agree, and their buffers are lent until the worker's stream has passed the moves.
+    unsafe fn work(&self, worker: Worker) -> Result<()> {
+        let Table { seats, own, .. } = &*self.table;
+        let mut others = seats.iter().enumerate().filter(|(at, _)| at != own);
+        others.try_for_each(|(_, seat)| seat.ready.hold(worker.stream, 0))?;
+        let mut moves = self.route.moves.iter().enumerate().filter(|(_, it)| it.worker == *own);
+        // SAFETY: the caller's promise.
+        moves.try_for_each(|(at, it)| unsafe { worker.carry(at, it) })
     }
-}
-
-/// Cuts `len` elements of `size` bytes into launches: the offset and the length of each, in bytes.
-fn pieces(len: usize, size: usize) -> impl Iterator<Item = (usize, usize)> {
-    let (total, longest) = (len * size, LAUNCH_BYTES / size * size);
-    (0..total).step_by(longest).map(move |offset| (offset, longest.min(total - offset)))
 }
 
 impl Drop for Visit {
@@ -264,44 +227,14 @@ impl Drop for Visit {
     /// waits for those that have been enqueued.
     fn drop(&mut self) {
         let Some(stream) = self.lender.take() else { return };
-        for seat in self.other_workers().map(|worker| &self.table.seats[worker]) {
-            *lock(&seat.deserter) = Some(self.table.rank);
+        for seat in self.other_workers() {
+            *lock(&seat.deserter) = Some(self.table.own().rank);
             if self.table.own().device.within(|| seat.done.hold(&stream, 0)).is_err() {
                 let mut wait = Pace::start();
                 while seat.done.is_reached() == Ok(false) {
                     wait.pause();
                 }
             }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::job::Layout;
-    use crate::plan::Plan;
-
-    const COUNT: usize = (1 << 32) + 1001;
-
-    /// The ranges follow each other without a gap, and a kernel can count each one's bytes.
-    fn assert_cover(ranges: impl Iterator<Item = (usize, usize)>, size: usize) {
-        let end = ranges.fold(0, |end, (start, bytes)| {
-            assert!(start == end && bytes <= LAUNCH_BYTES && bytes % size == 0, "{bytes} bytes at {start}");
-            start + bytes
-        });
-        assert_eq!(end, COUNT * size);
-    }
-
-    #[test]
-    fn counts_past_two_to_the_32_are_cut_into_launches_and_tiles() {
-        [1, 2, 12].into_iter().for_each(|size| assert_cover(pieces(COUNT, size), size));
-        let plan = Plan::new(3, []);
-        let job = Job { plan: &plan, layout: Layout::Whole(COUNT), ..Job::blank() };
-        for tiling in [4 << 20, LAUNCH_BYTES].map(|bytes| job.tiling(bytes)) {
-            let tiles = (0..3).flat_map(|chunk| (0..tiling.tiles).map(move |tile| (chunk, tile)));
-            let tiles = tiles.filter_map(|(chunk, tile)| job.tile(tiling, chunk, tile));
-            assert_cover(tiles.map(|tile| (tile.output, tile.count)), 1);
         }
     }
 }

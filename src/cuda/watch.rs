@@ -17,7 +17,6 @@ use super::device::{Device, Event};
 use super::driver::lock;
 use super::link::{EMPTY, FULL, Links, Path, Slot};
 use super::memory::{Pinned, Word};
-use super::table::Table;
 use crate::call::{Call, Collective};
 use crate::error::{Error, Result};
 use crate::link::Header;
@@ -99,8 +98,9 @@ pub(crate) struct Watch {
     /// Follows the communicator's latest work, on whichever stream that is.
     pub(super) last: Event,
     pub(super) closing: AtomicBool,
-    pub(super) table: Option<Arc<Table>>,
     board: Arc<Pinned>,
+    /// Those of all ranks, if they lend each other their buffers.
+    lenders: Vec<Arc<Pinned>>,
     notes: Mutex<Notes>,
     issued: AtomicU64,
     has_captured: AtomicBool,
@@ -113,11 +113,11 @@ impl Watch {
         links: Links,
         pool: Pool,
         board: Arc<Pinned>,
-        table: Option<Arc<Table>>,
+        lenders: Vec<Arc<Pinned>>,
     ) -> Result<Self> {
         let last = Event::new(device)?;
         let (closing, notes, issued, has_captured) = Default::default();
-        Ok(Self { world, links, _pool: pool, last, closing, table, board, notes, issued, has_captured })
+        Ok(Self { world, links, _pool: pool, last, closing, board, lenders, notes, issued, has_captured })
     }
 
     /// The GPU's address of the `Board`.
@@ -178,7 +178,7 @@ impl Watch {
 
     /// A rank at the table whose GPU has found a fault. No header warns those who use its buffers.
     fn failed_lender(&self) -> Option<usize> {
-        self.table.as_ref()?.seats.iter().position(|seat| seat.board.word(0).host.load(Acquire) != 0)
+        self.lenders.iter().position(|board| board.word(0).host.load(Acquire) != 0)
     }
 
     fn breaker(&self) -> Option<usize> {

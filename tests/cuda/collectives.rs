@@ -155,7 +155,7 @@ fn is_nan(format: Format, bytes: &[u8]) -> bool {
 
 #[test]
 fn a_factor_on_the_device_is_read_when_the_work_runs() {
-    local(2).threads(|mut comm| {
+    let body = |mut comm: ringfold::Communicator| {
         let gpu = Gpu::of(&mut comm);
         let (mut factor, mut values) = (gpu.put(&[f16::ZERO]), gpu.put(&[1.0, 2.0, 3.0].map(f16::from_f32)));
         gpu.0.memcpy_htod(&[f16::from_f32(2.0 + comm.rank() as f32)], &mut factor).unwrap();
@@ -165,7 +165,9 @@ fn a_factor_on_the_device_is_read_when_the_work_runs() {
         comm.all_reduce(&mut values, Reduction::PreMulSum(factor)).unwrap();
         comm.synchronize().unwrap();
         assert_eq!(gpu.get(&values), [5.0, 10.0, 15.0].map(f16::from_f32));
-    });
+    };
+    local(2).threads(body);
+    local(2).with(one_gpu).threads(body);
 }
 
 /// The map x ↦ scale·x + shift. Composition does not commute.

@@ -44,6 +44,7 @@ fn the_core_passes_with_one_hardware_queue_and_loads_that_wait() {
         sharing.threads(groups::everything_in_one_group);
         paths(3)[0].threads(core);
         sharing.threads(table::calls_follow_each_other);
+        paths(2)[0].threads(table::sends_of_any_length_keep_their_order);
         groups::one_thread_drives(sharing);
         groups::one_thread_drives(paths(2)[2]);
     });
@@ -103,6 +104,23 @@ fn the_core_passes_and_faults_end_without_stream_waits() {
     processes(paths(2)[0], off, |comm| faults::rank_1_differs(comm, 0));
 }
 
+/// Rank 0 makes no further driver call until rank 1 has its result.
+#[test]
+fn work_that_a_peer_awaits_runs_on_a_driver_that_waits_to_be_asked() {
+    for ranks in paths(2) {
+        processes(ranks, &[("STAND_IN_LAZY", "1")], |mut comm| {
+            let gpu = Gpu::of(&mut comm);
+            let mut values = gpu.put(&[1 + comm.rank() as u32; 9]);
+            comm.all_reduce(&mut values, Sum).unwrap();
+            if comm.rank() == 1 {
+                assert_eq!(gpu.get(&values), [3; 9]);
+            }
+            comm.barrier().unwrap();
+            core(comm);
+        });
+    }
+}
+
 #[test]
 fn threads_on_gpus_of_their_own_can_capture() {
     alone(&[], || {
@@ -156,15 +174,18 @@ fn a_driver_error_at_join_or_in_a_call_reaches_every_rank() {
             assert_returns_to(0);
         });
     }
-    alone(&[("STAND_IN_FAIL", "cuLaunchKernel:2")], || {
-        paths(2)[0].threads(|mut comm| {
-            let mut values = Gpu::of(&mut comm).put(&[1_u32; 9]);
-            assert_says(
-                comm.all_reduce(&mut values, Sum).and(comm.synchronize()),
-                &["on rank", "cuLaunchKernel"],
-            );
+    let [peers, pinned, _] = paths(2);
+    for (ranks, call) in
+        [(pinned, "cuLaunchKernel:2"), (peers, "cuLaunchKernel:1"), (peers, "cuMemcpyPeerAsync:2")]
+    {
+        alone(&[("STAND_IN_FAIL", call)], || {
+            ranks.threads(|mut comm| {
+                let mut values = Gpu::of(&mut comm).put(&[1_u32; 9]);
+                let outcome = comm.all_reduce(&mut values, Sum).and(comm.synchronize());
+                assert_says(outcome, &["on rank", &call[..call.len() - 2]]);
+            });
         });
-    });
+    }
 }
 
 /// A rank fails after it has lent its buffer, and frees it at once. A later use would be a fault or a race.

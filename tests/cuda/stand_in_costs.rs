@@ -1,11 +1,16 @@
 //! What a call costs, as the stand-in counts it. docs/cuda.md gives these figures.
 
 use std::sync::Barrier;
+use std::time::{Duration, Instant};
 
-use ringfold::{Buffers, Collective, Communicator, Element, Memory, Operation, Operator, Sum, View};
+use ringfold::plan::QUEUE_DEPTH;
+use ringfold::{
+    Buffers, Collective, Communicator, Element, Factor, Memory, Operation, Operator, Reduction, Sum, View,
+};
 
 use crate::common::matrix::{Arena, Case, Kind};
-use crate::common::ranks::{Links, Ranks};
+use crate::common::ranks::{Links, PATIENCE, Ranks};
+use crate::common::reference::samples;
 use crate::stand_in::{counted, counter};
 use crate::support::{Gpu, Plain, alone, one_gpu, paths, processes};
 
@@ -67,11 +72,11 @@ fn an_all_reduce_between_two_ranks_costs_what_the_manual_says() {
     // Both ranks together.
     threads(peers.with(one_gpu), false, [23, 1, 0], [4 * N, 0, 0]);
     threads(peers, true, [25, 1, 0], [4 * N, 0, 0]);
-    threads(peers, false, [32, 4, 8], [6 * N, N, 0]);
+    threads(peers, false, [27, 1, 0], [3 * N, 2 * N, 0]);
     // Each rank.
-    each(peers, [14, 2, 3], [3 * N, N / 2, 0]);
-    each(pinned, [14, 2, 3], [3 * N / 2, 0, N / 2]);
-    each(sockets, [14, 2, 3], [3 * N / 2, 0, N / 2]);
+    each(peers, [17, 2, 3], [3 * N, N / 2, 0]);
+    each(pinned, [17, 2, 3], [3 * N / 2, 0, N / 2]);
+    each(sockets, [17, 2, 3], [3 * N / 2, 0, N / 2]);
 }
 
 /// Each input is read once and each output written once, and nothing else moves.
@@ -108,6 +113,72 @@ fn ranks_of_one_process_stage_no_byte() {
         paths(ranks)[0].threads(body);
         Ranks::new(ranks, Links::Shared).with(one_gpu).threads(body);
         assert_eq!(counter("races"), 0);
+    });
+}
+
+/// A long send and a pre-multiplied sum, from plain memory and from pools.
+#[test]
+fn what_a_kernel_cannot_reach_is_copied_once() {
+    const N: u64 = 1 << 18;
+    let barrier = Barrier::new(2);
+    let body = |mut comm: Communicator| {
+        let gpu = Gpu::of(&mut comm);
+        let scaled = Reduction::PreMulSum(Factor::new(comm.rank() as f32));
+        for (is_plain, sends, expected) in [
+            (true, true, [2 * N, 0]),
+            (false, true, [0, N]),
+            (true, false, [4 * N, 0]),
+            (false, false, [3 * N, 2 * N]),
+        ] {
+            let mut measure = |address| {
+                // SAFETY: the arena holds the buffer until the call has run.
+                let view = unsafe { View::from_raw(address, N as usize / 4, f32::FORMAT, Memory::Device) };
+                let operation = match (sends, comm.rank()) {
+                    (true, 0) => Operation::send(Buffers::new(Some(view), None), 1),
+                    (true, _) => Operation::receive(Buffers::new(None, Some(view)), 0),
+                    (false, _) => Operation::all_reduce(Buffers::in_place(view), scaled.clone()),
+                };
+                let counts = counted(["kernel_bytes", "peer_copy_bytes", "cuStreamBatchMemOp"], || {
+                    barrier.wait();
+                    comm.run(operation).and_then(|()| comm.synchronize()).unwrap();
+                    barrier.wait();
+                });
+                barrier.wait();
+                assert_eq!(counts, [expected[0], expected[1], 0], "plain: {is_plain}, a send: {sends}");
+            };
+            match is_plain {
+                true => Plain(&gpu).hold(&mut vec![0; N as usize], &mut measure),
+                false => gpu.hold(&mut vec![0; N as usize], &mut measure),
+            }
+        }
+    };
+    alone(&[("STAND_IN_STRICT", "1")], || _ = paths(2)[0].threads(body));
+}
+
+/// The receiver's GPU does nothing yet, and still the sender's GPU fills more slots than it has: the socket
+/// has emptied them meanwhile. And a message longer than all slots ends only if the far GPU drains some
+/// while the near one still has others to fill.
+#[test]
+fn between_hosts_the_copies_and_the_socket_overlap() {
+    processes(paths(2)[2], &[], |mut comm| {
+        let gpu = Gpu::of(&mut comm);
+        let sent = samples::<u8>(0, 400 * gpu.tile_bytes(), 0);
+        if comm.rank() == 0 {
+            let (buffer, before) = (gpu.put(&sent), counter("device_to_host_bytes"));
+            comm.send(&buffer, 1).unwrap();
+            let tiles = || (counter("device_to_host_bytes") - before) as usize / gpu.tile_bytes();
+            let start = Instant::now();
+            while tiles() < 3 * QUEUE_DEPTH {
+                assert!(start.elapsed() < PATIENCE, "{} tiles have left the GPU", tiles());
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            assert!(tiles() < 400);
+            comm.barrier().and_then(|()| comm.synchronize()).unwrap();
+        } else {
+            let mut buffer = gpu.put(&vec![0_u8; sent.len()]);
+            comm.barrier().and_then(|()| comm.receive(&mut buffer, 0)).unwrap();
+            assert!(gpu.get(&buffer) == sent);
+        }
     });
 }
 

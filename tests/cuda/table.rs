@@ -4,9 +4,9 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use ringfold::cudarc::driver::CudaContext;
-use ringfold::{Algorithm, Collective, Communicator, Error, Operation, Operator, Stream, Sum};
+use ringfold::{Algorithm, Communicator, Error, Operation, Operator, Stream, Sum};
 
-use crate::common::matrix::{Case, Kind, cases};
+use crate::common::matrix::{Kind, cases};
 use crate::common::ranks::{Links, Ranks};
 use crate::common::reference::{assert_same, bf16, reduced, samples};
 use crate::faults::rank_1_differs;
@@ -29,20 +29,70 @@ fn every_collective_agrees_with_the_reference() {
     }
 }
 
-/// Only rank 1's memory is from a pool, which other GPUs cannot use.
+/// Pools, which other GPUs cannot use, on all ranks and on some. Some counts are more than a slot holds.
 #[test]
 fn ranks_may_use_different_allocators() {
-    sharing(3).with(spread).threads(|mut comm| {
-        let gpu = Gpu::of(&mut comm);
-        let case = Case::new(Collective::AllReduce, Kind::of::<bf16>(), Operator::Mean, 999, 1);
-        case.check(&mut comm, &Plain(&gpu));
-        if comm.rank() == 1 {
-            case.check(&mut comm, &gpu)
+    for (size, pools) in [(2, 0b11), (3, 0b010), (5, 0b01101), (10, 0b11_0110_1001)] {
+        sharing(size).with(spread).by((size > 8).then_some(Algorithm::Direct)).threads(|mut comm| {
+            let gpu = Gpu::of(&mut comm);
+            let mut all = cases(&[Kind::of::<bf16>()], 200, size as u64);
+            all.iter_mut()
+                .skip(size % 4)
+                .step_by(4)
+                .for_each(|case| case.count += gpu.tile_bytes() / 2 / size.div_ceil(4));
+            for case in all {
+                match pools >> comm.rank() & 1 {
+                    1 => case.check(&mut comm, &gpu),
+                    _ => case.check(&mut comm, &Plain(&gpu)),
+                }
+            }
+        });
+    }
+}
+
+/// Short sends go through the slots and long ones to the table, and may run ahead of their receives.
+pub fn sends_of_any_length_keep_their_order(mut comm: Communicator) {
+    let gpu = Gpu::of(&mut comm);
+    let (slot, long) = (gpu.tile_bytes() / 4, gpu.long());
+    for (count, salt) in [5, long, long, 0, slot + 1, slot, 7, long, 1].into_iter().zip(0..) {
+        let sent = samples::<u32>(0, count, salt);
+        if comm.rank() == 0 {
+            let mut buffer = gpu.put(&sent);
+            comm.send(&buffer, 1).unwrap();
+            gpu.0.memset_zeros(&mut buffer).unwrap();
         } else {
-            case.check(&mut comm, &Plain(&gpu))
+            std::thread::sleep(Duration::from_millis(salt % 3 * 20));
+            let mut buffer = gpu.put(&vec![0_u32; count]);
+            comm.receive(&mut buffer, 0).unwrap();
+            assert_same(&gpu.get(&buffer), &sent, salt);
         }
-        case.check(&mut comm, &Plain(&gpu));
-    });
+    }
+    comm.synchronize().unwrap();
+}
+
+#[test]
+fn a_receive_goes_where_its_send_has_gone() {
+    sharing(2).threads(sends_of_any_length_keep_their_order);
+    sharing(2).with(spread).threads(sends_of_any_length_keep_their_order);
+}
+
+#[test]
+fn a_send_and_a_receive_of_different_lengths_touch_no_buffer() {
+    for (sent, expected) in [(0, 1), (1, 0), (1, 2)] {
+        sharing(2).threads(|mut comm| {
+            let gpu = Gpu::of(&mut comm);
+            let counts = [9, gpu.long(), gpu.long() + 1];
+            let (input, mut output) =
+                (gpu.put(&vec![1_u32; counts[sent]]), gpu.put(&vec![7_u32; counts[expected]]));
+            let called = if comm.rank() == 0 { comm.send(&input, 1) } else { comm.receive(&mut output, 0) };
+            let outcome = called.and_then(|()| comm.synchronize()).and_then(|()| comm.barrier());
+            assert_says(
+                outcome,
+                &[&format!("{} × u32", counts[sent]), &format!("{} × u32", counts[expected])],
+            );
+            assert!(gpu.get(&output).iter().all(|&value| value == 7));
+        });
+    }
 }
 
 /// Each call takes the last one's result, on another stream, with no wait between. Then the input is

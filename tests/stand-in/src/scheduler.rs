@@ -27,6 +27,8 @@ struct Task {
     /// What had run when it was queued.
     clock: Clock,
     end: Mark,
+    /// How often the host had asked about work when it was queued.
+    asked: u64,
 }
 
 /// A device and one of its queues. Only the first task of a queue can run.
@@ -40,6 +42,8 @@ pub struct Queues {
     in_host_function: Option<QueueId>,
     /// The marks that blocked callers are waiting for.
     awaited: Vec<Mark>,
+    /// How often the host has queried work or waited for it.
+    asked: u64,
 }
 
 static WORK_ARRIVED: Condvar = Condvar::new();
@@ -59,7 +63,15 @@ impl Driver {
         let (end, clock) = (Mark::default(), self.races.now());
         let id = (device, stream.checked_rem(self.settings.queues).unwrap_or(stream));
         let queue = self.queues.queues.entry(id).or_default();
-        queue.push_back(Task { work, device, stream, after, clock, end: end.clone() });
+        queue.push_back(Task {
+            work,
+            device,
+            stream,
+            after,
+            clock,
+            end: end.clone(),
+            asked: self.queues.asked,
+        });
         if queue.len() > self.settings.depth {
             OVERFILLED.set(Some(id));
         }
@@ -79,10 +91,22 @@ impl Driver {
         self.queues.queues.iter().map(|(id, queue)| (*id, &queue[0]))
     }
 
+    /// Lets all that is queued run, which in the lazy mode it has waited for.
+    pub fn release_held_work(&mut self) {
+        self.queues.asked += 1;
+        if self.settings.lazy {
+            WORK_ARRIVED.notify_one();
+        }
+    }
+
+    fn is_held(&self, task: &Task) -> bool {
+        self.settings.lazy && task.asked == self.queues.asked
+    }
+
     fn can_run(&self, task: &Task) -> bool {
         let busy = matches!(task.work, Work::Host(_)) && self.queues.in_host_function.is_some();
         let unblocked = || task.after.iter().all(reached) && task.work.is_ready(self, task.device);
-        !busy && (self.contexts[task.device].fault.is_some() || unblocked())
+        !busy && !self.is_held(task) && (self.contexts[task.device].fault.is_some() || unblocked())
     }
 
     fn finish(&mut self, id: QueueId, footprint: Footprint) {
@@ -127,6 +151,7 @@ impl Driver {
         let mut report = format!("stand-in: process {} is stalled\n", std::process::id());
         for (id, task) in self.first_tasks() {
             let obstacle = match task.work {
+                _ if self.is_held(task) => "a query".into(),
                 _ if !task.after.iter().all(reached) => "an event or another stream".into(),
                 Work::Wait(flag, test) => {
                     let held = flag.load(self, task.device).unwrap_or_default();
@@ -161,6 +186,7 @@ impl Locked {
 
     fn block_on(&mut self, marks: impl IntoIterator<Item = Mark>) {
         for mark in marks {
+            self.release_held_work();
             self.queues.awaited.push(mark.clone());
             while !reached(&mark) {
                 self.sleep(&WORK_FINISHED, LONG);

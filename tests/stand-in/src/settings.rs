@@ -23,6 +23,8 @@ pub struct Settings {
     pub no_ipc: bool,
     pub no_stream_waits: bool,
     pub strict: bool,
+    /// Whether work waits until the host asks about any.
+    pub lazy: bool,
     /// An entry point, and which call of it fails, counting from 1.
     pub fail: Option<(String, u64)>,
     pub stall_ms: u64,
@@ -39,6 +41,7 @@ impl Settings {
             no_ipc: switch("NO_IPC")?,
             no_stream_waits: switch("NO_STREAM_WAITS")?,
             strict: switch("STRICT")?,
+            lazy: switch("LAZY")?,
             fail: read("FAIL", "cuName:nth", |text| {
                 let (name, nth) = text.split_once(':')?;
                 Some((name.trim().to_owned(), number(nth.trim()).filter(|&n| n > 0)?))

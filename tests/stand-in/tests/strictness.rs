@@ -7,7 +7,7 @@ mod support;
 use std::io::Read;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Output, Stdio};
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUresult::*, CUstreamCaptureMode::*};
@@ -255,6 +255,18 @@ fn a_full_queue_blocks_the_caller() {
             flag.word().store(1, Release);
             assert!(held_up);
         });
+    });
+}
+
+#[test]
+fn lazy_work_waits_for_a_query() {
+    check(&[("LAZY", "1"), ("STALL_MS", "20")], "waits for a query", |gpu| {
+        let flag = SharedFlag::new();
+        gpu.write(flag.address, 1);
+        std::thread::sleep(Duration::from_millis(300));
+        assert_eq!(flag.word().load(Acquire), 0);
+        while is_blocked(&gpu) {}
+        assert_eq!(flag.word().load(Acquire), 1);
     });
 }
 

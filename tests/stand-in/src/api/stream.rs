@@ -17,7 +17,8 @@ const EXTERNAL: u32 = 1;
 struct Pending(Device, Vec<Mark>);
 
 impl Pending {
-    fn query(self, driver: &Driver) -> Result {
+    fn query(self, driver: &mut Driver) -> Result {
+        driver.release_held_work();
         driver.healthy(self.0)?;
         self.1.iter().all(reached).then_some(()).ok_or(Status::NotReady)
     }
