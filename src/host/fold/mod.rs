@@ -125,7 +125,7 @@ pub(crate) unsafe fn copy(source: *const u8, sinks: &[*mut u8], bytes: usize, st
     /// Up to here the source stays in the nearest cache from one sink to the next.
     const SHORT: usize = 2048;
 
-    if (streaming && bytes >= pass::BLOCK_BYTES) || (bytes > SHORT && sinks.len() > 1) {
+    if (streaming && bytes >= pass::BLOCK_BYTES) || bytes > SHORT {
         // SAFETY: the caller's promise.
         return unsafe { copy_long(source, sinks, bytes, streaming) };
     }
@@ -157,6 +157,12 @@ unsafe fn copy_ends<const N: usize>(source: *const u8, sink: *mut u8, bytes: usi
     }
 }
 
+/// Whether `memcpy` is to be avoided. On AMD's Zen 3 its string instruction is 25 times slower if, within
+/// their pages, the sink starts just after the source. Buffers from `malloc` often do.
+fn trails_in_its_page(source: *const u8, sink: *mut u8) -> bool {
+    (1..32).contains(&(sink.addr().wrapping_sub(source.addr()) % 4096))
+}
+
 /// Reads the source once for all sinks, as a bitwise fold of one operand.
 ///
 /// # Safety
@@ -172,7 +178,9 @@ unsafe fn copy_long(source: *const u8, sinks: &[*mut u8], bytes: usize, streamin
     unsafe {
         match others[..] {
             [] => {}
-            [sink] if !streaming => ptr::copy_nonoverlapping(source, sink, bytes),
+            [sink] if !streaming && !trails_in_its_page(source, sink) => {
+                ptr::copy_nonoverlapping(source, sink, bytes)
+            }
             _ => Simd::best().copying_kernel().run(&job, bytes, streaming),
         }
     }
