@@ -7,23 +7,23 @@
 use super::Seat;
 use super::blocks::{Merge, merges};
 use super::tree;
-use crate::plan::{Place, Step};
+use crate::plan::{Place, QUEUE_DEPTH, Step};
 
-/// Cost: (p − 1)·α + (p − 1)/p · n·(β + γ). Order: in halves.
+/// Cost: ⌈log₂ p⌉·α, or about (p/4 + 1)·α past eight ranks, + (p − 1)/p · n·(β + γ). Order: in halves.
 pub(super) fn reduce(me: Seat) -> Vec<Step> {
     merges(me).flat_map(|merge| round(me, &merge, tree::up)).collect()
 }
 
-/// Cost: (p − 1)·α + (p − 1)/p · n·β.
+/// Cost: as many rounds, and (p − 1)/p · n·β.
 pub(super) fn spread(me: Seat) -> Vec<Step> {
     merges(me).rev().flat_map(|merge| round(me, &merge, tree::down)).collect()
 }
 
-/// One merge in every tree. Partners trade chunk for chunk, so that neither fills the other's queue.
-/// That makes each trade a round, where the textbook sends a whole half at once and has ⌈log₂ p⌉.
+/// One merge in every tree. Partners trade as many chunks at a time as a queue holds. So up to eight ranks a
+/// merge is one round, as in the textbook, and among more the narrow merges take several.
 fn round(me: Seat, merge: &Merge, part: fn(Seat, &Merge, usize, usize) -> Option<Step>) -> Vec<Step> {
     let mut steps: Vec<Step> = (0..me.size).filter_map(|chunk| part(me, merge, chunk, chunk)).collect();
     let receives = |step: &Step| !matches!(step.sinks[0], Place::Peer(_));
-    steps.sort_by_key(|step| (step.chunk & !merge.width, receives(step)));
+    steps.sort_by_key(|step| (step.chunk / (2 * merge.width * QUEUE_DEPTH), receives(step)));
     steps
 }
