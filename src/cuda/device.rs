@@ -36,9 +36,9 @@ pub(super) struct Function(pub usize);
 /// How a buffer can be used from another GPU.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Reach {
-    /// Peer access covers what `cuMemAlloc` gave, which is also all that IPC can export.
+    /// Peer access covers what `cuMemAlloc` gave, which is also all that IPC can export, and pools that are open.
     Kernels,
-    /// Pools and mapped ranges have access lists of their own.
+    /// Other pools, and mapped ranges, have access lists of their own.
     Copies,
     /// It is not this GPU's memory.
     Unknown,
@@ -119,8 +119,8 @@ impl Device {
                 && matches!(self.within(enable), Ok(CUDA_SUCCESS | CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED))
     }
 
-    /// What other GPUs with peer access can do with the memory at `address`.
-    pub fn reach_of(&self, address: usize) -> Reach {
+    /// What `peers`, which have peer access to this GPU, can do with the memory at `address`.
+    pub fn reach_of<'d>(&self, address: usize, mut peers: impl Iterator<Item = &'d Self>) -> Reach {
         use sys::CUpointer_attribute::*;
         let mut attributes = [
             CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
@@ -143,11 +143,22 @@ impl Device {
             || (kind, ordinal) != (sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32, self.ordinal as i32)
         {
             Reach::Unknown
-        } else if is_plain != 0 && pool == 0 {
+        } else if if pool == 0 { is_plain != 0 } else { peers.all(|peer| peer.may_use_pool(pool)) } {
             Reach::Kernels
         } else {
             Reach::Copies
         }
+    }
+
+    /// Whether a pool's owner has opened it to this GPU. We never do: it would change all of its allocations.
+    fn may_use_pool(&self, pool: usize) -> bool {
+        let mut access = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_NONE;
+        // A `CUmemLocation`, whose fields cudarc spells differently for each version of CUDA.
+        let mut location = [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, self.ordinal as i32];
+        // SAFETY: the pool has a live allocation, and the driver reads one location and stores one flag.
+        let asked =
+            unsafe { call!(cuMemPoolGetAccess(&mut access, pool as _, location.as_mut_ptr().cast())) };
+        asked.is_ok() && access == sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE
     }
 
     /// Enqueues a copy from this GPU to another. Only the call that names both contexts can reach a pool.

@@ -225,8 +225,8 @@ impl Executor {
     pub(super) fn visit(&mut self, job: &Job, tiling: Tiling) -> Option<Visit> {
         let (table, call) = (self.tables.get(&job.strand)?, &job.call);
         let route = match job.strand {
-            // A send that one slot holds need not wait for its receive.
-            Strand::Send(_) if tiling.tiles == 1 => return None,
+            // A send that its queue holds need not wait for its receive.
+            Strand::Send(_) if tiling.tiles <= QUEUE_DEPTH => return None,
             Strand::Collective if std::ptr::eq(job.plan, &NOTHING) || !Route::suits(call) => return None,
             Strand::Collective => {
                 let route = self.routes.entry((call.collective, call.algorithm, call.root));

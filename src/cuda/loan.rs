@@ -27,9 +27,8 @@ pub(super) struct Loan {
 }
 
 impl Loan {
-    /// Describes a job on `device`. Memory on `one_gpu` needs no look.
-    pub fn offer(&mut self, job: &Job, route: &Route, device: &Device, one_gpu: bool) {
-        let reach = |address| if one_gpu || address == 0 { Reach::Kernels } else { device.reach_of(address) };
+    /// Describes a job, given the `reach` of each address from the other ranks' GPUs.
+    pub fn offer(&mut self, job: &Job, route: &Route, reach: impl Fn(usize) -> Reach) {
         let input = reach(job.input);
         let reaches = [input, if job.output == job.input { input } else { reach(job.output) }];
         (self.is_open, self.factor) = (reaches.map(|reach| reach == Reach::Kernels), job.factor());

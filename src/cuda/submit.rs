@@ -159,7 +159,7 @@ impl<'e, 'a> Batch<'e, 'a> {
             progressed |= strand.is_empty();
         }
         self.strands.retain(|strand| !strand.is_empty());
-        if !progressed {
+        if !progressed || self.strands.is_empty() {
             self.executor.prod(&self.target.stream)?;
         }
         Ok(progressed)

@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
 
 use smallvec::SmallVec;
 
-use super::device::{Device, Event, Function};
+use super::device::{Device, Event, Function, Reach};
 use super::driver::lock;
 use super::executor::Executor;
 use super::launch::FAN;
@@ -188,7 +188,10 @@ impl Visit {
         let (table, seat) = (&self.table, self.table.own());
         let meeting = seat.posted.load(Relaxed) + 1;
         let mut loan = seat.posts[meeting as usize % 2].write().unwrap_or_else(PoisonError::into_inner);
-        loan.offer(job, &self.route, &seat.device, table.is_one_gpu);
+        loan.offer(job, &self.route, |address| match table.is_one_gpu || address == 0 {
+            true => Reach::Kernels,
+            false => seat.device.reach_of(address, table.seats.iter().map(|seat| &*seat.device)),
+        });
         if loan.call.is_some() && self.other_workers().next().is_some() {
             seat.ready.record(stream, 0)?;
         }

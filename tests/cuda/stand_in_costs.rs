@@ -3,6 +3,7 @@
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
+use ringfold::cudarc::driver::sys;
 use ringfold::plan::QUEUE_DEPTH;
 use ringfold::{
     Buffers, Collective, Communicator, Element, Factor, Memory, Operation, Operator, Reduction, Sum, View,
@@ -72,7 +73,7 @@ fn an_all_reduce_between_two_ranks_costs_what_the_manual_says() {
     // Both ranks together.
     threads(peers.with(one_gpu), false, [23, 1, 0], [4 * N, 0, 0]);
     threads(peers, true, [25, 1, 0], [4 * N, 0, 0]);
-    threads(peers, false, [27, 1, 0], [3 * N, 2 * N, 0]);
+    threads(peers, false, [30, 1, 0], [3 * N, 2 * N, 0]);
     // Each rank.
     each(peers, [17, 2, 3], [3 * N, N / 2, 0]);
     each(pinned, [17, 2, 3], [3 * N / 2, 0, N / 2]);
@@ -119,7 +120,7 @@ fn ranks_of_one_process_stage_no_byte() {
 /// A long send and a pre-multiplied sum, from plain memory and from pools.
 #[test]
 fn what_a_kernel_cannot_reach_is_copied_once() {
-    const N: u64 = 1 << 18;
+    const N: u64 = 1 << 19;
     let barrier = Barrier::new(2);
     let body = |mut comm: Communicator| {
         let gpu = Gpu::of(&mut comm);
@@ -153,6 +154,25 @@ fn what_a_kernel_cannot_reach_is_copied_once() {
         }
     };
     alone(&[("STAND_IN_STRICT", "1")], || _ = paths(2)[0].threads(body));
+}
+
+#[test]
+fn a_pool_that_its_owner_has_opened_is_used_where_it_lies() {
+    let body = |mut comm: Communicator| {
+        let gpu = Gpu::of(&mut comm);
+        // A `CUmemAccessDesc`: the other device may read and write.
+        let (mut pool, grant) = (std::ptr::null_mut(), [1, 1 - comm.rank() as i32, 3]);
+        // SAFETY: each call is given what it reads and writes.
+        unsafe {
+            sys::cuDeviceGetDefaultMemPool(&mut pool, comm.rank() as i32).result().unwrap();
+            sys::cuMemPoolSetAccess(pool, grant.as_ptr().cast(), 1).result().unwrap();
+        }
+        Case::new(Collective::AllReduce, Kind::of::<f32>(), Operator::Sum, 5000, 1).check(&mut comm, &gpu);
+    };
+    alone(&[], || {
+        let counts = counted(["peer_copies", "peer_kernel_bytes"], || _ = paths(2)[0].threads(body));
+        assert_eq!(counts, [0, 2 * 4 * 5000]);
+    });
 }
 
 /// The receiver's GPU does nothing yet, and still the sender's GPU fills more slots than it has: the socket

@@ -54,7 +54,7 @@ fn ranks_may_use_different_allocators() {
 pub fn sends_of_any_length_keep_their_order(mut comm: Communicator) {
     let gpu = Gpu::of(&mut comm);
     let (slot, long) = (gpu.tile_bytes() / 4, gpu.long());
-    for (count, salt) in [5, long, long, 0, slot + 1, slot, 7, long, 1].into_iter().zip(0..) {
+    for (count, salt) in [5, long, long, 0, 4 * slot + 1, 4 * slot, 7, long, 1].into_iter().zip(0..) {
         let sent = samples::<u32>(0, count, salt);
         if comm.rank() == 0 {
             let mut buffer = gpu.put(&sent);

@@ -27,6 +27,8 @@ pub struct Context {
     pub retained: usize,
     /// The devices whose memory this one has been given access to.
     pub peers: BTreeSet<Device>,
+    /// The other devices whose pools it may use.
+    pub pools: BTreeSet<Device>,
     /// The first fault, which every later call in the context returns.
     pub fault: Option<Status>,
 }

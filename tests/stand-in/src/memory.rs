@@ -165,6 +165,7 @@ impl Driver {
             _ if *owner == device => return Ok(place),
             Kind::Plain(_) if self.contexts[device].peers.contains(owner) => return Ok(place),
             Kind::Plain(_) => "on another device, and peer access is not enabled",
+            Kind::Pool if self.contexts[device].pools.contains(owner) => return Ok(place),
             Kind::Pool => "in another device's pool, which peer access does not cover",
             Kind::Imported { .. } => "imported by another device's context",
         };

@@ -10,6 +10,8 @@ use crate::status::{Result, Status, require};
 use crate::work::Work;
 
 const FIRST_POOL: Handle = 0x200;
+const ON_DEVICE: i32 = 1;
+const READ_WRITE: i32 = 3;
 
 impl Locked {
     /// The start of a call that a real driver may hold up until the context is idle.
@@ -142,6 +144,26 @@ entry_points! {
 
     fn cuDeviceGetDefaultMemPool(driver, pool: Out<Handle>, device: i32) {
         put(pool, FIRST_POOL + driver.device(device)?)
+    }
+
+    fn cuMemPoolSetAccess(driver, pool: Handle, grants: *const [i32; 3], count: usize) {
+        let owner = driver.device(pool.wrapping_sub(FIRST_POOL) as i32)?;
+        // SAFETY: the caller passes `count` descriptors: a location's kind, its number, and the access.
+        for &[kind, device, access] in unsafe { std::slice::from_raw_parts(grants, count) } {
+            let device = driver.device(device)?;
+            require!((kind, access) == (ON_DEVICE, READ_WRITE), NotSupported, "a pool can only be opened to a device");
+            require!(driver.settings.can_access_peer(device, owner), InvalidDevice, "device {device} is no peer");
+            driver.contexts[device].pools.insert(owner);
+        }
+        Ok(())
+    }
+
+    fn cuMemPoolGetAccess(driver, access: Out<i32>, pool: Handle, location: *const [i32; 2]) {
+        // SAFETY: the caller passes one location.
+        let [kind, device] = unsafe { *location };
+        require!(kind == ON_DEVICE, InvalidValue, "the location is no device");
+        let (owner, device) = (driver.device(pool.wrapping_sub(FIRST_POOL) as i32)?, driver.device(device)?);
+        put(access, if device == owner || driver.contexts[device].pools.contains(&owner) { READ_WRITE } else { 0 })
     }
 
     fn cuMemHostAlloc(driver, host: Out<u64>, len: usize, flags: u32) {
