@@ -13,6 +13,9 @@ pub(crate) struct Job<'a> {
     /// The number of a collective among the communicator's collectives. Executors number sends and
     /// receives themselves, for each peer.
     pub sequence: u64,
+    /// For a collective, a digest of those before it. Its messages carry that, so a rank that only sent in a
+    /// call on which the ranks differed finds out with the next message that it needs.
+    pub past: u32,
     pub plan: &'a Plan,
     /// Addresses in the memory that `call` names; 0 for a buffer that this rank does not have.
     pub input: usize,
@@ -109,7 +112,17 @@ impl Job<'_> {
             within: None,
         };
         let (strand, layout) = (Strand::Collective, Layout::Whole(0));
-        Self { call, strand, sequence: 0, plan: &plan::NOTHING, input: 0, output: 0, layout, reduction: None }
+        Self {
+            call,
+            strand,
+            sequence: 0,
+            past: 0,
+            plan: &plan::NOTHING,
+            input: 0,
+            output: 0,
+            layout,
+            reduction: None,
+        }
     }
 
     /// Whether a step with these sources and a result in this form passes its operand's bytes on, with no
@@ -161,6 +174,12 @@ impl Job<'_> {
         }
         let len = slot_bytes / width;
         Tiling { longest, len, tiles: longest.div_ceil(len) }
+    }
+
+    /// About the size of the larger buffer, among `ranks`.
+    #[inline]
+    pub fn bytes(&self, tiling: Tiling, ranks: usize) -> usize {
+        tiling.longest * self.plan.chunks().min(ranks) * self.call.format.size()
     }
 
     /// A tile of a chunk, or `None` past its end. An empty chunk has one empty tile, so that its two ends

@@ -30,8 +30,9 @@ pub(crate) fn explain(
     };
     let ahead = i64::from(theirs.sequence.wrapping_sub(ours.sequence) as i32);
     let their_sequence = sequence.wrapping_add_signed(ahead);
-    if ahead > 0 && collective {
-        // The peer went through this call with nothing to send us, and only it knows what the call was.
+    if collective && (ahead > 0 || ahead == 0 && ours.signature == theirs.signature) {
+        // The peer went through this call with nothing to send us, or differed in an earlier one. Only it knows
+        // what its call was.
         let stall = Stall { peer, collective: Some(sequence), call, since: Instant::now() };
         while stall.since.elapsed() < INQUIRY {
             if let Err(error) = world.stalled(&stall) {
@@ -57,6 +58,6 @@ pub(crate) fn explain(
             "in call #{sequence}, {call}, rank {peer} sends {} elements to rank {rank}, which expects {}",
             theirs.signature[1], ours.signature[1]
         )),
-        _ => disagreement(format!("in call #{sequence}, {call:#}, they follow different plans")),
+        _ => disagreement(format!("in call #{sequence}, {call:#}, they follow different plans, or their earlier calls differed")),
     })
 }

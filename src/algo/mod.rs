@@ -56,7 +56,7 @@ impl Choice {
             false => flat(self.algorithm, collective, me, root)?,
             true => layered(self.algorithm, collective, me, root, topology)?,
         };
-        let is_far = self == Self::flat(Algorithm::Direct) && topology.hosts().len() > 2;
+        let is_far = self == Self::flat(Algorithm::Direct) && topology.hosts().len() > 1;
         let steps = if is_far { direct::pipelined(steps) } else { steps };
         // A rank on its own has nobody to send to, whatever the algorithm.
         Some(if me.size == 1 { Plan::new(1, [direct::keep(0)]) } else { Plan::new(chunks, steps) })

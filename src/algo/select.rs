@@ -14,6 +14,7 @@ pub(crate) type Why = &'static str;
 
 const FEWEST_BYTES: Why = "it moves the fewest bytes in the fewest rounds";
 const FEWEST_MESSAGES: Why = "the message is short, so few rounds of one message each win";
+const FEWEST_SWITCHES: Why = "ranks outnumber cores, so each further round costs switches of processes";
 const CHAIN: Why = "the message is long enough to fill a chain, in which nobody sends it twice";
 const NO_CHAIN: Why = "a chain would be too slow to fill, or would change the order of the sum";
 
@@ -93,6 +94,12 @@ impl Selector {
                 (OneShot, "with so few ranks and bytes, a single round is worth its extra copies")
             }
             AllReduce | Barrier if ranks > 8 && need.bytes <= 32 * KIB => (Doubling, FEWEST_MESSAGES),
+            Broadcast if need.memory == Memory::Host => {
+                (Direct, "on one host the root writes it once, for all to read")
+            }
+            Reduce if self.crowded && need.memory == Memory::Host && need.bytes <= 256 * KIB => {
+                (Direct, FEWEST_SWITCHES)
+            }
             Broadcast | Reduce if ranks > 8 => (Tree, "the root alone would be slow to serve so many ranks"),
             _ => (Direct, "on one host every pair has its own link, so each chunk can go straight there"),
         }
@@ -109,6 +116,12 @@ impl Selector {
             AllReduce | ReduceScatter | AllGather if ranks > 16 && need.bytes >= 1024 * KIB * ranks => {
                 (HalvingDoubling, "it moves the fewest bytes without a connection to each of so many ranks")
             }
+            ReduceScatter | AllGather
+                if self.crowded && ranks > 3 && (1..=64 * KIB).contains(&need.bytes) =>
+            {
+                (HalvingDoubling, "ranks outnumber cores, so the fewest packets win")
+            }
+            Reduce if self.crowded && ranks <= 8 && need.bytes <= 256 * KIB => (Direct, FEWEST_SWITCHES),
             Broadcast | Reduce if need.bytes >= 256 * KIB * ranks && !need.order_shows => (Ring, CHAIN),
             Broadcast | Reduce => (Tree, NO_CHAIN),
             _ => (Direct, FEWEST_BYTES),

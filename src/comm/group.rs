@@ -106,7 +106,7 @@ pub(super) fn run_groups(
 #[inline]
 pub(super) fn number(world: &World, job: &mut Job) {
     if job.strand == Strand::Collective {
-        job.sequence = world.begin(job.call);
+        (job.sequence, job.past) = world.begin(job.call);
     }
 }
 

@@ -77,3 +77,31 @@ impl Communicator {
 fn finish(executor: &mut Executor, run: &mut Run) -> Result<()> {
     host::drive(&mut [Task::new(executor, &mut [std::slice::from_mut(run)])])
 }
+
+#[cfg(test)]
+mod tests {
+    use half::f16;
+
+    use crate::{Algorithm, Communicator, Config, Factor, Reduction, UniqueId};
+
+    /// The ring's operands differ in width: the input holds `f16`, and messages scaled sums in `f32`.
+    #[test]
+    fn helpers_share_long_folds_and_copies() {
+        const COUNT: usize = (8 << 20) + 77;
+        let term = |rank: usize, at: usize| (at * 7 + at / 1021 + 5 * rank) % 61;
+        for (algorithm, shared_memory) in [(Some(Algorithm::Ring), true), (None, false)] {
+            let (id, config) =
+                (UniqueId::local().unwrap(), Config { algorithm, shared_memory, ..Config::default() });
+            let run = |rank: usize| {
+                let mut comm = Communicator::join(id, rank, 3, &config).unwrap();
+                comm.host.hire(1 + rank);
+                let mut values = Vec::from_iter((0..COUNT).map(|at| f16::from_f32(term(rank, at) as f32)));
+                let factor = Factor::new(f16::from_f32(1.0 + rank as f32));
+                comm.all_reduce(&mut values, Reduction::PreMulSum(factor)).unwrap();
+                let sum = |at| (0..3).map(|rank| (1 + rank) * term(rank, at)).sum::<usize>() as f32;
+                assert_eq!((0..COUNT).find(|&at| values[at].to_f32() != sum(at)), None);
+            };
+            std::thread::scope(|scope| (0..3).for_each(|rank| _ = scope.spawn(move || run(rank))));
+        }
+    }
+}

@@ -19,7 +19,7 @@ use super::signal::has_stream_waits;
 use super::table::{Seat, Table};
 use crate::error::{Error, Result};
 use crate::job::Strand;
-use crate::os::{self, Handle, Interest, Segment, Socket, Wire};
+use crate::os::{self, Bundle, Handle, Interest, Segment, Wire};
 use crate::plan::QUEUE_DEPTH;
 use crate::world::{World, name_ranks};
 
@@ -39,7 +39,7 @@ pub(super) struct Connected {
     pub tables: BTreeMap<Strand, Arc<Table>>,
     pub lenders: Vec<Arc<Pinned>>,
     /// The sockets for the relay to serve: peer, lane and socket.
-    pub sockets: Vec<(usize, usize, Socket)>,
+    pub sockets: Vec<(usize, usize, Bundle)>,
     pub slot_bytes: usize,
     pub has_stream_waits: bool,
 }
@@ -49,7 +49,7 @@ pub(super) struct Connected {
 pub(super) struct Pool {
     memory: Option<Arc<DeviceMemory>>,
     /// To each process that has mapped it. A byte, or the end, says that the mapping is gone.
-    importers: Vec<Socket>,
+    importers: Vec<Bundle>,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -197,7 +197,7 @@ impl Meeting<'_> {
         &self,
         own: &'o Offer,
         siblings: &'o [Option<Arc<Offer>>],
-        sockets: &[Socket],
+        sockets: &[Bundle],
         reaches_all: bool,
     ) -> Result<Vec<&'o Offer>> {
         if own.seats.is_empty() || self.swap(sockets, |_| u8::from(reaches_all))?.contains(&0) || !reaches_all
@@ -308,13 +308,13 @@ impl Meeting<'_> {
     }
 
     /// The wires to `peers`, each as its segment, if it has one, and its socket.
-    fn wires(&self, peers: &[usize], lane: u8, bytes: usize) -> Result<Vec<(Option<Segment>, Socket)>> {
+    fn wires(&self, peers: &[usize], lane: u8, bytes: usize) -> Result<Vec<(Option<Segment>, Bundle)>> {
         let mut wires = Vec::from_iter(peers.iter().map(|_| None));
         loop {
             self.world.alarm().clear();
             for (wire, &peer) in wires.iter_mut().zip(peers).filter(|(wire, _)| wire.is_none()) {
                 *wire = self.world.wire(peer, lane, bytes)?.map(|wire| match wire {
-                    Wire::Shared { segment, bell } => (Some(segment), bell),
+                    Wire::Shared { segment, bell } => (Some(segment), bell.into()),
                     Wire::Tcp(socket) => (None, socket),
                 });
             }
@@ -326,20 +326,16 @@ impl Meeting<'_> {
     }
 
     /// Sends a message to every peer, and returns theirs.
-    fn swap<T: Pod>(&self, sockets: &[Socket], message: impl Fn(usize) -> T) -> Result<Vec<T>> {
+    fn swap<T: Pod>(&self, sockets: &[Bundle], message: impl Fn(usize) -> T) -> Result<Vec<T>> {
         for (at, socket) in sockets.iter().enumerate() {
             let message = message(at);
             let bytes = bytemuck::bytes_of(&message);
-            self.transfer(at, (socket.handle(), Interest::Write), bytes.len(), |done| {
-                socket.write(&bytes[done..])
-            })?;
+            self.transfer(at, (socket, Interest::Write), bytes.len(), |done| socket.write(&bytes[done..]))?;
         }
-        let receive = |(at, socket): (usize, &Socket)| {
+        let receive = |(at, socket): (usize, &Bundle)| {
             let mut message = T::zeroed();
             let bytes = bytemuck::bytes_of_mut(&mut message);
-            self.transfer(at, (socket.handle(), Interest::Read), bytes.len(), |done| {
-                socket.read(&mut bytes[done..])
-            })?;
+            self.transfer(at, (socket, Interest::Read), bytes.len(), |done| socket.read(&mut bytes[done..]))?;
             Ok(message)
         };
         sockets.iter().enumerate().map(receive).collect()
@@ -348,7 +344,7 @@ impl Meeting<'_> {
     fn transfer(
         &self,
         at: usize,
-        interest: (Handle, Interest),
+        (socket, interest): (&Bundle, Interest),
         bytes: usize,
         mut more: impl FnMut(usize) -> io::Result<usize>,
     ) -> Result<()> {
@@ -359,7 +355,7 @@ impl Meeting<'_> {
                 Ok(0) => return Err(self.world.broken(peer, io::ErrorKind::UnexpectedEof.into())),
                 Ok(moved) => done += moved,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    self.pause(peer, Some(interest))?
+                    self.pause(peer, Some(socket.awaited(interest)))?
                 }
                 Err(error) => return Err(self.world.broken(peer, error)),
             }
@@ -399,13 +395,13 @@ impl Drop for Pool {
 }
 
 /// Says whether all have let go within `limit`, and removes those that have.
-fn await_importers(importers: &mut Vec<Socket>, limit: Duration) -> bool {
+fn await_importers(importers: &mut Vec<Bundle>, limit: Duration) -> bool {
     let start = Instant::now();
     loop {
         let is_silent = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
         importers.retain(|socket| socket.read(&mut [0]).is_err_and(is_silent));
         match (importers.first(), limit.checked_sub(start.elapsed())) {
-            (Some(socket), Some(left)) => os::wait(&[(socket.handle(), Interest::Read)], left),
+            (Some(socket), Some(left)) => os::wait(&[socket.awaited(Interest::Read)], left),
             (remaining, _) => return remaining.is_none(),
         }
     }

@@ -17,8 +17,8 @@ use crate::job::{Job, Tile};
 /// One rank's buffers in one call.
 #[derive(Default)]
 pub(super) struct Loan {
-    /// The call's number and signature, if its buffers can be lent.
-    pub call: Option<(u64, [u64; 2])>,
+    /// The call's number, past and signature, if its buffers can be lent.
+    pub call: Option<(u64, u32, [u64; 2])>,
     /// The chunk of each move.
     pub chunks: Vec<Tile>,
     /// Whether kernels on other GPUs can use the input, and the output.
@@ -37,7 +37,7 @@ impl Loan {
         // Moves run in any order, and in place an all-to-all overwrites one chunk with another.
         let swaps = job.call.collective == Collective::AllToAll && job.input == job.output;
         let can_lend = !(swaps || hides_factor || reaches.contains(&Reach::Unknown));
-        self.call = can_lend.then(|| (job.sequence, job.call.to_words()));
+        self.call = can_lend.then(|| (job.sequence, job.past, job.call.to_words()));
 
         let whole = job.tiling(usize::MAX);
         self.chunks.clear();

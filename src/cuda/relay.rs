@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::link::{Direction, EMPTY, FULL, LENGTH_SHIFT, Link, Path, Slot};
 use super::watch::Watch;
 use crate::link::Header;
-use crate::os::{self, Alarm, Handle, Interest, Socket};
+use crate::os::{self, Alarm, Bundle, Handle, Interest};
 use crate::plan::QUEUE_DEPTH;
 
 /// A frame is the slot's index and the payload's length, then the header, then the payload.
@@ -27,7 +27,7 @@ struct Channel<'a> {
     link: &'a Link,
     peer: usize,
     lane: usize,
-    socket: Socket,
+    socket: Bundle,
     /// The slot that is being written, its payload's length, and how much of the frame has gone.
     sending: Option<(Slot, usize, usize)>,
     /// The index and the sequence of the last message sent.
@@ -38,8 +38,8 @@ struct Channel<'a> {
     has_ended: bool,
 }
 
-pub(super) fn serve(watch: &Watch, sockets: Vec<(usize, usize, Socket)>, alarm: &Alarm) {
-    let channel = |(peer, lane, socket): (usize, usize, Socket)| {
+pub(super) fn serve(watch: &Watch, sockets: Vec<(usize, usize, Bundle)>, alarm: &Alarm) {
+    let channel = |(peer, lane, socket): (usize, usize, Bundle)| {
         let link = watch.links.0[peer].as_ref()?;
         let (sending, sent, prefix, received, has_ended) = Default::default();
         Some(Channel { watch, link, peer, lane, socket, sending, sent, prefix, received, has_ended })
@@ -138,7 +138,7 @@ impl Channel<'_> {
                 self.link.flag(slot).host.store(EMPTY, Release);
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                interests.push((self.socket.handle(), Interest::Write));
+                interests.push(self.socket.awaited(Interest::Write));
                 return Ok(false);
             }
             Err(error) => return Err(error),
@@ -155,7 +155,7 @@ impl Channel<'_> {
         match self.read() {
             Ok(progressed) => return progressed,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                interests.push((self.socket.handle(), Interest::Read));
+                interests.push(self.socket.awaited(Interest::Read));
             }
             Err(error) => {
                 self.has_ended = true;

@@ -289,8 +289,12 @@ impl Turn<'_> {
     /// What all of the step's launches have in common.
     fn arguments(&self, executor: &Executor) -> Arguments {
         let job = &self.run.job;
-        let header =
-            Header::new(job.sequence, self.step.chunk, self.index, job.signature(self.run.words, self.tile));
+        let header = Header::new(
+            (job.sequence, job.past),
+            self.step.chunk,
+            self.index,
+            job.signature(self.run.words, self.tile),
+        );
         Arguments {
             signature: header.signature,
             place: header.place,

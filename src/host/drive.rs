@@ -40,7 +40,7 @@ enum State {
 /// Runs all tasks to their ends, and returns the first error among them.
 #[inline(always)]
 pub(crate) fn drive(tasks: &mut [Task]) -> Result<()> {
-    let mut patience = Patience::new(tasks.iter().any(|task| task.executor.crowded));
+    let mut patience = Patience::new(tasks.iter().map(|task| task.executor.crowd).max().unwrap_or(1));
     let mut stillness = None;
     loop {
         let progressed = poll(tasks);
@@ -75,7 +75,7 @@ fn poll(tasks: &mut [Task]) -> bool {
 fn holds_up_a_peer(tasks: &mut [Task]) -> bool {
     tasks.iter_mut().any(|task| {
         let (mut runs, crowded) =
-            (task.strands.iter_mut().filter_map(|strand| strand.first_mut()), task.executor.crowded);
+            (task.strands.iter_mut().filter_map(|strand| strand.first_mut()), task.executor.is_crowded());
         os::current_core().map_or(crowded, |core| runs.any(|run| run.awaits_neighbour(task.executor, core)))
     })
 }

@@ -1,11 +1,16 @@
 //! The links of one lane, each made when a plan first needs it.
 
+use std::io;
 use std::sync::atomic::{Ordering, fence};
 
 use super::Lane;
 use crate::error::Result;
-use crate::link::Link;
+use crate::link::{Bulletin, Header, Link, Page, SharedLink};
+use crate::plan::{Place, QUEUE_DEPTH};
 use crate::world::World;
+
+/// From so many readers on, writing a message once always wins.
+const MANY_READERS: usize = 7;
 
 pub(super) struct Links {
     lane: u8,
@@ -13,12 +18,21 @@ pub(super) struct Links {
     ends: Box<[End]>,
     /// The peers whose links still owe them something.
     unsettled: Vec<usize>,
+    /// Made for the first long message to several ranks of this host. Without one, each gets a copy.
+    bulletin: Option<io::Result<Bulletin>>,
 }
 
 #[derive(Default)]
 struct End {
     link: Option<Box<Link>>,
     unsettled: bool,
+}
+
+impl End {
+    #[inline(always)]
+    fn reader(&mut self) -> Option<&mut SharedLink> {
+        self.link.as_deref_mut()?.reader()
+    }
 }
 
 impl Links {
@@ -28,6 +42,7 @@ impl Links {
             slot_bytes,
             ends: (0..ranks).map(|_| End::default()).collect(),
             unsettled: Vec::with_capacity(ranks),
+            bulletin: None,
         }
     }
 
@@ -60,9 +75,53 @@ impl Links {
         Ok(self.ends[peer].link.is_some())
     }
 
+    /// A page of the bulletin for a message to `sinks`, if that beats a slot for each. The error is a peer
+    /// to wait for, since a page will then come free; its queue is as full as any plan may count on.
+    ///
+    /// A slot that has just been read is cheaper to write than a page that others have read. So with few
+    /// readers a page wins only if the data go `one_way`, and no slots come back.
+    #[inline(never)]
+    pub fn page_for(&mut self, sinks: &[Place], bytes: usize, one_way: bool) -> Result<Option<Page>, usize> {
+        let Self { ends, bulletin, slot_bytes, .. } = self;
+        let peers = || sinks.iter().filter_map(Place::peer);
+        let spares = peers().filter_map(|peer| ends[peer].reader().map(|link| link.has_spare()));
+        let (readers, has_spare) = spares.fold((0, false), |(readers, any), has| (readers + 1, any | has));
+        if readers < if one_way && !has_spare { 2 } else { MANY_READERS } {
+            return Ok(None);
+        }
+        let Ok(bulletin) = bulletin.get_or_insert_with(|| Bulletin::new(*slot_bytes)) else {
+            return Ok(None);
+        };
+        if peers().filter(|&peer| ends[peer].reader().is_some_and(|link| link.invite(bulletin))).count() < 2 {
+            return Ok(None);
+        }
+        let is_released =
+            |(peer, mark): (usize, u16)| ends[peer].reader().is_some_and(|link| link.is_released(mark));
+        if let Some(page) = bulletin.free_page(bytes, is_released) {
+            return Ok(Some(page));
+        }
+        let is_full =
+            |&peer: &usize| ends[peer].reader().is_some_and(|link| link.unreleased() >= QUEUE_DEPTH);
+        peers().find(is_full).map_or(Ok(None), Err)
+    }
+
+    /// Whether a message to `peer` goes by the page that `page_for` gave.
+    #[inline(always)]
+    pub fn reads_bulletin(&mut self, peer: usize) -> bool {
+        self.ends[peer].reader().is_some_and(|link| link.reads_bulletin())
+    }
+
+    /// Sends such a message.
+    pub fn post(&mut self, peer: usize, header: &Header, page: Page) -> io::Result<()> {
+        let link = self.touch(peer).and_then(Link::reader).ok_or(io::ErrorKind::NotConnected)?;
+        let mark = link.post(header, page)?;
+        self.bulletin.iter_mut().flatten().for_each(|bulletin| bulletin.add_reader(page, (peer, mark)));
+        Ok(())
+    }
+
     /// Wakes sleeping peers and flushes backlogs, or says whose link has broken.
     #[inline(always)]
-    pub fn settle(&mut self) -> Result<(), (usize, std::io::Error)> {
+    pub fn settle(&mut self) -> Result<(), (usize, io::Error)> {
         fence(Ordering::SeqCst);
         for at in (0..self.unsettled.len()).rev() {
             let peer = self.unsettled[at];

@@ -1,5 +1,6 @@
 //! The host executor: runs plans on ordinary memory, on the caller's thread.
 
+mod crew;
 mod drive;
 pub(crate) mod fold;
 mod links;
@@ -7,16 +8,19 @@ mod patience;
 mod run;
 mod step;
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 
 pub(crate) use drive::{NAP, Task, drive};
 pub(crate) use run::Run;
 
+use crate::call::Extent;
 use crate::error::Result;
-use crate::job::{Job, Strand};
+use crate::job::{Job, Strand, Tiling};
 use crate::os::Alarm;
 use crate::plan::Topology;
 use crate::world::World;
+use crew::Crew;
 use fold::Operand;
 use links::Links;
 
@@ -27,7 +31,8 @@ pub(crate) struct Executor {
     alarm: Arc<Alarm>,
     /// Asked during a long wait whether to abort.
     pub interrupt: Option<Box<dyn FnMut() -> bool + Send>>,
-    crowded: bool,
+    /// The ranks that take turns on a core.
+    crowd: u32,
     /// Whether some other rank is a thread of this process.
     has_siblings: bool,
     slot_bytes: usize,
@@ -37,6 +42,8 @@ pub(crate) struct Executor {
     sends: Box<[u64]>,
     receives: Box<[u64]>,
     workspace: Workspace,
+    /// Hired by the first run that could use it.
+    crew: OnceCell<Option<Arc<Crew>>>,
 }
 
 impl Executor {
@@ -51,10 +58,11 @@ impl Executor {
 
     fn with(alarm: Arc<Alarm>, world: Arc<World>, slot_bytes: usize) -> Self {
         let ranks = world.size();
+        crew::limit_to(world.occupancy().cores());
         Self {
             alarm,
             interrupt: None,
-            crowded: world.crowded(),
+            crowd: world.occupancy().crowd() as u32,
             has_siblings: (0..ranks).any(|peer| in_one_process(&world, peer)),
             world,
             slot_bytes,
@@ -62,7 +70,13 @@ impl Executor {
             sends: vec![0; ranks].into(),
             receives: vec![0; ranks].into(),
             workspace: Workspace::default(),
+            crew: OnceCell::new(),
         }
+    }
+
+    #[inline(always)]
+    fn is_crowded(&self) -> bool {
+        self.crowd > 1
     }
 
     pub fn world(&self) -> &Arc<World> {
@@ -71,6 +85,12 @@ impl Executor {
 
     pub fn alarm(&self) -> &Arc<Alarm> {
         &self.alarm
+    }
+
+    /// Takes on helpers whether or not there are cores for them.
+    #[cfg(test)]
+    pub fn hire(&mut self, helpers: usize) {
+        self.crew = Some(Arc::new(Crew::of(helpers).unwrap())).into();
     }
 
     /// Trades a lane with a sibling.
@@ -122,13 +142,28 @@ fn in_one_process(world: &World, peer: usize) -> bool {
     peer != world.rank() && world.members()[peer].process == world.members()[world.rank()].process
 }
 
-/// The size of a tile: large enough to hide the cost of a message, small enough to stay in a core's
-/// cache, and smaller still where a rank has many peers to keep slots for.
+/// Large enough to hide the cost of a message in shared memory, and small enough to stay in a core's cache.
+const TILE_BYTES: usize = 256 << 10;
+
+/// The longest message on a link. It is longer where all links are sockets, whose system calls cost more,
+/// and shorter where a rank has many peers to keep slots for.
 pub(crate) fn slot_bytes(topology: &Topology) -> usize {
-    let neighbours = topology.hosts().iter().map(Vec::len).max().unwrap_or(1);
-    let (for_neighbours, for_hosts) =
-        ((1 << 20) / neighbours.next_power_of_two(), (64 << 20) / topology.hosts().len().next_power_of_two());
-    for_neighbours.min(for_hosts).clamp(16 << 10, 256 << 10)
+    let for_neighbours = match topology.hosts().iter().map(Vec::len).max().unwrap_or(1) {
+        1 => 1 << 20,
+        neighbours => TILE_BYTES.min((1 << 20) / neighbours.next_power_of_two()),
+    };
+    for_neighbours.min((64 << 20) / topology.hosts().len().next_power_of_two()).max(16 << 10)
+}
+
+/// A job's tiles among `ranks`. They outgrow [`TILE_BYTES`] only if all ranks know the job's length, and there
+/// are still enough of them to fill a pipeline.
+#[inline(always)]
+pub(crate) fn tiling(job: &Job, slot_bytes: usize, ranks: usize) -> Tiling {
+    let tiling = job.tiling(slot_bytes.min(TILE_BYTES));
+    if tiling.tiles == 1 || slot_bytes <= TILE_BYTES || !matches!(job.call.extent, Extent::Count(_)) {
+        return tiling;
+    }
+    job.tiling((job.bytes(tiling, ranks) / (4 * ranks)).next_power_of_two().clamp(TILE_BYTES, slot_bytes))
 }
 
 /// Memory that steps work in, kept so that a call allocates nothing.

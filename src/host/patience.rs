@@ -3,53 +3,57 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-/// Looks before the first yield: about as long as a switch of processes takes.
-const SPINS: u32 = 32;
+/// Looks before the first yield: about as long as a tile takes, or where ranks outnumber cores, a part of
+/// what a switch of processes takes.
+const SPINS: u32 = 256;
+const CROWDED_SPINS: u32 = 16;
 
 /// Being woken takes tens of microseconds, so staying awake for longer than this saves little.
 const WAKEFULNESS: Duration = Duration::from_micros(700);
 
-/// How many times as long as a slow yield took the thread then goes without yielding.
-const SHYNESS: u32 = 20;
+/// Slow yields in close succession that are put down to a peer's passing work, and not to a busy machine.
+const TOLERATED: u32 = 3;
 
 thread_local! {
-    /// A yield to a thread that is busy computing loses the core for a whole time slice, while a sleeper
-    /// gets it back as soon as it is woken. After two such yields close together, this thread sleeps in place of
-    /// yielding until this time.
+    /// A yield to a thread that is busy computing loses the core for a whole time slice, while a sleeper gets
+    /// it back as soon as it is woken. After many such yields, this thread sleeps in place of yielding until
+    /// this time. Sleeping makes short calls several times slower, so the spell starts short, and doubles.
     static SHY_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
-    /// Yields since the last slow one.
-    static QUICK_YIELDS: Cell<u32> = const { Cell::new(u32::MAX) };
+    /// Slow yields with few quick ones between them, and the quick ones since the last.
+    static SLOW_YIELDS: Cell<u32> = const { Cell::new(0) };
+    static QUICK_YIELDS: Cell<u32> = const { Cell::new(0) };
 }
 
 pub(super) struct Patience {
-    /// Whether ranks outnumber cores.
-    crowded: bool,
+    /// The ranks that take turns on a core.
+    crowd: u32,
     spins: u32,
     yielding_since: Option<Instant>,
 }
 
 impl Patience {
     #[inline]
-    pub fn new(crowded: bool) -> Self {
-        Self { crowded, spins: 0, yielding_since: None }
+    pub fn new(crowd: u32) -> Self {
+        Self { crowd, spins: 0, yielding_since: None }
     }
 
     #[inline]
     pub fn renew(&mut self) {
-        *self = Self::new(self.crowded);
+        *self = Self::new(self.crowd);
     }
 
     /// Lets a moment pass, or returns false once it is time to sleep. `in_the_way` says whether what we wait
     /// for needs our core.
     #[inline]
     pub fn wait(&mut self, mut in_the_way: impl FnMut() -> bool) -> bool {
-        if self.spins < SPINS && !(self.crowded && in_the_way()) {
+        let is_crowded = self.crowd > 1;
+        if self.spins < if is_crowded { CROWDED_SPINS } else { SPINS } && !(is_crowded && in_the_way()) {
             self.spins += 1;
             std::hint::spin_loop();
             return true;
         }
         // Two ranks that yield to each other stay on their one core, while a sleeper is woken on an idle one.
-        (self.crowded || !in_the_way()) && self.give_way()
+        (is_crowded || !in_the_way()) && self.give_way()
     }
 
     fn give_way(&mut self) -> bool {
@@ -61,10 +65,15 @@ impl Patience {
         }
         std::thread::yield_now();
         let away = now.elapsed();
-        if away < WAKEFULNESS {
+        // Each other rank on this core may have had a turn.
+        if away < WAKEFULNESS * (self.crowd - 1).max(1) {
             QUICK_YIELDS.set(QUICK_YIELDS.get().saturating_add(1));
-        } else if QUICK_YIELDS.replace(0) < 8 {
-            SHY_UNTIL.set(Some(now + SHYNESS * away.min(Duration::from_millis(10))));
+            return true;
+        }
+        let slow = if QUICK_YIELDS.replace(0) < 8 { SLOW_YIELDS.get().saturating_add(1) } else { 1 };
+        SLOW_YIELDS.set(slow);
+        if let Some(doublings) = slow.checked_sub(TOLERATED + 1) {
+            SHY_UNTIL.set(Some(now + away.min(Duration::from_millis(10)) * (2 << doublings.min(4))));
         }
         true
     }

@@ -1,6 +1,9 @@
 //! A job in progress: a state machine that runs steps until one would have to wait.
 
+use std::sync::Arc;
+
 use super::Executor;
+use super::crew::Crew;
 use super::fold::Folder;
 use super::links::Links;
 use super::step::Turn;
@@ -16,10 +19,18 @@ use crate::world::World;
 /// Buffers this large do not stay in the last cache, so their outputs are written past it.
 const STREAMING_BYTES: usize = 20 << 20;
 
+/// From this size on, one core waits for memory so much that helpers gain more than they cost.
+const CREW_BYTES: usize = 16 << 20;
+
+/// The steps over which a waiter looks for a peer that needs its core.
+const FORESIGHT: usize = 16;
+
 pub(crate) struct Run<'a> {
     pub job: Job<'a>,
     pub(super) folder: Option<Folder>,
     pub(super) streaming: bool,
+    /// Who helps with the long tiles.
+    pub(super) crew: Option<Arc<Crew>>,
     /// Whether tiles may be lent to ranks in this process, and borrowed from them.
     pub(super) lending: bool,
     /// Whether a step waits a moment for its messages. A peer in step with us sends one sooner than we could
@@ -69,6 +80,7 @@ impl<'a> Run<'a> {
             job: Job::blank(),
             folder: None,
             streaming: false,
+            crew: None,
             lending: false,
             lingers: false,
             tile_bytes: 0,
@@ -95,10 +107,16 @@ impl<'a> Run<'a> {
         }
         self.widths = [job.width(Form::Term), job.width(Form::Partial), job.width(Form::Complete)];
         self.words = job.call.to_words();
-        self.tiling = job.tiling(executor.slot_bytes);
-        (self.tile_bytes, self.lingers) = (executor.slot_bytes, !executor.crowded);
-        self.streaming = self.tiling.tiles > 1
-            && self.tiling.longest * job.plan.chunks().min(ranks) * job.call.format.size() >= STREAMING_BYTES;
+        self.tiling = super::tiling(job, executor.slot_bytes, ranks);
+        (self.tile_bytes, self.lingers) = (executor.slot_bytes, !executor.is_crowded());
+        if self.tiling.tiles > 1 {
+            let bytes = job.bytes(self.tiling, ranks);
+            self.streaming = bytes >= STREAMING_BYTES;
+            // A custom reducer is the caller's code, which need not expect other threads.
+            if bytes >= CREW_BYTES && job.call.operator != Some(Operator::Custom) {
+                self.crew.clone_from(executor.crew.get_or_init(|| Crew::hire().map(Arc::new)));
+            }
+        }
         // Both ends of a link reach the same verdict, since it rests on nothing but their common call.
         self.lending = executor.has_siblings
             && job.strand == Strand::Collective
@@ -115,27 +133,37 @@ impl<'a> Run<'a> {
     /// As for [`start`](Self::start), which was given this same executor.
     #[inline(always)]
     pub unsafe fn restart(&mut self, executor: &mut Executor) {
-        (self.cursor, self.lingers) = (Cursor::default(), !executor.crowded);
-        self.job.sequence = match self.job.strand {
+        (self.cursor, self.lingers) = (Cursor::default(), !executor.is_crowded());
+        (self.job.sequence, self.job.past) = match self.job.strand {
             Strand::Collective => executor.world.begin_signed(self.words),
-            _ => executor.number(&self.job),
+            _ => (executor.number(&self.job), 0),
         };
     }
 
     /// Whether it waits for a rank that needs this `core` to go on. Where that is not known, it takes
     /// it to be so if the machine is crowded.
     pub(super) fn awaits_neighbour(&mut self, executor: &mut Executor, core: u32) -> bool {
+        let crowded = executor.is_crowded();
         let links = &mut executor.lanes[super::lane(self.job.strand)];
         let mut is_neighbour = |peer, interest| {
-            links.get(peer).and_then(|link| link.needs_core(core, interest)).unwrap_or(executor.crowded)
+            links.get(peer).and_then(|link| link.needs_core(core, interest)).unwrap_or(crowded)
         };
-        match (self.obstacle, self.cursor.current(self.job.plan, self.tiling.tiles)) {
-            (Obstacle { interest: Interest::Read, .. }, Some((step, _))) => {
-                let peers = step.sources.iter().filter_map(|source| source.place.peer());
+        match self.obstacle {
+            // What the next steps wait for counts too: a neighbour can do its part while we wait for others.
+            Obstacle { interest: Interest::Read, .. } => {
+                let steps = self.cursor.ahead(self.job.plan).iter().take(FORESIGHT);
+                let peers = steps.flat_map(|step| &step.sources).filter_map(|source| source.place.peer());
                 peers.fold(false, |found, peer| found | is_neighbour(peer, Interest::Read))
             }
-            (Obstacle { peer, interest }, _) => is_neighbour(peer, interest),
+            Obstacle { peer, interest } => is_neighbour(peer, interest),
         }
+    }
+
+    /// Whether the step after the current one waits for no message, and sends to `peer`.
+    pub(super) fn sends_next_to(&self, peer: usize) -> bool {
+        self.cursor.ahead(self.job.plan).get(1).is_some_and(|step| {
+            step.writes(Place::Peer(peer)) && step.sources.iter().all(|source| source.place.peer().is_none())
+        })
     }
 
     #[inline]
@@ -150,14 +178,18 @@ impl<'a> Run<'a> {
 
     /// Runs as many steps as it can, and sets `progressed` if any ran. Succeeds once the job is done.
     pub(super) fn poll(&mut self, executor: &mut Executor, progressed: &mut bool) -> Result<(), Stop> {
-        let Executor { world, lanes, workspace, crowded, .. } = executor;
+        let Executor { world, lanes, workspace, crowd, .. } = executor;
         let links = &mut lanes[super::lane(self.job.strand)];
         while let Some((step, index)) = self.cursor.current(self.job.plan, self.tiling.tiles) {
             if let Some(tile) = self.job.tile(self.tiling, step.chunk, index) {
-                let header =
-                    Header::new(self.job.sequence, step.chunk, index, self.job.signature(self.words, tile));
+                let header = Header::new(
+                    (self.job.sequence, self.job.past),
+                    step.chunk,
+                    index,
+                    self.job.signature(self.words, tile),
+                );
                 match (Turn { run: self, world, step, index, tile, header }).take(links, workspace) {
-                    Ok(()) => (*progressed, self.lingers) = (true, !*crowded),
+                    Ok(()) => (*progressed, self.lingers) = (true, *crowd <= 1),
                     Err(Stop::At(Obstacle { peer, .. }))
                         if links.get(peer).is_none() && self.open(peer, world, links)? =>
                     {

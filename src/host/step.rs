@@ -1,6 +1,9 @@
 //! One step on one tile: receive, fold and send, in a single pass over the data.
 
+use smallvec::SmallVec;
+
 use super::Workspace;
+use super::crew::Crew;
 use super::fold::{self, Operand};
 use super::links::Links;
 use super::run::{Obstacle, Run, Stop};
@@ -23,6 +26,15 @@ pub(super) struct Turn<'t> {
 
 /// From this size on, a copy costs more than waiting for a loan to come back.
 const LENDING_BYTES: usize = 16 << 10;
+
+/// From this size on, a copy for each reader costs more than finding out which page they have read.
+const BULLETIN_BYTES: usize = 4 << 10;
+
+/// What a helper takes at a time. Shorter parts lose more between cores than they gain.
+const PART_BYTES: usize = 128 << 10;
+
+/// The form of a step's result, whether that is a mere copy, and whether it is written past the cache.
+type How = (Form, bool, bool);
 
 const NO_OPERAND: Operand = Operand { ptr: std::ptr::null(), form: Form::Term, own_input: false };
 const NO_SINK: *mut u8 = std::ptr::null_mut();
@@ -76,6 +88,12 @@ impl Turn<'_> {
                 return Err(Stop::At(Obstacle { peer, interest: Interest::Write }));
             }
         }
+        let page = match sinks.len() > 1 && bytes >= BULLETIN_BYTES {
+            true => links
+                .page_for(sinks, bytes, run.job.call.collective == Collective::Broadcast)
+                .map_err(|peer| Stop::At(Obstacle { peer, interest: Interest::Write }))?,
+            false => None,
+        };
         for (source, operand) in sources.iter().zip(&mut *operands) {
             let ptr = match source.place {
                 Place::Peer(peer) => {
@@ -97,6 +115,7 @@ impl Turn<'_> {
                 Place::Peer(peer) if loan.is_some() && links.get(peer).and_then(Link::lender).is_some() => {
                     None
                 }
+                Place::Peer(peer) if page.is_some() && links.reads_bulletin(peer) => None,
                 Place::Peer(peer) => {
                     let in_place =
                         |source: &Source| source.place == sink && run.width(source.form) == run.width(form);
@@ -112,6 +131,10 @@ impl Turn<'_> {
                 found += 1;
             }
         }
+        if let Some(page) = page {
+            targets[found] = page.address;
+            found += 1;
+        }
         let is_kept = sinks[0].peer().is_none();
         if feeds_socket && !copies && !is_kept {
             targets[found] = tiles;
@@ -121,31 +144,36 @@ impl Turn<'_> {
         let streaming = run.streaming && sinks[0] == Place::Output && !feeds_socket;
 
         // SAFETY: each operand and target is a tile of a buffer that the run's maker vouched for, a tile of
-        // the workspace, or a slot that is ours until it is sent or released below; all hold this tile in
+        // the workspace, or a slot or a page that is ours until it is sent or released below; all hold this tile in
         // their form. A target overlaps an operand only by being equal to it, at the same width: the
         // output and the input in place, scratch, a reused slot, or a message that has landed.
-        let payload = unsafe {
-            match &run.folder {
-                _ if bytes == 0 => std::ptr::null(),
-                Some(folder) if !copies => {
-                    folder.fold(operands, targets, tile.count, form, streaming);
-                    if is_kept { targets[0] } else { tiles }
-                }
-                _ => {
-                    fold::copy(operands[0].ptr, targets, bytes, streaming);
-                    operands[0].ptr
-                }
+        unsafe {
+            match &run.crew {
+                _ if bytes == 0 => {}
+                Some(crew) => self.share(crew, operands, targets, (form, copies, streaming)),
+                None => self.compute(operands, targets, tile.count, (form, copies, streaming)),
             }
+        }
+        let payload = match (copies, is_kept) {
+            (true, _) => operands[0].ptr,
+            (false, true) => targets[0],
+            (false, false) => tiles,
         };
 
         for &sink in sinks {
             let Place::Peer(peer) = sink else { continue };
+            if let Some(page) = page
+                && links.reads_bulletin(peer)
+            {
+                links.post(peer, &self.header, page).map_err(|error| self.fail(peer, error.into()))?;
+                continue;
+            }
             let Some(link) = links.touch(peer) else { continue };
             let sent = match loan.zip(link.lender()) {
                 Some((tile, link)) => link.lend(&self.header, tile),
                 // SAFETY: the link has room and was claimed above. If it is a socket, `payload` holds the
                 // step's bytes.
-                None => unsafe { link.send(&self.header, payload, bytes) },
+                None => unsafe { link.send(&self.header, (payload, bytes), || run.sends_next_to(peer)) },
             };
             sent.map_err(|error| self.fail(peer, error.into()))?;
         }
@@ -157,6 +185,47 @@ impl Turn<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Folds or copies `count` elements.
+    ///
+    /// # Safety
+    /// As for [`Folder::fold`](fold::Folder::fold), and a target overlaps an operand only at the same width.
+    #[inline(always)]
+    unsafe fn compute(&self, operands: &[Operand], targets: &[*mut u8], count: usize, how: How) {
+        let (form, copies, streaming) = how;
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &self.run.folder {
+                Some(folder) if !copies => folder.fold(operands, targets, count, form, streaming),
+                _ => fold::copy(operands[0].ptr, targets, count * self.run.width(form), streaming),
+            }
+        }
+    }
+
+    /// [`compute`](Self::compute) on the whole tile, in parts that the crew shares.
+    ///
+    /// # Safety
+    /// The same.
+    #[inline(never)]
+    unsafe fn share(&self, crew: &Crew, operands: &[Operand], targets: &[*mut u8], how: How) {
+        struct Tile<'t>(&'t Turn<'t>, &'t [Operand], &'t [*mut u8]);
+        // SAFETY: the threads only read the turn, and each uses its own part of what the pointers reach.
+        unsafe impl Sync for Tile<'_> {}
+
+        let (tile, size) = (&Tile(self, operands, targets), self.run.job.call.format.size());
+        crew.share(self.tile.count, PART_BYTES.div_ceil(size), |start, count| {
+            let &Tile(turn, operands, targets) = tile;
+            let operands = SmallVec::<[_; 8]>::from_iter(operands.iter().map(|operand| {
+                let width = if operand.own_input { size } else { turn.run.width(operand.form) };
+                Operand { ptr: operand.ptr.wrapping_add(start * width), ..*operand }
+            }));
+            let offset = start * turn.run.width(how.0);
+            let targets =
+                SmallVec::<[_; 8]>::from_iter(targets.iter().map(|target| target.wrapping_add(offset)));
+            // SAFETY: the caller's promise, for elements that no other part has.
+            unsafe { turn.compute(&operands, &targets, count, how) }
+        });
     }
 
     /// Picks up the operands that are loans, and finds a tile that holds the step's result and can be lent:

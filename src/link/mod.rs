@@ -3,6 +3,7 @@
 //! No call here blocks. A queue always has room for [`QUEUE_DEPTH`](crate::plan::QUEUE_DEPTH) messages
 //! whatever the peer does, which is what the checker's proof of no deadlock rests on.
 
+mod bulletin;
 mod loan;
 mod prefetch;
 mod shared;
@@ -14,7 +15,8 @@ mod tests;
 use std::io;
 
 use crate::os::{Handle, Interest, Wire};
-use shared::SharedLink;
+pub(crate) use bulletin::{Bulletin, Page};
+pub(crate) use shared::SharedLink;
 use tcp::TcpLink;
 
 /// The call at which the number in a header first wraps. It comes early, so that every long test meets it.
@@ -26,7 +28,7 @@ const FIRST_WRAP: u32 = 1000;
 pub(crate) struct Header {
     /// The low bits of the call's number, less `FIRST_WRAP`.
     pub sequence: u32,
-    /// The message's place in the plan.
+    /// The message's place in the plan, mixed with a digest of the earlier calls.
     pub place: u32,
     /// The call's signature.
     pub signature: [u64; 2],
@@ -34,10 +36,10 @@ pub(crate) struct Header {
 
 impl Header {
     #[inline(always)]
-    pub fn new(sequence: u64, chunk: usize, tile: usize, signature: [u64; 2]) -> Self {
+    pub fn new((sequence, past): (u64, u32), chunk: usize, tile: usize, signature: [u64; 2]) -> Self {
         Self {
             sequence: (sequence as u32).wrapping_sub(FIRST_WRAP),
-            place: (tile as u32).wrapping_add((chunk as u32).rotate_left(16)),
+            place: (tile as u32).wrapping_add((chunk as u32).rotate_left(16)) ^ past,
             signature,
         }
     }
@@ -76,7 +78,7 @@ impl Link {
             Wire::Shared { segment, bell } => {
                 Self::Shared(SharedLink::new(segment, bell, slot_bytes, lower, in_one_process)?)
             }
-            Wire::Tcp(socket) => Self::Tcp(TcpLink::new(socket)),
+            Wire::Tcp(sockets) => Self::Tcp(TcpLink::new(sockets)),
         })
     }
 
@@ -99,20 +101,28 @@ impl Link {
         }
     }
 
-    /// Sends the message in the claimed slot or, if the link gave none, the `bytes` at `payload`.
+    /// Sends the message in the claimed slot or, if the link gave none, the `bytes` at `payload`. If it
+    /// `is_followed` at once by another, it may wait for that, or for `settle`.
     ///
     /// # Safety
     /// `has_room` and `claim` came first, for the same `bytes`. If `claim` gave no slot, `payload` is
     /// readable for that many bytes.
     #[inline(always)]
-    pub unsafe fn send(&mut self, header: &Header, payload: *const u8, bytes: usize) -> io::Result<()> {
+    pub unsafe fn send(
+        &mut self,
+        header: &Header,
+        (payload, bytes): (*const u8, usize),
+        is_followed: impl FnOnce() -> bool,
+    ) -> io::Result<()> {
         match self {
             Self::Shared(link) => {
                 link.publish(header);
                 Ok(())
             }
-            // SAFETY: the caller vouches for the payload, since a TCP link never gives a slot.
-            Self::Tcp(link) => link.send(header, unsafe { raw_slice(payload.cast_mut(), bytes).as_ref() }),
+            Self::Tcp(link) => {
+                // SAFETY: the caller vouches for the payload, since a TCP link never gives a slot.
+                link.send(header, unsafe { raw_slice(payload.cast_mut(), bytes).as_ref() }, is_followed())
+            }
         }
     }
 
@@ -121,6 +131,15 @@ impl Link {
     pub fn lender(&mut self) -> Option<&mut SharedLink> {
         match self {
             Self::Shared(link) if link.lends() => Some(link),
+            _ => None,
+        }
+    }
+
+    /// The link's side of [bulletins](bulletin), if its peer could read one. Threads lend instead.
+    #[inline(always)]
+    pub fn reader(&mut self) -> Option<&mut SharedLink> {
+        match self {
+            Self::Shared(link) if !link.lends() => Some(link),
             _ => None,
         }
     }
@@ -175,7 +194,7 @@ impl Link {
     pub fn doze(&mut self, interest: Interest) -> io::Result<(Handle, Interest)> {
         match self {
             Self::Shared(link) => Ok((link.doze()?, Interest::Read)),
-            Self::Tcp(link) => Ok((link.handle(), interest)),
+            Self::Tcp(link) => Ok(link.awaited(interest)),
         }
     }
 

@@ -1,21 +1,35 @@
 //! A link over shared memory: the protocol of `slots` laid out in a segment, with a socket to wake by.
 
 use std::io::{self, ErrorKind};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
+use super::bulletin::{Bulletin, Page, Pages};
 use super::loan::Loans;
 use super::slots::{Board, End, INLINE_BYTES, PREFIX_BYTES, Payload, SLOTS};
 use super::{Fault, Header, prefetch};
-use crate::os::{Handle, Segment, Socket};
+use crate::os::{self, Handle, Segment, Socket};
 
 /// What a segment starts with. The slots follow.
 #[repr(C)]
 struct Front {
     board: Board,
     loans: [Loans; 2],
+    /// How far each end's bulletin has got on its way to the other.
+    offers: [AtomicU32; 2],
 }
+
+/// Its ticket is on the bell.
+const OFFERED: u32 = 1;
+/// The other end has looked for the ticket. If it did not get it, messages go on using slots.
+const SOUGHT: u32 = 2;
+const ATTACHED: u32 = 3;
 
 /// About as long as a cache line takes between distant cores.
 const LOOKS: usize = 16;
+
+/// Few rings stand before a ticket on the bell, since each sleep reads them.
+const MOST_READS: usize = 16;
 
 const FIRST_SLOT: usize = size_of::<Front>();
 
@@ -35,6 +49,11 @@ pub(crate) struct SharedLink {
     /// Whether a loan of ours may be out, and whether the message being received is one of the peer's.
     has_lent: bool,
     has_borrowed: bool,
+    /// Whether the peer has been offered our bulletin, and is known to have attached it.
+    has_offered: bool,
+    reads_ours: bool,
+    /// The peer's bulletin.
+    pages: Option<Pages>,
 }
 
 /// A segment that is known to be large enough.
@@ -94,6 +113,9 @@ impl SharedLink {
             lower,
             has_lent: false,
             has_borrowed: false,
+            has_offered: false,
+            reads_ours: false,
+            pages: None,
         })
     }
 
@@ -120,12 +142,29 @@ impl SharedLink {
         match self.end.peek(self.mapping.board()) {
             None => Ok(None),
             Some((header, _)) if header != *expected => Err(Fault::Unexpected(header)),
-            Some((_, Payload::Inline(address))) if bytes > INLINE_BYTES && self.lends => {
-                self.has_borrowed = true;
-                // SAFETY: a payload too long for its cell, and in no slot, is an address that `lend` wrote.
-                Ok(Some(unsafe { address.cast::<*const u8>().read() }))
+            Some((_, payload)) if bytes <= INLINE_BYTES => {
+                Ok(Some(self.mapping.locate(Some(payload), bytes)?))
             }
-            Some((_, payload)) => Ok(Some(self.mapping.locate(Some(payload), bytes)?)),
+            Some((_, payload)) => Ok(Some(self.find_long(payload, bytes)?)),
+        }
+    }
+
+    /// Where a payload is that no cell holds. If it has no slot, the cell has an address or a page's number.
+    fn find_long(&mut self, payload: Payload, bytes: usize) -> io::Result<*const u8> {
+        let Payload::Inline(cell) = payload else {
+            if self.offer(!self.lower).load(Relaxed) == OFFERED {
+                self.offer(!self.lower).store(SOUGHT, Relaxed);
+                _ = (0..MOST_READS).all(|_| self.listen());
+            }
+            return self.mapping.locate(Some(payload), bytes).map(<*mut u8>::cast_const);
+        };
+        // SAFETY: a cell's payload is aligned for an address, and is ours until it is released.
+        let word = unsafe { cell.cast::<*const u8>().read() };
+        self.has_borrowed = self.lends;
+        match &self.pages {
+            _ if self.lends => Ok(word),
+            Some(pages) => pages.locate(word.addr(), bytes).map(<*mut u8>::cast_const).ok_or_else(damaged),
+            None => Err(damaged()),
         }
     }
 
@@ -149,12 +188,58 @@ impl SharedLink {
     }
 
     pub fn lend(&mut self, header: &Header, payload: *const u8) -> io::Result<()> {
+        self.has_lent = true;
+        self.send_word(header, payload)
+    }
+
+    fn send_word(&mut self, header: &Header, word: *const u8) -> io::Result<()> {
         let cell = self.claim(size_of::<*const u8>(), false)?;
         // SAFETY: the cell has been claimed for an address, and a cell's payload is aligned for one.
-        unsafe { cell.cast::<*const u8>().write(payload) };
-        self.has_lent = true;
+        unsafe { cell.cast::<*const u8>().write(word) };
         self.publish(header);
         Ok(())
+    }
+
+    /// Offers the peer our bulletin, once, and says whether it can read it by now.
+    pub fn invite(&mut self, bulletin: &Bulletin) -> bool {
+        if !std::mem::replace(&mut self.has_offered, true)
+            && bulletin
+                .ticket
+                .try_clone()
+                .and_then(|ticket| self.bell.write_with_ticket(&[1], ticket))
+                .is_ok()
+        {
+            self.offer(self.lower).fetch_max(OFFERED, Relaxed);
+        }
+        self.reads_ours = self.reads_ours || self.offer(self.lower).load(Relaxed) == ATTACHED;
+        self.reads_ours
+    }
+
+    /// What `invite` last said.
+    #[inline(always)]
+    pub fn reads_bulletin(&self) -> bool {
+        self.reads_ours
+    }
+
+    /// Sends a message whose payload is on a page of our bulletin, and returns its mark.
+    pub fn post(&mut self, header: &Header, page: Page) -> io::Result<u16> {
+        self.send_word(header, std::ptr::without_provenance(page.number)).map(|()| self.end.mark())
+    }
+
+    pub fn is_released(&mut self, mark: u16) -> bool {
+        self.end.is_released(self.mapping.board(), mark)
+    }
+
+    pub fn has_spare(&self) -> bool {
+        self.end.has_spare()
+    }
+
+    pub fn unreleased(&mut self) -> usize {
+        self.end.unreleased(self.mapping.board()).into()
+    }
+
+    fn offer(&self, of_lower: bool) -> &AtomicU32 {
+        &self.mapping.front().offers[usize::from(of_lower)]
     }
 
     #[inline(always)]
@@ -174,7 +259,7 @@ impl SharedLink {
     }
 
     pub fn is_repaid(&mut self) -> bool {
-        self.has_lent = self.has_lent && !self.end.is_drained(self.mapping.board());
+        self.has_lent = self.has_lent && self.unreleased() > 0;
         !self.has_lent
     }
 
@@ -229,7 +314,21 @@ impl SharedLink {
 
     pub fn rise(&mut self) {
         self.end.rise(self.mapping.board());
-        self.hung_up =
-            self.bell.read(&mut [0; 64]).map_or_else(|e| e.kind() != ErrorKind::WouldBlock, |read| read == 0);
+        self.listen();
+    }
+
+    /// Reads the bell, which may bring the peer's bulletin, and says whether it had rung.
+    fn listen(&mut self) -> bool {
+        let heard = self.bell.read_with_ticket(&mut [0; 64]);
+        self.hung_up = match &heard {
+            Ok((read, _)) => *read == 0,
+            Err(error) => error.kind() != ErrorKind::WouldBlock && !os::is_exhausted(error),
+        };
+        let Ok((read, ticket)) = heard else { return false };
+        if let Some(Ok(pages)) = ticket.map(|ticket| Pages::attach(ticket, self.mapping.slot_bytes)) {
+            self.pages.get_or_insert(pages);
+            self.offer(!self.lower).store(ATTACHED, Relaxed);
+        }
+        read > 0
     }
 }

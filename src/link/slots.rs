@@ -111,10 +111,26 @@ impl End {
         }
     }
 
-    /// Whether the peer has released every message.
-    pub fn is_drained(&mut self, board: &Board) -> bool {
+    /// How many messages the peer has yet to release.
+    pub fn unreleased(&mut self, board: &Board) -> u16 {
         self.refresh(board);
-        self.acknowledged.cells == self.sent.cells
+        self.sent.cells.wrapping_sub(self.acknowledged.cells)
+    }
+
+    /// Whether this end has a slot that it has lately read, and so can write cheaply.
+    pub fn has_spare(&self) -> bool {
+        self.spare.is_some()
+    }
+
+    /// Names the last message sent, for `is_released`.
+    pub fn mark(&self) -> u16 {
+        self.sent.cells
+    }
+
+    /// It may wrongly say no of a message whose mark has been given again, but never wrongly yes.
+    pub fn is_released(&mut self, board: &Board, mark: u16) -> bool {
+        let later = self.sent.cells.wrapping_sub(mark);
+        later >= self.sent.cells.wrapping_sub(self.acknowledged.cells) || later >= self.unreleased(board)
     }
 
     #[inline(always)]

@@ -4,10 +4,10 @@
 //! can; only what the kernel will not take yet is copied, into a backlog.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind, IoSlice};
+use std::io::{self, ErrorKind};
 
 use super::{Fault, Header};
-use crate::os::{Handle, Socket};
+use crate::os::{Bundle, Handle, Interest};
 use crate::plan::QUEUE_DEPTH;
 
 // Payloads travel as they lie in memory, and so do headers.
@@ -21,12 +21,15 @@ const LANDING_BYTES: usize = 16 * 1024;
 /// Up to this size, joining header and payload costs less than a call that takes them apart.
 const JOINED_BYTES: usize = 2048;
 
+/// Up to this size, a copy costs less than a packet.
+const PACKET_BYTES: usize = 16 << 10;
+
 pub(crate) struct TcpLink {
-    socket: Socket,
+    socket: Bundle,
     /// The unsent ends of messages, and how much of the first has gone since.
     backlog: VecDeque<Vec<u8>>,
     flushed: usize,
-    /// Where a short message is put together.
+    /// Where short messages are put together. They are younger than the backlog.
     outbox: Vec<u8>,
     /// The message being received, and how many bytes of it have come.
     inbox: Vec<u8>,
@@ -35,7 +38,7 @@ pub(crate) struct TcpLink {
 }
 
 impl TcpLink {
-    pub fn new(socket: Socket) -> Self {
+    pub fn new(socket: Bundle) -> Self {
         Self {
             socket,
             backlog: VecDeque::new(),
@@ -51,19 +54,16 @@ impl TcpLink {
         self.backlog.len() < QUEUE_DEPTH
     }
 
-    pub fn send(&mut self, header: &Header, payload: &[u8]) -> io::Result<()> {
+    /// A short message that `is_followed` at once by another waits for that, or for `flush`, to share its packet.
+    pub fn send(&mut self, header: &Header, payload: &[u8], is_followed: bool) -> io::Result<()> {
         let header = bytemuck::bytes_of(header);
-        let mut sent = 0;
-        if self.flush()? {
-            sent = moved(if payload.len() <= JOINED_BYTES {
-                self.outbox.clear();
-                self.outbox.extend_from_slice(header);
-                self.outbox.extend_from_slice(payload);
-                self.socket.write(&self.outbox)
-            } else {
-                self.socket.write_vectored(&[IoSlice::new(header), IoSlice::new(payload)])
-            })?;
+        let shares_packet = is_followed || !self.outbox.is_empty();
+        if payload.len() <= if shares_packet { PACKET_BYTES } else { JOINED_BYTES } {
+            self.outbox.extend_from_slice(header);
+            self.outbox.extend_from_slice(payload);
+            return if is_followed && self.backlog.is_empty() { Ok(()) } else { self.flush().map(drop) };
         }
+        let sent = if self.flush()? { moved(self.socket.write_both(header, payload))? } else { 0 };
         if sent < HEADER_BYTES + payload.len() {
             self.backlog.push_back(
                 [&header[sent.min(HEADER_BYTES)..], &payload[sent.saturating_sub(HEADER_BYTES)..]].concat(),
@@ -72,8 +72,18 @@ impl TcpLink {
         Ok(())
     }
 
-    /// Hands the backlog to the kernel, and says whether it took all.
+    /// Hands all that is unsent to the kernel, and says whether it took it.
     pub fn flush(&mut self) -> io::Result<bool> {
+        let is_clear = self.flush_backlog()?;
+        if !self.outbox.is_empty() {
+            let sent = if is_clear { moved(self.socket.write(&self.outbox))? } else { 0 };
+            self.backlog.extend((sent < self.outbox.len()).then(|| self.outbox[sent..].to_vec()));
+            self.outbox.clear();
+        }
+        Ok(self.backlog.is_empty())
+    }
+
+    fn flush_backlog(&mut self) -> io::Result<bool> {
         while let Some(rest) = self.backlog.front() {
             let sent = moved(self.socket.write(&rest[self.flushed..]))?;
             self.flushed += sent;
@@ -121,8 +131,8 @@ impl TcpLink {
         self.received = 0;
     }
 
-    pub fn handle(&self) -> Handle {
-        self.socket.handle()
+    pub fn awaited(&self, interest: Interest) -> (Handle, Interest) {
+        self.socket.awaited(interest)
     }
 
     pub fn traffic(&self) -> u64 {

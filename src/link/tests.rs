@@ -3,20 +3,20 @@ use crate::plan::QUEUE_DEPTH;
 
 const SLOT_BYTES: usize = 1 << 20;
 
-fn pairs() -> [[Link; 2]; 2] {
-    [Wire::shared_pair(Link::segment_bytes(SLOT_BYTES)).unwrap(), Wire::tcp_pair().unwrap()].map(
-        |(near, far)| {
+fn pairs() -> [[Link; 2]; 3] {
+    [Wire::shared_pair(Link::segment_bytes(SLOT_BYTES)), Wire::tcp_pair(1), Wire::tcp_pair(3)]
+        .map(Result::unwrap)
+        .map(|(near, far)| {
             [
                 Link::new(near, SLOT_BYTES, true, false).unwrap(),
                 Link::new(far, SLOT_BYTES, false, false).unwrap(),
             ]
-        },
-    )
+        })
 }
 
 fn message(number: usize, bytes: usize) -> (Header, Vec<u8>) {
     (
-        Header::new(number as u64, 1, 2, [3, bytes as u64]),
+        Header::new((number as u64, 0), 1, 2, [3, bytes as u64]),
         (0..bytes).map(|at| (at * 7 + at / 251 + number) as u8).collect(),
     )
 }
@@ -29,7 +29,7 @@ fn send(link: &mut Link, number: usize, bytes: usize) {
         if let Some(slot) = link.claim(bytes, false).unwrap() {
             slot.copy_from(payload.as_ptr(), bytes);
         }
-        link.send(&header, payload.as_ptr(), bytes).unwrap();
+        link.send(&header, (payload.as_ptr(), bytes), || number % 4 != 3).unwrap();
     }
 }
 
@@ -65,12 +65,23 @@ fn both_queues_hold_their_depth_whatever_the_peer_keeps() {
 
 #[test]
 fn messages_of_mixed_sizes_stay_in_order_while_the_counters_wrap() {
-    let [[mut a, mut b], _] = pairs();
+    let [[mut a, mut b], ..] = pairs();
     let bytes = |number: usize| [0, 300, 32, 225, 224, 260][number % 6];
     for first in (0..140_000).step_by(QUEUE_DEPTH) {
         (first..first + QUEUE_DEPTH).for_each(|number| send(&mut a, number, bytes(number)));
         (first..first + QUEUE_DEPTH)
             .for_each(|number| receive([&mut b, &mut a], number, bytes(number)).unwrap());
+    }
+}
+
+#[test]
+fn a_stripe_may_end_anywhere_in_a_message() {
+    let [.., [mut a, mut b]] = pairs();
+    for number in 0..80 {
+        // Each pair of messages ends one byte further before the end of a stripe.
+        let bytes = [(64 << 10) - 2 * size_of::<Header>() - 3001, 3000][number % 2];
+        send(&mut a, number, bytes);
+        receive([&mut b, &mut a], number, bytes).unwrap();
     }
 }
 
@@ -81,6 +92,38 @@ fn another_header_is_reported_even_if_its_payload_is_shorter() {
         let fault = receive([&mut b, &mut a], 5, 4096).unwrap_err();
         assert!(matches!(fault, Fault::Unexpected(header) if header == message(5, 8).0));
     }
+}
+
+#[test]
+fn a_page_is_read_where_it_lies_and_is_free_once_it_is_released() {
+    let [[mut a, mut b], ..] = pairs();
+    let mut bulletin = Bulletin::new(SLOT_BYTES).unwrap();
+    assert!(!a.reader().unwrap().invite(&bulletin));
+    send(&mut a, 0, 5000);
+    receive([&mut b, &mut a], 0, 5000).unwrap();
+    assert!(a.reader().unwrap().invite(&bulletin));
+
+    // The writer fills every page, and the marks wrap.
+    let mut read = 0;
+    for number in 0..70_000 {
+        let page = loop {
+            match bulletin.free_page(300, |(_, mark)| a.reader().unwrap().is_released(mark)) {
+                Some(page) => break page,
+                None => assert_eq!(number - read, 2 * QUEUE_DEPTH),
+            }
+            (read..=read + number % 5).for_each(|number| receive([&mut b, &mut a], number, 300).unwrap());
+            read += 1 + number % 5;
+        };
+        let (header, payload) = message(number, 300);
+        assert!(a.has_room(300));
+        // SAFETY: the page is free, and holds that many bytes.
+        unsafe { page.address.copy_from(payload.as_ptr(), 300) };
+        bulletin.add_reader(page, (1, a.reader().unwrap().post(&header, page).unwrap()));
+    }
+
+    (read..70_000).for_each(|number| receive([&mut b, &mut a], number, 300).unwrap());
+    a.reader().unwrap().post(&message(0, 300).0, Page { number: 99, address: std::ptr::null_mut() }).unwrap();
+    assert!(matches!(receive([&mut b, &mut a], 0, 300), Err(Fault::Broken(_))));
 }
 
 #[test]

@@ -5,6 +5,7 @@
 
 #[cfg(any(not(target_os = "linux"), ringfold_posix))]
 mod alarm;
+mod bundle;
 #[cfg(test)]
 mod tests;
 #[cfg(unix)]
@@ -12,6 +13,7 @@ mod unix;
 #[cfg(windows)]
 mod windows;
 
+pub(crate) use bundle::Bundle;
 #[cfg(unix)]
 pub(crate) use unix::*;
 #[cfg(windows)]
@@ -34,8 +36,18 @@ pub(crate) enum Interest {
 pub(crate) enum Wire {
     /// Memory that both ends have mapped. A byte written on `bell` wakes the other end.
     Shared { segment: Segment, bell: Socket },
-    /// A TCP connection.
-    Tcp(Socket),
+    /// One TCP connection, or several.
+    Tcp(Bundle),
+}
+
+impl Wire {
+    /// One wire out of two to the same peer. Only TCP gains by that.
+    pub(crate) fn join(mut self, other: Self) -> Self {
+        if let (Self::Tcp(ours), Self::Tcp(theirs)) = (&mut self, other) {
+            ours.join(theirs);
+        }
+        self
+    }
 }
 
 impl Drop for Socket {
@@ -59,12 +71,26 @@ impl Wire {
         Ok((Self::Shared { segment: ours, bell: near }, Self::Shared { segment: theirs, bell: far }))
     }
 
-    /// Both ends of a TCP connection over loopback.
-    pub(crate) fn tcp_pair() -> std::io::Result<(Self, Self)> {
+    /// Both ends of so many TCP connections over loopback.
+    pub(crate) fn tcp_pair(sockets: usize) -> std::io::Result<(Self, Self)> {
+        let (near, far) = Socket::tcp_pair()?;
+        let (mut near, mut far) = (Bundle::from(near), Bundle::from(far));
+        for _ in 1..sockets {
+            let more = Socket::tcp_pair()?;
+            near.join(more.0.into());
+            far.join(more.1.into());
+        }
+        Ok((Self::Tcp(near), Self::Tcp(far)))
+    }
+}
+
+#[cfg(test)]
+impl Socket {
+    fn tcp_pair() -> std::io::Result<(Self, Self)> {
         let listener = Listener::tcp((std::net::Ipv4Addr::LOCALHOST, 0).into(), false)?;
-        let near = Socket::connect_tcp(listener.address()?)?;
+        let near = Self::connect_tcp(listener.address()?)?;
         wait(&[(listener.handle(), Interest::Read)], std::time::Duration::from_secs(10));
-        Ok((Self::Tcp(near), Self::Tcp(listener.accept()?)))
+        Ok((near, listener.accept()?))
     }
 }
 

@@ -27,6 +27,12 @@ impl Cursor {
         None
     }
 
+    /// The current step, and those that follow it in this turn.
+    #[inline]
+    pub fn ahead<'p>(&self, plan: &'p Plan) -> &'p [Step] {
+        &plan.steps[self.step..]
+    }
+
     #[inline]
     pub fn advance(&mut self) {
         self.step += 1;

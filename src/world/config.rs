@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::num::NonZeroU8;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -33,6 +34,9 @@ pub struct Config {
     pub interfaces: Option<InterfaceFilter>,
     /// `RINGFOLD_SOCKET_FAMILY`: the one version of IP to use.
     pub family: Option<Family>,
+    /// `RINGFOLD_SOCKETS`: the TCP connections that share each link's data, up to 16. `None` takes up to four
+    /// between machines that have cores to spare. Of two ranks' values, the lower holds.
+    pub sockets: Option<NonZeroU8>,
     /// `RINGFOLD_PORTS`: the TCP ports to listen on; `None` lets the system choose.
     pub ports: Option<RangeInclusive<u16>>,
     /// `RINGFOLD_ADVERTISE`: the address at which peers reach this rank, if no interface shows it.
@@ -64,6 +68,7 @@ impl Default for Config {
             timeout: Duration::from_secs(30 * 60),
             interfaces: None,
             family: None,
+            sockets: None,
             ports: None,
             advertise: None,
             shared_memory: true,
@@ -85,6 +90,7 @@ impl Config {
         "TIMEOUT",
         "SOCKET_IFNAME",
         "SOCKET_FAMILY",
+        "SOCKETS",
         "PORTS",
         "ADVERTISE",
         "SHM_DISABLE",
@@ -126,6 +132,7 @@ impl Config {
             "TIMEOUT" => self.timeout = seconds(value)?,
             "SOCKET_IFNAME" => self.interfaces = Some(value.parse()?),
             "SOCKET_FAMILY" => self.family = Some(value.parse()?),
+            "SOCKETS" => self.sockets = sockets(value)?,
             "PORTS" => self.ports = Some(ports(value)?),
             "ADVERTISE" => self.advertise = Some(ip_address(value)?),
             "SHM_DISABLE" => self.shared_memory = !switch(value)?,
@@ -164,6 +171,8 @@ impl Config {
     }
 }
 
+pub(super) const MOST_SOCKETS: u8 = 16;
+
 /// Ten years.
 pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
@@ -198,6 +207,14 @@ fn switch(value: &str) -> Result<bool> {
 fn ip_address(value: &str) -> Result<IpAddr> {
     let address = value.trim_matches(['[', ']']).parse::<IpAddr>().ok();
     address.filter(|ip| !ip.is_unspecified()).ok_or_else(|| expected(value, "the IP address of a host"))
+}
+
+fn sockets(value: &str) -> Result<Option<NonZeroU8>> {
+    match value.parse::<NonZeroU8>() {
+        Ok(count) if count.get() <= MOST_SOCKETS => Ok(Some(count)),
+        _ if value.eq_ignore_ascii_case("auto") => Ok(None),
+        _ => Err(expected(value, &format!("auto, or a number from 1 to {MOST_SOCKETS}"))),
+    }
 }
 
 fn ports(value: &str) -> Result<RangeInclusive<u16>> {
@@ -313,6 +330,8 @@ mod tests {
             ("timeout", "2.5 s"),
             ("NCCL_SOCKET_FAMILY", "af_inet6"),
             ("RINGFOLD_PORTS", "5000 - 5010"),
+            ("RINGFOLD_SOCKETS", "Auto"),
+            ("RINGFOLD_SOCKETS", " 3"),
             ("RINGFOLD_ADVERTISE", "[fd00::1]"),
             ("NCCL_SHM_DISABLE", "True"),
             ("RINGFOLD_P2P_DISABLE", "0"),
@@ -327,6 +346,7 @@ mod tests {
             timeout: Duration::from_millis(2500),
             family: Some(Family::V6),
             ports: Some(5000..=5010),
+            sockets: NonZeroU8::new(3),
             advertise: "fd00::1".parse().ok(),
             shared_memory: false,
             pack_threshold: 65536,
@@ -344,6 +364,8 @@ mod tests {
             ("RINGFOLD_TIMEOUT", "0"),
             ("RINGFOLD_TIMEOUT", "NaN"),
             ("RINGFOLD_PORTS", "9-3"),
+            ("RINGFOLD_SOCKETS", "0"),
+            ("RINGFOLD_SOCKETS", "17"),
             ("RINGFOLD_SOCKET_IFNAME", "^="),
             ("RINGFOLD_ADVERTISE", "0.0.0.0"),
             ("RINGFOLD_SHM_DISABLE", "2"),

@@ -22,7 +22,7 @@ pub fn control(bytes: &[u8]) {
             let views = vec![View { status: status.clone(), ..View::default() }; 4];
             status.waits.iter().for_each(|&wait| _ = find_laggard(0, wait, &views, Duration::from_secs(1)));
         }
-        Message::Roster { cards, .. } => _ = (roster::compare_settings(&cards), roster::crowding(&cards)),
+        Message::Roster { cards, .. } => _ = (roster::compare_settings(&cards), roster::occupancy(&cards)),
         Message::Letter { body, .. } => _ = postcard::from_bytes::<super::regroup::Application>(&body),
         Message::Goodbye(record) => _ = record.describe_last(),
         Message::Failure(error) => _ = error.to_string(),

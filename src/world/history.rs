@@ -24,6 +24,8 @@ type Runs = VecDeque<(Range<u64>, [u64; 2])>;
 #[repr(align(128))]
 pub(super) struct History {
     begun: AtomicU64,
+    /// A digest of all calls that were begun. Only the writer uses it.
+    digest: AtomicU64,
     slots: Box<[[AtomicU64; 2]; SLOTS as usize]>,
     /// Older calls in which a peer may still be waiting. A rank that only sends can get far ahead.
     archive: Mutex<Runs>,
@@ -33,13 +35,19 @@ impl History {
     pub fn new() -> Self {
         Self {
             begun: AtomicU64::new(0),
+            digest: AtomicU64::new(0),
             slots: Box::new([const { [const { AtomicU64::new(0) }; 2] }; _]),
             archive: Mutex::default(),
         }
     }
 
+    /// Returns the call's number, and a digest of the calls before it.
     #[inline]
-    pub fn begin(&self, signature: [u64; 2]) -> u64 {
+    pub fn begin(&self, signature: [u64; 2]) -> (u64, u32) {
+        let past = self.digest.load(Relaxed);
+        let mix =
+            |digest: u64, word: u64| (digest.rotate_left(31) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        self.digest.store(signature.into_iter().fold(past, mix), Relaxed);
         let sequence = self.begun.load(Relaxed);
         if sequence.is_multiple_of(BATCH) {
             self.archive_batch(sequence);
@@ -50,7 +58,7 @@ impl History {
             slot.store(word, Relaxed);
         }
         self.begun.store(sequence + 1, Release);
-        sequence
+        (sequence, (past >> 32) as u32)
     }
 
     /// Keeps the calls that will soon be overwritten, unless a later one has shown all ranks to be past them.

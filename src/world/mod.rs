@@ -37,6 +37,7 @@ pub(crate) use health::Stall;
 pub use id::{Meeting, UniqueId};
 pub use launch::Launch;
 pub use roster::Member;
+use roster::Occupancy;
 #[cfg(any(feature = "cli", feature = "cuda"))]
 pub(crate) use roster::name_ranks;
 #[cfg(feature = "cli")]
@@ -59,6 +60,9 @@ use shared::{Request, Shared, Slot};
 /// The most ranks in one communicator. Each keeps a connection to every other.
 pub const MAX_RANKS: usize = 1024;
 
+/// The lanes that executors may ask for. The numbers above them are for further sockets of the same lanes.
+const LANES: u8 = 4;
+
 /// How long a wait lasts before it is worth a warning.
 const WARN_AFTER: Duration = Duration::from_secs(60);
 /// How often a rank that is joining looks whether it has been cancelled.
@@ -69,7 +73,9 @@ pub(crate) struct World {
     shared: Arc<Shared>,
     config: Config,
     members: Vec<Member>,
-    crowding: Vec<bool>,
+    /// For each rank, how full its machine is, and the connections of a TCP wire to it.
+    occupancy: Vec<Occupancy>,
+    sockets: Vec<u8>,
     alarm: Arc<Alarm>,
     access: Access,
     /// Tells the process that joined from a child forked since, which must touch nothing.
@@ -174,8 +180,9 @@ impl World {
             alarm: subscribe(&shared)?,
             shared,
             config: config.clone(),
+            occupancy: roster::occupancy(cards),
+            sockets: roster::sockets(rank, cards, &members),
             members,
-            crowding: roster::crowding(cards),
             access,
             process: os::process_tag(),
             thread: Mutex::new(None),
@@ -204,14 +211,14 @@ impl World {
         &self.members
     }
 
-    /// Whether the ranks on this machine outnumber the CPUs that they may use between them.
-    pub(crate) fn crowded(&self) -> bool {
-        self.crowding[self.rank()]
+    /// That of this rank's machine.
+    pub(crate) fn occupancy(&self) -> Occupancy {
+        self.occupancy[self.rank()]
     }
 
     /// Whether any machine is crowded. All ranks get the same answer.
     pub(crate) fn any_crowded(&self) -> bool {
-        self.crowding.contains(&true)
+        self.occupancy.iter().any(|machine| machine.crowd() > 1)
     }
 
     /// Rings when a wire is ready, a peer leaves, or the world fails. It serves one waiting thread.
@@ -236,37 +243,47 @@ impl World {
             return Err(Error::Invalid(format!("rank {rank} of {} has no wire to rank {peer}", self.size())));
         }
         let has_left = self.has_left(peer); // Read first: a peer's wires are all in before it counts as gone.
+        let lanes = || (0..self.sockets[peer]).map(|socket| lane + socket * LANES);
         let mut state = self.shared.lock();
-        let slot = state.wires.remove(&(peer, lane));
-        let is_pending = matches!(slot, None | Some(Slot::Asked));
-        state.wires.insert((peer, lane), if is_pending { Slot::Asked } else { Slot::Taken });
+        if lanes().any(|lane| matches!(state.wires.get(&(peer, lane)), None | Some(Slot::Asked))) {
+            let new = Vec::from_iter(lanes().filter(|&lane| !state.wires.contains_key(&(peer, lane))));
+            state.wires.extend(new.iter().map(|&lane| ((peer, lane), Slot::Asked)));
+            drop(state);
+            if has_left {
+                return Err(self.fail(self.explain_absence(peer)));
+            }
+            new.iter().for_each(|&lane| {
+                self.shared.request(Request::Wire { peer, lane, bytes: segment_bytes as u64 })
+            });
+            return Ok(None);
+        }
+        let take = |lane| match state.wires.insert((peer, lane), Slot::Taken) {
+            Some(Slot::Ready(wire)) => Some(wire),
+            _ => None,
+        };
+        let wire = lanes().filter_map(take).reduce(Wire::join);
         drop(state);
-        match slot {
-            Some(Slot::Ready(Wire::Shared { segment, .. })) if segment.len() != segment_bytes => {
+        match wire {
+            Some(Wire::Shared { segment, .. }) if segment.len() != segment_bytes => {
                 let detail =
                     format!("lane {lane} has {segment_bytes} bytes here and {} there", segment.len());
                 Err(self.fail(Error::Disagreement { rank, peer, detail }))
             }
-            Some(Slot::Ready(wire)) => Ok(Some(wire)),
-            Some(Slot::Taken) => Err(Error::Invalid(format!("lane {lane} to rank {peer} was taken already"))),
-            _ if has_left => Err(self.fail(self.explain_absence(peer))),
-            Some(Slot::Asked) => Ok(None),
-            None => {
-                self.shared.request(Request::Wire { peer, lane, bytes: segment_bytes as u64 });
-                Ok(None)
-            }
+            Some(wire) => Ok(Some(wire)),
+            None => Err(Error::Invalid(format!("lane {lane} to rank {peer} was taken already"))),
         }
     }
 
-    /// Records the start of a collective, and returns its sequence number. One thread at a time may call it.
+    /// Records the start of a collective, and returns its sequence number and a digest of the collectives
+    /// before it. One thread at a time may call it.
     #[inline]
-    pub(crate) fn begin(&self, call: Call) -> u64 {
+    pub(crate) fn begin(&self, call: Call) -> (u64, u32) {
         self.begin_signed(call.to_words())
     }
 
     /// The same, given the call's words.
     #[inline]
-    pub(crate) fn begin_signed(&self, signature: [u64; 2]) -> u64 {
+    pub(crate) fn begin_signed(&self, signature: [u64; 2]) -> (u64, u32) {
         self.shared.history.begin(signature)
     }
 

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::SocketAddr;
+use std::num::NonZeroU8;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::config::Config;
+use super::config::{Config, MOST_SOCKETS};
 use super::door::{Door, Endpoint, Scope};
 use crate::error::{Error, Result};
 use crate::os::{self, Interest, Segment, Socket};
@@ -39,6 +40,7 @@ pub(super) struct Card {
     host_name: String,
     machine: String,
     cpus: Vec<u16>,
+    sockets: Option<NonZeroU8>,
     process: u64,
     device: Option<usize>,
     settings: Vec<String>,
@@ -56,6 +58,7 @@ impl Card {
             host_name: os::host_name(),
             machine: os::machine_id(),
             cpus: os::allowed_cpus(),
+            sockets: config.sockets,
             process: os::process_tag(),
             device: config.device,
             settings: config.shared_settings(),
@@ -150,8 +153,27 @@ pub(super) fn log_links(rank: usize, cards: &[Card], members: &[Member]) {
     }
 }
 
-/// For each rank, whether the ranks on its machine outnumber the CPUs that they may use between them.
-pub(super) fn crowding(cards: &[Card]) -> Vec<bool> {
+/// The ranks on a machine, and the CPUs that they may use between them.
+#[derive(Clone, Copy)]
+pub(crate) struct Occupancy {
+    ranks: usize,
+    cpus: usize,
+}
+
+impl Occupancy {
+    /// The cores that a rank has to itself: none on a crowded machine.
+    pub fn cores(self) -> usize {
+        self.cpus / self.ranks
+    }
+
+    /// The ranks that take turns on a core.
+    pub fn crowd(self) -> usize {
+        self.ranks.div_ceil(self.cpus.max(1))
+    }
+}
+
+/// That of each rank's machine.
+pub(super) fn occupancy(cards: &[Card]) -> Vec<Occupancy> {
     let mut machines = HashMap::<&str, (usize, BTreeSet<u16>)>::new();
     for card in cards {
         let (ranks, cpus) = machines.entry(&card.machine).or_default();
@@ -161,8 +183,23 @@ pub(super) fn crowding(cards: &[Card]) -> Vec<bool> {
     cards
         .iter()
         .map(|card| &machines[card.machine.as_str()])
-        .map(|(ranks, cpus)| *ranks > cpus.len())
+        .map(|(ranks, cpus)| Occupancy { ranks: *ranks, cpus: cpus.len() })
         .collect()
+}
+
+/// For each peer, the connections that a TCP wire from `rank` has. Both ends get the same figure.
+///
+/// More than one helps only over a real network, and only if spare cores can take in what they bring. A rank
+/// with many peers has many flows as it is.
+pub(super) fn sockets(rank: usize, cards: &[Card], members: &[Member]) -> Vec<u8> {
+    let (machines, ours) = (occupancy(cards), &cards[rank]);
+    let count = |(peer, theirs): (usize, &Card)| match ours.sockets.into_iter().chain(theirs.sockets).min() {
+        _ if members[peer].host == members[rank].host => 1,
+        Some(count) => count.get().min(MOST_SOCKETS),
+        None if ours.machine == theirs.machine || machines[rank].cores().min(machines[peer].cores()) < 2 => 1,
+        None => (16 / cards.len()).clamp(1, 4) as u8,
+    };
+    cards.iter().enumerate().map(count).collect()
 }
 
 /// Names some ranks for a message: "rank 3", "ranks 1, 2, 5".
@@ -180,14 +217,24 @@ pub(crate) fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
 mod tests {
     use super::*;
 
+    fn card((machine, cpus): (&str, &[u16])) -> Card {
+        Card { machine: machine.into(), cpus: cpus.to_vec(), ..Card::new(&Config::default()).unwrap() }
+    }
+
     #[test]
-    fn crowding_counts_the_union_of_each_machines_masks() {
-        let card = |(machine, cpus): (&str, &[u16])| Card {
-            machine: machine.into(),
-            cpus: cpus.to_vec(),
-            ..Card::new(&Config::default()).unwrap()
-        };
-        let cards = [("a", &[0][..]), ("b", &[0]), ("a", &[1]), ("b", &[0])].map(card);
-        assert_eq!(crowding(&cards), [false, true, false, true]);
+    fn ranks_share_the_union_of_their_machines_masks() {
+        let cards = [("a", &[0][..]), ("b", &[0]), ("a", &[1]), ("b", &[0]), ("c", &[4, 5, 6])].map(card);
+        let shares = Vec::from_iter(occupancy(&cards).into_iter().map(|it| (it.cores(), it.crowd())));
+        assert_eq!(shares, [(1, 1), (0, 2), (1, 1), (0, 2), (3, 1)]);
+    }
+
+    #[test]
+    fn several_sockets_join_machines_with_spare_cores_unless_a_setting_says_otherwise() {
+        let mut cards = [("a", &[0, 1][..]), ("a", &[2, 3]), ("b", &[0, 1]), ("c", &[0])].map(card);
+        let table =
+            |cards: &[Card], leaders| [0, 2].map(|rank| sockets(rank, cards, &members(cards, leaders)));
+        assert_eq!(table(&cards, &[0, 1, 2, 3]), [[1, 1, 4, 1], [4, 4, 1, 1]]);
+        (cards[0].sockets, cards[2].sockets) = (NonZeroU8::new(200), NonZeroU8::new(2));
+        assert_eq!(table(&cards, &[0, 0, 2, 3]), [[1, 1, 2, 16], [2, 2, 1, 2]]);
     }
 }

@@ -26,6 +26,16 @@ fn processes_agree_with_the_reference_on_every_path() {
 }
 
 #[test]
+fn a_link_between_hosts_may_have_several_sockets() {
+    paths(2)[2]
+        .with(|rank, config| {
+            spread(rank, config);
+            config.set("RINGFOLD_SOCKETS", "3").unwrap();
+        })
+        .processes(core);
+}
+
+#[test]
 fn ranks_can_share_one_gpu() {
     local(2).with(one_gpu).processes(core);
     local(3).with(one_gpu).threads(core);

@@ -67,6 +67,17 @@ fn differing_calls_are_shown_on_every_rank(via: Via) {
     });
 }
 
+// Ranks 1 and 2 get all that they need for the sum from ranks that have yet to notice anything.
+on_every_link!(ranks_that_only_sent_learn_from_the_first_message_that_they_need);
+fn ranks_that_only_sent_learn_from_the_first_message_that_they_need(via: Via) {
+    let job = Job::new(via);
+    job.call(Call::new(AllToAll, 1));
+    let call_of = |rank| Call { root: if rank == 0 { 3 } else { 0 }, ..Call::new(Gather, 10) };
+    let (outcomes, _) =
+        results((0..4).map(|rank| job[rank].tell((call_of(rank), 1), call_and_go_on)).collect());
+    outcomes.iter().for_each(|(_, error, _)| assert_shows(error, 0, &["root 0", "root 3"]));
+}
+
 on_every_link!(ranks_that_are_thousands_of_calls_ahead_still_show_their_call);
 fn ranks_that_are_thousands_of_calls_ahead_still_show_their_call(via: Via) {
     within(2 * SECOND, "shown", || {

@@ -3,10 +3,11 @@
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
-use ringfold::Operator;
+use ringfold::{Config, Operator};
 
 use crate::common::matrix::{Case, Host, Kind, algorithms, cases, collectives};
 use crate::common::ranks::{Links, Ranks, scaled};
+use crate::common::reference::{assert_same, samples};
 
 fn every_call_on(links: Links) {
     let worlds = scaled(1..=9, 3..=3).flat_map(|size| algorithms().map(move |algorithm| (size, algorithm)));
@@ -63,6 +64,17 @@ fn long_buffers_by_every_algorithm() {
     }
 }
 
+/// The ranks ask for 2, 3 and 4 sockets, so the pairs settle on different numbers.
+#[test]
+fn long_buffers_over_several_sockets() {
+    let sockets =
+        |rank: usize, config: &mut Config| config.set("RINGFOLD_SOCKETS", &(2 + rank).to_string()).unwrap();
+    let cases = [long_cases(3, 1), cases(&[Kind::of::<u32>()], 9000, 1)].concat();
+    Ranks::new(3, Links::Tcp)
+        .with(sockets)
+        .threads(|mut comm| cases.iter().for_each(|case| case.check(&mut comm, &Host)));
+}
+
 #[test]
 fn one_to_eight_processes_on_each_link() {
     for (links, size) in
@@ -75,6 +87,26 @@ fn one_to_eight_processes_on_each_link() {
                 .iter()
                 .chain([&long])
                 .for_each(|case| case.check(&mut comm, &Host));
+        });
+    }
+}
+
+/// Long messages to several processes are written once. One reader is always late, so the writer runs out
+/// of pages, and the last root leaves before its message has been read.
+#[test]
+fn a_message_for_many_processes_outlasts_its_slowest_reader() {
+    for size in scaled(vec![3, 9], vec![3]) {
+        Ranks::new(size, Links::Shared).processes(|mut comm| {
+            long_cases(size, 2).iter().for_each(|case| case.check(&mut comm, &Host));
+            for (salt, count) in (0..).zip([900_001, 3000, 900_001, 3000, 3000, 70_000, 70_000, 70_000]) {
+                let root = salt / 5;
+                let mut values = samples::<u32>(comm.rank(), count, salt as u64);
+                if comm.rank() == 2 {
+                    std::thread::sleep(std::time::Duration::from_millis(20));
+                }
+                comm.broadcast(&mut values, root).unwrap();
+                assert_same(&values, &samples(root, count, salt as u64), salt);
+            }
         });
     }
 }

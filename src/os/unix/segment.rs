@@ -13,6 +13,12 @@ pub(crate) struct Segment(MmapRaw);
 #[derive(Debug)]
 pub(crate) struct Ticket(pub(super) OwnedFd);
 
+impl Ticket {
+    pub(crate) fn try_clone(&self) -> io::Result<Self> {
+        self.0.try_clone().map(Self)
+    }
+}
+
 impl Segment {
     /// A segment, and the ticket with which a peer attaches it.
     pub(crate) fn create_with_ticket(bytes: usize) -> io::Result<(Self, Ticket)> {

@@ -2,13 +2,13 @@ use std::io::{ErrorKind, IoSlice};
 use std::time::Duration;
 
 use super::*;
-use crate::os::{Interest, Wire};
+use crate::os::Interest;
 
 const LONG: Duration = Duration::from_secs(10);
 
 #[test]
 fn a_forked_child_neither_holds_a_connection_open_nor_closes_it() {
-    let (Wire::Tcp(near), Wire::Tcp(far)) = Wire::tcp_pair().unwrap() else { unreachable!() };
+    let (near, far) = Socket::tcp_pair().unwrap();
     let (kept, kept_far) = Socket::pair().unwrap();
     let (mut report, reporter) = std::io::pipe().unwrap();
     let parent = process_tag();

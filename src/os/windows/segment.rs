@@ -28,6 +28,12 @@ unsafe impl Sync for Segment {}
 #[derive(Debug)]
 pub(crate) struct Ticket(pub(super) OwnedHandle);
 
+impl Ticket {
+    pub(crate) fn try_clone(&self) -> io::Result<Self> {
+        self.0.try_clone().map(Self)
+    }
+}
+
 impl Segment {
     /// A segment, and the ticket with which a peer attaches it.
     pub(crate) fn create_with_ticket(bytes: usize) -> io::Result<(Self, Ticket)> {

@@ -177,7 +177,7 @@ impl Control {
         if let Purpose::Wire { lane, .. } = purpose {
             let wire = match segment {
                 Some(segment) => Wire::Shared { segment, bell: socket },
-                None => Wire::Tcp(socket),
+                None => Wire::Tcp(socket.into()),
             };
             self.wired.insert((peer, lane));
             self.shared.publish(|state| {

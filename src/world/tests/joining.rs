@@ -48,7 +48,7 @@ fn what_was_sent_arrives_after_the_sender_has_left() {
     for (sender, shared_memory) in [(0, true), (1, true), (0, false), (1, false)].repeat(10) {
         let mut worlds = worlds(2, &config(shared_memory));
         let world = worlds.remove(sender);
-        socket(&wire(&world, 1 - sender, 1)).write(&[42]).unwrap();
+        write_byte(&wire(&world, 1 - sender, 1), 42);
         drop(world);
         until(&worlds[0], || worlds[0].has_left(sender).then_some(()));
         assert_eq!(read_byte(&worlds[0].wire(sender, 1, 4096).unwrap().unwrap()), 42);

@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::*;
 use crate::call::{Algorithm, Collective, Extent, Memory};
 use crate::element::{ElementType, Format};
-use crate::os::{Interest, Socket};
+use crate::os::Interest;
 
 static NEVER: AtomicBool = AtomicBool::new(false);
 const SECOND: Duration = Duration::from_secs(1);
@@ -71,15 +71,27 @@ fn wire(world: &World, peer: usize, lane: u8) -> Wire {
     until(world, || world.wire(peer, lane, 4096).unwrap())
 }
 
-fn socket(wire: &Wire) -> &Socket {
-    let (Wire::Shared { bell: socket, .. } | Wire::Tcp(socket)) = wire;
-    socket
+fn write_byte(wire: &Wire, byte: u8) {
+    let written = match wire {
+        Wire::Shared { bell, .. } => bell.write(&[byte]),
+        Wire::Tcp(sockets) => sockets.write(&[byte]),
+    };
+    assert_eq!(written.unwrap(), 1);
 }
 
 fn read_byte(wire: &Wire) -> u8 {
-    os::wait(&[(socket(wire).handle(), Interest::Read)], 10 * SECOND);
     let mut byte = [0];
-    assert_eq!(socket(wire).read(&mut byte).unwrap(), 1);
+    let read = match wire {
+        Wire::Shared { bell, .. } => {
+            os::wait(&[(bell.handle(), Interest::Read)], 10 * SECOND);
+            bell.read(&mut byte)
+        }
+        Wire::Tcp(sockets) => {
+            os::wait(&[sockets.awaited(Interest::Read)], 10 * SECOND);
+            sockets.read(&mut byte)
+        }
+    };
+    assert_eq!(read.unwrap(), 1);
     byte[0]
 }
 
@@ -103,7 +115,7 @@ fn wait_in_vain(world: &World, peer: usize, collective: Option<u64>, call: Call)
 fn greet_all(world: &World) {
     let peers = || (0..world.size()).filter(|&peer| peer != world.rank());
     let wires: Vec<_> = peers().map(|peer| wire(world, peer, 0)).collect();
-    wires.iter().for_each(|wire| assert_eq!(socket(wire).write(&[world.rank() as u8]).unwrap(), 1));
+    wires.iter().for_each(|wire| write_byte(wire, world.rank() as u8));
     for (peer, wire) in peers().zip(&wires) {
         let same_host = world.members()[peer].host == world.members()[world.rank()].host;
         assert_eq!((read_byte(wire), matches!(wire, Wire::Shared { .. })), (peer as u8, same_host));
