@@ -23,6 +23,9 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 COLLECTIVES = ["all-reduce", "reduce-scatter", "all-gather", "broadcast", "reduce", "all-to-all"]
 
+# Whether those that MPI has in one form only are timed in place.
+ONLY_FORM = {"broadcast": True, "reduce_scatter": False, "all_to_all": False}
+
 
 @dataclass
 class Mpi:
@@ -74,6 +77,7 @@ def measure(
         "--against",
         library,
         "--json",
+        *options.flags.split(),
     ]
     variables = os.environ | mpi.variables | {"RINGFOLD_SHM_DISABLE": str(int(options.link == "tcp"))}
     done = subprocess.run([*command, "-a", "3"], env=variables, stdout=subprocess.PIPE, check=False)
@@ -81,7 +85,7 @@ def measure(
         sys.exit(f"the run beside {mpi.name} failed with status {done.returncode}")
     times: dict[tuple[str, int], dict[bool, float]] = defaultdict(dict)
     for result in json.loads(done.stdout)["results"]:
-        if result["in_place"] == (result["collective"] == "broadcast"):
+        if result["in_place"] == ONLY_FORM.get(result["collective"], options.in_place):
             times[result["collective"], result["bytes"]][result["library"] == "ringfold"] = result["time_us"]
     return {cell: (pair[True], pair[False]) for cell, pair in times.items()}
 
@@ -100,6 +104,8 @@ def main() -> None:
     parser.add_argument(
         "--rounds", type=int, default=3, help="runs beside each MPI; the median counts (default: 3)"
     )
+    parser.add_argument("--in-place", action="store_true", help="where MPI has that form")
+    parser.add_argument("--flags", default="", help="more for ringfold bench, as in --flags='-u 1 --write-inputs'")
     parser.add_argument("--ringfold", type=Path, default=HERE.parent / "target" / "release" / "ringfold")
     options = parser.parse_args()
 

@@ -74,12 +74,13 @@ def plug_in(name: str, device: str, host: int) -> None:
     sh(f"ip -n {name} link set lo up")
 
 
-def bench(hosts: list[str], flags: str) -> dict[str, dict[str, float]]:
+def bench(hosts: list[str], flags: str, sockets: str = "auto") -> dict[str, dict[str, float]]:
     """Runs one rank on each of `hosts`, and returns the figures out of place for each algorithm."""
     world = {
         "RINGFOLD_SIZE": str(len(hosts)),
         "RINGFOLD_ADDRESS": "192.0.2.1:29500",
         "RINGFOLD_TIMEOUT": "30",
+        "RINGFOLD_SOCKETS": sockets,
     }
     world["RINGFOLD_TOKEN"] = secrets.token_hex()
     ranks = [
@@ -98,6 +99,11 @@ def bench(hosts: list[str], flags: str) -> dict[str, dict[str, float]]:
     }
 
 
+def gain_from_sockets(hosts: list[str], size: str) -> float:
+    one, four = (bench(hosts, f"-b {size} -e {size} -n 1", sockets)["ringfold"]["time_us"] for sockets in "14")
+    return one / four
+
+
 def main() -> None:
     if sys.argv[1:] != ["--inside"]:
         os.execvp("unshare", ["unshare", "-Urnm", sys.executable, __file__, "--inside"])
@@ -114,8 +120,14 @@ def main() -> None:
         ratio = results["ring"]["time_us"] / results["ringfold"]["time_us"]
         print(f"2 hosts of 2 ranks {layout}, 32 MiB: {ratio:.2f}x sooner than a flat ring")
 
-    for name, result in bench(delayed_hosts(), "-b 64 -e 64 -n 50 --algo auto,ring").items():
+    print(f"2 hosts, 32 MiB: {gain_from_sockets(hosts[:2], '32M'):.2f}x sooner with four sockets than with one")
+
+    hosts = delayed_hosts()
+    for name, result in bench(hosts, "-b 64 -e 64 -n 50 --algo auto,ring").items():
         print(f"4 hosts, 64 B, {name}: {result['time_us'] / 1e6 / DELAY:.2f} one-way trips")
+    for host in hosts:
+        sh(f"ip -n {host} route replace 192.0.2.0/24 dev tun{host[-1]} window 16384")
+    print(f"2 hosts, 4 MiB, each flow held back by its window: {gain_from_sockets(hosts[:2], '4M'):.2f}x sooner with four")
 
 
 if __name__ == "__main__":

@@ -94,9 +94,10 @@ impl Selector {
                 (OneShot, "with so few ranks and bytes, a single round is worth its extra copies")
             }
             AllReduce | Barrier if ranks > 8 && need.bytes <= 32 * KIB => (Doubling, FEWEST_MESSAGES),
-            Broadcast if need.memory == Memory::Host => {
-                (Direct, "on one host the root writes it once, for all to read")
-            }
+            Broadcast if need.memory == Memory::Host && (self.crowded || need.bytes >= 4 * KIB) => (
+                Direct,
+                "on one host all can read a long message where the root puts it, and in a crowd rounds are dear",
+            ),
             Reduce if self.crowded && need.memory == Memory::Host && need.bytes <= 256 * KIB => {
                 (Direct, FEWEST_SWITCHES)
             }

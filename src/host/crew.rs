@@ -1,9 +1,12 @@
 //! Threads that help a rank with long folds and copies, on cores that no rank needs.
 
+use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
+
+use crate::os;
 
 /// A few cores are enough to fill the way to memory.
 const MOST_CORES: usize = 4;
@@ -18,7 +21,10 @@ pub(super) fn limit_to(cores: usize) {
 }
 
 /// It has a pool of its own: the program's global one may be busy, and does not survive a fork.
-pub(super) struct Crew(ThreadPool);
+pub(super) struct Crew {
+    pool: ManuallyDrop<ThreadPool>,
+    process: u64,
+}
 
 impl Crew {
     /// A helper for each spare core, if there is one.
@@ -29,19 +35,23 @@ impl Crew {
 
     pub fn of(helpers: usize) -> Option<Self> {
         let pool = ThreadPoolBuilder::new().num_threads(helpers).thread_name(|_| "ringfold-crew".into());
-        pool.build().ok().map(Self)
+        Some(Self { pool: ManuallyDrop::new(pool.build().ok()?), process: os::process_tag() })
     }
 
     /// Cuts `len` elements into parts of `part`, and calls `work` with the start and the length of each.
     /// The calling thread works too.
     pub fn share(&self, len: usize, part: usize, work: impl Fn(usize, usize) + Sync) {
-        let (next, finished, helpers) =
-            (AtomicUsize::new(0), AtomicUsize::new(0), self.0.current_num_threads());
+        // A thread of another pool would run that pool's jobs while it waits, in the middle of a step.
+        if len <= part || rayon_core::current_thread_index().is_some() {
+            return work(0, len);
+        }
+        let helpers = self.pool.current_num_threads().min(len.div_ceil(part) - 1);
+        let (next, finished) = (AtomicUsize::new(0), AtomicUsize::new(0));
         let take_parts = || {
             let starts = std::iter::repeat_with(|| next.fetch_add(part, Relaxed));
             starts.take_while(|&start| start < len).for_each(|start| work(start, part.min(len - start)));
         };
-        self.0.in_place_scope(|scope| {
+        self.pool.in_place_scope(|scope| {
             for _ in 0..helpers {
                 scope.spawn(|_| {
                     take_parts();
@@ -54,5 +64,15 @@ impl Crew {
                 std::thread::yield_now();
             }
         });
+    }
+}
+
+impl Drop for Crew {
+    /// In a forked child the helpers do not exist, and may have left their locks held.
+    fn drop(&mut self) {
+        if os::is_this_process(self.process) {
+            // SAFETY: the pool is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.pool) };
+        }
     }
 }

@@ -4,6 +4,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::links::Links;
 use super::patience::Patience;
 use super::run::Stop;
 use super::{Executor, Run, lane};
@@ -89,7 +90,9 @@ struct Stillness {
 /// Sleeps until some obstacle may have gone. Says whether a step ran instead.
 #[cold]
 fn sleep(tasks: &mut [Task], stillness: &mut Option<Stillness>) -> bool {
-    let traffic = tasks.iter().flat_map(|task| &task.executor.lanes).map(|links| links.traffic()).sum();
+    let all_traffic =
+        |tasks: &[Task]| tasks.iter().flat_map(|task| &task.executor.lanes).map(Links::traffic).sum();
+    let traffic = all_traffic(tasks);
     stillness.take_if(|stillness| stillness.traffic != traffic);
     let since = stillness.get_or_insert_with(|| Stillness { since: Instant::now(), traffic }).since;
 
@@ -100,11 +103,12 @@ fn sleep(tasks: &mut [Task], stillness: &mut Option<Stillness>) -> bool {
             task.fail(error);
         }
     }
-    // What a peer did before it could see that we doze must be caught by one more look.
+    // What a peer did before it could see that we doze must be caught by one more look. If that moves any
+    // byte, the next may come on another socket.
     let progressed = poll(tasks);
     if progressed {
         *stillness = None;
-    } else if all_waits(tasks) == waits {
+    } else if all_waits(tasks) == waits && all_traffic(tasks) == traffic {
         os::wait(&interests, NAP);
     }
     for (task, waits) in tasks.iter_mut().zip(&waits) {

@@ -145,14 +145,15 @@ fn in_one_process(world: &World, peer: usize) -> bool {
 /// Large enough to hide the cost of a message in shared memory, and small enough to stay in a core's cache.
 const TILE_BYTES: usize = 256 << 10;
 
-/// The longest message on a link. It is longer where all links are sockets, whose system calls cost more,
-/// and shorter where a rank has many peers to keep slots for.
+/// The longest message on a link. It is shorter where a rank has many peers to keep slots for, and longer
+/// for a lone socket, whose system calls cost more. To several hosts, long bursts would collide at the switch.
 pub(crate) fn slot_bytes(topology: &Topology) -> usize {
-    let for_neighbours = match topology.hosts().iter().map(Vec::len).max().unwrap_or(1) {
-        1 => 1 << 20,
-        neighbours => TILE_BYTES.min((1 << 20) / neighbours.next_power_of_two()),
-    };
-    for_neighbours.min((64 << 20) / topology.hosts().len().next_power_of_two()).max(16 << 10)
+    let (hosts, neighbours) =
+        (topology.hosts().len(), topology.hosts().iter().map(Vec::len).max().unwrap_or(1));
+    let most = if neighbours == 1 && hosts <= 2 { 4 * TILE_BYTES } else { TILE_BYTES };
+    ((1 << 20) / neighbours.next_power_of_two())
+        .min((64 << 20) / hosts.next_power_of_two())
+        .clamp(16 << 10, most)
 }
 
 /// A job's tiles among `ranks`. They outgrow [`TILE_BYTES`] only if all ranks know the job's length, and there

@@ -150,8 +150,10 @@ impl Turn<'_> {
         unsafe {
             match &run.crew {
                 _ if bytes == 0 => {}
-                Some(crew) => self.share(crew, operands, targets, (form, copies, streaming)),
-                None => self.compute(operands, targets, tile.count, (form, copies, streaming)),
+                Some(crew) if !copies || targets.iter().any(|&to| to.cast_const() != operands[0].ptr) => {
+                    self.share(crew, operands, targets, (form, copies, streaming));
+                }
+                _ => self.compute(operands, targets, tile.count, (form, copies, streaming)),
             }
         }
         let payload = match (copies, is_kept) {

@@ -49,8 +49,8 @@ pub(crate) struct SharedLink {
     /// Whether a loan of ours may be out, and whether the message being received is one of the peer's.
     has_lent: bool,
     has_borrowed: bool,
-    /// Whether the peer has been offered our bulletin, and is known to have attached it.
-    has_offered: bool,
+    /// The tries that are left to offer the peer our bulletin, and whether it is known to have attached it.
+    offers_left: u8,
     reads_ours: bool,
     /// The peer's bulletin.
     pages: Option<Pages>,
@@ -113,7 +113,7 @@ impl SharedLink {
             lower,
             has_lent: false,
             has_borrowed: false,
-            has_offered: false,
+            offers_left: u8::MAX,
             reads_ours: false,
             pages: None,
         })
@@ -200,16 +200,19 @@ impl SharedLink {
         Ok(())
     }
 
-    /// Offers the peer our bulletin, once, and says whether it can read it by now.
+    /// Offers the peer our bulletin, if that is still to do, and says whether it can read it by now.
     pub fn invite(&mut self, bulletin: &Bulletin) -> bool {
-        if !std::mem::replace(&mut self.has_offered, true)
-            && bulletin
+        if self.offers_left > 0 {
+            self.offers_left -= 1;
+            if bulletin
                 .ticket
                 .try_clone()
                 .and_then(|ticket| self.bell.write_with_ticket(&[1], ticket))
                 .is_ok()
-        {
-            self.offer(self.lower).fetch_max(OFFERED, Relaxed);
+            {
+                self.offers_left = 0;
+                self.offer(self.lower).fetch_max(OFFERED, Relaxed);
+            }
         }
         self.reads_ours = self.reads_ours || self.offer(self.lower).load(Relaxed) == ATTACHED;
         self.reads_ours

@@ -16,7 +16,7 @@ use sha2::{Digest, Sha256};
 use crate::error::{Error, Result};
 
 /// Changes whenever anything that travels between ranks does.
-const WIRE_VERSION: u32 = 1;
+const WIRE_VERSION: u32 = 2;
 const MAGIC: &[u8; 8] = b"RINGFOLD";
 
 const PREAMBLE_BYTES: usize = 12;

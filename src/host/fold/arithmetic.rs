@@ -128,6 +128,8 @@ pub(super) trait Arithmetic {
     const SIZE: usize = Self::LANE;
     /// Whether it is used enough to deserve a second copy of the loop.
     const IS_COMMON: bool = false;
+    /// Whether an element is the upper half of its accumulator, as a `bf16` is.
+    const IS_UPPER_HALF: bool = false;
 
     fn combine<V: Vector>(left: V, right: V) -> V;
 
@@ -269,6 +271,7 @@ macro_rules! stored_as_float {
     () => {
         const LANE: usize = F::LANE;
         const SIZE: usize = F::SIZE;
+        const IS_UPPER_HALF: bool = F::IS_UPPER_HALF;
 
         #[inline(always)]
         fn widen<V: Vector>(elements: V) -> V {

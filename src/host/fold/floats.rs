@@ -10,6 +10,7 @@ const INFINITY: u32 = f32::INFINITY.to_bits();
 pub(super) trait Float {
     const SIZE: usize;
     const LANE: usize = 4;
+    const IS_UPPER_HALF: bool = false;
 
     #[inline(always)]
     fn widen<V: Vector>(elements: V) -> V {
@@ -60,6 +61,7 @@ pub(super) struct Bf16;
 
 impl Float for Bf16 {
     const SIZE: usize = 2;
+    const IS_UPPER_HALF: bool = true;
 
     #[inline(always)]
     fn widen<V: Vector>(elements: V) -> V {
@@ -118,6 +120,18 @@ impl<const EXPONENT_BITS: u32> Float for Fp8<EXPONENT_BITS> {
         let code = v.if_nan_f32(word(v, Fp8Layout::NAN), finite);
         code.mul::<4>(word(v, 1 << 24)).or(v.and(word(v, SIGN))).collect::<1>()
     }
+}
+
+/// Widens a vector that is full of `bf16`s: those at even places, and those at odd ones.
+#[inline(always)]
+pub(super) fn unzip_halves<V: Vector>(v: V) -> [V; 2] {
+    [v.mul::<4>(word(v, 1 << 16)), v.and(word(v, 0xffff_0000))]
+}
+
+/// The inverse, which rounds.
+#[inline(always)]
+pub(super) fn zip_halves<V: Vector>(even: V, odd: V) -> V {
+    round_off(even, 16).shift_right::<4>(16).or(round_off(odd, 16).and(word(odd, 0xffff_0000)))
 }
 
 #[inline(always)]

@@ -4,6 +4,7 @@ use std::mem::MaybeUninit;
 
 use super::Operand;
 use super::arithmetic::{Arithmetic, Constants};
+use super::floats::{unzip_halves, zip_halves};
 use super::vector::Vector;
 use crate::element::Form;
 
@@ -76,12 +77,17 @@ unsafe fn sweep<V: Vector, A: Arithmetic, const N: usize>(
     streaming: bool,
 ) {
     let full = V::BYTES / A::LANE;
+    // Unless something is stored wide, the order of the lanes is free, and `bf16`s need not cross between them.
+    let is_narrow = |operand: &Operand| operand.own_input || !job.constants.is_wide(operand.form);
+    let zipped = const { A::IS_UPPER_HALF && N > 1 }
+        && !job.constants.is_wide(job.result)
+        && job.operands.iter().all(is_narrow);
     let mut at = start;
     while at < end {
         let lanes = if N > 1 || end - at >= full { full } else { 1 << (end - at).ilog2() };
         // SAFETY: the caller's promise. `lanes` is a power of two that fits a vector and what is left,
         // and a whole block keeps the sink's alignment.
-        unsafe { step::<V, A, N>(job, at, lanes, streaming) };
+        unsafe { step::<V, A, N>(job, at, lanes, streaming, zipped) };
         at += N * lanes;
     }
 }
@@ -95,23 +101,25 @@ unsafe fn sweep<V: Vector, A: Arithmetic, const N: usize>(
 /// # Safety
 ///
 /// The CPU has `V`. The job's operands and sinks hold these elements. `lanes` is a power of two that fits
-/// a vector. If `streaming`, element `at` of the first sink is aligned for [`Vector::stream`].
+/// a vector. If `streaming`, element `at` of the first sink is aligned for [`Vector::stream`]. If `zipped`,
+/// `N` is even, the vectors are full, and operands and sinks hold `bf16`s.
 #[inline(always)]
 unsafe fn step<V: Vector, A: Arithmetic, const N: usize>(
     job: &Job,
     at: usize,
     lanes: usize,
     streaming: bool,
+    zipped: bool,
 ) {
     let mut waiting = [const { MaybeUninit::<[V; N]>::uninit() }; DEPTH];
     let mut depth = 0;
     let mut next = 0;
     let mut value = loop {
         // SAFETY: the caller's promise.
-        let mut value = unsafe { load::<V, A, N>(job, &job.operands[next], at, lanes) };
+        let mut value = unsafe { load::<V, A, N>(job, &job.operands[next], at, lanes, zipped) };
         if let Some(right) = job.operands.get(next + 1) {
             // SAFETY: the caller's promise.
-            value = combine::<V, A, N>(value, unsafe { load::<V, A, N>(job, right, at, lanes) });
+            value = combine::<V, A, N>(value, unsafe { load::<V, A, N>(job, right, at, lanes, zipped) });
         }
         if job.operands.len() <= 2 {
             break value;
@@ -134,13 +142,18 @@ unsafe fn step<V: Vector, A: Arithmetic, const N: usize>(
     A::finish(&mut value, job.result, job.constants);
     // SAFETY: the caller's promise, for the width that the result's form has.
     unsafe {
-        if A::SIZE == A::LANE || job.constants.is_wide(job.result) {
-            store(value, job.sinks, at * A::LANE, lanes * A::LANE, streaming);
+        if zipped {
+            for i in 0..N / 2 {
+                value[i] = zip_halves(value[2 * i], value[2 * i + 1]);
+            }
+            store(&value[..N / 2], job.sinks, at * A::SIZE, V::BYTES, streaming);
+        } else if A::SIZE == A::LANE || job.constants.is_wide(job.result) {
+            store(&value, job.sinks, at * A::LANE, lanes * A::LANE, streaming);
         } else {
             for vector in &mut value {
                 *vector = A::narrow(*vector);
             }
-            store(value, job.sinks, at * A::SIZE, lanes * A::SIZE, streaming);
+            store(&value, job.sinks, at * A::SIZE, lanes * A::SIZE, streaming);
         }
     }
 }
@@ -164,10 +177,18 @@ unsafe fn load<V: Vector, A: Arithmetic, const N: usize>(
     operand: &Operand,
     at: usize,
     lanes: usize,
+    zipped: bool,
 ) -> [V; N] {
     // SAFETY: the caller's promise, for the width that this operand has.
     let mut value = unsafe {
-        if A::SIZE == A::LANE || (!operand.own_input && job.constants.is_wide(operand.form)) {
+        if zipped {
+            let from = operand.ptr.add(at * A::SIZE);
+            let mut value = [V::load(from, V::BYTES); N];
+            for i in 0..N / 2 {
+                [value[2 * i], value[2 * i + 1]] = unzip_halves(V::load(from.add(i * V::BYTES), V::BYTES));
+            }
+            value
+        } else if A::SIZE == A::LANE || (!operand.own_input && job.constants.is_wide(operand.form)) {
             let mut value: [V; N] = read(operand.ptr.add(at * A::LANE), lanes * A::LANE);
             for vector in &mut value {
                 *vector = A::admit(*vector);
@@ -202,16 +223,10 @@ unsafe fn read<V: Vector, const N: usize>(from: *const u8, bytes: usize) -> [V; 
 
 /// # Safety
 ///
-/// As for [`Vector::store`], for `N` neighbouring runs of `bytes` at `offset` in each sink; if
+/// As for [`Vector::store`], for neighbouring runs of `bytes` at `offset` in each sink; if
 /// `streaming`, as for [`Vector::stream`] in the first.
 #[inline(always)]
-unsafe fn store<V: Vector, const N: usize>(
-    value: [V; N],
-    mut sinks: &[*mut u8],
-    offset: usize,
-    bytes: usize,
-    streaming: bool,
-) {
+unsafe fn store<V: Vector>(value: &[V], mut sinks: &[*mut u8], offset: usize, bytes: usize, streaming: bool) {
     if streaming && let [first, rest @ ..] = sinks {
         for (i, vector) in value.iter().enumerate() {
             // SAFETY: the caller's promise.
