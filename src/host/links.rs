@@ -96,7 +96,7 @@ impl Links {
             return Ok(None);
         }
         let is_released =
-            |(peer, mark): (usize, u16)| ends[peer].reader().is_some_and(|link| link.is_released(mark));
+            |(peer, mark): (usize, u64)| ends[peer].reader().is_some_and(|link| link.is_released(mark));
         if let Some(page) = bulletin.free_page(bytes, is_released) {
             return Ok(Some(page));
         }

@@ -7,16 +7,17 @@ mod links;
 mod patience;
 mod run;
 mod step;
+mod tiles;
 
 use std::cell::OnceCell;
 use std::sync::Arc;
 
 pub(crate) use drive::{NAP, Task, drive};
 pub(crate) use run::Run;
+pub(crate) use tiles::Tiles;
 
-use crate::call::Extent;
 use crate::error::Result;
-use crate::job::{Job, Strand, Tiling};
+use crate::job::{Job, Strand};
 use crate::os::Alarm;
 use crate::plan::Topology;
 use crate::world::World;
@@ -35,7 +36,7 @@ pub(crate) struct Executor {
     crowd: u32,
     /// Whether some other rank is a thread of this process.
     has_siblings: bool,
-    slot_bytes: usize,
+    tiles: Tiles,
     /// The links of collectives, and those of sends and receives.
     lanes: [Links; 2],
     /// How many sends to, and receives from, each peer have begun.
@@ -48,15 +49,15 @@ pub(crate) struct Executor {
 
 impl Executor {
     pub fn new(world: Arc<World>, topology: &Topology) -> Self {
-        Self::with(Arc::clone(world.alarm()), world, slot_bytes(topology))
+        Self::with(Arc::clone(world.alarm()), world, Tiles::of(topology))
     }
 
     /// An executor for another thread. It can run only what uses a lane that is swapped into it.
     pub fn sibling(&self) -> Result<Self> {
-        Ok(Self::with(self.world.new_alarm()?, Arc::clone(&self.world), self.slot_bytes))
+        Ok(Self::with(self.world.new_alarm()?, Arc::clone(&self.world), self.tiles))
     }
 
-    fn with(alarm: Arc<Alarm>, world: Arc<World>, slot_bytes: usize) -> Self {
+    fn with(alarm: Arc<Alarm>, world: Arc<World>, tiles: Tiles) -> Self {
         let ranks = world.size();
         crew::limit_to(world.occupancy().cores());
         Self {
@@ -65,8 +66,8 @@ impl Executor {
             crowd: world.occupancy().crowd() as u32,
             has_siblings: (0..ranks).any(|peer| in_one_process(&world, peer)),
             world,
-            slot_bytes,
-            lanes: [0, 1].map(|lane| Links::new(lane, ranks, slot_bytes)),
+            tiles,
+            lanes: [0, 1].map(|lane| Links::new(lane, ranks, tiles.slot_bytes)),
             sends: vec![0; ranks].into(),
             receives: vec![0; ranks].into(),
             workspace: Workspace::default(),
@@ -140,31 +141,6 @@ fn lane(strand: Strand) -> usize {
 
 fn in_one_process(world: &World, peer: usize) -> bool {
     peer != world.rank() && world.members()[peer].process == world.members()[world.rank()].process
-}
-
-/// Large enough to hide the cost of a message in shared memory, and small enough to stay in a core's cache.
-const TILE_BYTES: usize = 256 << 10;
-
-/// The longest message on a link. It is shorter where a rank has many peers to keep slots for, and longer
-/// for a lone socket, whose system calls cost more. To several hosts, long bursts would collide at the switch.
-pub(crate) fn slot_bytes(topology: &Topology) -> usize {
-    let (hosts, neighbours) =
-        (topology.hosts().len(), topology.hosts().iter().map(Vec::len).max().unwrap_or(1));
-    let most = if neighbours == 1 && hosts <= 2 { 4 * TILE_BYTES } else { TILE_BYTES };
-    ((1 << 20) / neighbours.next_power_of_two())
-        .min((64 << 20) / hosts.next_power_of_two())
-        .clamp(16 << 10, most)
-}
-
-/// A job's tiles among `ranks`. They outgrow [`TILE_BYTES`] only if all ranks know the job's length, and there
-/// are still enough of them to fill a pipeline.
-#[inline(always)]
-pub(crate) fn tiling(job: &Job, slot_bytes: usize, ranks: usize) -> Tiling {
-    let tiling = job.tiling(slot_bytes.min(TILE_BYTES));
-    if tiling.tiles == 1 || slot_bytes <= TILE_BYTES || !matches!(job.call.extent, Extent::Count(_)) {
-        return tiling;
-    }
-    job.tiling((job.bytes(tiling, ranks) / (4 * ranks)).next_power_of_two().clamp(TILE_BYTES, slot_bytes))
 }
 
 /// Memory that steps work in, kept so that a call allocates nothing.

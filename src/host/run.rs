@@ -107,8 +107,8 @@ impl<'a> Run<'a> {
         }
         self.widths = [job.width(Form::Term), job.width(Form::Partial), job.width(Form::Complete)];
         self.words = job.call.to_words();
-        self.tiling = super::tiling(job, executor.slot_bytes, ranks);
-        (self.tile_bytes, self.lingers) = (executor.slot_bytes, !executor.is_crowded());
+        self.tiling = executor.tiles.cut(job);
+        (self.tile_bytes, self.lingers) = (executor.tiles.slot_bytes, !executor.is_crowded());
         if self.tiling.tiles > 1 {
             let bytes = job.bytes(self.tiling, ranks);
             self.streaming = bytes >= STREAMING_BYTES;
@@ -121,7 +121,7 @@ impl<'a> Run<'a> {
         self.lending = executor.has_siblings
             && job.strand == Strand::Collective
             && job.call.operator != Some(Operator::Custom);
-        executor.workspace.reserve((1 + job.plan.scratch_tiles()) * executor.slot_bytes);
+        executor.workspace.reserve((1 + job.plan.scratch_tiles()) * executor.tiles.slot_bytes);
         job.sequence = executor.number(job);
         self.span = executor.world.trace(job);
         Ok(())

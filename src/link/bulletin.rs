@@ -38,7 +38,7 @@ fn segment_bytes(page_bytes: usize) -> usize {
 }
 
 /// A message that names a page: the peer that it went to, and its mark on that link.
-pub(crate) type Reader = (usize, u16);
+pub(crate) type Reader = (usize, u64);
 
 /// A page that may be written.
 #[derive(Clone, Copy)]

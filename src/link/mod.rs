@@ -4,6 +4,7 @@
 //! whatever the peer does, which is what the checker's proof of no deadlock rests on.
 
 mod bulletin;
+mod hush;
 mod loan;
 mod prefetch;
 mod shared;
@@ -116,7 +117,7 @@ impl Link {
     ) -> io::Result<()> {
         match self {
             Self::Shared(link) => {
-                link.publish(header);
+                link.publish(header, bytes);
                 Ok(())
             }
             Self::Tcp(link) => {

@@ -1,8 +1,8 @@
-//! A hint to the processor.
+//! Hints to the processor. They never fault, so any address will do.
+#![allow(unused_variables, reason = "other processors get no hint")]
 
-/// Starts fetching the cache line at `address`. It never faults, so any address will do.
+/// Starts fetching the cache line at `address`.
 #[inline(always)]
-#[allow(unused_variables, reason = "other processors get no hint")]
 pub(super) fn to_read(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch changes nothing that a program can see, and every x86-64 has it.
@@ -13,5 +13,20 @@ pub(super) fn to_read(address: *const u8) {
     // SAFETY: a prefetch changes nothing that a program can see.
     unsafe {
         std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+}
+
+/// Starts taking the cache line at `address` from all other cores.
+#[inline(always)]
+pub(super) fn to_write(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes nothing that a program can see, and an x86-64 without this one ignores it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch changes nothing that a program can see.
+    unsafe {
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
     }
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::bulletin::{Bulletin, Page, Pages};
+use super::hush::Hush;
 use super::loan::Loans;
 use super::slots::{Board, End, INLINE_BYTES, PREFIX_BYTES, Payload, SLOTS};
 use super::{Fault, Header, prefetch};
@@ -25,8 +26,8 @@ const OFFERED: u32 = 1;
 const SOUGHT: u32 = 2;
 const ATTACHED: u32 = 3;
 
-/// About as long as a cache line takes between distant cores.
-const LOOKS: usize = 16;
+/// About as long as a short message and its answer take between distant cores.
+const LOOKS: usize = 32;
 
 /// Few rings stand before a ticket on the bell, since each sleep reads them.
 const MOST_READS: usize = 16;
@@ -41,6 +42,7 @@ pub(crate) struct SharedLink {
     end: End,
     mapping: Mapping,
     bell: Socket,
+    hush: Hush,
     /// Whether the bell has been found closed. What the peer sent before may still wait in the ring.
     hung_up: bool,
     /// Whether the peer is a thread of this process, so that the two may lend to each other.
@@ -88,6 +90,13 @@ impl Mapping {
     }
 }
 
+/// The cache lines that a message of `bytes` takes in its cell.
+#[inline(always)]
+fn lines(cell: *const u8, bytes: usize) -> impl Iterator<Item = *const u8> {
+    let len = PREFIX_BYTES + if bytes <= INLINE_BYTES { bytes } else { 0 };
+    (0..len.div_ceil(64)).map(move |line| cell.wrapping_add(64 * line))
+}
+
 #[cold]
 fn damaged() -> io::Error {
     io::Error::new(ErrorKind::InvalidData, "the memory shared with it is damaged")
@@ -108,6 +117,7 @@ impl SharedLink {
             end: End::new(lower),
             mapping: Mapping { segment, slot_bytes },
             bell,
+            hush: Hush::default(),
             hung_up: false,
             lends,
             lower,
@@ -130,8 +140,10 @@ impl SharedLink {
     }
 
     #[inline(always)]
-    pub fn publish(&mut self, header: &Header) {
+    pub fn publish(&mut self, header: &Header, bytes: usize) {
         self.end.publish(self.mapping.board(), header);
+        // The next message is likely to be as long.
+        lines(self.end.next_outgoing(self.mapping.board()), bytes).for_each(prefetch::to_write);
         // Without a fence this may miss a peer that is just falling asleep; `Link::settle` catches that.
         self.wake_peer();
     }
@@ -196,7 +208,7 @@ impl SharedLink {
         let cell = self.claim(size_of::<*const u8>(), false)?;
         // SAFETY: the cell has been claimed for an address, and a cell's payload is aligned for one.
         unsafe { cell.cast::<*const u8>().write(word) };
-        self.publish(header);
+        self.publish(header, size_of_val(&word));
         Ok(())
     }
 
@@ -225,11 +237,11 @@ impl SharedLink {
     }
 
     /// Sends a message whose payload is on a page of our bulletin, and returns its mark.
-    pub fn post(&mut self, header: &Header, page: Page) -> io::Result<u16> {
+    pub fn post(&mut self, header: &Header, page: Page) -> io::Result<u64> {
         self.send_word(header, std::ptr::without_provenance(page.number)).map(|()| self.end.mark())
     }
 
-    pub fn is_released(&mut self, mark: u16) -> bool {
+    pub fn is_released(&mut self, mark: u64) -> bool {
         self.end.is_released(self.mapping.board(), mark)
     }
 
@@ -238,7 +250,7 @@ impl SharedLink {
     }
 
     pub fn unreleased(&mut self) -> usize {
-        self.end.unreleased(self.mapping.board()).into()
+        self.end.unreleased(self.mapping.board()) as usize
     }
 
     fn offer(&self, of_lower: bool) -> &AtomicU32 {
@@ -280,22 +292,22 @@ impl SharedLink {
     /// Spins for a moment, or until the next message, of `bytes`, has come.
     #[inline(always)]
     pub fn linger(&mut self, bytes: usize) {
-        for _ in 0..LOOKS {
+        self.hush.keep();
+        let looks = (0..LOOKS).position(|_| {
             self.prefetch(bytes);
-            if self.has_message() {
-                return;
+            let has_come = self.has_message();
+            if !has_come {
+                std::hint::spin_loop();
             }
-            std::hint::spin_loop();
-        }
+            has_come
+        });
+        self.hush.learn(looks);
     }
 
     /// Makes the rest of a short payload come with its stamp, not after it.
     #[inline(always)]
     fn prefetch(&self, bytes: usize) {
-        if bytes <= INLINE_BYTES {
-            let cell = self.end.next_cell(self.mapping.board());
-            (64..PREFIX_BYTES + bytes).step_by(64).for_each(|at| prefetch::to_read(cell.wrapping_add(at)));
-        }
+        lines(self.end.next_incoming(self.mapping.board()), bytes).skip(1).for_each(prefetch::to_read);
     }
 
     #[inline(always)]

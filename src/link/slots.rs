@@ -7,7 +7,7 @@
 
 use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU16, AtomicU32, fence};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use super::Header;
 use crate::plan::QUEUE_DEPTH;
@@ -23,7 +23,7 @@ pub(super) const PREFIX_BYTES: usize = 32;
 /// Enough for a full queue each way while the other end keeps a spare.
 pub(super) const SLOTS: usize = 2 * QUEUE_DEPTH + 1;
 
-const NO_SLOT: u16 = u16::MAX;
+const NO_SLOT: u8 = u8::MAX;
 
 /// Keeps a word away from its neighbours' cache lines, and from the lines that are fetched with them.
 #[repr(C, align(128))]
@@ -31,9 +31,9 @@ struct Apart<T>(T);
 
 #[repr(C, align(128))]
 struct Cell {
-    /// One more than the position of the last message written here.
-    stamp: AtomicU16,
-    slot: AtomicU16,
+    /// Its low byte counts the messages up to the last one written here, and the next names that one's slot.
+    /// The rest says how many messages the sender had released, which mostly saves a look at `released`.
+    stamp: AtomicU64,
     header: UnsafeCell<Header>,
     payload: UnsafeCell<[u8; INLINE_BYTES]>,
 }
@@ -41,8 +41,8 @@ struct Cell {
 #[repr(C)]
 struct Ring {
     cells: [Cell; CELLS],
-    /// The receiver's `Tally` of what it has released.
-    released: Apart<AtomicU32>,
+    /// How many messages the receiver has released.
+    released: Apart<AtomicU64>,
     /// Whether the sender on this ring is asleep, for a message or for room.
     asleep: Apart<AtomicU32>,
     /// One more than the core on which that sender last waited, as a hint.
@@ -57,40 +57,28 @@ pub(super) struct Board {
     taken: Apart<AtomicU32>,
 }
 
-/// A count of messages, and of those among them that had a slot. Both wrap.
-#[derive(Clone, Copy, Default)]
-struct Tally {
-    cells: u16,
-    slots: u16,
-}
-
-impl Tally {
-    fn count(&mut self, slot: Option<u16>) {
-        self.cells = self.cells.wrapping_add(1);
-        self.slots = self.slots.wrapping_add(slot.is_some().into());
-    }
-}
-
 /// Where a payload is.
 #[derive(Clone, Copy)]
 pub(super) enum Payload {
     Inline(*mut u8),
-    Slot(u16),
+    Slot(u8),
 }
 
 /// One end's private state. Every method takes the same `Board`, which the other end shares.
 #[derive(Default)]
 pub(super) struct End {
     side: usize,
-    sent: Tally,
-    /// What the peer had released when we last looked. We look only when the ring seems full.
-    acknowledged: Tally,
-    received: Tally,
+    /// Counts of messages. We look how many the peer has released only when the ring seems full.
+    sent: u64,
+    acknowledged: u64,
+    received: u64,
+    /// A bit for each of the last messages sent, the latest lowest: whether it had a slot.
+    had_slot: u64,
     /// The slot of the message being built.
-    claimed: Option<u16>,
+    claimed: Option<u8>,
     /// The slot of the message being read, and whether it is still ours to keep.
-    held: Option<(u16, bool)>,
-    spare: Option<u16>,
+    held: Option<(u8, bool)>,
+    spare: Option<u8>,
 }
 
 impl End {
@@ -101,9 +89,10 @@ impl End {
     #[inline(always)]
     pub fn has_room(&mut self, board: &Board, bytes: usize) -> bool {
         let fits = |end: &Self| {
-            usize::from(end.sent.cells.wrapping_sub(end.acknowledged.cells)) < CELLS
-                && (bytes <= INLINE_BYTES
-                    || usize::from(end.sent.slots.wrapping_sub(end.acknowledged.slots)) < QUEUE_DEPTH)
+            let open = end.sent.saturating_sub(end.acknowledged);
+            let slots = || (end.had_slot & ((1 << open) - 1)).count_ones() as usize;
+            open < QUEUE_DEPTH as u64
+                || open < CELLS as u64 && (bytes <= INLINE_BYTES || slots() < QUEUE_DEPTH)
         };
         fits(self) || {
             self.refresh(board);
@@ -112,9 +101,9 @@ impl End {
     }
 
     /// How many messages the peer has yet to release.
-    pub fn unreleased(&mut self, board: &Board) -> u16 {
+    pub fn unreleased(&mut self, board: &Board) -> u64 {
         self.refresh(board);
-        self.sent.cells.wrapping_sub(self.acknowledged.cells)
+        self.sent.saturating_sub(self.acknowledged)
     }
 
     /// Whether this end has a slot that it has lately read, and so can write cheaply.
@@ -123,20 +112,20 @@ impl End {
     }
 
     /// Names the last message sent, for `is_released`.
-    pub fn mark(&self) -> u16 {
-        self.sent.cells
+    pub fn mark(&self) -> u64 {
+        self.sent
     }
 
-    /// It may wrongly say no of a message whose mark has been given again, but never wrongly yes.
-    pub fn is_released(&mut self, board: &Board, mark: u16) -> bool {
-        let later = self.sent.cells.wrapping_sub(mark);
-        later >= self.sent.cells.wrapping_sub(self.acknowledged.cells) || later >= self.unreleased(board)
+    pub fn is_released(&mut self, board: &Board, mark: u64) -> bool {
+        if mark > self.acknowledged {
+            self.refresh(board);
+        }
+        mark <= self.acknowledged
     }
 
     #[inline(always)]
     fn refresh(&mut self, board: &Board) {
-        let released = board.rings[self.side].released.0.load(Acquire);
-        self.acknowledged = Tally { cells: released as u16, slots: (released >> 16) as u16 };
+        self.acknowledged = board.rings[self.side].released.0.load(Acquire);
     }
 
     /// Where to write the next payload, after `has_room`. `None` only if the peer has broken the protocol.
@@ -161,22 +150,25 @@ impl End {
         // SAFETY: `has_room` saw, with an Acquire load, that the receiver has released this cell, and it
         // reads the cell again only after the Release store of the stamp below.
         unsafe { cell.header.get().write(*header) };
-        cell.slot.store(slot.unwrap_or(NO_SLOT), Relaxed);
-        self.sent.count(slot);
-        cell.stamp.store(self.sent.cells, Release);
+        (self.sent, self.had_slot) = (self.sent + 1, self.had_slot << 1 | u64::from(slot.is_some()));
+        let stamp =
+            self.received << 16 | u64::from(u16::from_le_bytes([self.sent as u8, slot.unwrap_or(NO_SLOT)]));
+        cell.stamp.store(stamp, Release);
     }
 
     /// The next message, if it has come. A slot's number is as the peer wrote it, so it needs checking.
     #[inline(always)]
     pub fn peek(&mut self, board: &Board) -> Option<(Header, Payload)> {
         let cell = self.incoming(board);
-        if cell.stamp.load(Acquire) != self.received.cells.wrapping_add(1) {
+        let stamp = cell.stamp.load(Acquire);
+        if stamp as u8 != (self.received + 1) as u8 {
             return None;
         }
+        self.acknowledged = self.acknowledged.max(stamp >> 16);
         // SAFETY: the Acquire load of the stamp pairs with the Release store in `publish`, so the header
         // is written, and the sender leaves the cell alone until `release`. Any bytes are a valid header.
         let header = unsafe { cell.header.get().read() };
-        let slot = Some(cell.slot.load(Relaxed)).filter(|&slot| slot != NO_SLOT);
+        let slot = Some((stamp >> 8) as u8).filter(|&slot| slot != NO_SLOT);
         self.held = slot.map(|slot| (slot, true));
         Some((header, slot.map_or(Payload::Inline(cell.payload.get().cast()), Payload::Slot)))
     }
@@ -190,9 +182,8 @@ impl End {
         {
             board.taken.0.fetch_and(!(1 << older), Release);
         }
-        self.received.count(held.map(|(slot, _)| slot));
-        let released = u32::from(self.received.cells) | u32::from(self.received.slots) << 16;
-        board.rings[1 - self.side].released.0.store(released, Release);
+        self.received += 1;
+        board.rings[1 - self.side].released.0.store(self.received, Release);
     }
 
     /// Announces sleep. With the fence that the peer makes between a `publish` or `release` and its
@@ -224,22 +215,27 @@ impl End {
 
     /// Where the next message is, or will be. Only for prefetching.
     #[inline(always)]
-    pub fn next_cell(&self, board: &Board) -> *const u8 {
+    pub fn next_incoming(&self, board: &Board) -> *const u8 {
         std::ptr::from_ref(self.incoming(board)).cast()
     }
 
     #[inline(always)]
+    pub fn next_outgoing(&self, board: &Board) -> *const u8 {
+        std::ptr::from_ref(self.outgoing(board)).cast()
+    }
+
+    #[inline(always)]
     fn incoming<'b>(&self, board: &'b Board) -> &'b Cell {
-        &board.rings[1 - self.side].cells[usize::from(self.received.cells) % CELLS]
+        &board.rings[1 - self.side].cells[self.received as usize % CELLS]
     }
 
     #[inline(always)]
     fn outgoing<'b>(&self, board: &'b Board) -> &'b Cell {
-        &board.rings[self.side].cells[usize::from(self.sent.cells) % CELLS]
+        &board.rings[self.side].cells[self.sent as usize % CELLS]
     }
 }
 
-fn take_from_pool(board: &Board) -> Option<u16> {
+fn take_from_pool(board: &Board) -> Option<u8> {
     let take_lowest = |taken: u32| (taken.trailing_ones() < SLOTS as u32).then(|| taken | (taken + 1));
-    board.taken.0.fetch_update(AcqRel, Acquire, take_lowest).ok().map(|taken| taken.trailing_ones() as u16)
+    board.taken.0.fetch_update(AcqRel, Acquire, take_lowest).ok().map(|taken| taken.trailing_ones() as u8)
 }

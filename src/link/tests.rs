@@ -64,14 +64,30 @@ fn both_queues_hold_their_depth_whatever_the_peer_keeps() {
 }
 
 #[test]
-fn messages_of_mixed_sizes_stay_in_order_while_the_counters_wrap() {
+fn messages_of_mixed_sizes_stay_in_order_while_the_stamps_wrap() {
     let [[mut a, mut b], ..] = pairs();
     let bytes = |number: usize| [0, 300, 32, 225, 224, 260][number % 6];
-    for first in (0..140_000).step_by(QUEUE_DEPTH) {
+    for first in (0..1400).step_by(QUEUE_DEPTH) {
         (first..first + QUEUE_DEPTH).for_each(|number| send(&mut a, number, bytes(number)));
         (first..first + QUEUE_DEPTH)
             .for_each(|number| receive([&mut b, &mut a], number, bytes(number)).unwrap());
     }
+}
+
+/// A message tells how many its sender had released. By the time it is read, that may be long out of date.
+#[test]
+fn an_old_message_makes_no_room() {
+    let [[mut a, mut b], ..] = pairs();
+    send(&mut b, 0, 8);
+    for number in 0..70_000 {
+        send(&mut a, number, 8);
+        receive([&mut b, &mut a], number, 8).unwrap();
+    }
+    (0..QUEUE_DEPTH).for_each(|number| send(&mut a, number, 300));
+    receive([&mut a, &mut b], 0, 8).unwrap();
+    assert!(!a.has_room(300));
+    receive([&mut b, &mut a], 0, 300).unwrap();
+    assert!(a.has_room(300));
 }
 
 #[test]
@@ -103,9 +119,9 @@ fn a_page_is_read_where_it_lies_and_is_free_once_it_is_released() {
     receive([&mut b, &mut a], 0, 5000).unwrap();
     assert!(a.reader().unwrap().invite(&bulletin));
 
-    // The writer fills every page, and the marks wrap.
+    // The writer fills every page.
     let mut read = 0;
-    for number in 0..70_000 {
+    for number in 0..700 {
         let page = loop {
             match bulletin.free_page(300, |(_, mark)| a.reader().unwrap().is_released(mark)) {
                 Some(page) => break page,
@@ -121,7 +137,7 @@ fn a_page_is_read_where_it_lies_and_is_free_once_it_is_released() {
         bulletin.add_reader(page, (1, a.reader().unwrap().post(&header, page).unwrap()));
     }
 
-    (read..70_000).for_each(|number| receive([&mut b, &mut a], number, 300).unwrap());
+    (read..700).for_each(|number| receive([&mut b, &mut a], number, 300).unwrap());
     a.reader().unwrap().post(&message(0, 300).0, Page { number: 99, address: std::ptr::null_mut() }).unwrap();
     assert!(matches!(receive([&mut b, &mut a], 0, 300), Err(Fault::Broken(_))));
 }

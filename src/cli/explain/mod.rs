@@ -196,7 +196,7 @@ fn predict(scenario: &Scenario, selection: &Selection, machine: &Machine) -> (Lo
     let reduction = collective.reduces().then(|| scenario.reduction.clone());
     let mut job = Job { plan: &plan, layout, reduction, ..Job::blank() };
     job.call.format = *format;
-    let tiling = crate::host::tiling(&job, crate::host::slot_bytes(topology), topology.size());
+    let tiling = crate::host::Tiles::of(topology).cut(&job);
     let widths = [Form::Term, Form::Partial, Form::Complete].map(|form| job.width(form));
     let load = Load { elements, chunk: tiling.longest, tiles: tiling.tiles, widths };
     (load, cost::estimate(topology, |rank| plan_of(selection, rank), &load, machine))

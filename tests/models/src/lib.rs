@@ -136,6 +136,24 @@ fn model_a_reply_reuses_the_slot_that_it_answers() {
     model(false, ask, |b| (0..2).for_each(|n| b.receive(n, |b| b.send(10 + n, LONG))));
 }
 
+/// Only the replies tell the asker that it has room.
+#[test]
+fn model_replies_make_room() {
+    let ask = |a: &mut Rank| {
+        for n in 0..5 {
+            a.send(n, LONG);
+            a.receive(10 + n, |_| ());
+        }
+    };
+    let reply = |b: &mut Rank| {
+        for n in 0..5 {
+            b.receive(n, |_| ());
+            b.send(10 + n, SHORT);
+        }
+    };
+    model(false, ask, reply);
+}
+
 #[test]
 fn model_a_sleeper_is_woken_for_a_message() {
     model(true, |a| a.send(0, SHORT), |b| b.receive(0, |_| ()));
