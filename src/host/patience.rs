@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 /// Looks before the first yield: about as long as a tile takes, or where ranks outnumber cores, a part of
 /// what a switch of processes takes.
 const SPINS: u32 = 256;
-const CROWDED_SPINS: u32 = 16;
+const CROWDED_SPINS: u32 = 12;
 
 /// Being woken takes tens of microseconds, so staying awake for longer than this saves little.
 const WAKEFULNESS: Duration = Duration::from_micros(700);

@@ -293,15 +293,14 @@ impl SharedLink {
     #[inline(always)]
     pub fn linger(&mut self, bytes: usize) {
         self.hush.keep();
-        let looks = (0..LOOKS).position(|_| {
+        for looks in 0..LOOKS {
             self.prefetch(bytes);
-            let has_come = self.has_message();
-            if !has_come {
-                std::hint::spin_loop();
+            if self.has_message() {
+                return self.hush.learn(Some(looks));
             }
-            has_come
-        });
-        self.hush.learn(looks);
+            std::hint::spin_loop();
+        }
+        self.hush.learn(None);
     }
 
     /// Makes the rest of a short payload come with its stamp, not after it.
