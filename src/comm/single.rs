@@ -87,7 +87,7 @@ mod tests {
     /// The ring's operands differ in width: the input holds `f16`, and messages scaled sums in `f32`.
     #[test]
     fn helpers_share_long_folds_and_copies() {
-        const COUNT: usize = (8 << 20) + 77;
+        const COUNT: usize = (10 << 20) + 77;
         let term = |rank: usize, at: usize| (at * 7 + at / 1021 + 5 * rank) % 61;
         for (algorithm, shared_memory) in [(Some(Algorithm::Ring), true), (None, false)] {
             let (id, config) =

@@ -16,11 +16,9 @@ use crate::plan::{Cursor, Form, Place};
 use crate::trace::Span;
 use crate::world::World;
 
-/// Buffers this large do not stay in the last cache, so their outputs are written past it.
+/// Buffers this large do not stay in the last cache, so their outputs are written past it. One core then waits
+/// for memory so much that helpers gain more than they cost.
 const STREAMING_BYTES: usize = 20 << 20;
-
-/// From this size on, one core waits for memory so much that helpers gain more than they cost.
-const CREW_BYTES: usize = 16 << 20;
 
 /// The steps over which a waiter looks for a peer that needs its core.
 const FORESIGHT: usize = 16;
@@ -110,10 +108,9 @@ impl<'a> Run<'a> {
         self.tiling = executor.tiles.cut(job);
         (self.tile_bytes, self.lingers) = (executor.tiles.slot_bytes, !executor.is_crowded());
         if self.tiling.tiles > 1 {
-            let bytes = job.bytes(self.tiling, ranks);
-            self.streaming = bytes >= STREAMING_BYTES;
+            self.streaming = job.bytes(self.tiling, ranks) >= STREAMING_BYTES;
             // A custom reducer is the caller's code, which need not expect other threads.
-            if bytes >= CREW_BYTES && job.call.operator != Some(Operator::Custom) {
+            if self.streaming && job.call.operator != Some(Operator::Custom) {
                 self.crew.clone_from(executor.crew.get_or_init(|| Crew::hire().map(Arc::new)));
             }
         }
