@@ -105,7 +105,9 @@ def main() -> None:
         "--rounds", type=int, default=3, help="runs beside each MPI; the median counts (default: 3)"
     )
     parser.add_argument("--in-place", action="store_true", help="where MPI has that form")
-    parser.add_argument("--flags", default="", help="more for ringfold bench, as in --flags='-u 1 --write-inputs'")
+    parser.add_argument(
+        "--flags", default="", help="more for ringfold bench, as in --flags='-u 1 --write-inputs'"
+    )
     parser.add_argument("--ringfold", type=Path, default=HERE.parent / "target" / "release" / "ringfold")
     options = parser.parse_args()
 

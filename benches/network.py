@@ -100,7 +100,9 @@ def bench(hosts: list[str], flags: str, sockets: str = "auto") -> dict[str, dict
 
 
 def gain_from_sockets(hosts: list[str], size: str) -> float:
-    one, four = (bench(hosts, f"-b {size} -e {size} -n 1", sockets)["ringfold"]["time_us"] for sockets in "14")
+    one, four = (
+        bench(hosts, f"-b {size} -e {size} -n 1", sockets)["ringfold"]["time_us"] for sockets in "14"
+    )
     return one / four
 
 
@@ -120,14 +122,18 @@ def main() -> None:
         ratio = results["ring"]["time_us"] / results["ringfold"]["time_us"]
         print(f"2 hosts of 2 ranks {layout}, 32 MiB: {ratio:.2f}x sooner than a flat ring")
 
-    print(f"2 hosts, 32 MiB: {gain_from_sockets(hosts[:2], '32M'):.2f}x sooner with four sockets than with one")
+    print(
+        f"2 hosts, 32 MiB: {gain_from_sockets(hosts[:2], '32M'):.2f}x sooner with four sockets than with one"
+    )
 
     hosts = delayed_hosts()
     for name, result in bench(hosts, "-b 64 -e 64 -n 50 --algo auto,ring").items():
         print(f"4 hosts, 64 B, {name}: {result['time_us'] / 1e6 / DELAY:.2f} one-way trips")
     for host in hosts:
         sh(f"ip -n {host} route replace 192.0.2.0/24 dev tun{host[-1]} window 16384")
-    print(f"2 hosts, 4 MiB, each flow held back by its window: {gain_from_sockets(hosts[:2], '4M'):.2f}x sooner with four")
+    print(
+        f"2 hosts, 4 MiB, each flow held back by its window: {gain_from_sockets(hosts[:2], '4M'):.2f}x sooner with four"
+    )
 
 
 if __name__ == "__main__":

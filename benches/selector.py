@@ -36,16 +36,24 @@ def measure(collective: str, options: argparse.Namespace) -> dict[int, dict[str,
     flags = f"--ranks {options.ranks} --link {options.link} -b 64 -e 16M -f 8 -a 3 --algo {algorithms} --json"
     ratios: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for _ in range(options.rounds):
-        done = subprocess.run([RINGFOLD, "bench", collective, *flags.split()], stdout=subprocess.PIPE, check=True)
+        done = subprocess.run(
+            [RINGFOLD, "bench", collective, *flags.split()], stdout=subprocess.PIPE, check=True
+        )
         results = [result for result in json.loads(done.stdout)["results"] if not result["in_place"]]
-        default = {result["bytes"]: result["time_us"] for result in results if result["library"] == "ringfold"}
+        default = {
+            result["bytes"]: result["time_us"] for result in results if result["library"] == "ringfold"
+        }
         for result in results:
             ratios[result["bytes"]][result["library"]].append(default[result["bytes"]] / result["time_us"])
-    return {size: {name: statistics.median(runs) for name, runs in cell.items()} for size, cell in ratios.items()}
+    return {
+        size: {name: statistics.median(runs) for name, runs in cell.items()} for size, cell in ratios.items()
+    }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--link", choices=["shm", "tcp"], default="shm")
     parser.add_argument("--rounds", type=int, default=5, help="runs; the median counts (default: 5)")
@@ -59,7 +67,9 @@ def main() -> None:
             if gap > 1.1:
                 print(f"{collective:<15}{size:>10} bytes: {gap:.2f} times the time of {best}")
     close = sum(gap <= 1.1 for gap in gaps)
-    print(f"{options.ranks} ranks, {options.link}: {close} of {len(gaps)} cells within 10%, {max(gaps):.2f} at worst")
+    print(
+        f"{options.ranks} ranks, {options.link}: {close} of {len(gaps)} cells within 10%, {max(gaps):.2f} at worst"
+    )
 
 
 if __name__ == "__main__":

@@ -40,8 +40,8 @@ impl Machine {
     /// Fitted to shared memory and loopback TCP between two cores of an AMD EPYC. The gaps, and γ's share
     /// of the time for a byte, are estimates.
     pub const MEASURED: Self = Self {
-        local: Link { latency: 0.33e-6, gap: 0.1e-6, per_byte: 0.035e-9 },
-        network: Link { latency: 7e-6, gap: 4e-6, per_byte: 0.21e-9 },
+        local: Link { latency: 0.24e-6, gap: 0.1e-6, per_byte: 0.08e-9 },
+        network: Link { latency: 9.6e-6, gap: 4e-6, per_byte: 0.46e-9 },
         fold: 0.02e-9,
     };
 
