@@ -94,12 +94,13 @@ mod tests {
                 (UniqueId::local().unwrap(), Config { algorithm, shared_memory, ..Config::default() });
             let run = |rank: usize| {
                 let mut comm = Communicator::join(id, rank, 3, &config).unwrap();
-                comm.host.hire(1 + rank);
+                let calls_for_help = comm.host.hire(1 + rank);
                 let mut values = Vec::from_iter((0..COUNT).map(|at| f16::from_f32(term(rank, at) as f32)));
                 let factor = Factor::new(f16::from_f32(1.0 + rank as f32));
                 comm.all_reduce(&mut values, Reduction::PreMulSum(factor)).unwrap();
                 let sum = |at| (0..3).map(|rank| (1 + rank) * term(rank, at)).sum::<usize>() as f32;
                 assert_eq!((0..COUNT).find(|&at| values[at].to_f32() != sum(at)), None);
+                assert!(calls_for_help() > 0);
             };
             std::thread::scope(|scope| (0..3).for_each(|rank| _ = scope.spawn(move || run(rank))));
         }

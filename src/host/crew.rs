@@ -24,6 +24,9 @@ pub(super) fn limit_to(cores: usize) {
 pub(super) struct Crew {
     pool: ManuallyDrop<ThreadPool>,
     process: u64,
+    /// How often the helpers have been called on.
+    #[cfg(test)]
+    pub calls: AtomicUsize,
 }
 
 impl Crew {
@@ -35,7 +38,12 @@ impl Crew {
 
     pub fn of(helpers: usize) -> Option<Self> {
         let pool = ThreadPoolBuilder::new().num_threads(helpers).thread_name(|_| "ringfold-crew".into());
-        Some(Self { pool: ManuallyDrop::new(pool.build().ok()?), process: os::process_tag() })
+        Some(Self {
+            pool: ManuallyDrop::new(pool.build().ok()?),
+            process: os::process_tag(),
+            #[cfg(test)]
+            calls: 0.into(),
+        })
     }
 
     /// Cuts `len` elements into parts of `part`, and calls `work` with the start and the length of each.
@@ -45,6 +53,8 @@ impl Crew {
         if len <= part || rayon_core::current_thread_index().is_some() {
             return work(0, len);
         }
+        #[cfg(test)]
+        self.calls.fetch_add(1, Relaxed);
         let helpers = self.pool.current_num_threads().min(len.div_ceil(part) - 1);
         let (next, finished) = (AtomicUsize::new(0), AtomicUsize::new(0));
         let take_parts = || {

@@ -88,10 +88,12 @@ impl Executor {
         &self.alarm
     }
 
-    /// Takes on helpers whether or not there are cores for them.
+    /// Takes on helpers whether or not there are cores for them. The result says how often they were called on.
     #[cfg(test)]
-    pub fn hire(&mut self, helpers: usize) {
-        self.crew = Some(Arc::new(Crew::of(helpers).unwrap())).into();
+    pub fn hire(&mut self, helpers: usize) -> impl Fn() -> usize + use<> {
+        let crew = Arc::new(Crew::of(helpers).unwrap());
+        self.crew = Some(Arc::clone(&crew)).into();
+        move || crew.calls.load(std::sync::atomic::Ordering::Relaxed)
     }
 
     /// Trades a lane with a sibling.

@@ -23,6 +23,9 @@ const STREAMING_BYTES: usize = 20 << 20;
 /// The steps over which a waiter looks for a peer that needs its core.
 const FORESIGHT: usize = 16;
 
+/// The part of a tile that a helper takes at a time. Shorter ones lose more between cores than they gain.
+const PART_BYTES: usize = 128 << 10;
+
 pub(crate) struct Run<'a> {
     pub job: Job<'a>,
     pub(super) folder: Option<Folder>,
@@ -110,7 +113,9 @@ impl<'a> Run<'a> {
         if self.tiling.tiles > 1 {
             self.streaming = job.bytes(self.tiling, ranks) >= STREAMING_BYTES;
             // A custom reducer is the caller's code, which need not expect other threads.
-            if self.streaming && job.call.operator != Some(Operator::Custom) {
+            let is_builtin = job.call.operator != Some(Operator::Custom);
+            let has_parts = self.tiling.len * job.width(Form::Partial) > PART_BYTES;
+            if self.streaming && has_parts && is_builtin {
                 self.crew.clone_from(executor.crew.get_or_init(|| Crew::hire().map(Arc::new)));
             }
         }
@@ -171,6 +176,11 @@ impl<'a> Run<'a> {
     #[inline(always)]
     pub(super) fn width(&self, form: Form) -> usize {
         self.widths[form as usize]
+    }
+
+    /// The elements in a helper's part of a tile.
+    pub(super) fn part_len(&self) -> usize {
+        PART_BYTES.div_ceil(self.width(Form::Partial))
     }
 
     /// Runs as many steps as it can, and sets `progressed` if any ran. Succeeds once the job is done.

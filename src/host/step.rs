@@ -30,9 +30,6 @@ const LENDING_BYTES: usize = 16 << 10;
 /// From this size on, a copy for each reader costs more than finding out which page they have read.
 const BULLETIN_BYTES: usize = 4 << 10;
 
-/// What a helper takes at a time. Shorter parts lose more between cores than they gain.
-const PART_BYTES: usize = 128 << 10;
-
 /// The form of a step's result, whether that is a mere copy, and whether it is written past the cache.
 type How = (Form, bool, bool);
 
@@ -216,7 +213,7 @@ impl Turn<'_> {
         unsafe impl Sync for Tile<'_> {}
 
         let (tile, size) = (&Tile(self, operands, targets), self.run.job.call.format.size());
-        crew.share(self.tile.count, PART_BYTES.div_ceil(size), |start, count| {
+        crew.share(self.tile.count, self.run.part_len(), |start, count| {
             let &Tile(turn, operands, targets) = tile;
             let operands = SmallVec::<[_; 8]>::from_iter(operands.iter().map(|operand| {
                 let width = if operand.own_input { size } else { turn.run.width(operand.form) };
