@@ -23,10 +23,18 @@ fn time(start: &Barrier, calls: u32, mut call: impl FnMut() -> Result<()>) -> Re
 
 fn rank(mut comm: Communicator, start: &Barrier) -> Result<Vec<(&'static str, f64)>> {
     let (input, mut output) = (vec![1.0_f32; LONG], vec![0.0_f32; LONG]);
-    let (me, add, mut word) = (comm.rank(), Custom::commutative(|a: f32, b: f32| a + b), [0.0_f32; 2]);
+    let (me, add, mut word) = (
+        comm.rank(),
+        Custom::commutative(|a: f32, b: f32| a + b),
+        [0.0_f32; 2],
+    );
     // What a rank cannot avoid: it reads as many bytes as its input has, and writes its output.
-    let plain =
-        |output: &mut [f32]| output.iter_mut().zip(black_box(&input)).for_each(|(to, from)| *to = from + 1.0);
+    let plain = |output: &mut [f32]| {
+        output
+            .iter_mut()
+            .zip(black_box(&input))
+            .for_each(|(to, from)| *to = from + 1.0)
+    };
     let figures = vec![
         (
             "64 MiB, a plain loop over the same bytes",
@@ -35,25 +43,47 @@ fn rank(mut comm: Communicator, start: &Barrier) -> Result<Vec<(&'static str, f6
                 Ok(())
             })?,
         ),
-        ("64 MiB, all-reduce", time(start, 4, || comm.all_reduce((&input, &mut output), Sum))?),
-        ("64 MiB, with a custom reducer", time(start, 4, || comm.all_reduce((&input, &mut output), &add))?),
-        ("8 B, all-reduce", time(start, 50_000, || comm.all_reduce(&mut word, Sum))?),
-        ("8 B, with a custom reducer", time(start, 50_000, || comm.all_reduce(&mut word, &add))?),
+        (
+            "64 MiB, all-reduce",
+            time(start, 4, || comm.all_reduce((&input, &mut output), Sum))?,
+        ),
+        (
+            "64 MiB, with a custom reducer",
+            time(start, 4, || comm.all_reduce((&input, &mut output), &add))?,
+        ),
+        (
+            "8 B, all-reduce",
+            time(start, 50_000, || comm.all_reduce(&mut word, Sum))?,
+        ),
+        (
+            "8 B, with a custom reducer",
+            time(start, 50_000, || comm.all_reduce(&mut word, &add))?,
+        ),
         (
             "8 B, started and waited for",
-            time(start, 1000, || comm.start(move |comm| comm.all_reduce(&mut word, Sum)).wait())?,
+            time(start, 1000, || {
+                comm.start(move |comm| comm.all_reduce(&mut word, Sum))
+                    .wait()
+            })?,
         ),
         (
             "8 B, there and back",
             time(start, 50_000, || match me {
-                0 => comm.send(&word, 1).and_then(|()| comm.receive(&mut word, 1)),
-                _ => comm.receive(&mut word, 0).and_then(|()| comm.send(&word, 0)),
+                0 => comm
+                    .send(&word, 1)
+                    .and_then(|()| comm.receive(&mut word, 1)),
+                _ => comm
+                    .receive(&mut word, 0)
+                    .and_then(|()| comm.send(&word, 0)),
             })?,
         ),
         ("barrier", time(start, 50_000, || comm.barrier())?),
         (
             "split, a first barrier, and drop",
-            time(start, 20, || comm.split(Some(0), 0)?.map_or(Ok(()), |mut half| half.barrier()))?,
+            time(start, 20, || {
+                comm.split(Some(0), 0)?
+                    .map_or(Ok(()), |mut half| half.barrier())
+            })?,
         ),
     ];
     assert!(output.iter().all(|&sum| sum == 2.0));
@@ -67,6 +97,8 @@ fn main() -> Result<()> {
         scope.spawn(|| join(1).expect("rank 1 failed"));
         join(0)
     })?;
-    figures.iter().for_each(|(what, micros)| println!("{what:<44}{micros:>12.2} µs"));
+    figures
+        .iter()
+        .for_each(|(what, micros)| println!("{what:<44}{micros:>12.2} µs"));
     Ok(())
 }

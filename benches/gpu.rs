@@ -13,10 +13,16 @@ use ringfold::{Communicator, Config, Sum, UniqueId, cuda};
 type Result<T = ()> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 fn main() -> std::process::ExitCode {
-    let arguments = Vec::from_iter(std::env::args().skip(1).filter(|argument| argument != "--bench"));
+    let arguments = Vec::from_iter(
+        std::env::args()
+            .skip(1)
+            .filter(|argument| argument != "--bench"),
+    );
     let outcome = match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
         [] if cuda::device_count().is_err() => describe(),
-        [] => describe().and_then(|()| first()).and_then(|()| copies(256 << 20)),
+        [] => describe()
+            .and_then(|()| first())
+            .and_then(|()| copies(256 << 20)),
         ["describe"] => describe(),
         ["copies", bytes] => bytes.parse().map_err(Into::into).and_then(copies),
         ["first"] => first(),
@@ -46,26 +52,36 @@ fn copies(bytes: usize) -> Result {
     cuda::device_count()?;
     let context = CudaContext::new(0)?;
     let streams = [context.new_stream()?, context.new_stream()?];
-    let buffers = [streams[0].alloc_zeros::<u8>(bytes)?, streams[1].alloc_zeros::<u8>(bytes)?];
+    let buffers = [
+        streams[0].alloc_zeros::<u8>(bytes)?,
+        streams[1].alloc_zeros::<u8>(bytes)?,
+    ];
     let [from, to] = [0, 1].map(|at| buffers[at].device_ptr(&streams[at]).0);
     let [first, second] = [0, 1].map(|at| streams[at].cu_stream());
     context.synchronize()?;
 
     // SAFETY: both buffers have `bytes` bytes, and outlive the copies.
     let within = || Ok(unsafe { result::memcpy_dtod_async(to, from, bytes, first) }?);
-    println!("device copy seconds: {:e}", median_seconds(&streams, within)?);
+    println!(
+        "device copy seconds: {:e}",
+        median_seconds(&streams, within)?
+    );
 
     // SAFETY: the pinned block is zeroed before it becomes a slice, the host leaves it alone while the copies
     // run, and it is freed after them. The two streams use different halves and different buffers.
     unsafe {
         let block = result::malloc_host(2 * bytes, 0)?;
         block.cast::<u8>().write_bytes(0, 2 * bytes);
-        let (down, up) = std::slice::from_raw_parts_mut(block.cast::<u8>(), 2 * bytes).split_at_mut(bytes);
+        let (down, up) =
+            std::slice::from_raw_parts_mut(block.cast::<u8>(), 2 * bytes).split_at_mut(bytes);
         let both_ways = || {
             result::memcpy_dtoh_async(down, from, first)?;
             Ok(result::memcpy_htod_async(to, up, second)?)
         };
-        println!("pinned copies seconds: {:e}", median_seconds(&streams, both_ways)?);
+        println!(
+            "pinned copies seconds: {:e}",
+            median_seconds(&streams, both_ways)?
+        );
         Ok(result::free_host(block)?)
     }
 }
@@ -89,8 +105,10 @@ fn first() -> Result {
     cuda::device_count()?;
     let context = CudaContext::new(0)?;
     let input = |rank: usize| Vec::from_iter((0..256).map(|at| (at * (rank + 1)) as f32));
-    let mut buffers =
-        [context.new_stream()?.clone_htod(&input(0))?, context.new_stream()?.clone_htod(&input(1))?];
+    let mut buffers = [
+        context.new_stream()?.clone_htod(&input(0))?,
+        context.new_stream()?.clone_htod(&input(1))?,
+    ];
     context.synchronize()?;
 
     let (start, id) = (Instant::now(), UniqueId::local()?);

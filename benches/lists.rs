@@ -9,15 +9,26 @@ use ringfold::{Communicator, Config, Max, Result, Sum};
 /// The lengths of the 161 parameter tensors of a ResNet-50.
 fn resnet_50() -> Vec<usize> {
     // A convolution's weights, and the scale and shift of the batch normalisation after it.
-    let layer =
-        |inputs: usize, outputs: usize, side: usize| [inputs * outputs * side * side, outputs, outputs];
+    let layer = |inputs: usize, outputs: usize, side: usize| {
+        [inputs * outputs * side * side, outputs, outputs]
+    };
     let (mut lengths, mut channels) = (layer(3, 64, 7).to_vec(), 64);
     for (blocks, width) in [(3, 64), (4, 128), (6, 256), (3, 512)] {
         for block in 0..blocks {
             lengths.extend(
-                [layer(channels, width, 1), layer(width, width, 3), layer(width, 4 * width, 1)].concat(),
+                [
+                    layer(channels, width, 1),
+                    layer(width, width, 3),
+                    layer(width, 4 * width, 1),
+                ]
+                .concat(),
             );
-            lengths.extend((block == 0).then(|| layer(channels, 4 * width, 1)).into_iter().flatten());
+            lengths.extend(
+                (block == 0)
+                    .then(|| layer(channels, 4 * width, 1))
+                    .into_iter()
+                    .flatten(),
+            );
             channels = 4 * width;
         }
     }
@@ -30,7 +41,11 @@ type Tensors = Vec<Vec<f32>>;
 type Way = fn(&mut Communicator, &mut Tensors) -> Result<()>;
 
 const LIST: Way = |comm, tensors| comm.all_reduce_list(tensors, Sum);
-const CALLS: Way = |comm, tensors| tensors.iter_mut().try_for_each(|tensor| comm.all_reduce(tensor, Sum));
+const CALLS: Way = |comm, tensors| {
+    tensors
+        .iter_mut()
+        .try_for_each(|tensor| comm.all_reduce(tensor, Sum))
+};
 
 const ROUNDS: usize = 21;
 
@@ -48,7 +63,12 @@ fn race(comm: &mut Communicator, ways: [(Way, &[usize]); 2]) -> Result<[f64; 2]>
         }
     }
     let is_right = |(at, &sum): (usize, &f32)| sum == ((at % 7) << ROUNDS) as f32;
-    assert!(tensors.iter().flatten().all(|tensor| tensor.iter().enumerate().all(is_right)));
+    assert!(
+        tensors
+            .iter()
+            .flatten()
+            .all(|tensor| tensor.iter().enumerate().all(is_right))
+    );
     comm.all_reduce(times.as_flattened_mut(), Max)?;
     Ok(times.map(|mut times| *times.select_nth_unstable_by(ROUNDS / 2, f64::total_cmp).1))
 }
@@ -56,11 +76,13 @@ fn race(comm: &mut Communicator, ways: [(Way, &[usize]); 2]) -> Result<[f64; 2]>
 fn rank(mut comm: Communicator, link: &str) -> Result<()> {
     let resnet = resnet_50();
     let (total, small) = ([resnet.iter().sum()], [64; 1000]);
-    let cases =
-        [("ResNet-50", &resnet[..], "one buffer", &total[..]), ("1,000 × 64", &small, "1,000 calls", &small)];
+    let cases = [
+        ("ResNet-50", &resnet[..], "one buffer", &total[..]),
+        ("1,000 × 64", &small, "1,000 calls", &small),
+    ];
     for (name, lengths, rival, rival_lengths) in cases {
-        let [list, other] =
-            race(&mut comm, [(LIST, lengths), (CALLS, rival_lengths)])?.map(|seconds| seconds * 1e3);
+        let [list, other] = race(&mut comm, [(LIST, lengths), (CALLS, rival_lengths)])?
+            .map(|seconds| seconds * 1e3);
         if comm.rank() == 0 {
             println!(
                 "{link:13}  {name:10}  list {list:7.3} ms  {rival:11} {other:7.3} ms  ratio {:.3}",
@@ -76,9 +98,14 @@ fn main() -> Result<()> {
         let mut config = Config::from_env()?;
         config.shared_memory = shared_memory;
         let ranks = Communicator::join_all(&[config.clone(), config])?;
-        let threads =
-            Vec::from_iter(ranks.into_iter().map(|comm| std::thread::spawn(move || rank(comm, link))));
-        threads.into_iter().try_for_each(|thread| thread.join().expect("a rank panicked"))?;
+        let threads = Vec::from_iter(
+            ranks
+                .into_iter()
+                .map(|comm| std::thread::spawn(move || rank(comm, link))),
+        );
+        threads
+            .into_iter()
+            .try_for_each(|thread| thread.join().expect("a rank panicked"))?;
     }
     Ok(())
 }

@@ -21,12 +21,20 @@ fn samples(worker: usize) -> usize {
 
 /// The gradient of one tensor, summed over the samples of some workers.
 fn gradient(workers: impl Iterator<Item = usize> + Clone, len: usize) -> Vec<f32> {
-    let samples = || workers.clone().flat_map(|worker| (0..samples(worker)).map(move |at| 100 * worker + at));
-    (0..len).map(|at| samples().map(|sample| noise(sample, len + at)).sum()).collect()
+    let samples = || {
+        workers
+            .clone()
+            .flat_map(|worker| (0..samples(worker)).map(move |at| 100 * worker + at))
+    };
+    (0..len)
+        .map(|at| samples().map(|sample| noise(sample, len + at)).sum())
+        .collect()
 }
 
 fn predictions(worker: usize) -> Vec<f32> {
-    (0..samples(worker)).map(|sample| noise(worker, sample)).collect()
+    (0..samples(worker))
+        .map(|sample| noise(worker, sample))
+        .collect()
 }
 
 /// Gradients in place and where the model is; counters of other types, on the host, not in place.
@@ -34,14 +42,27 @@ fn aggregate(comm: &mut Communicator, memory: &impl Memory) -> Outcome {
     let (rank, size) = (comm.rank(), comm.size());
     let store = |&len| memory.store(&gradient(rank..rank + 1, len));
     let mut gradients = TENSORS.iter().map(store).collect::<Outcome<Vec<_>>>()?;
-    let (count, mut total_count, mut loss) = ([samples(rank) as u64], [0], [0.25 * samples(rank) as f64]);
+    let (count, mut total_count, mut loss) =
+        ([samples(rank) as u64], [0], [0.25 * samples(rank) as f64]);
 
-    let counters = [(&count, &mut total_count).into_buffers(), (&mut loss).into_buffers()];
-    comm.all_reduce_list(gradients.iter_mut().map(IntoBuffers::into_buffers).chain(counters), Operator::Sum)?;
+    let counters = [
+        (&count, &mut total_count).into_buffers(),
+        (&mut loss).into_buffers(),
+    ];
+    comm.all_reduce_list(
+        gradients
+            .iter_mut()
+            .map(IntoBuffers::into_buffers)
+            .chain(counters),
+        Operator::Sum,
+    )?;
     for (sum, len) in gradients.iter().zip(TENSORS) {
         assert_close(&memory.fetch(comm, sum)?, &gradient(0..size, len));
     }
-    assert_eq!(total_count[0] as usize, (0..size).map(samples).sum::<usize>());
+    assert_eq!(
+        total_count[0] as usize,
+        (0..size).map(samples).sum::<usize>()
+    );
     assert_eq!(loss[0] / total_count[0] as f64, 0.25);
     Ok(())
 }
@@ -55,9 +76,16 @@ fn evaluate(comm: &mut Communicator, memory: &impl Memory) -> Outcome {
         let lengths = group.concatenate(&memory.store(&predictions(worker))?, &mut all, &[0])?;
         group.reduce_list(&mut errors, Sum, &[0])?;
         let all = memory.fetch(&mut group, &all)?;
-        assert!(lengths.into_iter().eq(evaluators.iter().copied().map(samples)));
+        assert!(
+            lengths
+                .into_iter()
+                .eq(evaluators.iter().copied().map(samples))
+        );
         if group.rank() == 0 {
-            assert_eq!(all, Vec::from_iter(evaluators.iter().copied().flat_map(predictions)));
+            assert_eq!(
+                all,
+                Vec::from_iter(evaluators.iter().copied().flat_map(predictions))
+            );
             assert_eq!(errors[0][0] as usize, evaluators.len().pow(2));
         }
     }

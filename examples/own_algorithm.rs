@@ -24,17 +24,26 @@ fn grid(rank: usize, size: usize) -> Vec<Step> {
             true => sum.read(from),
             false => sum.receive(other, form),
         };
-        [Step::on(0).read(from).send_all(others), line.iter().fold(Step::on(0), add).write(to)]
+        [
+            Step::on(0).read(from).send_all(others),
+            line.iter().fold(Step::on(0), add).write(to),
+        ]
     };
     let across = exchange(&row, Place::Input, Form::Term, Place::Scratch);
     let down = exchange(&column, Place::Scratch, Form::Partial, Place::Output);
     // In a line of one there is nobody to send to.
-    across.into_iter().chain(down).filter(|step| !step.sinks.is_empty()).collect()
+    across
+        .into_iter()
+        .chain(down)
+        .filter(|step| !step.sinks.is_empty())
+        .collect()
 }
 
 /// The length of a row, in the squarest grid that has no gaps.
 fn width(size: usize) -> usize {
-    size / (1..=size.isqrt()).rfind(|&rows| size.is_multiple_of(rows)).unwrap_or(1)
+    size / (1..=size.isqrt())
+        .rfind(|&rows| size.is_multiple_of(rows))
+        .unwrap_or(1)
 }
 
 /// A change to the steps of a rank.
@@ -47,18 +56,30 @@ fn prove(size: usize, slip: Slip) -> Result<Proof, Flaw> {
         slip(rank, &mut steps);
         Plan::new(1, steps)
     };
-    check(Collective::AllReduce, 0, &Topology::one_host(size), (0..size).map(plan).collect())
+    check(
+        Collective::AllReduce,
+        0,
+        &Topology::one_host(size),
+        (0..size).map(plan).collect(),
+    )
 }
 
 /// Three mistakes that are easy to make, of which a test with small whole numbers would miss the last.
 fn show_flaws() {
     let slips: [(&str, Slip); 3] = [
         ("receiving before sending", |_, steps| steps.swap(0, 1)),
-        ("forgetting one's own term", |_, steps| steps[1].sources.retain(|it| it.place != Place::Input)),
-        ("starting with one's own term", |rank, steps| steps[1].sources.rotate_left(rank % 3)),
+        ("forgetting one's own term", |_, steps| {
+            steps[1].sources.retain(|it| it.place != Place::Input)
+        }),
+        ("starting with one's own term", |rank, steps| {
+            steps[1].sources.rotate_left(rank % 3)
+        }),
     ];
     for (mistake, slip) in slips {
-        println!("{mistake}\n    {}", prove(6, slip).expect_err("the checker must object"));
+        println!(
+            "{mistake}\n    {}",
+            prove(6, slip).expect_err("the checker must object")
+        );
     }
 }
 

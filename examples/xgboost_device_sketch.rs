@@ -15,17 +15,25 @@ const STRIDE: usize = 20;
 
 /// A worker's values of one feature. Workers have different numbers of them, over different ranges.
 fn column(worker: usize) -> Vec<f32> {
-    (0..2000 + 700 * worker).map(|row| noise(worker, row) * (1 + worker) as f32).collect()
+    (0..2000 + 700 * worker)
+        .map(|row| noise(worker, row) * (1 + worker) as f32)
+        .collect()
 }
 
 fn sketch(mut values: Vec<f32>) -> Vec<f32> {
     values.sort_by(f32::total_cmp);
-    values.into_iter().skip(STRIDE / 2).step_by(STRIDE).collect()
+    values
+        .into_iter()
+        .skip(STRIDE / 2)
+        .step_by(STRIDE)
+        .collect()
 }
 
 fn histogram(values: impl IntoIterator<Item = f32>, cuts: &[f32]) -> [u64; BINS] {
     let mut counts = [0; BINS];
-    values.into_iter().for_each(|value| counts[cuts.partition_point(|&cut| cut <= value)] += 1);
+    values
+        .into_iter()
+        .for_each(|value| counts[cuts.partition_point(|&cut| cut <= value)] += 1);
     counts
 }
 
@@ -45,7 +53,11 @@ fn bin(comm: &mut Communicator, memory: &impl Memory) -> Outcome {
     let counts = memory.fetch(comm, &counts)?;
     assert_eq!(counts, histogram(workers.clone().flat_map(column), &cuts));
     let even = counts.iter().sum::<u64>() / BINS as u64;
-    assert!(counts.iter().all(|count| count.abs_diff(even) as usize <= STRIDE * (workers.len() + 1)));
+    assert!(
+        counts
+            .iter()
+            .all(|count| count.abs_diff(even) as usize <= STRIDE * (workers.len() + 1))
+    );
     if rank == 0 {
         println!("sketches of {segments:?} entries gave bins of {counts:?} rows");
     }
@@ -56,7 +68,10 @@ fn bin(comm: &mut Communicator, memory: &impl Memory) -> Outcome {
 fn bad_ordinal() -> Outcome<ringfold::Error> {
     let mut config = Config::default();
     config.device = Some(999);
-    Ok(Communicator::join(UniqueId::local()?, 0, 1, &config).expect_err("no host has so many GPUs"))
+    Ok(
+        Communicator::join(UniqueId::local()?, 0, 1, &config)
+            .expect_err("no host has so many GPUs"),
+    )
 }
 
 fn main() -> Outcome {
@@ -64,7 +79,10 @@ fn main() -> Outcome {
         let (config, gpu) = memory::choose(&launch)?;
         if launch.rank == 0 {
             let error = bad_ordinal()?.to_string();
-            assert!(error.contains(if gpu.is_some() { "999" } else { "CUDA" }), "{error}");
+            assert!(
+                error.contains(if gpu.is_some() { "999" } else { "CUDA" }),
+                "{error}"
+            );
             println!("asking for device 999 says: {error}");
         }
         let mut comm = Communicator::from_launcher(&config)?;

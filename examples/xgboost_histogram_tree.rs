@@ -28,7 +28,11 @@ fn row(at: usize) -> Row {
         std::array::from_fn(|feature| if feature < 5 { noise(at, feature) } else { 0.0 });
     let step = |feature: usize, threshold| f32::from(values[feature] > threshold);
     let label = 4.0 * step(2, 0.25) + 2.0 * step(0, -0.5) + values[3] + 0.1 * noise(at, FEATURES);
-    Row { values, gradient: (-label * 1e6) as i64, node: 1 }
+    Row {
+        values,
+        gradient: (-label * 1e6) as i64,
+        node: 1,
+    }
 }
 
 /// A quantile sketch: how many values fall in each narrow bucket. It grows with the data's range.
@@ -38,7 +42,9 @@ const BUCKET: f32 = 1.0 / 1024.0;
 
 fn merge(mut left: Vec<Sketch>, right: Vec<Sketch>) -> Vec<Sketch> {
     for (left, right) in left.iter_mut().zip(right) {
-        right.into_iter().for_each(|(bucket, count)| *left.entry(bucket).or_default() += count);
+        right
+            .into_iter()
+            .for_each(|(bucket, count)| *left.entry(bucket).or_default() += count);
     }
     left
 }
@@ -70,20 +76,32 @@ impl Plain for Split {}
 
 /// The first of the best. It does not commute, but ranks hold features in order, and keep it in the fold.
 fn better(first: Split, second: Split) -> Split {
-    if second.gain > first.gain { second } else { first }
+    if second.gain > first.gain {
+        second
+    } else {
+        first
+    }
 }
 
 /// The best split of one feature, from each bin's sum of gradients and count of rows.
 fn best_split(feature: usize, cuts: &[f32], bins: &[[i64; 2]]) -> Split {
     let score = |bins: &[[i64; 2]]| {
-        let [gradient, rows] = [0, 1].map(|field| bins.iter().map(|bin| bin[field]).sum::<i64>() as f64);
+        let [gradient, rows] =
+            [0, 1].map(|field| bins.iter().map(|bin| bin[field]).sum::<i64>() as f64);
         (gradient / 1e6).powi(2) / (rows + 1.0)
     };
     let split = |(at, &threshold): (usize, &f32)| {
         let gain = score(&bins[..=at]) + score(&bins[at + 1..]) - score(bins);
-        Split { gain, feature: feature as u32, threshold }
+        Split {
+            gain,
+            feature: feature as u32,
+            threshold,
+        }
     };
-    cuts.iter().enumerate().map(split).fold(Split::default(), better)
+    cuts.iter()
+        .enumerate()
+        .map(split)
+        .fold(Split::default(), better)
 }
 
 /// The splits of the tree's inner nodes, level by level.
@@ -92,15 +110,24 @@ fn grow(comm: &mut Communicator) -> Outcome<Vec<Split>> {
     let mut rows = Vec::from_iter((rank..ROWS).step_by(size).map(row));
 
     // Only rank 0 has read the settings.
-    let mut settings = if rank == 0 { "max_depth=3".to_owned() } else { String::new() };
+    let mut settings = if rank == 0 {
+        "max_depth=3".to_owned()
+    } else {
+        String::new()
+    };
     comm.broadcast_value(&mut settings, 0)?;
     let depth: usize = settings.trim_start_matches("max_depth=").parse()?;
 
     // A bit for each feature that any row has, and a sketch of each feature's values.
     let (mut present, mut sketches) = ([0_u32], vec![Sketch::new(); FEATURES]);
-    for (feature, value) in rows.iter().flat_map(|row| row.values.into_iter().enumerate()) {
+    for (feature, value) in rows
+        .iter()
+        .flat_map(|row| row.values.into_iter().enumerate())
+    {
         present[0] |= u32::from(value != 0.0) << feature;
-        *sketches[feature].entry((value / BUCKET).floor() as i32).or_default() += 1;
+        *sketches[feature]
+            .entry((value / BUCKET).floor() as i32)
+            .or_default() += 1;
     }
     comm.all_reduce(&mut present, BitOr)?;
     let cuts = Vec::from_iter(comm.all_reduce_value(sketches, merge)?.iter().map(cuts));
@@ -128,7 +155,9 @@ fn grow(comm: &mut Communicator) -> Outcome<Vec<Split>> {
         let mut splits = Vec::from_iter(histograms.iter().map(search));
         comm.all_reduce(&mut splits, Custom::ordered(better))?;
         for row in &mut rows {
-            let Split { feature, threshold, .. } = splits[row.node - first];
+            let Split {
+                feature, threshold, ..
+            } = splits[row.node - first];
             row.node = 2 * row.node + usize::from(row.values[feature as usize] >= threshold);
         }
         tree.extend(splits);
@@ -144,7 +173,10 @@ fn main() -> Outcome {
         assert_eq!(tree, grow(&mut alone)?);
         // The tree has found the two steps that the labels were made from.
         for (split, (feature, threshold)) in tree.iter().zip([(2, 0.25), (0, -0.5), (0, -0.5)]) {
-            assert!(split.feature == feature && (split.threshold - threshold).abs() < 0.06, "{split:?}");
+            assert!(
+                split.feature == feature && (split.threshold - threshold).abs() < 0.06,
+                "{split:?}"
+            );
         }
         if comm.rank() == 0 {
             println!(
@@ -152,7 +184,15 @@ fn main() -> Outcome {
                 comm.size(),
                 comm.host_name()
             );
-            for (node, Split { gain, feature, threshold }) in (1..).zip(tree) {
+            for (
+                node,
+                Split {
+                    gain,
+                    feature,
+                    threshold,
+                },
+            ) in (1..).zip(tree)
+            {
                 println!("  node {node}: feature {feature} < {threshold:+.3}, gain {gain:.1}");
             }
         }

@@ -41,7 +41,10 @@ impl Collective {
 
     /// Whether one rank plays a part of its own.
     pub const fn is_rooted(self) -> bool {
-        matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
+        matches!(
+            self,
+            Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter
+        )
     }
 }
 
@@ -124,7 +127,9 @@ impl Extent {
     /// that took theirs from different sets must not accept each other's messages.
     pub(crate) fn with_plans(self, digest: u64) -> Self {
         let (kind, value) = self.to_words();
-        Self::Plans(digest.wrapping_add(kind) ^ value.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32))
+        Self::Plans(
+            digest.wrapping_add(kind) ^ value.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32),
+        )
     }
 
     #[inline]
@@ -164,7 +169,11 @@ impl Call {
     /// This call as text that tells it from `other`. The algorithm is named only if nothing else does that.
     pub(crate) fn beside(&self, other: &Self) -> String {
         let plain = self.to_string();
-        if plain == other.to_string() { format!("{self:#}") } else { plain }
+        if plain == other.to_string() {
+            format!("{self:#}")
+        } else {
+            plain
+        }
     }
 
     /// The signature as it travels. Equal calls, and only those, give equal words.
@@ -188,11 +197,26 @@ impl Call {
         let byte = |shift: u32| (fields >> shift) as u8;
         Some(Self {
             collective: Collective::from_code(byte(0) & 15)?,
-            within: if byte(0) >> 4 == 0xf { None } else { Some(Composite::from_code(byte(0) >> 4)?) },
-            extent: [Extent::Count(extent), Extent::Digest(extent), Extent::Pairwise, Extent::Plans(extent)]
-                [usize::from(byte(30) & 3)],
-            format: Format { kind: ElementType::from_code(byte(8))?, size: (fields >> 32) as u16 },
-            operator: if byte(16) == 0xff { None } else { Some(Operator::from_code(byte(16))?) },
+            within: if byte(0) >> 4 == 0xf {
+                None
+            } else {
+                Some(Composite::from_code(byte(0) >> 4)?)
+            },
+            extent: [
+                Extent::Count(extent),
+                Extent::Digest(extent),
+                Extent::Pairwise,
+                Extent::Plans(extent),
+            ][usize::from(byte(30) & 3)],
+            format: Format {
+                kind: ElementType::from_code(byte(8))?,
+                size: (fields >> 32) as u16,
+            },
+            operator: if byte(16) == 0xff {
+                None
+            } else {
+                Some(Operator::from_code(byte(16))?)
+            },
             root: (fields >> 48) as u16,
             algorithm: Algorithm::from_code(byte(24) & 15)?,
             memory: Memory::from_code(byte(28) & 3)?,
@@ -205,19 +229,26 @@ impl fmt::Display for Call {
         if let Some(composite) = self.within {
             write!(f, "{composite}")?;
             if let Extent::Digest(digest) = self.extent {
-                write!(f, " (on types, lengths and roots with digest {digest:016x})")?;
+                write!(
+                    f,
+                    " (on types, lengths and roots with digest {digest:016x})"
+                )?;
             }
             f.write_str(", in its step ")?;
         }
         write!(f, "{}(", self.collective)?;
         match self.extent {
-            Extent::Plans(digest) => {
-                write!(f, "{} in plans and lengths with digest {digest:016x}", self.format)?
-            }
+            Extent::Plans(digest) => write!(
+                f,
+                "{} in plans and lengths with digest {digest:016x}",
+                self.format
+            )?,
             _ if self.collective == Collective::Barrier => {}
             Extent::Count(count) => write!(f, "{count} × {}", self.format)?,
             Extent::Digest(_) if self.within.is_some() => write!(f, "{}", self.format)?,
-            Extent::Digest(digest) => write!(f, "{} in lengths with digest {digest:016x}", self.format)?,
+            Extent::Digest(digest) => {
+                write!(f, "{} in lengths with digest {digest:016x}", self.format)?
+            }
             Extent::Pairwise => write!(f, "uneven × {}", self.format)?,
         }
         if let Some(operator) = self.operator {
@@ -228,8 +259,16 @@ impl fmt::Display for Call {
         } else if self.root != 0 {
             write!(f, ", tag {}", self.root)?;
         }
-        f.write_str(if self.memory == Memory::Device { ") on the GPU" } else { ")" })?;
+        f.write_str(if self.memory == Memory::Device {
+            ") on the GPU"
+        } else {
+            ")"
+        })?;
         // The algorithm follows from the rest, so it is shown only on request.
-        if f.alternate() { write!(f, " by {}", self.algorithm) } else { Ok(()) }
+        if f.alternate() {
+            write!(f, " by {}", self.algorithm)
+        } else {
+            Ok(())
+        }
     }
 }

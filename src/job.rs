@@ -44,7 +44,12 @@ pub(crate) enum Layout {
     /// The output has a part for each rank, and the input is one part.
     Gathered(Parts),
     /// Both have a part for each rank.
-    Exchanged { rank: usize, ranks: usize, input: Parts, output: Parts },
+    Exchanged {
+        rank: usize,
+        ranks: usize,
+        input: Parts,
+        output: Parts,
+    },
 }
 
 /// Consecutive parts of a buffer, one for each rank.
@@ -69,7 +74,11 @@ impl Parts {
     fn longest(&self) -> usize {
         match self {
             Self::Even(len) => *len,
-            Self::Uneven(starts) => starts.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0),
+            Self::Uneven(starts) => starts
+                .windows(2)
+                .map(|pair| pair[1] - pair[0])
+                .max()
+                .unwrap_or(0),
         }
     }
 }
@@ -143,7 +152,9 @@ impl Job<'_> {
     pub fn width(&self, form: Form) -> usize {
         self.reduction
             .as_ref()
-            .map_or(self.call.format.size(), |reduction| reduction.width(self.call.format, form))
+            .map_or(self.call.format.size(), |reduction| {
+                reduction.width(self.call.format, form)
+            })
     }
 
     /// Whether a value in `form` is wider than an element.
@@ -155,7 +166,11 @@ impl Job<'_> {
     /// What this rank's input is to be multiplied by.
     #[cfg(feature = "cuda")]
     pub fn factor(&self) -> Option<crate::element::FactorValue> {
-        if let Some(Reduction::PreMulSum(factor)) = &self.reduction { Some(factor.value()) } else { None }
+        if let Some(Reduction::PreMulSum(factor)) = &self.reduction {
+            Some(factor.value())
+        } else {
+            None
+        }
     }
 
     /// Tiles that fit `slot_bytes` in any form. Both ends of a queue must pass the same figure.
@@ -170,10 +185,18 @@ impl Job<'_> {
         };
         let width = self.width(Form::Partial);
         if longest * width <= slot_bytes {
-            return Tiling { longest, len: longest, tiles: 1 };
+            return Tiling {
+                longest,
+                len: longest,
+                tiles: 1,
+            };
         }
         let len = slot_bytes / width;
-        Tiling { longest, len, tiles: longest.div_ceil(len) }
+        Tiling {
+            longest,
+            len,
+            tiles: longest.div_ceil(len),
+        }
     }
 
     /// About the size of the larger buffer, among `ranks`.
@@ -193,10 +216,23 @@ impl Job<'_> {
             }
             Layout::Scattered(parts) => (parts.of(chunk).start, 0, parts.of(chunk).len()),
             Layout::Gathered(parts) => (0, parts.of(chunk).start, parts.of(chunk).len()),
-            Layout::Exchanged { rank, ranks, input, output } => {
+            Layout::Exchanged {
+                rank,
+                ranks,
+                input,
+                output,
+            } => {
                 let (from, to) = (chunk / ranks, chunk % ranks);
                 let (sent, received) = (input.of(to), output.of(from));
-                (sent.start, received.start, if from == *rank { sent.len() } else { received.len() })
+                (
+                    sent.start,
+                    received.start,
+                    if from == *rank {
+                        sent.len()
+                    } else {
+                        received.len()
+                    },
+                )
             }
         };
         let (done, size) = (tile * tiling.len, self.call.format.size());

@@ -62,17 +62,19 @@ mod world;
 pub use algo::{Scenario, Selection};
 pub use call::{Algorithm, Call, Collective, Composite, Extent, Memory};
 pub use comm::{
-    Buffer, BufferMut, Buffers, Communicator, IntoBuffers, JoinMonitor, Joining, Monitor, Operation, Pending,
-    Resizable, Untyped, Value, View,
+    Buffer, BufferMut, Buffers, Communicator, IntoBuffers, JoinMonitor, Joining, Monitor,
+    Operation, Pending, Resizable, Untyped, Value, View,
 };
 pub use element::{
-    BitAnd, BitOr, BitXor, Bitwise, Custom, CustomReduction, Element, ElementType, F8E4M3, F8E5M2, Factor,
-    FactorValue, Form, Format, HostFunction, Max, Mean, Min, Number, Operator, Plain, PreMulSum, Product,
-    Reducer, Reduction, Scalar, Sum,
+    BitAnd, BitOr, BitXor, Bitwise, Custom, CustomReduction, Element, ElementType, F8E4M3, F8E5M2,
+    Factor, FactorValue, Form, Format, HostFunction, Max, Mean, Min, Number, Operator, Plain,
+    PreMulSum, Product, Reducer, Reduction, Scalar, Sum,
 };
 pub use error::{Error, Result};
 #[cfg(fuzzing)]
 pub use world::fuzzing;
-pub use world::{Config, Family, InterfaceFilter, Launch, MAX_RANKS, Meeting, Member, Token, UniqueId};
+pub use world::{
+    Config, Family, InterfaceFilter, Launch, MAX_RANKS, Meeting, Member, Token, UniqueId,
+};
 #[cfg(feature = "cuda")]
 pub use {cuda::Stream, cudarc};

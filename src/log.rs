@@ -40,7 +40,12 @@ pub fn start(level: LevelFilter, writer: impl Write + Send + 'static) {
     if level == LevelFilter::OFF {
         return;
     }
-    let lines = tracing_subscriber::fmt().with_max_level(level).with_writer(Mutex::new(writer)).finish();
-    let ours = Targets::new().with_target("ringfold", level).with_target("nccl", level);
+    let lines = tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_writer(Mutex::new(writer))
+        .finish();
+    let ours = Targets::new()
+        .with_target("ringfold", level)
+        .with_target("nccl", level);
     _ = tracing::subscriber::set_global_default(lines.with(ours));
 }

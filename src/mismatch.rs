@@ -33,7 +33,12 @@ pub(crate) fn explain(
     if collective && (ahead > 0 || ahead == 0 && ours.signature == theirs.signature) {
         // The peer went through this call with nothing to send us, or differed in an earlier one. Only it knows
         // what its call was.
-        let stall = Stall { peer, collective: Some(sequence), call, since: Instant::now() };
+        let stall = Stall {
+            peer,
+            collective: Some(sequence),
+            call,
+            since: Instant::now(),
+        };
         while stall.since.elapsed() < INQUIRY {
             if let Err(error) = world.stalled(&stall) {
                 return error;

@@ -44,16 +44,24 @@ pub(crate) use named_enum;
 /// Finds `text` among `names`, whatever its case, spaces, hyphens and underscores.
 pub(crate) fn position(text: &str, what: &str, names: &[&str]) -> crate::error::Result<usize> {
     let plain = |word: &str| word.trim().replace(['-', '_', ' '], "").to_lowercase();
-    names.iter().position(|name| plain(name) == plain(text)).ok_or_else(|| {
-        crate::error::Error::Invalid(format!("{text:?} is not {what}; choose from {}", names.join(", ")))
-    })
+    names
+        .iter()
+        .position(|name| plain(name) == plain(text))
+        .ok_or_else(|| {
+            crate::error::Error::Invalid(format!(
+                "{text:?} is not {what}; choose from {}",
+                names.join(", ")
+            ))
+        })
 }
 
 /// Parses a size such as `4096`, `64k`, `1.5 MiB` or `1GB`. Units are powers of 1024, as in nccl-tests.
 pub(crate) fn bytes(text: &str) -> Result<usize, String> {
     let text = text.trim().to_lowercase().replace('_', "");
-    let (digits, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let (digits, unit) = text.split_at(
+        text.find(|c: char| !c.is_ascii_digit() && c != '.')
+            .unwrap_or(text.len()),
+    );
     let scale = match unit.trim() {
         "" | "b" => Some(1_u64),
         "k" | "kb" | "kib" => Some(1 << 10),
@@ -62,7 +70,12 @@ pub(crate) fn bytes(text: &str) -> Result<usize, String> {
         "t" | "tb" | "tib" => Some(1 << 40),
         _ => None,
     };
-    match digits.parse::<f64>().ok().zip(scale).map(|(count, scale)| count * scale as f64) {
+    match digits
+        .parse::<f64>()
+        .ok()
+        .zip(scale)
+        .map(|(count, scale)| count * scale as f64)
+    {
         Some(total) if total <= (1_u64 << 40) as f64 => Ok(total as usize),
         Some(_) => Err("the largest size is 1T".into()),
         None => Err("expected a size such as 4096, 64K or 1.5GiB".into()),

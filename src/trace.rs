@@ -37,7 +37,13 @@ pub(crate) struct Timeline {
 
 impl Timeline {
     /// `communicator` is a number that all its ranks share, and no other communicator has.
-    pub fn create(directory: &Path, communicator: u64, rank: usize, size: usize, host: &str) -> Result<Self> {
+    pub fn create(
+        directory: &Path,
+        communicator: u64,
+        rank: usize,
+        size: usize,
+        host: &str,
+    ) -> Result<Self> {
         let path = directory.join(format!("{communicator:016x}-rank-{rank}{SUFFIX}"));
         let (pid, tid) = (communicator % (1 << 20) + (1 << 20), rank + 1);
         let track = format!(r#""pid":{pid},"tid":{tid}"#);
@@ -55,9 +61,22 @@ impl Timeline {
             let mut file = File::options().append(true).create_new(true).open(&path)?;
             writeln!(file, "{}", head.join("\n")).map(|()| file)
         };
-        let file = open().map_err(Error::system(&format!("write {} for RINGFOLD_TRACE", path.display())))?;
-        let origin = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-        Ok(Self { file, rank, track, origin, calls: AtomicU64::new(0), most_calls: MOST_CALLS })
+        let file = open().map_err(Error::system(&format!(
+            "write {} for RINGFOLD_TRACE",
+            path.display()
+        )))?;
+        let origin = (
+            Instant::now(),
+            SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+        );
+        Ok(Self {
+            file,
+            rank,
+            track,
+            origin,
+            calls: AtomicU64::new(0),
+            most_calls: MOST_CALLS,
+        })
     }
 
     /// Records the start of a job that has its sequence number.
@@ -83,7 +102,8 @@ impl Timeline {
         // Sends and receives overlap freely, so they are the format's asynchronous events.
         let end = if let Some(what) = transfer {
             let id = (rank as u64) << 32 | number;
-            let label = format!(r#""cat":"transfer","name":"rank {rank}: {verb}{what}","id":"{id:#x}""#);
+            let label =
+                format!(r#""cat":"transfer","name":"rank {rank}: {verb}{what}","id":"{id:#x}""#);
             self.write(&format!(r#""ph":"b",{label},{details}"#));
             format!(r#""ph":"e",{label}"#)
         } else {
@@ -91,10 +111,15 @@ impl Timeline {
             let needs_all = !collective.is_rooted() && collective != Collective::SendReceive;
             let meets = needs_all && on_host && !job.plan.steps().is_empty();
             let category = if meets { MEETING } else { "collective" };
-            self.write(&format!(r#""ph":"B","cat":"{category}","name":"{verb}{collective}",{details}"#));
+            self.write(&format!(
+                r#""ph":"B","cat":"{category}","name":"{verb}{collective}",{details}"#
+            ));
             r#""ph":"E""#.to_owned()
         };
-        Some(Box::new(Span { timeline: Arc::clone(self), end }))
+        Some(Box::new(Span {
+            timeline: Arc::clone(self),
+            end,
+        }))
     }
 
     /// A disk that is full ends the timeline, and not the job.
@@ -127,14 +152,21 @@ mod tests {
 
     #[test]
     fn a_full_timeline_says_so_and_stops_growing() {
-        let directory = std::env::temp_dir().join(format!("ringfold-timeline-{}", std::process::id()));
+        let directory =
+            std::env::temp_dir().join(format!("ringfold-timeline-{}", std::process::id()));
         let timeline = Timeline::create(&directory, 7, 0, 1, "a \"host\"\n").unwrap();
-        let timeline = Arc::new(Timeline { most_calls: 3, ..timeline });
+        let timeline = Arc::new(Timeline {
+            most_calls: 3,
+            ..timeline
+        });
         (0..10).for_each(|_| drop(timeline.begin(&Job::blank())));
-        let text = std::fs::read_to_string(directory.join("0000000000000007-rank-0.trace.json")).unwrap();
+        let text =
+            std::fs::read_to_string(directory.join("0000000000000007-rank-0.trace.json")).unwrap();
         drop(timeline);
         std::fs::remove_dir_all(directory).unwrap();
         assert_eq!(text.lines().count(), 2 + 2 * 3 + 1, "{text}");
-        assert!(text.contains("rank 0 on a ?host??") && text.ends_with("\"the timeline is full\"}\n"));
+        assert!(
+            text.contains("rank 0 on a ?host??") && text.ends_with("\"the timeline is full\"}\n")
+        );
     }
 }

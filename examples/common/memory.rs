@@ -23,9 +23,16 @@ pub trait Memory {
     fn store<T: Number>(&self, values: &[T]) -> Outcome<Self::Tensor<T>>;
 
     /// Reads a result, once `synchronize` has said that it is good.
-    fn fetch<T: Number>(&self, comm: &mut Communicator, tensor: &Self::Tensor<T>) -> Outcome<Vec<T>>;
+    fn fetch<T: Number>(
+        &self,
+        comm: &mut Communicator,
+        tensor: &Self::Tensor<T>,
+    ) -> Outcome<Vec<T>>;
 
-    fn window<T: Number>(tensor: &mut Self::Tensor<T>, elements: Range<usize>) -> Self::Window<'_, T>;
+    fn window<T: Number>(
+        tensor: &mut Self::Tensor<T>,
+        elements: Range<usize>,
+    ) -> Self::Window<'_, T>;
 }
 
 pub struct Host;
@@ -72,10 +79,17 @@ impl Memory for Gpu {
 /// This rank's settings, and its GPU if the host has any. Ranks share GPUs if they outnumber them.
 pub fn choose(launch: &Launch) -> Outcome<(Config, Option<Gpu>)> {
     let mut config = Config::from_env()?;
-    config.device = launch.local_rank.checked_rem(ringfold::cuda::device_count().unwrap_or(0));
-    let stream = config.device.map(|ordinal| CudaContext::new(ordinal)?.new_stream()).transpose()?;
+    config.device = launch
+        .local_rank
+        .checked_rem(ringfold::cuda::device_count().unwrap_or(0));
+    let stream = config
+        .device
+        .map(|ordinal| CudaContext::new(ordinal)?.new_stream())
+        .transpose()?;
     match &stream {
-        Some(stream) if launch.rank == 0 => println!("tensors are on the GPU: {}", stream.context().name()?),
+        Some(stream) if launch.rank == 0 => {
+            println!("tensors are on the GPU: {}", stream.context().name()?)
+        }
         None if launch.rank == 0 => println!("there is no GPU, so tensors are on the host"),
         _ => {}
     }

@@ -19,11 +19,19 @@ pub fn launch(size: usize, rank: impl FnOnce(Launch) -> Outcome) -> Outcome {
     let (program, id) = (std::env::current_exe()?, UniqueId::local()?);
     let start = |rank: usize| {
         let mut command = Command::new(&program);
-        command.env("RINGFOLD_ID", id.to_string()).env("RINGFOLD_SIZE", size.to_string());
-        command.env("RINGFOLD_RANK", rank.to_string()).env("RINGFOLD_LOCAL_RANK", rank.to_string()).spawn()
+        command
+            .env("RINGFOLD_ID", id.to_string())
+            .env("RINGFOLD_SIZE", size.to_string());
+        command
+            .env("RINGFOLD_RANK", rank.to_string())
+            .env("RINGFOLD_LOCAL_RANK", rank.to_string())
+            .spawn()
     };
     let ranks: Vec<Child> = (0..size).map(start).collect::<Result<_, _>>()?;
-    let statuses = ranks.into_iter().map(|mut rank| rank.wait()).collect::<Result<Vec<_>, _>>()?;
+    let statuses = ranks
+        .into_iter()
+        .map(|mut rank| rank.wait())
+        .collect::<Result<Vec<_>, _>>()?;
     match statuses.iter().position(|status| !status.success()) {
         Some(rank) => Err(format!("rank {rank} failed: {}", statuses[rank]).into()),
         None => Ok(()),
@@ -32,7 +40,12 @@ pub fn launch(size: usize, rank: impl FnOnce(Launch) -> Outcome) -> Outcome {
 
 /// A communicator of this process alone, as `Communicator::from_env` gives when there is no launcher.
 pub fn alone() -> Outcome<Communicator> {
-    Ok(Communicator::join(UniqueId::local()?, 0, 1, &Config::default())?)
+    Ok(Communicator::join(
+        UniqueId::local()?,
+        0,
+        1,
+        &Config::default(),
+    )?)
 }
 
 /// A number in [-1, 1) that looks random, and depends only on its arguments.
@@ -48,6 +61,9 @@ pub fn assert_close(actual: &[f32], expected: &[f32]) {
     assert_eq!(actual.len(), expected.len());
     for (at, (actual, expected)) in actual.iter().zip(expected).enumerate() {
         let tolerance = 1e-5 * expected.abs().max(1.0);
-        assert!((actual - expected).abs() <= tolerance, "element {at} is {actual}, not {expected}");
+        assert!(
+            (actual - expected).abs() <= tolerance,
+            "element {at} is {actual}, not {expected}"
+        );
     }
 }

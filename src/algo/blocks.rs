@@ -25,8 +25,12 @@ pub(super) fn merges(me: Seat) -> impl DoubleEndedIterator<Item = Merge> {
         let width = 1 << level;
         let block = |start: usize| start..me.size.min(start + width);
         let start = me.rank / width * width;
-        let merge =
-            Merge { width, ours: block(start), theirs: block(start ^ width), is_last: 2 * width >= me.size };
+        let merge = Merge {
+            width,
+            ours: block(start),
+            theirs: block(start ^ width),
+            is_last: 2 * width >= me.size,
+        };
         (!merge.theirs.is_empty()).then_some(merge)
     })
 }
@@ -39,7 +43,11 @@ impl Merge {
 
     /// Adds the other block's fold, which `peer` sends, to ours, with the lower block on the left.
     pub fn fold(&self, chunk: usize, peer: usize) -> Step {
-        let form = if self.theirs.len() == 1 { Term } else { Partial };
+        let form = if self.theirs.len() == 1 {
+            Term
+        } else {
+            Partial
+        };
         let sum = match self.ours.start < self.theirs.start {
             true => Step::on(chunk).read(self.our_sum()).receive(peer, form),
             false => Step::on(chunk).receive(peer, form).read(self.our_sum()),

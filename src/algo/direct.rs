@@ -12,9 +12,15 @@ use crate::plan::Step;
 ///
 /// Cost: α + (p − 1)/p · n·(β + γ). Order: in halves.
 pub(super) fn reduce(me: Seat, owners: &[usize]) -> Vec<Step> {
-    let steps = me.chunks_by(owners, |owner| me.distance_to(owner + me.size - 1)).map(|(chunk, owner)| {
-        if owner == me.rank { fold_of(chunk, 0..me.size, me).write(Output) } else { send(chunk, owner) }
-    });
+    let steps = me
+        .chunks_by(owners, |owner| me.distance_to(owner + me.size - 1))
+        .map(|(chunk, owner)| {
+            if owner == me.rank {
+                fold_of(chunk, 0..me.size, me).write(Output)
+            } else {
+                send(chunk, owner)
+            }
+        });
     steps.collect()
 }
 
@@ -22,13 +28,15 @@ pub(super) fn reduce(me: Seat, owners: &[usize]) -> Vec<Step> {
 ///
 /// Cost: α + (p − 1)/p · n·β.
 pub(super) fn spread(me: Seat, owners: &[usize]) -> Vec<Step> {
-    let steps = me.chunks_by(owners, |owner| me.distance_from(owner)).map(|(chunk, owner)| {
-        if owner == me.rank {
-            Step::on(chunk).read(Output).send_all(me.others())
-        } else {
-            receive(chunk, owner)
-        }
-    });
+    let steps = me
+        .chunks_by(owners, |owner| me.distance_from(owner))
+        .map(|(chunk, owner)| {
+            if owner == me.rank {
+                Step::on(chunk).read(Output).send_all(me.others())
+            } else {
+                receive(chunk, owner)
+            }
+        });
     steps.collect()
 }
 
@@ -36,15 +44,24 @@ pub(super) fn spread(me: Seat, owners: &[usize]) -> Vec<Step> {
 ///
 /// Cost: α + (p − 1)·n·(β + γ). Order: in halves.
 pub(super) fn one_shot(me: Seat) -> Vec<Step> {
-    vec![Step::on(0).read(Input).send_all(me.others()), fold_of(0, 0..me.size, me).write(Output)]
+    vec![
+        Step::on(0).read(Input).send_all(me.others()),
+        fold_of(0, 0..me.size, me).write(Output),
+    ]
 }
 
 /// Cost: α + (p − 1)/p · n·β. All sends come before all receives, which makes it safe in place.
 pub(super) fn all_to_all(me: Seat) -> Vec<Step> {
     let chunk = |from: usize, to: usize| from * me.size + to;
     let sends = me.others().map(|peer| send(chunk(me.rank, peer), peer));
-    let receives = me.others().rev().map(|peer| receive(chunk(peer, me.rank), peer));
-    sends.chain([keep(chunk(me.rank, me.rank))]).chain(receives).collect()
+    let receives = me
+        .others()
+        .rev()
+        .map(|peer| receive(chunk(peer, me.rank), peer));
+    sends
+        .chain([keep(chunk(me.rank, me.rank))])
+        .chain(receives)
+        .collect()
 }
 
 /// Cost: α + (p − 1)/p · n·β.
@@ -52,7 +69,10 @@ pub(super) fn gather(me: Seat, root: usize) -> Vec<Step> {
     if me.rank != root {
         return vec![send(me.rank, root)];
     }
-    [keep(root)].into_iter().chain(me.others().map(|peer| receive(peer, peer))).collect()
+    [keep(root)]
+        .into_iter()
+        .chain(me.others().map(|peer| receive(peer, peer)))
+        .collect()
 }
 
 /// Cost: α + (p − 1)/p · n·β.
@@ -60,7 +80,10 @@ pub(super) fn scatter(me: Seat, root: usize) -> Vec<Step> {
     if me.rank != root {
         return vec![receive(me.rank, root)];
     }
-    me.others().map(|peer| send(peer, peer)).chain([keep(root)]).collect()
+    me.others()
+        .map(|peer| send(peer, peer))
+        .chain([keep(root)])
+        .collect()
 }
 
 /// The same steps, with each receive a tile behind the sends before it. Over a network this keeps every
@@ -68,7 +91,10 @@ pub(super) fn scatter(me: Seat, root: usize) -> Vec<Step> {
 pub(super) fn pipelined(steps: Vec<Step>) -> Vec<Step> {
     let (mut lag, mut has_sent) = (0, false);
     let delay = |step: Step| {
-        let receives = step.sources.iter().any(|source| source.place.peer().is_some());
+        let receives = step
+            .sources
+            .iter()
+            .any(|source| source.place.peer().is_some());
         lag += usize::from(receives && has_sent);
         has_sent = !receives;
         step.lag(lag)
@@ -78,7 +104,13 @@ pub(super) fn pipelined(steps: Vec<Step>) -> Vec<Step> {
 
 /// The fold of the inputs of `ranks`, of which this rank is one.
 pub(super) fn fold_of(chunk: usize, ranks: impl IntoIterator<Item = usize>, me: Seat) -> Step {
-    let add = |step: Step, rank| if rank == me.rank { step.read(Input) } else { step.receive(rank, Term) };
+    let add = |step: Step, rank| {
+        if rank == me.rank {
+            step.read(Input)
+        } else {
+            step.receive(rank, Term)
+        }
+    };
     ranks.into_iter().fold(Step::on(chunk), add)
 }
 

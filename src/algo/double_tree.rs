@@ -22,28 +22,48 @@ fn one_tree(me: Seat, chunk: usize) -> [Step; 2] {
     let (left, right) = children(node, me.size);
     let (height, depth) = (me.size.ilog2() as usize, ancestors.len());
 
-    let add =
-        |step: Step, child: usize| step.receive(rank(child), if child % 2 == 1 { Term } else { Partial });
-    let sum = right.into_iter().fold(left.into_iter().fold(Step::on(chunk), add).read(Input), add);
+    let add = |step: Step, child: usize| {
+        step.receive(rank(child), if child % 2 == 1 { Term } else { Partial })
+    };
+    let sum = right
+        .into_iter()
+        .fold(left.into_iter().fold(Step::on(chunk), add).read(Input), add);
     let (up, down) = match ancestors.last() {
-        Some(&parent) => {
-            (sum.send(rank(parent)), Step::on(chunk).receive(rank(parent), Complete).write(Output))
-        }
+        Some(&parent) => (
+            sum.send(rank(parent)),
+            Step::on(chunk)
+                .receive(rank(parent), Complete)
+                .write(Output),
+        ),
         None => (sum.write(Output), Step::on(chunk).read(Output)),
     };
-    [up.lag(height - depth), down.send_all(left.into_iter().chain(right).map(rank)).lag(height + depth)]
+    [
+        up.lag(height - depth),
+        down.send_all(left.into_iter().chain(right).map(rank))
+            .lag(height + depth),
+    ]
 }
 
 fn children(node: usize, nodes: usize) -> (Option<usize>, Option<usize>) {
     let reaches = || (0..node.trailing_zeros()).rev().map(|level| 1 << level);
     (
         reaches().next().map(|reach| node - reach),
-        reaches().map(|reach| node + reach).find(|&child| child <= nodes),
+        reaches()
+            .map(|reach| node + reach)
+            .find(|&child| child <= nodes),
     )
 }
 
 /// From the root down to the node's parent.
 fn ancestors(node: usize, nodes: usize) -> Vec<usize> {
-    let towards = |&at: &usize| if node < at { children(at, nodes).0 } else { children(at, nodes).1 };
-    std::iter::successors(Some(1 << nodes.ilog2()), towards).take_while(|&at| at != node).collect()
+    let towards = |&at: &usize| {
+        if node < at {
+            children(at, nodes).0
+        } else {
+            children(at, nodes).1
+        }
+    };
+    std::iter::successors(Some(1 << nodes.ilog2()), towards)
+        .take_while(|&at| at != node)
+        .collect()
 }

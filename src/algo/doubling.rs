@@ -11,9 +11,18 @@ use crate::plan::Step;
 pub(super) fn all_reduce(me: Seat) -> Vec<Step> {
     let round = |merge: super::blocks::Merge| {
         let index = me.rank - merge.ours.start;
-        let mut served = merge.theirs.clone().skip(index).step_by(merge.ours.len()).peekable();
-        let send = served.peek().is_some().then(|| Step::on(0).read(merge.our_sum()).send_all(served));
-        send.into_iter().chain([merge.fold(0, merge.theirs.start + index % merge.theirs.len())])
+        let mut served = merge
+            .theirs
+            .clone()
+            .skip(index)
+            .step_by(merge.ours.len())
+            .peekable();
+        let send = served
+            .peek()
+            .is_some()
+            .then(|| Step::on(0).read(merge.our_sum()).send_all(served));
+        send.into_iter()
+            .chain([merge.fold(0, merge.theirs.start + index % merge.theirs.len())])
     };
     merges(me).flat_map(round).collect()
 }

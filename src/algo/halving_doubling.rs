@@ -11,18 +11,29 @@ use crate::plan::{Place, QUEUE_DEPTH, Step};
 
 /// Cost: ⌈log₂ p⌉·α, or about (p/4 + 1)·α past eight ranks, + (p − 1)/p · n·(β + γ). Order: in halves.
 pub(super) fn reduce(me: Seat) -> Vec<Step> {
-    merges(me).flat_map(|merge| round(me, &merge, tree::up)).collect()
+    merges(me)
+        .flat_map(|merge| round(me, &merge, tree::up))
+        .collect()
 }
 
 /// Cost: as many rounds, and (p − 1)/p · n·β.
 pub(super) fn spread(me: Seat) -> Vec<Step> {
-    merges(me).rev().flat_map(|merge| round(me, &merge, tree::down)).collect()
+    merges(me)
+        .rev()
+        .flat_map(|merge| round(me, &merge, tree::down))
+        .collect()
 }
 
 /// One merge in every tree. Partners trade as many chunks at a time as a queue holds. So up to eight ranks a
 /// merge is one round, as in the textbook, and among more the narrow merges take several.
-fn round(me: Seat, merge: &Merge, part: fn(Seat, &Merge, usize, usize) -> Option<Step>) -> Vec<Step> {
-    let mut steps: Vec<Step> = (0..me.size).filter_map(|chunk| part(me, merge, chunk, chunk)).collect();
+fn round(
+    me: Seat,
+    merge: &Merge,
+    part: fn(Seat, &Merge, usize, usize) -> Option<Step>,
+) -> Vec<Step> {
+    let mut steps: Vec<Step> = (0..me.size)
+        .filter_map(|chunk| part(me, merge, chunk, chunk))
+        .collect();
     let receives = |step: &Step| !matches!(step.sinks[0], Place::Peer(_));
     steps.sort_by_key(|step| (step.chunk / (2 * merge.width * QUEUE_DEPTH), receives(step)));
     steps

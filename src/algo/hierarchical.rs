@@ -17,8 +17,14 @@ pub(super) fn reduce(me: Seat, topology: &Topology) -> Vec<Step> {
     let home = Home::of(me, topology);
     let mut steps = Vec::new();
     for batch in home.batches().rev() {
-        let (kept, others): (Vec<usize>, _) = batch.iter().partition(|&&chunk| home.keeper(chunk) == me.rank);
-        steps.extend(others.into_iter().map(|chunk| send(chunk, home.keeper(chunk))));
+        let (kept, others): (Vec<usize>, _) = batch
+            .iter()
+            .partition(|&&chunk| home.keeper(chunk) == me.rank);
+        steps.extend(
+            others
+                .into_iter()
+                .map(|chunk| send(chunk, home.keeper(chunk))),
+        );
         for chunk in kept {
             steps.extend(home.fold(chunk));
             steps.extend((chunk != me.rank).then(|| Step::on(chunk).read(home.sum()).send(chunk)));
@@ -28,7 +34,13 @@ pub(super) fn reduce(me: Seat, topology: &Topology) -> Vec<Step> {
         keeper if keeper == me.rank => step.read(home.sum()),
         keeper => step.receive(keeper, form_of(ranks)),
     };
-    steps.push(topology.hosts().iter().fold(Step::on(me.rank), add).write(Output));
+    steps.push(
+        topology
+            .hosts()
+            .iter()
+            .fold(Step::on(me.rank), add)
+            .write(Output),
+    );
     steps
 }
 
@@ -37,17 +49,28 @@ pub(super) fn spread(me: Seat, topology: &Topology) -> Vec<Step> {
     let home = Home::of(me, topology);
     let mut steps = Vec::new();
     for batch in home.batches() {
-        let (kept, others): (Vec<usize>, _) = batch.iter().partition(|&&chunk| home.keeper(chunk) == me.rank);
+        let (kept, others): (Vec<usize>, _) = batch
+            .iter()
+            .partition(|&&chunk| home.keeper(chunk) == me.rank);
         for chunk in kept {
             let step = if chunk == me.rank {
-                let keepers = topology.hosts().iter().map(|ranks| keeper(topology, ranks, chunk));
-                Step::on(chunk).read(Output).send_all(keepers.filter(|&keeper| keeper != me.rank))
+                let keepers = topology
+                    .hosts()
+                    .iter()
+                    .map(|ranks| keeper(topology, ranks, chunk));
+                Step::on(chunk)
+                    .read(Output)
+                    .send_all(keepers.filter(|&keeper| keeper != me.rank))
             } else {
                 Step::on(chunk).receive(chunk, Complete).write(Output)
             };
             steps.push(step.send_all(home.neighbours()));
         }
-        steps.extend(others.into_iter().map(|chunk| receive(chunk, home.keeper(chunk))));
+        steps.extend(
+            others
+                .into_iter()
+                .map(|chunk| receive(chunk, home.keeper(chunk))),
+        );
     }
     steps
 }
@@ -63,27 +86,54 @@ pub(super) fn through_leaders(
 ) -> Vec<Step> {
     let home = Home::of(me, topology);
     let hosts = topology.hosts();
-    let leader = |host: usize| if topology.host_of(root) == host { root } else { hosts[host][0] };
-    let (folds, shares) = (collective != Collective::Broadcast, collective != Collective::Reduce);
+    let leader = |host: usize| {
+        if topology.host_of(root) == host {
+            root
+        } else {
+            hosts[host][0]
+        }
+    };
+    let (folds, shares) = (
+        collective != Collective::Broadcast,
+        collective != Collective::Reduce,
+    );
     if leader(home.host) != me.rank {
         let (up, down) = (send(0, leader(home.host)), receive(0, leader(home.host)));
-        return folds.then_some(up).into_iter().chain(shares.then_some(down)).collect();
+        return folds
+            .then_some(up)
+            .into_iter()
+            .chain(shares.then_some(down))
+            .collect();
     }
 
     let mut steps = Vec::from_iter(home.fold(0).filter(|_| folds));
-    for outer in between(Seat { rank: home.host, size: hosts.len() }, topology.host_of(root)) {
-        let step = outer.sources.iter().fold(Step::on(0), |step, source| match (source.place, source.form) {
-            (Input, _) if folds => step.read(home.sum()),
-            (Peer(host), Term) => step.receive(leader(host), form_of(&hosts[host])),
-            (Peer(host), form) => step.receive(leader(host), form),
-            (place, _) => step.read(place),
+    for outer in between(
+        Seat {
+            rank: home.host,
+            size: hosts.len(),
+        },
+        topology.host_of(root),
+    ) {
+        let step = outer.sources.iter().fold(Step::on(0), |step, source| {
+            match (source.place, source.form) {
+                (Input, _) if folds => step.read(home.sum()),
+                (Peer(host), Term) => step.receive(leader(host), form_of(&hosts[host])),
+                (Peer(host), form) => step.receive(leader(host), form),
+                (place, _) => step.read(place),
+            }
         });
-        let sinks =
-            outer.sinks.iter().map(|&sink| if let Peer(host) = sink { Peer(leader(host)) } else { sink });
+        let sinks = outer.sinks.iter().map(|&sink| {
+            if let Peer(host) = sink {
+                Peer(leader(host))
+            } else {
+                sink
+            }
+        });
         steps.push(sinks.fold(step, Step::write));
     }
     steps.extend(
-        (shares && home.ranks.len() > 1).then(|| Step::on(0).read(Output).send_all(home.neighbours())),
+        (shares && home.ranks.len() > 1)
+            .then(|| Step::on(0).read(Output).send_all(home.neighbours())),
     );
     steps
 }
@@ -99,11 +149,19 @@ struct Home<'a> {
 impl<'a> Home<'a> {
     fn of(me: Seat, topology: &'a Topology) -> Self {
         let host = topology.host_of(me.rank);
-        Self { me, topology, host, ranks: &topology.hosts()[host] }
+        Self {
+            me,
+            topology,
+            host,
+            ranks: &topology.hosts()[host],
+        }
     }
 
     fn neighbours(&self) -> impl Iterator<Item = usize> {
-        self.ranks.iter().copied().filter(|&rank| rank != self.me.rank)
+        self.ranks
+            .iter()
+            .copied()
+            .filter(|&rank| rank != self.me.rank)
     }
 
     fn keeper(&self, chunk: usize) -> usize {
@@ -113,12 +171,16 @@ impl<'a> Home<'a> {
     /// All chunks, this host's first, in batches in which no rank here keeps more than one.
     fn batches(&self) -> impl DoubleEndedIterator<Item = &'a [usize]> {
         let (before, from_here) = self.topology.hosts().split_at(self.host);
-        from_here.iter().chain(before).flat_map(|owners| owners.chunks(self.ranks.len()))
+        from_here
+            .iter()
+            .chain(before)
+            .flat_map(|owners| owners.chunks(self.ranks.len()))
     }
 
     /// The keeper's step that folds this host's terms. A rank alone on its host needs none.
     fn fold(&self, chunk: usize) -> Option<Step> {
-        (self.ranks.len() > 1).then(|| fold_of(chunk, self.ranks.iter().copied(), self.me).write(Scratch))
+        (self.ranks.len() > 1)
+            .then(|| fold_of(chunk, self.ranks.iter().copied(), self.me).write(Scratch))
     }
 
     /// Where that leaves the host's fold.

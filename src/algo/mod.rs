@@ -36,30 +36,57 @@ pub(crate) struct Choice {
 
 impl Choice {
     pub const fn flat(algorithm: Algorithm) -> Self {
-        Self { algorithm, between_hosts: false }
+        Self {
+            algorithm,
+            between_hosts: false,
+        }
     }
 
     pub const fn layered(algorithm: Algorithm) -> Self {
-        Self { algorithm, between_hosts: true }
+        Self {
+            algorithm,
+            between_hosts: true,
+        }
     }
 
     /// The name that users know it by.
     #[inline]
     pub fn name(self) -> Algorithm {
-        if self.between_hosts { Algorithm::Hierarchical } else { self.algorithm }
+        if self.between_hosts {
+            Algorithm::Hierarchical
+        } else {
+            self.algorithm
+        }
     }
 
     /// The plan of `rank`, or `None` if this is no way to carry out `collective`.
-    pub fn plan(self, collective: Collective, rank: usize, root: usize, topology: &Topology) -> Option<Plan> {
-        let me = Seat { rank, size: topology.size() };
+    pub fn plan(
+        self,
+        collective: Collective,
+        rank: usize,
+        root: usize,
+        topology: &Topology,
+    ) -> Option<Plan> {
+        let me = Seat {
+            rank,
+            size: topology.size(),
+        };
         let (chunks, steps) = match self.between_hosts {
             false => flat(self.algorithm, collective, me, root)?,
             true => layered(self.algorithm, collective, me, root, topology)?,
         };
         let is_far = self == Self::flat(Algorithm::Direct) && topology.hosts().len() > 1;
-        let steps = if is_far { direct::pipelined(steps) } else { steps };
+        let steps = if is_far {
+            direct::pipelined(steps)
+        } else {
+            steps
+        };
         // A rank on its own has nobody to send to, whatever the algorithm.
-        Some(if me.size == 1 { Plan::new(1, [direct::keep(0)]) } else { Plan::new(chunks, steps) })
+        Some(if me.size == 1 {
+            Plan::new(1, [direct::keep(0)])
+        } else {
+            Plan::new(chunks, steps)
+        })
     }
 }
 
@@ -88,7 +115,11 @@ type Draft = (usize, Vec<Step>);
 fn flat(algorithm: Algorithm, collective: Collective, me: Seat, root: usize) -> Option<Draft> {
     use {Algorithm::*, Collective::*};
     let everyone = Vec::from_iter(0..me.size);
-    let owners = if collective.is_rooted() { &[root][..] } else { &everyone };
+    let owners = if collective.is_rooted() {
+        &[root][..]
+    } else {
+        &everyone
+    };
     let halves = |reduce, spread| from_halves(collective, me, owners, reduce, spread);
     match (algorithm, collective) {
         (Ring, _) => halves(ring::reduce(me, owners), ring::spread(me, owners)),
@@ -119,12 +150,18 @@ fn layered(
     match (outer, collective) {
         _ if !topology.is_layered() => None,
         (Direct, AllReduce | ReduceScatter | AllGather) => {
-            let (reduce, spread) = (hierarchical::reduce(me, topology), hierarchical::spread(me, topology));
+            let (reduce, spread) = (
+                hierarchical::reduce(me, topology),
+                hierarchical::spread(me, topology),
+            );
             from_halves(collective, me, &Vec::from_iter(0..me.size), reduce, spread)
         }
         (Doubling, AllReduce | Barrier) | (Tree | Ring, Reduce | Broadcast) => {
             let between = |seat, root| flat(outer, collective, seat, root).unwrap_or_default().1;
-            Some((1, hierarchical::through_leaders(collective, me, root, topology, between)))
+            Some((
+                1,
+                hierarchical::through_leaders(collective, me, root, topology, between),
+            ))
         }
         _ => None,
     }
@@ -137,11 +174,16 @@ fn from_halves(
     reduce: Vec<Step>,
     spread: Vec<Step>,
 ) -> Option<Draft> {
-    let own_input = owners.iter().position(|&owner| owner == me.rank).map(direct::keep);
+    let own_input = owners
+        .iter()
+        .position(|&owner| owner == me.rank)
+        .map(direct::keep);
     let steps = match collective {
         Collective::AllReduce => [reduce, spread].concat(),
         Collective::ReduceScatter | Collective::Reduce => reduce,
-        Collective::AllGather | Collective::Broadcast => own_input.into_iter().chain(spread).collect(),
+        Collective::AllGather | Collective::Broadcast => {
+            own_input.into_iter().chain(spread).collect()
+        }
         _ => return None,
     };
     Some((owners.len(), steps))
@@ -179,7 +221,11 @@ impl Seat {
     }
 
     /// Each chunk with its owner, sorted by a `key` of the owner.
-    fn chunks_by(self, owners: &[usize], key: impl Fn(usize) -> usize) -> std::vec::IntoIter<(usize, usize)> {
+    fn chunks_by(
+        self,
+        owners: &[usize],
+        key: impl Fn(usize) -> usize,
+    ) -> std::vec::IntoIter<(usize, usize)> {
         let mut chunks: Vec<(usize, usize)> = owners.iter().copied().enumerate().collect();
         chunks.sort_by_key(|&(_, owner)| key(owner));
         chunks.into_iter()

@@ -20,7 +20,11 @@ pub(super) fn reduce(me: Seat, owners: &[usize]) -> Vec<Step> {
             1 => Step::on(chunk).receive(me.previous(), Term).read(Input),
             _ => Step::on(chunk).receive(me.previous(), Partial).read(Input),
         };
-        if owner == me.rank { sum.write(Output) } else { sum.send(me.next()) }
+        if owner == me.rank {
+            sum.write(Output)
+        } else {
+            sum.send(me.next())
+        }
     });
     steps.collect()
 }
@@ -29,12 +33,20 @@ pub(super) fn reduce(me: Seat, owners: &[usize]) -> Vec<Step> {
 ///
 /// Cost: (p − 1)·α + (p − 1)/p · n·β.
 pub(super) fn spread(me: Seat, owners: &[usize]) -> Vec<Step> {
-    let steps = me.chunks_by(owners, |owner| me.distance_from(owner)).map(|(chunk, owner)| {
-        let copy = match owner == me.rank {
-            true => Step::on(chunk).read(Output),
-            false => Step::on(chunk).receive(me.previous(), Complete).write(Output),
-        };
-        if owner == me.next() { copy } else { copy.send(me.next()) }
-    });
+    let steps = me
+        .chunks_by(owners, |owner| me.distance_from(owner))
+        .map(|(chunk, owner)| {
+            let copy = match owner == me.rank {
+                true => Step::on(chunk).read(Output),
+                false => Step::on(chunk)
+                    .receive(me.previous(), Complete)
+                    .write(Output),
+            };
+            if owner == me.next() {
+                copy
+            } else {
+                copy.send(me.next())
+            }
+        });
     steps.collect()
 }

@@ -60,9 +60,17 @@ impl Scenario {
 
     /// What a communicator would run.
     pub fn select(&self) -> Result<Selection<'_>> {
-        let Self { collective, bytes, memory, root, .. } = *self;
+        let Self {
+            collective,
+            bytes,
+            memory,
+            root,
+            ..
+        } = *self;
         if collective == Collective::SendReceive {
-            return Err(Error::Invalid("a send and its receive have no algorithm to choose".into()));
+            return Err(Error::Invalid(
+                "a send and its receive have no algorithm to choose".into(),
+            ));
         }
         if root >= self.topology.size() {
             return Err(Error::Invalid(format!(
@@ -70,16 +78,32 @@ impl Scenario {
                 self.topology.size()
             )));
         }
-        let bytes = if collective == Collective::Barrier { 0 } else { bytes };
-        let mut need = Need { collective, bytes, memory, order_shows: false, commutes: true };
+        let bytes = if collective == Collective::Barrier {
+            0
+        } else {
+            bytes
+        };
+        let mut need = Need {
+            collective,
+            bytes,
+            memory,
+            order_shows: false,
+            commutes: true,
+        };
         if collective.reduces() {
             self.reduction.check(self.format)?;
-            (need.order_shows, need.commutes) =
-                (self.reduction.order_shows(self.format), self.reduction.commutes());
+            (need.order_shows, need.commutes) = (
+                self.reduction.order_shows(self.format),
+                self.reduction.commutes(),
+            );
         }
         let (choice, why) =
             Selector::new(self.topology.clone(), self.crowded, |_| self.forced).choose(need)?;
-        Ok(Selection { scenario: self, choice, why })
+        Ok(Selection {
+            scenario: self,
+            choice,
+            why,
+        })
     }
 }
 
@@ -104,7 +128,12 @@ impl Selection<'_> {
 
     /// The plan of a rank, or `None` if there is no such rank.
     pub fn plan(&self, rank: usize) -> Option<Plan> {
-        let Scenario { collective, root, topology, .. } = self.scenario;
+        let Scenario {
+            collective,
+            root,
+            topology,
+            ..
+        } = self.scenario;
         (rank < topology.size()).then(|| self.choice.plan(*collective, rank, *root, topology))?
     }
 

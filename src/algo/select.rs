@@ -14,7 +14,8 @@ pub(crate) type Why = &'static str;
 
 const FEWEST_BYTES: Why = "it moves the fewest bytes in the fewest rounds";
 const FEWEST_MESSAGES: Why = "the message is short, so few rounds of one message each win";
-const FEWEST_SWITCHES: Why = "ranks outnumber cores, so each further round costs switches of processes";
+const FEWEST_SWITCHES: Why =
+    "ranks outnumber cores, so each further round costs switches of processes";
 const CHAIN: Why = "the message is long enough to fill a chain, in which nobody sends it twice";
 const NO_CHAIN: Why = "a chain would be too slow to fill, or would change the order of the sum";
 
@@ -41,12 +42,21 @@ pub(crate) struct Selector {
 
 impl Selector {
     /// An algorithm that is `forced` on a collective which it cannot carry out is ignored.
-    pub fn new(topology: Topology, crowded: bool, forced: impl Fn(Collective) -> Option<Algorithm>) -> Self {
+    pub fn new(
+        topology: Topology,
+        crowded: bool,
+        forced: impl Fn(Collective) -> Option<Algorithm>,
+    ) -> Self {
         let pair = Topology::one_host(2);
         let applicable = |&collective| {
-            forced(collective).filter(|&name| Choice::flat(name).plan(collective, 0, 0, &pair).is_some())
+            forced(collective)
+                .filter(|&name| Choice::flat(name).plan(collective, 0, 0, &pair).is_some())
         };
-        Self { topology, crowded, forced: Collective::ALL.iter().map(applicable).collect() }
+        Self {
+            topology,
+            crowded,
+            forced: Collective::ALL.iter().map(applicable).collect(),
+        }
     }
 
     /// The choice, and the reason of the rule that made it. Logs and `ringfold explain` print that reason.
@@ -90,19 +100,29 @@ impl Selector {
             _ => (16, 32 * KIB),
         };
         match need.collective {
-            AllReduce | Barrier if ranks <= most_ranks && need.bytes <= round_bytes / ranks => {
-                (OneShot, "with so few ranks and bytes, a single round is worth its extra copies")
-            }
-            AllReduce | Barrier if ranks > 8 && need.bytes <= 32 * KIB => (Doubling, FEWEST_MESSAGES),
-            Broadcast if need.memory == Memory::Host && (self.crowded || need.bytes >= 4 * KIB) => (
-                Direct,
-                "on one host all can read a long message where the root puts it, and in a crowd rounds are dear",
+            AllReduce | Barrier if ranks <= most_ranks && need.bytes <= round_bytes / ranks => (
+                OneShot,
+                "with so few ranks and bytes, a single round is worth its extra copies",
             ),
+            AllReduce | Barrier if ranks > 8 && need.bytes <= 32 * KIB => {
+                (Doubling, FEWEST_MESSAGES)
+            }
+            Broadcast if need.memory == Memory::Host && (self.crowded || need.bytes >= 4 * KIB) => {
+                (
+                    Direct,
+                    "on one host all can read a long message where the root puts it, and in a crowd rounds are dear",
+                )
+            }
             Reduce if self.crowded && need.memory == Memory::Host && need.bytes <= 256 * KIB => {
                 (Direct, FEWEST_SWITCHES)
             }
-            Broadcast | Reduce if ranks > 8 => (Tree, "the root alone would be slow to serve so many ranks"),
-            _ => (Direct, "on one host every pair has its own link, so each chunk can go straight there"),
+            Broadcast | Reduce if ranks > 8 => {
+                (Tree, "the root alone would be slow to serve so many ranks")
+            }
+            _ => (
+                Direct,
+                "on one host every pair has its own link, so each chunk can go straight there",
+            ),
         }
     }
 
@@ -111,19 +131,32 @@ impl Selector {
         let ranks = self.topology.size();
         match need.collective {
             AllReduce | Barrier if need.bytes <= 64 * KIB => (Doubling, FEWEST_MESSAGES),
-            AllReduce if ranks > 16 && need.bytes <= 4 * KIB * ranks => {
-                (Tree, "chunks would be too short to be worth a message to each of so many ranks")
-            }
-            AllReduce | ReduceScatter | AllGather if ranks > 16 && need.bytes >= 1024 * KIB * ranks => {
-                (HalvingDoubling, "it moves the fewest bytes without a connection to each of so many ranks")
+            AllReduce if ranks > 16 && need.bytes <= 4 * KIB * ranks => (
+                Tree,
+                "chunks would be too short to be worth a message to each of so many ranks",
+            ),
+            AllReduce | ReduceScatter | AllGather
+                if ranks > 16 && need.bytes >= 1024 * KIB * ranks =>
+            {
+                (
+                    HalvingDoubling,
+                    "it moves the fewest bytes without a connection to each of so many ranks",
+                )
             }
             ReduceScatter | AllGather
                 if self.crowded && ranks > 3 && (1..=64 * KIB).contains(&need.bytes) =>
             {
-                (HalvingDoubling, "ranks outnumber cores, so the fewest packets win")
+                (
+                    HalvingDoubling,
+                    "ranks outnumber cores, so the fewest packets win",
+                )
             }
-            Reduce if self.crowded && ranks <= 8 && need.bytes <= 256 * KIB => (Direct, FEWEST_SWITCHES),
-            Broadcast | Reduce if need.bytes >= 256 * KIB * ranks && !need.order_shows => (Ring, CHAIN),
+            Reduce if self.crowded && ranks <= 8 && need.bytes <= 256 * KIB => {
+                (Direct, FEWEST_SWITCHES)
+            }
+            Broadcast | Reduce if need.bytes >= 256 * KIB * ranks && !need.order_shows => {
+                (Ring, CHAIN)
+            }
             Broadcast | Reduce => (Tree, NO_CHAIN),
             _ => (Direct, FEWEST_BYTES),
         }
@@ -132,12 +165,14 @@ impl Selector {
     fn between_hosts(&self, need: Need) -> (Choice, Why) {
         let hosts = self.topology.hosts().len();
         match need.collective {
-            AllReduce | Barrier if need.bytes <= 64 * KIB => {
-                (Choice::layered(Doubling), "the message is short, so rounds over the network count most")
-            }
-            AllReduce | ReduceScatter | AllGather => {
-                (Choice::layered(Direct), "each chunk crosses the network once for a host, not for a rank")
-            }
+            AllReduce | Barrier if need.bytes <= 64 * KIB => (
+                Choice::layered(Doubling),
+                "the message is short, so rounds over the network count most",
+            ),
+            AllReduce | ReduceScatter | AllGather => (
+                Choice::layered(Direct),
+                "each chunk crosses the network once for a host, not for a rank",
+            ),
             Broadcast | Reduce if need.bytes >= 256 * KIB * hosts && !need.order_shows => {
                 (Choice::layered(Ring), CHAIN)
             }

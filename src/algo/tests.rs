@@ -2,8 +2,15 @@ use super::*;
 use crate::call::Memory;
 use crate::plan::{Flaw, Form, Place, Proof, check};
 
-fn plans(choice: Choice, collective: Collective, root: usize, topology: &Topology) -> Option<Vec<Plan>> {
-    (0..topology.size()).map(|rank| choice.plan(collective, rank, root, topology)).collect()
+fn plans(
+    choice: Choice,
+    collective: Collective,
+    root: usize,
+    topology: &Topology,
+) -> Option<Vec<Plan>> {
+    (0..topology.size())
+        .map(|rank| choice.plan(collective, rank, root, topology))
+        .collect()
 }
 
 /// Proves every collective that `choice` can carry out, from a first, a middle and a last root.
@@ -11,10 +18,18 @@ fn prove(choice: Choice, topology: &Topology) -> Vec<Proof> {
     let p = topology.size();
     let mut proofs = Vec::new();
     for &collective in Collective::ALL {
-        for root in if collective.is_rooted() { vec![0, p / 3, p - 1] } else { vec![0] } {
-            let Some(plans) = plans(choice, collective, root, topology) else { continue };
+        for root in if collective.is_rooted() {
+            vec![0, p / 3, p - 1]
+        } else {
+            vec![0]
+        } {
+            let Some(plans) = plans(choice, collective, root, topology) else {
+                continue;
+            };
             let proof = check(collective, root, topology, plans);
-            proofs.push(proof.unwrap_or_else(|flaw| panic!("{choice:?} {collective} {topology:?}: {flaw}")));
+            proofs.push(
+                proof.unwrap_or_else(|flaw| panic!("{choice:?} {collective} {topology:?}: {flaw}")),
+            );
         }
     }
     proofs
@@ -24,7 +39,9 @@ fn prove_flat(algorithm: Algorithm, keeps_the_order: bool) {
     for p in (1..=33).chain([64, 100]) {
         let proofs = prove(Choice::flat(algorithm), &Topology::one_host(p));
         assert!(!proofs.is_empty());
-        let kept = proofs.iter().all(|proof| proof.order().flat && proof.order().by_rank);
+        let kept = proofs
+            .iter()
+            .all(|proof| proof.order().flat && proof.order().by_rank);
         assert_eq!(kept, keeps_the_order || p == 1, "{algorithm} on {p} ranks");
     }
 }
@@ -50,19 +67,31 @@ proved! {
 
 /// Even hosts, hosts dealt round-robin, and one large host beside single ranks.
 fn layered_worlds(sizes: impl Iterator<Item = usize>) -> impl Iterator<Item = Topology> {
-    let layouts: [fn(usize, usize) -> usize; 4] =
-        [|rank, _| rank / 2, |rank, _| rank / 8, |rank, _| rank % 3, |rank, p| rank.max(p.saturating_sub(3))];
-    let worlds = sizes.flat_map(move |p| layouts.map(|host| Topology::new((0..p).map(|rank| host(rank, p)))));
+    let layouts: [fn(usize, usize) -> usize; 4] = [
+        |rank, _| rank / 2,
+        |rank, _| rank / 8,
+        |rank, _| rank % 3,
+        |rank, p| rank.max(p.saturating_sub(3)),
+    ];
+    let worlds = sizes
+        .flat_map(move |p| layouts.map(|host| Topology::new((0..p).map(|rank| host(rank, p)))));
     worlds.filter(Topology::is_layered)
 }
 
 #[test]
 fn hierarchical_is_proved() {
     for topology in layered_worlds((3..=33).chain([64, 100])) {
-        for outer in [Algorithm::Direct, Algorithm::Doubling, Algorithm::Tree, Algorithm::Ring] {
+        for outer in [
+            Algorithm::Direct,
+            Algorithm::Doubling,
+            Algorithm::Tree,
+            Algorithm::Ring,
+        ] {
             let proofs = prove(Choice::layered(outer), &topology);
             assert!(!proofs.is_empty());
-            assert!(outer == Algorithm::Ring || proofs.iter().all(|proof| proof.order().hosts_first));
+            assert!(
+                outer == Algorithm::Ring || proofs.iter().all(|proof| proof.order().hosts_first)
+            );
         }
     }
 }
@@ -82,11 +111,14 @@ fn hierarchical_sends_each_chunk_between_hosts_no_more_often_than_it_must() {
             let mut counts = vec![0; plans[0].chunks()];
             for (rank, plan) in plans.iter().enumerate() {
                 let abroad = |sink: &&Place| matches!(sink, Place::Peer(peer) if topology.host_of(*peer) != topology.host_of(rank));
-                plan.steps()
-                    .iter()
-                    .for_each(|step| counts[step.chunk] += step.sinks.iter().filter(abroad).count());
+                plan.steps().iter().for_each(|step| {
+                    counts[step.chunk] += step.sinks.iter().filter(abroad).count()
+                });
             }
-            assert!(counts.iter().all(|&count| count == crossings), "{collective} {topology:?}: {counts:?}");
+            assert!(
+                counts.iter().all(|&count| count == crossings),
+                "{collective} {topology:?}: {counts:?}"
+            );
         }
     }
 }
@@ -94,24 +126,47 @@ fn hierarchical_sends_each_chunk_between_hosts_no_more_often_than_it_must() {
 #[test]
 fn the_selector_keeps_one_order_of_summation_for_every_size() {
     let apart = (1..=18).map(|p| Topology::new(0..p));
-    for topology in (1..=10).map(Topology::one_host).chain(apart).chain(layered_worlds(3..=9)) {
-        for (crowded, commutes, memory) in
-            [(false, true, Memory::Host), (true, false, Memory::Host), (true, true, Memory::Device)]
-        {
+    for topology in (1..=10)
+        .map(Topology::one_host)
+        .chain(apart)
+        .chain(layered_worlds(3..=9))
+    {
+        for (crowded, commutes, memory) in [
+            (false, true, Memory::Host),
+            (true, false, Memory::Host),
+            (true, true, Memory::Device),
+        ] {
             let selector = Selector::new(topology.clone(), crowded, |_| None);
-            for &collective in Collective::ALL.iter().filter(|&&c| c != Collective::SendReceive) {
+            for &collective in Collective::ALL
+                .iter()
+                .filter(|&&c| c != Collective::SendReceive)
+            {
                 let order_shows = collective.reduces();
-                let sizes = if collective == Collective::Barrier { 0..1 } else { 0..32 };
-                let need =
-                    |shift: u32| Need { collective, bytes: (1 << shift) - 1, memory, order_shows, commutes };
-                let mut choices: Vec<Choice> =
-                    sizes.map(|shift| selector.choose(need(shift)).unwrap().0).collect();
+                let sizes = if collective == Collective::Barrier {
+                    0..1
+                } else {
+                    0..32
+                };
+                let need = |shift: u32| Need {
+                    collective,
+                    bytes: (1 << shift) - 1,
+                    memory,
+                    order_shows,
+                    commutes,
+                };
+                let mut choices: Vec<Choice> = sizes
+                    .map(|shift| selector.choose(need(shift)).unwrap().0)
+                    .collect();
                 choices.dedup();
                 for choice in choices {
                     let root = topology.size() / 2;
                     let plans = plans(choice, collective, root, &topology).unwrap();
                     let proof = check(collective, root, &topology, plans).unwrap();
-                    let kept = if commutes { proof.order().hosts_first } else { proof.order().flat };
+                    let kept = if commutes {
+                        proof.order().hosts_first
+                    } else {
+                        proof.order().flat
+                    };
                     assert!(kept, "{choice:?} {collective} {topology:?}");
                 }
             }
@@ -126,7 +181,11 @@ fn seven_ranks_are_summed_in_halves() {
 }
 
 /// Checks an all-reduce on five ranks after `damage` to the steps of one rank.
-fn damaged(algorithm: Algorithm, rank: usize, damage: impl FnOnce(&mut Vec<Step>)) -> Result<Proof, Flaw> {
+fn damaged(
+    algorithm: Algorithm,
+    rank: usize,
+    damage: impl FnOnce(&mut Vec<Step>),
+) -> Result<Proof, Flaw> {
     let topology = Topology::one_host(5);
     let mut plans = plans(Choice::flat(algorithm), Collective::AllReduce, 0, &topology).unwrap();
     let mut steps = plans[rank].steps().to_vec();
@@ -138,15 +197,21 @@ fn damaged(algorithm: Algorithm, rank: usize, damage: impl FnOnce(&mut Vec<Step>
 #[test]
 fn any_dropped_or_doubled_step_is_rejected() {
     for &algorithm in Algorithm::ALL {
-        let Some(plans) = plans(Choice::flat(algorithm), Collective::AllReduce, 0, &Topology::one_host(5))
-        else {
+        let Some(plans) = plans(
+            Choice::flat(algorithm),
+            Collective::AllReduce,
+            0,
+            &Topology::one_host(5),
+        ) else {
             continue;
         };
         for (rank, plan) in plans.iter().enumerate() {
             assert!(damaged(algorithm, rank, |_| {}).is_ok());
             for at in 0..plan.steps().len() {
                 assert!(damaged(algorithm, rank, |steps| _ = steps.remove(at)).is_err());
-                assert!(damaged(algorithm, rank, |steps| steps.insert(at, steps[at].clone())).is_err());
+                assert!(
+                    damaged(algorithm, rank, |steps| steps.insert(at, steps[at].clone())).is_err()
+                );
             }
         }
     }
@@ -166,33 +231,62 @@ fn any_two_ring_steps_swapped_are_rejected() {
 
 #[test]
 fn flaws_say_what_is_wrong() {
-    let flaw = |algorithm, damage: fn(&mut Vec<Step>)| damaged(algorithm, 1, damage).unwrap_err().to_string();
-    assert!(flaw(Algorithm::OneShot, |steps| steps[1].sources.swap(0, 4)).contains("bits may differ"));
-    assert!(flaw(Algorithm::OneShot, |steps| _ = steps[1].sources.remove(1)).contains("rank 1 0 times"));
-    assert!(flaw(Algorithm::OneShot, |steps| steps.swap(0, 1)).contains("overwritten this input"));
-    assert!(flaw(Algorithm::Ring, |steps| steps[2].sources[0].form = Form::Term).contains("that is Partial"));
+    let flaw = |algorithm, damage: fn(&mut Vec<Step>)| {
+        damaged(algorithm, 1, damage).unwrap_err().to_string()
+    };
     assert!(
-        flaw(Algorithm::Tree, |steps| steps[1].lag = 3 * crate::plan::QUEUE_DEPTH).starts_with("deadlock")
+        flaw(Algorithm::OneShot, |steps| steps[1].sources.swap(0, 4)).contains("bits may differ")
     );
-    assert!(flaw(Algorithm::Tree, |steps| steps[0].sinks[0] = Place::Peer(9)).contains("another rank"));
+    assert!(
+        flaw(Algorithm::OneShot, |steps| _ = steps[1].sources.remove(1)).contains("rank 1 0 times")
+    );
+    assert!(flaw(Algorithm::OneShot, |steps| steps.swap(0, 1)).contains("overwritten this input"));
+    assert!(
+        flaw(Algorithm::Ring, |steps| steps[2].sources[0].form =
+            Form::Term)
+        .contains("that is Partial")
+    );
+    assert!(
+        flaw(Algorithm::Tree, |steps| steps[1].lag =
+            3 * crate::plan::QUEUE_DEPTH)
+        .starts_with("deadlock")
+    );
+    assert!(
+        flaw(Algorithm::Tree, |steps| steps[0].sinks[0] = Place::Peer(9)).contains("another rank")
+    );
 }
 
 #[test]
 fn forcing_one_reduction_keeps_the_others_in_its_order() {
     let topology = Topology::new([0, 0, 0, 1, 1, 1]);
     let selector = Selector::new(topology.clone(), false, |_| Some(Algorithm::Doubling));
-    for collective in [Collective::AllReduce, Collective::ReduceScatter, Collective::Reduce] {
-        let need =
-            Need { collective, bytes: 1 << 20, memory: Memory::Host, order_shows: true, commutes: true };
+    for collective in [
+        Collective::AllReduce,
+        Collective::ReduceScatter,
+        Collective::Reduce,
+    ] {
+        let need = Need {
+            collective,
+            bytes: 1 << 20,
+            memory: Memory::Host,
+            order_shows: true,
+            commutes: true,
+        };
         let plans = plans(selector.choose(need).unwrap().0, collective, 0, &topology).unwrap();
-        assert!(check(collective, 0, &topology, plans).unwrap().order().flat, "{collective}");
+        assert!(
+            check(collective, 0, &topology, plans).unwrap().order().flat,
+            "{collective}"
+        );
     }
 }
 
 #[test]
 fn absurd_plans_are_refused_at_once() {
-    let alone =
-        |plan| check(Collective::AllReduce, 0, &Topology::one_host(1), vec![plan]).unwrap_err().to_string();
+    let alone = |plan| {
+        check(Collective::AllReduce, 0, &Topology::one_host(1), vec![plan])
+            .unwrap_err()
+            .to_string()
+    };
     assert!(alone(Plan::new(usize::MAX, [])).contains("only 0 steps"));
     let parked = Step::on(0).read(Place::Input).write(Place::Scratch);
     assert!(alone(Plan::new(1, [parked.clone(), parked.lag(usize::MAX)])).contains("a lag may be"));
@@ -203,6 +297,11 @@ fn direct_exchange_over_a_network_is_pipelined_and_proved() {
     for p in (3..=33).chain([64, 100]) {
         let proofs = prove(Choice::flat(Algorithm::Direct), &Topology::new(0..p));
         assert!(proofs.iter().all(|proof| proof.order().flat));
-        assert!(proofs[0].plans().iter().all(|plan| plan.steps().last().unwrap().lag == 2));
+        assert!(
+            proofs[0]
+                .plans()
+                .iter()
+                .all(|plan| plan.steps().last().unwrap().lag == 2)
+        );
     }
 }

@@ -12,12 +12,17 @@ use crate::plan::Step;
 
 /// Cost: ⌈log₂ p⌉·(α + n·(β + γ)). Order: in halves.
 pub(super) fn reduce(me: Seat, root: usize) -> Vec<Step> {
-    merges(me).filter_map(|merge| up(me, &merge, 0, root)).collect()
+    merges(me)
+        .filter_map(|merge| up(me, &merge, 0, root))
+        .collect()
 }
 
 /// Cost: ⌈log₂ p⌉·(α + n·β).
 pub(super) fn spread(me: Seat, root: usize) -> Vec<Step> {
-    merges(me).rev().filter_map(|merge| down(me, &merge, 0, root)).collect()
+    merges(me)
+        .rev()
+        .filter_map(|merge| down(me, &merge, 0, root))
+        .collect()
 }
 
 /// Up to rank 0 and down again. The deeper a rank, the further its way down lags behind its way up, so
@@ -63,6 +68,14 @@ fn edge(me: Seat, merge: &Merge, root: usize) -> Option<Edge> {
 
 /// The rank in `block` whose low bits are the root's, as far as the block has such a rank.
 fn speaker(block: &Range<usize>, root: usize) -> usize {
-    let bits = (0..block.len().next_power_of_two().ilog2()).rev().map(|level| root & (1 << level));
-    bits.fold(block.start, |rank, bit| if block.contains(&(rank + bit)) { rank + bit } else { rank })
+    let bits = (0..block.len().next_power_of_two().ilog2())
+        .rev()
+        .map(|level| root & (1 << level));
+    bits.fold(block.start, |rank, bit| {
+        if block.contains(&(rank + bit)) {
+            rank + bit
+        } else {
+            rank
+        }
+    })
 }

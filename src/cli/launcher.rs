@@ -16,8 +16,13 @@ const GRACE: Duration = Duration::from_secs(2);
 const LAST_CALL: Duration = Duration::from_secs(10);
 
 enum Event {
-    Ended { rank: usize, status: io::Result<ExitStatus> },
-    Interrupted { status: u8 },
+    Ended {
+        rank: usize,
+        status: io::Result<ExitStatus>,
+    },
+    Interrupted {
+        status: u8,
+    },
 }
 
 /// Runs `command(rank)` for each rank. Returns the status of the first failure or interruption, else 0.
@@ -29,15 +34,30 @@ pub fn launch(ranks: usize, command: impl Fn(usize) -> Result<Command>) -> Resul
     let id = UniqueId::local()?.to_string();
     for rank in 0..ranks {
         let mut command = command(rank)?;
-        command.env("RINGFOLD_ID", &id).env("RINGFOLD_SIZE", ranks.to_string());
-        command.env("RINGFOLD_RANK", rank.to_string()).env("RINGFOLD_LOCAL_RANK", rank.to_string());
+        command
+            .env("RINGFOLD_ID", &id)
+            .env("RINGFOLD_SIZE", ranks.to_string());
+        command
+            .env("RINGFOLD_RANK", rank.to_string())
+            .env("RINGFOLD_LOCAL_RANK", rank.to_string());
         start(&crew, &mut command, rank, report.clone()).map_err(|error| Failure {
             // As a shell has it.
-            status: if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 },
-            message: format!("could not start {:?} as rank {rank}: {error}", command.get_program()),
+            status: if error.kind() == io::ErrorKind::NotFound {
+                127
+            } else {
+                126
+            },
+            message: format!(
+                "could not start {:?} as rank {rank}: {error}",
+                command.get_program()
+            ),
         })?;
     }
-    Ok(Watch { events, running: ranks }.until_all_end(&crew))
+    Ok(Watch {
+        events,
+        running: ranks,
+    }
+    .until_all_end(&crew))
 }
 
 fn start(crew: &Crew, command: &mut Command, rank: usize, report: Sender<Event>) -> io::Result<()> {
@@ -51,8 +71,12 @@ fn start(crew: &Crew, command: &mut Command, rank: usize, report: Sender<Event>)
     if let Some(mut input) = child.stdin.take() {
         std::thread::Builder::new().spawn(move || io::copy(&mut io::stdin(), &mut input))?;
     }
-    std::thread::Builder::new()
-        .spawn(move || _ = report.send(Event::Ended { rank, status: child.wait() }))?;
+    std::thread::Builder::new().spawn(move || {
+        _ = report.send(Event::Ended {
+            rank,
+            status: child.wait(),
+        })
+    })?;
     Ok(())
 }
 
@@ -67,13 +91,18 @@ impl Watch {
             match self.next(Duration::MAX) {
                 None => return 0,
                 Some(Event::Interrupted { status }) => break status,
-                Some(Event::Ended { status: Ok(status), .. }) if status.success() => {}
+                Some(Event::Ended {
+                    status: Ok(status), ..
+                }) if status.success() => {}
                 Some(Event::Ended { rank, status }) => {
-                    let (status, how) =
-                        status.map_or_else(|error| (1, format!("is lost: {error}")), os::describe_exit);
+                    let (status, how) = status
+                        .map_or_else(|error| (1, format!("is lost: {error}")), os::describe_exit);
                     complain(&format!("rank {rank} {how}"));
                     if !self.all_end_within(GRACE) {
-                        complain(&format!("ending the ranks that still run ({})", self.running));
+                        complain(&format!(
+                            "ending the ranks that still run ({})",
+                            self.running
+                        ));
                         crew.terminate();
                     }
                     break status;
@@ -81,7 +110,10 @@ impl Watch {
             }
         };
         if !self.all_end_within(LAST_CALL) {
-            complain(&format!("killing the ranks that still run ({})", self.running));
+            complain(&format!(
+                "killing the ranks that still run ({})",
+                self.running
+            ));
             crew.kill();
             self.all_end_within(LAST_CALL);
         }

@@ -40,9 +40,13 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, myself: Option<&[OsSt
     let arguments = Vec::from_iter(arguments);
     let outcome = match Subcommand::try_parse_from(&arguments) {
         Ok(Subcommand::Run(options)) => run::main(&options),
-        Ok(Subcommand::Bench(options)) => {
-            bench::main(*options, &Invocation { myself, arguments: &arguments[1..] })
-        }
+        Ok(Subcommand::Bench(options)) => bench::main(
+            *options,
+            &Invocation {
+                myself,
+                arguments: &arguments[1..],
+            },
+        ),
         Ok(Subcommand::Explain(options)) => explain::main(&options),
         Ok(Subcommand::Doctor) => doctor::main(),
         Ok(Subcommand::Trace(options)) => trace::main(&options),
@@ -68,7 +72,10 @@ impl Invocation<'_> {
     fn again(&self) -> Result<Command> {
         let (program, leading) = match self.myself.and_then(<[_]>::split_first) {
             Some((program, leading)) => (program.into(), leading),
-            None => (std::env::current_exe().map_err(Failure::doing("find this program"))?, &[][..]),
+            None => (
+                std::env::current_exe().map_err(Failure::doing("find this program"))?,
+                &[][..],
+            ),
         };
         let mut command = Command::new(program);
         command.args(leading).args(self.arguments);
@@ -87,12 +94,18 @@ struct Failure {
 
 impl Failure {
     fn new(message: impl Into<String>) -> Self {
-        Self { status: 1, message: message.into() }
+        Self {
+            status: 1,
+            message: message.into(),
+        }
     }
 
     /// The arguments make no sense together.
     fn usage(message: impl Into<String>) -> Self {
-        Self { status: 2, message: message.into() }
+        Self {
+            status: 2,
+            message: message.into(),
+        }
     }
 
     /// For `map_err`: an error, with what we were trying to do.
@@ -120,7 +133,9 @@ fn save(path: &std::path::Path, text: &str) -> Result<()> {
 fn print(text: &str) -> Result<bool> {
     match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(false),
-        written => written.map(|()| true).map_err(Failure::doing("print the results")),
+        written => written
+            .map(|()| true)
+            .map_err(Failure::doing("print the results")),
     }
 }
 
@@ -138,14 +153,23 @@ fn size(bytes: usize) -> String {
 /// A number of seconds, for people, to three digits.
 fn duration(seconds: f64) -> String {
     let mut units = [(1.0, "s"), (1e-3, "ms")].into_iter();
-    let (scale, unit) = units.find(|&(scale, _)| seconds >= scale).unwrap_or((1e-6, "µs"));
+    let (scale, unit) = units
+        .find(|&(scale, _)| seconds >= scale)
+        .unwrap_or((1e-6, "µs"));
     let count = seconds / scale;
-    format!("{count:.*} {unit}", usize::from(count < 100.0) + usize::from(count < 10.0))
+    format!(
+        "{count:.*} {unit}",
+        usize::from(count < 100.0) + usize::from(count < 10.0)
+    )
 }
 
 /// Parses a whole number from `MIN` to `MAX`.
 fn number<const MIN: usize, const MAX: usize>(text: &str) -> Result<usize, String> {
-    let number = text.trim().parse().ok().filter(|number| (MIN..=MAX).contains(number));
+    let number = text
+        .trim()
+        .parse()
+        .ok()
+        .filter(|number| (MIN..=MAX).contains(number));
     number.ok_or_else(|| format!("expected a whole number from {MIN} to {MAX}"))
 }
 

@@ -25,13 +25,19 @@ pub fn main(Options { directory }: &Options) -> Result<u8> {
     for entry in std::fs::read_dir(directory).map_err(Failure::doing(&reading))? {
         let path = entry.map_err(Failure::doing(&reading))?.path();
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let Some((communicator, rank)) = name.strip_suffix(SUFFIX).and_then(|it| it.split_once("-rank-"))
+        let Some((communicator, rank)) = name
+            .strip_suffix(SUFFIX)
+            .and_then(|it| it.split_once("-rank-"))
         else {
             continue;
         };
         let Ok(rank) = rank.parse() else { continue };
-        let rank = Rank::read(&path, rank).map_err(Failure::doing(&format!("read {}", path.display())))?;
-        communicators.entry(communicator.to_owned()).or_default().push(rank);
+        let rank =
+            Rank::read(&path, rank).map_err(Failure::doing(&format!("read {}", path.display())))?;
+        communicators
+            .entry(communicator.to_owned())
+            .or_default()
+            .push(rank);
     }
     if communicators.is_empty() {
         return Err(Failure::new(format!(
@@ -82,7 +88,14 @@ struct Meeting {
 
 impl Rank {
     fn read(path: &Path, rank: usize) -> io::Result<Self> {
-        let (mut this, mut free) = (Self { path: path.into(), rank, ..Self::default() }, f64::MIN);
+        let (mut this, mut free) = (
+            Self {
+                path: path.into(),
+                rank,
+                ..Self::default()
+            },
+            f64::MIN,
+        );
         for_each_event(path, |event| {
             let time = event["ts"].as_f64();
             this.first = this.first.or(time);
@@ -92,7 +105,14 @@ impl Rank {
                 (Some("B"), Some(begin)) => {
                     // A group's later collectives begin with its first, which speaks for them.
                     if let Some(sequence) = meeting(&event).filter(|_| this.open.is_empty()) {
-                        this.meetings.insert(sequence, Meeting { free, begin, end: None });
+                        this.meetings.insert(
+                            sequence,
+                            Meeting {
+                                free,
+                                begin,
+                                end: None,
+                            },
+                        );
                     }
                     this.open.push(event);
                 }
@@ -112,22 +132,35 @@ impl Rank {
     }
 
     fn host(&self) -> String {
-        self.track["args"]["host"].as_str().unwrap_or_default().to_owned()
+        self.track["args"]["host"]
+            .as_str()
+            .unwrap_or_default()
+            .to_owned()
     }
 }
 
 fn meeting(event: &Value) -> Option<u64> {
-    event["args"]["sequence"].as_u64().filter(|_| event["cat"] == MEETING)
+    event["args"]["sequence"]
+        .as_u64()
+        .filter(|_| event["cat"] == MEETING)
 }
 
 /// A last line that is cut short, as by a full disk, is left out.
 fn for_each_event(path: &Path, mut visit: impl FnMut(Value) -> io::Result<()>) -> io::Result<()> {
-    let mut lines = BufReader::new(File::open(path)?).lines().enumerate().peekable();
+    let mut lines = BufReader::new(File::open(path)?)
+        .lines()
+        .enumerate()
+        .peekable();
     while let Some((index, line)) = lines.next() {
         match serde_json::from_str::<Value>(line?.trim_start_matches(['[', ','])) {
             Ok(event) if event.is_object() => visit(event)?,
             _ if lines.peek().is_none() && index > 0 => {}
-            _ => return Err(io::Error::other(format!("line {} is not an event", index + 1))),
+            _ => {
+                return Err(io::Error::other(format!(
+                    "line {} is not an event",
+                    index + 1
+                )));
+            }
         }
     }
     Ok(())
@@ -138,8 +171,9 @@ fn align_clocks(ranks: &mut [Rank]) {
     let mut skews = HashMap::from([(ranks[0].host(), 0.0)]);
     for at in 0..ranks.len() {
         ranks[at].skew = *skews.entry(ranks[at].host()).or_insert_with(|| {
-            let lead =
-                |(sequence, ours): (&u64, &Meeting)| Some(ours.end? - ranks[0].meetings.get(sequence)?.end?);
+            let lead = |(sequence, ours): (&u64, &Meeting)| {
+                Some(ours.end? - ranks[0].meetings.get(sequence)?.end?)
+            };
             let mut leads = Vec::from_iter(ranks[at].meetings.iter().filter_map(lead));
             leads.sort_by(f64::total_cmp);
             leads.get(leads.len() / 2).copied().unwrap_or(0.0)
@@ -149,48 +183,81 @@ fn align_clocks(ranks: &mut [Rank]) {
 
 fn find_delays(ranks: &mut [Rank]) {
     for sequence in Vec::from_iter(ranks[0].meetings.keys().copied()) {
-        let arrival =
-            |(at, rank): (usize, &Rank)| Some((rank.meetings.get(&sequence)?.begin - rank.skew, at));
-        let Some(mut arrivals) = ranks.iter().enumerate().map(arrival).collect::<Option<Vec<_>>>() else {
+        let arrival = |(at, rank): (usize, &Rank)| {
+            Some((rank.meetings.get(&sequence)?.begin - rank.skew, at))
+        };
+        let Some(mut arrivals) = ranks
+            .iter()
+            .enumerate()
+            .map(arrival)
+            .collect::<Option<Vec<_>>>()
+        else {
             continue;
         };
         arrivals.sort_by(|a, b| a.0.total_cmp(&b.0));
         if let [.., (others, _), (until, last)] = arrivals[..] {
             let last = &mut ranks[last];
             let from = others.max(last.meetings[&sequence].free - last.skew);
-            last.delays.extend((until - from >= LATE).then_some((sequence, from, until)));
+            last.delays
+                .extend((until - from >= LATE).then_some((sequence, from, until)));
         }
     }
 }
 
 fn summary(ranks: &[Rank]) -> String {
-    let mut text = format!("{:>6}{:>10}{:>12}{:>20}\n", "rank", "calls", "came late", "held the others up");
-    let total =
-        |rank: &Rank| rank.delays.iter().fold(0.0, |sum, (_, from, until)| sum + (until - from) * 1e-6);
+    let mut text = format!(
+        "{:>6}{:>10}{:>12}{:>20}\n",
+        "rank", "calls", "came late", "held the others up"
+    );
+    let total = |rank: &Rank| {
+        rank.delays
+            .iter()
+            .fold(0.0, |sum, (_, from, until)| sum + (until - from) * 1e-6)
+    };
     let all: f64 = ranks.iter().map(total).sum();
     for rank in ranks {
-        let mark = if total(rank) > all * 0.75 { "  ← the late one" } else { "" };
+        let mark = if total(rank) > all * 0.75 {
+            "  ← the late one"
+        } else {
+            ""
+        };
         let (calls, late, held) = (rank.calls, rank.delays.len(), duration(total(rank)));
         text += &format!("{:>6}{calls:>10}{late:>12}{held:>20}{mark}\n", rank.rank);
     }
-    for (rank, call) in ranks.iter().filter_map(|rank| Some((rank.rank, &rank.open.first()?["args"]))) {
+    for (rank, call) in ranks
+        .iter()
+        .filter_map(|rank| Some((rank.rank, &rank.open.first()?["args"])))
+    {
         let what = call["call"].as_str().unwrap_or_default();
-        text += &format!("rank {rank} has not returned from #{}, {what}\n", call["sequence"]);
+        text += &format!(
+            "rank {rank} has not returned from #{}, {what}\n",
+            call["sequence"]
+        );
     }
     text
 }
 
 /// Writes all events, with times from the first of them, and a slice for each delay.
 fn merge(ranks: &[Rank], path: &Path) -> io::Result<()> {
-    let origin = ranks.iter().filter_map(|rank| Some(rank.first? - rank.skew)).fold(f64::MAX, f64::min);
+    let origin = ranks
+        .iter()
+        .filter_map(|rank| Some(rank.first? - rank.skew))
+        .fold(f64::MAX, f64::min);
     let (mut file, mut separator) = (BufWriter::new(File::create(path)?), "");
     file.write_all(b"[")?;
-    let mut write = |event: Value| writeln!(file, "{}{event}", std::mem::replace(&mut separator, ","));
+    let mut write =
+        |event: Value| writeln!(file, "{}{event}", std::mem::replace(&mut separator, ","));
     for rank in ranks {
         let mut delays = rank.delays.iter().peekable();
         for_each_event(&rank.path, |mut event| {
-            if let Some((sequence, from, until)) = delays.next_if(|delay| Some(delay.0) == meeting(&event)) {
-                let (pid, tid, args) = (&event["pid"], &event["tid"], json!({ "sequence": sequence }));
+            if let Some((sequence, from, until)) =
+                delays.next_if(|delay| Some(delay.0) == meeting(&event))
+            {
+                let (pid, tid, args) = (
+                    &event["pid"],
+                    &event["tid"],
+                    json!({ "sequence": sequence }),
+                );
                 write(
                     json!({ "ph": "B", "cat": "late", "name": "LATE", "ts": from - origin, "pid": pid, "tid": tid, "args": args }),
                 )?;

@@ -17,7 +17,9 @@ pub trait Resizable: BufferMut {
 impl<T: Element> Resizable for Vec<T> {
     fn refit(&mut self, len: usize) -> Result<()> {
         self.try_reserve_exact(len.saturating_sub(self.len()))
-            .map_err(|error| Error::System(format!("could not allocate {len} × {}: {error}", T::FORMAT)))?;
+            .map_err(|error| {
+                Error::System(format!("could not allocate {len} × {}: {error}", T::FORMAT))
+            })?;
         // SAFETY: an `Element` admits any bytes or is `bool`, so zeros are one.
         self.resize(len, unsafe { std::mem::zeroed() });
         Ok(())
@@ -81,19 +83,41 @@ impl Communicator {
     /// Refuses a buffer on a GPU that is not this communicator's, before anything is announced.
     fn check_reach(&self, buffer: &(impl Buffer + ?Sized)) -> Result<()> {
         // SAFETY: the scope is dropped at once, while the buffer is borrowed.
-        unsafe { self.gpu.scope(&[Buffers::new(Some(buffer.view(Pass)), None)]) }.map(drop)
+        unsafe {
+            self.gpu
+                .scope(&[Buffers::new(Some(buffer.view(Pass)), None)])
+        }
+        .map(drop)
     }
 
     /// Tells every rank how many elements of `size` bytes each has; `None` stands for a value that could not
     /// be serialised. All ranks judge the same announcements, so an error leaves them in step.
-    pub(super) fn announce(&mut self, label: Label, len: Option<usize>, size: usize) -> Result<Announced> {
-        let ours = [len.map_or(UNSERIALISABLE, |len| len as u64), self.config().message_limit as u64];
+    pub(super) fn announce(
+        &mut self,
+        label: Label,
+        len: Option<usize>,
+        size: usize,
+    ) -> Result<Announced> {
+        let ours = [
+            len.map_or(UNSERIALISABLE, |len| len as u64),
+            self.config().message_limit as u64,
+        ];
         let mut all = vec![[0_u64; 2]; self.size()];
-        self.run_within(label, Operation::all_gather((&ours, all.as_flattened_mut())))?;
-        let limits = all.iter().enumerate().map(|(rank, &[_, bytes])| Limit { bytes, rank });
+        self.run_within(
+            label,
+            Operation::all_gather((&ours, all.as_flattened_mut())),
+        )?;
+        let limits = all
+            .iter()
+            .enumerate()
+            .map(|(rank, &[_, bytes])| Limit { bytes, rank });
         let limit = limits.min().expect("a communicator has a rank");
-        let admit = |(rank, &[len, _]): (usize, &[u64; 2])| limit.admit(label.composite, rank, len, size);
-        Ok(Announced { lengths: all.iter().enumerate().map(admit).collect::<Result<_>>()?, limit })
+        let admit =
+            |(rank, &[len, _]): (usize, &[u64; 2])| limit.admit(label.composite, rank, len, size);
+        Ok(Announced {
+            lengths: all.iter().enumerate().map(admit).collect::<Result<_>>()?,
+            limit,
+        })
     }
 
     pub(super) fn gather_announced<A: Buffer + ?Sized>(
@@ -106,14 +130,25 @@ impl Communicator {
     ) -> Result<()> {
         let label = Label::of(composite);
         if audience.has(self.rank()) {
-            self.refit(output, lengths.iter().fold(0, |total, &len| len.saturating_add(total)))?;
+            self.refit(
+                output,
+                lengths
+                    .iter()
+                    .fold(0, |total, &len| len.saturating_add(total)),
+            )?;
         }
         if audience.ranks().len() == self.size() {
-            return self.continue_within(label, Operation::all_gather_uneven((input, output), lengths));
+            return self.continue_within(
+                label,
+                Operation::all_gather_uneven((input, output), lengths),
+            );
         }
         audience.ranks().iter().try_for_each(|&root| {
             let output = (root == self.rank()).then_some(&mut *output);
-            self.continue_within(label, Operation::gather_uneven((input, output), lengths, root))
+            self.continue_within(
+                label,
+                Operation::gather_uneven((input, output), lengths, root),
+            )
         })
     }
 
@@ -156,9 +191,9 @@ impl Limit {
     pub fn admit(self, composite: Composite, rank: usize, len: u64, size: usize) -> Result<usize> {
         let bytes = len.saturating_mul(size as u64);
         match len {
-            UNSERIALISABLE => {
-                Err(Error::Invalid(format!("{composite}: rank {rank} could not serialise its value")))
-            }
+            UNSERIALISABLE => Err(Error::Invalid(format!(
+                "{composite}: rank {rank} could not serialise its value"
+            ))),
             _ if bytes > self.bytes => Err(Error::Invalid(format!(
                 "{composite}: rank {rank} announces {bytes} bytes, but rank {} accepts at most {}; raise \
                  RINGFOLD_MESSAGE_LIMIT on every rank",

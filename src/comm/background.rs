@@ -35,7 +35,12 @@ pub(super) struct Background {
 
 impl Background {
     pub fn of_twin() -> Self {
-        Self { engaged: true, of_twin: true, worker: None, courier: None }
+        Self {
+            engaged: true,
+            of_twin: true,
+            worker: None,
+            courier: None,
+        }
     }
 
     pub fn is_of_twin(&self) -> bool {
@@ -52,9 +57,11 @@ impl Background {
         self.check_start(host, "start more work")?;
         let worker = match &mut self.worker {
             Some(worker) => worker,
-            none => {
-                none.insert(Thread::spawn("ringfold-worker", Communicator::twin(host.sibling()?), serve)?)
-            }
+            none => none.insert(Thread::spawn(
+                "ringfold-worker",
+                Communicator::twin(host.sibling()?),
+                serve,
+            )?),
         };
         self.engaged = true;
         worker.post(host, work);
@@ -75,7 +82,11 @@ impl Background {
         self.check_start(host, TRANSFER)?;
         let courier = match &mut self.courier {
             Some(courier) => courier,
-            none => none.insert(Thread::spawn("ringfold-courier", host.sibling()?, courier::serve)?),
+            none => none.insert(Thread::spawn(
+                "ringfold-courier",
+                host.sibling()?,
+                courier::serve,
+            )?),
         };
         // SAFETY: a job borrows only its plan. The planner keeps the plans of sends and receives in boxes
         // until it is dropped, and the communicator has joined the courier by then.
@@ -88,7 +99,9 @@ impl Background {
     fn check_start(&self, host: &Executor, attempt: &str) -> Result<()> {
         host.world().check_process()?;
         if self.of_twin {
-            Err(Error::Invalid(format!("work that has been started cannot {attempt}")))
+            Err(Error::Invalid(format!(
+                "work that has been started cannot {attempt}"
+            )))
         } else {
             Ok(())
         }
@@ -114,8 +127,13 @@ impl Background {
     /// # Safety
     /// The jobs come from the planner of the communicator that owns `self`, and their buffers are as
     /// [`Run::new`](crate::host::Run::new) needs them until the guard, which is not leaked, is dropped.
-    pub unsafe fn make_way(&mut self, host: &mut Executor, jobs: &mut Vec<Job>) -> Result<Option<Diverted>> {
-        let is_transfer = |job: &Job| job.strand != Strand::Collective && job.call.memory == Memory::Host;
+    pub unsafe fn make_way(
+        &mut self,
+        host: &mut Executor,
+        jobs: &mut Vec<Job>,
+    ) -> Result<Option<Diverted>> {
+        let is_transfer =
+            |job: &Job| job.strand != Strand::Collective && job.call.memory == Memory::Host;
         let has_collectives = jobs.iter().any(|job| job.strand == Strand::Collective);
         let mut diverted = None;
         if self.engaged && jobs.iter().any(is_transfer) {
@@ -124,7 +142,9 @@ impl Background {
                 let (pending, promise) = Pending::new();
                 let transfers = jobs.extract_if(.., |job| is_transfer(job)).collect();
                 // SAFETY: the guard keeps the caller, and so the buffers, until the promise is gone.
-                unsafe { self.start_transfers(host, transfers, Box::new(|outcome| promise.keep(outcome))) }?;
+                unsafe {
+                    self.start_transfers(host, transfers, Box::new(|outcome| promise.keep(outcome)))
+                }?;
                 diverted = Some(Diverted(Some(pending)));
             } else {
                 self.finish_transfers(host)?;
@@ -144,20 +164,27 @@ impl Background {
 
     /// Waits for all started collectives, and takes their lane back.
     pub fn finish_collectives(&mut self, host: &mut Executor) -> Result<()> {
-        self.worker.iter_mut().try_for_each(|worker| worker.finish(host))?;
+        self.worker
+            .iter_mut()
+            .try_for_each(|worker| worker.finish(host))?;
         self.review(host)
     }
 
     /// Waits for all started sends and receives, and takes their lane back.
     fn finish_transfers(&mut self, host: &mut Executor) -> Result<()> {
-        self.courier.iter_mut().try_for_each(|courier| courier.finish(host))?;
+        self.courier
+            .iter_mut()
+            .try_for_each(|courier| courier.finish(host))?;
         self.review(host)
     }
 
     fn review(&mut self, host: &Executor) -> Result<()> {
         self.engaged = self.of_twin
             || self.worker.as_ref().is_some_and(|worker| worker.has_lane)
-            || self.courier.as_ref().is_some_and(|courier| courier.has_lane);
+            || self
+                .courier
+                .as_ref()
+                .is_some_and(|courier| courier.has_lane);
         host.world().check()
     }
 
@@ -178,7 +205,9 @@ impl Background {
 const TRANSFER: &str = "send or receive; use start_send, start_receive or start_transfers";
 
 fn is_busy<S, M>(thread: &Option<Thread<S, M>>) -> bool {
-    thread.as_ref().is_some_and(|thread| *lock(&thread.desk.unfinished) > 0)
+    thread
+        .as_ref()
+        .is_some_and(|thread| *lock(&thread.desk.unfinished) > 0)
 }
 
 /// The worker's loop.
@@ -194,7 +223,11 @@ pub(super) struct Diverted(Option<Pending<()>>);
 
 impl Diverted {
     pub fn wait(mut self, host: &mut Executor) -> Result<()> {
-        while self.0.as_ref().is_some_and(|pending| !pending.is_done_within(NAP)) {
+        while self
+            .0
+            .as_ref()
+            .is_some_and(|pending| !pending.is_done_within(NAP))
+        {
             host.heed_interrupt();
         }
         self.0.take().map_or(Ok(()), Pending::wait)
@@ -268,13 +301,31 @@ impl<S, M> Desk<S, M> {
 impl<S: Holder, M: Send + 'static> Thread<S, M> {
     fn spawn(name: &str, mut state: S, serve: fn(&Desk<S, M>)) -> Result<Self> {
         let (outbox, inbox) = channel::unbounded();
-        let (world, alarm) = (Arc::clone(state.executor().world()), Arc::clone(state.executor().alarm()));
+        let (world, alarm) = (
+            Arc::clone(state.executor().world()),
+            Arc::clone(state.executor().alarm()),
+        );
         let (state, unfinished, idle) = (Mutex::new(state), Mutex::new(0), Condvar::new());
-        let desk = Arc::new(Desk { inbox, world, state, unfinished, idle });
+        let desk = Arc::new(Desk {
+            inbox,
+            world,
+            state,
+            unfinished,
+            idle,
+        });
         let theirs = Arc::clone(&desk);
-        let handle = std::thread::Builder::new().name(name.into()).spawn(move || serve(&theirs));
-        let handle = handle.map_err(|error| desk.world.fail(Error::system("start a thread")(error)))?;
-        Ok(Self { desk, outbox, alarm, has_lane: false, handle })
+        let handle = std::thread::Builder::new()
+            .name(name.into())
+            .spawn(move || serve(&theirs));
+        let handle =
+            handle.map_err(|error| desk.world.fail(Error::system("start a thread")(error)))?;
+        Ok(Self {
+            desk,
+            outbox,
+            alarm,
+            has_lane: false,
+            handle,
+        })
     }
 
     fn post(&mut self, host: &mut Executor, message: M) {
@@ -301,7 +352,10 @@ impl<S: Holder, M: Send + 'static> Thread<S, M> {
     }
 
     fn is_idle_soon(&self) -> bool {
-        let woken = self.desk.idle.wait_timeout_while(lock(&self.desk.unfinished), NAP, |count| *count > 0);
+        let woken = self
+            .desk
+            .idle
+            .wait_timeout_while(lock(&self.desk.unfinished), NAP, |count| *count > 0);
         *woken.unwrap_or_else(PoisonError::into_inner).0 == 0
     }
 
@@ -318,10 +372,18 @@ impl<S: Holder, M: Send + 'static> Thread<S, M> {
 
 /// Ends the world because started work panicked: the other ranks would wait for the rest of it.
 pub(super) fn panicked(world: &World, payload: &(dyn Any + Send)) -> Error {
-    let message =
-        payload.downcast_ref::<&str>().copied().or(payload.downcast_ref::<String>().map(String::as_str));
-    let cause = format!("work that it had started panicked: {}", message.unwrap_or("no message"));
-    world.fail(Error::Lost { rank: world.rank(), cause })
+    let message = payload
+        .downcast_ref::<&str>()
+        .copied()
+        .or(payload.downcast_ref::<String>().map(String::as_str));
+    let cause = format!(
+        "work that it had started panicked: {}",
+        message.unwrap_or("no message")
+    );
+    world.fail(Error::Lost {
+        rank: world.rank(),
+        cause,
+    })
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -130,18 +130,29 @@ impl<'a> Buffers<'a> {
     /// only exactly as the collective's form in place would have it.
     #[inline]
     pub fn new(input: Option<View<'a>>, output: Option<View<'a>>) -> Self {
-        Self { input, output, in_place: false }
+        Self {
+            input,
+            output,
+            in_place: false,
+        }
     }
 
     #[inline]
     pub(super) fn touch_a_device(&self) -> bool {
-        self.input.iter().chain(&self.output).any(|view| view.memory == Memory::Device)
+        self.input
+            .iter()
+            .chain(&self.output)
+            .any(|view| view.memory == Memory::Device)
     }
 
     /// One buffer as both.
     #[inline]
     pub fn in_place(buffer: View<'a>) -> Self {
-        Self { input: None, output: Some(buffer), in_place: true }
+        Self {
+            input: None,
+            output: Some(buffer),
+            in_place: true,
+        }
     }
 }
 
@@ -157,7 +168,9 @@ impl<'a> Buffers<'a> {
 /// In place, where one side has a part for each rank and the other side is one part, `buffer` is the
 /// larger side and the rank's own part lies at its place within it. Away from the root of a gather or
 /// scatter, `buffer` is just that part.
-#[diagnostic::on_unimplemented(note = "pass `&mut buffer` to work in place, or `(&input, &mut output)`")]
+#[diagnostic::on_unimplemented(
+    note = "pass `&mut buffer` to work in place, or `(&input, &mut output)`"
+)]
 pub trait IntoBuffers<'a> {
     /// The type of the elements.
     type Element;

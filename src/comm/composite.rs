@@ -16,13 +16,17 @@ pub(super) struct Label {
 
 impl Label {
     pub fn of(composite: Composite) -> Self {
-        Self { composite, digest: None }
+        Self {
+            composite,
+            digest: None,
+        }
     }
 
     /// Adds all the arguments that the ranks must agree on. Their digest takes the place of the count, so
     /// they must determine the counts of the parts.
     pub fn agreeing_on(self, arguments: impl Serialize) -> Self {
-        let bytes = postcard::to_stdvec(&arguments).expect("lengths, types and ranks can be serialised");
+        let bytes =
+            postcard::to_stdvec(&arguments).expect("lengths, types and ranks can be serialised");
         Self {
             digest: Some(bytemuck::pod_read_unaligned::<u64>(&Sha256::digest(bytes)[..8]).to_le()),
             ..self
@@ -48,7 +52,8 @@ impl Communicator {
     /// Runs a later part of a composite call. Any error ends the communicator, since the other ranks would
     /// take this rank's next call for the rest of this one.
     pub(super) fn continue_within(&mut self, label: Label, operation: Operation) -> Result<()> {
-        self.run_within(label, operation).map_err(|error| self.world.fail(error))
+        self.run_within(label, operation)
+            .map_err(|error| self.world.fail(error))
     }
 
     /// Runs the first part of a composite call.
@@ -66,7 +71,10 @@ impl Communicator {
     pub(super) fn audience(&self, composite: Composite, roots: &[usize]) -> Result<Audience> {
         let mut ranks = roots.to_vec();
         ranks.sort_unstable();
-        let problem = match (ranks.last(), ranks.windows(2).find(|pair| pair[0] == pair[1])) {
+        let problem = match (
+            ranks.last(),
+            ranks.windows(2).find(|pair| pair[0] == pair[1]),
+        ) {
             (None, _) => "the list of roots is empty".to_owned(),
             (Some(&last), _) if last >= self.size() => {
                 format!("there is no rank {last} among {} ranks", self.size())

@@ -40,7 +40,11 @@ type Queues<'d> = BTreeMap<Strand, VecDeque<(Run<'static>, Rc<Report<'d>>)>>;
 
 pub(super) fn serve(desk: &Desk<Executor, Errand>) {
     let mut queues = Queues::new();
-    while let Some(first) = if queues.is_empty() { desk.inbox.recv().ok().map(Some) } else { Some(None) } {
+    while let Some(first) = if queues.is_empty() {
+        desk.inbox.recv().ok().map(Some)
+    } else {
+        Some(None)
+    } {
         for errand in first.into_iter().chain(desk.inbox.try_iter()) {
             accept(desk, errand, &mut queues);
         }
@@ -51,14 +55,29 @@ pub(super) fn serve(desk: &Desk<Executor, Errand>) {
 }
 
 fn accept<'d>(desk: &'d Desk<Executor, Errand>, errand: Errand, queues: &mut Queues<'d>) {
-    let report = Rc::new(Report { desk, finish: Some(errand.finish), outcome: RefCell::new(Ok(())) });
+    let report = Rc::new(Report {
+        desk,
+        finish: Some(errand.finish),
+        outcome: RefCell::new(Ok(())),
+    });
     let mut executor = desk.state();
     let rank = executor.world().rank();
-    for job in errand.jobs.into_iter().filter(|job| job.strand != Strand::Receive(rank)) {
+    for job in errand
+        .jobs
+        .into_iter()
+        .filter(|job| job.strand != Strand::Receive(rank))
+    {
         // SAFETY: whoever made the errand vouches for its buffers until `finish` is called, and the report
         // that calls it outlives the run.
-        match executor.world().check().and_then(|()| unsafe { Run::new(&mut executor, job) }) {
-            Ok(run) => queues.entry(run.strand()).or_default().push_back((run, Rc::clone(&report))),
+        match executor
+            .world()
+            .check()
+            .and_then(|()| unsafe { Run::new(&mut executor, job) })
+        {
+            Ok(run) => queues
+                .entry(run.strand())
+                .or_default()
+                .push_back((run, Rc::clone(&report))),
             Err(error) => *report.outcome.borrow_mut() = Err(error),
         }
     }
@@ -73,8 +92,11 @@ fn advance(desk: &Desk<Executor, Errand>, queues: &mut Queues) {
     let healthy = desk.state().world().check();
     let outcome = healthy.and_then(|()| {
         let mut executor = desk.state();
-        let mut firsts =
-            Vec::from_iter(queues.values_mut().map(|queue| std::slice::from_mut(&mut queue[0].0)));
+        let mut firsts = Vec::from_iter(
+            queues
+                .values_mut()
+                .map(|queue| std::slice::from_mut(&mut queue[0].0)),
+        );
         let mut tasks = [Task::new(&mut executor, &mut firsts).until(&has_news)];
         host::drive(&mut tasks).map(|()| ended(&tasks[0]))
     });

@@ -44,8 +44,12 @@ impl<T: Element + DeviceRepr + ValidAsZeroBits> Resizable for CudaSlice<T> {
     /// Replaces it with a new slice on the same stream, unless it has the length already.
     fn refit(&mut self, len: usize) -> Result<()> {
         let _restore = KeepContext::new();
-        let refusal =
-            |error| Error::Cuda(format!("could not allocate {len} × {} on the GPU: {error}", T::FORMAT));
+        let refusal = |error| {
+            Error::Cuda(format!(
+                "could not allocate {len} × {} on the GPU: {error}",
+                T::FORMAT
+            ))
+        };
         if self.len() != len {
             // Zeros, because a call that fails leaves the slice unwritten.
             *self = self.stream().alloc_zeros(len).map_err(refusal)?;
@@ -80,7 +84,10 @@ impl Operation<'_> {
     /// Orders it on `stream`, if its buffers are on a GPU. A group with several streams waits for all of
     /// them, and all of them wait for it.
     pub fn on(self, stream: impl Into<Stream>) -> Self {
-        Self { stream: Some(stream.into()), ..self }
+        Self {
+            stream: Some(stream.into()),
+            ..self
+        }
     }
 }
 
@@ -95,7 +102,10 @@ impl Gpu {
     /// Sets the GPU up if every rank has one. If that fails, it fails for all of them.
     pub fn new(world: &Arc<World>) -> Result<Self> {
         let blame = |error| Executor::blame(world, error);
-        let lacking = world.members().iter().find(|member| member.device.is_none());
+        let lacking = world
+            .members()
+            .iter()
+            .find(|member| member.device.is_none());
         let executor = match (world.config().device, lacking) {
             (Some(ordinal), None) => match Executor::new(world, ordinal).map_err(blame) {
                 // Other ranks may have finished before that rank died, and will expect this one to shrink too.
@@ -103,35 +113,54 @@ impl Gpu {
                 made => Ok(Box::new(made?)),
             },
             (ordinal, _) => {
-                ordinal.map(Executor::check_ordinal).transpose().map_err(blame)?;
-                let rank = lacking.filter(|_| ordinal.is_some()).map_or(world.rank(), |member| member.rank);
+                ordinal
+                    .map(Executor::check_ordinal)
+                    .transpose()
+                    .map_err(blame)?;
+                let rank = lacking
+                    .filter(|_| ordinal.is_some())
+                    .map_or(world.rank(), |member| member.rank);
                 Err(Error::Invalid(format!(
                     "the buffers are on a GPU, but rank {rank} joined without one; set `Config::device` to the \
                      ordinal of each rank's GPU"
                 )))
             }
         };
-        Ok(Self { executor, stream: None })
+        Ok(Self {
+            executor,
+            stream: None,
+        })
     }
 
     /// For the communicator that started work runs on.
     pub fn of_twin() -> Self {
-        let refusal =
-            "started work cannot use device buffers; a call on them returns once it is enqueued anyway";
-        Self { executor: Err(Error::Invalid(refusal.into())), stream: None }
+        let refusal = "started work cannot use device buffers; a call on them returns once it is enqueued anyway";
+        Self {
+            executor: Err(Error::Invalid(refusal.into())),
+            stream: None,
+        }
     }
 
     pub fn synchronize(&self, meanwhile: impl FnMut()) -> Result<()> {
-        self.executor.as_ref().map_or(Ok(()), |executor| executor.synchronize(meanwhile))
+        self.executor
+            .as_ref()
+            .map_or(Ok(()), |executor| executor.synchronize(meanwhile))
     }
 
     pub fn monitor(&self) -> GpuMonitor {
-        GpuMonitor(self.executor.as_ref().map_or(Weak::new(), |executor| Arc::downgrade(executor.watch())))
+        GpuMonitor(
+            self.executor
+                .as_ref()
+                .map_or(Weak::new(), |executor| Arc::downgrade(executor.watch())),
+        )
     }
 
     /// Delivers what was enqueued, and frees everything. A forked child may touch none of it.
     pub fn close(&mut self, world: &World) {
-        let executor = std::mem::replace(&mut self.executor, Err(Error::Aborted { rank: world.rank() }));
+        let executor = std::mem::replace(
+            &mut self.executor,
+            Err(Error::Aborted { rank: world.rank() }),
+        );
         if world.is_inherited() {
             std::mem::forget((executor, self.stream.take()));
         }
@@ -152,19 +181,28 @@ impl Gpu {
         buffers: &Buffers,
     ) -> Result<()> {
         let executor = self.executor.as_ref().map_err(Error::clone)?;
-        let owners =
-            || [&buffers.output, &buffers.input].into_iter().filter_map(|view| view.as_ref()?.owner.as_ref());
+        let owners = || {
+            [&buffers.output, &buffers.input]
+                .into_iter()
+                .filter_map(|view| view.as_ref()?.owner.as_ref())
+        };
         // SAFETY: the caller's promise.
         let own = |owner: &Owner| unsafe { owner.stream() };
         let chosen = named.or(self.stream.as_ref()).cloned();
-        let stream = chosen.or_else(|| owners().next().map(own)).unwrap_or(Stream::NULL);
+        let stream = chosen
+            .or_else(|| owners().next().map(own))
+            .unwrap_or(Stream::NULL);
         owners().try_for_each(|owner| executor.check_owner("buffer", &own(owner)))?;
         executor.check_owner("stream", &stream)?;
         scope.add(stream.clone());
         for owner in owners() {
             let _restore = KeepContext::new();
             // cudarc cannot follow a use on a stream that is not its own, so the buffer's stream joins in.
-            let tracked = if stream.is_cudarc() { stream.clone() } else { own(owner) };
+            let tracked = if stream.is_cudarc() {
+                stream.clone()
+            } else {
+                own(owner)
+            };
             // SAFETY: the caller's promise.
             scope.holds.extend(unsafe { owner.hold(&tracked) });
             scope.add(tracked);
@@ -181,7 +219,11 @@ impl Gpu {
         jobs: &[Job],
         operations: &[Operation],
     ) -> Result<DeviceWork<'g, 'a>> {
-        let on_device = || jobs.iter().zip(operations).filter(|(job, _)| job.call.memory == Memory::Device);
+        let on_device = || {
+            jobs.iter()
+                .zip(operations)
+                .filter(|(job, _)| job.call.memory == Memory::Device)
+        };
         let mut scope = DeviceScope::default();
         for (_, operation) in on_device() {
             // SAFETY: the caller's promise.
@@ -189,9 +231,16 @@ impl Gpu {
         }
         let batch = match &scope.streams[..] {
             [] => None,
-            streams => Some(Batch::new(self.executor()?, on_device().map(|(job, _)| job), streams)?),
+            streams => Some(Batch::new(
+                self.executor()?,
+                on_device().map(|(job, _)| job),
+                streams,
+            )?),
         };
-        Ok(DeviceWork { batch, _scope: scope })
+        Ok(DeviceWork {
+            batch,
+            _scope: scope,
+        })
     }
 
     /// The scope of a call that works on raw views of `buffers`, in several parts.
@@ -213,7 +262,10 @@ impl Gpu {
         if scope.streams.is_empty() {
             return Ok(());
         }
-        cuda::submit(&mut [&mut Batch::new(self.executor()?, [], &scope.streams)?], |_| Ok(()))
+        cuda::submit(
+            &mut [&mut Batch::new(self.executor()?, [], &scope.streams)?],
+            |_| Ok(()),
+        )
     }
 
     /// The address of `bytes` of device memory, always as many, for the parts of a call to work in.
@@ -231,9 +283,15 @@ impl Gpu {
         scope: &DeviceScope,
         copies: impl Iterator<Item = (usize, usize, usize)>,
     ) -> Result<()> {
-        let piece = |(from, to, bytes)| Piece { from: from as u64, to: to as u64, bytes: bytes as u64 };
-        let (stream, pieces) =
-            (scope.streams.first().cloned().unwrap_or(Stream::NULL), Vec::from_iter(copies.map(piece)));
+        let piece = |(from, to, bytes)| Piece {
+            from: from as u64,
+            to: to as u64,
+            bytes: bytes as u64,
+        };
+        let (stream, pieces) = (
+            scope.streams.first().cloned().unwrap_or(Stream::NULL),
+            Vec::from_iter(copies.map(piece)),
+        );
         // SAFETY: the caller's promise.
         unsafe { self.executor()?.copy_pieces(&stream, &pieces) }
     }
@@ -248,14 +306,21 @@ pub(super) struct DeviceScope {
 
 impl DeviceScope {
     fn add(&mut self, stream: Stream) {
-        if self.streams.iter().all(|known| known.as_raw() != stream.as_raw()) {
+        if self
+            .streams
+            .iter()
+            .all(|known| known.as_raw() != stream.as_raw())
+        {
             self.streams.push(stream);
         }
     }
 
     /// Makes `operation` a part of the call.
     pub fn direct<'a>(&self, operation: Operation<'a>) -> Operation<'a> {
-        Operation { stream: self.streams.first().cloned(), ..operation }
+        Operation {
+            stream: self.streams.first().cloned(),
+            ..operation
+        }
     }
 }
 
@@ -277,7 +342,9 @@ impl<'a> DeviceWork<'_, 'a> {
     /// The planner made the job, from buffers that stay valid until the stream has passed it.
     pub unsafe fn push(&mut self, job: Job<'a>) -> Result<()> {
         // SAFETY: the caller's promise; the planner checks lengths and overlap, and gives only proved plans.
-        self.batch.as_mut().map_or(Ok(()), |batch| unsafe { batch.push(job) })
+        self.batch
+            .as_mut()
+            .map_or(Ok(()), |batch| unsafe { batch.push(job) })
     }
 
     /// Enqueues the work. During a long wait for a peer it calls `meanwhile` now and again.
@@ -295,7 +362,10 @@ impl<'a> DeviceWork<'_, 'a> {
 
     /// Enqueues the work, and runs `host`, the groups' other jobs. Should a peer hold the enqueuing up,
     /// `host` moves to a thread of its own, since that peer may be waiting for it.
-    pub fn submit_beside(all: &mut [&mut Self], host: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+    pub fn submit_beside(
+        all: &mut [&mut Self],
+        host: impl FnOnce() -> Result<()> + Send,
+    ) -> Result<()> {
         if all.iter().all(|work| work.batch.is_none()) {
             return host();
         }
@@ -309,8 +379,11 @@ impl<'a> DeviceWork<'_, 'a> {
                 }
                 Ok(())
             });
-            let ran =
-                thread.map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            let ran = thread.map(|thread| {
+                thread
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            });
             enqueued.and(ran.unwrap_or(Ok(())))
         });
         outcome.and(host.map_or(Ok(()), |host| host()))

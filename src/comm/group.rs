@@ -36,7 +36,10 @@ impl Communicator {
         G: IntoIterator<Item = Operation<'a>>,
     {
         run_groups(
-            groups.into_iter().map(|(comm, group)| (comm, group.into_iter().collect())).collect(),
+            groups
+                .into_iter()
+                .map(|(comm, group)| (comm, group.into_iter().collect()))
+                .collect(),
             |_| {},
         )
     }
@@ -47,10 +50,23 @@ pub(super) fn run_groups(
     adjust: impl Fn(&mut Job),
 ) -> Result<()> {
     let mut bound = Vec::new();
-    for (Communicator { world, planner, host, gpu, background, .. }, mut operations) in groups {
+    for (
+        Communicator {
+            world,
+            planner,
+            host,
+            gpu,
+            background,
+            ..
+        },
+        mut operations,
+    ) in groups
+    {
         world.check()?;
-        let mut jobs: Vec<Job> =
-            operations.iter_mut().map(|operation| planner.job(operation)).collect::<Result<_>>()?;
+        let mut jobs: Vec<Job> = operations
+            .iter_mut()
+            .map(|operation| planner.job(operation))
+            .collect::<Result<_>>()?;
         join_local_pairs(&mut jobs, world.rank())?;
         jobs.iter_mut().for_each(&adjust);
         // SAFETY: `bound` drops the operations last.
@@ -67,7 +83,10 @@ pub(super) fn run_groups(
     let (mut started, mut enqueued, mut spans) = (Vec::new(), Vec::new(), Vec::new());
     for (world, host, on_device, jobs, ..) in &mut bound {
         let mut runs = Vec::new();
-        for mut job in jobs.drain(..).filter(|job| job.strand != Strand::Receive(world.rank())) {
+        for mut job in jobs
+            .drain(..)
+            .filter(|job| job.strand != Strand::Receive(world.rank()))
+        {
             if job.call.memory == Memory::Host || !on_device.is_captured() {
                 number(world, &mut job);
             }
@@ -88,12 +107,23 @@ pub(super) fn run_groups(
     }
     let mut strands: Vec<(_, Vec<&mut [Run]>)> = started
         .iter_mut()
-        .map(|(host, runs)| (host, runs.chunk_by_mut(|a, b| a.strand() == b.strand()).collect()))
+        .map(|(host, runs)| {
+            (
+                host,
+                runs.chunk_by_mut(|a, b| a.strand() == b.strand()).collect(),
+            )
+        })
         .collect();
     if strands.iter().all(|(_, strands)| strands.is_empty()) {
-        DeviceWork::submit(&mut enqueued, || strands.iter_mut().for_each(|(host, _)| host.heed_interrupt()))?;
+        DeviceWork::submit(&mut enqueued, || {
+            strands
+                .iter_mut()
+                .for_each(|(host, _)| host.heed_interrupt())
+        })?;
     } else {
-        let tasks = strands.iter_mut().map(|(host, strands)| Task::new(host, strands));
+        let tasks = strands
+            .iter_mut()
+            .map(|(host, strands)| Task::new(host, strands));
         DeviceWork::submit_beside(&mut enqueued, || host::drive(&mut Vec::from_iter(tasks)))?;
     }
     started
@@ -113,12 +143,14 @@ pub(super) fn number(world: &World, job: &mut Job) {
 /// Makes each send to this rank itself a copy to the output of its receive, which has nothing left to do.
 #[inline]
 pub(super) fn join_local_pairs(jobs: &mut [Job], rank: usize) -> Result<()> {
-    let is_local = |job: &Job| job.strand == Strand::Send(rank) || job.strand == Strand::Receive(rank);
+    let is_local =
+        |job: &Job| job.strand == Strand::Send(rank) || job.strand == Strand::Receive(rank);
     if !jobs.iter().any(is_local) {
         return Ok(());
     }
     let local = jobs.iter_mut().filter(|job| is_local(job));
-    let (sends, receives): (Vec<_>, Vec<_>) = local.partition(|job| job.strand == Strand::Send(rank));
+    let (sends, receives): (Vec<_>, Vec<_>) =
+        local.partition(|job| job.strand == Strand::Send(rank));
     if sends.len() != receives.len() {
         return Err(Error::Invalid(format!(
             "rank {rank} sends to itself {} times and receives from itself {} times; each send needs its receive \
@@ -136,7 +168,9 @@ pub(super) fn join_local_pairs(jobs: &mut [Job], rank: usize) -> Result<()> {
         }
         let bytes = send.tiling(usize::MAX).longest * sent.format.size();
         if (1..bytes).contains(&send.input.abs_diff(receive.output)) {
-            return Err(Error::Invalid(format!("rank {rank} sends to itself between buffers that overlap")));
+            return Err(Error::Invalid(format!(
+                "rank {rank} sends to itself between buffers that overlap"
+            )));
         }
         (send.strand, send.output) = (Strand::Local, receive.output);
     }

@@ -45,11 +45,17 @@ impl Communicator {
     pub fn join_all(configs: &[Config]) -> Result<Vec<Self>> {
         if !(1..=crate::world::MAX_RANKS).contains(&configs.len()) {
             let (most, given) = (crate::world::MAX_RANKS, configs.len());
-            return Err(Error::Invalid(format!("a world has from 1 to {most} ranks, not {given}")));
+            return Err(Error::Invalid(format!(
+                "a world has from 1 to {most} ranks, not {given}"
+            )));
         }
         let id = UniqueId::local()?;
         let begin = |(rank, config)| Self::begin_join(id, rank, configs.len(), config);
-        let ranks: Vec<_> = configs.iter().enumerate().map(begin).collect::<Result<_>>()?;
+        let ranks: Vec<_> = configs
+            .iter()
+            .enumerate()
+            .map(begin)
+            .collect::<Result<_>>()?;
         JoinMonitor::wait_for_all(&Vec::from_iter(ranks.iter().map(Joining::monitor)))?;
         ranks.into_iter().map(Joining::wait).collect()
     }
@@ -63,16 +69,27 @@ pub struct Joining {
 
 impl Joining {
     /// Runs `make` on a new thread. It should give up soon after the flag that it is given is set.
-    pub fn spawn(make: impl FnOnce(&AtomicBool) -> Result<Communicator> + Send + 'static) -> Result<Self> {
+    pub fn spawn(
+        make: impl FnOnce(&AtomicBool) -> Result<Communicator> + Send + 'static,
+    ) -> Result<Self> {
         let monitor = JoinMonitor::default();
         let report = Report(monitor.clone());
         let run = move || {
             let made = make(&report.0.state.cancel);
-            report.send(made.as_ref().map(Communicator::monitor).map_err(Clone::clone));
+            report.send(
+                made.as_ref()
+                    .map(Communicator::monitor)
+                    .map_err(Clone::clone),
+            );
             made
         };
-        let thread = std::thread::Builder::new().name("ringfold-join".into()).spawn(run);
-        Ok(Self { thread: Some(thread.map_err(Error::system("start a thread"))?), monitor })
+        let thread = std::thread::Builder::new()
+            .name("ringfold-join".into())
+            .spawn(run);
+        Ok(Self {
+            thread: Some(thread.map_err(Error::system("start a thread"))?),
+            monitor,
+        })
     }
 
     /// A handle that watches the joining, and afterwards the communicator.
@@ -82,7 +99,10 @@ impl Joining {
 
     /// Waits until all ranks have joined.
     pub fn wait(mut self) -> Result<Communicator> {
-        self.thread.take().and_then(|thread| thread.join().ok()).unwrap_or_else(|| Err(panicked()))
+        self.thread
+            .take()
+            .and_then(|thread| thread.join().ok())
+            .unwrap_or_else(|| Err(panicked()))
     }
 }
 
@@ -96,7 +116,9 @@ impl Drop for Joining {
 
 impl fmt::Debug for Joining {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Joining").field(&self.monitor.poll()).finish()
+        f.debug_tuple("Joining")
+            .field(&self.monitor.poll())
+            .finish()
     }
 }
 
@@ -160,7 +182,9 @@ impl JoinMonitor {
     /// makes at least one of them see the other's.
     fn pass_on_abort(&self) {
         fence(SeqCst);
-        if let (true, Some(Ok(monitor))) = (self.state.cancel.load(SeqCst), self.state.outcome.get()) {
+        if let (true, Some(Ok(monitor))) =
+            (self.state.cancel.load(SeqCst), self.state.outcome.get())
+        {
             monitor.abort();
         }
     }
@@ -168,7 +192,12 @@ impl JoinMonitor {
 
 impl From<Monitor> for JoinMonitor {
     fn from(monitor: Monitor) -> Self {
-        Self { state: Arc::new(State { cancel: false.into(), outcome: Ok(monitor).into() }) }
+        Self {
+            state: Arc::new(State {
+                cancel: false.into(),
+                outcome: Ok(monitor).into(),
+            }),
+        }
     }
 }
 

@@ -56,7 +56,11 @@ impl Communicator {
         roots: &[usize],
     ) -> Result<()> {
         let tensors = tensors.into_iter().map(B::into_buffers).collect();
-        self.reduce_tensors(tensors, reducer.reduction(), self.audience(Composite::ReduceList, roots)?)
+        self.reduce_tensors(
+            tensors,
+            reducer.reduction(),
+            self.audience(Composite::ReduceList, roots)?,
+        )
     }
 
     fn reduce_tensors(
@@ -70,10 +74,20 @@ impl Communicator {
         let scope = unsafe { self.gpu.scope(&buffers) }?;
         // A rank that is not a root checks its arguments as it would in a reduce to one that is.
         let receives = audience.has(self.rank());
-        let root = if receives { self.rank() } else { audience.ranks()[0] };
-        let check =
-            |(at, buffers)| self.tensor(buffers, &reduction, root).map_err(|error| in_tensor(at, error));
-        let mut tensors = buffers.into_iter().enumerate().map(check).collect::<Result<Vec<_>>>()?;
+        let root = if receives {
+            self.rank()
+        } else {
+            audience.ranks()[0]
+        };
+        let check = |(at, buffers)| {
+            self.tensor(buffers, &reduction, root)
+                .map_err(|error| in_tensor(at, error))
+        };
+        let mut tensors = buffers
+            .into_iter()
+            .enumerate()
+            .map(check)
+            .collect::<Result<Vec<_>>>()?;
         check_apart(&tensors)?;
 
         let shapes = Vec::from_iter(tensors.iter().map(|tensor| (tensor.kind, tensor.len)));
@@ -83,12 +97,32 @@ impl Communicator {
             // Nothing else would show that another rank's list is different.
             return self.run_within(label, Operation::barrier());
         }
-        let mut list = List { comm: self, label, reduction, audience, scope, has_begun: false };
+        let mut list = List {
+            comm: self,
+            label,
+            reduction,
+            audience,
+            scope,
+            has_begun: false,
+        };
         list.comm.gpu.line_up(&list.scope)?;
-        let (mut small, large): (Vec<_>, Vec<_>) = tensors.into_iter().partition(|tensor| list.packs(tensor));
-        small.sort_by_key(|tensor| (tensor.kind.0 as u8, tensor.kind.1.kind as u8, tensor.kind.1.size));
-        let outcome = small.chunk_by(|a, b| a.kind == b.kind).try_for_each(|alike| list.reduce_small(alike));
-        let outcome = outcome.and_then(|()| large.iter().try_for_each(|tensor| list.reduce_large(tensor)));
+        let (mut small, large): (Vec<_>, Vec<_>) =
+            tensors.into_iter().partition(|tensor| list.packs(tensor));
+        small.sort_by_key(|tensor| {
+            (
+                tensor.kind.0 as u8,
+                tensor.kind.1.kind as u8,
+                tensor.kind.1.size,
+            )
+        });
+        let outcome = small
+            .chunk_by(|a, b| a.kind == b.kind)
+            .try_for_each(|alike| list.reduce_small(alike));
+        let outcome = outcome.and_then(|()| {
+            large
+                .iter()
+                .try_for_each(|tensor| list.reduce_large(tensor))
+        });
         outcome.and(list.comm.gpu.line_up(&list.scope))
     }
 
@@ -96,8 +130,17 @@ impl Communicator {
         let mut operation = Operation::reduce(buffers, reduction, root);
         let job = self.planner.job(&mut operation)?;
         let (kind, input, output) = ((job.call.memory, job.call.format), job.input, job.output);
-        let len = operation.buffers.input.or(operation.buffers.output).map_or(0, |view| view.len);
-        Ok(Tensor { kind, len, input, output: (root == self.rank()).then_some(output) })
+        let len = operation
+            .buffers
+            .input
+            .or(operation.buffers.output)
+            .map_or(0, |view| view.len);
+        Ok(Tensor {
+            kind,
+            len,
+            input,
+            output: (root == self.rank()).then_some(output),
+        })
     }
 
     fn bucket(&mut self, memory: Memory) -> Result<usize> {
@@ -149,8 +192,16 @@ impl Tensor {
 
     fn slice(&self, elements: Range<usize>) -> Self {
         let offset = elements.start * self.kind.1.size();
-        let (input, output) = (self.input + offset, self.output.map(|output| output + offset));
-        Self { len: elements.len(), input, output, ..*self }
+        let (input, output) = (
+            self.input + offset,
+            self.output.map(|output| output + offset),
+        );
+        Self {
+            len: elements.len(),
+            input,
+            output,
+            ..*self
+        }
     }
 }
 
@@ -168,7 +219,9 @@ impl List<'_> {
     fn packs(&self, tensor: &Tensor) -> bool {
         let config = self.comm.config();
         // Some algorithms, which run only when forced, fold an element in an order that depends on its position.
-        let position_shows = config.forced(Collective::AllReduce).is_some_and(Algorithm::has_its_own_order)
+        let position_shows = config
+            .forced(Collective::AllReduce)
+            .is_some_and(Algorithm::has_its_own_order)
             && self.reduction.order_shows(tensor.kind.1);
         tensor.bytes() <= config.pack_threshold.min(BUCKET_BYTES) && !position_shows
     }
@@ -176,7 +229,8 @@ impl List<'_> {
     /// Reduces tensors of one kind, a bucketful at a time.
     fn reduce_small(&mut self, mut tensors: &[Tensor]) -> Result<()> {
         while !tensors.is_empty() {
-            let fitting = placed(tensors, 0).take_while(|(tensor, at)| at + tensor.bytes() <= BUCKET_BYTES);
+            let fitting =
+                placed(tensors, 0).take_while(|(tensor, at)| at + tensor.bytes() <= BUCKET_BYTES);
             let (now, later) = tensors.split_at(fitting.count());
             match now {
                 [only] => self.reduce(*only)?,
@@ -194,9 +248,14 @@ impl List<'_> {
         // SAFETY: the tensors are borrowed for this call, and together they fit the bucket, which is ours.
         unsafe { self.comm.copy(memory, &self.scope, inputs) }?;
         let len = tensors.iter().map(|tensor| tensor.len).sum();
-        self.reduce(Tensor { kind, len, input: bucket, output: Some(bucket) })?;
-        let outputs =
-            placed(tensors, bucket).filter_map(|(tensor, at)| Some((at, tensor.output?, tensor.bytes())));
+        self.reduce(Tensor {
+            kind,
+            len,
+            input: bucket,
+            output: Some(bucket),
+        })?;
+        let outputs = placed(tensors, bucket)
+            .filter_map(|(tensor, at)| Some((at, tensor.output?, tensor.bytes())));
         // SAFETY: as above, and the outputs are borrowed for writing.
         unsafe { self.comm.copy(memory, &self.scope, outputs) }
     }
@@ -204,39 +263,75 @@ impl List<'_> {
     fn reduce_large(&mut self, tensor: &Tensor) -> Result<()> {
         // With several roots but not all, the other ranks discard their results in the bucket.
         let discards = (2..self.comm.size()).contains(&self.audience.ranks().len());
-        let piece = if discards { BUCKET_BYTES / tensor.kind.1.size() } else { tensor.len };
+        let piece = if discards {
+            BUCKET_BYTES / tensor.kind.1.size()
+        } else {
+            tensor.len
+        };
         let mut starts = (0..tensor.len).step_by(piece);
         starts.try_for_each(|start| self.reduce(tensor.slice(start..tensor.len.min(start + piece))))
     }
 
-    fn reduce(&mut self, Tensor { kind: (memory, format), len, input, output }: Tensor) -> Result<()> {
+    fn reduce(
+        &mut self,
+        Tensor {
+            kind: (memory, format),
+            len,
+            input,
+            output,
+        }: Tensor,
+    ) -> Result<()> {
         // SAFETY: each address is that of `len` elements of a tensor that is borrowed for this call, or
         // of the bucket, where `len` elements fit.
         let view = |address| unsafe { View::from_raw(address, len, format, memory) };
         let operation = if let &[root] = self.audience.ranks() {
-            Operation::reduce(Buffers::new(Some(view(input)), output.map(view)), &self.reduction, root)
+            Operation::reduce(
+                Buffers::new(Some(view(input)), output.map(view)),
+                &self.reduction,
+                root,
+            )
         } else {
             let output = output.map_or_else(|| self.comm.bucket(memory), Ok)?;
-            Operation::all_reduce(Buffers::new(Some(view(input)), Some(view(output))), &self.reduction)
+            Operation::all_reduce(
+                Buffers::new(Some(view(input)), Some(view(output))),
+                &self.reduction,
+            )
         };
         match std::mem::replace(&mut self.has_begun, true) {
-            false => self.comm.run_within(self.label, self.scope.direct(operation)),
-            true => self.comm.continue_within(self.label, self.scope.direct(operation)),
+            false => self
+                .comm
+                .run_within(self.label, self.scope.direct(operation)),
+            true => self
+                .comm
+                .continue_within(self.label, self.scope.direct(operation)),
         }
     }
 }
 
 /// Each tensor with its address, when they are laid end to end from `start`.
 fn placed(tensors: &[Tensor], start: usize) -> impl Iterator<Item = (&Tensor, usize)> {
-    tensors.iter().scan(start, |at, tensor| Some((tensor, std::mem::replace(at, *at + tensor.bytes()))))
+    tensors.iter().scan(start, |at, tensor| {
+        Some((tensor, std::mem::replace(at, *at + tensor.bytes())))
+    })
 }
 
 /// Refuses an output that overlaps another tensor: the result would depend on how they are packed.
 fn check_apart(tensors: &[Tensor]) -> Result<()> {
     let mut spans = Vec::with_capacity(tensors.len());
-    for (at, tensor) in tensors.iter().enumerate().filter(|(_, tensor)| tensor.len > 0) {
-        let span =
-            |start: usize, is_written| (tensor.kind.0 as u8, start, start + tensor.bytes(), is_written, at);
+    for (at, tensor) in tensors
+        .iter()
+        .enumerate()
+        .filter(|(_, tensor)| tensor.len > 0)
+    {
+        let span = |start: usize, is_written| {
+            (
+                tensor.kind.0 as u8,
+                start,
+                start + tensor.bytes(),
+                is_written,
+                at,
+            )
+        };
         spans.extend(tensor.output.map(|output| span(output, true)));
         spans.extend((tensor.output != Some(tensor.input)).then(|| span(tensor.input, false)));
     }
@@ -247,7 +342,10 @@ fn check_apart(tensors: &[Tensor]) -> Result<()> {
         for &(_, start, end, is_written, at) in spans {
             let (reach, other) = if is_written { any } else { written };
             if start < reach {
-                return Err(in_tensor(at, Error::Invalid(format!("it overlaps tensor {other}"))));
+                return Err(in_tensor(
+                    at,
+                    Error::Invalid(format!("it overlaps tensor {other}")),
+                ));
             }
             any = any.max((end, at));
             written = if is_written { (end, at) } else { written };
@@ -257,10 +355,23 @@ fn check_apart(tensors: &[Tensor]) -> Result<()> {
 }
 
 fn in_tensor(at: usize, error: Error) -> Error {
-    let place = |text: String| format!("tensor {at} of the list: {}", text.trim_start_matches("reduce: "));
+    let place = |text: String| {
+        format!(
+            "tensor {at} of the list: {}",
+            text.trim_start_matches("reduce: ")
+        )
+    };
     match error {
         Error::Invalid(problem) => Error::Invalid(place(problem)),
-        Error::Length { what, expected, actual } => Error::Length { what: place(what), expected, actual },
+        Error::Length {
+            what,
+            expected,
+            actual,
+        } => Error::Length {
+            what: place(what),
+            expected,
+            actual,
+        },
         other => other,
     }
 }

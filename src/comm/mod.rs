@@ -72,7 +72,12 @@ impl Communicator {
 
     /// Joins as `rank` of `size` ranks that meet through a [`UniqueId`](crate::UniqueId) or at a
     /// `"host:port"`, where rank 0 listens. Returns once all have come.
-    pub fn join(meeting: impl Into<Meeting>, rank: usize, size: usize, config: &Config) -> Result<Self> {
+    pub fn join(
+        meeting: impl Into<Meeting>,
+        rank: usize,
+        size: usize,
+        config: &Config,
+    ) -> Result<Self> {
         Self::join_or_cancel(meeting, rank, size, config, &AtomicBool::new(false))
     }
 
@@ -170,7 +175,10 @@ impl Communicator {
 
     /// A handle with which another thread can watch or abort the communicator.
     pub fn monitor(&self) -> Monitor {
-        Monitor { world: Arc::clone(&self.world), gpu: self.gpu.monitor() }
+        Monitor {
+            world: Arc::clone(&self.world),
+            gpu: self.gpu.monitor(),
+        }
     }
 }
 
@@ -218,6 +226,8 @@ impl Monitor {
 
 impl fmt::Debug for Monitor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Monitor").field("rank", &self.world.rank()).finish_non_exhaustive()
+        f.debug_struct("Monitor")
+            .field("rank", &self.world.rank())
+            .finish_non_exhaustive()
     }
 }

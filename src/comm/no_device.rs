@@ -17,7 +17,11 @@ pub(super) struct Gpu;
 
 impl Gpu {
     pub fn new(world: &Arc<World>) -> Result<Self> {
-        if world.config().device.is_some() { Err(world.fail(unsupported())) } else { Ok(Self) }
+        if world.config().device.is_some() {
+            Err(world.fail(unsupported()))
+        } else {
+            Ok(Self)
+        }
     }
 
     pub fn of_twin() -> Self {
@@ -36,7 +40,11 @@ impl Gpu {
 
     /// # Safety
     /// It asks nothing.
-    pub unsafe fn prepare<'g, 'a>(&'g mut self, jobs: &[Job], _: &[Operation]) -> Result<DeviceWork<'g, 'a>> {
+    pub unsafe fn prepare<'g, 'a>(
+        &'g mut self,
+        jobs: &[Job],
+        _: &[Operation],
+    ) -> Result<DeviceWork<'g, 'a>> {
         if jobs.iter().any(|job| job.call.memory == Memory::Device) {
             return Err(unsupported());
         }
@@ -46,7 +54,11 @@ impl Gpu {
     /// # Safety
     /// It asks nothing.
     pub unsafe fn scope(&self, buffers: &[Buffers]) -> Result<DeviceScope> {
-        if buffers.iter().any(Buffers::touch_a_device) { Err(unsupported()) } else { Ok(DeviceScope) }
+        if buffers.iter().any(Buffers::touch_a_device) {
+            Err(unsupported())
+        } else {
+            Ok(DeviceScope)
+        }
     }
 
     pub fn line_up(&mut self, _scope: &DeviceScope) -> Result<()> {

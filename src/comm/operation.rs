@@ -37,21 +37,34 @@ pub(super) enum Partner {
 pub(super) enum Counts<'a> {
     Even,
     Uneven(&'a [usize]),
-    Exchanged { sent: &'a [usize], received: &'a [usize] },
+    Exchanged {
+        sent: &'a [usize],
+        received: &'a [usize],
+    },
 }
 
 impl<'a> Operation<'a> {
     /// Runs plans of your own in place of the selector's choice. Every rank must do so, with the same plans:
     /// ranks whose plans differ get an [`Error::Mismatch`](crate::Error::Mismatch).
     pub fn by(self, proof: &'a Proof) -> Self {
-        Self { proof: Some(proof), ..self }
+        Self {
+            proof: Some(proof),
+            ..self
+        }
     }
 
     /// Marks a send or a receive; the default is 0. A receive still takes the next send from its peer, and
     /// a different tag there is a [mismatch](crate::Error::Mismatch). Collectives have no tag.
     #[inline]
     pub fn tagged(self, tag: u16) -> Self {
-        Self { tag: if self.collective == SendReceive { tag } else { 0 }, ..self }
+        Self {
+            tag: if self.collective == SendReceive {
+                tag
+            } else {
+                0
+            },
+            ..self
+        }
     }
 
     #[inline]

@@ -45,8 +45,15 @@ impl<T> State<T> {
 
 impl<T> Pending<T> {
     pub(super) fn new() -> (Self, Promise<T>) {
-        let state = Mutex::new(State { done: false, outcome: None, waker: None });
-        let shared = Arc::new(Shared { state, finished: Condvar::new() });
+        let state = Mutex::new(State {
+            done: false,
+            outcome: None,
+            waker: None,
+        });
+        let shared = Arc::new(Shared {
+            state,
+            finished: Condvar::new(),
+        });
         (Self(Arc::clone(&shared)), Promise(shared))
     }
 
@@ -59,7 +66,10 @@ impl<T> Pending<T> {
 
     /// Sleeps until the work has ended, and returns what it yields.
     pub fn wait(self) -> Result<T> {
-        let state = self.0.finished.wait_while(self.0.lock(), |state| !state.done);
+        let state = self
+            .0
+            .finished
+            .wait_while(self.0.lock(), |state| !state.done);
         state.unwrap_or_else(PoisonError::into_inner).take()
     }
 
@@ -70,7 +80,10 @@ impl<T> Pending<T> {
 
     /// [`is_done`](Self::is_done), after sleeping until it is or `timeout` has passed.
     pub fn is_done_within(&self, timeout: Duration) -> bool {
-        let woken = self.0.finished.wait_timeout_while(self.0.lock(), timeout, |state| !state.done);
+        let woken = self
+            .0
+            .finished
+            .wait_timeout_while(self.0.lock(), timeout, |state| !state.done);
         woken.unwrap_or_else(PoisonError::into_inner).0.done
     }
 }
@@ -90,7 +103,9 @@ impl<T> Future for Pending<T> {
 
 impl<T> fmt::Debug for Pending<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pending").field("done", &self.is_done()).finish()
+        f.debug_struct("Pending")
+            .field("done", &self.is_done())
+            .finish()
     }
 }
 
@@ -105,7 +120,9 @@ impl<T> Drop for Promise<T> {
     fn drop(&mut self) {
         let mut state = self.0.lock();
         state.done = true;
-        state.outcome.get_or_insert_with(|| Err(Error::System("the background thread has ended".into())));
+        state
+            .outcome
+            .get_or_insert_with(|| Err(Error::System("the background thread has ended".into())));
         let waker = state.waker.take();
         drop(state);
         self.0.finished.notify_all();

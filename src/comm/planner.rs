@@ -57,7 +57,13 @@ impl Planner {
         let total = shape::fit(operation, self.rank, self.topology().size(), job)?;
         let (collective, format, memory) = (operation.collective, job.call.format, job.call.memory);
         let bytes = total.unwrap_or(0).saturating_mul(format.size());
-        let mut need = Need { collective, bytes, memory, order_shows: false, commutes: true };
+        let mut need = Need {
+            collective,
+            bytes,
+            memory,
+            order_shows: false,
+            commutes: true,
+        };
         if let Some(reduction) = &operation.reduction {
             match reduction {
                 // Copied in parts: one wide load of what narrow stores have just written would stall.
@@ -65,16 +71,25 @@ impl Planner {
                 special => job.reduction = Some(self.checked(special, format, memory)?),
             }
             reduction.check(format)?;
-            (need.order_shows, need.commutes) = (reduction.order_shows(format), reduction.commutes());
+            (need.order_shows, need.commutes) =
+                (reduction.order_shows(format), reduction.commutes());
             job.call.operator = Some(reduction.operator());
         }
-        let root = if let Partner::Root(root) = operation.partner { root } else { 0 };
+        let root = if let Partner::Root(root) = operation.partner {
+            root
+        } else {
+            0
+        };
         (job.call.collective, job.call.root) = (collective, root as u16 | operation.tag);
         (job.strand, (job.call.algorithm, job.plan)) = match (operation.partner, operation.proof) {
-            (Partner::To(peer), None) => (Strand::Send(peer), self.direct(&self.sends, self.rank, peer)),
-            (Partner::From(peer), None) => {
-                (Strand::Receive(peer), self.direct(&self.receives, peer, self.rank))
-            }
+            (Partner::To(peer), None) => (
+                Strand::Send(peer),
+                self.direct(&self.sends, self.rank, peer),
+            ),
+            (Partner::From(peer), None) => (
+                Strand::Receive(peer),
+                self.direct(&self.receives, peer, self.rank),
+            ),
             (_, Some(proof)) => {
                 job.call.extent = job.call.extent.with_plans(proof.digest);
                 (Strand::Collective, self.proved(proof, need, root)?)
@@ -97,39 +112,68 @@ impl Planner {
 
     #[inline(always)]
     fn selected(&self, need: Need, root: usize) -> Result<(Algorithm, &Plan)> {
-        let (choice @ Choice { algorithm, between_hosts }, why) = self.selector.choose(need)?;
+        let (
+            choice @ Choice {
+                algorithm,
+                between_hosts,
+            },
+            why,
+        ) = self.selector.choose(need)?;
         let shelf = (need.collective as usize * Algorithm::ALL.len() + algorithm as usize) * 2
             + usize::from(between_hosts);
         let build = || {
-            let Need { collective, bytes, memory, .. } = need;
+            let Need {
+                collective,
+                bytes,
+                memory,
+                ..
+            } = need;
             tracing::info!(rank = self.rank, bytes, %memory, "{collective} by {choice}, because {why}");
             let plan = choice.plan(need.collective, self.rank, root, self.topology());
             plan.expect("the selector chooses only what can carry the collective out")
         };
-        Ok((choice.name(), self.take(&self.collectives[shelf], root, build)))
+        Ok((
+            choice.name(),
+            self.take(&self.collectives[shelf], root, build),
+        ))
     }
 
     #[inline(always)]
     fn direct<'a>(&self, shelf: &'a Shelf, from: usize, to: usize) -> (Algorithm, &'a Plan) {
         let peer = if from == self.rank { to } else { from };
-        (Algorithm::Direct, self.take(shelf, peer, || algo::point_to_point(from, to, self.rank)))
+        (
+            Algorithm::Direct,
+            self.take(shelf, peer, || algo::point_to_point(from, to, self.rank)),
+        )
     }
 
     #[inline(always)]
     fn take<'a>(&self, shelf: &'a Shelf, rank: usize, build: impl FnOnce() -> Plan) -> &'a Plan {
-        let shelf = shelf.get_or_init(|| (0..self.topology().size()).map(|_| OnceCell::new()).collect());
+        let shelf = shelf.get_or_init(|| {
+            (0..self.topology().size())
+                .map(|_| OnceCell::new())
+                .collect()
+        });
         shelf[rank].get_or_init(|| Box::new(build()))
     }
 
-    fn proved<'a>(&self, proof: &'a Proof, need: Need, root: usize) -> Result<(Algorithm, &'a Plan)> {
-        let describe = |collective: Collective, root: usize, ranks: usize| match collective.is_rooted() {
-            true => format!("{collective} among {ranks} ranks with root {root}"),
-            false => format!("{collective} among {ranks} ranks"),
-        };
+    fn proved<'a>(
+        &self,
+        proof: &'a Proof,
+        need: Need,
+        root: usize,
+    ) -> Result<(Algorithm, &'a Plan)> {
+        let describe =
+            |collective: Collective, root: usize, ranks: usize| match collective.is_rooted() {
+                true => format!("{collective} among {ranks} ranks with root {root}"),
+                false => format!("{collective} among {ranks} ranks"),
+            };
         let proved = describe(proof.collective, proof.root, proof.plans.len());
         let called = describe(need.collective, root, self.topology().size());
         if proved != called {
-            return Err(Error::Invalid(format!("the plans are for {proved}, but the call is {called}")));
+            return Err(Error::Invalid(format!(
+                "the plans are for {proved}, but the call is {called}"
+            )));
         }
         if !need.commutes && !proof.order().by_rank {
             return Err(algo::out_of_order(Algorithm::Custom));

@@ -26,8 +26,15 @@ impl Key {
     /// `None` for an operation that refers to more than its buffers.
     #[inline(always)]
     pub fn of(operation: &Operation) -> Option<Self> {
-        let Operation { collective, buffers, reduction, partner, counts: Counts::Even, proof: None, .. } =
-            operation
+        let Operation {
+            collective,
+            buffers,
+            reduction,
+            partner,
+            counts: Counts::Even,
+            proof: None,
+            ..
+        } = operation
         else {
             return None;
         };
@@ -43,8 +50,12 @@ impl Key {
             Partner::From(rank) => (3, rank),
         };
         let side = |view: &Option<View>| {
-            view.as_ref()
-                .map_or((0, 0), |view| (u32::from(view.format.size) << 8 | view.format.kind as u32, view.len))
+            view.as_ref().map_or((0, 0), |view| {
+                (
+                    u32::from(view.format.size) << 8 | view.format.kind as u32,
+                    view.len,
+                )
+            })
         };
         let overlap = match (&buffers.input, &buffers.output) {
             (Some(input), Some(output)) if input.overlaps(output) => {
@@ -52,7 +63,8 @@ impl Key {
             }
             _ => isize::MIN,
         };
-        let what = *collective as u32 | role << 8 | operator << 16 | u32::from(buffers.in_place) << 24;
+        let what =
+            *collective as u32 | role << 8 | operator << 16 | u32::from(buffers.in_place) << 24;
         Some(Self {
             what,
             partner,
@@ -91,10 +103,14 @@ impl Recent {
     /// The finished run of an operation with this key, pointed at `buffers`.
     #[inline(always)]
     pub fn find(&mut self, key: Key, buffers: &Buffers) -> Option<&mut Run<'static>> {
-        let Entry { run, offsets, .. } =
-            self.0[key.entry()].as_deref_mut().filter(|entry| entry.key == key)?;
+        let Entry { run, offsets, .. } = self.0[key.entry()]
+            .as_deref_mut()
+            .filter(|entry| entry.key == key)?;
         let [input, output] = starts(buffers);
-        (run.job.input, run.job.output) = (input.wrapping_add(offsets[0]), output.wrapping_add(offsets[1]));
+        (run.job.input, run.job.output) = (
+            input.wrapping_add(offsets[0]),
+            output.wrapping_add(offsets[1]),
+        );
         Some(run)
     }
 
@@ -102,8 +118,11 @@ impl Recent {
         // An address that the plan does not use is 0, and goes on meaning nothing.
         let offset = |address: usize, start: usize| address.saturating_sub(start);
         let [input, output] = starts(buffers);
-        let entry =
-            Entry { key, offsets: [offset(run.job.input, input), offset(run.job.output, output)], run };
+        let entry = Entry {
+            key,
+            offsets: [offset(run.job.input, input), offset(run.job.output, output)],
+            run,
+        };
         match &mut self.0[key.entry()] {
             Some(old) => **old = entry,
             none => *none = Some(Box::new(entry)),
@@ -114,5 +133,12 @@ impl Recent {
 #[inline(always)]
 fn starts(buffers: &Buffers) -> [usize; 2] {
     let start = |view: &Option<View>| view.as_ref().map_or(0, |view| view.address);
-    [start(if buffers.in_place { &buffers.output } else { &buffers.input }), start(&buffers.output)]
+    [
+        start(if buffers.in_place {
+            &buffers.output
+        } else {
+            &buffers.input
+        }),
+        start(&buffers.output),
+    ]
 }

@@ -38,7 +38,11 @@ impl Communicator {
         config: &Config,
         cancel: &AtomicBool,
     ) -> Result<Option<Self>> {
-        let ours = [colour.is_some().into(), colour.unwrap_or(0) as u64, key as u64];
+        let ours = [
+            colour.is_some().into(),
+            colour.unwrap_or(0) as u64,
+            key as u64,
+        ];
         let mut all = vec![[0_u64; 3]; self.size()];
         self.abort_on(cancel, |comm| {
             let colours = Operation::all_gather((&ours, all.as_flattened_mut()));
@@ -48,7 +52,8 @@ impl Communicator {
         if colour.is_none() {
             return Ok(None);
         }
-        let mut ranks = Vec::from_iter((0..self.size()).filter(|&rank| all[rank][..2] == ours[..2]));
+        let mut ranks =
+            Vec::from_iter((0..self.size()).filter(|&rank| all[rank][..2] == ours[..2]));
         ranks.sort_by_key(|&rank| all[rank][2] as i64);
         Self::new(self.world.subset(&ranks, nonce, config, cancel)?).map(Some)
     }
@@ -69,13 +74,17 @@ impl Communicator {
         cancel: &AtomicBool,
     ) -> Result<Self> {
         self.background.finish_collectives(&mut self.host)?;
-        Self::new(self.world.subset(ranks, SUBGROUPS, config, cancel).map_err(|error| match error {
-            // The ranks are out of step, and the next subgroup would read what was meant for this one.
-            Error::Aborted { .. } | Error::Timeout { .. } | Error::Disagreement { .. } => {
-                self.world.fail(error)
-            }
-            _ => error,
-        })?)
+        Self::new(
+            self.world
+                .subset(ranks, SUBGROUPS, config, cancel)
+                .map_err(|error| match error {
+                    // The ranks are out of step, and the next subgroup would read what was meant for this one.
+                    Error::Aborted { .. } | Error::Timeout { .. } | Error::Disagreement { .. } => {
+                        self.world.fail(error)
+                    }
+                    _ => error,
+                })?,
+        )
     }
 
     /// A communicator of the ranks that are still there, less any that some caller lists in `exclude`. It
@@ -105,16 +114,23 @@ impl Communicator {
         config: &Config,
         cancel: &AtomicBool,
     ) -> Result<(Self, Vec<usize>)> {
-        let (world, survivors) = self.world.shrink(exclude, config, cancel).inspect_err(|_| {
-            if cancel.load(Relaxed) {
-                self.world.leave();
-            }
-        })?;
+        let (world, survivors) = self
+            .world
+            .shrink(exclude, config, cancel)
+            .inspect_err(|_| {
+                if cancel.load(Relaxed) {
+                    self.world.leave();
+                }
+            })?;
         Ok((Self::new(world)?, survivors))
     }
 
     /// Makes `calls` while another thread turns `cancel` into an abort.
-    fn abort_on(&mut self, cancel: &AtomicBool, calls: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+    fn abort_on(
+        &mut self,
+        cancel: &AtomicBool,
+        calls: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
         let (monitor, (calling, returned)) = (self.monitor(), channel::bounded::<()>(0));
         let watch = move || {
             while returned.recv_timeout(CANCEL_TICK) == Err(RecvTimeoutError::Timeout) {

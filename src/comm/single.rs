@@ -18,7 +18,11 @@ impl Communicator {
     }
 
     /// [`run`](Self::run), with a last say in the job's signature and strand.
-    pub(super) fn run_adjusted(&mut self, operation: Operation, adjust: impl Fn(&mut Job)) -> Result<()> {
+    pub(super) fn run_adjusted(
+        &mut self,
+        operation: Operation,
+        adjust: impl Fn(&mut Job),
+    ) -> Result<()> {
         if operation.buffers.touch_a_device() {
             return run_groups(vec![(self, vec![operation])], adjust);
         }
@@ -54,7 +58,9 @@ impl Communicator {
             join_local_pairs(std::slice::from_mut(job), self.world.rank())?;
         }
         // SAFETY: the job is this communicator's, and its buffers are as for the run below.
-        if self.background.is_engaged() && unsafe { self.background.intercept(&mut self.host, job) }? {
+        if self.background.is_engaged()
+            && unsafe { self.background.intercept(&mut self.host, job) }?
+        {
             return Ok(());
         }
         number(&self.world, job);
@@ -90,15 +96,27 @@ mod tests {
         const COUNT: usize = (10 << 20) + 77;
         let term = |rank: usize, at: usize| (at * 7 + at / 1021 + 5 * rank) % 61;
         for (algorithm, shared_memory) in [(Some(Algorithm::Ring), true), (None, false)] {
-            let (id, config) =
-                (UniqueId::local().unwrap(), Config { algorithm, shared_memory, ..Config::default() });
+            let (id, config) = (
+                UniqueId::local().unwrap(),
+                Config {
+                    algorithm,
+                    shared_memory,
+                    ..Config::default()
+                },
+            );
             let run = |rank: usize| {
                 let mut comm = Communicator::join(id, rank, 3, &config).unwrap();
                 let calls_for_help = comm.host.hire(1 + rank);
-                let mut values = Vec::from_iter((0..COUNT).map(|at| f16::from_f32(term(rank, at) as f32)));
+                let mut values =
+                    Vec::from_iter((0..COUNT).map(|at| f16::from_f32(term(rank, at) as f32)));
                 let factor = Factor::new(f16::from_f32(1.0 + rank as f32));
-                comm.all_reduce(&mut values, Reduction::PreMulSum(factor)).unwrap();
-                let sum = |at| (0..3).map(|rank| (1 + rank) * term(rank, at)).sum::<usize>() as f32;
+                comm.all_reduce(&mut values, Reduction::PreMulSum(factor))
+                    .unwrap();
+                let sum = |at| {
+                    (0..3)
+                        .map(|rank| (1 + rank) * term(rank, at))
+                        .sum::<usize>() as f32
+                };
                 assert_eq!((0..COUNT).find(|&at| values[at].to_f32() != sum(at)), None);
                 assert!(calls_for_help() > 0);
             };

@@ -38,7 +38,9 @@ impl Communicator {
             let outcome = catch_unwind(AssertUnwindSafe(|| work(comm)));
             promise.keep(outcome.unwrap_or_else(|payload| Err(panicked(&world, &*payload))));
         });
-        self.background.start_work(&mut self.host, work).map_or_else(Pending::refused, |()| pending)
+        self.background
+            .start_work(&mut self.host, work)
+            .map_or_else(Pending::refused, |()| pending)
     }
 
     /// [`send`](Self::send) in the background. The handle gives the buffer back.
@@ -50,7 +52,11 @@ impl Communicator {
     }
 
     /// [`receive`](Self::receive) in the background, like [`start_send`](Self::start_send).
-    pub fn start_receive<B: BufferMut + Send + 'static>(&mut self, buffer: B, from: usize) -> Pending<B> {
+    pub fn start_receive<B: BufferMut + Send + 'static>(
+        &mut self,
+        buffer: B,
+        from: usize,
+    ) -> Pending<B> {
         self.start_transfers(buffer, |buffer| vec![Operation::receive(buffer, from)])
     }
 
@@ -77,20 +83,27 @@ impl Communicator {
         let mut operations = transfers(unsafe { &mut *buffers.0.as_ptr() });
         let start = || {
             self.world.check()?;
-            let jobs = operations.iter_mut().map(|operation| self.planner.job(operation));
+            let jobs = operations
+                .iter_mut()
+                .map(|operation| self.planner.job(operation));
             let mut jobs: Vec<Job> = jobs.collect::<Result<_>>()?;
             let is_misplaced =
                 |job: &&Job| job.strand == Strand::Collective || job.call.memory != Memory::Host;
             if let Some(Job { call, .. }) = jobs.iter().find(is_misplaced) {
-                let problem = format!("start_transfers takes sends and receives of host buffers, not {call}");
+                let problem =
+                    format!("start_transfers takes sends and receives of host buffers, not {call}");
                 return Err(Error::Invalid(problem));
             }
             join_local_pairs(&mut jobs, self.world.rank())?;
-            let finish =
-                Box::new(move |outcome: Result<()>| promise.keep(outcome.map(|()| buffers.release())));
+            let finish = Box::new(move |outcome: Result<()>| {
+                promise.keep(outcome.map(|()| buffers.release()))
+            });
             // SAFETY: the jobs come from this communicator's planner. Their memory is borrowed from
             // `buffers` or for ever, since `transfers` suits any lifetime, and `finish` owns `buffers`.
-            unsafe { self.background.start_transfers(&mut self.host, jobs, finish) }
+            unsafe {
+                self.background
+                    .start_transfers(&mut self.host, jobs, finish)
+            }
         };
         start().map_or_else(Pending::refused, |()| pending)
     }

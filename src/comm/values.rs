@@ -36,8 +36,14 @@ impl Communicator {
     pub fn broadcast_value<T: Value>(&mut self, value: &mut T, root: usize) -> Result<()> {
         let (composite, _witness) = (Composite::BroadcastValue, self.witness());
         let label = label::<T>(composite, &self.audience(composite, &[root])?);
-        let bytes = if self.rank() == root { encode(value) } else { Some(Vec::new()) };
-        let len = self.announce(label, bytes.as_ref().map(Vec::len), 1)?.lengths[root];
+        let bytes = if self.rank() == root {
+            encode(value)
+        } else {
+            Some(Vec::new())
+        };
+        let len = self
+            .announce(label, bytes.as_ref().map(Vec::len), 1)?
+            .lengths[root];
         let mut bytes = bytes.unwrap_or_default();
         self.broadcast_announced(composite, &mut bytes, len, root)?;
         if self.rank() != root {
@@ -48,21 +54,41 @@ impl Communicator {
 
     /// Every rank's value, in rank order.
     pub fn all_gather_values<T: Value>(&mut self, value: &T) -> Result<Vec<T>> {
-        self.gather_values(value, self.everyone().ranks()).map(Option::unwrap_or_default)
+        self.gather_values(value, self.everyone().ranks())
+            .map(Option::unwrap_or_default)
     }
 
     /// [`all_gather_values`](Self::all_gather_values) on `roots`, and `None` on the other ranks.
-    pub fn gather_values<T: Value>(&mut self, value: &T, roots: &[usize]) -> Result<Option<Vec<T>>> {
+    pub fn gather_values<T: Value>(
+        &mut self,
+        value: &T,
+        roots: &[usize],
+    ) -> Result<Option<Vec<T>>> {
         let (composite, _witness) = (Composite::GatherValues, self.witness());
-        let (audience, ours, mut all) = (self.audience(composite, roots)?, encode(value), Vec::new());
-        let lengths =
-            self.announce(label::<T>(composite, &audience), ours.as_ref().map(Vec::len), 1)?.lengths;
-        self.gather_announced(composite, &ours.unwrap_or_default(), &mut all, &lengths, &audience)?;
+        let (audience, ours, mut all) =
+            (self.audience(composite, roots)?, encode(value), Vec::new());
+        let lengths = self
+            .announce(
+                label::<T>(composite, &audience),
+                ours.as_ref().map(Vec::len),
+                1,
+            )?
+            .lengths;
+        self.gather_announced(
+            composite,
+            &ours.unwrap_or_default(),
+            &mut all,
+            &lengths,
+            &audience,
+        )?;
         let mut rest = &all[..];
         let next = |(rank, &len): (usize, &usize)| {
             decode(composite, rank, rest.split_off(..len).unwrap_or_default())
         };
-        audience.has(self.rank()).then(|| lengths.iter().enumerate().map(next).collect()).transpose()
+        audience
+            .has(self.rank())
+            .then(|| lengths.iter().enumerate().map(next).collect())
+            .transpose()
     }
 
     /// The fold of all ranks' values, which need have no fixed size: quantile sketches, vocabularies.
@@ -79,7 +105,11 @@ impl Communicator {
     /// assert_eq!(vocabulary.len(), comm.size());
     /// # Ok::<(), ringfold::Error>(())
     /// ```
-    pub fn all_reduce_value<T: Value>(&mut self, value: T, combine: impl FnMut(T, T) -> T) -> Result<T> {
+    pub fn all_reduce_value<T: Value>(
+        &mut self,
+        value: T,
+        combine: impl FnMut(T, T) -> T,
+    ) -> Result<T> {
         let result = self.reduce_value(value, combine, self.everyone().ranks())?;
         Ok(result.expect("every rank is a root"))
     }
@@ -93,15 +123,17 @@ impl Communicator {
     ) -> Result<Option<T>> {
         let (rank, _witness) = (self.rank(), self.witness());
         let audience = self.audience(REDUCE, roots)?;
-        let limit = self.announce(label::<T>(REDUCE, &audience), Some(0), 1)?.limit;
+        let limit = self
+            .announce(label::<T>(REDUCE, &audience), Some(0), 1)?
+            .limit;
 
         // Up the tree. A failure travels in place of the value, so that it reaches every rank.
         let mut held = Some(Ok(value));
         for distance in (0..self.size().next_power_of_two().ilog2()).map(|round| 1 << round) {
             held = match held {
-                Some(ours) if rank & distance != 0 => {
-                    self.hand_down(Parcel::of(ours, rank, limit), rank - distance).map(|()| None)?
-                }
+                Some(ours) if rank & distance != 0 => self
+                    .hand_down(Parcel::of(ours, rank, limit), rank - distance)
+                    .map(|()| None)?,
                 Some(ours) if rank + distance < self.size() => {
                     let theirs = self.take_over(rank + distance, limit)?.open();
                     Some(ours.and_then(|ours| Ok(combine(ours, theirs?))))
@@ -111,7 +143,8 @@ impl Communicator {
         }
 
         // And back. Rank 0 reads the result from the same bytes as the others do.
-        let mut parcel = held.map_or_else(Parcel::default, |result| Parcel::of(result, rank, limit));
+        let mut parcel =
+            held.map_or_else(Parcel::default, |result| Parcel::of(result, rank, limit));
         let label = Label::of(REDUCE);
         self.continue_within(label, Operation::broadcast(&mut parcel.heading, 0))?;
         self.make_room(&mut parcel, limit)?;
@@ -119,22 +152,34 @@ impl Communicator {
             self.continue_within(label, Operation::broadcast(&mut parcel.bytes, 0))?;
         }
         parcel.verdict(limit)?;
-        audience.has(rank).then(|| decode(REDUCE, 0, &parcel.bytes)).transpose()
+        audience
+            .has(rank)
+            .then(|| decode(REDUCE, 0, &parcel.bytes))
+            .transpose()
     }
 
     /// This rank's part in a round of the tree, as a sender; or, if `to` is itself, as a bystander.
     fn hand_down(&mut self, parcel: Parcel, to: usize) -> Result<()> {
-        let (heading, bytes) =
-            if to == self.rank() { (&[][..], &[][..]) } else { (&parcel.heading[..], &parcel.bytes[..]) };
+        let (heading, bytes) = if to == self.rank() {
+            (&[][..], &[][..])
+        } else {
+            (&parcel.heading[..], &parcel.bytes[..])
+        };
         self.run_adjusted(Operation::send(heading, to), among_collectives)?;
         self.run_adjusted(Operation::send(bytes, to), among_collectives)
     }
 
     fn take_over(&mut self, from: usize, limit: Limit) -> Result<Parcel> {
         let mut parcel = Parcel::default();
-        self.run_adjusted(Operation::receive(&mut parcel.heading, from), among_collectives)?;
+        self.run_adjusted(
+            Operation::receive(&mut parcel.heading, from),
+            among_collectives,
+        )?;
         self.make_room(&mut parcel, limit)?;
-        self.run_adjusted(Operation::receive(&mut parcel.bytes, from), among_collectives)?;
+        self.run_adjusted(
+            Operation::receive(&mut parcel.bytes, from),
+            among_collectives,
+        )?;
         Ok(parcel)
     }
 
@@ -153,7 +198,8 @@ const REDUCE: Composite = Composite::ReduceValue;
 /// Makes a send or receive this rank's part in a collective, in which several pairs transfer at once. It
 /// then uses the collectives' queues, and cannot meet the caller's own sends.
 fn among_collectives(job: &mut Job) {
-    (job.strand, job.call.extent, job.call.within) = (Strand::Collective, Extent::Pairwise, Some(REDUCE));
+    (job.strand, job.call.extent, job.call.within) =
+        (Strand::Collective, Extent::Pairwise, Some(REDUCE));
 }
 
 /// The rank that is to blame for a failure, and what it announces in place of a length that will do.
@@ -171,10 +217,23 @@ impl Parcel {
     fn of<T: Value>(value: Result<T, Heading>, rank: usize, limit: Limit) -> Self {
         let bytes = match value {
             Ok(value) => encode(&value),
-            Err(heading) => return Self { heading, bytes: Vec::new() },
+            Err(heading) => {
+                return Self {
+                    heading,
+                    bytes: Vec::new(),
+                };
+            }
         };
-        let heading = [rank as u64, bytes.as_ref().map_or(UNSERIALISABLE, |bytes| bytes.len() as u64)];
-        let mut parcel = Self { heading, bytes: Vec::new() };
+        let heading = [
+            rank as u64,
+            bytes
+                .as_ref()
+                .map_or(UNSERIALISABLE, |bytes| bytes.len() as u64),
+        ];
+        let mut parcel = Self {
+            heading,
+            bytes: Vec::new(),
+        };
         if parcel.verdict(limit).is_ok() {
             parcel.bytes = bytes.unwrap_or_default();
         }
@@ -208,7 +267,10 @@ struct Witness(Option<Arc<World>>);
 impl Drop for Witness {
     fn drop(&mut self) {
         if let Some(world) = self.0.as_ref().filter(|_| std::thread::panicking()) {
-            world.fail(Error::Lost { rank: world.rank(), cause: "it panicked during a call".into() });
+            world.fail(Error::Lost {
+                rank: world.rank(),
+                cause: "it panicked during a call".into(),
+            });
         }
     }
 }
@@ -216,15 +278,19 @@ impl Drop for Witness {
 /// The bytes do not say what type they are, so the signature does. It leaves out the type's modules, which
 /// may differ between programs that share it.
 fn label<T>(composite: Composite, ranks: &Audience) -> Label {
-    let before_module = |part: &'static str| part.trim_end_matches(|c: char| c.is_alphanumeric() || c == '_');
-    let (modules, last) =
-        std::any::type_name::<T>().rsplit_once("::").unwrap_or(("", std::any::type_name::<T>()));
+    let before_module =
+        |part: &'static str| part.trim_end_matches(|c: char| c.is_alphanumeric() || c == '_');
+    let (modules, last) = std::any::type_name::<T>()
+        .rsplit_once("::")
+        .unwrap_or(("", std::any::type_name::<T>()));
     let name = String::from_iter(modules.split("::").map(before_module).chain([last]));
     Label::of(composite).agreeing_on((name, ranks))
 }
 
 fn encode(value: &impl Value) -> Option<Vec<u8>> {
-    postcard::to_stdvec(value).inspect_err(|error| tracing::warn!(%error, "could not serialise a value")).ok()
+    postcard::to_stdvec(value)
+        .inspect_err(|error| tracing::warn!(%error, "could not serialise a value"))
+        .ok()
 }
 
 fn decode<T: Value>(composite: Composite, from: usize, bytes: &[u8]) -> Result<T> {

@@ -25,7 +25,8 @@ pub(super) fn compile(source: &str, options: &[String]) -> Result<Arc<Image>> {
     let entry = Arc::clone(lock(&IMAGES).entry(key).or_default());
     let build = || {
         let name: String = key[..16].iter().map(|byte| format!("{byte:02x}")).collect();
-        let path = os::cuda::private_cache("ringfold/kernels").map(|directory| directory.join(name));
+        let path =
+            os::cuda::private_cache("ringfold/kernels").map(|directory| directory.join(name));
         if let Some(image) = path.as_ref().and_then(|path| read(path, &key)) {
             return Ok(Arc::new(image));
         }
@@ -39,7 +40,11 @@ pub(super) fn compile(source: &str, options: &[String]) -> Result<Arc<Image>> {
 }
 
 fn seal(key: &Key, contents: &[u8]) -> Key {
-    Sha256::new().chain_update(key).chain_update(contents).finalize().into()
+    Sha256::new()
+        .chain_update(key)
+        .chain_update(contents)
+        .finalize()
+        .into()
 }
 
 fn read(path: &Path, key: &Key) -> Option<Image> {
@@ -52,5 +57,8 @@ fn write(path: &Path, key: &Key, image: &Image) -> Option<()> {
     let contents = postcard::to_stdvec(image).ok()?;
     let draft = path.with_extension(format!("{:016x}", os::process_tag()));
     let written = fs::write(&draft, [&seal(key, &contents), &contents[..]].concat());
-    written.and_then(|()| fs::rename(&draft, path)).map_err(|_| fs::remove_file(&draft)).ok()
+    written
+        .and_then(|()| fs::rename(&draft, path))
+        .map_err(|_| fs::remove_file(&draft))
+        .ok()
 }

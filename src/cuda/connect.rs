@@ -90,24 +90,41 @@ struct Meeting<'a> {
 pub(super) fn connect(world: &World, device: &Arc<Device>) -> Result<Connected> {
     let (rank, members) = (world.rank(), world.members());
     let peers = (0..world.size()).filter(|&peer| peer != rank).collect();
-    let neighbours = (0..world.size()).filter(|&other| members[other].host == members[rank].host).collect();
-    Meeting { world, device, peers, neighbours, start: Instant::now() }.hold()
+    let neighbours = (0..world.size())
+        .filter(|&other| members[other].host == members[rank].host)
+        .collect();
+    Meeting {
+        world,
+        device,
+        peers,
+        neighbours,
+        start: Instant::now(),
+    }
+    .hold()
 }
 
 impl Meeting<'_> {
     fn hold(&self) -> Result<Connected> {
         let (offer, ours) = self.offer()?;
         // If joining fails, nobody can say which processes have mapped the pool, so it is never freed.
-        let exported = std::mem::ManuallyDrop::new(offer.pool.clone().filter(|_| ours.is_exported != 0));
-        let (pages, sockets): (Vec<_>, Vec<_>) =
-            self.wires(&self.peers, WIRES[0], PAGE_BYTES)?.into_iter().unzip();
+        let exported =
+            std::mem::ManuallyDrop::new(offer.pool.clone().filter(|_| ours.is_exported != 0));
+        let (pages, sockets): (Vec<_>, Vec<_>) = self
+            .wires(&self.peers, WIRES[0], PAGE_BYTES)?
+            .into_iter()
+            .unzip();
         let cards = self.swap(&sockets, |_| ours)?;
         let everyone = || cards.iter().chain([&ours]);
-        let slot_bytes =
-            everyone().map(|card| card.slot_bytes as usize).min().unwrap_or(0).max(SMALLEST_SLOT);
+        let slot_bytes = everyone()
+            .map(|card| card.slot_bytes as usize)
+            .min()
+            .unwrap_or(0)
+            .max(SMALLEST_SLOT);
 
         let siblings = Vec::from_iter(self.peers.iter().zip(&cards).map(|(&peer, card)| {
-            self.is_sibling(peer).then(|| lock(&OFFERS).get(&card.token)?.upgrade()).flatten()
+            self.is_sibling(peer)
+                .then(|| lock(&OFFERS).get(&card.token)?.upgrade())
+                .flatten()
         }));
         let mut pools = Vec::from_iter((0..cards.len()).map(|at| {
             (offer.pool.is_some() && pages[at].is_some())
@@ -115,20 +132,41 @@ impl Meeting<'_> {
                 .flatten()
         }));
         let answers = self.swap(&sockets, |at| u8::from(pools[at].is_some()))?;
-        pools.iter_mut().zip(&answers).filter(|(_, answer)| **answer == 0).for_each(|(pool, _)| *pool = None);
+        pools
+            .iter_mut()
+            .zip(&answers)
+            .filter(|(_, answer)| **answer == 0)
+            .for_each(|(pool, _)| *pool = None);
 
-        let offers = self.all_offers(&offer, &siblings, &sockets, pools.iter().all(Option::is_some))?;
-        let (tables, lenders) =
-            (self.tables(&offers), offers.iter().map(|it| Arc::clone(&it.board)).collect());
+        let offers = self.all_offers(
+            &offer,
+            &siblings,
+            &sockets,
+            pools.iter().all(Option::is_some),
+        )?;
+        let (tables, lenders) = (
+            self.tables(&offers),
+            offers.iter().map(|it| Arc::clone(&it.board)).collect(),
+        );
 
         let far = Vec::from_iter(
-            self.peers.iter().zip(&pools).filter(|(_, pool)| pool.is_none()).map(|(&peer, _)| peer),
+            self.peers
+                .iter()
+                .zip(&pools)
+                .filter(|(_, pool)| pool.is_none())
+                .map(|(&peer, _)| peer),
         );
         let both_ways = (2 * slots_bytes(slot_bytes)).next_multiple_of(PAGE_BYTES);
-        let mut second_wires: HashMap<_, _> =
-            far.iter().copied().zip(self.wires(&far, WIRES[1], both_ways)?).collect();
+        let mut second_wires: HashMap<_, _> = far
+            .iter()
+            .copied()
+            .zip(self.wires(&far, WIRES[1], both_ways)?)
+            .collect();
 
-        let (rank, mut links) = (self.world.rank(), Vec::from_iter((0..self.world.size()).map(|_| None)));
+        let (rank, mut links) = (
+            self.world.rank(),
+            Vec::from_iter((0..self.world.size()).map(|_| None)),
+        );
         let (mut relayed, mut pool) = (Vec::new(), Pool::default());
         let mut accounts = BTreeMap::<_, Vec<usize>>::new();
         for (at, (page, socket)) in pages.into_iter().zip(sockets).enumerate() {
@@ -137,7 +175,10 @@ impl Meeting<'_> {
                 pool.memory.clone_from(&offer.pool);
             }
             let is_importer = siblings[at].is_none() && answers[at] != 0;
-            let path = match (pools[at].take().zip(offer.pool.as_ref()), second_wires.remove(&peer)) {
+            let path = match (
+                pools[at].take().zip(offer.pool.as_ref()),
+                second_wires.remove(&peer),
+            ) {
                 (Some((theirs, own)), _) => {
                     let inbound = own.address + self.place_in_pool(peer, rank, slot_bytes);
                     let outbound = theirs.address + self.place_in_pool(rank, peer, slot_bytes);
@@ -168,9 +209,21 @@ impl Meeting<'_> {
                 None => Pinned::private(self.device, PAGE_BYTES)?,
             };
             let promises = siblings[at].as_ref().and_then(|theirs| {
-                Some([offer.promises.get(&peer)?.clone(), theirs.promises.get(&rank)?.clone()])
+                Some([
+                    offer.promises.get(&peer)?.clone(),
+                    theirs.promises.get(&rank)?.clone(),
+                ])
             });
-            links[peer] = Some(Link { path, page, slot_bytes, is_lower: rank < peer, promises }.open());
+            links[peer] = Some(
+                Link {
+                    path,
+                    page,
+                    slot_bytes,
+                    is_lower: rank < peer,
+                    promises,
+                }
+                .open(),
+            );
         }
         let has_stream_waits = everyone().all(|card| card.has_stream_waits != 0);
         for ((how, why), peers) in accounts {
@@ -189,7 +242,16 @@ impl Meeting<'_> {
         }
         drop(std::mem::ManuallyDrop::into_inner(exported));
         let (links, board) = (Links(links), Arc::clone(&offer.board));
-        Ok(Connected { links, pool, board, tables, lenders, sockets: relayed, slot_bytes, has_stream_waits })
+        Ok(Connected {
+            links,
+            pool,
+            board,
+            tables,
+            lenders,
+            sockets: relayed,
+            slot_bytes,
+            has_stream_waits,
+        })
     }
 
     /// The offers of all ranks if they are in this process and each reaches every other's GPU, and else none.
@@ -200,21 +262,33 @@ impl Meeting<'_> {
         sockets: &[Bundle],
         reaches_all: bool,
     ) -> Result<Vec<&'o Offer>> {
-        if own.seats.is_empty() || self.swap(sockets, |_| u8::from(reaches_all))?.contains(&0) || !reaches_all
+        if own.seats.is_empty()
+            || self.swap(sockets, |_| u8::from(reaches_all))?.contains(&0)
+            || !reaches_all
         {
             return Ok(Vec::new());
         }
-        let (rank, mut offers) =
-            (self.world.rank(), Vec::from_iter(siblings.iter().flatten().map(|it| &**it)));
+        let (rank, mut offers) = (
+            self.world.rank(),
+            Vec::from_iter(siblings.iter().flatten().map(|it| &**it)),
+        );
         offers.insert(rank, own);
-        tracing::info!(rank, "calls use GPU buffers where they lie, because all ranks are in this process");
+        tracing::info!(
+            rank,
+            "calls use GPU buffers where they lie, because all ranks are in this process"
+        );
         Ok(offers)
     }
 
     fn tables(&self, offers: &[&Offer]) -> BTreeMap<Strand, Arc<Table>> {
         let rank = self.world.rank();
         let seat = |rank: usize, strand| Arc::clone(&offers[rank].seats[&strand]);
-        let pair = |from, to| vec![seat(from, Strand::Send(to)), seat(to, Strand::Receive(from))];
+        let pair = |from, to| {
+            vec![
+                seat(from, Strand::Send(to)),
+                seat(to, Strand::Receive(from)),
+            ]
+        };
         let table = |&strand| {
             let seats = match strand {
                 Strand::Send(peer) => pair(rank, peer),
@@ -223,7 +297,12 @@ impl Meeting<'_> {
             };
             (strand, Arc::new(Table::new(rank, seats)))
         };
-        offers.get(rank).iter().flat_map(|own| own.seats.keys()).map(table).collect()
+        offers
+            .get(rank)
+            .iter()
+            .flat_map(|own| own.seats.keys())
+            .map(table)
+            .collect()
     }
 
     /// For the log: what a path is, and why it is no faster one.
@@ -232,9 +311,10 @@ impl Meeting<'_> {
         match path {
             Path::Peer { same_gpu: true, .. } => ("device memory", "they share a GPU"),
             Path::Peer { .. } => ("device memory", "the GPUs have peer access"),
-            Path::Host(_) if has_pool => {
-                (pinned, "the driver refuses peer access, or the peer has turned it off")
-            }
+            Path::Host(_) if has_pool => (
+                pinned,
+                "the driver refuses peer access, or the peer has turned it off",
+            ),
             Path::Host(_) => (pinned, "peer access is off here (RINGFOLD_P2P_DISABLE)"),
             Path::Socket { .. } => ("pinned host memory and TCP", "the ranks share no memory"),
         }
@@ -248,42 +328,71 @@ impl Meeting<'_> {
     /// where there are many peers.
     fn slot_bytes(&self) -> usize {
         let busy = self.device.multiprocessors * (32 << 10);
-        let largest = if self.neighbours.len() == self.world.size() { 4 << 20 } else { 1 << 20 };
+        let largest = if self.neighbours.len() == self.world.size() {
+            4 << 20
+        } else {
+            1 << 20
+        };
         let share = POOL_BYTES / (LANES * QUEUE_DEPTH * self.peers.len().max(1));
         1 << busy.min(largest).min(share).max(SMALLEST_SLOT).ilog2()
     }
 
     fn place_in_pool(&self, sender: usize, receiver: usize, slot_bytes: usize) -> u64 {
-        let before = self.neighbours.iter().filter(|&&other| other < sender && other != receiver).count();
+        let before = self
+            .neighbours
+            .iter()
+            .filter(|&&other| other < sender && other != receiver)
+            .count();
         (before * slots_bytes(slot_bytes)) as u64
     }
 
     fn offer(&self) -> Result<(Arc<Offer>, Card)> {
-        let (device, slot_bytes, senders) = (self.device, self.slot_bytes(), self.neighbours.len() - 1);
+        let (device, slot_bytes, senders) =
+            (self.device, self.slot_bytes(), self.neighbours.len() - 1);
         let pool = (senders > 0 && self.world.config().peer_access)
             .then(|| DeviceMemory::new(device, senders * slots_bytes(slot_bytes)).map(Arc::new))
             .transpose()?;
         let has_strangers = self.neighbours.iter().any(|&other| !self.is_sibling(other));
-        let exported = pool.as_ref().filter(|_| has_strangers).and_then(|pool| pool.export().ok());
+        let exported = pool
+            .as_ref()
+            .filter(|_| has_strangers)
+            .and_then(|pool| pool.export().ok());
 
         let mut promises = HashMap::new();
         for &peer in self.peers.iter().filter(|&&peer| self.is_sibling(peer)) {
             let shares_context = self.world.members()[peer].device == Some(device.ordinal);
             let promise = |_| {
                 let event = shares_context.then(|| Event::new(device)).transpose()?;
-                Ok(Promise { flag: AtomicU32::new(EMPTY), event })
+                Ok(Promise {
+                    flag: AtomicU32::new(EMPTY),
+                    event,
+                })
             };
-            promises.insert(peer, (0..LANES * QUEUE_DEPTH).map(promise).collect::<Result<_>>()?);
+            promises.insert(
+                peer,
+                (0..LANES * QUEUE_DEPTH)
+                    .map(promise)
+                    .collect::<Result<_>>()?,
+            );
         }
         let mut seats = BTreeMap::new();
         if !self.peers.is_empty() && promises.len() == self.peers.len() {
-            let transfers = self.peers.iter().flat_map(|&peer| [Strand::Send(peer), Strand::Receive(peer)]);
+            let transfers = self
+                .peers
+                .iter()
+                .flat_map(|&peer| [Strand::Send(peer), Strand::Receive(peer)]);
             for strand in transfers.chain([Strand::Collective]) {
                 seats.insert(strand, Arc::new(Seat::new(self.world.rank(), device)?));
             }
         }
         let board = Pinned::private(device, PAGE_BYTES)?.into();
-        let offer = Arc::new(Offer { device: Arc::clone(device), pool, board, seats, promises });
+        let offer = Arc::new(Offer {
+            device: Arc::clone(device),
+            pool,
+            board,
+            seats,
+            promises,
+        });
         let card = Card {
             token: Arc::as_ptr(&offer) as u64,
             slot_bytes: slot_bytes as u64,
@@ -301,18 +410,32 @@ impl Meeting<'_> {
     /// A peer's pool, if this GPU can write to it.
     fn map(&self, card: &Card, sibling: Option<&Offer>) -> Option<Arc<DeviceMemory>> {
         match sibling {
-            Some(offer) => offer.pool.clone().filter(|_| self.device.reach(&offer.device)),
-            None if card.is_exported != 0 => DeviceMemory::import(self.device, card.pool).ok().map(Arc::new),
+            Some(offer) => offer
+                .pool
+                .clone()
+                .filter(|_| self.device.reach(&offer.device)),
+            None if card.is_exported != 0 => DeviceMemory::import(self.device, card.pool)
+                .ok()
+                .map(Arc::new),
             None => None,
         }
     }
 
     /// The wires to `peers`, each as its segment, if it has one, and its socket.
-    fn wires(&self, peers: &[usize], lane: u8, bytes: usize) -> Result<Vec<(Option<Segment>, Bundle)>> {
+    fn wires(
+        &self,
+        peers: &[usize],
+        lane: u8,
+        bytes: usize,
+    ) -> Result<Vec<(Option<Segment>, Bundle)>> {
         let mut wires = Vec::from_iter(peers.iter().map(|_| None));
         loop {
             self.world.alarm().clear();
-            for (wire, &peer) in wires.iter_mut().zip(peers).filter(|(wire, _)| wire.is_none()) {
+            for (wire, &peer) in wires
+                .iter_mut()
+                .zip(peers)
+                .filter(|(wire, _)| wire.is_none())
+            {
                 *wire = self.world.wire(peer, lane, bytes)?.map(|wire| match wire {
                     Wire::Shared { segment, bell } => (Some(segment), bell.into()),
                     Wire::Tcp(socket) => (None, socket),
@@ -330,12 +453,16 @@ impl Meeting<'_> {
         for (at, socket) in sockets.iter().enumerate() {
             let message = message(at);
             let bytes = bytemuck::bytes_of(&message);
-            self.transfer(at, (socket, Interest::Write), bytes.len(), |done| socket.write(&bytes[done..]))?;
+            self.transfer(at, (socket, Interest::Write), bytes.len(), |done| {
+                socket.write(&bytes[done..])
+            })?;
         }
         let receive = |(at, socket): (usize, &Bundle)| {
             let mut message = T::zeroed();
             let bytes = bytemuck::bytes_of_mut(&mut message);
-            self.transfer(at, (socket, Interest::Read), bytes.len(), |done| socket.read(&mut bytes[done..]))?;
+            self.transfer(at, (socket, Interest::Read), bytes.len(), |done| {
+                socket.read(&mut bytes[done..])
+            })?;
             Ok(message)
         };
         sockets.iter().enumerate().map(receive).collect()
@@ -371,7 +498,11 @@ impl Meeting<'_> {
             return Err(Error::Timeout { rank: peer, detail });
         }
         os::wait(
-            &Vec::from_iter(interest.into_iter().chain([(self.world.alarm().handle(), Interest::Read)])),
+            &Vec::from_iter(
+                interest
+                    .into_iter()
+                    .chain([(self.world.alarm().handle(), Interest::Read)]),
+            ),
             NAP,
         );
         Ok(())
@@ -389,7 +520,9 @@ impl Drop for Pool {
                 while !await_importers(&mut importers, Duration::from_secs(3600)) {}
                 drop(memory);
             };
-            let _ = std::thread::Builder::new().name("ringfold-pool".into()).spawn(free_later);
+            let _ = std::thread::Builder::new()
+                .name("ringfold-pool".into())
+                .spawn(free_later);
         }
     }
 }

@@ -87,7 +87,14 @@ impl Device {
         // SAFETY: it stores one handle, which `drop` releases.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, handle)) }?;
         let (modules, has_stream_waits) = Default::default();
-        let device = Arc::new(Self { ordinal, multiprocessors, has_stream_waits, handle, context, modules });
+        let device = Arc::new(Self {
+            ordinal,
+            multiprocessors,
+            has_stream_waits,
+            handle,
+            context,
+            modules,
+        });
         open.insert(ordinal, Arc::downgrade(&device));
         Ok(device)
     }
@@ -116,7 +123,10 @@ impl Device {
         let enable = || Ok(unsafe { sys::cuCtxEnablePeerAccess(other.context, 0) });
         self.handle == other.handle
             || can_access(self.handle, other.handle)
-                && matches!(self.within(enable), Ok(CUDA_SUCCESS | CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED))
+                && matches!(
+                    self.within(enable),
+                    Ok(CUDA_SUCCESS | CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED)
+                )
     }
 
     /// What `peers`, which have peer access to this GPU, can do with the memory at `address`.
@@ -137,13 +147,26 @@ impl Device {
         ];
         // SAFETY: each result has room for its attribute. The address is not read.
         let asked = unsafe {
-            call!(cuPointerGetAttributes(4, attributes.as_mut_ptr(), results.as_mut_ptr(), address as u64))
+            call!(cuPointerGetAttributes(
+                4,
+                attributes.as_mut_ptr(),
+                results.as_mut_ptr(),
+                address as u64
+            ))
         };
         if asked.is_err()
-            || (kind, ordinal) != (sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32, self.ordinal as i32)
+            || (kind, ordinal)
+                != (
+                    sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32,
+                    self.ordinal as i32,
+                )
         {
             Reach::Unknown
-        } else if if pool == 0 { is_plain != 0 } else { peers.all(|peer| peer.may_use_pool(pool)) } {
+        } else if if pool == 0 {
+            is_plain != 0
+        } else {
+            peers.all(|peer| peer.may_use_pool(pool))
+        } {
             Reach::Kernels
         } else {
             Reach::Copies
@@ -154,10 +177,18 @@ impl Device {
     fn may_use_pool(&self, pool: usize) -> bool {
         let mut access = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_NONE;
         // A `CUmemLocation`, whose fields cudarc spells differently for each version of CUDA.
-        let mut location = [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, self.ordinal as i32];
+        let mut location = [
+            sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32,
+            self.ordinal as i32,
+        ];
         // SAFETY: the pool has a live allocation, and the driver reads one location and stores one flag.
-        let asked =
-            unsafe { call!(cuMemPoolGetAccess(&mut access, pool as _, location.as_mut_ptr().cast())) };
+        let asked = unsafe {
+            call!(cuMemPoolGetAccess(
+                &mut access,
+                pool as _,
+                location.as_mut_ptr().cast()
+            ))
+        };
         asked.is_ok() && access == sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE
     }
 
@@ -173,14 +204,30 @@ impl Device {
         stream: &Stream,
     ) -> Result<()> {
         // SAFETY: the caller's promise, and both contexts are alive.
-        unsafe { call!(cuMemcpyPeerAsync(to, peer.context, from, self.context, bytes, stream.raw())) }
+        unsafe {
+            call!(cuMemcpyPeerAsync(
+                to,
+                peer.context,
+                from,
+                self.context,
+                bytes,
+                stream.raw()
+            ))
+        }
     }
 
     /// What tells this GPU from others, whatever number another process knows it by.
     pub fn identity(&self) -> Result<[u8; 16]> {
         let mut address = [0_u8; 16];
         // SAFETY: it writes a string of at most the length given; a PCI address needs 13 bytes.
-        unsafe { call!(cuDeviceGetPCIBusId(address.as_mut_ptr().cast(), 16, self.handle)) }.map(|()| address)
+        unsafe {
+            call!(cuDeviceGetPCIBusId(
+                address.as_mut_ptr().cast(),
+                16,
+                self.handle
+            ))
+        }
+        .map(|()| address)
     }
 
     /// A kernel, compiled and loaded if this is its first use. Loading may wait for all of the context's work.
@@ -204,7 +251,8 @@ impl Device {
         }
         let mut module = null_mut();
         // SAFETY: the images are what NVRTC made: a cubin, and PTX with its terminating zero.
-        let mut load = |image: &[u8]| unsafe { call!(cuModuleLoadData(&mut module, image.as_ptr().cast())) };
+        let mut load =
+            |image: &[u8]| unsafe { call!(cuModuleLoadData(&mut module, image.as_ptr().cast())) };
         if let Err(error) = load(&image.cubin).or_else(|_| load(&image.ptx)) {
             let supported = driver()?.version / 1000;
             return Err(match compiler.version.0 > supported as u32 {
@@ -241,15 +289,27 @@ impl Event {
     pub const EXTERNAL: u32 = 1;
 
     pub fn new(device: &Arc<Device>) -> Result<Self> {
-        let (mut handle, flags) = (null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        let (mut handle, flags) = (
+            null_mut(),
+            sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32,
+        );
         // SAFETY: it stores one handle, which `drop` destroys.
         device.within(|| unsafe { call!(cuEventCreate(&mut handle, flags)) })?;
-        Ok(Self { handle: handle as usize, device: Arc::clone(device) })
+        Ok(Self {
+            handle: handle as usize,
+            device: Arc::clone(device),
+        })
     }
 
     pub fn record(&self, stream: &Stream, flags: u32) -> Result<()> {
         // SAFETY: both handles are alive.
-        unsafe { call!(cuEventRecordWithFlags(self.handle as _, stream.raw(), flags)) }
+        unsafe {
+            call!(cuEventRecordWithFlags(
+                self.handle as _,
+                stream.raw(),
+                flags
+            ))
+        }
     }
 
     /// Makes `stream` wait for the latest record.
@@ -261,13 +321,19 @@ impl Event {
     /// Whether the latest record has been reached. It needs no current context.
     pub fn is_reached(&self) -> Result<bool> {
         // SAFETY: the handle is alive.
-        self.device.within(|| is_done("cuEventQuery", unsafe { sys::cuEventQuery(self.handle as _) }))
+        self.device.within(|| {
+            is_done("cuEventQuery", unsafe {
+                sys::cuEventQuery(self.handle as _)
+            })
+        })
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: nothing uses the handle again, and the driver keeps what queued work still needs.
-        let _ = self.device.within(|| unsafe { call!(cuEventDestroy_v2(self.handle as _)) });
+        let _ = self
+            .device
+            .within(|| unsafe { call!(cuEventDestroy_v2(self.handle as _)) });
     }
 }

@@ -57,7 +57,9 @@ pub(crate) fn means_no_gpu(error: &Error) -> bool {
 
 fn load() -> Result<Driver> {
     // SAFETY: these names are the CUDA driver's, whose initialisers ask nothing of us.
-    let library = os::cuda::DRIVER.iter().find_map(|name| unsafe { Library::new(*name) }.ok());
+    let library = os::cuda::DRIVER
+        .iter()
+        .find_map(|name| unsafe { Library::new(*name) }.ok());
     let library = library.ok_or_else(|| {
         Error::Cuda(format!(
             "{NO_DRIVER} ({} is not on the loader's path); install NVIDIA's driver, version 525 or \
@@ -80,12 +82,20 @@ fn load() -> Result<Driver> {
     };
     // SAFETY: it takes no pointer.
     unsafe { call!(cuInit(0)) }?;
-    Ok(Driver { version, capture_info, _library: library })
+    Ok(Driver {
+        version,
+        capture_info,
+        _library: library,
+    })
 }
 
 #[inline]
 pub(super) fn check(function: &str, status: CUresult) -> Result<()> {
-    if status == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(describe(function, status)) }
+    if status == CUresult::CUDA_SUCCESS {
+        Ok(())
+    } else {
+        Err(describe(function, status))
+    }
 }
 
 #[cold]
@@ -94,14 +104,26 @@ fn describe(function: &str, status: CUresult) -> Error {
     // SAFETY: on success the driver stores the address of a static C string.
     let text = unsafe {
         let known = sys::cuGetErrorString(status, &mut text) == CUresult::CUDA_SUCCESS;
-        if known { CStr::from_ptr(text) } else { c"unknown error" }
+        if known {
+            CStr::from_ptr(text)
+        } else {
+            c"unknown error"
+        }
     };
-    Error::Cuda(format!("{function} failed with CUDA error {}: {}", status as u32, text.to_string_lossy()))
+    Error::Cuda(format!(
+        "{function} failed with CUDA error {}: {}",
+        status as u32,
+        text.to_string_lossy()
+    ))
 }
 
 /// The answer of a query: whether the work is done.
 pub(super) fn is_done(function: &str, status: CUresult) -> Result<bool> {
-    if status == CUresult::CUDA_ERROR_NOT_READY { Ok(false) } else { check(function, status).map(|()| true) }
+    if status == CUresult::CUDA_ERROR_NOT_READY {
+        Ok(false)
+    } else {
+        check(function, status).map(|()| true)
+    }
 }
 
 /// Puts the thread's current context back when it is dropped. The driver must have been loaded.
@@ -148,5 +170,7 @@ impl Drop for OutsideCapture {
 
 /// A mutex's value. Nothing here leaves one half changed, so a panic elsewhere does not matter.
 pub(super) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    mutex
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
 }

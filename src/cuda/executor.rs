@@ -84,9 +84,24 @@ impl Executor {
         let device = Device::open(ordinal)?;
         let (launcher, strands) = (Launcher::new(&device)?, 1 + 2 * world.size());
         let replays = DeviceMemory::new(&device, 4 * strands)?;
-        let Connected { links, pool, board, lenders, tables, sockets, slot_bytes, has_stream_waits } =
-            connect(world, &device)?;
-        let watch = Arc::new(Watch::new(Arc::clone(world), &device, links, pool, board, lenders)?);
+        let Connected {
+            links,
+            pool,
+            board,
+            lenders,
+            tables,
+            sockets,
+            slot_bytes,
+            has_stream_waits,
+        } = connect(world, &device)?;
+        let watch = Arc::new(Watch::new(
+            Arc::clone(world),
+            &device,
+            links,
+            pool,
+            board,
+            lenders,
+        )?);
         device.within(|| {
             Stream::temporary(|stream| {
                 // SAFETY: the counters were just allocated, and live until `last` has been reached.
@@ -96,14 +111,20 @@ impl Executor {
         })?;
 
         let ours = world.members()[world.rank()].process;
-        let siblings = Vec::from_iter(world.members().iter().filter(|member| member.process == ours));
+        let siblings = Vec::from_iter(
+            world
+                .members()
+                .iter()
+                .filter(|member| member.process == ours),
+        );
         let mut executor = Self {
             launcher,
             signals: Signals::default(),
             slot_bytes,
             has_stream_waits,
             is_one_process: siblings.len() == world.size(),
-            shares_a_context: HashSet::<_>::from_iter(siblings.iter().map(|member| member.device)).len()
+            shares_a_context: HashSet::<_>::from_iter(siblings.iter().map(|member| member.device))
+                .len()
                 < siblings.len(),
             baton: Event::new(&device)?,
             captured: (None, Event::new(&device)?),
@@ -141,8 +162,13 @@ impl Executor {
     ) -> Result<Arc<Alarm>> {
         let (watch, alarm) = (Arc::clone(&self.watch), self.watch.world.new_alarm()?);
         let theirs = Arc::clone(&alarm);
-        let thread = std::thread::Builder::new().name(name.into()).spawn(move || body(&watch, &theirs));
-        self.threads.push((Arc::clone(&alarm), thread.map_err(Error::system("start a thread"))?));
+        let thread = std::thread::Builder::new()
+            .name(name.into())
+            .spawn(move || body(&watch, &theirs));
+        self.threads.push((
+            Arc::clone(&alarm),
+            thread.map_err(Error::system("start a thread"))?,
+        ));
         Ok(alarm)
     }
 
@@ -154,7 +180,12 @@ impl Executor {
     /// it calls `meanwhile` now and again. The driver's own wait would keep a core busy.
     pub fn synchronize(&self, mut meanwhile: impl FnMut()) -> Result<()> {
         let mut wait = Pace::start();
-        while !self.watch.last.is_reached().map_err(|error| self.fail(error))? {
+        while !self
+            .watch
+            .last
+            .is_reached()
+            .map_err(|error| self.fail(error))?
+        {
             if wait.pause() {
                 meanwhile();
             }
@@ -180,11 +211,13 @@ impl Executor {
     /// Refuses a stream or a buffer of cudarc's that belongs to another GPU.
     pub fn check_owner(&self, what: &str, stream: &Stream) -> Result<()> {
         match stream.cudarc.as_ref().map(|stream| stream.context()) {
-            Some(context) if !self.device.has_context(context.cu_ctx()) => Err(Error::Invalid(format!(
-                "the {what} belongs to a context on device {}, but the communicator uses the primary context of device {}",
-                context.ordinal(),
-                self.device.ordinal
-            ))),
+            Some(context) if !self.device.has_context(context.cu_ctx()) => {
+                Err(Error::Invalid(format!(
+                    "the {what} belongs to a context on device {}, but the communicator uses the primary context of device {}",
+                    context.ordinal(),
+                    self.device.ordinal
+                )))
+            }
             _ => Ok(()),
         }
     }
@@ -193,25 +226,42 @@ impl Executor {
     /// comes before any of a group's steps are enqueued. Returns the job's fold, or else the copy.
     pub(super) fn provide(&mut self, job: &Job) -> Result<Function> {
         let format = job.call.format;
-        if format.kind() != ElementType::Opaque && !(job.input | job.output).is_multiple_of(format.size()) {
+        if format.kind() != ElementType::Opaque
+            && !(job.input | job.output).is_multiple_of(format.size())
+        {
             return Err(Error::Invalid(format!(
                 "{}: a device buffer of {format} must start at a multiple of {} bytes",
                 job.call.collective,
                 format.size()
             )));
         }
-        let operands = job.plan.steps().iter().map(|step| step.sources.len()).max().unwrap_or(0);
+        let operands = job
+            .plan
+            .steps()
+            .iter()
+            .map(|step| step.sources.len())
+            .max()
+            .unwrap_or(0);
         // At the table, any rank may have to fold the inputs of all.
         let tiles = job.plan.scratch_tiles()
-            + match self.tables.get(&job.strand).filter(|_| job.reduction.is_some()) {
+            + match self
+                .tables
+                .get(&job.strand)
+                .filter(|_| job.reduction.is_some())
+            {
                 Some(table) => spare_tiles(self.watch.world.size()) + table.staging_tiles(),
                 None => spare_tiles(operands),
             };
         if tiles > self.scratch.last().map_or(0, |scratch| scratch.0) {
             let tiles = tiles.next_power_of_two();
-            self.scratch.push((tiles, DeviceMemory::new(&self.device, tiles * self.slot_bytes)?));
+            self.scratch.push((
+                tiles,
+                DeviceMemory::new(&self.device, tiles * self.slot_bytes)?,
+            ));
         }
-        let Some(reduction) = &job.reduction else { return Ok(self.launcher.copy) };
+        let Some(reduction) = &job.reduction else {
+            return Ok(self.launcher.copy);
+        };
         let program = Program::fold(format, reduction)?;
         if let Some(&function) = self.folds.get(&program) {
             return Ok(function);
@@ -227,10 +277,16 @@ impl Executor {
         let route = match job.strand {
             // A send that its queue holds need not wait for its receive.
             Strand::Send(_) if tiling.tiles <= QUEUE_DEPTH => return None,
-            Strand::Collective if std::ptr::eq(job.plan, &NOTHING) || !Route::suits(call) => return None,
+            Strand::Collective if std::ptr::eq(job.plan, &NOTHING) || !Route::suits(call) => {
+                return None;
+            }
             Strand::Collective => {
-                let route = self.routes.entry((call.collective, call.algorithm, call.root));
-                route.or_insert_with(|| Route::new(call, &table.gpus()).map(Arc::new)).clone()?
+                let route = self
+                    .routes
+                    .entry((call.collective, call.algorithm, call.root));
+                route
+                    .or_insert_with(|| Route::new(call, &table.gpus()).map(Arc::new))
+                    .clone()?
             }
             _ => Arc::clone(&self.send_route),
         };
@@ -278,7 +334,10 @@ impl Executor {
 
     /// The address of memory to pack small tensors in. It keeps the size that it is first asked for.
     pub fn bucket(&mut self, bytes: usize) -> Result<usize> {
-        let bucket = self.bucket.take().map_or_else(|| DeviceMemory::new(&self.device, bytes), Ok);
+        let bucket = self
+            .bucket
+            .take()
+            .map_or_else(|| DeviceMemory::new(&self.device, bytes), Ok);
         let bucket = bucket.map_err(|error| self.fail(error))?;
         Ok(self.bucket.insert(bucket).address as usize)
     }
@@ -308,10 +367,14 @@ impl Drop for Executor {
     fn drop(&mut self) {
         let (watch, world) = (&self.watch, &self.watch.world);
         if std::thread::panicking() {
-            world.fail(Error::Lost { rank: world.rank(), cause: "it panicked".into() });
+            world.fail(Error::Lost {
+                rank: world.rank(),
+                cause: "it panicked".into(),
+            });
         }
         let _ = self.synchronize(|| {});
-        let is_sent = || watch.unsent().is_none_or(|peer| world.has_left(peer)) || world.check().is_err();
+        let is_sent =
+            || watch.unsent().is_none_or(|peer| world.has_left(peer)) || world.check().is_err();
         wait_until(world.config().timeout, is_sent);
         watch.closing.store(true, Release);
         for (alarm, thread) in self.threads.drain(..) {

@@ -55,8 +55,13 @@ impl Program {
 
     pub fn image(&self, architecture: u32) -> Result<Arc<Image>> {
         let target = format!("--gpu-architecture=sm_{architecture}");
-        let options =
-            [&target, "--std=c++17", "--fmad=false", "-default-device", "--ptxas-options=--verbose"];
+        let options = [
+            &target,
+            "--std=c++17",
+            "--fmad=false",
+            "-default-device",
+            "--ptxas-options=--verbose",
+        ];
         cache::compile(&self.source(), &options.map(String::from))
     }
 
@@ -91,14 +96,20 @@ fn types(kind: ElementType) -> (&'static str, String) {
         Bool => ("u8", Some("Bool")),
         Opaque => ("reducer::T", None),
     };
-    (bits, converted.map_or_else(|| format!("Same<{bits}>"), String::from))
+    (
+        bits,
+        converted.map_or_else(|| format!("Same<{bits}>"), String::from),
+    )
 }
 
 fn arithmetic(kind: ElementType, operator: Operator) -> String {
     let ((bits, format), max) = (types(kind), operator == Operator::Max);
     match operator {
         Operator::Min | Operator::Max if kind.is_float() => {
-            format!("FloatExtreme<{bits}, {}ull, {max}>", kind.nans_of_each_sign())
+            format!(
+                "FloatExtreme<{bits}, {}ull, {max}>",
+                kind.nans_of_each_sign()
+            )
         }
         Operator::Min | Operator::Max => format!("Extreme<{bits}, {max}>"),
         Operator::BitOr => format!("Or<{bits}>"),
@@ -142,10 +153,12 @@ pub fn precompile(architecture: u32) -> Result<Vec<KernelReport>> {
     let mut programs = vec![("copy".to_owned(), Program::Copy)];
     let mut seen = BTreeSet::new();
     for format in ElementType::ALL.iter().filter_map(|&kind| Format::of(kind)) {
-        for &operator in
-            Operator::ALL.iter().filter(|&&operator| Reduction::Builtin(operator).check(format).is_ok())
+        for &operator in Operator::ALL
+            .iter()
+            .filter(|&&operator| Reduction::Builtin(operator).check(format).is_ok())
         {
-            if let program @ Program::Builtin(kind, operator) = Program::builtin(format.kind(), operator)
+            if let program @ Program::Builtin(kind, operator) =
+                Program::builtin(format.kind(), operator)
                 && seen.insert((kind as u8, operator as u8))
             {
                 programs.push((format!("{operator} of {kind}"), program));
@@ -154,7 +167,11 @@ pub fn precompile(architecture: u32) -> Result<Vec<KernelReport>> {
     }
     let report = |(name, program): (String, Program)| {
         let image = program.image(architecture)?;
-        Ok(KernelReport { name, cubin_bytes: image.cubin.len(), log: image.log.clone() })
+        Ok(KernelReport {
+            name,
+            cubin_bytes: image.cubin.len(),
+            log: image.log.clone(),
+        })
     };
     programs.into_iter().map(report).collect()
 }

@@ -63,7 +63,10 @@ pub(super) struct Operand {
 
 impl Operand {
     pub fn at(address: u64) -> Self {
-        Self { address, ..Self::default() }
+        Self {
+            address,
+            ..Self::default()
+        }
     }
 }
 
@@ -78,7 +81,10 @@ pub(super) struct Sink {
 
 impl Sink {
     pub fn at(address: u64) -> Self {
-        Self { address, ..Self::default() }
+        Self {
+            address,
+            ..Self::default()
+        }
     }
 }
 
@@ -121,15 +127,20 @@ impl Launcher {
         operands: &[Operand],
         sinks: &[Sink],
     ) -> Result<()> {
-        let mut arguments =
-            Arguments { source_count: operands.len() as u32, sink_count: sinks.len() as u32, ..common };
+        let mut arguments = Arguments {
+            source_count: operands.len() as u32,
+            sink_count: sinks.len() as u32,
+            ..common
+        };
         let mut addresses = 16;
         for (at, operand) in operands.iter().enumerate() {
             (arguments.sources[at], arguments.peers[at]) =
                 (operand.address, operand.peer.unwrap_or(0).into());
             arguments.received |= u32::from(operand.peer.is_some()) << at;
             arguments.wide |= u32::from(operand.is_wide) << at;
-            if let Some(factor @ (FactorValue::Host(word) | FactorValue::Device(word))) = operand.factor {
+            if let Some(factor @ (FactorValue::Host(word) | FactorValue::Device(word))) =
+                operand.factor
+            {
                 arguments.factors[at] = word;
                 arguments.scaled |= 1 << at;
                 arguments.indirect |= u32::from(matches!(factor, FactorValue::Device(_))) << at;
@@ -149,7 +160,8 @@ impl Launcher {
         if arguments.count == 0 && arguments.received | arguments.sent == 0 {
             return Ok(());
         }
-        let words = (arguments.count as usize * size).div_ceil(size.max(arguments.alignment as usize));
+        let words =
+            (arguments.count as usize * size).div_ceil(size.max(arguments.alignment as usize));
         // SAFETY: the caller's promise, and both kernels take one `Step`.
         unsafe { self.launch(function, stream, words, 1, &arguments) }
     }
@@ -167,9 +179,21 @@ impl Launcher {
         pieces.chunks(PIECES).try_for_each(|pieces| {
             let mut argument = [Piece::zeroed(); PIECES];
             argument[..pieces.len()].copy_from_slice(pieces);
-            let longest = pieces.iter().map(|piece| piece.bytes as usize).max().unwrap_or(0);
+            let longest = pieces
+                .iter()
+                .map(|piece| piece.bytes as usize)
+                .max()
+                .unwrap_or(0);
             // SAFETY: the caller's promise, and the kernel takes one `Pieces` and a row for each.
-            unsafe { self.launch(self.copy_pieces, stream, longest.div_ceil(16), pieces.len(), &argument) }
+            unsafe {
+                self.launch(
+                    self.copy_pieces,
+                    stream,
+                    longest.div_ceil(16),
+                    pieces.len(),
+                    &argument,
+                )
+            }
         })
     }
 
@@ -185,7 +209,10 @@ impl Launcher {
         rows: usize,
         argument: &T,
     ) -> Result<()> {
-        let blocks = threads.div_ceil(THREADS).min(self.most_blocks.div_ceil(rows)).max(1) as u32;
+        let blocks = threads
+            .div_ceil(THREADS)
+            .min(self.most_blocks.div_ceil(rows))
+            .max(1) as u32;
         let (threads, rows) = (threads.clamp(1, THREADS) as u32, rows as u32);
         let mut arguments = [(&raw const *argument).cast_mut().cast()];
         let (function, arguments) = (function.0 as _, arguments.as_mut_ptr());

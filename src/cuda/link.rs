@@ -58,12 +58,20 @@ impl Slot {
 
     /// What its flag must say before this rank may use it.
     pub fn wanted(self) -> u32 {
-        if self.direction == Direction::In { FULL } else { EMPTY }
+        if self.direction == Direction::In {
+            FULL
+        } else {
+            EMPTY
+        }
     }
 
     /// What its flag says after this rank has used it for `bytes`.
     pub fn left_as(self, bytes: usize) -> u32 {
-        if self.direction == Direction::In { EMPTY } else { FULL | (bytes as u32) << LENGTH_SHIFT }
+        if self.direction == Direction::In {
+            EMPTY
+        } else {
+            FULL | (bytes as u32) << LENGTH_SHIFT
+        }
     }
 
     /// Its place among the slots of one direction.
@@ -75,11 +83,18 @@ impl Slot {
 /// Where a link's slots are.
 pub(super) enum Path {
     /// In the memory of the receiver's GPU, at these addresses for each direction.
-    Peer { addresses: [u64; 2], same_gpu: bool, _theirs: Arc<DeviceMemory> },
+    Peer {
+        addresses: [u64; 2],
+        same_gpu: bool,
+        _theirs: Arc<DeviceMemory>,
+    },
     /// In pinned memory that both ranks have mapped.
     Host(Pinned),
     /// In pinned memory at each end, with the relay between. It notes each lane on which no more will come.
-    Socket { slots: Pinned, ended: [AtomicBool; LANES] },
+    Socket {
+        slots: Pinned,
+        ended: [AtomicBool; LANES],
+    },
 }
 
 /// What a rank has enqueued on a slot that it shares with another rank of its process.
@@ -118,7 +133,8 @@ impl Link {
     }
 
     pub fn flag(&self, slot: Slot) -> Word<'_> {
-        self.page.word(64 * (1 + self.half(slot) * LANES * QUEUE_DEPTH + slot.position()))
+        self.page
+            .word(64 * (1 + self.half(slot) * LANES * QUEUE_DEPTH + slot.position()))
     }
 
     pub fn is_ready(&self, slot: Slot) -> bool {
@@ -137,8 +153,12 @@ impl Link {
     /// The GPU's address of a slot's payload.
     pub fn payload(&self, slot: Slot) -> u64 {
         match &self.path {
-            Path::Peer { addresses, .. } => addresses[slot.direction as usize] + self.offset(slot) as u64,
-            Path::Host(slots) | Path::Socket { slots, .. } => slots.address + self.pinned_offset(slot) as u64,
+            Path::Peer { addresses, .. } => {
+                addresses[slot.direction as usize] + self.offset(slot) as u64
+            }
+            Path::Host(slots) | Path::Socket { slots, .. } => {
+                slots.address + self.pinned_offset(slot) as u64
+            }
         }
     }
 
@@ -158,7 +178,9 @@ impl Link {
 
     /// Whether messages of a peer that has left may still be on their way to this slot.
     pub fn may_yet_fill(&self, slot: Slot) -> bool {
-        let Path::Socket { ended, .. } = &self.path else { return false };
+        let Path::Socket { ended, .. } = &self.path else {
+            return false;
+        };
         slot.direction == Direction::In && !ended[usize::from(slot.lane)].load(Acquire)
     }
 }
@@ -169,10 +191,15 @@ pub(super) struct Links(pub Vec<Option<Link>>);
 
 impl Links {
     pub fn of(&self, slot: Slot) -> &Link {
-        self.0[usize::from(slot.peer)].as_ref().expect("a checked plan names only other ranks")
+        self.0[usize::from(slot.peer)]
+            .as_ref()
+            .expect("a checked plan names only other ranks")
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (usize, &Link)> {
-        self.0.iter().enumerate().filter_map(|(peer, link)| Some((peer, link.as_ref()?)))
+        self.0
+            .iter()
+            .enumerate()
+            .filter_map(|(peer, link)| Some((peer, link.as_ref()?)))
     }
 }

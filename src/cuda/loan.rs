@@ -30,10 +30,16 @@ impl Loan {
     /// Describes a job, given the `reach` of each address from the other ranks' GPUs.
     pub fn offer(&mut self, job: &Job, route: &Route, reach: impl Fn(usize) -> Reach) {
         let input = reach(job.input);
-        let reaches = [input, if job.output == job.input { input } else { reach(job.output) }];
+        let reaches = [
+            input,
+            if job.output == job.input {
+                input
+            } else {
+                reach(job.output)
+            },
+        ];
         (self.is_open, self.factor) = (reaches.map(|reach| reach == Reach::Kernels), job.factor());
-        let hides_factor =
-            matches!(self.factor, Some(FactorValue::Device(at)) if reach(at as usize) != Reach::Kernels);
+        let hides_factor = matches!(self.factor, Some(FactorValue::Device(at)) if reach(at as usize) != Reach::Kernels);
         // Moves run in any order, and in place an all-to-all overwrites one chunk with another.
         let swaps = job.call.collective == Collective::AllToAll && job.input == job.output;
         let can_lend = !(swaps || hides_factor || reaches.contains(&Reach::Unknown));
@@ -41,7 +47,12 @@ impl Loan {
 
         let whole = job.tiling(usize::MAX);
         self.chunks.clear();
-        self.chunks.extend(route.moves.iter().filter_map(|it| job.tile(whole, it.chunk, 0)));
+        self.chunks.extend(
+            route
+                .moves
+                .iter()
+                .filter_map(|it| job.tile(whole, it.chunk, 0)),
+        );
     }
 }
 
@@ -71,8 +82,15 @@ impl<'w> Worker<'w> {
     /// The loans are for this job, give the chunk one length, and last until the stream has passed the move.
     /// The executor has been [provided](Executor::provide) for the job.
     pub unsafe fn carry(&self, at: usize, it: &Move) -> Result<()> {
-        let (size, len) = (self.job.call.format.size(), self.lenders[it.sources[0]].1.chunks[at].count);
-        let is_near = |ranks: &[usize], side| ranks.iter().all(|&rank| self.spot(rank, at, side, 0).is_near);
+        let (size, len) = (
+            self.job.call.format.size(),
+            self.lenders[it.sources[0]].1.chunks[at].count,
+        );
+        let is_near = |ranks: &[usize], side| {
+            ranks
+                .iter()
+                .all(|&rank| self.spot(rank, at, side, 0).is_near)
+        };
         let needs_scratch = it.sources.len() > FAN
             || it.sources.len() > 1 && !(is_near(&it.sources, INPUT) && is_near(&it.sinks, OUTPUT));
         let longest = match needs_scratch {
@@ -80,23 +98,31 @@ impl<'w> Worker<'w> {
             false => LAUNCH_BYTES / size,
         };
         // SAFETY: the caller's promise, and a piece that needs scratch memory fits a slot.
-        pieces(len, longest).try_for_each(|(start, count)| unsafe { self.carry_piece(at, it, start, count) })
+        pieces(len, longest)
+            .try_for_each(|(start, count)| unsafe { self.carry_piece(at, it, start, count) })
     }
 
     /// # Safety
     /// As for [`carry`](Self::carry).
     unsafe fn carry_piece(&self, at: usize, it: &Move, start: usize, count: usize) -> Result<()> {
-        let Self { executor, job, stream, .. } = *self;
+        let Self {
+            executor,
+            job,
+            stream,
+            ..
+        } = *self;
         let (size, folds) = (job.call.format.size(), it.sources.len() > 1);
         let spot = |rank, side| self.spot(rank, at, side, start * size);
         let scratch = |tile| Spot {
             device: &executor.device,
-            address: executor.scratch(job.plan.scratch_tiles() + spare_tiles(self.lenders.len()) + tile),
+            address: executor
+                .scratch(job.plan.scratch_tiles() + spare_tiles(self.lenders.len()) + tile),
             is_near: true,
         };
         // SAFETY: each spot holds this piece of the chunk, and no other move touches it.
         let copy = |from: Spot, to: Spot| unsafe {
-            from.device.copy_to_peer(from.address, (to.device, to.address), count * size, stream)
+            from.device
+                .copy_to_peer(from.address, (to.device, to.address), count * size, stream)
         };
 
         let (mut operands, mut result) = (Operands::new(), spot(it.sources[0], INPUT));
@@ -105,25 +131,50 @@ impl<'w> Worker<'w> {
             if folds && !source.is_near {
                 copy(std::mem::replace(&mut source, scratch(tile)), source)?;
             }
-            operands.push(Operand { factor: self.lenders[rank].1.factor, ..Operand::at(source.address) });
+            operands.push(Operand {
+                factor: self.lenders[rank].1.factor,
+                ..Operand::at(source.address)
+            });
         }
 
         // A kernel fills the sinks that it can, and the others get a copy of the result.
         let (source, is_hidden) = (result.address, !folds && !result.is_near);
-        let targets =
-            it.sinks.iter().map(|&rank| spot(rank, OUTPUT)).filter(|to| folds || to.address != source);
+        let targets = it
+            .sinks
+            .iter()
+            .map(|&rank| spot(rank, OUTPUT))
+            .filter(|to| folds || to.address != source);
         let by_kernel = |to: &Spot| to.is_near && !is_hidden;
-        let sinks = Sinks::from_iter(targets.clone().filter(by_kernel).map(|to| Sink::at(to.address)));
+        let sinks = Sinks::from_iter(
+            targets
+                .clone()
+                .filter(by_kernel)
+                .map(|to| Sink::at(to.address)),
+        );
         if folds {
             let is_local = |to: &Spot| to.device.ordinal == executor.device.ordinal;
-            result = targets.clone().find(is_local).expect("a route folds on the GPU of a sink");
+            result = targets
+                .clone()
+                .find(is_local)
+                .expect("a route folds on the GPU of a sink");
         }
-        let common = Arguments { count: count as u32, ..Arguments::default() };
-        let pass =
-            Pass { executor, job, stream, fold: folds.then_some(self.fold), form: Form::Complete, common };
+        let common = Arguments {
+            count: count as u32,
+            ..Arguments::default()
+        };
+        let pass = Pass {
+            executor,
+            job,
+            stream,
+            fold: folds.then_some(self.fold),
+            form: Form::Complete,
+            common,
+        };
         // SAFETY: as for `copy`. A sink overlaps an operand only by being equal to it.
         unsafe { pass.enqueue(operands, &sinks) }?;
-        targets.filter(|to| !by_kernel(to)).try_for_each(|to| copy(result, to))
+        targets
+            .filter(|to| !by_kernel(to))
+            .try_for_each(|to| copy(result, to))
     }
 
     fn spot(&self, rank: usize, at: usize, side: usize, offset: usize) -> Spot<'w> {
@@ -142,7 +193,9 @@ const OUTPUT: usize = 1;
 
 /// Cuts `len` elements into pieces: where each starts, and its length.
 fn pieces(len: usize, longest: usize) -> impl Iterator<Item = (usize, usize)> {
-    (0..len).step_by(longest).map(move |start| (start, longest.min(len - start)))
+    (0..len)
+        .step_by(longest)
+        .map(move |start| (start, longest.min(len - start)))
 }
 
 #[cfg(test)]
@@ -156,7 +209,10 @@ mod tests {
     /// The ranges follow each other without a gap, and a kernel can count each one's bytes.
     fn assert_cover(ranges: impl Iterator<Item = (usize, usize)>, size: usize) {
         let end = ranges.fold(0, |end, (start, count)| {
-            assert!(start == end && count * size <= LAUNCH_BYTES, "{count} elements at {start}");
+            assert!(
+                start == end && count * size <= LAUNCH_BYTES,
+                "{count} elements at {start}"
+            );
             start + count
         });
         assert_eq!(end, COUNT);
@@ -164,9 +220,15 @@ mod tests {
 
     #[test]
     fn counts_past_two_to_the_32_are_cut_into_launches_and_tiles() {
-        [1, 2, 12].into_iter().for_each(|size| assert_cover(pieces(COUNT, LAUNCH_BYTES / size), size));
+        [1, 2, 12]
+            .into_iter()
+            .for_each(|size| assert_cover(pieces(COUNT, LAUNCH_BYTES / size), size));
         let plan = Plan::new(3, []);
-        let job = Job { plan: &plan, layout: Layout::Whole(COUNT), ..Job::blank() };
+        let job = Job {
+            plan: &plan,
+            layout: Layout::Whole(COUNT),
+            ..Job::blank()
+        };
         for tiling in [4 << 20, LAUNCH_BYTES].map(|bytes| job.tiling(bytes)) {
             let tiles = (0..3).flat_map(|chunk| (0..tiling.tiles).map(move |tile| (chunk, tile)));
             let tiles = tiles.filter_map(|(chunk, tile)| job.tile(tiling, chunk, tile));

@@ -23,23 +23,37 @@ impl DeviceMemory {
         let mut address = 0;
         // SAFETY: it stores one address, which `drop` frees.
         device.within(|| unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) })?;
-        Ok(Self { address, imported: false, device: Arc::clone(device) })
+        Ok(Self {
+            address,
+            imported: false,
+            device: Arc::clone(device),
+        })
     }
 
     /// It must not be dropped until every importer has dropped its mapping, or died.
     pub fn export(&self) -> Result<IpcHandle> {
         let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
         // SAFETY: the address is the base of a live allocation, and it stores one handle.
-        self.device.within(|| unsafe { call!(cuIpcGetMemHandle(&mut handle, self.address)) })?;
+        self.device
+            .within(|| unsafe { call!(cuIpcGetMemHandle(&mut handle, self.address)) })?;
         Ok(bytemuck::cast(handle.reserved))
     }
 
     pub fn import(device: &Arc<Device>, handle: IpcHandle) -> Result<Self> {
-        let (mut address, handle) = (0, sys::CUipcMemHandle { reserved: bytemuck::cast(handle) });
+        let (mut address, handle) = (
+            0,
+            sys::CUipcMemHandle {
+                reserved: bytemuck::cast(handle),
+            },
+        );
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         // SAFETY: the driver checks the handle, and stores one address, which `drop` closes.
         device.within(|| unsafe { call!(cuIpcOpenMemHandle_v2(&mut address, handle, flags)) })?;
-        Ok(Self { address, imported: true, device: Arc::clone(device) })
+        Ok(Self {
+            address,
+            imported: true,
+            device: Arc::clone(device),
+        })
     }
 }
 
@@ -77,7 +91,11 @@ impl Pinned {
         device.within(|| {
             // SAFETY: the range is the segment, which stays mapped until `drop` has unregistered it.
             unsafe { call!(cuMemHostRegister_v2(host, segment.len(), flags)) }?;
-            let mut pinned = Self { address: 0, segment, device: Arc::clone(device) };
+            let mut pinned = Self {
+                address: 0,
+                segment,
+                device: Arc::clone(device),
+            };
             // SAFETY: the range is registered, and it stores one address.
             unsafe { call!(cuMemHostGetDevicePointer_v2(&mut pinned.address, host, 0)) }?;
             Ok(pinned)
@@ -88,7 +106,9 @@ impl Pinned {
     pub fn private(device: &Arc<Device>, bytes: usize) -> Result<Self> {
         Self::new(
             device,
-            Segment::create_with_ticket(bytes).map_err(Error::system("allocate memory to pin"))?.0,
+            Segment::create_with_ticket(bytes)
+                .map_err(Error::system("allocate memory to pin"))?
+                .0,
         )
     }
 
@@ -103,13 +123,18 @@ impl Pinned {
         // SAFETY: it is aligned and inside the mapping, which lives as long as `self`. The host touches
         // such words only atomically.
         let host = unsafe { AtomicU32::from_ptr(self.at(offset, 4).cast()) };
-        Word { host, address: self.address + offset as u64 }
+        Word {
+            host,
+            address: self.address + offset as u64,
+        }
     }
 }
 
 impl Drop for Pinned {
     fn drop(&mut self) {
         // SAFETY: it undoes `new`. Every owner waits for its work before it lets go.
-        let _ = self.device.within(|| unsafe { call!(cuMemHostUnregister(self.segment.as_ptr().cast())) });
+        let _ = self
+            .device
+            .within(|| unsafe { call!(cuMemHostUnregister(self.segment.as_ptr().cast())) });
     }
 }

@@ -43,13 +43,28 @@ fn load() -> Result<Nvrtc> {
     // It knows no version newer than the one that it was built for.
     let names = nvrtc_names(cudarc::driver::sys::CUDA_VERSION / 1000);
     let supported = driver().map_or(u32::MAX, |driver| driver.version as u32 / 1000);
-    let usable = || names.iter().filter(|(major, _)| major.is_some_and(|major| major <= supported));
-    let files =
-        usable().flat_map(|(_, name)| directories().into_iter().map(move |directory| directory.join(name)));
-    let Some((path, libraries)) = names.iter().map(|(_, name)| name.into()).chain(files).find_map(open)
+    let usable = || {
+        names
+            .iter()
+            .filter(|(major, _)| major.is_some_and(|major| major <= supported))
+    };
+    let files = usable().flat_map(|(_, name)| {
+        directories()
+            .into_iter()
+            .map(move |directory| directory.join(name))
+    });
+    let Some((path, libraries)) = names
+        .iter()
+        .map(|(_, name)| name.into())
+        .chain(files)
+        .find_map(open)
     else {
         let (major, name) = usable().next().unwrap_or(&names[0]);
-        let package = if *major == Some(12) { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
+        let package = if *major == Some(12) {
+            "nvidia-cuda-nvrtc-cu12"
+        } else {
+            "nvidia-cuda-nvrtc"
+        };
         return Err(Error::Cuda(format!(
             "NVRTC, which compiles Ringfold's GPU kernels, was not found; install it with `pip install {package}`, \
              conda's cuda-nvrtc or the CUDA toolkit, or put the directory of {name} on the loader's path"
@@ -63,7 +78,12 @@ fn load() -> Result<Nvrtc> {
         let mut architectures = vec![0; count as usize];
         check(sys::nvrtcGetSupportedArchs(architectures.as_mut_ptr())).map(|()| architectures)?
     };
-    Ok(Nvrtc { version: (major as u32, minor as u32), path, architectures, _libraries: libraries })
+    Ok(Nvrtc {
+        version: (major as u32, minor as u32),
+        path,
+        architectures,
+        _libraries: libraries,
+    })
 }
 
 /// Loads NVRTC, and the built-ins beside it, which it would look for only on the loader's path.
@@ -78,31 +98,57 @@ fn open(path: PathBuf) -> Option<(PathBuf, Vec<Library>)> {
 
 /// Where toolkits, conda and pip put NVRTC.
 fn directories() -> Vec<PathBuf> {
-    let variable = |name: &str| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let list = |name: &str| Vec::from_iter(env::split_paths(&env::var_os(name).unwrap_or_default()));
+    let variable = |name: &str| {
+        env::var_os(name)
+            .filter(|value| !value.is_empty())
+            .map(PathBuf::from)
+    };
+    let list =
+        |name: &str| Vec::from_iter(env::split_paths(&env::var_os(name).unwrap_or_default()));
     let above = |path: PathBuf| path.parent().map(Path::to_owned);
 
     let mut prefixes =
         Vec::from_iter(["VIRTUAL_ENV", "CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH"].map(variable));
     // A Python that we are part of, even if its environment has not been activated.
-    prefixes.push(env::args_os().next().map(PathBuf::from).and_then(above).and_then(above));
+    prefixes.push(
+        env::args_os()
+            .next()
+            .map(PathBuf::from)
+            .and_then(above)
+            .and_then(above),
+    );
     prefixes.push(env::current_exe().ok().and_then(above).and_then(above));
     prefixes.extend(list("PATH").into_iter().map(above));
     prefixes.push(env::home_dir().map(|home| home.join(".local")));
     prefixes.extend(["/usr/local/cuda", "/opt/cuda"].map(|toolkit| Some(toolkit.into())));
 
-    let (mut roots, mut sites) = (Vec::from_iter(prefixes.into_iter().flatten()), list("PYTHONPATH"));
+    let (mut roots, mut sites) = (
+        Vec::from_iter(prefixes.into_iter().flatten()),
+        list("PYTHONPATH"),
+    );
     for prefix in &roots {
-        for python in entries(&prefix.join("lib"), "python3").into_iter().chain([prefix.join("Lib")]) {
+        for python in entries(&prefix.join("lib"), "python3")
+            .into_iter()
+            .chain([prefix.join("Lib")])
+        {
             sites.extend([python.join("site-packages"), python.join("dist-packages")]);
         }
     }
     roots.extend(
-        sites.iter().flat_map(|site| ["nvidia/cu13", "nvidia/cuda_nvrtc"].map(|wheel| site.join(wheel))),
+        sites
+            .iter()
+            .flat_map(|site| ["nvidia/cu13", "nvidia/cuda_nvrtc"].map(|wheel| site.join(wheel))),
     );
     // Code is never loaded from wherever the process happens to run.
     roots.retain(|root| root.is_absolute());
-    roots.iter().flat_map(|root| LIBRARY_DIRECTORIES.iter().map(|directory| root.join(directory))).collect()
+    roots
+        .iter()
+        .flat_map(|root| {
+            LIBRARY_DIRECTORIES
+                .iter()
+                .map(|directory| root.join(directory))
+        })
+        .collect()
 }
 
 fn entries(directory: &Path, prefix: &str) -> Vec<PathBuf> {
@@ -119,23 +165,33 @@ fn check(status: nvrtcResult) -> Result<()> {
     }
     // SAFETY: NVRTC returns a static C string for any status.
     let text = unsafe { CStr::from_ptr(sys::nvrtcGetErrorString(status)) };
-    Err(Error::Cuda(format!("NVRTC failed with {}", text.to_string_lossy())))
+    Err(Error::Cuda(format!(
+        "NVRTC failed with {}",
+        text.to_string_lossy()
+    )))
 }
 
 impl Nvrtc {
     /// What to compile for so that a GPU can run it: if the GPU is newer than NVRTC, through the PTX.
     pub fn nearest(&self, architecture: u32) -> u32 {
         let known = self.architectures.iter().map(|&known| known as u32);
-        known.filter(|&known| known <= architecture).max().unwrap_or(architecture)
+        known
+            .filter(|&known| known <= architecture)
+            .max()
+            .unwrap_or(architecture)
     }
 
     /// An error carries NVRTC's log.
     pub fn compile(&self, source: &str, options: &[String]) -> Result<Image> {
         let text = |text: &str| {
-            CString::new(text).map_err(|_| Error::Invalid("CUDA source may not hold a zero byte".into()))
+            CString::new(text)
+                .map_err(|_| Error::Invalid("CUDA source may not hold a zero byte".into()))
         };
         let source = text(source)?;
-        let options = options.iter().map(|option| text(option)).collect::<Result<Vec<_>>>()?;
+        let options = options
+            .iter()
+            .map(|option| text(option))
+            .collect::<Result<Vec<_>>>()?;
         let options = Vec::from_iter(options.iter().map(|option| option.as_ptr()));
         let mut program = null_mut();
         // SAFETY: the strings outlive the program, each output is fetched into a buffer of the size that
@@ -149,7 +205,11 @@ impl Nvrtc {
                 null(),
                 null(),
             ))?;
-            let compiled = check(sys::nvrtcCompileProgram(program, options.len() as i32, options.as_ptr()));
+            let compiled = check(sys::nvrtcCompileProgram(
+                program,
+                options.len() as i32,
+                options.as_ptr(),
+            ));
             let fetch = |size: unsafe fn(_, *mut usize) -> _,
                          get: unsafe fn(_, *mut std::ffi::c_char) -> _| {
                 let mut len = 0;
@@ -157,12 +217,21 @@ impl Nvrtc {
                 let mut bytes = vec![0_u8; len.max(1)];
                 check(get(program, bytes.as_mut_ptr().cast())).map(|()| bytes)
             };
-            let log = fetch(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog).unwrap_or_default();
-            let log = String::from_utf8_lossy(&log).trim_end_matches(['\0', '\n']).to_owned();
-            let image = compiled.map_err(|error| Error::Cuda(format!("{error}:\n{log}"))).and_then(|()| {
-                let cubin = fetch(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN)?;
-                Ok(Image { cubin, ptx: fetch(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX)?, log })
-            });
+            let log =
+                fetch(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog).unwrap_or_default();
+            let log = String::from_utf8_lossy(&log)
+                .trim_end_matches(['\0', '\n'])
+                .to_owned();
+            let image = compiled
+                .map_err(|error| Error::Cuda(format!("{error}:\n{log}")))
+                .and_then(|()| {
+                    let cubin = fetch(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN)?;
+                    Ok(Image {
+                        cubin,
+                        ptx: fetch(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX)?,
+                        log,
+                    })
+                });
             sys::nvrtcDestroyProgram(&mut program);
             image
         }

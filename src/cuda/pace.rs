@@ -16,7 +16,10 @@ pub(super) struct Pace {
 
 impl Pace {
     pub fn start() -> Self {
-        Self { since: Instant::now(), reviewed: Duration::ZERO }
+        Self {
+            since: Instant::now(),
+            reviewed: Duration::ZERO,
+        }
     }
 
     /// Lets some time pass, and says whether the wait is due for review.

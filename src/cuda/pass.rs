@@ -27,7 +27,11 @@ pub(super) struct Pass<'p> {
 
 /// The tiles of scratch memory, after those of the plan, that a fold of so many operands takes.
 pub(super) fn spare_tiles(operands: usize) -> usize {
-    if operands > FAN { operands.div_ceil(FAN - 1) + 3 } else { 0 }
+    if operands > FAN {
+        operands.div_ceil(FAN - 1) + 3
+    } else {
+        0
+    }
 }
 
 impl Pass<'_> {
@@ -44,12 +48,18 @@ impl Pass<'_> {
             unsafe { self.fold(fold, operands, first) }?;
             copied = Operand::at(first.first().map_or(0, |sink| sink.address));
         }
-        let (launcher, bytes) =
-            (&self.executor.launcher, self.common.count * self.job.width(self.form) as u32);
-        let common = Arguments { count: bytes, ..self.common };
+        let (launcher, bytes) = (
+            &self.executor.launcher,
+            self.common.count * self.job.width(self.form) as u32,
+        );
+        let common = Arguments {
+            count: bytes,
+            ..self.common
+        };
         // SAFETY: the caller's promise.
-        let copy =
-            |sinks| unsafe { launcher.step((launcher.copy, self.stream), common, 1, &[copied], sinks) };
+        let copy = |sinks| unsafe {
+            launcher.step((launcher.copy, self.stream), common, 1, &[copied], sinks)
+        };
         rest.chunks(FAN).try_for_each(copy)
     }
 
@@ -58,14 +68,33 @@ impl Pass<'_> {
     /// # Safety
     /// As for [`enqueue`](Self::enqueue).
     unsafe fn fold(&self, fold: Function, mut operands: Operands, sinks: &[Sink]) -> Result<()> {
-        let Self { executor, job, stream, .. } = *self;
+        let Self {
+            executor,
+            job,
+            stream,
+            ..
+        } = *self;
         let launch = |operands: &[Operand], sinks: &[Sink], form| {
             let divides = form == Form::Complete && job.call.operator == Some(Operator::Mean);
-            let divisor = if divides { executor.watch.world.size() as u32 } else { 0 };
-            let arguments = Arguments { divisor, wide_result: job.is_wide(form).into(), ..self.common };
+            let divisor = if divides {
+                executor.watch.world.size() as u32
+            } else {
+                0
+            };
+            let arguments = Arguments {
+                divisor,
+                wide_result: job.is_wide(form).into(),
+                ..self.common
+            };
             // SAFETY: the caller's promise, and a tile of scratch memory holds a partial fold.
             unsafe {
-                executor.launcher.step((fold, stream), arguments, job.call.format.size(), operands, sinks)
+                executor.launcher.step(
+                    (fold, stream),
+                    arguments,
+                    job.call.format.size(),
+                    operands,
+                    sinks,
+                )
             }
         };
         let mut spare = job.plan.scratch_tiles()..;
@@ -73,9 +102,16 @@ impl Pass<'_> {
             let fold_group = |(group, tile): (&[Operand], usize)| {
                 let address = executor.scratch(tile);
                 launch(group, &[Sink::at(address)], Form::Partial)?;
-                Ok(Operand { is_wide: job.is_wide(Form::Partial), ..Operand::at(address) })
+                Ok(Operand {
+                    is_wide: job.is_wide(Form::Partial),
+                    ..Operand::at(address)
+                })
             };
-            operands = operands.chunks(FAN).zip(&mut spare).map(fold_group).collect::<Result<_>>()?;
+            operands = operands
+                .chunks(FAN)
+                .zip(&mut spare)
+                .map(fold_group)
+                .collect::<Result<_>>()?;
         }
         launch(&operands, sinks, self.form)
     }

@@ -18,7 +18,12 @@ use crate::os;
 /// It loads nothing.
 pub fn is_driver_loaded() -> bool {
     static SEEN: AtomicBool = AtomicBool::new(false);
-    if !SEEN.load(Relaxed) && os::cuda::DRIVER.iter().rev().any(|name| os::cuda::is_loaded(name)) {
+    if !SEEN.load(Relaxed)
+        && os::cuda::DRIVER
+            .iter()
+            .rev()
+            .any(|name| os::cuda::is_loaded(name))
+    {
         SEEN.store(true, Relaxed);
     }
     SEEN.load(Relaxed)
@@ -57,16 +62,28 @@ pub enum Location {
 
 /// Where `address` lies. It neither loads the driver nor initialises it: until then, all memory is pageable.
 pub fn locate(address: usize) -> Location {
-    use sys::CUpointer_attribute::{CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_MEMORY_TYPE};
+    use sys::CUpointer_attribute::{
+        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+    };
     if !is_driver_loaded() {
         return Location::Pageable;
     }
     let (mut kind, mut ordinal) = (0_u32, 0_i32);
-    let mut attributes = [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL];
+    let mut attributes = [
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+    ];
     let mut results = [(&raw mut kind).cast(), (&raw mut ordinal).cast()];
     // SAFETY: each result has its attribute's type. The address is not read, and an unknown one gives zeros.
     // So does a driver that has not been initialised.
-    unsafe { sys::cuPointerGetAttributes(2, attributes.as_mut_ptr(), results.as_mut_ptr(), address as u64) };
+    unsafe {
+        sys::cuPointerGetAttributes(
+            2,
+            attributes.as_mut_ptr(),
+            results.as_mut_ptr(),
+            address as u64,
+        )
+    };
     match kind {
         0 => Location::Pageable,
         _ if kind == sys::CUmemorytype::CU_MEMORYTYPE_HOST as u32 => Location::Pinned,
@@ -88,9 +105,11 @@ pub fn allocate(device: usize, bytes: usize) -> Result<usize> {
 /// Frees what [`allocate`] returned, once the GPU's queued work is done. Any other address is an error.
 pub fn free(address: usize) -> Result<()> {
     let memory = lock(&ALLOCATIONS).remove(&address);
-    memory
-        .map(drop)
-        .ok_or_else(|| Error::Invalid(format!("{address:#x} is not a live allocation of Ringfold's")))
+    memory.map(drop).ok_or_else(|| {
+        Error::Invalid(format!(
+            "{address:#x} is not a live allocation of Ringfold's"
+        ))
+    })
 }
 
 /// What CUDA software and hardware this process finds. It prints as a few lines of text.
@@ -121,9 +140,14 @@ pub struct DeviceInfo {
 
 /// Looks for the driver, NVRTC and the GPUs. It creates no context.
 pub fn describe() -> Installation {
-    let devices =
-        device_count().and_then(|count| (0..count).map(|ordinal| inspect(ordinal, count)).collect());
-    let version = driver().map(|driver| (driver.version as u32 / 1000, driver.version as u32 % 1000 / 10));
+    let devices = device_count()
+        .and_then(|count| (0..count).map(|ordinal| inspect(ordinal, count)).collect());
+    let version = driver().map(|driver| {
+        (
+            driver.version as u32 / 1000,
+            driver.version as u32 % 1000 / 10,
+        )
+    });
     Installation {
         driver: devices.as_ref().map_err(Error::clone).and(version),
         nvrtc: nvrtc().map(|nvrtc| (nvrtc.version, nvrtc.path.display().to_string())),
@@ -138,10 +162,14 @@ fn inspect(ordinal: usize, count: usize) -> Result<DeviceInfo> {
         call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, handle))?;
         call!(cuDeviceTotalMem_v2(&mut memory, handle))?;
     }
-    let is_peer =
-        |&other: &usize| other != ordinal && handle_of(other).is_ok_and(|to| can_access(handle, to));
+    let is_peer = |&other: &usize| {
+        other != ordinal && handle_of(other).is_ok_and(|to| can_access(handle, to))
+    };
     Ok(DeviceInfo {
-        name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+        name: CStr::from_bytes_until_nul(&name)
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned(),
         architecture: architecture(handle)?,
         memory,
         peers: (0..count).filter(is_peer).collect(),
@@ -158,9 +186,21 @@ impl fmt::Display for Installation {
             Ok(((major, minor), path)) => write!(f, "NVRTC: {major}.{minor} ({path})")?,
             Err(error) => write!(f, "NVRTC: {error}")?,
         }
-        for (ordinal, DeviceInfo { name, architecture, memory, peers }) in self.devices.iter().enumerate() {
+        for (
+            ordinal,
+            DeviceInfo {
+                name,
+                architecture,
+                memory,
+                peers,
+            },
+        ) in self.devices.iter().enumerate()
+        {
             let mib = memory >> 20;
-            write!(f, "\ndevice {ordinal}: {name}, sm_{architecture}, {mib} MiB, peer access to {peers:?}")?;
+            write!(
+                f,
+                "\ndevice {ordinal}: {name}, sm_{architecture}, {mib} MiB, peer access to {peers:?}"
+            )?;
         }
         Ok(())
     }

@@ -42,7 +42,18 @@ pub(super) fn serve(watch: &Watch, sockets: Vec<(usize, usize, Bundle)>, alarm: 
     let channel = |(peer, lane, socket): (usize, usize, Bundle)| {
         let link = watch.links.0[peer].as_ref()?;
         let (sending, sent, prefix, received, has_ended) = Default::default();
-        Some(Channel { watch, link, peer, lane, socket, sending, sent, prefix, received, has_ended })
+        Some(Channel {
+            watch,
+            link,
+            peer,
+            lane,
+            socket,
+            sending,
+            sent,
+            prefix,
+            received,
+            has_ended,
+        })
     };
     let mut channels = Vec::from_iter(sockets.into_iter().filter_map(channel));
     let (mut moved, mut interests) = (Instant::now(), Vec::new());
@@ -65,7 +76,14 @@ pub(super) fn serve(watch: &Watch, sockets: Vec<(usize, usize, Bundle)>, alarm: 
         }
         is_busy |= watch.is_busy();
         interests.push((alarm.handle(), Interest::Read));
-        os::wait(&interests, if is_busy { (still / 4).min(LONGEST_WHILE_BUSY) } else { LONGEST });
+        os::wait(
+            &interests,
+            if is_busy {
+                (still / 4).min(LONGEST_WHILE_BUSY)
+            } else {
+                LONGEST
+            },
+        );
         alarm.clear();
         if !is_busy && watch.is_busy() {
             moved = Instant::now();
@@ -80,7 +98,12 @@ pub(super) fn serve(watch: &Watch, sockets: Vec<(usize, usize, Bundle)>, alarm: 
 
 impl Channel<'_> {
     fn slot(&self, direction: Direction, index: u8) -> Slot {
-        Slot { peer: self.peer as u16, direction, lane: self.lane as u8, index }
+        Slot {
+            peer: self.peer as u16,
+            direction,
+            lane: self.lane as u8,
+            index,
+        }
     }
 
     /// The frame of a slot whose payload has `bytes`.
@@ -92,7 +115,10 @@ impl Channel<'_> {
         let Path::Socket { slots, .. } = &self.link.path else {
             unreachable!("only such links have channels")
         };
-        let (start, len) = (self.link.pinned_offset(slot) - PREFIX - HEADER, PREFIX + HEADER + bytes);
+        let (start, len) = (
+            self.link.pinned_offset(slot) - PREFIX - HEADER,
+            PREFIX + HEADER + bytes,
+        );
         // SAFETY: `at` checks the bounds, and the caller's promise keeps the GPU away.
         unsafe { std::slice::from_raw_parts_mut(slots.at(start, len), len) }
     }
@@ -102,7 +128,8 @@ impl Channel<'_> {
         let slot = self.slot(Direction::Out, index);
         let flag = Some(self.link.flag(slot).host.load(Acquire)).filter(|flag| flag & FULL != 0)?;
         // SAFETY: a full outgoing slot is the relay's.
-        let header: Header = bytemuck::pod_read_unaligned(unsafe { &self.frame(slot, 0)[PREFIX..] });
+        let header: Header =
+            bytemuck::pod_read_unaligned(unsafe { &self.frame(slot, 0)[PREFIX..] });
         Some((slot, (flag >> LENGTH_SHIFT) as usize, header.sequence))
     }
 
@@ -111,7 +138,8 @@ impl Channel<'_> {
     fn next_message(&self) -> Option<(Slot, usize, u32)> {
         let first = self.message(0);
         let following = self.sent.and_then(|(index, sequence)| {
-            self.message((index + 1) % QUEUE_DEPTH as u8).filter(|message| message.2 == sequence)
+            self.message((index + 1) % QUEUE_DEPTH as u8)
+                .filter(|message| message.2 == sequence)
         });
         following.or(first)
     }
@@ -119,7 +147,9 @@ impl Channel<'_> {
     /// Writes what it can, and says whether that was anything.
     fn send(&mut self, interests: &mut Vec<(Handle, Interest)>) -> io::Result<bool> {
         if self.sending.is_none() {
-            let Some((slot, bytes, sequence)) = self.next_message() else { return Ok(false) };
+            let Some((slot, bytes, sequence)) = self.next_message() else {
+                return Ok(false);
+            };
             let prefix = [u32::from(slot.index), bytes as u32].map(u32::to_le_bytes);
             // SAFETY: the slot is full.
             let frame = unsafe { self.frame(slot, 0) };
@@ -132,7 +162,9 @@ impl Channel<'_> {
         // SAFETY: the slot is full, and the executor sends no more than fits.
         let rest = unsafe { &self.frame(slot, bytes)[done..] };
         match self.socket.write(rest) {
-            Ok(written) if written < rest.len() => self.sending = Some((slot, bytes, done + written)),
+            Ok(written) if written < rest.len() => {
+                self.sending = Some((slot, bytes, done + written))
+            }
             Ok(_) => {
                 self.sending = None;
                 self.link.flag(slot).host.store(EMPTY, Release);
@@ -172,16 +204,23 @@ impl Channel<'_> {
 
     fn read(&mut self) -> io::Result<bool> {
         let some = |read: usize| {
-            if read == 0 { Err(io::Error::from(io::ErrorKind::UnexpectedEof)) } else { Ok(read) }
+            if read == 0 {
+                Err(io::Error::from(io::ErrorKind::UnexpectedEof))
+            } else {
+                Ok(read)
+            }
         };
         if self.received < PREFIX {
             self.received += some(self.socket.read(&mut self.prefix[self.received..])?)?;
             return Ok(true);
         }
-        let [index, bytes] =
-            bytemuck::cast::<_, [[u8; 4]; 2]>(self.prefix).map(|word| u32::from_le_bytes(word) as usize);
+        let [index, bytes] = bytemuck::cast::<_, [[u8; 4]; 2]>(self.prefix)
+            .map(|word| u32::from_le_bytes(word) as usize);
         if index >= QUEUE_DEPTH || bytes > self.link.slot_bytes {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, "it sent a message that fits no slot"));
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                "it sent a message that fits no slot",
+            ));
         }
         let slot = self.slot(Direction::In, index as u8);
         let flag = self.link.flag(slot).host;
@@ -189,7 +228,10 @@ impl Channel<'_> {
             return Ok(false);
         }
         // SAFETY: an empty incoming slot is the relay's, and the length was checked above.
-        self.received += some(self.socket.read(unsafe { &mut self.frame(slot, bytes)[self.received..] })?)?;
+        self.received += some(
+            self.socket
+                .read(unsafe { &mut self.frame(slot, bytes)[self.received..] })?,
+        )?;
         if self.received == PREFIX + HEADER + bytes {
             self.received = 0;
             flag.store(FULL, Release);

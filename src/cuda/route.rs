@@ -35,7 +35,15 @@ impl Route {
 
     /// The route of a send, from the first of two ranks.
     pub fn send() -> Self {
-        Self { moves: vec![Move { chunk: 0, sources: vec![0], sinks: vec![1], worker: 0 }], workers: vec![0] }
+        Self {
+            moves: vec![Move {
+                chunk: 0,
+                sources: vec![0],
+                sinks: vec![1],
+                worker: 0,
+            }],
+            workers: vec![0],
+        }
     }
 
     /// The route of a call among ranks on these GPUs, unless its plans fold a chunk in several steps.
@@ -44,12 +52,15 @@ impl Route {
         let (choice, topology) = (Choice::flat(call.algorithm), Topology::one_host(gpus.len()));
         let plan = |rank| choice.plan(call.collective, rank, call.root.into(), &topology);
         let plans = (0..gpus.len()).map(plan).collect::<Option<Vec<_>>>()?;
-        let mut moves =
-            (0..plans[0].chunks()).map(|chunk| follow(&plans, chunk)).collect::<Option<Vec<_>>>()?;
+        let mut moves = (0..plans[0].chunks())
+            .map(|chunk| follow(&plans, chunk))
+            .collect::<Option<Vec<_>>>()?;
         for it in &mut moves {
             it.worker = gpus.iter().position(|&gpu| gpu == gpus[it.worker])?;
         }
-        let workers = (0..gpus.len()).filter(|&rank| moves.iter().any(|it| it.worker == rank)).collect();
+        let workers = (0..gpus.len())
+            .filter(|&rank| moves.iter().any(|it| it.worker == rank))
+            .collect();
         Some(Self { moves, workers })
     }
 }
@@ -58,18 +69,31 @@ impl Route {
 /// stays with the rank that folds it, or else hands it to the most places.
 fn follow(plans: &[Plan], chunk: usize) -> Option<Move> {
     let steps = || {
-        let all =
-            plans.iter().enumerate().flat_map(|(rank, plan)| plan.steps().iter().map(move |s| (rank, s)));
+        let all = plans
+            .iter()
+            .enumerate()
+            .flat_map(|(rank, plan)| plan.steps().iter().map(move |s| (rank, s)));
         all.filter(move |(_, step)| step.chunk == chunk)
     };
     let (worker, busiest) =
         steps().min_by_key(|(_, step)| Reverse((step.sources.len(), step.sinks.len())))?;
-    let term = |source: &Source| (source.form == Form::Term).then(|| source.place.peer().unwrap_or(worker));
+    let term = |source: &Source| {
+        (source.form == Form::Term).then(|| source.place.peer().unwrap_or(worker))
+    };
     let sources = match busiest.sources.len() {
         1 => vec![steps().find(|(_, step)| step.reads(Place::Input))?.0],
         all if all == plans.len() => busiest.sources.iter().map(term).collect::<Option<_>>()?,
         _ => return None,
     };
-    let sinks = Vec::from_iter(steps().filter(|(_, step)| step.writes(Place::Output)).map(|(rank, _)| rank));
-    (sources.len() == 1 || sinks.contains(&worker)).then_some(Move { chunk, sources, sinks, worker })
+    let sinks = Vec::from_iter(
+        steps()
+            .filter(|(_, step)| step.writes(Place::Output))
+            .map(|(rank, _)| rank),
+    );
+    (sources.len() == 1 || sinks.contains(&worker)).then_some(Move {
+        chunk,
+        sources,
+        sinks,
+        worker,
+    })
 }

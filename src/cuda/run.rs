@@ -62,15 +62,39 @@ impl<'a> Run<'a> {
     /// Until the stream has passed the job, its addresses are memory that the GPU can use and that holds
     /// what its layout says; the output is used by nothing else, and the two overlap only as the
     /// collective's form in place has it. The job's plan is one that the checker accepts.
-    pub unsafe fn new(executor: &mut Executor, mut job: Job<'a>, is_captured: bool) -> Result<Self> {
-        let is_local =
-            job.strand == Strand::Local || executor.watch.world.size() == 1 && job.plan.scratch_tiles() == 0;
-        let tiling = job.tiling(if is_local { LAUNCH_BYTES } else { executor.slot_bytes });
-        job.sequence = if is_captured { CAPTURED_NUMBER } else { executor.number(&job) };
+    pub unsafe fn new(
+        executor: &mut Executor,
+        mut job: Job<'a>,
+        is_captured: bool,
+    ) -> Result<Self> {
+        let is_local = job.strand == Strand::Local
+            || executor.watch.world.size() == 1 && job.plan.scratch_tiles() == 0;
+        let tiling = job.tiling(if is_local {
+            LAUNCH_BYTES
+        } else {
+            executor.slot_bytes
+        });
+        job.sequence = if is_captured {
+            CAPTURED_NUMBER
+        } else {
+            executor.number(&job)
+        };
         executor.jobs += 1;
         let (id, fold, words) = (executor.jobs, executor.provide(&job)?, job.call.to_words());
-        let visit = if is_captured { None } else { executor.visit(&job, tiling) };
-        Ok(Self { job, id, fold, words, tiling, cursor: Cursor::default(), visit })
+        let visit = if is_captured {
+            None
+        } else {
+            executor.visit(&job, tiling)
+        };
+        Ok(Self {
+            job,
+            id,
+            fold,
+            words,
+            tiling,
+            cursor: Cursor::default(),
+            visit,
+        })
     }
 
     pub fn strand(&self) -> Strand {
@@ -84,8 +108,13 @@ impl<'a> Run<'a> {
 
     /// A note for the watchdog that this job waits for `slots`.
     pub fn note(&self, slots: SmallVec<[Slot; 16]>) -> Note {
-        let is_counted = self.job.strand == Strand::Collective && self.job.sequence != CAPTURED_NUMBER;
-        Note { call: self.job.call, collective: is_counted.then_some(self.job.sequence), slots }
+        let is_counted =
+            self.job.strand == Strand::Collective && self.job.sequence != CAPTURED_NUMBER;
+        Note {
+            call: self.job.call,
+            collective: is_counted.then_some(self.job.sequence),
+            slots,
+        }
     }
 
     /// A rank that it waits for at the table.
@@ -100,8 +129,18 @@ impl<'a> Run<'a> {
         if let Strand::Receive(peer) = self.job.strand
             && let Some(is_expected) = self.visit.as_ref().and_then(Visit::is_expected)
         {
-            let slot = Slot { peer: peer as u16, direction: Direction::In, lane: 1, index: 0 };
-            if executor.watch.links.of(slot).promise(slot).is_some_and(|it| it.flag.load(Acquire) & FULL != 0)
+            let slot = Slot {
+                peer: peer as u16,
+                direction: Direction::In,
+                lane: 1,
+                index: 0,
+            };
+            if executor
+                .watch
+                .links
+                .of(slot)
+                .promise(slot)
+                .is_some_and(|it| it.flag.load(Acquire) & FULL != 0)
             {
                 self.visit = None;
             } else if !is_expected {
@@ -122,8 +161,19 @@ impl<'a> Run<'a> {
                 self.cursor.advance();
                 continue;
             };
-            let turn = Turn { run: self, step, index, tile, slots: self.slots(executor, step), target };
-            if let Some(obstacle) = turn.slots.iter().find_map(|&slot| obstacle(executor, target, slot)) {
+            let turn = Turn {
+                run: self,
+                step,
+                index,
+                tile,
+                slots: self.slots(executor, step),
+                target,
+            };
+            if let Some(obstacle) = turn
+                .slots
+                .iter()
+                .find_map(|&slot| obstacle(executor, target, slot))
+            {
                 return executor.flush(&target.stream).map(|()| obstacle);
             }
             turn.enqueue(executor)?;
@@ -131,23 +181,45 @@ impl<'a> Run<'a> {
             return Ok(Poll::Enqueued);
         }
         executor.flush(&target.stream)?;
-        if target.is_captured && self.job.strand != Strand::Local && executor.watch.world.size() > 1 {
+        if target.is_captured && self.job.strand != Strand::Local && executor.watch.world.size() > 1
+        {
             // SAFETY: the executor keeps its counters for as long as its graphs may run.
-            unsafe { executor.launcher.count_replay(&target.stream, executor.replays(self.job.strand)) }?;
+            unsafe {
+                executor
+                    .launcher
+                    .count_replay(&target.stream, executor.replays(self.job.strand))
+            }?;
         }
         Ok(Poll::Done)
     }
 
     /// The slots that a step uses: those of its sources, and then those of its sinks.
     fn slots(&self, executor: &mut Executor, step: &Step) -> SmallVec<[Slot; 16]> {
-        let sources = step.sources.iter().map(|source| (source.place, Direction::In));
+        let sources = step
+            .sources
+            .iter()
+            .map(|source| (source.place, Direction::In));
         let places = sources.chain(step.sinks.iter().map(|&sink| (sink, Direction::Out)));
         let lane = u8::from(self.job.strand != Strand::Collective);
         let slot = |(place, direction)| {
-            let Place::Peer(peer) = place else { return None };
-            let first = Slot { peer: peer as u16, direction, lane, index: 0 };
+            let Place::Peer(peer) = place else {
+                return None;
+            };
+            let first = Slot {
+                peer: peer as u16,
+                direction,
+                lane,
+                index: 0,
+            };
             let queue = executor.queue(first);
-            Some(if queue.job == self.id { Slot { index: queue.next, ..first } } else { first })
+            Some(if queue.job == self.id {
+                Slot {
+                    index: queue.next,
+                    ..first
+                }
+            } else {
+                first
+            })
         };
         places.filter_map(slot).collect()
     }
@@ -161,7 +233,10 @@ pub(super) fn obstacle(executor: &mut Executor, target: &Target, slot: Slot) -> 
     if promise.is_some_and(|promise| promise.flag.load(Acquire) & slot.wanted() == 0) {
         return Some(Poll::Peer(slot));
     }
-    if !executor.watch.has_ended(target.watchful_from?.max(last_use)) {
+    if !executor
+        .watch
+        .has_ended(target.watchful_from?.max(last_use))
+    {
         return Some(Poll::Stream);
     }
     (!link.is_ready(slot)).then_some(Poll::Peer(slot))
@@ -179,17 +254,26 @@ struct Turn<'t> {
 
 impl Turn<'_> {
     fn enqueue(self, executor: &mut Executor) -> Result<()> {
-        let Target { stream, is_captured, .. } = self.target;
+        let Target {
+            stream,
+            is_captured,
+            ..
+        } = self.target;
         // A promise may only be made of writes that have been enqueued.
-        let is_promised =
-            !is_captured && self.slots.iter().any(|&slot| executor.watch.links.of(slot).promises.is_some());
+        let is_promised = !is_captured
+            && self
+                .slots
+                .iter()
+                .any(|&slot| executor.watch.links.of(slot).promises.is_some());
         if self.slots.is_empty() || is_promised {
             executor.flush(stream)?;
         }
         if self.slots.is_empty() {
             return self.work(executor);
         }
-        let ticket = executor.watch.issue(Some(self.run.note(self.slots.clone())), *is_captured);
+        let ticket = executor
+            .watch
+            .issue(Some(self.run.note(self.slots.clone())), *is_captured);
         for &slot in &self.slots {
             let queue = executor.queue(slot);
             (queue.job, queue.next) = (self.run.id, (slot.index + 1) % QUEUE_DEPTH as u8);
@@ -210,14 +294,19 @@ impl Turn<'_> {
         if executor.has_stream_waits {
             events().try_for_each(|event| event.hold(stream, 0))?;
             signals.write(watch.position(), ticket.begun());
-            self.slots.iter().for_each(|&slot| signals.wait(links.of(slot).flag(slot), slot.wanted()));
+            self.slots
+                .iter()
+                .for_each(|&slot| signals.wait(links.of(slot).flag(slot), slot.wanted()));
             // SAFETY: the executor keeps its links and its board until its work is done.
             unsafe { signals.enqueue(stream) }?;
         }
         self.work(executor)?;
 
         let bytes = self.tile.count * self.run.job.width(self.step.form());
-        let flags = self.slots.iter().map(|&slot| (links.of(slot).flag(slot), slot.left_as(bytes)));
+        let flags = self
+            .slots
+            .iter()
+            .map(|&slot| (links.of(slot).flag(slot), slot.left_as(bytes)));
         let writes = flags.chain([(watch.position(), ticket.ended())]);
         if executor.has_stream_waits {
             writes.for_each(|(word, value)| signals.write(word, value));
@@ -240,24 +329,36 @@ impl Turn<'_> {
     /// Enqueues the step's kernels and copies.
     fn work(&self, executor: &Executor) -> Result<()> {
         let (step, tile, job) = (self.step, self.tile, &self.run.job);
-        let (links, only_copies) = (&executor.watch.links, job.copies(&step.sources, step.form()));
+        let (links, only_copies) = (
+            &executor.watch.links,
+            job.copies(&step.sources, step.form()),
+        );
         let bytes = tile.count * job.width(step.form());
         let mut slots = self.slots.iter().copied();
         // A place's address, its slot if it has one, and whether it is in this GPU's own memory.
         let mut find = |place| match place {
             Place::Input => (tile.input as u64, None, true),
             Place::Output => (tile.output as u64, None, true),
-            Place::Scratch => (executor.scratch(job.plan.scratch_tile(step.chunk, self.index)), None, true),
+            Place::Scratch => (
+                executor.scratch(job.plan.scratch_tile(step.chunk, self.index)),
+                None,
+                true,
+            ),
             Place::Peer(_) => {
                 let slot = slots.next().expect("each peer has its slot");
-                (links.of(slot).payload(slot), Some(slot), links.of(slot).is_near(slot))
+                (
+                    links.of(slot).payload(slot),
+                    Some(slot),
+                    links.of(slot).is_near(slot),
+                )
             }
         };
 
         let mut by_engine = only_copies && bytes >= COPY_ENGINE_BYTES;
         let mut operands = Operands::new();
         for source in &step.sources {
-            let ((address, slot, is_near), is_input) = (find(source.place), source.place == Place::Input);
+            let ((address, slot, is_near), is_input) =
+                (find(source.place), source.place == Place::Input);
             by_engine &= is_near;
             operands.push(Operand {
                 address,
@@ -270,16 +371,30 @@ impl Turn<'_> {
         let sinks = Sinks::from_iter(step.sinks.iter().map(|&sink| {
             let (address, slot, is_near) = find(sink);
             let is_skipped = only_copies && address == source || by_engine && !is_near;
-            Sink { address, is_message: slot.is_some(), is_skipped }
+            Sink {
+                address,
+                is_message: slot.is_some(),
+                is_skipped,
+            }
         }));
 
         let (stream, fold) = (&self.target.stream, (!only_copies).then_some(self.run.fold));
-        let pass = Pass { executor, job, stream, fold, form: step.form(), common: self.arguments(executor) };
+        let pass = Pass {
+            executor,
+            job,
+            stream,
+            fold,
+            form: step.form(),
+            common: self.arguments(executor),
+        };
         // SAFETY: each place is a tile of a buffer that `Run::new`'s caller vouched for, a tile of scratch
         // memory, or a slot that the waits before it make ours.
         unsafe { pass.enqueue(operands, &sinks) }?;
         // If the kernel found a fault, the header that it wrote keeps the peer from using these bytes.
-        for sink in sinks.iter().filter(|sink| sink.is_skipped && sink.address != source) {
+        for sink in sinks
+            .iter()
+            .filter(|sink| sink.is_skipped && sink.address != source)
+        {
             // SAFETY: as above.
             unsafe { call!(cuMemcpyAsync(sink.address, source, bytes, stream.raw())) }?;
         }
@@ -300,7 +415,11 @@ impl Turn<'_> {
             place: header.place,
             number: job.sequence,
             replays: executor.replays(job.strand),
-            board: if self.slots.is_empty() { 0 } else { executor.watch.board() },
+            board: if self.slots.is_empty() {
+                0
+            } else {
+                executor.watch.board()
+            },
             count: self.tile.count as u32,
             ..Arguments::default()
         }

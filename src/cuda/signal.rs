@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
-use sys::CUstreamBatchMemOpType::{CU_STREAM_MEM_OP_WAIT_VALUE_32, CU_STREAM_MEM_OP_WRITE_VALUE_32};
+use sys::CUstreamBatchMemOpType::{
+    CU_STREAM_MEM_OP_WAIT_VALUE_32, CU_STREAM_MEM_OP_WRITE_VALUE_32,
+};
 
 use super::device::Device;
 use super::driver::{call, sys};
@@ -49,7 +51,12 @@ impl Signals {
     pub unsafe fn enqueue(&mut self, stream: &Stream) -> Result<()> {
         // SAFETY: the caller's promise, and the count is that of the batch.
         let outcome = self.0.chunks_mut(BATCH).try_for_each(|batch| unsafe {
-            call!(cuStreamBatchMemOp_v2(stream.raw(), batch.len() as u32, batch.as_mut_ptr(), 0))
+            call!(cuStreamBatchMemOp_v2(
+                stream.raw(),
+                batch.len() as u32,
+                batch.as_mut_ptr(),
+                0
+            ))
         });
         self.0.clear();
         outcome

@@ -18,10 +18,16 @@ pub struct Stream {
 
 impl Stream {
     /// The NULL stream of the communicator's device, also called the legacy default stream.
-    pub const NULL: Self = Self { handle: 0, cudarc: None };
+    pub const NULL: Self = Self {
+        handle: 0,
+        cudarc: None,
+    };
 
     /// The per-thread default stream of whichever thread makes the call.
-    pub const PER_THREAD: Self = Self { handle: 2, cudarc: None };
+    pub const PER_THREAD: Self = Self {
+        handle: 2,
+        cudarc: None,
+    };
 
     /// The stream whose `CUstream` or `cudaStream_t` is `handle`.
     ///
@@ -30,7 +36,10 @@ impl Stream {
     /// Whenever this value or a clone is used, the handle is one of CUDA's default streams, or names a live
     /// stream in the primary context of the communicator's device.
     pub const unsafe fn from_raw(handle: usize) -> Self {
-        Self { handle, cudarc: None }
+        Self {
+            handle,
+            cudarc: None,
+        }
     }
 
     /// Its `CUstream`.
@@ -47,7 +56,14 @@ impl Stream {
         let (mut status, mut id) = (0, 0);
         // SAFETY: the stream is alive, and the results that are not wanted may be null.
         let outcome = unsafe {
-            (driver()?.capture_info)(self.raw(), &mut status, &mut id, null_mut(), null_mut(), null_mut())
+            (driver()?.capture_info)(
+                self.raw(),
+                &mut status,
+                &mut id,
+                null_mut(),
+                null_mut(),
+                null_mut(),
+            )
         };
         check("cuStreamGetCaptureInfo", outcome).map(|()| (status != 0).then_some(id))
     }
@@ -74,8 +90,16 @@ impl Stream {
     pub(super) fn temporary<T>(work: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
         let mut handle = null_mut();
         // SAFETY: it stores one handle.
-        unsafe { call!(cuStreamCreate(&mut handle, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
-        let outcome = work(&Self { handle: handle as usize, cudarc: None });
+        unsafe {
+            call!(cuStreamCreate(
+                &mut handle,
+                sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32
+            ))
+        }?;
+        let outcome = work(&Self {
+            handle: handle as usize,
+            cudarc: None,
+        });
         // SAFETY: nothing uses the handle again, and queued work still runs.
         unsafe { call!(cuStreamDestroy_v2(handle)) }.and(outcome)
     }
@@ -83,7 +107,10 @@ impl Stream {
 
 impl From<Arc<CudaStream>> for Stream {
     fn from(stream: Arc<CudaStream>) -> Self {
-        Self { handle: stream.cu_stream() as usize, cudarc: Some(stream) }
+        Self {
+            handle: stream.cu_stream() as usize,
+            cudarc: Some(stream),
+        }
     }
 }
 
@@ -144,13 +171,23 @@ impl Owner {
             // SAFETY: the methods are only called on the pointer below, while its buffer is borrowed.
             stream: |buffer| Arc::clone(unsafe { buffer.cast::<B>().as_ref() }.stream()),
             // SAFETY: as above. The guard refers to the buffer's events, which the borrow keeps alive.
-            acquire: |buffer, stream| unsafe { lengthen(buffer.cast::<B>().as_ref().device_ptr(stream).1) },
+            acquire: |buffer, stream| unsafe {
+                lengthen(buffer.cast::<B>().as_ref().device_ptr(stream).1)
+            },
         };
-        (address_of(buffer), Self { buffer: NonNull::from(buffer).cast(), methods })
+        (
+            address_of(buffer),
+            Self {
+                buffer: NonNull::from(buffer).cast(),
+                methods,
+            },
+        )
     }
 
     /// The same for a buffer that will be written.
-    pub fn writing<T, B: DevicePtr<T> + DevicePtrMut<T> + Send + Sync>(buffer: &mut B) -> (usize, Self) {
+    pub fn writing<T, B: DevicePtr<T> + DevicePtrMut<T> + Send + Sync>(
+        buffer: &mut B,
+    ) -> (usize, Self) {
         let methods = &Methods {
             // SAFETY: as in `reading`.
             stream: |buffer| Arc::clone(unsafe { buffer.cast::<B>().as_ref() }.stream()),
@@ -159,7 +196,13 @@ impl Owner {
                 lengthen(buffer.cast::<B>().as_mut().device_ptr_mut(stream).1)
             },
         };
-        (address_of(buffer), Self { buffer: NonNull::from(buffer).cast(), methods })
+        (
+            address_of(buffer),
+            Self {
+                buffer: NonNull::from(buffer).cast(),
+                methods,
+            },
+        )
     }
 
     /// The stream that the buffer was made on.
@@ -180,7 +223,10 @@ impl Owner {
         let stream = stream.cudarc.clone()?;
         // SAFETY: the caller's promise for the buffer, and the `Hold` keeps the stream alive.
         let guard = unsafe { lengthen((self.methods.acquire)(self.buffer, &stream)) };
-        Some(Hold { guard: Some(guard), _stream: stream })
+        Some(Hold {
+            guard: Some(guard),
+            _stream: stream,
+        })
     }
 }
 

@@ -50,14 +50,18 @@ impl<'e, 'a> Batch<'e, 'a> {
         streams: &[Stream],
     ) -> Result<Self> {
         executor.watch.check()?;
-        jobs.into_iter().try_for_each(|job| executor.provide(job).map(drop))?;
+        jobs.into_iter()
+            .try_for_each(|job| executor.provide(job).map(drop))?;
         let _restore = KeepContext::new();
         executor.device.bind()?;
         let stream = streams.first().cloned().unwrap_or(Stream::NULL);
         let others = SmallVec::from_iter(streams.iter().skip(1).cloned());
         let capture = stream.capture()?;
-        let refuse =
-            |why: &str| Err(Error::Invalid(format!("this call cannot be captured in a CUDA graph: {why}")));
+        let refuse = |why: &str| {
+            Err(Error::Invalid(format!(
+                "this call cannot be captured in a CUDA graph: {why}"
+            )))
+        };
         for other in streams.iter().skip(1) {
             if other.capture()? != capture {
                 return refuse("its streams are not all in the same capture");
@@ -71,9 +75,20 @@ impl<'e, 'a> Batch<'e, 'a> {
                 "ranks of this process share a GPU, so their graphs could wait for each other for ever",
             );
         }
-        let target =
-            Target { stream, is_captured: capture.is_some(), watchful_from: None, is_undisturbed: false };
-        Ok(Self { executor, target, others, capture, strands: Vec::new(), in_turn: false })
+        let target = Target {
+            stream,
+            is_captured: capture.is_some(),
+            watchful_from: None,
+            is_undisturbed: false,
+        };
+        Ok(Self {
+            executor,
+            target,
+            others,
+            capture,
+            strands: Vec::new(),
+            in_turn: false,
+        })
     }
 
     /// Whether the jobs are recorded and not run. They then take no place among the world's calls.
@@ -88,7 +103,10 @@ impl<'e, 'a> Batch<'e, 'a> {
     pub unsafe fn push(&mut self, job: Job<'a>) -> Result<()> {
         // SAFETY: the caller's promise.
         let run = unsafe { Run::new(self.executor, job, self.target.is_captured) }?;
-        match self.strands.binary_search_by_key(&run.strand(), |strand| strand[0].strand()) {
+        match self
+            .strands
+            .binary_search_by_key(&run.strand(), |strand| strand[0].strand())
+        {
             Ok(at) => self.strands[at].push_back(run),
             Err(at) => self.strands.insert(at, [run].into()),
         }
@@ -109,14 +127,19 @@ impl<'e, 'a> Batch<'e, 'a> {
             Some(_) => executor.watch.last.hold(stream, Event::EXTERNAL)?,
         }
 
-        let remote = || self.strands.iter().filter(|strand| strand[0].strand() != Strand::Local);
-        let is_simple =
-            remote().count() <= 1 || remote().all(|strand| strand.len() == 1 && strand[0].fits_a_queue());
+        let remote = || {
+            self.strands
+                .iter()
+                .filter(|strand| strand[0].strand() != Strand::Local)
+        };
+        let is_simple = remote().count() <= 1
+            || remote().all(|strand| strand.len() == 1 && strand[0].fits_a_queue());
         let is_watchful = !executor.has_stream_waits
             || self.capture.is_none()
                 && !executor.is_one_process
                 && (executor.shares_a_context || !is_simple);
-        self.in_turn = is_simple && !is_watchful && (self.capture.is_some() || !executor.is_one_process);
+        self.in_turn =
+            is_simple && !is_watchful && (self.capture.is_some() || !executor.is_one_process);
         self.target.is_undisturbed = self.in_turn && is_alone;
         if is_watchful {
             let (ticket, position) = (executor.watch.issue(None, false), executor.watch.position());
@@ -170,12 +193,21 @@ impl<'e, 'a> Batch<'e, 'a> {
     fn end(&mut self) -> Result<()> {
         let (executor, stream) = (&mut *self.executor, &self.target.stream);
         let mut end = &executor.watch.last;
-        end.record(stream, if self.capture.is_some() { Event::EXTERNAL } else { 0 })?;
+        end.record(
+            stream,
+            if self.capture.is_some() {
+                Event::EXTERNAL
+            } else {
+                0
+            },
+        )?;
         if self.capture.is_some() {
             (executor.captured.0, end) = (self.capture, &executor.captured.1);
             end.record(stream, 0)?;
         }
-        self.others.iter().try_for_each(|other| end.hold(other, 0))?;
+        self.others
+            .iter()
+            .try_for_each(|other| end.hold(other, 0))?;
         executor.prod(stream)
     }
 
@@ -207,13 +239,21 @@ pub(crate) fn submit(
         let begun = batch.begin(!several).map(|()| true);
         settle(batch, begun);
     }
-    let bind = |batch: &Batch| if several { batch.executor.device.bind() } else { Ok(()) };
+    let bind = |batch: &Batch| {
+        if several {
+            batch.executor.device.bind()
+        } else {
+            Ok(())
+        }
+    };
     while batches.iter().any(|batch| !batch.strands.is_empty()) {
         let mut progressed = false;
         for batch in batches.iter_mut().filter(|batch| !batch.strands.is_empty()) {
             let advanced = bind(batch).and_then(|()| {
                 batch.advance(|executor, target, run, obstacle| {
-                    report_since.map_or(Ok(()), |since| report(executor, target, run, obstacle, since))
+                    report_since.map_or(Ok(()), |since| {
+                        report(executor, target, run, obstacle, since)
+                    })
                 })
             });
             progressed |= settle(batch, advanced);
@@ -226,7 +266,9 @@ pub(crate) fn submit(
             // The caller's check for an interrupt may run anything, such as Python's signal handlers.
             let _restore = report_since.map(|_| KeepContext::new());
             if let Err(error) = meanwhile(report_since.is_some()) {
-                batches.iter_mut().for_each(|batch| _ = settle(batch, Err(error.clone())));
+                batches
+                    .iter_mut()
+                    .for_each(|batch| _ = settle(batch, Err(error.clone())));
             }
         }
         let wait = wait.get_or_insert_with(Pace::start);
@@ -241,7 +283,13 @@ pub(crate) fn submit(
 
 /// Lets the world judge why a run is held back.
 #[cold]
-fn report(executor: &mut Executor, target: &Target, run: &Run, found: Poll, since: Instant) -> Result<()> {
+fn report(
+    executor: &mut Executor,
+    target: &Target,
+    run: &Run,
+    found: Poll,
+    since: Instant,
+) -> Result<()> {
     let watch = executor.watch.clone();
     watch.check()?;
     match found {
@@ -249,8 +297,15 @@ fn report(executor: &mut Executor, target: &Target, run: &Run, found: Poll, sinc
             matches!(obstacle(executor, target, slot), Some(Poll::Peer(_)))
         }),
         Poll::Absent(rank) => {
-            let slot = Slot { peer: rank as u16, direction: Direction::In, lane: 0, index: 0 };
-            watch.stalled(&run.note(SmallVec::new()), slot, since, || run.absentee() == Some(rank))
+            let slot = Slot {
+                peer: rank as u16,
+                direction: Direction::In,
+                lane: 0,
+                index: 0,
+            };
+            watch.stalled(&run.note(SmallVec::new()), slot, since, || {
+                run.absentee() == Some(rank)
+            })
         }
         // A fault on the GPU stops the stream, and only the driver can tell.
         _ => executor.device.within(|| target.stream.is_idle()).map(drop),

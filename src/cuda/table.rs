@@ -46,7 +46,16 @@ impl Seat {
     pub fn new(rank: usize, device: &Arc<Device>) -> Result<Self> {
         let (ready, done) = (Event::new(device)?, Event::new(device)?);
         let (posts, posted, worked, deserter) = Default::default();
-        Ok(Self { rank, device: Arc::clone(device), posts, posted, worked, ready, done, deserter })
+        Ok(Self {
+            rank,
+            device: Arc::clone(device),
+            posts,
+            posted,
+            worked,
+            ready,
+            done,
+            deserter,
+        })
     }
 }
 
@@ -60,9 +69,18 @@ pub(super) struct Table {
 
 impl Table {
     pub fn new(rank: usize, seats: Vec<Arc<Seat>>) -> Self {
-        let own = seats.iter().position(|seat| seat.rank == rank).expect("a rank sits at its tables");
-        let is_one_gpu = seats.iter().all(|seat| seat.device.ordinal == seats[0].device.ordinal);
-        Self { seats, own, is_one_gpu }
+        let own = seats
+            .iter()
+            .position(|seat| seat.rank == rank)
+            .expect("a rank sits at its tables");
+        let is_one_gpu = seats
+            .iter()
+            .all(|seat| seat.device.ordinal == seats[0].device.ordinal);
+        Self {
+            seats,
+            own,
+            is_one_gpu,
+        }
     }
 
     pub fn gpus(&self) -> Vec<usize> {
@@ -111,13 +129,20 @@ type Posts<'t> = SmallVec<[RwLockReadGuard<'t, Loan>; FAN]>;
 
 impl Visit {
     pub fn new(table: Arc<Table>, route: Arc<Route>) -> Self {
-        Self { table, route, stage: Stage::Coming, meeting: 0, lender: None }
+        Self {
+            table,
+            route,
+            stage: Stage::Coming,
+            meeting: 0,
+            lender: None,
+        }
     }
 
     /// Until this rank has posted: whether another waits for it to.
     pub fn is_expected(&self) -> Option<bool> {
         let (seats, own) = (&self.table.seats, self.table.own().posted.load(Relaxed));
-        (self.stage == Stage::Coming).then(|| seats.iter().any(|seat| seat.posted.load(Acquire) > own))
+        (self.stage == Stage::Coming)
+            .then(|| seats.iter().any(|seat| seat.posted.load(Acquire) > own))
     }
 
     /// A rank that keeps it from its next stage.
@@ -132,7 +157,11 @@ impl Visit {
     }
 
     fn other_workers(&self) -> impl Iterator<Item = &Arc<Seat>> {
-        self.route.workers.iter().filter(|&&at| at != self.table.own).map(|&at| &self.table.seats[at])
+        self.route
+            .workers
+            .iter()
+            .filter(|&&at| at != self.table.own)
+            .map(|&at| &self.table.seats[at])
     }
 
     /// Goes through the next stage, if it can. The executor's context is current.
@@ -154,7 +183,9 @@ impl Visit {
             Stage::Coming => self.post(job, stream)?,
             Stage::Posted => {
                 let posts = table.seats.iter().map(|seat| seat.posts[parity].read());
-                let posts = Posts::from_iter(posts.map(|post| post.unwrap_or_else(PoisonError::into_inner)));
+                let posts = Posts::from_iter(
+                    posts.map(|post| post.unwrap_or_else(PoisonError::into_inner)),
+                );
                 if !self.agree(&posts) {
                     self.lender = None;
                     return Ok(Progress::Declined);
@@ -164,19 +195,36 @@ impl Visit {
                     if let Some(rank) = *deserter {
                         return Ok(Progress::Absent(rank));
                     }
-                    let lenders = table.seats.iter().zip(&posts).map(|(seat, loan)| (&*seat.device, &**loan));
+                    let lenders = table
+                        .seats
+                        .iter()
+                        .zip(&posts)
+                        .map(|(seat, loan)| (&*seat.device, &**loan));
                     let lenders = &SmallVec::<[_; FAN]>::from_iter(lenders);
                     // SAFETY: the caller's promise, which each rank has made for the buffers in its post.
                     // None has taken them back, and one that does will wait for `done`.
-                    let launched = unsafe { self.work(Worker { executor, job, fold, stream, lenders }) };
-                    let marked = table.own().done.record(stream, 0).inspect_err(|_| _ = stream.wait());
+                    let launched = unsafe {
+                        self.work(Worker {
+                            executor,
+                            job,
+                            fold,
+                            stream,
+                            lenders,
+                        })
+                    };
+                    let marked = table
+                        .own()
+                        .done
+                        .record(stream, 0)
+                        .inspect_err(|_| _ = stream.wait());
                     launched.and(marked)?;
                     table.own().worked.store(self.meeting, Release);
                 }
                 self.stage = Stage::Agreed;
             }
             Stage::Agreed => {
-                self.other_workers().try_for_each(|seat| seat.done.hold(stream, 0))?;
+                self.other_workers()
+                    .try_for_each(|seat| seat.done.hold(stream, 0))?;
                 self.lender = None;
                 return Ok(Progress::Done);
             }
@@ -187,10 +235,16 @@ impl Visit {
     fn post(&mut self, job: &Job, stream: &Stream) -> Result<()> {
         let (table, seat) = (&self.table, self.table.own());
         let meeting = seat.posted.load(Relaxed) + 1;
-        let mut loan = seat.posts[meeting as usize % 2].write().unwrap_or_else(PoisonError::into_inner);
-        loan.offer(job, &self.route, |address| match table.is_one_gpu || address == 0 {
-            true => Reach::Kernels,
-            false => seat.device.reach_of(address, table.seats.iter().map(|seat| &*seat.device)),
+        let mut loan = seat.posts[meeting as usize % 2]
+            .write()
+            .unwrap_or_else(PoisonError::into_inner);
+        loan.offer(job, &self.route, |address| {
+            match table.is_one_gpu || address == 0 {
+                true => Reach::Kernels,
+                false => seat
+                    .device
+                    .reach_of(address, table.seats.iter().map(|seat| &*seat.device)),
+            }
         });
         if loan.call.is_some() && self.other_workers().next().is_some() {
             seat.ready.record(stream, 0)?;
@@ -205,9 +259,14 @@ impl Visit {
     fn agree(&self, posts: &Posts) -> bool {
         let has_one_length = |(at, it): (usize, &Move)| {
             let len = |&rank: &usize| posts[rank].chunks[at].count;
-            it.sources.iter().chain(&it.sinks).all(|rank| len(rank) == len(&it.sources[0]))
+            it.sources
+                .iter()
+                .chain(&it.sinks)
+                .all(|rank| len(rank) == len(&it.sources[0]))
         };
-        posts.iter().all(|post| post.call.is_some() && post.call == posts[0].call)
+        posts
+            .iter()
+            .all(|post| post.call.is_some() && post.call == posts[0].call)
             && self.route.moves.iter().enumerate().all(has_one_length)
     }
 
@@ -219,7 +278,12 @@ impl Visit {
         let Table { seats, own, .. } = &*self.table;
         let mut others = seats.iter().enumerate().filter(|(at, _)| at != own);
         others.try_for_each(|(_, seat)| seat.ready.hold(worker.stream, 0))?;
-        let mut moves = self.route.moves.iter().enumerate().filter(|(_, it)| it.worker == *own);
+        let mut moves = self
+            .route
+            .moves
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| it.worker == *own);
         // SAFETY: the caller's promise.
         moves.try_for_each(|(at, it)| unsafe { worker.carry(at, it) })
     }
@@ -229,10 +293,18 @@ impl Drop for Visit {
     /// A rank that fails in a meeting may free its buffers next. So it bars further moves, and its stream
     /// waits for those that have been enqueued.
     fn drop(&mut self) {
-        let Some(stream) = self.lender.take() else { return };
+        let Some(stream) = self.lender.take() else {
+            return;
+        };
         for seat in self.other_workers() {
             *lock(&seat.deserter) = Some(self.table.own().rank);
-            if self.table.own().device.within(|| seat.done.hold(&stream, 0)).is_err() {
+            if self
+                .table
+                .own()
+                .device
+                .within(|| seat.done.hold(&stream, 0))
+                .is_err()
+            {
                 let mut wait = Pace::start();
                 while seat.done.is_reached() == Ok(false) {
                     wait.pause();

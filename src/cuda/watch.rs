@@ -117,7 +117,18 @@ impl Watch {
     ) -> Result<Self> {
         let last = Event::new(device)?;
         let (closing, notes, issued, has_captured) = Default::default();
-        Ok(Self { world, links, _pool: pool, last, closing, board, lenders, notes, issued, has_captured })
+        Ok(Self {
+            world,
+            links,
+            _pool: pool,
+            last,
+            closing,
+            board,
+            lenders,
+            notes,
+            issued,
+            has_captured,
+        })
     }
 
     /// The GPU's address of the `Board`.
@@ -139,7 +150,10 @@ impl Watch {
         if captured {
             self.has_captured.store(true, Release);
             notes.captured.push(note);
-            return Ticket { number: notes.captured.len() as u64 - 1, captured };
+            return Ticket {
+                number: notes.captured.len() as u64 - 1,
+                captured,
+            };
         }
         if let Some(behind) = self.behind(self.position().host.load(Acquire)) {
             let ended = notes.enqueued.len().saturating_sub(behind as usize + 1);
@@ -149,7 +163,10 @@ impl Watch {
             notes.enqueued.pop_front();
         }
         notes.enqueued.push_back(note);
-        Ticket { number: self.issued.fetch_add(1, AcqRel) + 1, captured }
+        Ticket {
+            number: self.issued.fetch_add(1, AcqRel) + 1,
+            captured,
+        }
     }
 
     /// How many tickets were issued after the one in `position`, unless that is a captured one.
@@ -162,7 +179,9 @@ impl Watch {
     /// Whether the stream is known to have ended the enqueued step with this number.
     pub(super) fn has_ended(&self, number: u64) -> bool {
         let position = self.position().host.load(Acquire);
-        let open = self.behind(position).map(|behind| u64::from(behind + (position & WAITING)));
+        let open = self
+            .behind(position)
+            .map(|behind| u64::from(behind + (position & WAITING)));
         open.is_some_and(|open| number + open <= self.issued.load(Acquire))
     }
 
@@ -173,39 +192,63 @@ impl Watch {
 
     /// Whether data from this rank can no longer be trusted.
     pub(super) fn is_tainted(&self) -> bool {
-        self.failed().load(Acquire) != 0 || self.breaker().or_else(|| self.failed_lender()).is_some()
+        self.failed().load(Acquire) != 0
+            || self.breaker().or_else(|| self.failed_lender()).is_some()
     }
 
     /// A rank at the table whose GPU has found a fault. No header warns those who use its buffers.
     fn failed_lender(&self) -> Option<usize> {
-        self.lenders.iter().position(|board| board.word(0).host.load(Acquire) != 0)
+        self.lenders
+            .iter()
+            .position(|board| board.word(0).host.load(Acquire) != 0)
     }
 
     fn breaker(&self) -> Option<usize> {
-        self.links.iter().find(|(_, link)| link.broken().load(Acquire) != 0).map(|(peer, _)| peer)
+        self.links
+            .iter()
+            .find(|(_, link)| link.broken().load(Acquire) != 0)
+            .map(|(peer, _)| peer)
     }
 
     /// The world's error, which is first made from what the GPU has found, if that is news.
     pub fn check(&self) -> Result<()> {
         let is_tainted = self.is_tainted(); // Read first: the watchdog taints only a world that has failed.
         self.world.check()?;
-        if is_tainted { Err(self.explain()) } else { Ok(()) }
+        if is_tainted {
+            Err(self.explain())
+        } else {
+            Ok(())
+        }
     }
 
     #[cold]
     fn explain(&self) -> Error {
         let is_ours = self.failed().load(Acquire) != 0;
-        if let Some(peer) = self.breaker().or_else(|| self.failed_lender().filter(|_| !is_ours)) {
+        if let Some(peer) = self
+            .breaker()
+            .or_else(|| self.failed_lender().filter(|_| !is_ours))
+        {
             return self.await_cause(peer);
         }
         // SAFETY: the board is aligned, and any bytes are a `Board`. A kernel set `failed` after it had
         // written the rest, and no later kernel writes it.
-        let board = unsafe { self.board.at(0, size_of::<Board>()).cast::<Board>().read_volatile() };
-        let Board { number, ours, theirs, .. } = board;
+        let board = unsafe {
+            self.board
+                .at(0, size_of::<Board>())
+                .cast::<Board>()
+                .read_volatile()
+        };
+        let Board {
+            number,
+            ours,
+            theirs,
+            ..
+        } = board;
         let (rank, peer) = (self.world.rank(), board.peer as usize);
-        let (Some(call), Some(their_call)) =
-            (Call::from_words(ours.signature), Call::from_words(theirs.signature))
-        else {
+        let (Some(call), Some(their_call)) = (
+            Call::from_words(ours.signature),
+            Call::from_words(theirs.signature),
+        ) else {
             return self.await_cause(peer);
         };
         let apart = (theirs.sequence.wrapping_sub(ours.sequence) as i32).unsigned_abs();
@@ -230,7 +273,10 @@ impl Watch {
     /// `peer` has marked its messages as bad, so it is about to say why.
     fn await_cause(&self, peer: usize) -> Error {
         wait_until(CAUSE_LIMIT, || self.world.check().is_err());
-        self.world.fail(Error::Lost { rank: peer, cause: "its work on the GPU failed".into() })
+        self.world.fail(Error::Lost {
+            rank: peer,
+            cause: "its work on the GPU failed".into(),
+        })
     }
 
     /// Lets the world judge a wait for `slot`. `is_blocked` looks again, in case the peer has left.
@@ -242,7 +288,12 @@ impl Watch {
         is_blocked: impl FnOnce() -> bool,
     ) -> Result<()> {
         let peer = usize::from(slot.peer);
-        self.world.stalled(&Stall { peer, collective: note.collective, call: note.call, since })?;
+        self.world.stalled(&Stall {
+            peer,
+            collective: note.collective,
+            call: note.call,
+            since,
+        })?;
         if self.world.has_left(peer) && !self.links.of(slot).may_yet_fill(slot) && is_blocked() {
             return Err(self.world.broken(peer, io::ErrorKind::UnexpectedEof.into()));
         }
@@ -253,15 +304,25 @@ impl Watch {
     pub fn linger(&self) {
         let is_over = || self.last.is_reached() != Ok(false) && self.unsent().is_none();
         wait_until(GRACE, || {
-            self.world.is_inherited() || self.world.check().is_err() || self.is_tainted() || is_over()
+            self.world.is_inherited()
+                || self.world.check().is_err()
+                || self.is_tainted()
+                || is_over()
         });
     }
 
     /// A peer for which the relay still holds a message.
     pub(super) fn unsent(&self) -> Option<usize> {
-        let relayed = self.links.iter().filter(|(_, link)| matches!(link.path, Path::Socket { .. }));
-        let is_unsent = |slot: &Slot| slot.wanted() == EMPTY && !self.links.of(*slot).is_ready(*slot);
-        relayed.flat_map(|(peer, _)| Slot::all(peer)).find(is_unsent).map(|slot| slot.peer.into())
+        let relayed = self
+            .links
+            .iter()
+            .filter(|(_, link)| matches!(link.path, Path::Socket { .. }));
+        let is_unsent =
+            |slot: &Slot| slot.wanted() == EMPTY && !self.links.of(*slot).is_ready(*slot);
+        relayed
+            .flat_map(|(peer, _)| Slot::all(peer))
+            .find(is_unsent)
+            .map(|slot| slot.peer.into())
     }
 
     /// The watchdog's thread.
@@ -280,20 +341,29 @@ impl Watch {
             }
         };
         let is_gentle = matches!(error, Error::Aborted { rank } if rank != self.world.rank());
-        let (failed, grace) = (Instant::now(), if is_gentle { GRACE } else { Duration::ZERO });
+        let (failed, grace) = (
+            Instant::now(),
+            if is_gentle { GRACE } else { Duration::ZERO },
+        );
         // Work that can finish by itself is left to do so, and its peers get good data.
         while !self.is_tainted() && (failed.elapsed() < grace || !self.is_stuck()) {
             if !pause(TICK / 5) {
                 return;
             }
         }
-        self.links.iter().for_each(|(_, link)| link.broken().store(1, SeqCst));
+        self.links
+            .iter()
+            .for_each(|(_, link)| link.broken().store(1, SeqCst));
         self.failed().store(1, SeqCst);
         // The stream overwrites each flag that it passes, and a graph may be launched at any time.
         let (mut position, mut moved) = (0, Instant::now());
         loop {
             for slot in self.links.iter().flat_map(|(peer, _)| Slot::all(peer)) {
-                self.links.of(slot).flag(slot).host.store(FULL | EMPTY, SeqCst);
+                self.links
+                    .of(slot)
+                    .flag(slot)
+                    .host
+                    .store(FULL | EMPTY, SeqCst);
             }
             if std::mem::replace(&mut position, self.position().host.load(Acquire)) != position {
                 moved = Instant::now();
@@ -313,7 +383,9 @@ impl Watch {
             let _ = word.compare_exchange(position, position | SEEN, AcqRel, Acquire);
             return Ok(());
         }
-        let Some(note) = self.obstacles() else { return Ok(()) };
+        let Some(note) = self.obstacles() else {
+            return Ok(());
+        };
         note.slots.iter().try_for_each(|&slot| {
             let is_blocked = || !self.links.of(slot).is_ready(slot) && self.is_at(position);
             self.stalled(&note, slot, *since, is_blocked)
@@ -333,14 +405,16 @@ impl Watch {
     /// The note of the step that the stream is in, with just the slots that are not ready, if there are any.
     fn obstacles(&self) -> Option<Note> {
         let notes = lock(&self.notes);
-        let position = Some(self.position().host.load(Acquire)).filter(|position| position & WAITING != 0)?;
+        let position =
+            Some(self.position().host.load(Acquire)).filter(|position| position & WAITING != 0)?;
         let note = match self.behind(position) {
             Some(behind) => notes.enqueued.iter().nth_back(behind as usize),
             None => notes.captured.get((position >> TICKET_SHIFT) as usize),
         };
         let mut note = note?.clone()?;
         drop(notes);
-        note.slots.retain(|slot| !self.links.of(*slot).is_ready(*slot));
+        note.slots
+            .retain(|slot| !self.links.of(*slot).is_ready(*slot));
         (!note.slots.is_empty() && self.is_at(position)).then_some(note)
     }
 }

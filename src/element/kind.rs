@@ -128,9 +128,15 @@ impl Format {
     /// The format of a plain struct of 1 to [`Format::MAX_SIZE`] bytes.
     pub fn opaque(size: usize) -> Result<Self> {
         if !(1..=Self::MAX_SIZE).contains(&size) {
-            return Err(Error::Invalid(format!("an element has 1 to {} bytes, not {size}", Self::MAX_SIZE)));
+            return Err(Error::Invalid(format!(
+                "an element has 1 to {} bytes, not {size}",
+                Self::MAX_SIZE
+            )));
         }
-        Ok(Self { kind: ElementType::Opaque, size: size as u16 })
+        Ok(Self {
+            kind: ElementType::Opaque,
+            size: size as u16,
+        })
     }
 
     /// The element type.

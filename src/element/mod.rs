@@ -11,6 +11,8 @@ mod types;
 pub(crate) use fp8::Fp8Layout;
 pub use fp8::{F8E4M3, F8E5M2};
 pub use kind::{ElementType, Form, Format, Operator};
-pub use reducer::{BitAnd, BitOr, BitXor, Custom, Max, Mean, Min, PreMulSum, Product, Reducer, Sum};
+pub use reducer::{
+    BitAnd, BitOr, BitXor, Custom, Max, Mean, Min, PreMulSum, Product, Reducer, Sum,
+};
 pub use reduction::{CustomReduction, Factor, FactorValue, HostFunction, Reduction};
 pub use types::{Bitwise, Element, Number, Plain, Scalar};

@@ -124,19 +124,29 @@ impl<T: Element> Custom<T> {
     }
 
     fn on_host(commutative: bool, combine: impl Fn(T, T) -> T + Send + Sync + 'static) -> Self {
-        Self::typed(CustomReduction::new(commutative).with_host(move |left, right| {
-            let size = size_of::<T>();
-            for (left, right) in left.chunks_exact_mut(size).zip(right.chunks_exact(size)) {
-                let (left, right) = (left.as_mut_ptr().cast::<T>(), right.as_ptr().cast::<T>());
-                // SAFETY: each chunk is as long as a `T`. Only the fold calls this function, and only
-                // after `Reduction::check` found the elements to be of `T::FORMAT`, so each is a `T`.
-                unsafe { left.write_unaligned(combine(left.read_unaligned(), right.read_unaligned())) };
-            }
-        }))
+        Self::typed(
+            CustomReduction::new(commutative).with_host(move |left, right| {
+                let size = size_of::<T>();
+                for (left, right) in left.chunks_exact_mut(size).zip(right.chunks_exact(size)) {
+                    let (left, right) = (left.as_mut_ptr().cast::<T>(), right.as_ptr().cast::<T>());
+                    // SAFETY: each chunk is as long as a `T`. Only the fold calls this function, and only
+                    // after `Reduction::check` found the elements to be of `T::FORMAT`, so each is a `T`.
+                    unsafe {
+                        left.write_unaligned(combine(left.read_unaligned(), right.read_unaligned()))
+                    };
+                }
+            }),
+        )
     }
 
     fn typed(erased: CustomReduction) -> Self {
-        Self { erased: Arc::new(CustomReduction { format: Some(T::FORMAT), ..erased }), element: PhantomData }
+        Self {
+            erased: Arc::new(CustomReduction {
+                format: Some(T::FORMAT),
+                ..erased
+            }),
+            element: PhantomData,
+        }
     }
 }
 

@@ -53,13 +53,20 @@ impl Reduction {
             Form::Partial => self.rounds(),
             Form::Complete => false,
         };
-        if accumulated && format.kind.is_narrow_float() { size_of::<f32>() } else { format.size() }
+        if accumulated && format.kind.is_narrow_float() {
+            size_of::<f32>()
+        } else {
+            format.size()
+        }
     }
 
     /// Whether it is built-in arithmetic that rounds when given floats.
     #[inline]
     fn rounds(&self) -> bool {
-        matches!(self.operator(), Operator::Sum | Operator::Product | Operator::Mean | Operator::PreMulSum)
+        matches!(
+            self.operator(),
+            Operator::Sum | Operator::Product | Operator::Mean | Operator::PreMulSum
+        )
     }
 
     /// Checks that it is defined on elements of this format.
@@ -85,7 +92,9 @@ impl Reduction {
             (Custom, _) => Some("it needs a function; pass a `Custom` reducer"),
             (_, ElementType::Opaque) => Some("only a custom reducer can fold a struct"),
             (Mean | PreMulSum, ElementType::Bool) => Some("it needs integers or floats"),
-            (PreMulSum, _) if matches!(self, Self::Builtin(_)) => Some("it needs a factor; pass `PreMulSum`"),
+            (PreMulSum, _) if matches!(self, Self::Builtin(_)) => {
+                Some("it needs a factor; pass `PreMulSum`")
+            }
             (BitOr | BitAnd | BitXor, kind) if kind.is_float() => Some("it needs integers or bool"),
             _ => None,
         }
@@ -103,8 +112,14 @@ impl Reduction {
 
     #[cold]
     fn refusal(&self, format: Format, reason: &str) -> Error {
-        let own = self.made_for().filter(|&own| own != format).map_or(String::new(), |own| format!(" {own}"));
-        Error::Invalid(format!("operator \"{}\" cannot reduce {format}: {reason}{own}", self.operator()))
+        let own = self
+            .made_for()
+            .filter(|&own| own != format)
+            .map_or(String::new(), |own| format!(" {own}"));
+        Error::Invalid(format!(
+            "operator \"{}\" cannot reduce {format}: {reason}{own}",
+            self.operator()
+        ))
     }
 }
 
@@ -129,7 +144,8 @@ impl Factor {
     #[inline]
     pub fn new<T: Number>(value: T) -> Self {
         // SAFETY: an `Element` has no padding, so all its bytes are initialised.
-        let bytes = unsafe { std::slice::from_raw_parts((&raw const value).cast::<u8>(), size_of::<T>()) };
+        let bytes =
+            unsafe { std::slice::from_raw_parts((&raw const value).cast::<u8>(), size_of::<T>()) };
         Self::pack(T::FORMAT, bytes)
     }
 
@@ -137,7 +153,9 @@ impl Factor {
     pub fn from_bytes(format: Format, bytes: &[u8]) -> Result<Self> {
         if bytes.len() != format.size() {
             let (size, given) = (format.size(), bytes.len());
-            return Err(Error::Invalid(format!("a factor of type {format} has {size} bytes, not {given}")));
+            return Err(Error::Invalid(format!(
+                "a factor of type {format} has {size} bytes, not {given}"
+            )));
         }
         let factor = Self::pack(format, bytes);
         Reduction::PreMulSum(factor).check(format).map(|()| factor)
@@ -150,15 +168,25 @@ impl Factor {
     /// Whenever work that uses the factor runs, `address` points to an aligned element of `format`
     /// that the call's device can read.
     pub unsafe fn on_device(format: Format, address: u64) -> Self {
-        Self { format, value: FactorValue::Device(address) }
+        Self {
+            format,
+            value: FactorValue::Device(address),
+        }
     }
 
     #[inline]
     fn pack(format: Format, bytes: &[u8]) -> Self {
         let append = |bits: u64, byte: &u8| bits << 8 | u64::from(*byte);
         let big = cfg!(target_endian = "big");
-        let bits = if big { bytes.iter().fold(0, append) } else { bytes.iter().rfold(0, append) };
-        Self { format, value: FactorValue::Host(bits) }
+        let bits = if big {
+            bytes.iter().fold(0, append)
+        } else {
+            bytes.iter().rfold(0, append)
+        };
+        Self {
+            format,
+            value: FactorValue::Host(bits),
+        }
     }
 
     /// Its type.
@@ -189,17 +217,28 @@ pub struct CustomReduction {
 impl CustomReduction {
     /// A reducer that has no function yet. Unless it is `commutative`, it is folded in rank order.
     pub fn new(commutative: bool) -> Self {
-        Self { host: None, cuda: None, commutative, format: None }
+        Self {
+            host: None,
+            cuda: None,
+            commutative,
+            format: None,
+        }
     }
 
     /// Gives it a [`HostFunction`], for host buffers.
     pub fn with_host(self, function: impl Fn(&mut [u8], &[u8]) + Send + Sync + 'static) -> Self {
-        Self { host: Some(Arc::new(function)), ..self }
+        Self {
+            host: Some(Arc::new(function)),
+            ..self
+        }
     }
 
     /// Gives it a snippet of CUDA C, for device buffers.
     pub fn with_cuda(self, snippet: impl Into<String>) -> Self {
-        Self { cuda: Some(snippet.into()), ..self }
+        Self {
+            cuda: Some(snippet.into()),
+            ..self
+        }
     }
 }
 

@@ -35,8 +35,14 @@ impl<T: Send + Sync, const N: usize> Plain for [T; N] where Self: bytemuck::Pod 
 unsafe impl<T: Plain> Element for T {
     const FORMAT: Format = {
         let size = size_of::<T>();
-        assert!(size >= 1 && size <= Format::MAX_SIZE, "an element has 1 to 4096 bytes");
-        Format { kind: ElementType::Opaque, size: size as u16 }
+        assert!(
+            size >= 1 && size <= Format::MAX_SIZE,
+            "an element has 1 to 4096 bytes"
+        );
+        Format {
+            kind: ElementType::Opaque,
+            size: size as u16,
+        }
     };
 }
 

@@ -33,11 +33,19 @@ impl Crew {
     /// A helper for each spare core, if there is one.
     pub fn hire() -> Option<Self> {
         let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-        Self::of(FEWEST_CORES.load(Relaxed).min(allowed).checked_sub(1).filter(|&helpers| helpers > 0)?)
+        Self::of(
+            FEWEST_CORES
+                .load(Relaxed)
+                .min(allowed)
+                .checked_sub(1)
+                .filter(|&helpers| helpers > 0)?,
+        )
     }
 
     pub fn of(helpers: usize) -> Option<Self> {
-        let pool = ThreadPoolBuilder::new().num_threads(helpers).thread_name(|_| "ringfold-crew".into());
+        let pool = ThreadPoolBuilder::new()
+            .num_threads(helpers)
+            .thread_name(|_| "ringfold-crew".into());
         Some(Self {
             pool: ManuallyDrop::new(pool.build().ok()?),
             process: os::process_tag(),
@@ -59,7 +67,9 @@ impl Crew {
         let (next, finished) = (AtomicUsize::new(0), AtomicUsize::new(0));
         let take_parts = || {
             let starts = std::iter::repeat_with(|| next.fetch_add(part, Relaxed));
-            starts.take_while(|&start| start < len).for_each(|start| work(start, part.min(len - start)));
+            starts
+                .take_while(|&start| start < len)
+                .for_each(|start| work(start, part.min(len - start)));
         };
         self.pool.in_place_scope(|scope| {
             for _ in 0..helpers {

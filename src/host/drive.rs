@@ -41,7 +41,13 @@ enum State {
 /// Runs all tasks to their ends, and returns the first error among them.
 #[inline(always)]
 pub(crate) fn drive(tasks: &mut [Task]) -> Result<()> {
-    let mut patience = Patience::new(tasks.iter().map(|task| task.executor.crowd).max().unwrap_or(1));
+    let mut patience = Patience::new(
+        tasks
+            .iter()
+            .map(|task| task.executor.crowd)
+            .max()
+            .unwrap_or(1),
+    );
     let mut stillness = None;
     loop {
         let progressed = poll(tasks);
@@ -75,9 +81,15 @@ fn poll(tasks: &mut [Task]) -> bool {
 #[inline]
 fn holds_up_a_peer(tasks: &mut [Task]) -> bool {
     tasks.iter_mut().any(|task| {
-        let (mut runs, crowded) =
-            (task.strands.iter_mut().filter_map(|strand| strand.first_mut()), task.executor.is_crowded());
-        os::current_core().map_or(crowded, |core| runs.any(|run| run.awaits_neighbour(task.executor, core)))
+        let (mut runs, crowded) = (
+            task.strands
+                .iter_mut()
+                .filter_map(|strand| strand.first_mut()),
+            task.executor.is_crowded(),
+        );
+        os::current_core().map_or(crowded, |core| {
+            runs.any(|run| run.awaits_neighbour(task.executor, core))
+        })
     })
 }
 
@@ -90,15 +102,29 @@ struct Stillness {
 /// Sleeps until some obstacle may have gone. Says whether a step ran instead.
 #[cold]
 fn sleep(tasks: &mut [Task], stillness: &mut Option<Stillness>) -> bool {
-    let all_traffic =
-        |tasks: &[Task]| tasks.iter().flat_map(|task| &task.executor.lanes).map(Links::traffic).sum();
+    let all_traffic = |tasks: &[Task]| {
+        tasks
+            .iter()
+            .flat_map(|task| &task.executor.lanes)
+            .map(Links::traffic)
+            .sum()
+    };
     let traffic = all_traffic(tasks);
     stillness.take_if(|stillness| stillness.traffic != traffic);
-    let since = stillness.get_or_insert_with(|| Stillness { since: Instant::now(), traffic }).since;
+    let since = stillness
+        .get_or_insert_with(|| Stillness {
+            since: Instant::now(),
+            traffic,
+        })
+        .since;
 
     let all_waits = |tasks: &mut [Task]| tasks.iter_mut().map(Task::waits).collect::<Vec<_>>();
     let (waits, mut interests) = (all_waits(tasks), Vec::new());
-    for (task, waits) in tasks.iter_mut().zip(&waits).filter(|(task, _)| task.state == State::Running) {
+    for (task, waits) in tasks
+        .iter_mut()
+        .zip(&waits)
+        .filter(|(task, _)| task.state == State::Running)
+    {
         if let Err(error) = task.doze(waits, since, &mut interests) {
             task.fail(error);
         }
@@ -113,7 +139,10 @@ fn sleep(tasks: &mut [Task], stillness: &mut Option<Stillness>) -> bool {
     }
     for (task, waits) in tasks.iter_mut().zip(&waits) {
         for wait in waits {
-            task.executor.lanes[wait.lane].get(wait.peer).into_iter().for_each(Link::rise);
+            task.executor.lanes[wait.lane]
+                .get(wait.peer)
+                .into_iter()
+                .for_each(Link::rise);
         }
     }
     progressed
@@ -134,7 +163,13 @@ impl<'t, 'a> Task<'t, 'a> {
     /// Each of `strands` holds the runs of one strand, in order.
     #[inline]
     pub fn new(executor: &'t mut Executor, strands: &'t mut [&'t mut [Run<'a>]]) -> Self {
-        Self { executor, strands, last: None, enough: None, state: State::Running }
+        Self {
+            executor,
+            strands,
+            last: None,
+            enough: None,
+            state: State::Running,
+        }
     }
 
     /// Makes the task end as soon as `enough` holds; its runs can be resumed in another. Whoever makes
@@ -150,8 +185,12 @@ impl<'t, 'a> Task<'t, 'a> {
             Strand::Send(peer) => self.executor.lanes[lane(name)].backlogged().contains(&peer),
             _ => false,
         };
-        let done = names.iter().zip(&*self.strands).filter(|(_, runs)| runs.is_empty());
-        done.map(|(&name, _)| name).filter(move |&name| !is_backlogged(name))
+        let done = names
+            .iter()
+            .zip(&*self.strands)
+            .filter(|(_, runs)| runs.is_empty());
+        done.map(|(&name, _)| name)
+            .filter(move |&name| !is_backlogged(name))
     }
 
     /// It is done when every run is, and every message is with the kernel or the peer.
@@ -169,20 +208,29 @@ impl<'t, 'a> Task<'t, 'a> {
             done &= strand.is_empty();
         }
         let Executor { world, lanes, .. } = &mut *self.executor;
-        for links in lanes.iter_mut().filter(|links| !links.backlogged().is_empty()) {
+        for links in lanes
+            .iter_mut()
+            .filter(|links| !links.backlogged().is_empty())
+        {
             if let Err((peer, error)) = links.settle() {
                 world.broken(peer, error);
                 return State::Failed;
             }
             done &= links.backlogged().is_empty();
         }
-        if done || self.enough.is_some_and(|enough| enough(self)) { State::Done } else { State::Running }
+        if done || self.enough.is_some_and(|enough| enough(self)) {
+            State::Done
+        } else {
+            State::Running
+        }
     }
 
     /// Why it failed. Failing a world again gives the first reason.
     #[cold]
     fn failure(&self) -> Error {
-        self.executor.world.fail(Error::Aborted { rank: self.executor.world.rank() })
+        self.executor.world.fail(Error::Aborted {
+            rank: self.executor.world.rank(),
+        })
     }
 
     #[cold]
@@ -195,7 +243,10 @@ impl<'t, 'a> Task<'t, 'a> {
     /// The caller gets its buffers back when the task ends, so no peer may go on reading them.
     #[cold]
     fn end_loans(&mut self) {
-        self.executor.lanes.iter_mut().for_each(|links| links.end_loans());
+        self.executor
+            .lanes
+            .iter_mut()
+            .for_each(|links| links.end_loans());
     }
 
     fn waits(&mut self) -> Vec<Wait> {
@@ -205,18 +256,31 @@ impl<'t, 'a> Task<'t, 'a> {
         }
         let wait = |job: &Job, lane, peer, interest| {
             let collective = (job.strand == Strand::Collective).then_some(job.sequence);
-            Wait { lane, peer, interest, call: job.call, collective }
+            Wait {
+                lane,
+                peer,
+                interest,
+                call: job.call,
+                collective,
+            }
         };
         let mut latest = self.last;
         for run in self.strands.iter().filter_map(|strand| strand.first()) {
             let (lane, peer) = (lane(run.strand()), run.obstacle.peer);
             let made = self.executor.lanes[lane].get(peer).is_some();
-            waits.push(wait(&run.job, lane, peer, made.then_some(run.obstacle.interest)));
+            waits.push(wait(
+                &run.job,
+                lane,
+                peer,
+                made.then_some(run.obstacle.interest),
+            ));
             latest = Some(&run.job);
         }
         for (lane, links) in self.executor.lanes.iter().enumerate() {
             let backlogs = links.backlogged().iter();
-            waits.extend(backlogs.filter_map(|&peer| Some(wait(latest?, lane, peer, Some(Interest::Write)))));
+            waits.extend(
+                backlogs.filter_map(|&peer| Some(wait(latest?, lane, peer, Some(Interest::Write)))),
+            );
         }
         waits
     }
@@ -231,14 +295,34 @@ impl<'t, 'a> Task<'t, 'a> {
         if since.elapsed() >= NAP {
             self.executor.heed_interrupt();
         }
-        let Executor { world, alarm, lanes, .. } = &mut *self.executor;
+        let Executor {
+            world,
+            alarm,
+            lanes,
+            ..
+        } = &mut *self.executor;
         alarm.clear();
         world.check()?;
         interests.push((alarm.handle(), Interest::Read));
-        for &Wait { lane, peer, interest, call, collective } in waits {
-            world.stalled(&Stall { peer, collective, call, since })?;
+        for &Wait {
+            lane,
+            peer,
+            interest,
+            call,
+            collective,
+        } in waits
+        {
+            world.stalled(&Stall {
+                peer,
+                collective,
+                call,
+                since,
+            })?;
             if let Some((link, interest)) = lanes[lane].get(peer).zip(interest) {
-                interests.push(link.doze(interest).map_err(|error| world.broken(peer, error))?);
+                interests.push(
+                    link.doze(interest)
+                        .map_err(|error| world.broken(peer, error))?,
+                );
             }
         }
         Ok(())

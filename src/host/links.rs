@@ -68,7 +68,8 @@ impl Links {
         if self.ends[peer].link.is_none()
             && let Some(wire) = world.wire(peer, self.lane, Link::segment_bytes(self.slot_bytes))?
         {
-            let in_one_process = self.lane == Lane::Collectives as u8 && super::in_one_process(world, peer);
+            let in_one_process =
+                self.lane == Lane::Collectives as u8 && super::in_one_process(world, peer);
             let link = Link::new(wire, self.slot_bytes, world.rank() < peer, in_one_process);
             self.ends[peer].link = Some(Box::new(link.map_err(|error| world.broken(peer, error))?));
         }
@@ -81,41 +82,80 @@ impl Links {
     /// A slot that has just been read is cheaper to write than a page that others have read. So with few
     /// readers a page wins only if the data go `one_way`, and no slots come back.
     #[inline(never)]
-    pub fn page_for(&mut self, sinks: &[Place], bytes: usize, one_way: bool) -> Result<Option<Page>, usize> {
-        let Self { ends, bulletin, slot_bytes, .. } = self;
+    pub fn page_for(
+        &mut self,
+        sinks: &[Place],
+        bytes: usize,
+        one_way: bool,
+    ) -> Result<Option<Page>, usize> {
+        let Self {
+            ends,
+            bulletin,
+            slot_bytes,
+            ..
+        } = self;
         let peers = || sinks.iter().filter_map(Place::peer);
         let spares = peers().filter_map(|peer| ends[peer].reader().map(|link| link.has_spare()));
-        let (readers, has_spare) = spares.fold((0, false), |(readers, any), has| (readers + 1, any | has));
-        if readers < if one_way && !has_spare { 2 } else { MANY_READERS } {
+        let (readers, has_spare) =
+            spares.fold((0, false), |(readers, any), has| (readers + 1, any | has));
+        if readers
+            < if one_way && !has_spare {
+                2
+            } else {
+                MANY_READERS
+            }
+        {
             return Ok(None);
         }
         let Ok(bulletin) = bulletin.get_or_insert_with(|| Bulletin::new(*slot_bytes)) else {
             return Ok(None);
         };
-        if peers().filter(|&peer| ends[peer].reader().is_some_and(|link| link.invite(bulletin))).count() < 2 {
+        if peers()
+            .filter(|&peer| {
+                ends[peer]
+                    .reader()
+                    .is_some_and(|link| link.invite(bulletin))
+            })
+            .count()
+            < 2
+        {
             return Ok(None);
         }
-        let is_released =
-            |(peer, mark): (usize, u64)| ends[peer].reader().is_some_and(|link| link.is_released(mark));
+        let is_released = |(peer, mark): (usize, u64)| {
+            ends[peer]
+                .reader()
+                .is_some_and(|link| link.is_released(mark))
+        };
         if let Some(page) = bulletin.free_page(bytes, is_released) {
             return Ok(Some(page));
         }
-        let is_full =
-            |&peer: &usize| ends[peer].reader().is_some_and(|link| link.unreleased() >= QUEUE_DEPTH);
+        let is_full = |&peer: &usize| {
+            ends[peer]
+                .reader()
+                .is_some_and(|link| link.unreleased() >= QUEUE_DEPTH)
+        };
         peers().find(is_full).map_or(Ok(None), Err)
     }
 
     /// Whether a message to `peer` goes by the page that `page_for` gave.
     #[inline(always)]
     pub fn reads_bulletin(&mut self, peer: usize) -> bool {
-        self.ends[peer].reader().is_some_and(|link| link.reads_bulletin())
+        self.ends[peer]
+            .reader()
+            .is_some_and(|link| link.reads_bulletin())
     }
 
     /// Sends such a message.
     pub fn post(&mut self, peer: usize, header: &Header, page: Page) -> io::Result<()> {
-        let link = self.touch(peer).and_then(Link::reader).ok_or(io::ErrorKind::NotConnected)?;
+        let link = self
+            .touch(peer)
+            .and_then(Link::reader)
+            .ok_or(io::ErrorKind::NotConnected)?;
         let mark = link.post(header, page)?;
-        self.bulletin.iter_mut().flatten().for_each(|bulletin| bulletin.add_reader(page, (peer, mark)));
+        self.bulletin
+            .iter_mut()
+            .flatten()
+            .for_each(|bulletin| bulletin.add_reader(page, (peer, mark)));
         Ok(())
     }
 
@@ -126,7 +166,12 @@ impl Links {
         for at in (0..self.unsettled.len()).rev() {
             let peer = self.unsettled[at];
             let end = &mut self.ends[peer];
-            if end.link.as_deref_mut().map_or(Ok(true), Link::settle).map_err(|error| (peer, error))? {
+            if end
+                .link
+                .as_deref_mut()
+                .map_or(Ok(true), Link::settle)
+                .map_err(|error| (peer, error))?
+            {
                 end.unsettled = false;
                 self.unsettled.swap_remove(at);
             }
@@ -142,21 +187,31 @@ impl Links {
 
     /// A peer that has not released all our loans.
     pub fn borrower(&mut self) -> Option<usize> {
-        (0..self.ends.len())
-            .find(|&peer| self.get(peer).and_then(Link::lender).is_some_and(|link| !link.is_repaid()))
+        (0..self.ends.len()).find(|&peer| {
+            self.get(peer)
+                .and_then(Link::lender)
+                .is_some_and(|link| !link.is_repaid())
+        })
     }
 
     /// After a failure: stops reading what peers have lent, and then stops them reading what we have.
     #[cold]
     pub fn end_loans(&mut self) {
-        let mut lenders =
-            Vec::from_iter(self.ends.iter_mut().filter_map(|end| end.link.as_deref_mut()?.lender()));
+        let mut lenders = Vec::from_iter(
+            self.ends
+                .iter_mut()
+                .filter_map(|end| end.link.as_deref_mut()?.lender()),
+        );
         lenders.iter_mut().for_each(|link| link.put_down());
         lenders.iter_mut().for_each(|link| link.recall());
     }
 
     /// A figure that changes whenever part of a message moves.
     pub fn traffic(&self) -> u64 {
-        self.ends.iter().filter_map(|end| end.link.as_deref()).map(Link::traffic).sum()
+        self.ends
+            .iter()
+            .filter_map(|end| end.link.as_deref())
+            .map(Link::traffic)
+            .sum()
     }
 }

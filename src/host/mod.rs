@@ -54,7 +54,11 @@ impl Executor {
 
     /// An executor for another thread. It can run only what uses a lane that is swapped into it.
     pub fn sibling(&self) -> Result<Self> {
-        Ok(Self::with(self.world.new_alarm()?, Arc::clone(&self.world), self.tiles))
+        Ok(Self::with(
+            self.world.new_alarm()?,
+            Arc::clone(&self.world),
+            self.tiles,
+        ))
     }
 
     fn with(alarm: Arc<Alarm>, world: Arc<World>, tiles: Tiles) -> Self {
@@ -101,7 +105,10 @@ impl Executor {
         if !Arc::ptr_eq(&self.world, &other.world) {
             return self.world.abort(); // Started work has replaced the communicator that it was lent.
         }
-        std::mem::swap(&mut self.lanes[lane as usize], &mut other.lanes[lane as usize]);
+        std::mem::swap(
+            &mut self.lanes[lane as usize],
+            &mut other.lanes[lane as usize],
+        );
         if lane == Lane::Transfers {
             std::mem::swap(&mut self.sends, &mut other.sends);
             std::mem::swap(&mut self.receives, &mut other.receives);
@@ -138,7 +145,11 @@ pub(crate) enum Lane {
 
 #[inline]
 fn lane(strand: Strand) -> usize {
-    (if strand == Strand::Collective { Lane::Collectives } else { Lane::Transfers }) as usize
+    (if strand == Strand::Collective {
+        Lane::Collectives
+    } else {
+        Lane::Transfers
+    }) as usize
 }
 
 fn in_one_process(world: &World, peer: usize) -> bool {

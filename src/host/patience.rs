@@ -34,7 +34,11 @@ pub(super) struct Patience {
 impl Patience {
     #[inline]
     pub fn new(crowd: u32) -> Self {
-        Self { crowd, spins: 0, yielding_since: None }
+        Self {
+            crowd,
+            spins: 0,
+            yielding_since: None,
+        }
     }
 
     #[inline]
@@ -47,7 +51,9 @@ impl Patience {
     #[inline]
     pub fn wait(&mut self, mut in_the_way: impl FnMut() -> bool) -> bool {
         let is_crowded = self.crowd > 1;
-        if self.spins < if is_crowded { CROWDED_SPINS } else { SPINS } && !(is_crowded && in_the_way()) {
+        if self.spins < if is_crowded { CROWDED_SPINS } else { SPINS }
+            && !(is_crowded && in_the_way())
+        {
             self.spins += 1;
             std::hint::spin_loop();
             return true;
@@ -70,10 +76,16 @@ impl Patience {
             QUICK_YIELDS.set(QUICK_YIELDS.get().saturating_add(1));
             return true;
         }
-        let slow = if QUICK_YIELDS.replace(0) < 8 { SLOW_YIELDS.get().saturating_add(1) } else { 1 };
+        let slow = if QUICK_YIELDS.replace(0) < 8 {
+            SLOW_YIELDS.get().saturating_add(1)
+        } else {
+            1
+        };
         SLOW_YIELDS.set(slow);
         if let Some(doublings) = slow.checked_sub(TOLERATED + 1) {
-            SHY_UNTIL.set(Some(now + away.min(Duration::from_millis(10)) * (2 << doublings.min(4))));
+            SHY_UNTIL.set(Some(
+                now + away.min(Duration::from_millis(10)) * (2 << doublings.min(4)),
+            ));
         }
         true
     }

@@ -68,7 +68,10 @@ impl<'a> Run<'a> {
     /// # Safety
     /// As for [`start`](Self::start).
     pub unsafe fn new(executor: &mut Executor, job: Job<'a>) -> Result<Self> {
-        let mut run = Self { job, ..Self::blank() };
+        let mut run = Self {
+            job,
+            ..Self::blank()
+        };
         // SAFETY: the caller's promise.
         unsafe { run.start(executor) }.map(|()| run)
     }
@@ -87,9 +90,16 @@ impl<'a> Run<'a> {
             tile_bytes: 0,
             widths: [0; 3],
             words: [0; 2],
-            tiling: Tiling { longest: 0, len: 0, tiles: 0 },
+            tiling: Tiling {
+                longest: 0,
+                len: 0,
+                tiles: 0,
+            },
             cursor: Cursor::default(),
-            obstacle: Obstacle { peer: 0, interest: Interest::Read },
+            obstacle: Obstacle {
+                peer: 0,
+                interest: Interest::Read,
+            },
             span: None,
         }
     }
@@ -106,7 +116,11 @@ impl<'a> Run<'a> {
         if let Some(reduction) = &job.reduction {
             self.folder = Some(Folder::new(job.call.format, reduction, ranks)?);
         }
-        self.widths = [job.width(Form::Term), job.width(Form::Partial), job.width(Form::Complete)];
+        self.widths = [
+            job.width(Form::Term),
+            job.width(Form::Partial),
+            job.width(Form::Complete),
+        ];
         self.words = job.call.to_words();
         self.tiling = executor.tiles.cut(job);
         (self.tile_bytes, self.lingers) = (executor.tiles.slot_bytes, !executor.is_crowded());
@@ -116,14 +130,17 @@ impl<'a> Run<'a> {
             let is_builtin = job.call.operator != Some(Operator::Custom);
             let has_parts = self.tiling.len * job.width(Form::Partial) > PART_BYTES;
             if self.streaming && has_parts && is_builtin {
-                self.crew.clone_from(executor.crew.get_or_init(|| Crew::hire().map(Arc::new)));
+                self.crew
+                    .clone_from(executor.crew.get_or_init(|| Crew::hire().map(Arc::new)));
             }
         }
         // Both ends of a link reach the same verdict, since it rests on nothing but their common call.
         self.lending = executor.has_siblings
             && job.strand == Strand::Collective
             && job.call.operator != Some(Operator::Custom);
-        executor.workspace.reserve((1 + job.plan.scratch_tiles()) * executor.tiles.slot_bytes);
+        executor
+            .workspace
+            .reserve((1 + job.plan.scratch_tiles()) * executor.tiles.slot_bytes);
         job.sequence = executor.number(job);
         self.span = executor.world.trace(job);
         Ok(())
@@ -148,14 +165,24 @@ impl<'a> Run<'a> {
         let crowded = executor.is_crowded();
         let links = &mut executor.lanes[super::lane(self.job.strand)];
         let mut is_neighbour = |peer, interest| {
-            links.get(peer).and_then(|link| link.needs_core(core, interest)).unwrap_or(crowded)
+            links
+                .get(peer)
+                .and_then(|link| link.needs_core(core, interest))
+                .unwrap_or(crowded)
         };
         match self.obstacle {
             // What the next steps wait for counts too: a neighbour can do its part while we wait for others.
-            Obstacle { interest: Interest::Read, .. } => {
+            Obstacle {
+                interest: Interest::Read,
+                ..
+            } => {
                 let steps = self.cursor.ahead(self.job.plan).iter().take(FORESIGHT);
-                let peers = steps.flat_map(|step| &step.sources).filter_map(|source| source.place.peer());
-                peers.fold(false, |found, peer| found | is_neighbour(peer, Interest::Read))
+                let peers = steps
+                    .flat_map(|step| &step.sources)
+                    .filter_map(|source| source.place.peer());
+                peers.fold(false, |found, peer| {
+                    found | is_neighbour(peer, Interest::Read)
+                })
             }
             Obstacle { peer, interest } => is_neighbour(peer, interest),
         }
@@ -164,7 +191,11 @@ impl<'a> Run<'a> {
     /// Whether the step after the current one waits for no message, and sends to `peer`.
     pub(super) fn sends_next_to(&self, peer: usize) -> bool {
         self.cursor.ahead(self.job.plan).get(1).is_some_and(|step| {
-            step.writes(Place::Peer(peer)) && step.sources.iter().all(|source| source.place.peer().is_none())
+            step.writes(Place::Peer(peer))
+                && step
+                    .sources
+                    .iter()
+                    .all(|source| source.place.peer().is_none())
         })
     }
 
@@ -184,8 +215,18 @@ impl<'a> Run<'a> {
     }
 
     /// Runs as many steps as it can, and sets `progressed` if any ran. Succeeds once the job is done.
-    pub(super) fn poll(&mut self, executor: &mut Executor, progressed: &mut bool) -> Result<(), Stop> {
-        let Executor { world, lanes, workspace, crowd, .. } = executor;
+    pub(super) fn poll(
+        &mut self,
+        executor: &mut Executor,
+        progressed: &mut bool,
+    ) -> Result<(), Stop> {
+        let Executor {
+            world,
+            lanes,
+            workspace,
+            crowd,
+            ..
+        } = executor;
         let links = &mut lanes[super::lane(self.job.strand)];
         while let Some((step, index)) = self.cursor.current(self.job.plan, self.tiling.tiles) {
             if let Some(tile) = self.job.tile(self.tiling, step.chunk, index) {
@@ -195,7 +236,16 @@ impl<'a> Run<'a> {
                     index,
                     self.job.signature(self.words, tile),
                 );
-                match (Turn { run: self, world, step, index, tile, header }).take(links, workspace) {
+                match (Turn {
+                    run: self,
+                    world,
+                    step,
+                    index,
+                    tile,
+                    header,
+                })
+                .take(links, workspace)
+                {
                     Ok(()) => (*progressed, self.lingers) = (true, *crowd <= 1),
                     Err(Stop::At(Obstacle { peer, .. }))
                         if links.get(peer).is_none() && self.open(peer, world, links)? =>
@@ -214,7 +264,10 @@ impl<'a> Run<'a> {
         if self.lending
             && let Some(peer) = links.borrower()
         {
-            self.obstacle = Obstacle { peer, interest: Interest::Write };
+            self.obstacle = Obstacle {
+                peer,
+                interest: Interest::Write,
+            };
             return Err(Stop::At(self.obstacle));
         }
         Ok(())
@@ -225,8 +278,12 @@ impl<'a> Run<'a> {
     #[cold]
     fn open(&self, wanted: usize, world: &World, links: &mut Links) -> Result<bool, Stop> {
         for step in self.job.plan.steps() {
-            for peer in
-                step.sources.iter().map(|source| &source.place).chain(&step.sinks).filter_map(Place::peer)
+            for peer in step
+                .sources
+                .iter()
+                .map(|source| &source.place)
+                .chain(&step.sinks)
+                .filter_map(Place::peer)
             {
                 if let Err(error) = links.open(world, peer) {
                     world.fail(error);

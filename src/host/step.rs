@@ -33,7 +33,11 @@ const BULLETIN_BYTES: usize = 4 << 10;
 /// The form of a step's result, whether that is a mere copy, and whether it is written past the cache.
 type How = (Form, bool, bool);
 
-const NO_OPERAND: Operand = Operand { ptr: std::ptr::null(), form: Form::Term, own_input: false };
+const NO_OPERAND: Operand = Operand {
+    ptr: std::ptr::null(),
+    form: Form::Term,
+    own_input: false,
+};
 const NO_SINK: *mut u8 = std::ptr::null_mut();
 
 impl Turn<'_> {
@@ -43,10 +47,16 @@ impl Turn<'_> {
     /// unroll the loops, which halves the cost of a tiny message.
     #[inline(always)]
     pub fn take(&self, links: &mut Links, workspace: &mut Workspace) -> Result<(), Stop> {
-        let Workspace { operands, targets, tiles } = workspace;
+        let Workspace {
+            operands,
+            targets,
+            tiles,
+        } = workspace;
         let tiles = tiles.as_mut_ptr().cast();
         match (self.step.sources.as_slice(), self.step.sinks.as_slice()) {
-            (from @ [_], to @ [_]) => self.pass(from, to, &mut [NO_OPERAND], &mut [NO_SINK], tiles, links),
+            (from @ [_], to @ [_]) => {
+                self.pass(from, to, &mut [NO_OPERAND], &mut [NO_SINK], tiles, links)
+            }
             (from @ [_], to @ [_, _]) => {
                 self.pass(from, to, &mut [NO_OPERAND], &mut [NO_SINK; 2], tiles, links)
             }
@@ -82,42 +92,75 @@ impl Turn<'_> {
             if let Place::Peer(peer) = sink
                 && !links.get(peer).is_some_and(|link| link.has_room(bytes))
             {
-                return Err(Stop::At(Obstacle { peer, interest: Interest::Write }));
+                return Err(Stop::At(Obstacle {
+                    peer,
+                    interest: Interest::Write,
+                }));
             }
         }
         let page = match sinks.len() > 1 && bytes >= BULLETIN_BYTES {
             true => links
-                .page_for(sinks, bytes, run.job.call.collective == Collective::Broadcast)
-                .map_err(|peer| Stop::At(Obstacle { peer, interest: Interest::Write }))?,
+                .page_for(
+                    sinks,
+                    bytes,
+                    run.job.call.collective == Collective::Broadcast,
+                )
+                .map_err(|peer| {
+                    Stop::At(Obstacle {
+                        peer,
+                        interest: Interest::Write,
+                    })
+                })?,
             false => None,
         };
         for (source, operand) in sources.iter().zip(&mut *operands) {
             let ptr = match source.place {
                 Place::Peer(peer) => {
-                    let landing = (copies && sinks[0] == Place::Output).then_some(tile.output as *mut u8);
-                    self.receive(links.get(peer), peer, tile.count * run.width(source.form), landing)?
+                    let landing =
+                        (copies && sinks[0] == Place::Output).then_some(tile.output as *mut u8);
+                    self.receive(
+                        links.get(peer),
+                        peer,
+                        tile.count * run.width(source.form),
+                        landing,
+                    )?
                 }
                 local => self.address(local, tiles),
             };
-            *operand = Operand { ptr, form: source.form, own_input: source.place == Place::Input };
+            *operand = Operand {
+                ptr,
+                form: source.form,
+                own_input: source.place == Place::Input,
+            };
         }
 
-        let loan = if run.lending { self.prepare_loans(links, bytes, copies)? } else { None };
+        let loan = if run.lending {
+            self.prepare_loans(links, bytes, copies)?
+        } else {
+            None
+        };
 
         // Find where the result goes. A socket has no slot, and is given the bytes from where else they
         // are: the operand of a copy, a local sink, or the staging tile.
         let (mut found, mut feeds_socket) = (0, false);
         for &sink in sinks {
             let target = match sink {
-                Place::Peer(peer) if loan.is_some() && links.get(peer).and_then(Link::lender).is_some() => {
+                Place::Peer(peer)
+                    if loan.is_some() && links.get(peer).and_then(Link::lender).is_some() =>
+                {
                     None
                 }
                 Place::Peer(peer) if page.is_some() && links.reads_bulletin(peer) => None,
                 Place::Peer(peer) => {
-                    let in_place =
-                        |source: &Source| source.place == sink && run.width(source.form) == run.width(form);
-                    let slot =
-                        self.claim(links.get(peer), peer, bytes, !copies && sources.iter().any(in_place))?;
+                    let in_place = |source: &Source| {
+                        source.place == sink && run.width(source.form) == run.width(form)
+                    };
+                    let slot = self.claim(
+                        links.get(peer),
+                        peer,
+                        bytes,
+                        !copies && sources.iter().any(in_place),
+                    )?;
                     feeds_socket |= slot.is_none();
                     slot
                 }
@@ -147,7 +190,9 @@ impl Turn<'_> {
         unsafe {
             match &run.crew {
                 _ if bytes == 0 => {}
-                Some(crew) if !copies || targets.iter().any(|&to| to.cast_const() != operands[0].ptr) => {
+                Some(crew)
+                    if !copies || targets.iter().any(|&to| to.cast_const() != operands[0].ptr) =>
+                {
                     self.share(crew, operands, targets, (form, copies, streaming));
                 }
                 _ => self.compute(operands, targets, tile.count, (form, copies, streaming)),
@@ -164,15 +209,21 @@ impl Turn<'_> {
             if let Some(page) = page
                 && links.reads_bulletin(peer)
             {
-                links.post(peer, &self.header, page).map_err(|error| self.fail(peer, error.into()))?;
+                links
+                    .post(peer, &self.header, page)
+                    .map_err(|error| self.fail(peer, error.into()))?;
                 continue;
             }
-            let Some(link) = links.touch(peer) else { continue };
+            let Some(link) = links.touch(peer) else {
+                continue;
+            };
             let sent = match loan.zip(link.lender()) {
                 Some((tile, link)) => link.lend(&self.header, tile),
                 // SAFETY: the link has room and was claimed above. If it is a socket, `payload` holds the
                 // step's bytes.
-                None => unsafe { link.send(&self.header, (payload, bytes), || run.sends_next_to(peer)) },
+                None => unsafe {
+                    link.send(&self.header, (payload, bytes), || run.sends_next_to(peer))
+                },
             };
             sent.map_err(|error| self.fail(peer, error.into()))?;
         }
@@ -197,7 +248,12 @@ impl Turn<'_> {
         unsafe {
             match &self.run.folder {
                 Some(folder) if !copies => folder.fold(operands, targets, count, form, streaming),
-                _ => fold::copy(operands[0].ptr, targets, count * self.run.width(form), streaming),
+                _ => fold::copy(
+                    operands[0].ptr,
+                    targets,
+                    count * self.run.width(form),
+                    streaming,
+                ),
             }
         }
     }
@@ -212,16 +268,27 @@ impl Turn<'_> {
         // SAFETY: the threads only read the turn, and each uses its own part of what the pointers reach.
         unsafe impl Sync for Tile<'_> {}
 
-        let (tile, size) = (&Tile(self, operands, targets), self.run.job.call.format.size());
+        let (tile, size) = (
+            &Tile(self, operands, targets),
+            self.run.job.call.format.size(),
+        );
         crew.share(self.tile.count, self.run.part_len(), |start, count| {
             let &Tile(turn, operands, targets) = tile;
             let operands = SmallVec::<[_; 8]>::from_iter(operands.iter().map(|operand| {
-                let width = if operand.own_input { size } else { turn.run.width(operand.form) };
-                Operand { ptr: operand.ptr.wrapping_add(start * width), ..*operand }
+                let width = if operand.own_input {
+                    size
+                } else {
+                    turn.run.width(operand.form)
+                };
+                Operand {
+                    ptr: operand.ptr.wrapping_add(start * width),
+                    ..*operand
+                }
             }));
             let offset = start * turn.run.width(how.0);
-            let targets =
-                SmallVec::<[_; 8]>::from_iter(targets.iter().map(|target| target.wrapping_add(offset)));
+            let targets = SmallVec::<[_; 8]>::from_iter(
+                targets.iter().map(|target| target.wrapping_add(offset)),
+            );
             // SAFETY: the caller's promise, for elements that no other part has.
             unsafe { turn.compute(&operands, &targets, count, how) }
         });
@@ -236,16 +303,23 @@ impl Turn<'_> {
         bytes: usize,
         copies: bool,
     ) -> Result<Option<*const u8>, Stop> {
-        let Self { run, step, tile, .. } = *self;
+        let Self {
+            run, step, tile, ..
+        } = *self;
         for peer in step.sources.iter().filter_map(|source| source.place.peer()) {
-            let picked_up = links.get(peer).and_then(Link::lender).map_or(Ok(()), |link| link.pick_up());
+            let picked_up = links
+                .get(peer)
+                .and_then(Link::lender)
+                .map_or(Ok(()), |link| link.pick_up());
             picked_up.map_err(|error| self.fail(peer, error.into()))?;
         }
         // In place, the output overwrites the input. That is harmless where it puts the same bytes there, or
         // a fold that cannot have been made before the one reader of this input had read it.
         let input_lasts = match run.job.call.collective {
             Collective::AllToAll => run.job.input != run.job.output,
-            folds if folds.reduces() => tile.input != tile.output || run.job.plan.passes_each_input_once(),
+            folds if folds.reduces() => {
+                tile.input != tile.output || run.job.plan.passes_each_input_once()
+            }
             _ => true,
         };
         Ok(if bytes < LENDING_BYTES {
@@ -266,7 +340,10 @@ impl Turn<'_> {
         bytes: usize,
         landing: Option<*mut u8>,
     ) -> Result<*const u8, Stop> {
-        let absent = Stop::At(Obstacle { peer, interest: Interest::Read });
+        let absent = Stop::At(Obstacle {
+            peer,
+            interest: Interest::Read,
+        });
         let Some(link) = link else { return Err(absent) };
         if self.run.lingers
             && let Link::Shared(link) = link
@@ -291,7 +368,8 @@ impl Turn<'_> {
         reuse: bool,
     ) -> Result<Option<*mut u8>, Stop> {
         let Some(link) = link else { return Ok(None) };
-        link.claim(bytes, reuse).map_err(|error| self.fail(peer, error.into()))
+        link.claim(bytes, reuse)
+            .map_err(|error| self.fail(peer, error.into()))
     }
 
     #[inline(always)]
@@ -300,7 +378,8 @@ impl Turn<'_> {
             Place::Input => self.tile.input as *mut u8,
             Place::Output => self.tile.output as *mut u8,
             _ => tiles.wrapping_add(
-                (1 + self.run.job.plan.scratch_tile(self.step.chunk, self.index)) * self.run.tile_bytes,
+                (1 + self.run.job.plan.scratch_tile(self.step.chunk, self.index))
+                    * self.run.tile_bytes,
             ),
         }
     }
@@ -319,7 +398,15 @@ fn fail(world: &World, run: &Run, peer: usize, expected: Header, fault: Fault) -
         Fault::Broken(error) => world.broken(peer, error),
         Fault::Unexpected(theirs) => {
             let collective = job.strand == Strand::Collective;
-            crate::mismatch::explain(world, peer, job.call, job.sequence, collective, expected, theirs)
+            crate::mismatch::explain(
+                world,
+                peer,
+                job.call,
+                job.sequence,
+                collective,
+                expected,
+                theirs,
+            )
         }
     };
     Stop::Failed

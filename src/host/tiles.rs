@@ -22,12 +22,23 @@ impl Tiles {
     /// Slots are shorter where a rank has many peers to keep them for, and longer for a lone socket, whose
     /// system calls cost more. To several hosts, long bursts would collide at the switch.
     pub fn of(topology: &Topology) -> Self {
-        let (hosts, neighbours) =
-            (topology.hosts().len(), topology.hosts().iter().map(Vec::len).max().unwrap_or(1));
-        let most = if neighbours == 1 && hosts <= 2 { 4 * TILE_BYTES } else { TILE_BYTES };
-        let share = ((1 << 20) / neighbours.next_power_of_two()).min((64 << 20) / hosts.next_power_of_two());
+        let (hosts, neighbours) = (
+            topology.hosts().len(),
+            topology.hosts().iter().map(Vec::len).max().unwrap_or(1),
+        );
+        let most = if neighbours == 1 && hosts <= 2 {
+            4 * TILE_BYTES
+        } else {
+            TILE_BYTES
+        };
+        let share = ((1 << 20) / neighbours.next_power_of_two())
+            .min((64 << 20) / hosts.next_power_of_two());
         let shortest = TILE_BYTES / if hosts > 1 { 2 } else { 4 };
-        Self { slot_bytes: share.clamp(SMALLEST_SLOT, most), shortest, ranks: topology.size() }
+        Self {
+            slot_bytes: share.clamp(SMALLEST_SLOT, most),
+            shortest,
+            ranks: topology.size(),
+        }
     }
 
     #[inline(always)]
@@ -39,12 +50,19 @@ impl Tiles {
         }
         let wanted = match job.call.collective {
             // The data go one way, so the receiver has nothing to do until the first tile comes.
-            Collective::Broadcast | Collective::Reduce => (chunk_bytes / QUEUE_DEPTH).max(self.shortest),
+            Collective::Broadcast | Collective::Reduce => {
+                (chunk_bytes / QUEUE_DEPTH).max(self.shortest)
+            }
             // Tiles grow only while there are enough of them to fill a pipeline.
             _ => (job.bytes(plain, self.ranks) / (4 * self.ranks)).max(TILE_BYTES),
         };
         // They are of one length, so that a slot's next user finds all the lines that it needs in its cache.
         let tiles = chunk_bytes.div_ceil(wanted.min(self.slot_bytes));
-        job.tiling(chunk_bytes.div_ceil(tiles).next_multiple_of(4096).clamp(SMALLEST_SLOT, self.slot_bytes))
+        job.tiling(
+            chunk_bytes
+                .div_ceil(tiles)
+                .next_multiple_of(4096)
+                .clamp(SMALLEST_SLOT, self.slot_bytes),
+        )
     }
 }

@@ -22,14 +22,20 @@ pub(super) struct Pages {
 
 impl Pages {
     pub fn attach(ticket: Ticket, page_bytes: usize) -> io::Result<Self> {
-        Ok(Self { segment: Segment::attach(ticket, segment_bytes(page_bytes))?, page_bytes })
+        Ok(Self {
+            segment: Segment::attach(ticket, segment_bytes(page_bytes))?,
+            page_bytes,
+        })
     }
 
     /// The address of a page, if there is one of this number and `bytes` fit it.
     #[inline]
     pub fn locate(&self, page: usize, bytes: usize) -> Option<*mut u8> {
-        (page < PAGES && bytes <= self.page_bytes)
-            .then(|| self.segment.as_ptr().wrapping_add(FIRST_PAGE + page * self.page_bytes))
+        (page < PAGES && bytes <= self.page_bytes).then(|| {
+            self.segment
+                .as_ptr()
+                .wrapping_add(FIRST_PAGE + page * self.page_bytes)
+        })
     }
 }
 
@@ -57,16 +63,30 @@ pub(crate) struct Bulletin {
 impl Bulletin {
     pub fn new(page_bytes: usize) -> io::Result<Self> {
         let (segment, ticket) = Segment::create_with_ticket(segment_bytes(page_bytes))?;
-        Ok(Self { pages: Pages { segment, page_bytes }, ticket, readers: Default::default() })
+        Ok(Self {
+            pages: Pages {
+                segment,
+                page_bytes,
+            },
+            ticket,
+            readers: Default::default(),
+        })
     }
 
     /// The first page for `bytes` that nobody reads any more. It is the likeliest to be in a cache.
-    pub fn free_page(&mut self, bytes: usize, mut is_released: impl FnMut(Reader) -> bool) -> Option<Page> {
+    pub fn free_page(
+        &mut self,
+        bytes: usize,
+        mut is_released: impl FnMut(Reader) -> bool,
+    ) -> Option<Page> {
         let number = self.readers.iter_mut().position(|readers| {
             while readers.pop_if(|reader| is_released(*reader)).is_some() {}
             readers.is_empty()
         })?;
-        Some(Page { number, address: self.pages.locate(number, bytes)? })
+        Some(Page {
+            number,
+            address: self.pages.locate(number, bytes)?,
+        })
     }
 
     pub fn add_reader(&mut self, page: Page, reader: Reader) {

@@ -37,7 +37,12 @@ pub(crate) struct Header {
 
 impl Header {
     #[inline(always)]
-    pub fn new((sequence, past): (u64, u32), chunk: usize, tile: usize, signature: [u64; 2]) -> Self {
+    pub fn new(
+        (sequence, past): (u64, u32),
+        chunk: usize,
+        tile: usize,
+        signature: [u64; 2],
+    ) -> Self {
         Self {
             sequence: (sequence as u32).wrapping_sub(FIRST_WRAP),
             place: (tile as u32).wrapping_add((chunk as u32).rotate_left(16)) ^ past,
@@ -74,11 +79,20 @@ impl Link {
 
     /// One end of a link for payloads of up to `slot_bytes`. Exactly one of the two is the `lower`. Only ends
     /// `in_one_process` lend.
-    pub fn new(wire: Wire, slot_bytes: usize, lower: bool, in_one_process: bool) -> io::Result<Self> {
+    pub fn new(
+        wire: Wire,
+        slot_bytes: usize,
+        lower: bool,
+        in_one_process: bool,
+    ) -> io::Result<Self> {
         Ok(match wire {
-            Wire::Shared { segment, bell } => {
-                Self::Shared(SharedLink::new(segment, bell, slot_bytes, lower, in_one_process)?)
-            }
+            Wire::Shared { segment, bell } => Self::Shared(SharedLink::new(
+                segment,
+                bell,
+                slot_bytes,
+                lower,
+                in_one_process,
+            )?),
             Wire::Tcp(sockets) => Self::Tcp(TcpLink::new(sockets)),
         })
     }
@@ -122,7 +136,11 @@ impl Link {
             }
             Self::Tcp(link) => {
                 // SAFETY: the caller vouches for the payload, since a TCP link never gives a slot.
-                link.send(header, unsafe { raw_slice(payload.cast_mut(), bytes).as_ref() }, is_followed())
+                link.send(
+                    header,
+                    unsafe { raw_slice(payload.cast_mut(), bytes).as_ref() },
+                    is_followed(),
+                )
             }
         }
     }
@@ -209,14 +227,24 @@ impl Link {
     /// Tells the peer which `core` this end runs on, and says whether the link cannot become ready for
     /// `interest` until the peer gets that core, if that is known.
     pub fn needs_core(&mut self, core: u32, interest: Interest) -> Option<bool> {
-        let Self::Shared(link) = self else { return None };
+        let Self::Shared(link) = self else {
+            return None;
+        };
         let shares_core = link.shares_core(core);
-        if interest == Interest::Read && link.has_message() { Some(false) } else { shares_core }
+        if interest == Interest::Read && link.has_message() {
+            Some(false)
+        } else {
+            shares_core
+        }
     }
 
     /// A figure that changes whenever part of a message moves.
     pub fn traffic(&self) -> u64 {
-        if let Self::Tcp(link) = self { link.traffic() } else { 0 }
+        if let Self::Tcp(link) = self {
+            link.traffic()
+        } else {
+            0
+        }
     }
 }
 

@@ -83,7 +83,10 @@ impl Mapping {
         match payload {
             Some(Payload::Inline(address)) if bytes <= INLINE_BYTES => Ok(address),
             Some(Payload::Slot(slot)) if usize::from(slot) < SLOTS && bytes <= self.slot_bytes => {
-                Ok(self.segment.as_ptr().wrapping_add(FIRST_SLOT + usize::from(slot) * self.slot_bytes))
+                Ok(self
+                    .segment
+                    .as_ptr()
+                    .wrapping_add(FIRST_SLOT + usize::from(slot) * self.slot_bytes))
             }
             _ => Err(damaged()),
         }
@@ -99,7 +102,10 @@ fn lines(cell: *const u8, bytes: usize) -> impl Iterator<Item = *const u8> {
 
 #[cold]
 fn damaged() -> io::Error {
-    io::Error::new(ErrorKind::InvalidData, "the memory shared with it is damaged")
+    io::Error::new(
+        ErrorKind::InvalidData,
+        "the memory shared with it is damaged",
+    )
 }
 
 impl SharedLink {
@@ -115,7 +121,10 @@ impl SharedLink {
         }
         Ok(Self {
             end: End::new(lower),
-            mapping: Mapping { segment, slot_bytes },
+            mapping: Mapping {
+                segment,
+                slot_bytes,
+            },
             bell,
             hush: Hush::default(),
             hung_up: false,
@@ -136,7 +145,8 @@ impl SharedLink {
 
     #[inline(always)]
     pub fn claim(&mut self, bytes: usize, reuse: bool) -> io::Result<*mut u8> {
-        self.mapping.locate(self.end.claim(self.mapping.board(), bytes, reuse), bytes)
+        self.mapping
+            .locate(self.end.claim(self.mapping.board(), bytes, reuse), bytes)
     }
 
     #[inline(always)]
@@ -168,14 +178,20 @@ impl SharedLink {
                 self.offer(!self.lower).store(SOUGHT, Relaxed);
                 _ = (0..MOST_READS).all(|_| self.listen());
             }
-            return self.mapping.locate(Some(payload), bytes).map(<*mut u8>::cast_const);
+            return self
+                .mapping
+                .locate(Some(payload), bytes)
+                .map(<*mut u8>::cast_const);
         };
         // SAFETY: a cell's payload is aligned for an address, and is ours until it is released.
         let word = unsafe { cell.cast::<*const u8>().read() };
         self.has_borrowed = self.lends;
         match &self.pages {
             _ if self.lends => Ok(word),
-            Some(pages) => pages.locate(word.addr(), bytes).map(<*mut u8>::cast_const).ok_or_else(damaged),
+            Some(pages) => pages
+                .locate(word.addr(), bytes)
+                .map(<*mut u8>::cast_const)
+                .ok_or_else(damaged),
             None => Err(damaged()),
         }
     }
@@ -238,7 +254,8 @@ impl SharedLink {
 
     /// Sends a message whose payload is on a page of our bulletin, and returns its mark.
     pub fn post(&mut self, header: &Header, page: Page) -> io::Result<u64> {
-        self.send_word(header, std::ptr::without_provenance(page.number)).map(|()| self.end.mark())
+        self.send_word(header, std::ptr::without_provenance(page.number))
+            .map(|()| self.end.mark())
     }
 
     pub fn is_released(&mut self, mark: u64) -> bool {
@@ -306,7 +323,9 @@ impl SharedLink {
     /// Makes the rest of a short payload come with its stamp, not after it.
     #[inline(always)]
     fn prefetch(&self, bytes: usize) {
-        lines(self.end.next_incoming(self.mapping.board()), bytes).skip(1).for_each(prefetch::to_read);
+        lines(self.end.next_incoming(self.mapping.board()), bytes)
+            .skip(1)
+            .for_each(prefetch::to_read);
     }
 
     #[inline(always)]
@@ -338,8 +357,11 @@ impl SharedLink {
             Ok((read, _)) => *read == 0,
             Err(error) => error.kind() != ErrorKind::WouldBlock && !os::is_exhausted(error),
         };
-        let Ok((read, ticket)) = heard else { return false };
-        if let Some(Ok(pages)) = ticket.map(|ticket| Pages::attach(ticket, self.mapping.slot_bytes)) {
+        let Ok((read, ticket)) = heard else {
+            return false;
+        };
+        if let Some(Ok(pages)) = ticket.map(|ticket| Pages::attach(ticket, self.mapping.slot_bytes))
+        {
             self.pages.get_or_insert(pages);
             self.offer(!self.lower).store(ATTACHED, Relaxed);
         }

@@ -83,7 +83,10 @@ pub(super) struct End {
 
 impl End {
     pub fn new(lower: bool) -> Self {
-        Self { side: lower.into(), ..Self::default() }
+        Self {
+            side: lower.into(),
+            ..Self::default()
+        }
     }
 
     #[inline(always)]
@@ -150,9 +153,15 @@ impl End {
         // SAFETY: `has_room` saw, with an Acquire load, that the receiver has released this cell, and it
         // reads the cell again only after the Release store of the stamp below.
         unsafe { cell.header.get().write(*header) };
-        (self.sent, self.had_slot) = (self.sent + 1, self.had_slot << 1 | u64::from(slot.is_some()));
-        let stamp =
-            self.received << 16 | u64::from(u16::from_le_bytes([self.sent as u8, slot.unwrap_or(NO_SLOT)]));
+        (self.sent, self.had_slot) = (
+            self.sent + 1,
+            self.had_slot << 1 | u64::from(slot.is_some()),
+        );
+        let stamp = self.received << 16
+            | u64::from(u16::from_le_bytes([
+                self.sent as u8,
+                slot.unwrap_or(NO_SLOT),
+            ]));
         cell.stamp.store(stamp, Release);
     }
 
@@ -170,7 +179,10 @@ impl End {
         let header = unsafe { cell.header.get().read() };
         let slot = Some((stamp >> 8) as u8).filter(|&slot| slot != NO_SLOT);
         self.held = slot.map(|slot| (slot, true));
-        Some((header, slot.map_or(Payload::Inline(cell.payload.get().cast()), Payload::Slot)))
+        Some((
+            header,
+            slot.map_or(Payload::Inline(cell.payload.get().cast()), Payload::Slot),
+        ))
     }
 
     #[inline(always)]
@@ -183,7 +195,10 @@ impl End {
             board.taken.0.fetch_and(!(1 << older), Release);
         }
         self.received += 1;
-        board.rings[1 - self.side].released.0.store(self.received, Release);
+        board.rings[1 - self.side]
+            .released
+            .0
+            .store(self.received, Release);
     }
 
     /// Announces sleep. With the fence that the peer makes between a `publish` or `release` and its
@@ -199,11 +214,17 @@ impl End {
 
     /// Notes that this end is on `core`, and says whether the peer is too, if it has ever told us.
     pub fn shares_core(&self, board: &Board, core: u32) -> Option<bool> {
-        let (ours, theirs) = (&board.rings[self.side].core.0, &board.rings[1 - self.side].core.0);
+        let (ours, theirs) = (
+            &board.rings[self.side].core.0,
+            &board.rings[1 - self.side].core.0,
+        );
         if ours.load(Relaxed) != core + 1 {
             ours.store(core + 1, Relaxed);
         }
-        theirs.load(Relaxed).checked_sub(1).map(|theirs| theirs == core)
+        theirs
+            .load(Relaxed)
+            .checked_sub(1)
+            .map(|theirs| theirs == core)
     }
 
     /// Whether the peer is asleep and we are the first to notice.
@@ -236,6 +257,12 @@ impl End {
 }
 
 fn take_from_pool(board: &Board) -> Option<u8> {
-    let take_lowest = |taken: u32| (taken.trailing_ones() < SLOTS as u32).then(|| taken | (taken + 1));
-    board.taken.0.fetch_update(AcqRel, Acquire, take_lowest).ok().map(|taken| taken.trailing_ones() as u8)
+    let take_lowest =
+        |taken: u32| (taken.trailing_ones() < SLOTS as u32).then(|| taken | (taken + 1));
+    board
+        .taken
+        .0
+        .fetch_update(AcqRel, Acquire, take_lowest)
+        .ok()
+        .map(|taken| taken.trailing_ones() as u8)
 }

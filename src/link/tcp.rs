@@ -11,7 +11,10 @@ use crate::os::{Bundle, Handle, Interest};
 use crate::plan::QUEUE_DEPTH;
 
 // Payloads travel as they lie in memory, and so do headers.
-const _: () = assert!(cfg!(target_endian = "little"), "the wire format is little-endian");
+const _: () = assert!(
+    cfg!(target_endian = "little"),
+    "the wire format is little-endian"
+);
 
 const HEADER_BYTES: usize = size_of::<Header>();
 
@@ -58,15 +61,33 @@ impl TcpLink {
     pub fn send(&mut self, header: &Header, payload: &[u8], is_followed: bool) -> io::Result<()> {
         let header = bytemuck::bytes_of(header);
         let shares_packet = is_followed || !self.outbox.is_empty();
-        if payload.len() <= if shares_packet { PACKET_BYTES } else { JOINED_BYTES } {
+        if payload.len()
+            <= if shares_packet {
+                PACKET_BYTES
+            } else {
+                JOINED_BYTES
+            }
+        {
             self.outbox.extend_from_slice(header);
             self.outbox.extend_from_slice(payload);
-            return if is_followed && self.backlog.is_empty() { Ok(()) } else { self.flush().map(drop) };
+            return if is_followed && self.backlog.is_empty() {
+                Ok(())
+            } else {
+                self.flush().map(drop)
+            };
         }
-        let sent = if self.flush()? { moved(self.socket.write_both(header, payload))? } else { 0 };
+        let sent = if self.flush()? {
+            moved(self.socket.write_both(header, payload))?
+        } else {
+            0
+        };
         if sent < HEADER_BYTES + payload.len() {
             self.backlog.push_back(
-                [&header[sent.min(HEADER_BYTES)..], &payload[sent.saturating_sub(HEADER_BYTES)..]].concat(),
+                [
+                    &header[sent.min(HEADER_BYTES)..],
+                    &payload[sent.saturating_sub(HEADER_BYTES)..],
+                ]
+                .concat(),
             );
         }
         Ok(())
@@ -76,8 +97,13 @@ impl TcpLink {
     pub fn flush(&mut self) -> io::Result<bool> {
         let is_clear = self.flush_backlog()?;
         if !self.outbox.is_empty() {
-            let sent = if is_clear { moved(self.socket.write(&self.outbox))? } else { 0 };
-            self.backlog.extend((sent < self.outbox.len()).then(|| self.outbox[sent..].to_vec()));
+            let sent = if is_clear {
+                moved(self.socket.write(&self.outbox))?
+            } else {
+                0
+            };
+            self.backlog
+                .extend((sent < self.outbox.len()).then(|| self.outbox[sent..].to_vec()));
             self.outbox.clear();
         }
         Ok(self.backlog.is_empty())
@@ -124,7 +150,11 @@ impl TcpLink {
                 return Ok(None);
             }
         }
-        Ok(Some(landing.map_or(self.inbox[HEADER_BYTES..].as_ptr(), |payload| payload.as_ptr())))
+        Ok(Some(
+            landing.map_or(self.inbox[HEADER_BYTES..].as_ptr(), |payload| {
+                payload.as_ptr()
+            }),
+        ))
     }
 
     pub fn release(&mut self) {

@@ -4,20 +4,26 @@ use crate::plan::QUEUE_DEPTH;
 const SLOT_BYTES: usize = 1 << 20;
 
 fn pairs() -> [[Link; 2]; 3] {
-    [Wire::shared_pair(Link::segment_bytes(SLOT_BYTES)), Wire::tcp_pair(1), Wire::tcp_pair(3)]
-        .map(Result::unwrap)
-        .map(|(near, far)| {
-            [
-                Link::new(near, SLOT_BYTES, true, false).unwrap(),
-                Link::new(far, SLOT_BYTES, false, false).unwrap(),
-            ]
-        })
+    [
+        Wire::shared_pair(Link::segment_bytes(SLOT_BYTES)),
+        Wire::tcp_pair(1),
+        Wire::tcp_pair(3),
+    ]
+    .map(Result::unwrap)
+    .map(|(near, far)| {
+        [
+            Link::new(near, SLOT_BYTES, true, false).unwrap(),
+            Link::new(far, SLOT_BYTES, false, false).unwrap(),
+        ]
+    })
 }
 
 fn message(number: usize, bytes: usize) -> (Header, Vec<u8>) {
     (
         Header::new((number as u64, 0), 1, 2, [3, bytes as u64]),
-        (0..bytes).map(|at| (at * 7 + at / 251 + number) as u8).collect(),
+        (0..bytes)
+            .map(|at| (at * 7 + at / 251 + number) as u8)
+            .collect(),
     )
 }
 
@@ -29,7 +35,8 @@ fn send(link: &mut Link, number: usize, bytes: usize) {
         if let Some(slot) = link.claim(bytes, false).unwrap() {
             slot.copy_from(payload.as_ptr(), bytes);
         }
-        link.send(&header, (payload.as_ptr(), bytes), || number % 4 != 3).unwrap();
+        link.send(&header, (payload.as_ptr(), bytes), || number % 4 != 3)
+            .unwrap();
     }
 }
 
@@ -40,7 +47,10 @@ fn receive([link, sender]: [&mut Link; 2], number: usize, bytes: usize) -> Resul
         // SAFETY: there is no landing place.
         if let Some(arrived) = unsafe { link.receive(&header, bytes, None)? } {
             // SAFETY: the payload has `bytes` bytes until it is released.
-            assert!(unsafe { std::slice::from_raw_parts(arrived, bytes) } == payload, "message {number}");
+            assert!(
+                unsafe { std::slice::from_raw_parts(arrived, bytes) } == payload,
+                "message {number}"
+            );
             link.release();
             return Ok(());
         }
@@ -57,7 +67,8 @@ fn both_queues_hold_their_depth_whatever_the_peer_keeps() {
                 .for_each(|number| receive([&mut b, &mut a], number, SLOT_BYTES - round).unwrap());
             (round..QUEUE_DEPTH).for_each(|number| send(&mut b, number, SLOT_BYTES));
             (0..QUEUE_DEPTH).for_each(|number| send(&mut a, number, 300));
-            (0..QUEUE_DEPTH).for_each(|number| receive([&mut a, &mut b], number, SLOT_BYTES).unwrap());
+            (0..QUEUE_DEPTH)
+                .for_each(|number| receive([&mut a, &mut b], number, SLOT_BYTES).unwrap());
             (0..QUEUE_DEPTH).for_each(|number| receive([&mut b, &mut a], number, 300).unwrap());
         }
     }
@@ -127,7 +138,8 @@ fn a_page_is_read_where_it_lies_and_is_free_once_it_is_released() {
                 Some(page) => break page,
                 None => assert_eq!(number - read, 2 * QUEUE_DEPTH),
             }
-            (read..=read + number % 5).for_each(|number| receive([&mut b, &mut a], number, 300).unwrap());
+            (read..=read + number % 5)
+                .for_each(|number| receive([&mut b, &mut a], number, 300).unwrap());
             read += 1 + number % 5;
         };
         let (header, payload) = message(number, 300);
@@ -138,21 +150,36 @@ fn a_page_is_read_where_it_lies_and_is_free_once_it_is_released() {
     }
 
     (read..700).for_each(|number| receive([&mut b, &mut a], number, 300).unwrap());
-    a.reader().unwrap().post(&message(0, 300).0, Page { number: 99, address: std::ptr::null_mut() }).unwrap();
-    assert!(matches!(receive([&mut b, &mut a], 0, 300), Err(Fault::Broken(_))));
+    a.reader()
+        .unwrap()
+        .post(
+            &message(0, 300).0,
+            Page {
+                number: 99,
+                address: std::ptr::null_mut(),
+            },
+        )
+        .unwrap();
+    assert!(matches!(
+        receive([&mut b, &mut a], 0, 300),
+        Err(Fault::Broken(_))
+    ));
 }
 
 #[test]
 fn a_loan_is_read_in_place_until_it_is_recalled() {
     let (near, far) = Wire::shared_pair(Link::segment_bytes(SLOT_BYTES)).unwrap();
-    let [mut a, mut b] =
-        [(near, true), (far, false)].map(|(wire, lower)| Link::new(wire, SLOT_BYTES, lower, true).unwrap());
+    let [mut a, mut b] = [(near, true), (far, false)]
+        .map(|(wire, lower)| Link::new(wire, SLOT_BYTES, lower, true).unwrap());
     let (header, payload) = message(0, 5000);
     for recalled in [false, true] {
         assert!(a.has_room(payload.len()));
         a.lender().unwrap().lend(&header, payload.as_ptr()).unwrap();
         // SAFETY: there is no landing place.
-        assert_eq!(unsafe { b.receive(&header, payload.len(), None) }.unwrap(), Some(payload.as_ptr()));
+        assert_eq!(
+            unsafe { b.receive(&header, payload.len(), None) }.unwrap(),
+            Some(payload.as_ptr())
+        );
         assert!(!a.lender().unwrap().is_repaid());
         if recalled {
             a.lender().unwrap().recall();

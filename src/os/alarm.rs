@@ -24,7 +24,11 @@ impl Alarm {
     /// Clear first and look for news afterwards, so that no ring is missed.
     pub(crate) fn clear(&self) {
         let mut rings = [0; 256];
-        while self.bell.read(&mut rings).is_ok_and(|count| count == rings.len()) {}
+        while self
+            .bell
+            .read(&mut rings)
+            .is_ok_and(|count| count == rings.len())
+        {}
     }
 
     #[inline]

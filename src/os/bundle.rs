@@ -23,7 +23,10 @@ pub(crate) struct Bundle {
 
 impl From<Socket> for Bundle {
     fn from(socket: Socket) -> Self {
-        Self { sockets: vec![socket], positions: Default::default() }
+        Self {
+            sockets: vec![socket],
+            positions: Default::default(),
+        }
     }
 }
 
@@ -34,25 +37,37 @@ impl Bundle {
     }
 
     pub fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.deal(Interest::Read, buffer.len(), |socket, from, to| socket.read(&mut buffer[from..to]))
+        self.deal(Interest::Read, buffer.len(), |socket, from, to| {
+            socket.read(&mut buffer[from..to])
+        })
     }
 
     pub fn write(&self, bytes: &[u8]) -> io::Result<usize> {
-        self.deal(Interest::Write, bytes.len(), |socket, from, to| socket.write(&bytes[from..to]))
+        self.deal(Interest::Write, bytes.len(), |socket, from, to| {
+            socket.write(&bytes[from..to])
+        })
     }
 
     /// Writes `head` and then `body`, without joining them first.
     pub fn write_both(&self, head: &[u8], body: &[u8]) -> io::Result<usize> {
-        self.deal(Interest::Write, head.len() + body.len(), |socket, from, to| {
-            let head_part = &head[from.min(head.len())..to.min(head.len())];
-            let body_part = &body[from.saturating_sub(head.len())..to.saturating_sub(head.len())];
-            socket.write_vectored(&[IoSlice::new(head_part), IoSlice::new(body_part)])
-        })
+        self.deal(
+            Interest::Write,
+            head.len() + body.len(),
+            |socket, from, to| {
+                let head_part = &head[from.min(head.len())..to.min(head.len())];
+                let body_part =
+                    &body[from.saturating_sub(head.len())..to.saturating_sub(head.len())];
+                socket.write_vectored(&[IoSlice::new(head_part), IoSlice::new(body_part)])
+            },
+        )
     }
 
     /// What to wait on until the next byte can be read or written.
     pub fn awaited(&self, interest: Interest) -> (Handle, Interest) {
-        (self.sockets[self.positions[interest as usize].load(Relaxed) / STRIPE_BYTES].handle(), interest)
+        (
+            self.sockets[self.positions[interest as usize].load(Relaxed) / STRIPE_BYTES].handle(),
+            interest,
+        )
     }
 
     /// Moves up to `len` bytes, stripe by stripe, until a socket takes or gives less than it is asked.

@@ -68,7 +68,16 @@ impl Wire {
         let (ours, ticket) = Segment::create_with_ticket(bytes)?;
         let theirs = Segment::attach(ticket, bytes)?;
         let (near, far) = Socket::pair()?;
-        Ok((Self::Shared { segment: ours, bell: near }, Self::Shared { segment: theirs, bell: far }))
+        Ok((
+            Self::Shared {
+                segment: ours,
+                bell: near,
+            },
+            Self::Shared {
+                segment: theirs,
+                bell: far,
+            },
+        ))
     }
 
     /// Both ends of so many TCP connections over loopback.
@@ -89,7 +98,10 @@ impl Socket {
     fn tcp_pair() -> std::io::Result<(Self, Self)> {
         let listener = Listener::tcp((std::net::Ipv4Addr::LOCALHOST, 0).into(), false)?;
         let near = Self::connect_tcp(listener.address()?)?;
-        wait(&[(listener.handle(), Interest::Read)], std::time::Duration::from_secs(10));
+        wait(
+            &[(listener.handle(), Interest::Read)],
+            std::time::Duration::from_secs(10),
+        );
         Ok((near, listener.accept()?))
     }
 }
@@ -97,7 +109,11 @@ impl Socket {
 /// A timeout for the calls that count in milliseconds. It is rounded up, so that a short wait is no spin.
 #[cfg(not(target_os = "linux"))]
 fn milliseconds(timeout: std::time::Duration) -> i32 {
-    timeout.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(i32::MAX)
+    timeout
+        .as_nanos()
+        .div_ceil(1_000_000)
+        .try_into()
+        .unwrap_or(i32::MAX)
 }
 
 #[cfg(not(target_os = "linux"))]

@@ -7,7 +7,10 @@ const LONG: Duration = Duration::from_secs(10);
 
 #[test]
 fn a_segment_sent_through_a_socket_is_the_same_memory() {
-    let ((near, far), (ours, ticket)) = (Socket::pair().unwrap(), Segment::create_with_ticket(5000).unwrap());
+    let ((near, far), (ours, ticket)) = (
+        Socket::pair().unwrap(),
+        Segment::create_with_ticket(5000).unwrap(),
+    );
     near.write_with_ticket(b"x", ticket).unwrap();
     wait(&[(far.handle(), Interest::Read)], LONG);
     let theirs = Segment::attach(far.read_with_ticket(&mut [0]).unwrap().1.unwrap(), 5000).unwrap();
@@ -46,7 +49,8 @@ fn kind<T>(result: io::Result<T>) -> Result<(), ErrorKind> {
 #[test]
 fn a_local_name_has_one_listener_and_is_free_once_that_closes() {
     let name = getrandom::u64().unwrap();
-    let is_absent = || kind(Socket::connect_local(name)).is_err_and(|kind| kind != ErrorKind::WouldBlock);
+    let is_absent =
+        || kind(Socket::connect_local(name)).is_err_and(|kind| kind != ErrorKind::WouldBlock);
     for _ in 0..2 {
         assert!(is_absent());
         let listener = Listener::local(name).unwrap();
@@ -55,7 +59,11 @@ fn a_local_name_has_one_listener_and_is_free_once_that_closes() {
         let near = Socket::connect_local(name).unwrap();
         wait(&[(listener.handle(), Interest::Read)], LONG);
         let far = listener.accept().unwrap();
-        assert!([near, far].iter().all(|end| end.is_local() && end.is_same_user()));
+        assert!(
+            [near, far]
+                .iter()
+                .all(|end| end.is_local() && end.is_same_user())
+        );
     }
 }
 
@@ -63,7 +71,9 @@ fn a_local_name_has_one_listener_and_is_free_once_that_closes() {
 fn a_refused_connection_wakes_its_reader_with_the_error() {
     // Bound but not listening, so that no other test can take the port.
     let holder = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
-    holder.bind(&std::net::SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+    holder
+        .bind(&std::net::SocketAddr::from(([127, 0, 0, 1], 0)).into())
+        .unwrap();
     let held = holder.local_addr().unwrap().as_socket().unwrap();
     // macOS drops what is sent to such a port, and refuses only when nothing is bound.
     let _holder = (!cfg!(target_os = "macos")).then_some(holder);
@@ -87,6 +97,9 @@ fn a_poller_reports_a_hang_up_and_forgets_what_is_closed() {
     drop(far);
     // These are likely to get the numbers of the closed ones.
     let (near, far) = Socket::pair().unwrap();
-    assert_eq!((near.write(b"x").unwrap(), far.write(b"x").unwrap()), (1, 1));
+    assert_eq!(
+        (near.write(b"x").unwrap(), far.write(b"x").unwrap()),
+        (1, 1)
+    );
     assert!(poller.wait(Duration::from_millis(20)).unwrap().is_empty());
 }

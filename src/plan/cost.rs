@@ -40,15 +40,31 @@ impl Machine {
     /// Fitted to shared memory and loopback TCP between two cores of an AMD EPYC. The gaps, and γ's share
     /// of the time for a byte, are estimates.
     pub const MEASURED: Self = Self {
-        local: Link { latency: 0.24e-6, gap: 0.1e-6, per_byte: 0.08e-9 },
-        network: Link { latency: 9.6e-6, gap: 4e-6, per_byte: 0.46e-9 },
+        local: Link {
+            latency: 0.24e-6,
+            gap: 0.1e-6,
+            per_byte: 0.08e-9,
+        },
+        network: Link {
+            latency: 9.6e-6,
+            gap: 4e-6,
+            per_byte: 0.46e-9,
+        },
         fold: 0.02e-9,
     };
 
     /// On this, time counts rounds.
     const ROUNDS: Self = {
-        let link = Link { latency: 1.0, gap: 0.0, per_byte: 0.0 };
-        Self { local: link, network: link, fold: 0.0 }
+        let link = Link {
+            latency: 1.0,
+            gap: 0.0,
+            per_byte: 0.0,
+        };
+        Self {
+            local: link,
+            network: link,
+            fold: 0.0,
+        }
     };
 }
 
@@ -66,10 +82,17 @@ pub struct Load {
 }
 
 impl Load {
-    const NOTHING: Self = Self { elements: 0, chunk: 0, tiles: 1, widths: [0; 3] };
+    const NOTHING: Self = Self {
+        elements: 0,
+        chunk: 0,
+        tiles: 1,
+        widths: [0; 3],
+    };
 
     fn bytes(&self, chunk: usize, form: Form) -> usize {
-        self.chunk.min(self.elements.saturating_sub(chunk * self.chunk)) * self.widths[form as usize]
+        self.chunk
+            .min(self.elements.saturating_sub(chunk * self.chunk))
+            * self.widths[form as usize]
     }
 }
 
@@ -103,10 +126,18 @@ pub fn estimate(
 ) -> Cost {
     let mut operands = 0;
     let fits = |plan: Plan| {
-        operands += plan.steps().iter().map(|step| step.sources.len() + step.sinks.len()).sum::<usize>();
+        operands += plan
+            .steps()
+            .iter()
+            .map(|step| step.sources.len() + step.sinks.len())
+            .sum::<usize>();
         (operands <= MOST_OPERANDS).then_some(plan)
     };
-    match (0..topology.size()).map(&plan_of).map(fits).collect::<Option<Vec<Plan>>>() {
+    match (0..topology.size())
+        .map(&plan_of)
+        .map(fits)
+        .collect::<Option<Vec<Plan>>>()
+    {
         Some(plans) => of_all(topology, &plans, load, machine),
         None => of_sample(topology, &plan_of, load, machine),
     }
@@ -116,38 +147,80 @@ pub fn estimate(
 /// is visited before its receipt.
 pub fn schedule<'p>(plans: &'p [Plan], mut visit: impl FnMut(usize, &'p Step, usize)) {
     let topology = Topology::one_host(plans.len());
-    let setting =
-        Setting { topology: &topology, load: &Load::NOTHING, machine: &Machine::ROUNDS, shares: &[1.0] };
-    setting.play(plans, 1, |rank, step, time| visit(rank, step, time as usize));
+    let setting = Setting {
+        topology: &topology,
+        load: &Load::NOTHING,
+        machine: &Machine::ROUNDS,
+        shares: &[1.0],
+    };
+    setting.play(plans, 1, |rank, step, time| {
+        visit(rank, step, time as usize)
+    });
 }
 
 fn of_all(topology: &Topology, plans: &[Plan], load: &Load, machine: &Machine) -> Cost {
     let traffic = |&rank: &usize| Traffic::of(topology, rank, &plans[rank], load);
-    let hosts =
-        Vec::from_iter(topology.hosts().iter().map(|ranks| Vec::from_iter(ranks.iter().map(traffic))));
+    let hosts = Vec::from_iter(
+        topology
+            .hosts()
+            .iter()
+            .map(|ranks| Vec::from_iter(ranks.iter().map(traffic))),
+    );
     let shares = Vec::from_iter(hosts.iter().map(|ranks| Traffic::sharers(ranks)));
-    let setting = Setting { topology, load, machine, shares: &shares };
+    let setting = Setting {
+        topology,
+        load,
+        machine,
+        shares: &shares,
+    };
     let lag = plans.iter().map(|plan| plan.longest_lag).max().unwrap_or(0);
     let mut rounds = 0;
     schedule(plans, |_, _, round| rounds = rounds.max(round));
-    let seconds = extrapolate(load.tiles, lag, |tiles| setting.play(plans, tiles, |_, _, _| {}));
+    let seconds = extrapolate(load.tiles, lag, |tiles| {
+        setting.play(plans, tiles, |_, _, _| {})
+    });
     Traffic::cost(&hosts, rounds, seconds, false)
 }
 
 /// Plays the ranks of the first host, or a few of them if it is the only one, each on its own.
-fn of_sample(topology: &Topology, plan_of: &dyn Fn(usize) -> Plan, load: &Load, machine: &Machine) -> Cost {
+fn of_sample(
+    topology: &Topology,
+    plan_of: &dyn Fn(usize) -> Plan,
+    load: &Load,
+    machine: &Machine,
+) -> Cost {
     let home = &topology.hosts()[0];
-    let stride = if topology.hosts().len() == 1 { home.len().div_ceil(4) } else { 1 };
-    let sample = || home.iter().step_by(stride).map(|&rank| (rank, plan_of(rank)));
-    let traffic = Vec::from_iter(sample().map(|(rank, plan)| Traffic::of(topology, rank, &plan, load)));
-    let setting = Setting { topology, load, machine, shares: &[Traffic::sharers(&traffic)] };
-    let counting = Setting { machine: &Machine::ROUNDS, ..setting };
+    let stride = if topology.hosts().len() == 1 {
+        home.len().div_ceil(4)
+    } else {
+        1
+    };
+    let sample = || {
+        home.iter()
+            .step_by(stride)
+            .map(|&rank| (rank, plan_of(rank)))
+    };
+    let traffic =
+        Vec::from_iter(sample().map(|(rank, plan)| Traffic::of(topology, rank, &plan, load)));
+    let setting = Setting {
+        topology,
+        load,
+        machine,
+        shares: &[Traffic::sharers(&traffic)],
+    };
+    let counting = Setting {
+        machine: &Machine::ROUNDS,
+        ..setting
+    };
 
     // A chain of waits leads through all these ranks alike, but none is done before its own work is.
     let (mut rounds, mut mean, mut busiest) = (0, 0.0, 0.0_f64);
     for (rank, plan) in sample() {
-        let time =
-            |waits| extrapolate(load.tiles, plan.longest_lag, |n| setting.mirror(rank, &plan, n, waits));
+        let time = |waits| {
+            extrapolate(load.tiles, plan.longest_lag, |n| {
+                setting.mirror(rank, &plan, n, waits)
+            })
+        };
         rounds = rounds.max(counting.mirror(rank, &plan, 1, true) as usize);
         mean += time(true) / traffic.len() as f64;
         busiest = busiest.max(time(false));
@@ -185,23 +258,42 @@ impl Traffic {
                 traffic.bytes += bytes;
                 traffic.exported += if is_abroad(peer) { bytes } else { 0 };
             }
-            let imports = step.sources.iter().filter(|source| source.place.peer().is_some_and(is_abroad));
-            traffic.imported += imports.map(|source| load.bytes(step.chunk, source.form)).sum::<usize>();
+            let imports = step
+                .sources
+                .iter()
+                .filter(|source| source.place.peer().is_some_and(is_abroad));
+            traffic.imported += imports
+                .map(|source| load.bytes(step.chunk, source.form))
+                .sum::<usize>();
         }
         traffic
     }
 
     /// Among how many ranks a host's port is divided, counting the busiest as one.
     fn sharers(ranks: &[Self]) -> f64 {
-        let uses = || ranks.iter().map(|rank| (rank.exported + rank.imported) as f64);
+        let uses = || {
+            ranks
+                .iter()
+                .map(|rank| (rank.exported + rank.imported) as f64)
+        };
         (uses().sum::<f64>() / uses().fold(1.0, f64::max)).max(1.0)
     }
 
     fn cost(hosts: &[Vec<Self>], rounds: usize, seconds: f64, sampled: bool) -> Cost {
-        let most = |figure: fn(&Self) -> usize| hosts.iter().flatten().map(figure).max().unwrap_or(0);
-        let exports = hosts.iter().map(|ranks| ranks.iter().map(|rank| rank.exported).sum());
+        let most =
+            |figure: fn(&Self) -> usize| hosts.iter().flatten().map(figure).max().unwrap_or(0);
+        let exports = hosts
+            .iter()
+            .map(|ranks| ranks.iter().map(|rank| rank.exported).sum());
         let (messages, bytes) = (most(|rank| rank.messages), most(|rank| rank.bytes));
-        Cost { rounds, messages, bytes, network_bytes: exports.max().unwrap_or(0), seconds, sampled }
+        Cost {
+            rounds,
+            messages,
+            bytes,
+            network_bytes: exports.max().unwrap_or(0),
+            seconds,
+            sampled,
+        }
     }
 }
 
@@ -224,7 +316,12 @@ struct Clock {
 
 impl Setting<'_> {
     /// Plays all ranks, each for as long as it need not wait, and returns the time at which the last ends.
-    fn play<'p>(&self, plans: &'p [Plan], tiles: usize, mut visit: impl FnMut(usize, &'p Step, f64)) -> f64 {
+    fn play<'p>(
+        &self,
+        plans: &'p [Plan],
+        tiles: usize,
+        mut visit: impl FnMut(usize, &'p Step, f64),
+    ) -> f64 {
         let mut ranks = vec![(Cursor::default(), Clock::default()); plans.len()];
         let mut arrivals = HashMap::<(usize, usize), VecDeque<f64>>::new();
         let mut awaited = vec![None; plans.len()];
@@ -233,17 +330,25 @@ impl Setting<'_> {
             let (cursor, clock) = &mut ranks[rank];
             while let Some((step, _)) = cursor.current(&plans[rank], tiles) {
                 let mut senders = step.sources.iter().filter_map(|source| source.place.peer());
-                awaited[rank] =
-                    senders.find(|&peer| arrivals.get(&(peer, rank)).is_none_or(VecDeque::is_empty));
+                awaited[rank] = senders
+                    .find(|&peer| arrivals.get(&(peer, rank)).is_none_or(VecDeque::is_empty));
                 if awaited[rank].is_some() {
                     break;
                 }
-                let arrival = |peer, _| arrivals.get_mut(&(peer, rank)).and_then(VecDeque::pop_front);
+                let arrival = |peer, _| {
+                    arrivals
+                        .get_mut(&(peer, rank))
+                        .and_then(VecDeque::pop_front)
+                };
                 self.fold(rank, step, clock, arrival);
                 visit(rank, step, clock.now);
                 self.send(rank, step, clock, |peer, arrival| {
                     arrivals.entry((rank, peer)).or_default().push_back(arrival);
-                    ready.extend(awaited[peer].take_if(|sender| *sender == rank).map(|_| peer));
+                    ready.extend(
+                        awaited[peer]
+                            .take_if(|sender| *sender == rank)
+                            .map(|_| peer),
+                    );
                 });
                 cursor.advance();
             }
@@ -255,7 +360,9 @@ impl Setting<'_> {
     fn mirror(&self, rank: usize, plan: &Plan, tiles: usize, waits: bool) -> f64 {
         let (mut cursor, mut clock, mut sent) = (Cursor::default(), Clock::default(), 0.0);
         while let Some((step, _)) = cursor.current(plan, tiles) {
-            self.fold(rank, step, &mut clock, |_, flight| waits.then_some(sent + flight));
+            self.fold(rank, step, &mut clock, |_, flight| {
+                waits.then_some(sent + flight)
+            });
             let mut sends = false;
             self.send(rank, step, &mut clock, |_, _| sends = true);
             sent = if sends { clock.now } else { sent };
@@ -273,16 +380,24 @@ impl Setting<'_> {
         mut arrival: impl FnMut(usize, f64) -> Option<f64>,
     ) {
         for source in &step.sources {
-            let Some(peer) = source.place.peer() else { continue };
+            let Some(peer) = source.place.peer() else {
+                continue;
+            };
             let (busy, flight) = self.message(rank, peer, self.tile_bytes(step, source.form));
             clock.intake += busy;
-            clock.now = clock.now.max(clock.intake + flight).max(arrival(peer, flight).unwrap_or(0.0));
+            clock.now = clock
+                .now
+                .max(clock.intake + flight)
+                .max(arrival(peer, flight).unwrap_or(0.0));
         }
         // A copy that no link pays for costs as much as an operand.
-        let is_copy = step.sources.len() == 1 && step.reads(Place::Input) && step.writes(Place::Output);
+        let is_copy =
+            step.sources.len() == 1 && step.reads(Place::Input) && step.writes(Place::Output);
         let operands = step.sources.iter().skip(usize::from(!is_copy));
-        clock.now +=
-            self.machine.fold * operands.map(|source| self.tile_bytes(step, source.form)).sum::<f64>();
+        clock.now += self.machine.fold
+            * operands
+                .map(|source| self.tile_bytes(step, source.form))
+                .sum::<f64>();
     }
 
     /// Sends a step's result, and tells `post` when it reaches each peer.
@@ -301,7 +416,10 @@ impl Setting<'_> {
             true => (self.machine.local, 1.0),
             false => (self.machine.network, self.shares[host]),
         };
-        (link.gap + bytes * link.per_byte * share, link.latency - link.gap)
+        (
+            link.gap + bytes * link.per_byte * share,
+            link.latency - link.gap,
+        )
     }
 
     fn tile_bytes(&self, step: &Step, form: Form) -> f64 {
@@ -318,22 +436,43 @@ mod tests {
     const BETA: f64 = 1e-9;
     const GAMMA: f64 = 2e-10;
     const TEXTBOOK: Machine = {
-        let link = Link { latency: ALPHA, gap: 0.0, per_byte: BETA };
-        Machine { local: link, network: link, fold: GAMMA }
+        let link = Link {
+            latency: ALPHA,
+            gap: 0.0,
+            per_byte: BETA,
+        };
+        Machine {
+            local: link,
+            network: link,
+            fold: GAMMA,
+        }
     };
     const N: usize = 1 << 20;
 
     fn plans(collective: Collective, algorithm: Algorithm, topology: &Topology) -> Vec<Plan> {
-        let scenario =
-            Scenario { forced: Some(algorithm), bytes: N, ..Scenario::new(collective, topology.clone()) };
+        let scenario = Scenario {
+            forced: Some(algorithm),
+            bytes: N,
+            ..Scenario::new(collective, topology.clone())
+        };
         scenario.select().unwrap().plans()
     }
 
     fn load(plans: &[Plan], tiles: usize, widths: [usize; 3]) -> Load {
-        Load { elements: N, chunk: N / plans[0].chunks(), tiles, widths }
+        Load {
+            elements: N,
+            chunk: N / plans[0].chunks(),
+            tiles,
+            widths,
+        }
     }
 
-    fn cost(collective: Collective, algorithm: Algorithm, tiles: usize, widths: [usize; 3]) -> Cost {
+    fn cost(
+        collective: Collective,
+        algorithm: Algorithm,
+        tiles: usize,
+        widths: [usize; 3],
+    ) -> Cost {
         let topology = Topology::one_host(8);
         let plans = plans(collective, algorithm, &topology);
         of_all(&topology, &plans, &load(&plans, tiles, widths), &TEXTBOOK)
@@ -344,8 +483,18 @@ mod tests {
         use {Algorithm::*, Collective::*};
         let (n, share) = (N as f64, 7.0 / 8.0 * N as f64);
         for (collective, algorithm, rounds, seconds) in [
-            (AllReduce, Ring, 14, 14.0 * ALPHA + share * (2.0 * BETA + GAMMA)),
-            (AllReduce, Direct, 2, 2.0 * ALPHA + share * (2.0 * BETA + GAMMA)),
+            (
+                AllReduce,
+                Ring,
+                14,
+                14.0 * ALPHA + share * (2.0 * BETA + GAMMA),
+            ),
+            (
+                AllReduce,
+                Direct,
+                2,
+                2.0 * ALPHA + share * (2.0 * BETA + GAMMA),
+            ),
             (AllReduce, Doubling, 3, 3.0 * (ALPHA + n * (BETA + GAMMA))),
             (AllReduce, OneShot, 1, ALPHA + 7.0 * n * (BETA + GAMMA)),
             (Reduce, Tree, 3, 3.0 * (ALPHA + n * (BETA + GAMMA))),
@@ -364,13 +513,19 @@ mod tests {
     fn tiles_turn_a_chain_into_a_pipeline() {
         let tile = (N / 1000) as f64 * (BETA + GAMMA);
         let seconds = cost(Collective::Reduce, Algorithm::Ring, 1000, [1; 3]).seconds;
-        assert!((seconds / (7.0 * ALPHA + (7.0 + 999.0) * tile) - 1.0).abs() < 0.01, "{seconds}");
+        assert!(
+            (seconds / (7.0 * ALPHA + (7.0 + 999.0) * tile) - 1.0).abs() < 0.01,
+            "{seconds}"
+        );
     }
 
     #[test]
     fn partial_sums_are_counted_at_their_own_width() {
         let sent = |algorithm| cost(Collective::AllReduce, algorithm, 1, [2, 4, 2]).bytes / (N / 8);
-        assert_eq!([sent(Algorithm::Ring), sent(Algorithm::Direct)], [2 + 6 * 4 + 7 * 2, 7 * 2 + 7 * 2]);
+        assert_eq!(
+            [sent(Algorithm::Ring), sent(Algorithm::Direct)],
+            [2 + 6 * 4 + 7 * 2, 7 * 2 + 7 * 2]
+        );
     }
 
     #[test]
@@ -384,9 +539,19 @@ mod tests {
                 let all = of_all(&topology, &plans, &load, machine);
                 let some = of_sample(&topology, &|rank| plans[rank].clone(), &load, machine);
                 let context = format!("{algorithm}, {per_host} to a host: {all:?}, {some:?}");
-                assert_eq!((all.bytes, all.network_bytes), (some.bytes, some.network_bytes), "{context}");
-                assert!(all.rounds.abs_diff(some.rounds) <= all.rounds / 8, "{context}");
-                assert!((0.8..1.25).contains(&(some.seconds / all.seconds)), "{context}");
+                assert_eq!(
+                    (all.bytes, all.network_bytes),
+                    (some.bytes, some.network_bytes),
+                    "{context}"
+                );
+                assert!(
+                    all.rounds.abs_diff(some.rounds) <= all.rounds / 8,
+                    "{context}"
+                );
+                assert!(
+                    (0.8..1.25).contains(&(some.seconds / all.seconds)),
+                    "{context}"
+                );
             }
         }
     }

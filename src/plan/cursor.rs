@@ -21,7 +21,12 @@ impl Cursor {
                     return Some((step, self.turn - step.lag));
                 }
                 Some(_) => self.step += 1,
-                None => *self = Self { turn: self.turn + 1, step: 0 },
+                None => {
+                    *self = Self {
+                        turn: self.turn + 1,
+                        step: 0,
+                    }
+                }
             }
         }
         None

@@ -77,21 +77,39 @@ impl Plan {
         }
         drop_unread_scratch(&mut fused);
         // Local sinks go first: executors treat the first sink as the one that stays.
-        fused.iter_mut().for_each(|step| step.sinks.sort_by_key(|sink| matches!(sink, Place::Peer(_))));
+        fused.iter_mut().for_each(|step| {
+            step.sinks
+                .sort_by_key(|sink| matches!(sink, Place::Peer(_)))
+        });
 
-        let in_scratch =
-            || fused.iter().filter(|step| step.reads(Place::Scratch) || step.writes(Place::Scratch));
+        let in_scratch = || {
+            fused
+                .iter()
+                .filter(|step| step.reads(Place::Scratch) || step.writes(Place::Scratch))
+        };
         let mut scratch_chunks: Vec<usize> = in_scratch().map(|step| step.chunk).collect();
         scratch_chunks.sort_unstable();
         scratch_chunks.dedup();
         let lags = || in_scratch().map(|step| step.lag);
-        let scratch_window = (lags().max().unwrap_or(0) - lags().min().unwrap_or(0)).saturating_add(1);
+        let scratch_window =
+            (lags().max().unwrap_or(0) - lags().min().unwrap_or(0)).saturating_add(1);
         let longest_lag = fused.iter().map(|step| step.lag).max().unwrap_or(0);
         let mut read = HashSet::new();
-        let is_only_use =
-            |step: &Step| read.insert(step.chunk) && (step.sources.len() > 1 || step.sinks.len() == 1);
-        let passes_each_input_once = fused.iter().filter(|step| step.reads(Place::Input)).all(is_only_use);
-        Self { chunks, steps: fused, scratch_chunks, scratch_window, longest_lag, passes_each_input_once }
+        let is_only_use = |step: &Step| {
+            read.insert(step.chunk) && (step.sources.len() > 1 || step.sinks.len() == 1)
+        };
+        let passes_each_input_once = fused
+            .iter()
+            .filter(|step| step.reads(Place::Input))
+            .all(is_only_use);
+        Self {
+            chunks,
+            steps: fused,
+            scratch_chunks,
+            scratch_window,
+            longest_lag,
+            passes_each_input_once,
+        }
     }
 
     /// The number of chunks.
@@ -120,7 +138,8 @@ impl Plan {
 
     /// Which of those holds this tile of this chunk.
     pub(crate) fn scratch_tile(&self, chunk: usize, tile: usize) -> usize {
-        self.scratch_chunks.partition_point(|&c| c < chunk) * self.scratch_window + tile % self.scratch_window
+        self.scratch_chunks.partition_point(|&c| c < chunk) * self.scratch_window
+            + tile % self.scratch_window
     }
 }
 

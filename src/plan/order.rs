@@ -30,7 +30,11 @@ pub(super) struct Sums {
 
 impl Sums {
     pub fn new(ranks: usize) -> Self {
-        Self { ranks, operands: Vec::new(), numbers: HashMap::new() }
+        Self {
+            ranks,
+            operands: Vec::new(),
+            numbers: HashMap::new(),
+        }
     }
 
     /// The fold of one or more expressions, in halves.
@@ -59,15 +63,31 @@ impl Sums {
     }
 
     pub fn text(&self, sum: Sum) -> String {
-        let Some(node) = sum.checked_sub(self.ranks) else { return sum.to_string() };
-        let side = |sum| if sum < self.ranks { self.text(sum) } else { format!("({})", self.text(sum)) };
-        format!("{}+{}", side(self.operands[node].0), side(self.operands[node].1))
+        let Some(node) = sum.checked_sub(self.ranks) else {
+            return sum.to_string();
+        };
+        let side = |sum| {
+            if sum < self.ranks {
+                self.text(sum)
+            } else {
+                format!("({})", self.text(sum))
+            }
+        };
+        format!(
+            "{}+{}",
+            side(self.operands[node].0),
+            side(self.operands[node].1)
+        )
     }
 
     /// Classifies the results of all chunks.
     pub fn order(&mut self, results: &[Sum], topology: &Topology) -> Order {
         let flat = self.fold(&Vec::from_iter(0..self.ranks));
-        let hosts: Vec<Sum> = topology.hosts().iter().map(|ranks| self.fold(ranks)).collect();
+        let hosts: Vec<Sum> = topology
+            .hosts()
+            .iter()
+            .map(|ranks| self.fold(ranks))
+            .collect();
         let hosts_first = self.fold(&hosts);
         Order {
             flat: results.iter().all(|&sum| sum == flat),

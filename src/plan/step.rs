@@ -21,7 +21,11 @@ impl Place {
     /// The rank, if this is a queue.
     #[inline(always)]
     pub fn peer(&self) -> Option<usize> {
-        if let Self::Peer(rank) = *self { Some(rank) } else { None }
+        if let Self::Peer(rank) = *self {
+            Some(rank)
+        } else {
+            None
+        }
     }
 }
 
@@ -62,7 +66,12 @@ pub struct Step {
 impl Step {
     /// A step on `chunk`, with no sources or sinks yet.
     pub fn on(chunk: usize) -> Self {
-        Self { chunk, sources: Vec::new(), sinks: Vec::new(), lag: 0 }
+        Self {
+            chunk,
+            sources: Vec::new(),
+            sinks: Vec::new(),
+            lag: 0,
+        }
     }
 
     /// Adds a local operand.
@@ -78,7 +87,10 @@ impl Step {
 
     /// Adds the next message from `peer` as an operand.
     pub fn receive(mut self, peer: usize, form: Form) -> Self {
-        self.sources.push(Source { place: Place::Peer(peer), form });
+        self.sources.push(Source {
+            place: Place::Peer(peer),
+            form,
+        });
         self
     }
 
@@ -130,11 +142,15 @@ impl Step {
 
     /// Whether all that this step does is send what `earlier` stored, to ranks that it did not send to.
     pub(super) fn only_forwards(&self, earlier: &Self) -> bool {
-        let stored =
-            |source: &Source| !matches!(source.place, Place::Peer(_)) && earlier.writes(source.place);
+        let stored = |source: &Source| {
+            !matches!(source.place, Place::Peer(_)) && earlier.writes(source.place)
+        };
         (self.chunk, self.lag) == (earlier.chunk, earlier.lag)
             && matches!(self.sources.as_slice(), [only] if stored(only))
-            && self.sinks.iter().all(|&sink| matches!(sink, Place::Peer(_)) && !earlier.writes(sink))
+            && self
+                .sinks
+                .iter()
+                .all(|&sink| matches!(sink, Place::Peer(_)) && !earlier.writes(sink))
     }
 }
 
@@ -151,9 +167,23 @@ impl fmt::Display for Place {
 
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let sources: Vec<String> = self.sources.iter().map(|source| source.place.to_string()).collect();
+        let sources: Vec<String> = self
+            .sources
+            .iter()
+            .map(|source| source.place.to_string())
+            .collect();
         let sinks: Vec<String> = self.sinks.iter().map(Place::to_string).collect();
-        write!(f, "chunk {}: {} → {}", self.chunk, sources.join(" + "), sinks.join(", "))?;
-        if self.lag > 0 { write!(f, " (lag {})", self.lag) } else { Ok(()) }
+        write!(
+            f,
+            "chunk {}: {} → {}",
+            self.chunk,
+            sources.join(" + "),
+            sinks.join(", ")
+        )?;
+        if self.lag > 0 {
+            write!(f, " (lag {})", self.lag)
+        } else {
+            Ok(())
+        }
     }
 }

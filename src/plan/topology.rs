@@ -12,7 +12,10 @@ impl Topology {
     /// order of their first ranks.
     pub fn new(labels: impl IntoIterator<Item = usize>) -> Self {
         let mut numbers = std::collections::HashMap::new();
-        let mut topology = Self { hosts: Vec::new(), host_of: Vec::new() };
+        let mut topology = Self {
+            hosts: Vec::new(),
+            host_of: Vec::new(),
+        };
         for (rank, label) in labels.into_iter().enumerate() {
             let host = *numbers.entry(label).or_insert_with(|| {
                 topology.hosts.push(Vec::new());

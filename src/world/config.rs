@@ -111,18 +111,24 @@ impl Config {
 
     /// Applies the `RINGFOLD_*` variables that are set on top of these settings.
     pub fn read_env(&mut self) -> Result<()> {
-        Self::NAMES.iter().map(|name| format!("RINGFOLD_{name}")).try_for_each(|name| {
-            variable(&name)?.map_or(Ok(()), |value| self.set(&name, &value)) //
-        })
+        Self::NAMES
+            .iter()
+            .map(|name| format!("RINGFOLD_{name}"))
+            .try_for_each(|name| {
+                variable(&name)?.map_or(Ok(()), |value| self.set(&name, &value)) //
+            })
     }
 
     /// Changes one setting. `name` is one of [`Config::NAMES`], bare or after `RINGFOLD_` or `NCCL_`, and
     /// an error quotes it as given. A blank `value` changes nothing.
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
         let upper = name.trim().to_uppercase();
-        let bare = ["RINGFOLD_", "NCCL_"].iter().find_map(|prefix| upper.strip_prefix(prefix));
+        let bare = ["RINGFOLD_", "NCCL_"]
+            .iter()
+            .find_map(|prefix| upper.strip_prefix(prefix));
         let bare = Self::NAMES[position(bare.unwrap_or(&upper), "a setting", Self::NAMES)?];
-        self.apply(bare, value.trim()).map_err(|error| Error::Invalid(format!("{name}: {error}")))
+        self.apply(bare, value.trim())
+            .map_err(|error| Error::Invalid(format!("{name}: {error}")))
     }
 
     fn apply(&mut self, name: &str, value: &str) -> Result<()> {
@@ -157,15 +163,25 @@ impl Config {
 
     /// The algorithm that these settings force on a collective.
     pub(crate) fn forced(&self, collective: Collective) -> Option<Algorithm> {
-        self.algorithm_for.iter().find(|pair| pair.0 == collective).map(|pair| pair.1).or(self.algorithm)
+        self.algorithm_for
+            .iter()
+            .find(|pair| pair.0 == collective)
+            .map(|pair| pair.1)
+            .or(self.algorithm)
     }
 
     /// The settings that shape plans, which all ranks must share.
     pub(super) fn shared_settings(&self) -> Vec<String> {
         vec![
             format!("Ringfold {}", env!("CARGO_PKG_VERSION")),
-            format!("RINGFOLD_ALGO={}", self.algorithm.map_or("auto", Algorithm::name)),
-            format!("algorithms for single collectives (NCCL_ALGO) {:?}", self.algorithm_for),
+            format!(
+                "RINGFOLD_ALGO={}",
+                self.algorithm.map_or("auto", Algorithm::name)
+            ),
+            format!(
+                "algorithms for single collectives (NCCL_ALGO) {:?}",
+                self.algorithm_for
+            ),
             format!("RINGFOLD_PACK_BYTES={}", self.pack_threshold),
         ]
     }
@@ -178,8 +194,13 @@ pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(10 * 365 * 24 * 36
 
 /// An environment variable, trimmed; `None` if it is unset or blank.
 pub(super) fn variable(name: &str) -> Result<Option<String>> {
-    let Some(value) = std::env::var_os(name) else { return Ok(None) };
-    let value = value.to_str().ok_or_else(|| Error::Invalid(format!("{name} is not valid UTF-8")))?.trim();
+    let Some(value) = std::env::var_os(name) else {
+        return Ok(None);
+    };
+    let value = value
+        .to_str()
+        .ok_or_else(|| Error::Invalid(format!("{name} is not valid UTF-8")))?
+        .trim();
     Ok((!value.is_empty()).then(|| value.to_owned()))
 }
 
@@ -188,32 +209,53 @@ fn expected(value: &str, what: &str) -> Error {
 }
 
 fn algorithm(value: &str) -> Result<Option<Algorithm>> {
-    let built_in = Algorithm::ALL.iter().copied().filter(|&algorithm| algorithm != Algorithm::Custom);
+    let built_in = Algorithm::ALL
+        .iter()
+        .copied()
+        .filter(|&algorithm| algorithm != Algorithm::Custom);
     let choices: Vec<_> = [None].into_iter().chain(built_in.map(Some)).collect();
-    let names: Vec<_> = choices.iter().map(|choice| choice.map_or("auto", Algorithm::name)).collect();
+    let names: Vec<_> = choices
+        .iter()
+        .map(|choice| choice.map_or("auto", Algorithm::name))
+        .collect();
     Ok(choices[position(value, "an algorithm", &names)?])
 }
 
 fn seconds(value: &str) -> Result<Duration> {
-    let number = value.trim_end_matches(['s', 'S']).trim().parse::<f64>().ok().filter(|&number| number > 0.0);
+    let number = value
+        .trim_end_matches(['s', 'S'])
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .filter(|&number| number > 0.0);
     let number = number.ok_or_else(|| expected(value, "a number of seconds above zero"))?;
     Ok(Duration::try_from_secs_f64(number).unwrap_or(Duration::MAX))
 }
 
 fn switch(value: &str) -> Result<bool> {
-    Ok(position(value, "a switch", &["0", "1", "false", "true", "no", "yes", "off", "on"])? % 2 == 1)
+    Ok(position(
+        value,
+        "a switch",
+        &["0", "1", "false", "true", "no", "yes", "off", "on"],
+    )? % 2
+        == 1)
 }
 
 fn ip_address(value: &str) -> Result<IpAddr> {
     let address = value.trim_matches(['[', ']']).parse::<IpAddr>().ok();
-    address.filter(|ip| !ip.is_unspecified()).ok_or_else(|| expected(value, "the IP address of a host"))
+    address
+        .filter(|ip| !ip.is_unspecified())
+        .ok_or_else(|| expected(value, "the IP address of a host"))
 }
 
 fn sockets(value: &str) -> Result<Option<NonZeroU8>> {
     match value.parse::<NonZeroU8>() {
         Ok(count) if count.get() <= MOST_SOCKETS => Ok(Some(count)),
         _ if value.eq_ignore_ascii_case("auto") => Ok(None),
-        _ => Err(expected(value, &format!("auto, or a number from 1 to {MOST_SOCKETS}"))),
+        _ => Err(expected(
+            value,
+            &format!("auto, or a number from 1 to {MOST_SOCKETS}"),
+        )),
     }
 }
 
@@ -221,7 +263,10 @@ fn ports(value: &str) -> Result<RangeInclusive<u16>> {
     let (first, last) = value.split_once(['-', ':']).unwrap_or((value, value));
     match (first.trim().parse(), last.trim().parse()) {
         (Ok(first), Ok(last)) if 0 < first && first <= last => Ok(first..=last),
-        _ => Err(expected(value, "a port or a range of ports, such as 50000-50100")),
+        _ => Err(expected(
+            value,
+            "a port or a range of ports, such as 50000-50100",
+        )),
     }
 }
 
@@ -250,7 +295,11 @@ impl FromStr for Family {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let at = position(text, "an address family", &["AF_INET", "AF_INET6", "IPv4", "IPv6", "4", "6"])?;
+        let at = position(
+            text,
+            "an address family",
+            &["AF_INET", "AF_INET6", "IPv4", "IPv6", "4", "6"],
+        )?;
         Ok([Self::V4, Self::V6][at % 2])
     }
 }
@@ -266,8 +315,13 @@ pub struct InterfaceFilter {
 
 impl InterfaceFilter {
     pub(super) fn admits(&self, interface: &str) -> bool {
-        let matches =
-            |name: &String| if self.exact { interface == name } else { interface.starts_with(name) };
+        let matches = |name: &String| {
+            if self.exact {
+                interface == name
+            } else {
+                interface.starts_with(name)
+            }
+        };
         self.names.iter().any(matches) != self.exclude
     }
 }
@@ -276,22 +330,37 @@ impl FromStr for InterfaceFilter {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let strip =
-            |text, mark| str::strip_prefix(text, mark).map_or((false, text), |rest| (true, rest.trim()));
+        let strip = |text, mark| {
+            str::strip_prefix(text, mark).map_or((false, text), |rest| (true, rest.trim()))
+        };
         let (exclude, rest) = strip(text.trim(), '^');
         let (exact, rest) = strip(rest, '=');
-        let names: Vec<_> =
-            rest.split(',').map(str::trim).filter(|n| !n.is_empty()).map(String::from).collect();
+        let names: Vec<_> = rest
+            .split(',')
+            .map(str::trim)
+            .filter(|n| !n.is_empty())
+            .map(String::from)
+            .collect();
         if names.is_empty() {
-            return Err(expected(text, "a list of interfaces, such as eth,ib or ^docker"));
+            return Err(expected(
+                text,
+                "a list of interfaces, such as eth,ib or ^docker",
+            ));
         }
-        Ok(Self { exclude, exact, names })
+        Ok(Self {
+            exclude,
+            exact,
+            names,
+        })
     }
 }
 
 impl fmt::Display for InterfaceFilter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (exclude, exact) = (if self.exclude { "^" } else { "" }, if self.exact { "=" } else { "" });
+        let (exclude, exact) = (
+            if self.exclude { "^" } else { "" },
+            if self.exact { "=" } else { "" },
+        );
         write!(f, "{exclude}{exact}{}", self.names.join(","))
     }
 }
@@ -372,7 +441,10 @@ mod tests {
             ("RINGFOLD_PACK_BYTES", "99999999999999G"),
         ] {
             let message = Config::default().set(name, value).unwrap_err().to_string();
-            assert!(message.starts_with(&format!("{name}: {value:?} is not")), "{message}");
+            assert!(
+                message.starts_with(&format!("{name}: {value:?} is not")),
+                "{message}"
+            );
         }
     }
 

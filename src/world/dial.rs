@@ -109,17 +109,23 @@ impl Dial {
 
     /// When `advance` must be called even if no socket has news.
     pub fn due(&self) -> Option<Instant> {
-        (!self.is_greeted() && (self.next < self.target.endpoints.len() || self.again)).then_some(self.due)
+        (!self.is_greeted() && (self.next < self.target.endpoints.len() || self.again))
+            .then_some(self.due)
     }
 
     /// Whether our request is out, so that the other end may already count the connection as made.
     pub fn is_greeted(&self) -> bool {
-        self.attempts.iter().any(|attempt| attempt.exchange.is_some())
+        self.attempts
+            .iter()
+            .any(|attempt| attempt.exchange.is_some())
     }
 
     /// Writes a short frame behind our request, if that is out.
     pub fn send_early(&self, frame: &[u8]) {
-        let greeted = self.attempts.iter().filter(|attempt| attempt.exchange.is_some());
+        let greeted = self
+            .attempts
+            .iter()
+            .filter(|attempt| attempt.exchange.is_some());
         greeted.for_each(|attempt| _ = attempt.socket.write(frame));
     }
 
@@ -140,7 +146,11 @@ impl Dial {
             match outcome {
                 Ok(true) => {
                     let endpoint = self.target.endpoints[attempt.way];
-                    return Ok(Some(Reached { endpoint, socket: attempt.socket, ticket: attempt.ticket }));
+                    return Ok(Some(Reached {
+                        endpoint,
+                        socket: attempt.socket,
+                        ticket: attempt.ticket,
+                    }));
                 }
                 Ok(false) => self.attempts.push(attempt),
                 Err(setback) => self.note(attempt.way, setback)?,
@@ -149,13 +159,18 @@ impl Dial {
         while self.due().is_some_and(|due| due <= Instant::now()) {
             self.try_next(poller, key)?;
         }
-        if self.attempts.is_empty() && self.due().is_none() { Err(self.report()) } else { Ok(None) }
+        if self.attempts.is_empty() && self.due().is_none() {
+            Err(self.report())
+        } else {
+            Ok(None)
+        }
     }
 
     fn try_next(&mut self, poller: &Poller, key: usize) -> Result<(), String> {
         let (way, now) = (self.next, Instant::now());
         let Some(&endpoint) = self.target.endpoints.get(way) else {
-            self.attempts.retain(|attempt| !self.target.persistent || now - attempt.started < STALE);
+            self.attempts
+                .retain(|attempt| !self.target.persistent || now - attempt.started < STALE);
             (self.next, self.due, self.again) = (0, now + self.pause, self.target.persistent);
             self.pause = LONGEST_PAUSE.min(self.pause * 2);
             return Ok(());
@@ -201,7 +216,9 @@ impl Dial {
         self.again |= matches!(setback, Setback::Busy(_));
         match setback {
             Setback::Absent(why) | Setback::Busy(why) => self.outcomes[way] = Some(why),
-            Setback::Final(why) => return Err(format!("tried {}: {why}", self.target.endpoints[way])),
+            Setback::Final(why) => {
+                return Err(format!("tried {}: {why}", self.target.endpoints[way]));
+            }
         }
         self.due = Instant::now();
         Ok(())
@@ -212,7 +229,13 @@ impl Dial {
         let line = |(endpoint, outcome): (_, &Option<String>)| {
             format!("{endpoint}: {}", outcome.as_deref().unwrap_or("no answer"))
         };
-        let lines: Vec<_> = self.target.endpoints.iter().zip(&self.outcomes).map(line).collect();
+        let lines: Vec<_> = self
+            .target
+            .endpoints
+            .iter()
+            .zip(&self.outcomes)
+            .map(line)
+            .collect();
         format!("tried {}", lines.join("; "))
     }
 }
@@ -229,10 +252,14 @@ impl Attempt {
                     return Ok(false);
                 }
                 let greeting = field(&std::mem::take(&mut self.received), 0);
-                let nonce = handshake::random().map_err(|error| Setback::Final(error.to_string()))?;
-                let request = handshake::request(secret, target.identity, &greeting, target.purpose, nonce)?;
+                let nonce =
+                    handshake::random().map_err(|error| Setback::Final(error.to_string()))?;
+                let request =
+                    handshake::request(secret, target.identity, &greeting, target.purpose, nonce)?;
                 // An empty send buffer takes so few bytes whole.
-                self.socket.write(&request).map_err(|error| Setback::of(error, true))?;
+                self.socket
+                    .write(&request)
+                    .map_err(|error| Setback::of(error, true))?;
                 *self.exchange.insert((greeting, request))
             }
         };

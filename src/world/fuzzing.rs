@@ -13,17 +13,32 @@ use crate::call::Call;
 pub fn control(bytes: &[u8]) {
     _ = decode(bytes);
     let framed = [&(bytes.len() as u32).to_le_bytes(), bytes].concat();
-    let Ok(Some((message, _))) = decode(&framed) else { return };
+    let Ok(Some((message, _))) = decode(&framed) else {
+        return;
+    };
     assert_eq!(decode(&encode(&message)).unwrap().unwrap().0, message);
     match message {
         Message::Heartbeat(status) => {
             let first = status.calls().next().map(|(_, call)| call);
             _ = find_mismatch((0, |_| first), (1, status.calls())).map(|error| error.to_string());
-            let views = vec![View { status: status.clone(), ..View::default() }; 4];
-            status.waits.iter().for_each(|&wait| _ = find_laggard(0, wait, &views, Duration::from_secs(1)));
+            let views = vec![
+                View {
+                    status: status.clone(),
+                    ..View::default()
+                };
+                4
+            ];
+            status
+                .waits
+                .iter()
+                .for_each(|&wait| _ = find_laggard(0, wait, &views, Duration::from_secs(1)));
         }
-        Message::Roster { cards, .. } => _ = (roster::compare_settings(&cards), roster::occupancy(&cards)),
-        Message::Letter { body, .. } => _ = postcard::from_bytes::<super::regroup::Application>(&body),
+        Message::Roster { cards, .. } => {
+            _ = (roster::compare_settings(&cards), roster::occupancy(&cards))
+        }
+        Message::Letter { body, .. } => {
+            _ = postcard::from_bytes::<super::regroup::Application>(&body)
+        }
         Message::Goodbye(record) => _ = record.describe_last(),
         Message::Failure(error) => _ = error.to_string(),
         _ => {}
@@ -35,12 +50,22 @@ pub fn handshake(bytes: &[u8]) {
     _ = handshake::check_preamble(bytes);
     let bytes = [bytes, &[0; GREETING_BYTES + REQUEST_BYTES + REPLY_BYTES]].concat();
     let (greeting, request) = (field(&bytes, 0), field(&bytes, GREETING_BYTES));
-    let (secret, reply) = (Secret::random().unwrap(), field(&bytes, GREETING_BYTES + REQUEST_BYTES));
+    let (secret, reply) = (
+        Secret::random().unwrap(),
+        field(&bytes, GREETING_BYTES + REQUEST_BYTES),
+    );
     assert!(handshake::admit(&secret, &greeting, &request).is_err());
     assert!(handshake::confirm(&secret, &greeting, &request, &reply).is_err());
-    let purpose = Purpose::Wire { rank: reply[0].into(), lane: reply[1], bytes: reply[2].into() };
+    let purpose = Purpose::Wire {
+        rank: reply[0].into(),
+        lane: reply[1],
+        bytes: reply[2].into(),
+    };
     if let Ok(honest) = handshake::request(&secret, 0, &greeting, purpose, field(&reply, 0)) {
-        assert_eq!(handshake::admit(&secret, &greeting, &honest).unwrap().0, purpose);
+        assert_eq!(
+            handshake::admit(&secret, &greeting, &honest).unwrap().0,
+            purpose
+        );
     }
 }
 
@@ -59,11 +84,16 @@ pub fn id(bytes: &[u8]) {
 /// A setting, and a launcher's variables. Each line is the value of some of them.
 pub fn environment(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
-    Config::NAMES.iter().for_each(|name| _ = Config::default().set(name, &text));
+    Config::NAMES
+        .iter()
+        .for_each(|name| _ = Config::default().set(name, &text));
     let lines: Vec<_> = text.split('\n').collect();
     let line_of = |name: &str| lines.get(name.bytes().map(usize::from).sum::<usize>() % 61);
-    let variable =
-        |name: &str| Ok(line_of(name).filter(|line| !line.is_empty()).map(|&line| line.to_owned()));
+    let variable = |name: &str| {
+        Ok(line_of(name)
+            .filter(|line| !line.is_empty())
+            .map(|&line| line.to_owned()))
+    };
     _ = super::launch::Environment(&variable).launch();
 }
 

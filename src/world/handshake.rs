@@ -56,7 +56,10 @@ impl Secret {
 
     /// The secret of one world among those that share this one.
     pub fn salted(self, salt: &Nonce) -> Self {
-        Self(field(&self.mac(&[b"world", salt]).finalize().into_bytes(), 0))
+        Self(field(
+            &self.mac(&[b"world", salt]).finalize().into_bytes(),
+            0,
+        ))
     }
 
     fn mac(&self, parts: &[&[u8]]) -> Hmac<Sha256> {
@@ -86,8 +89,14 @@ impl Purpose {
 
     fn decode(bytes: [u8; 12]) -> Option<Self> {
         let (lane, rank) = (bytes[1], u16::from_le_bytes(field(&bytes, 2)));
-        let wire = Self::Wire { rank, lane, bytes: u64::from_le_bytes(field(&bytes, 4)) };
-        [Self::Rendezvous, Self::Control { rank }, wire].get(usize::from(bytes[0])).copied()
+        let wire = Self::Wire {
+            rank,
+            lane,
+            bytes: u64::from_le_bytes(field(&bytes, 4)),
+        };
+        [Self::Rendezvous, Self::Control { rank }, wire]
+            .get(usize::from(bytes[0]))
+            .copied()
     }
 }
 
@@ -96,7 +105,9 @@ impl Purpose {
 pub(super) enum Rejection {
     #[error("something other than Ringfold answers there")]
     Stranger,
-    #[error("it speaks wire version {0} and this rank version {WIRE_VERSION}; use one release everywhere")]
+    #[error(
+        "it speaks wire version {0} and this rank version {WIRE_VERSION}; use one release everywhere"
+    )]
     Version(u32),
     #[error("another rank or another job answers there")]
     WrongDoor,
@@ -106,7 +117,12 @@ pub(super) enum Rejection {
 
 /// The listener's first message.
 pub(super) fn greet(identity: u64, nonce: Nonce) -> Greeting {
-    join(&[MAGIC, &WIRE_VERSION.to_le_bytes(), &identity.to_le_bytes(), &nonce])
+    join(&[
+        MAGIC,
+        &WIRE_VERSION.to_le_bytes(),
+        &identity.to_le_bytes(),
+        &nonce,
+    ])
 }
 
 /// Checks as much of a greeting or a request as has arrived. Every version begins both alike.
@@ -114,7 +130,10 @@ pub(super) fn check_preamble(start: &[u8]) -> Result<(), Rejection> {
     if start.iter().zip(MAGIC).any(|(theirs, ours)| theirs != ours) {
         return Err(Rejection::Stranger);
     }
-    match start.get(..PREAMBLE_BYTES).map(|preamble| u32::from_le_bytes(field(preamble, MAGIC.len()))) {
+    match start
+        .get(..PREAMBLE_BYTES)
+        .map(|preamble| u32::from_le_bytes(field(preamble, MAGIC.len())))
+    {
         Some(version) if version != WIRE_VERSION => Err(Rejection::Version(version)),
         _ => Ok(()),
     }
@@ -132,8 +151,19 @@ pub(super) fn request(
     if field(greeting, PREAMBLE_BYTES) != identity.to_le_bytes() {
         return Err(Rejection::WrongDoor);
     }
-    let claim: [u8; CLAIM_BYTES] = join(&[MAGIC, &WIRE_VERSION.to_le_bytes(), &nonce, &purpose.encode()]);
-    Ok(join(&[&claim, &secret.mac(&[b"dial", greeting, &claim]).finalize().into_bytes()]))
+    let claim: [u8; CLAIM_BYTES] = join(&[
+        MAGIC,
+        &WIRE_VERSION.to_le_bytes(),
+        &nonce,
+        &purpose.encode(),
+    ]);
+    Ok(join(&[
+        &claim,
+        &secret
+            .mac(&[b"dial", greeting, &claim])
+            .finalize()
+            .into_bytes(),
+    ]))
 }
 
 /// The listener's verdict on a request that answers its `greeting`.
@@ -144,9 +174,19 @@ pub(super) fn admit(
 ) -> Result<(Purpose, Reply), Rejection> {
     check_preamble(request)?;
     let (claim, proof) = request.split_at(CLAIM_BYTES);
-    secret.mac(&[b"dial", greeting, claim]).verify_slice(proof).map_err(|_| Rejection::Secret)?;
+    secret
+        .mac(&[b"dial", greeting, claim])
+        .verify_slice(proof)
+        .map_err(|_| Rejection::Secret)?;
     let purpose = Purpose::decode(field(claim, PREAMBLE_BYTES + 16)).ok_or(Rejection::Stranger)?;
-    Ok((purpose, secret.mac(&[b"answer", greeting, request]).finalize().into_bytes().into()))
+    Ok((
+        purpose,
+        secret
+            .mac(&[b"answer", greeting, request])
+            .finalize()
+            .into_bytes()
+            .into(),
+    ))
 }
 
 /// The dialler's verdict on the reply.
@@ -156,7 +196,10 @@ pub(super) fn confirm(
     request: &Request,
     reply: &Reply,
 ) -> Result<(), Rejection> {
-    secret.mac(&[b"answer", greeting, request]).verify_slice(reply).map_err(|_| Rejection::Secret)
+    secret
+        .mac(&[b"answer", greeting, request])
+        .verify_slice(reply)
+        .map_err(|_| Rejection::Secret)
 }
 
 /// The `N` bytes from `start`, which the caller knows to be there.
@@ -172,19 +215,33 @@ fn join<const N: usize>(parts: &[&[u8]]) -> [u8; N] {
 mod tests {
     use super::*;
 
-    const PURPOSE: Purpose = Purpose::Wire { rank: 700, lane: 3, bytes: 1 << 40 };
+    const PURPOSE: Purpose = Purpose::Wire {
+        rank: 700,
+        lane: 3,
+        bytes: 1 << 40,
+    };
 
     fn opening() -> (Secret, Greeting, Request) {
         let (secret, greeting) = (Secret::from_token("ours"), greet(7, [1; 16]));
-        (secret, greeting, request(&secret, 7, &greeting, PURPOSE, [2; 16]).unwrap())
+        (
+            secret,
+            greeting,
+            request(&secret, 7, &greeting, PURPOSE, [2; 16]).unwrap(),
+        )
     }
 
     #[test]
     fn both_ends_prove_the_secret() {
         let (secret, greeting, request) = opening();
         let (purpose, reply) = admit(&secret, &greeting, &request).unwrap();
-        assert_eq!((purpose, confirm(&secret, &greeting, &request, &reply)), (PURPOSE, Ok(())));
-        assert_eq!(admit(&Secret::from_token("theirs"), &greeting, &request), Err(Rejection::Secret));
+        assert_eq!(
+            (purpose, confirm(&secret, &greeting, &request, &reply)),
+            (PURPOSE, Ok(()))
+        );
+        assert_eq!(
+            admit(&Secret::from_token("theirs"), &greeting, &request),
+            Err(Rejection::Secret)
+        );
         assert_eq!(
             confirm(&secret, &greeting, &request, &field(&request, CLAIM_BYTES)),
             Err(Rejection::Secret)
@@ -194,11 +251,20 @@ mod tests {
     #[test]
     fn a_proof_serves_once_at_one_door_unchanged() {
         let (secret, greeting, first) = opening();
-        assert_eq!(admit(&secret, &greet(7, [9; 16]), &first), Err(Rejection::Secret));
-        assert_eq!(admit(&secret, &greet(8, [1; 16]), &first), Err(Rejection::Secret));
+        assert_eq!(
+            admit(&secret, &greet(7, [9; 16]), &first),
+            Err(Rejection::Secret)
+        );
+        assert_eq!(
+            admit(&secret, &greet(8, [1; 16]), &first),
+            Err(Rejection::Secret)
+        );
         let (_, old_reply) = admit(&secret, &greeting, &first).unwrap();
         let second = request(&secret, 7, &greeting, PURPOSE, [3; 16]).unwrap();
-        assert_eq!(confirm(&secret, &greeting, &second, &old_reply), Err(Rejection::Secret));
+        assert_eq!(
+            confirm(&secret, &greeting, &second, &old_reply),
+            Err(Rejection::Secret)
+        );
         for at in 0..REQUEST_BYTES {
             let mut changed = first;
             changed[at] ^= 1;
@@ -210,6 +276,9 @@ mod tests {
     fn the_version_is_checked_before_the_rest_arrives() {
         assert_eq!(check_preamble(b"RING"), Ok(()));
         assert_eq!(check_preamble(b"GET"), Err(Rejection::Stranger));
-        assert_eq!(check_preamble(b"RINGFOLD\x09\0\0\0"), Err(Rejection::Version(9)));
+        assert_eq!(
+            check_preamble(b"RINGFOLD\x09\0\0\0"),
+            Err(Rejection::Version(9))
+        );
     }
 }

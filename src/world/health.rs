@@ -31,7 +31,11 @@ impl World {
     /// The failure that ended this world, if one has. A forked child is refused here too.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        if self.shared.has_failed() || self.is_inherited() { self.failure() } else { Ok(()) }
+        if self.shared.has_failed() || self.is_inherited() {
+            self.failure()
+        } else {
+            Ok(())
+        }
     }
 
     #[cold]
@@ -51,8 +55,15 @@ impl World {
         let shared = &self.shared;
         let first = shared.failure.get_or_init(|| error).clone();
         shared.doorbell.ring();
-        let limit = if self.size() > 1 { ANNOUNCE_LIMIT } else { Duration::ZERO };
-        if shared.watch(limit, |_| shared.has_failed().then_some(())).is_none() {
+        let limit = if self.size() > 1 {
+            ANNOUNCE_LIMIT
+        } else {
+            Duration::ZERO
+        };
+        if shared
+            .watch(limit, |_| shared.has_failed().then_some(()))
+            .is_none()
+        {
             shared.publish_failure();
         }
         first
@@ -70,31 +81,44 @@ impl World {
         if self.is_inherited() {
             return inherited();
         }
-        self.shared
-            .watch(EXPLAIN_LIMIT, |state| (self.shared.has_failed() || state.is_gone(peer)).then_some(()));
+        self.shared.watch(EXPLAIN_LIMIT, |state| {
+            (self.shared.has_failed() || state.is_gone(peer)).then_some(())
+        });
         self.fail(match self.has_left(peer) {
             true => self.explain_absence(peer),
-            false => Error::Lost { rank: peer, cause: describe_break(&error) },
+            false => Error::Lost {
+                rank: peer,
+                cause: describe_break(&error),
+            },
         })
     }
 
     /// Why `peer`, which has left, did not do its part.
     pub(super) fn explain_absence(&self, peer: usize) -> Error {
         let record = self.shared.lock().peers[peer].status.record.clone();
-        find_mismatch((self.rank(), |sequence| self.recall(sequence)), (peer, record.calls())).unwrap_or_else(
-            || {
-                let cause =
-                    format!("it left while rank {} still needed it; {}", self.rank(), record.describe_last());
-                Error::Lost { rank: peer, cause }
-            },
+        find_mismatch(
+            (self.rank(), |sequence| self.recall(sequence)),
+            (peer, record.calls()),
         )
+        .unwrap_or_else(|| {
+            let cause = format!(
+                "it left while rank {} still needed it; {}",
+                self.rank(),
+                record.describe_last()
+            );
+            Error::Lost { rank: peer, cause }
+        })
     }
 
     /// To be called before each sleep, and at least every 100 ms, for each peer that a call waits for.
     /// An error means that the wait is hopeless, and that the world has failed.
     pub(crate) fn stalled(&self, stall: &Stall) -> Result<()> {
         self.check()?;
-        let wait = Wait { peer: stall.peer, collective: stall.collective, call: stall.call };
+        let wait = Wait {
+            peer: stall.peer,
+            collective: stall.collective,
+            call: stall.call,
+        };
         if let Some(deserter) = self.deserter(wait) {
             return Err(self.fail(self.explain_absence(deserter)));
         }
@@ -111,11 +135,14 @@ impl World {
         }
         let waited = now - stall.since.max(state.awake_since);
         let is_late = waited >= pace.timeout;
-        if !is_late && (waited < WARN_AFTER || state.warned.is_some_and(|warned| warned > stall.since)) {
+        if !is_late
+            && (waited < WARN_AFTER || state.warned.is_some_and(|warned| warned > stall.since))
+        {
             return Ok(());
         }
         let limit = if is_late { pace.timeout } else { WARN_AFTER };
-        let Some((rank, why)) = find_laggard(self.rank(), wait, &state.views(pace, now), limit) else {
+        let Some((rank, why)) = find_laggard(self.rank(), wait, &state.views(pace, now), limit)
+        else {
             return Ok(());
         };
         state.warned = Some(now);
@@ -131,11 +158,18 @@ impl World {
     /// A rank that left without beginning the awaited collective, or having begun another in its place.
     fn deserter(&self, wait: Wait) -> Option<usize> {
         let sequence = wait.collective?;
-        self.shared.lock().peers.iter().position(|peer| match &peer.presence {
-            Presence::Left(record) => {
-                record.begun <= sequence || record.calls().any(|(n, call)| n == sequence && call != wait.call)
-            }
-            Presence::Here | Presence::Lost => false,
-        })
+        self.shared
+            .lock()
+            .peers
+            .iter()
+            .position(|peer| match &peer.presence {
+                Presence::Left(record) => {
+                    record.begun <= sequence
+                        || record
+                            .calls()
+                            .any(|(n, call)| n == sequence && call != wait.call)
+                }
+                Presence::Here | Presence::Lost => false,
+            })
     }
 }

@@ -45,16 +45,21 @@ impl History {
     #[inline]
     pub fn begin(&self, signature: [u64; 2]) -> (u64, u32) {
         let past = self.digest.load(Relaxed);
-        let mix =
-            |digest: u64, word: u64| (digest.rotate_left(31) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        self.digest.store(signature.into_iter().fold(past, mix), Relaxed);
+        let mix = |digest: u64, word: u64| {
+            (digest.rotate_left(31) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        };
+        self.digest
+            .store(signature.into_iter().fold(past, mix), Relaxed);
         let sequence = self.begun.load(Relaxed);
         if sequence.is_multiple_of(BATCH) {
             self.archive_batch(sequence);
         }
         // Pairs with the fence in `recall`: whoever sees the new words also sees a count of `sequence`.
         fence(Release);
-        for (slot, word) in self.slots[(sequence % SLOTS) as usize].iter().zip(signature) {
+        for (slot, word) in self.slots[(sequence % SLOTS) as usize]
+            .iter()
+            .zip(signature)
+        {
             slot.store(word, Relaxed);
         }
         self.begun.store(sequence + 1, Release);
@@ -64,14 +69,18 @@ impl History {
     /// Keeps the calls that will soon be overwritten, unless a later one has shown all ranks to be past them.
     #[cold]
     fn archive_batch(&self, begun: u64) {
-        let Some(first) = begun.checked_sub(SLOTS - BATCH) else { return };
+        let Some(first) = begun.checked_sub(SLOTS - BATCH) else {
+            return;
+        };
         let mut previous = None;
         let mut later = (first + BATCH..first + 2 * BATCH).map(|sequence| self.words(sequence));
         if later.any(|words| previous.replace(words) != Some(words) && needs_every_rank(words)) {
             return;
         }
         let mut runs = self.runs();
-        for (sequence, words) in (first..first + BATCH).map(|sequence| (sequence, self.words(sequence))) {
+        for (sequence, words) in
+            (first..first + BATCH).map(|sequence| (sequence, self.words(sequence)))
+        {
             match runs.back_mut() {
                 Some((run, same)) if *same == words && run.end == sequence => run.end += 1,
                 _ => runs.push_back((sequence..sequence + 1, words)),
@@ -86,7 +95,9 @@ impl History {
     }
 
     fn words(&self, sequence: u64) -> [u64; 2] {
-        self.slots[(sequence % SLOTS) as usize].each_ref().map(|word| word.load(Relaxed))
+        self.slots[(sequence % SLOTS) as usize]
+            .each_ref()
+            .map(|word| word.load(Relaxed))
     }
 
     pub fn begun(&self) -> u64 {
@@ -110,7 +121,14 @@ impl History {
     /// A copy of the last `depth` calls.
     pub fn record(&self, depth: usize) -> Record {
         let begun = self.begun();
-        Record { begun, latest: (0..begun).rev().take(depth).map_while(|n| self.recall(n)).collect() }
+        Record {
+            begun,
+            latest: (0..begun)
+                .rev()
+                .take(depth)
+                .map_while(|n| self.recall(n))
+                .collect(),
+        }
     }
 }
 

@@ -86,14 +86,20 @@ impl UniqueId {
     pub fn from_address(address: &str) -> Result<Self> {
         let (host, port) = split_address(address)?;
         Venue::Address { host, port }.to_id().ok_or_else(|| {
-            Error::Invalid(format!("the host name in {address:?} is too long for an id; use its IP address"))
+            Error::Invalid(format!(
+                "the host name in {address:?} is too long for an id; use its IP address"
+            ))
         })
     }
 
     /// The id that this user's processes on this host derive from the name of their job.
     pub(super) fn for_job(name: &str) -> Self {
         let digest = Sha256::digest(format!("{} {name}", os::user_id()));
-        Venue::Job { identity: u64::from_le_bytes(field(&digest, 0)) }.to_id().expect("a number fits")
+        Venue::Job {
+            identity: u64::from_le_bytes(field(&digest, 0)),
+        }
+        .to_id()
+        .expect("a number fits")
     }
 
     /// The id with these bytes. They are checked when it is used.
@@ -108,15 +114,25 @@ impl UniqueId {
 
     fn host(scope: Scope, config: &Config) -> Result<Self> {
         let (mut door, secret) = (Door::new()?, Secret::random()?);
-        door.listen_locally().map_err(Error::system("listen for ranks"))?;
+        door.listen_locally()
+            .map_err(Error::system("listen for ranks"))?;
         if scope == Scope::Network {
             door.listen(scope, config)?;
         }
         let with_addresses = |count: usize| {
             let addresses = door.addresses[..count].to_vec();
-            Venue::Maker { identity: door.identity, secret, scope, addresses }.to_id()
+            Venue::Maker {
+                identity: door.identity,
+                secret,
+                scope,
+                addresses,
+            }
+            .to_id()
         };
-        let id = (0..=door.addresses.len()).rev().find_map(with_addresses).expect("no addresses always fit");
+        let id = (0..=door.addresses.len())
+            .rev()
+            .find_map(with_addresses)
+            .expect("no addresses always fit");
         Host::start(door, secret, false, config.patience()?)?.detach();
         Ok(id)
     }
@@ -139,12 +155,24 @@ impl FromStr for UniqueId {
 
     fn from_str(text: &str) -> Result<Self> {
         // The text is a secret, so errors do not quote it.
-        let digits: Option<Vec<_>> = text.trim().chars().map(|digit| digit.to_digit(16)).collect();
-        let wrong =
-            |what| Error::Invalid(format!("an id is {} hexadecimal digits, but {what}", 2 * Self::BYTES));
+        let digits: Option<Vec<_>> = text
+            .trim()
+            .chars()
+            .map(|digit| digit.to_digit(16))
+            .collect();
+        let wrong = |what| {
+            Error::Invalid(format!(
+                "an id is {} hexadecimal digits, but {what}",
+                2 * Self::BYTES
+            ))
+        };
         match digits.ok_or_else(|| wrong("this has other characters".to_owned()))? {
-            digits if digits.len() != 2 * Self::BYTES => Err(wrong(format!("this has {}", digits.len()))),
-            digits => Ok(Self(std::array::from_fn(|at| (digits[2 * at] << 4 | digits[2 * at + 1]) as u8))),
+            digits if digits.len() != 2 * Self::BYTES => {
+                Err(wrong(format!("this has {}", digits.len())))
+            }
+            digits => Ok(Self(std::array::from_fn(|at| {
+                (digits[2 * at] << 4 | digits[2 * at + 1]) as u8
+            }))),
         }
     }
 }
@@ -153,7 +181,12 @@ impl FromStr for UniqueId {
 #[derive(Serialize, Deserialize)]
 pub(super) enum Venue {
     /// The id's maker is listening already.
-    Maker { identity: u64, secret: Secret, scope: Scope, addresses: Vec<SocketAddr> },
+    Maker {
+        identity: u64,
+        secret: Secret,
+        scope: Scope,
+        addresses: Vec<SocketAddr>,
+    },
     /// Rank 0 will listen on this port.
     Address { host: String, port: u16 },
     /// Rank 0 will listen on a local socket. The name can be guessed, so only its own user may come.
@@ -164,7 +197,9 @@ impl Venue {
     pub fn of(meeting: &Meeting) -> Result<Self> {
         match meeting {
             Meeting::Id(id) => Self::decode(&id.0).ok_or_else(|| {
-                Error::Invalid("the id is damaged, or was not made by this release of Ringfold".into())
+                Error::Invalid(
+                    "the id is damaged, or was not made by this release of Ringfold".into(),
+                )
             }),
             Meeting::Address(address) => {
                 split_address(address).map(|(host, port)| Self::Address { host, port })
@@ -226,24 +261,34 @@ impl Venue {
 
     /// The door of the rendezvous, if opening it falls to rank 0.
     pub fn open(&self, config: &Config) -> Result<Option<Door>> {
-        let mut door = Door { identity: self.identity(), ..Door::default() };
+        let mut door = Door {
+            identity: self.identity(),
+            ..Door::default()
+        };
         let (place, opened) = match self {
             Self::Maker { .. } => return Ok(None),
             Self::Job { .. } => ("this job's local socket".to_owned(), door.listen_locally()),
             Self::Address { host, port } => {
                 let listener = match self.scope() {
-                    Scope::Host => door::first_that_binds(&resolve(host, *port, config.family)?, false),
+                    Scope::Host => {
+                        door::first_that_binds(&resolve(host, *port, config.family)?, false)
+                    }
                     Scope::Network => door::listen_everywhere(config.family, *port),
                 };
-                (format!("port {port}"), listener.map(|listener| door.listeners.push(listener)))
+                (
+                    format!("port {port}"),
+                    listener.map(|listener| door.listeners.push(listener)),
+                )
             }
         };
-        opened.map(|()| Some(door)).map_err(|error| match error.kind() {
-            std::io::ErrorKind::AddrInUse => {
-                Error::Join(format!("{place} is in use: by another program, another job, or a second rank 0"))
-            }
-            _ => Error::Join(format!("rank 0 cannot listen on {place}: {error}")),
-        })
+        opened
+            .map(|()| Some(door))
+            .map_err(|error| match error.kind() {
+                std::io::ErrorKind::AddrInUse => Error::Join(format!(
+                    "{place} is in use: by another program, another job, or a second rank 0"
+                )),
+                _ => Error::Join(format!("rank 0 cannot listen on {place}: {error}")),
+            })
     }
 }
 
@@ -256,26 +301,43 @@ fn resolve(host: &str, port: u16, family: Option<Family>) -> Result<Vec<SocketAd
         return Ok(door::loopback(family, port));
     }
     let found = (host, port).to_socket_addrs();
-    let found = found.map_err(|error| Error::Join(format!("cannot find the host {host:?}: {error}")))?;
-    let usable: Vec<_> = found.filter(|address| Family::admits(family, address.ip())).collect();
+    let found =
+        found.map_err(|error| Error::Join(format!("cannot find the host {host:?}: {error}")))?;
+    let usable: Vec<_> = found
+        .filter(|address| Family::admits(family, address.ip()))
+        .collect();
     if usable.is_empty() {
-        return Err(Error::Join(format!("{host} has no address in the family of RINGFOLD_SOCKET_FAMILY")));
+        return Err(Error::Join(format!(
+            "{host} has no address in the family of RINGFOLD_SOCKET_FAMILY"
+        )));
     }
     Ok(usable)
 }
 
 fn split_address(address: &str) -> Result<(String, u16)> {
     let text = address.trim().to_lowercase();
-    let parts = text.strip_prefix("tcp://").unwrap_or(&text).rsplit_once(':').and_then(|(host, port)| {
-        let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
-        let host = bracketed.or((!host.contains(':')).then_some(host))?.trim();
-        let port = port.trim().parse().ok().filter(|&port| port != 0)?;
-        (!host.is_empty()).then(|| (host.to_owned(), port))
-    });
+    let parts = text
+        .strip_prefix("tcp://")
+        .unwrap_or(&text)
+        .rsplit_once(':')
+        .and_then(|(host, port)| {
+            let bracketed = host
+                .strip_prefix('[')
+                .and_then(|host| host.strip_suffix(']'));
+            let host = bracketed.or((!host.contains(':')).then_some(host))?.trim();
+            let port = port.trim().parse().ok().filter(|&port| port != 0)?;
+            (!host.is_empty()).then(|| (host.to_owned(), port))
+        });
     parts.ok_or_else(|| {
         // An id or a token in the wrong place must not end up in a log.
         let may_be_secret = text.len() >= 16 && !text.contains([':', '.']);
-        let shown = if may_be_secret { "the address".to_owned() } else { format!("{address:?}") };
-        Error::Invalid(format!("{shown} is not host:port or [IPv6]:port with a port from 1 to 65535"))
+        let shown = if may_be_secret {
+            "the address".to_owned()
+        } else {
+            format!("{address:?}")
+        };
+        Error::Invalid(format!(
+            "{shown} is not host:port or [IPv6]:port with a port from 1 to 65535"
+        ))
     })
 }

@@ -85,12 +85,19 @@ pub(super) struct Environment<'a>(pub &'a dyn Fn(&str) -> Result<Option<String>>
 
 impl Environment<'_> {
     fn text(&self, name: &str) -> Result<Option<String>> {
-        if name.is_empty() { Ok(None) } else { self.0(name) }
+        if name.is_empty() {
+            Ok(None)
+        } else {
+            self.0(name)
+        }
     }
 
     fn number<T: std::str::FromStr>(&self, name: &str) -> Result<Option<T>> {
-        let invalid = |text| Error::Invalid(format!("{name}: {text:?} is not a whole number in range"));
-        self.text(name)?.map(|text| text.parse().map_err(|_| invalid(text))).transpose()
+        let invalid =
+            |text| Error::Invalid(format!("{name}: {text:?} is not a whole number in range"));
+        self.text(name)?
+            .map(|text| text.parse().map_err(|_| invalid(text)))
+            .transpose()
     }
 
     pub fn launch(&self) -> Result<Option<Launch>> {
@@ -112,12 +119,20 @@ impl Environment<'_> {
                 _ => {}
             }
             let number = |name| self.number(name).map(Option::unwrap_or_default);
-            let (rank, size, local_rank) =
-                (number(launcher.rank)?, number(launcher.size)?, number(launcher.local_rank)?);
+            let (rank, size, local_rank) = (
+                number(launcher.rank)?,
+                number(launcher.size)?,
+                number(launcher.local_rank)?,
+            );
             super::check_rank(rank, size).map_err(|error| {
                 Error::Invalid(format!("{} and {}: {error}", launcher.rank, launcher.size))
             })?;
-            return Ok(Some(Launch { rank, size, local_rank, meeting: self.meeting(launcher, size)? }));
+            return Ok(Some(Launch {
+                rank,
+                size,
+                local_rank,
+                meeting: self.meeting(launcher, size)?,
+            }));
         }
         Ok(None)
     }
@@ -135,7 +150,10 @@ impl Environment<'_> {
         if size == 1 || self.text(launcher.local_size)? == Some(size.to_string()) {
             return Ok(UniqueId::for_job(&self.job_name(launcher)?).into());
         }
-        if let (Some(host), Some(port)) = (self.text("MASTER_ADDR")?, self.number::<u16>("MASTER_PORT")?) {
+        if let (Some(host), Some(port)) = (
+            self.text("MASTER_ADDR")?,
+            self.number::<u16>("MASTER_PORT")?,
+        ) {
             // PyTorch's own store holds MASTER_PORT.
             let port = port.checked_add(1).unwrap_or(u16::MAX - 1);
             let host = host.trim_matches(['[', ']']);
@@ -147,7 +165,10 @@ impl Environment<'_> {
             .into());
         }
         if let ("SLURM_PROCID", Some(nodes)) = (launcher.rank, self.text("SLURM_STEP_NODELIST")?) {
-            let number = |name| self.number::<u32>(name).map(|number| u64::from(number.unwrap_or(0)));
+            let number = |name| {
+                self.number::<u32>(name)
+                    .map(|number| u64::from(number.unwrap_or(0)))
+            };
             // Below the ports that the system hands out by itself.
             let port = 20_000 + (number("SLURM_JOB_ID")? * 31 + number("SLURM_STEP_ID")?) % 9_000;
             return Ok(format!("{}:{port}", first_host(&nodes)).into());
@@ -160,10 +181,17 @@ impl Environment<'_> {
     }
 
     fn job_name(&self, launcher: &Launcher) -> Result<String> {
-        let parts = launcher.job.iter().filter_map(|name| self.text(name).transpose());
+        let parts = launcher
+            .job
+            .iter()
+            .filter_map(|name| self.text(name).transpose());
         let parts = parts.collect::<Result<Vec<_>>>()?;
         if parts.is_empty() {
-            return Ok(format!("{} {}", launcher.rank, os::launcher_pid(self.number("PMI_FD")?)));
+            return Ok(format!(
+                "{} {}",
+                launcher.rank,
+                os::launcher_pid(self.number("PMI_FD")?)
+            ));
         }
         Ok(format!("{} {parts:?}", launcher.rank))
     }
@@ -173,9 +201,12 @@ impl Environment<'_> {
 fn first_host(list: &str) -> String {
     let (plain, rest) = list.split_at(list.find(['[', ',']).unwrap_or(list.len()));
     match rest.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
-        Some((ranges, rest)) => {
-            [plain, ranges.split([',', '-']).next().unwrap_or(""), &first_host(rest)].concat()
-        }
+        Some((ranges, rest)) => [
+            plain,
+            ranges.split([',', '-']).next().unwrap_or(""),
+            &first_host(rest),
+        ]
+        .concat(),
         None => plain.to_owned(),
     }
 }
@@ -185,8 +216,17 @@ mod tests {
     use super::*;
 
     fn launch(variables: &str) -> Result<Option<Launch>> {
-        let pairs = || variables.split_whitespace().filter_map(|pair| pair.split_once('='));
-        Environment(&|name| Ok(pairs().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned()))).launch()
+        let pairs = || {
+            variables
+                .split_whitespace()
+                .filter_map(|pair| pair.split_once('='))
+        };
+        Environment(&|name| {
+            Ok(pairs()
+                .find(|pair| pair.0 == name)
+                .map(|pair| pair.1.to_owned()))
+        })
+        .launch()
     }
 
     fn meeting(variables: &str) -> Meeting {
@@ -195,7 +235,10 @@ mod tests {
 
     #[test]
     fn a_batch_script_is_not_a_launch() {
-        assert_eq!(launch("SLURM_PROCID=0 SLURM_NTASKS=8 WORLD_SIZE=8"), Ok(None));
+        assert_eq!(
+            launch("SLURM_PROCID=0 SLURM_NTASKS=8 WORLD_SIZE=8"),
+            Ok(None)
+        );
     }
 
     #[test]
@@ -206,7 +249,12 @@ mod tests {
         );
         assert_eq!(
             found,
-            Ok(Some(Launch { rank: 5, size: 8, local_rank: 1, meeting: "[fd00::1]:29501".into() }))
+            Ok(Some(Launch {
+                rank: 5,
+                size: 8,
+                local_rank: 1,
+                meeting: "[fd00::1]:29501".into()
+            }))
         );
     }
 
@@ -214,7 +262,11 @@ mod tests {
     fn ranks_on_one_host_derive_one_id_for_each_job() {
         for (rank, rest, job) in [
             ("RANK", "WORLD_SIZE=2 LOCAL_WORLD_SIZE=2", "MASTER_PORT"),
-            ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=2", "PMIX_NAMESPACE"),
+            (
+                "OMPI_COMM_WORLD_RANK",
+                "OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=2",
+                "PMIX_NAMESPACE",
+            ),
             (
                 "SLURM_PROCID",
                 "SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2 PMI_RANK=0 PMI_SIZE=2",
@@ -230,7 +282,8 @@ mod tests {
 
     #[test]
     fn slurm_meets_on_the_first_node() {
-        let step = "SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_TASKS_PER_NODE=2(x2) SLURM_JOB_ID=10";
+        let step =
+            "SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_TASKS_PER_NODE=2(x2) SLURM_JOB_ID=10";
         assert_eq!(
             meeting(&format!("{step} SLURM_STEP_NODELIST=gpu[07-09,12]-ib,cpu3")),
             "gpu07-ib:20310".into()
@@ -241,11 +294,17 @@ mod tests {
     #[test]
     fn what_is_missing_or_wrong_is_named() {
         for (variables, expected) in [
-            ("PMI_RANK=0 PMI_SIZE=4 MPI_LOCALNRANKS=2", "RINGFOLD_ADDRESS"),
+            (
+                "PMI_RANK=0 PMI_SIZE=4 MPI_LOCALNRANKS=2",
+                "RINGFOLD_ADDRESS",
+            ),
             ("RINGFOLD_RANK=0", "RINGFOLD_SIZE"),
             ("RANK=two WORLD_SIZE=4", "RANK: \"two\""),
             ("RANK=4 WORLD_SIZE=4", "no rank 4"),
-            ("RINGFOLD_RANK=0 RINGFOLD_SIZE=2 RINGFOLD_ID=abc", "this has 3"),
+            (
+                "RINGFOLD_RANK=0 RINGFOLD_SIZE=2 RINGFOLD_ID=abc",
+                "this has 3",
+            ),
         ] {
             let message = launch(variables).unwrap_err().to_string();
             assert!(message.contains(expected), "{message}");

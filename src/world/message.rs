@@ -18,7 +18,12 @@ const FRAME_LIMIT: usize = 4 << 20;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Message {
     /// To the rendezvous: a rank is here, and will wait for the others for `patience`.
-    Arrival { rank: usize, size: usize, patience: Duration, card: Card },
+    Arrival {
+        rank: usize,
+        size: usize,
+        patience: Duration,
+        card: Card,
+    },
     /// From the rendezvous: every rank is here.
     Roster { salt: Nonce, cards: Vec<Card> },
     /// The sender is connected to every rank; `leader` is the lowest with which it shares memory.
@@ -58,14 +63,26 @@ pub(super) fn encode(message: &Message) -> Vec<u8> {
 
 /// The first message in `bytes` and the bytes that it takes up, if all of it is there.
 pub(super) fn decode(bytes: &[u8]) -> io::Result<Option<(Message, usize)>> {
-    let Some((length, rest)) = bytes.split_first_chunk() else { return Ok(None) };
+    let Some((length, rest)) = bytes.split_first_chunk() else {
+        return Ok(None);
+    };
     let length = u32::from_le_bytes(*length) as usize;
-    let malformed = || io::Error::new(ErrorKind::InvalidData, "it sent a malformed control message");
+    let malformed = || {
+        io::Error::new(
+            ErrorKind::InvalidData,
+            "it sent a malformed control message",
+        )
+    };
     if length > FRAME_LIMIT {
         return Err(malformed());
     }
-    let Some(body) = rest.get(..length) else { return Ok(None) };
-    Ok(Some((postcard::from_bytes(body).map_err(|_| malformed())?, 4 + length)))
+    let Some(body) = rest.get(..length) else {
+        return Ok(None);
+    };
+    Ok(Some((
+        postcard::from_bytes(body).map_err(|_| malformed())?,
+        4 + length,
+    )))
 }
 
 /// An open control connection, watched by a poller. Sending never blocks: the rest waits for `receive`.
@@ -80,13 +97,25 @@ pub(super) struct Channel {
 
 impl Channel {
     pub fn new(socket: Socket, poller: &Poller, key: usize) -> crate::Result<Self> {
-        poller.watch(socket.handle(), key).map_err(Error::system("watch a connection"))?;
-        Ok(Self { socket, key, incoming: Vec::new(), outgoing: Vec::new(), watching_writes: false })
+        poller
+            .watch(socket.handle(), key)
+            .map_err(Error::system("watch a connection"))?;
+        Ok(Self {
+            socket,
+            key,
+            incoming: Vec::new(),
+            outgoing: Vec::new(),
+            watching_writes: false,
+        })
     }
 
     /// Has another poller watch it. Messages that were read already are not reported there.
     pub fn move_to(self, poller: &Poller, key: usize) -> crate::Result<Self> {
-        Ok(Self { incoming: self.incoming, outgoing: self.outgoing, ..Self::new(self.socket, poller, key)? })
+        Ok(Self {
+            incoming: self.incoming,
+            outgoing: self.outgoing,
+            ..Self::new(self.socket, poller, key)?
+        })
     }
 
     /// Whether everything sent has been handed to the system.
@@ -120,7 +149,9 @@ impl Channel {
         }
         let blocked = !self.outgoing.is_empty();
         if blocked != self.watching_writes
-            && poller.watch_writes(self.socket.handle(), self.key, blocked).is_ok()
+            && poller
+                .watch_writes(self.socket.handle(), self.key, blocked)
+                .is_ok()
         {
             self.watching_writes = blocked;
         }
@@ -151,16 +182,27 @@ mod tests {
 
     #[test]
     fn a_frame_is_decoded_only_when_whole() {
-        let message = Message::Failure(Error::Lost { rank: 3, cause: "it melted".into() });
+        let message = Message::Failure(Error::Lost {
+            rank: 3,
+            cause: "it melted".into(),
+        });
         let frame = encode(&message);
         assert!((0..frame.len()).all(|length| decode(&frame[..length]).unwrap().is_none()));
-        assert_eq!(decode(&frame.repeat(2)).unwrap(), Some((message, frame.len())));
+        assert_eq!(
+            decode(&frame.repeat(2)).unwrap(),
+            Some((message, frame.len()))
+        );
     }
 
     #[test]
     fn a_huge_length_is_refused_at_once() {
         assert!(decode(&[0xff; 4]).is_err());
-        let roster_of_billions = [&[22, 0, 0, 0, 1][..], &[0; 16], &[0xff, 0xff, 0xff, 0xff, 0x0f]].concat();
+        let roster_of_billions = [
+            &[22, 0, 0, 0, 1][..],
+            &[0; 16],
+            &[0xff, 0xff, 0xff, 0xff, 0x0f],
+        ]
+        .concat();
         assert!(decode(&roster_of_billions).is_err());
     }
 }

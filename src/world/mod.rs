@@ -110,8 +110,10 @@ impl World {
         if size == 1 {
             if matches!(venue, Venue::Maker { .. }) {
                 // The maker's thread is waiting for us, and other ranks may have been given another size.
-                let met = rendezvous::attend(&venue, (rank, size), Card::new(config)?, config, cancel)?;
-                met.channel.send_last(&message::encode(&Message::Meshed { leader: 0 }));
+                let met =
+                    rendezvous::attend(&venue, (rank, size), Card::new(config)?, config, cancel)?;
+                met.channel
+                    .send_last(&message::encode(&Message::Meshed { leader: 0 }));
             }
             return Self::solo(config);
         }
@@ -125,16 +127,30 @@ impl World {
         let _host = meeting_door.map(start).transpose()?;
 
         let met = rendezvous::attend(&venue, (rank, size), card, config, cancel)?;
-        let access = Access { scope, secret: secret.salted(&met.salt) };
+        let access = Access {
+            scope,
+            secret: secret.salted(&met.salt),
+        };
         let interrupt = |_| cancel.load(Relaxed).then_some(Error::Aborted { rank });
-        Self::form(rank, met.cards, door, access, config, Some(met.channel), interrupt)
+        Self::form(
+            rank,
+            met.cards,
+            door,
+            access,
+            config,
+            Some(met.channel),
+            interrupt,
+        )
     }
 
     /// A world of one rank. It has no socket and no thread.
     pub(crate) fn solo(config: &Config) -> Result<Self> {
         crate::log::from_env()?;
         let cards = [Card::new(config)?];
-        let access = Access { scope: Scope::Host, secret: Secret::random()? };
+        let access = Access {
+            scope: Scope::Host,
+            secret: Secret::random()?,
+        };
         Self::new(Shared::new(0, &cards)?, &cards, &[0], access, config)
     }
 
@@ -155,7 +171,9 @@ impl World {
         let mut control = Control::new(Arc::clone(&shared), cards.clone(), door, access.secret)?;
         let leaders = control.form(rendezvous, interrupt)?;
         let mut world = Self::new(shared, &cards, &leaders, access, config)?;
-        let thread = std::thread::Builder::new().name("ringfold".into()).spawn(|| control.run());
+        let thread = std::thread::Builder::new()
+            .name("ringfold".into())
+            .spawn(|| control.run());
         world.thread = Mutex::new(Some(thread.map_err(Error::system("start a thread"))?));
         Ok(world)
     }
@@ -171,9 +189,13 @@ impl World {
         roster::log_links(rank, cards, &members);
         let open_timeline = |directory| {
             // A rank on its own has no door whose identity could name the world.
-            let name =
-                if cards.len() > 1 { cards[0].identity } else { u64::from_le_bytes(handshake::random()?) };
-            Timeline::create(directory, name, rank, cards.len(), cards[rank].host_name()).map(Arc::new)
+            let name = if cards.len() > 1 {
+                cards[0].identity
+            } else {
+                u64::from_le_bytes(handshake::random()?)
+            };
+            Timeline::create(directory, name, rank, cards.len(), cards[rank].host_name())
+                .map(Arc::new)
         };
         Ok(Self {
             timeline: config.trace.as_deref().map(open_timeline).transpose()?,
@@ -240,20 +262,30 @@ impl World {
         self.check()?;
         let rank = self.rank();
         if peer == rank || peer >= self.size() {
-            return Err(Error::Invalid(format!("rank {rank} of {} has no wire to rank {peer}", self.size())));
+            return Err(Error::Invalid(format!(
+                "rank {rank} of {} has no wire to rank {peer}",
+                self.size()
+            )));
         }
         let has_left = self.has_left(peer); // Read first: a peer's wires are all in before it counts as gone.
         let lanes = || (0..self.sockets[peer]).map(|socket| lane + socket * LANES);
         let mut state = self.shared.lock();
         if lanes().any(|lane| matches!(state.wires.get(&(peer, lane)), None | Some(Slot::Asked))) {
-            let new = Vec::from_iter(lanes().filter(|&lane| !state.wires.contains_key(&(peer, lane))));
-            state.wires.extend(new.iter().map(|&lane| ((peer, lane), Slot::Asked)));
+            let new =
+                Vec::from_iter(lanes().filter(|&lane| !state.wires.contains_key(&(peer, lane))));
+            state
+                .wires
+                .extend(new.iter().map(|&lane| ((peer, lane), Slot::Asked)));
             drop(state);
             if has_left {
                 return Err(self.fail(self.explain_absence(peer)));
             }
             new.iter().for_each(|&lane| {
-                self.shared.request(Request::Wire { peer, lane, bytes: segment_bytes as u64 })
+                self.shared.request(Request::Wire {
+                    peer,
+                    lane,
+                    bytes: segment_bytes as u64,
+                })
             });
             return Ok(None);
         }
@@ -265,12 +297,16 @@ impl World {
         drop(state);
         match wire {
             Some(Wire::Shared { segment, .. }) if segment.len() != segment_bytes => {
-                let detail =
-                    format!("lane {lane} has {segment_bytes} bytes here and {} there", segment.len());
+                let detail = format!(
+                    "lane {lane} has {segment_bytes} bytes here and {} there",
+                    segment.len()
+                );
                 Err(self.fail(Error::Disagreement { rank, peer, detail }))
             }
             Some(wire) => Ok(Some(wire)),
-            None => Err(Error::Invalid(format!("lane {lane} to rank {peer} was taken already"))),
+            None => Err(Error::Invalid(format!(
+                "lane {lane} to rank {peer} was taken already"
+            ))),
         }
     }
 
@@ -311,7 +347,11 @@ impl World {
     }
 
     pub(crate) fn check_process(&self) -> Result<()> {
-        if self.is_inherited() { Err(inherited()) } else { Ok(()) }
+        if self.is_inherited() {
+            Err(inherited())
+        } else {
+            Ok(())
+        }
     }
 
     /// Says goodbye and ends the control thread, within half a second. Wires that were taken stay open.
@@ -321,22 +361,39 @@ impl World {
         }
         let rank = self.rank();
         if std::thread::panicking() {
-            self.fail(Error::Lost { rank, cause: "it panicked".into() });
+            self.fail(Error::Lost {
+                rank,
+                cause: "it panicked".into(),
+            });
         }
-        let Some(thread) = self.thread.lock().unwrap_or_else(PoisonError::into_inner).take() else { return };
+        let Some(thread) = self
+            .thread
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take()
+        else {
+            return;
+        };
         self.shared.request(Request::Leave);
         let _ = thread.join();
         if let Some(mismatch @ Error::Mismatch { .. }) = self.shared.failure.get()
             && !self.reported.load(Relaxed)
         {
-            warn(&format!("rank {rank} leaves with an error that no call returned: {mismatch}"));
+            warn(&format!(
+                "rank {rank} leaves with an error that no call returned: {mismatch}"
+            ));
         }
         // Nothing watches the peers any more, so no call may wait for them.
-        let _ = self.shared.failure.set(Error::Invalid(format!("rank {rank} has left the communicator")));
+        let _ = self.shared.failure.set(Error::Invalid(format!(
+            "rank {rank} has left the communicator"
+        )));
         self.shared.publish_failure();
         self.shared.publish(|state| {
             state.wires.clear();
-            state.peers.iter_mut().for_each(|peer| peer.presence = shared::Presence::Lost);
+            state
+                .peers
+                .iter_mut()
+                .for_each(|peer| peer.presence = shared::Presence::Lost);
         });
     }
 }
@@ -345,7 +402,12 @@ impl Drop for World {
     fn drop(&mut self) {
         self.leave();
         // Only a forked child still has the handle, and no thread behind it.
-        std::mem::forget(self.thread.get_mut().unwrap_or_else(PoisonError::into_inner).take());
+        std::mem::forget(
+            self.thread
+                .get_mut()
+                .unwrap_or_else(PoisonError::into_inner)
+                .take(),
+        );
     }
 }
 
@@ -370,7 +432,9 @@ fn inherited() -> Error {
 
 fn check_rank(rank: usize, size: usize) -> Result<()> {
     if !(1..=MAX_RANKS).contains(&size) {
-        return Err(Error::Invalid(format!("a world has from 1 to {MAX_RANKS} ranks, not {size}")));
+        return Err(Error::Invalid(format!(
+            "a world has from 1 to {MAX_RANKS} ranks, not {size}"
+        )));
     }
     if rank >= size {
         return Err(Error::Invalid(format!(

@@ -53,32 +53,50 @@ impl World {
         self.check_members(ranks)?;
         let rank = self.rank();
         if let Some(twice) = (1..ranks.len()).find(|&at| ranks[..at].contains(&ranks[at])) {
-            return Err(Error::Invalid(format!("rank {} is listed twice", ranks[twice])));
+            return Err(Error::Invalid(format!(
+                "rank {} is listed twice",
+                ranks[twice]
+            )));
         }
         match ranks {
-            _ if !ranks.contains(&rank) => return Err(Error::Invalid(format!("rank {rank} is not listed"))),
+            _ if !ranks.contains(&rank) => {
+                return Err(Error::Invalid(format!("rank {rank} is not listed")));
+            }
             [_] => return Self::solo(config),
             _ => {}
         }
 
         let topic = Topic::Subset(nonce);
         let opened = Card::with_door(self.access.scope, config);
-        let ours = opened.as_ref().map(|(card, _)| (card.clone(), ranks.to_vec())).map_err(Clone::clone);
+        let ours = opened
+            .as_ref()
+            .map(|(card, _)| (card.clone(), ranks.to_vec()))
+            .map_err(Clone::clone);
         self.post(ranks, topic, &ours);
         let cancelled = || cancel.load(Relaxed).then_some(Error::Aborted { rank });
         let mut letters = Vec::new();
         for &peer in ranks {
             let letter = self.collect(peer, topic, || cancelled().or(self.check().err()));
             letters.push(letter.inspect_err(|error| {
-                opened.iter().for_each(|(card, _)| self.post(ranks, Topic::GaveUp(card.identity), error));
+                opened
+                    .iter()
+                    .for_each(|(card, _)| self.post(ranks, Topic::GaveUp(card.identity), error));
             })?);
         }
         let card_of = |(&peer, letter): (&usize, Option<Application>)| {
             let (card, theirs) = letter.ok_or_else(|| self.why_gone(peer))??;
             let detail = format!("one forms a group of {ranks:?} and the other of {theirs:?}");
-            if theirs == ranks { Ok(card) } else { Err(Error::Disagreement { rank, peer, detail }) }
+            if theirs == ranks {
+                Ok(card)
+            } else {
+                Err(Error::Disagreement { rank, peer, detail })
+            }
         };
-        let cards = ranks.iter().zip(letters).map(card_of).collect::<Result<Vec<_>>>()?;
+        let cards = ranks
+            .iter()
+            .zip(letters)
+            .map(card_of)
+            .collect::<Result<Vec<_>>>()?;
         self.form_among(ranks, cards, opened?.1, config, cancelled)
     }
 
@@ -95,21 +113,31 @@ impl World {
     ) -> Result<(Self, Vec<usize>)> {
         self.check_process()?;
         self.check_members(exclude)?;
-        let cancelled = || cancel.load(Relaxed).then_some(Error::Aborted { rank: self.rank() });
+        let cancelled = || {
+            cancel
+                .load(Relaxed)
+                .then_some(Error::Aborted { rank: self.rank() })
+        };
         let nth = self.shrinks.fetch_add(1, Relaxed);
         for round in 0..self.size() as u32 {
             let topic = |step| Topic::Shrink { nth, round, step };
-            let (survivors, door) = self.choose_survivors(exclude, topic(0), topic(1), config, cancelled)?;
+            let (survivors, door) =
+                self.choose_survivors(exclude, topic(0), topic(1), config, cancelled)?;
             let (ranks, cards): (Vec<_>, Vec<_>) = survivors.into_iter().unzip();
             let formed = self.form_among(&ranks, cards, door, config, cancelled);
             cancelled().map_or(Ok(()), Err)?;
 
             self.post(&ranks, topic(2), &formed.as_ref().err());
-            let reports = ranks.iter().map(|&peer| self.collect::<Option<Error>>(peer, topic(2), cancelled));
-            let reports: Option<Vec<_>> = reports.collect::<Result<Vec<_>>>()?.into_iter().collect();
+            let reports = ranks
+                .iter()
+                .map(|&peer| self.collect::<Option<Error>>(peer, topic(2), cancelled));
+            let reports: Option<Vec<_>> =
+                reports.collect::<Result<Vec<_>>>()?.into_iter().collect();
             let outcome = match reports.map(|errors| errors.into_iter().flatten().next()) {
                 Some(None) => Outcome::Formed,
-                Some(Some(error)) if ranks.iter().all(|&peer| !self.shared.lock().is_gone(peer)) => {
+                Some(Some(error))
+                    if ranks.iter().all(|&peer| !self.shared.lock().is_gone(peer)) =>
+                {
                     Outcome::Failed(error)
                 }
                 _ => Outcome::Again,
@@ -120,7 +148,9 @@ impl World {
                 Outcome::Again => {}
             }
         }
-        Err(Error::Join("ranks kept dying while the communicator was shrinking".into()))
+        Err(Error::Join(
+            "ranks kept dying while the communicator was shrinking".into(),
+        ))
     }
 
     /// Trades offers with everyone, and agrees on the survivors' cards.
@@ -133,7 +163,11 @@ impl World {
         cancelled: impl Fn() -> Option<Error>,
     ) -> Result<(BTreeMap<usize, Card>, Door)> {
         let (rank, everyone) = (self.rank(), Vec::from_iter(0..self.size()));
-        let left_out = || Error::Invalid(format!("rank {rank} is excluded from the shrunken communicator"));
+        let left_out = || {
+            Error::Invalid(format!(
+                "rank {rank} is excluded from the shrunken communicator"
+            ))
+        };
         let opened = match self.check() {
             _ if exclude.contains(&rank) => Err(left_out()),
             // The others have given this rank up. It must not carry on as a world of its own.
@@ -141,19 +175,50 @@ impl World {
             _ => Card::with_door(self.access.scope, config),
         };
         let card = opened.as_ref().ok().map(|(card, _)| card.clone());
-        self.post(&everyone, offers, &Offer { card, exclude: exclude.to_vec() });
+        self.post(
+            &everyone,
+            offers,
+            &Offer {
+                card,
+                exclude: exclude.to_vec(),
+            },
+        );
         let (_, door) = opened?;
 
         let mut heard = BTreeMap::new();
         let roll = self.await_mail(&cancelled, |state| {
-            heard.extend(everyone.iter().filter_map(|&peer| Some((peer, take(state, peer, offers)?))));
-            call_roll(&heard, everyone.iter().map(|&peer| peer != rank && state.is_gone(peer)))
+            heard.extend(
+                everyone
+                    .iter()
+                    .filter_map(|&peer| Some((peer, take(state, peer, offers)?))),
+            );
+            call_roll(
+                &heard,
+                everyone
+                    .iter()
+                    .map(|&peer| peer != rank && state.is_gone(peer)),
+            )
         });
-        let roll = roll.and_then(|roll| if roll.contains_key(&rank) { Ok(roll) } else { Err(left_out()) });
+        let roll = roll.and_then(|roll| {
+            if roll.contains_key(&rank) {
+                Ok(roll)
+            } else {
+                Err(left_out())
+            }
+        });
         // Others may be waiting for our turn to speak.
         let roll = roll.inspect_err(|_| self.post(&everyone, lists, &None::<()>))?;
-        let survivors = self.agree(&Vec::from_iter(roll.keys().copied()), lists, roll, cancelled)?;
-        if survivors.contains_key(&rank) { Ok((survivors, door)) } else { Err(left_out()) }
+        let survivors = self.agree(
+            &Vec::from_iter(roll.keys().copied()),
+            lists,
+            roll,
+            cancelled,
+        )?;
+        if survivors.contains_key(&rank) {
+            Ok((survivors, door))
+        } else {
+            Err(left_out())
+        }
     }
 
     /// Consensus among `ranks` that outlives the death of any of them (hierarchical consensus).
@@ -168,9 +233,16 @@ impl World {
         cancelled: impl Fn() -> Option<Error>,
     ) -> Result<T> {
         for &peer in ranks.iter().filter(|&&peer| peer < self.rank()) {
-            value = self.collect::<Option<T>>(peer, topic, &cancelled)?.flatten().unwrap_or(value);
+            value = self
+                .collect::<Option<T>>(peer, topic, &cancelled)?
+                .flatten()
+                .unwrap_or(value);
         }
-        self.post(&Vec::from_iter(self.rank() + 1..self.size()), topic, &Some(&value));
+        self.post(
+            &Vec::from_iter(self.rank() + 1..self.size()),
+            topic,
+            &Some(&value),
+        );
         Ok(value)
     }
 
@@ -184,8 +256,14 @@ impl World {
         cancelled: impl Fn() -> Option<Error>,
     ) -> Result<Self> {
         roster::compare_settings(&cards)?;
-        let rank = ranks.iter().take_while(|&&peer| peer != self.rank()).count();
-        let farewells: Vec<_> = cards.iter().map(|card| Topic::GaveUp(card.identity)).collect();
+        let rank = ranks
+            .iter()
+            .take_while(|&&peer| peer != self.rank())
+            .count();
+        let farewells: Vec<_> = cards
+            .iter()
+            .map(|card| Topic::GaveUp(card.identity))
+            .collect();
         // Until a peer has connected, only this world can tell us that it never will.
         let dropout = |(&peer, &farewell): (&usize, &Topic)| {
             let mut state = self.shared.lock();
@@ -194,28 +272,46 @@ impl World {
             reason.or_else(|| is_gone.then(|| self.why_gone(peer)))
         };
         let interrupt = |is_meshed: bool| {
-            cancelled()
-                .or_else(|| if is_meshed { None } else { ranks.iter().zip(&farewells).find_map(dropout) })
+            cancelled().or_else(|| {
+                if is_meshed {
+                    None
+                } else {
+                    ranks.iter().zip(&farewells).find_map(dropout)
+                }
+            })
         };
         Self::form(rank, cards, door, self.access, config, None, interrupt)
             .inspect_err(|error| self.post(ranks, farewells[rank], error))
     }
 
     fn check_members(&self, ranks: &[usize]) -> Result<()> {
-        ranks.iter().try_for_each(|&rank| check_rank(rank, self.size()))
+        ranks
+            .iter()
+            .try_for_each(|&rank| check_rank(rank, self.size()))
     }
 
     fn why_gone(&self, peer: usize) -> Error {
-        self.check().err().unwrap_or_else(|| self.explain_absence(peer))
+        self.check()
+            .err()
+            .unwrap_or_else(|| self.explain_absence(peer))
     }
 
     /// Sends a letter to each rank in `to`, which may include this one.
     fn post(&self, to: &[usize], topic: Topic, letter: &impl Serialize) {
         let body = to_bytes(letter);
         if to.contains(&self.rank()) {
-            self.shared.lock().mail.entry((self.rank(), topic)).or_default().push_back(body.clone());
+            self.shared
+                .lock()
+                .mail
+                .entry((self.rank(), topic))
+                .or_default()
+                .push_back(body.clone());
         }
-        self.shared.request(Request::Post { to: to.to_vec(), topic, body });
+        self.shared.request(Request::Post {
+            to: to.to_vec(),
+            topic,
+            body,
+        });
     }
 
     /// Waits for a letter from `peer`; `None` if it is gone without having sent one.
@@ -239,19 +335,23 @@ impl World {
     ) -> Result<T> {
         // A silent rank is given up within this time, and is then no longer waited for.
         let pace = self.shared.pace;
-        let (started, limit) = (Instant::now(), pace.timeout.max(pace.silence) + pace.lapse());
+        let (started, limit) = (
+            Instant::now(),
+            pace.timeout.max(pace.silence) + pace.lapse(),
+        );
         let mut rank = 0;
         loop {
-            if let Some(found) =
-                self.shared.watch(CANCEL_TICK, |state| look(state).map_err(|it| rank = it).ok())
-            {
+            if let Some(found) = self.shared.watch(CANCEL_TICK, |state| {
+                look(state).map_err(|it| rank = it).ok()
+            }) {
                 return Ok(found);
             }
             if let Some(error) = interrupt() {
                 return Err(error);
             }
             if started.max(self.shared.lock().awake_since).elapsed() > limit {
-                let detail = "it is alive, but has not joined in forming the new communicator".to_owned();
+                let detail =
+                    "it is alive, but has not joined in forming the new communicator".to_owned();
                 return Err(Error::Timeout { rank, detail });
             }
         }
@@ -275,8 +375,18 @@ fn call_roll(
 ) -> Result<BTreeMap<usize, Card>, usize> {
     let is_excluded = |rank: &usize| offers.values().any(|offer| offer.exclude.contains(rank));
     let mut roll = BTreeMap::new();
-    for (rank, _) in gone.enumerate().filter(|(rank, is_gone)| !is_gone && !is_excluded(rank)) {
-        roll.extend(offers.get(&rank).ok_or(rank)?.card.clone().map(|card| (rank, card)));
+    for (rank, _) in gone
+        .enumerate()
+        .filter(|(rank, is_gone)| !is_gone && !is_excluded(rank))
+    {
+        roll.extend(
+            offers
+                .get(&rank)
+                .ok_or(rank)?
+                .card
+                .clone()
+                .map(|card| (rank, card)),
+        );
     }
     Ok(roll)
 }

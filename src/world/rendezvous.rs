@@ -38,7 +38,12 @@ pub(super) struct Host {
 impl Host {
     /// Runs a rendezvous behind `door`. If no rank ever comes, it ends after `patience` or the default
     /// timeout, whichever is longer.
-    pub fn start(door: Door, secret: Secret, same_user_only: bool, patience: Duration) -> Result<Self> {
+    pub fn start(
+        door: Door,
+        secret: Secret,
+        same_user_only: bool,
+        patience: Duration,
+    ) -> Result<Self> {
         let dismissed = Arc::new(AtomicBool::new(false));
         let rendezvous = Rendezvous {
             board: Switchboard::new(door, secret)?,
@@ -51,8 +56,13 @@ impl Host {
             deadline: Instant::now() + patience.max(Config::default().timeout),
             warn_at: None,
         };
-        let thread = std::thread::Builder::new().name("ringfold-meet".into()).spawn(|| rendezvous.run());
-        Ok(Self { thread: Some(thread.map_err(Error::system("start a thread"))?), dismissed })
+        let thread = std::thread::Builder::new()
+            .name("ringfold-meet".into())
+            .spawn(|| rendezvous.run());
+        Ok(Self {
+            thread: Some(thread.map_err(Error::system("start a thread"))?),
+            dismissed,
+        })
     }
 
     /// Lets it run until it is done.
@@ -95,7 +105,9 @@ impl Lobby {
         }
         if let Some(earlier) = self.cards.get(&rank) {
             let (one, other) = (earlier.host_name(), card.host_name());
-            return Err(Error::Join(format!("rank {rank} joined twice, from {one} and from {other}")));
+            return Err(Error::Join(format!(
+                "rank {rank} joined twice, from {one} and from {other}"
+            )));
         }
         self.cards.insert(rank, card);
         if self.cards.len() < size {
@@ -170,10 +182,16 @@ impl Rendezvous {
         }
         if matches!(self.stage, Stage::Gathering) {
             if now >= self.deadline {
-                return Err(Error::Join(format!("{} did not come before the timeout", self.lobby.missing())));
+                return Err(Error::Join(format!(
+                    "{} did not come before the timeout",
+                    self.lobby.missing()
+                )));
             }
             if self.warn_at.take_if(|at| *at <= now).is_some() {
-                warn(&format!("after a minute, still waiting for {} to join", self.lobby.missing()));
+                warn(&format!(
+                    "after a minute, still waiting for {} to join",
+                    self.lobby.missing()
+                ));
             }
         }
         Ok(())
@@ -183,7 +201,13 @@ impl Rendezvous {
         if purpose == Purpose::Rendezvous && (!self.same_user_only || socket.is_same_user()) {
             self.last_key += 1;
             let channel = Channel::new(socket, &self.board.poller, self.last_key)?;
-            self.guests.insert(self.last_key, Guest { channel, rank: None });
+            self.guests.insert(
+                self.last_key,
+                Guest {
+                    channel,
+                    rank: None,
+                },
+            );
         }
         Ok(())
     }
@@ -192,17 +216,27 @@ impl Rendezvous {
         while let Some(guest) = self.guests.get_mut(&key) {
             match guest.channel.receive(&self.board.poller) {
                 Ok(None) => break,
-                Ok(Some(Message::Arrival { rank, size, patience, card })) => {
+                Ok(Some(Message::Arrival {
+                    rank,
+                    size,
+                    patience,
+                    card,
+                })) => {
                     guest.rank = Some(rank);
-                    self.arrive(key, rank, size, patience, card).unwrap_or_else(|error| self.fail(error));
+                    self.arrive(key, rank, size, patience, card)
+                        .unwrap_or_else(|error| self.fail(error));
                 }
                 last_word => {
-                    return match (last_word, self.guests.remove(&key).and_then(|guest| guest.rank)) {
+                    return match (
+                        last_word,
+                        self.guests.remove(&key).and_then(|guest| guest.rank),
+                    ) {
                         (Ok(Some(Message::Meshed { .. })), _) | (_, None) => Ok(()),
                         (Ok(Some(Message::Failure(error))), _) => Err(error),
-                        (_, Some(rank)) => {
-                            Err(Error::Lost { rank, cause: "it went away while joining".into() })
-                        }
+                        (_, Some(rank)) => Err(Error::Lost {
+                            rank,
+                            cause: "it went away while joining".into(),
+                        }),
                     };
                 }
             }
@@ -210,7 +244,14 @@ impl Rendezvous {
         Ok(())
     }
 
-    fn arrive(&mut self, key: usize, rank: usize, size: usize, patience: Duration, card: Card) -> Result<()> {
+    fn arrive(
+        &mut self,
+        key: usize,
+        rank: usize,
+        size: usize,
+        patience: Duration,
+        card: Card,
+    ) -> Result<()> {
         let (now, is_first) = (Instant::now(), self.lobby.arrivals == 0);
         let admitted = self.lobby.admit(rank, size, card);
         if !self.lobby.is_expecting() {
@@ -219,7 +260,9 @@ impl Rendezvous {
         }
         match &self.stage {
             Stage::Gathering => {}
-            Stage::Meshing => return self.tell(key, Error::Join(format!("rank {rank} has joined already"))),
+            Stage::Meshing => {
+                return self.tell(key, Error::Join(format!("rank {rank} has joined already")));
+            }
             Stage::Failed(error) => return self.tell(key, error.clone()),
         }
         let deadline = now + patience.min(LONGEST_WAIT);
@@ -228,7 +271,10 @@ impl Rendezvous {
         }
         self.deadline = self.deadline.min(deadline);
         if let Some(cards) = admitted? {
-            self.tell_arrived(&Message::Roster { salt: handshake::random()?, cards });
+            self.tell_arrived(&Message::Roster {
+                salt: handshake::random()?,
+                cards,
+            });
             (self.stage, self.deadline) = (Stage::Meshing, now + 2 * WARN_AFTER);
         }
         Ok(())
@@ -237,14 +283,20 @@ impl Rendezvous {
     /// Refuses one guest, which is no failure of the rendezvous.
     fn tell(&mut self, key: usize, error: Error) -> Result<()> {
         if let Some(mut guest) = self.guests.remove(&key) {
-            guest.channel.send(&self.board.poller, &encode(&Message::Failure(error)));
+            guest
+                .channel
+                .send(&self.board.poller, &encode(&Message::Failure(error)));
         }
         Ok(())
     }
 
     fn tell_arrived(&mut self, message: &Message) {
         let frame = encode(message);
-        for guest in self.guests.values_mut().filter(|guest| guest.rank.is_some()) {
+        for guest in self
+            .guests
+            .values_mut()
+            .filter(|guest| guest.rank.is_some())
+        {
             guest.channel.send(&self.board.poller, &frame);
         }
     }
@@ -278,11 +330,20 @@ pub(super) fn attend(
     let socket = reach(&mut board, venue, rank, config, cancel)?;
     // The address that reaches the rendezvous is the likeliest to be reachable itself.
     let proven = socket.address().ok().map(|address| address.ip());
-    card.addresses.sort_by_key(|address| Some(address.ip()) != proven);
+    card.addresses
+        .sort_by_key(|address| Some(address.ip()) != proven);
 
     let mut channel = Channel::new(socket, &board.poller, 0)?;
     let patience = deadline.saturating_duration_since(Instant::now());
-    channel.send(&board.poller, &encode(&Message::Arrival { rank, size, patience, card }));
+    channel.send(
+        &board.poller,
+        &encode(&Message::Arrival {
+            rank,
+            size,
+            patience,
+            card,
+        }),
+    );
     let (name, host) = match venue {
         Venue::Maker { .. } => ("the process that made the id", None),
         _ => ("rank 0", Some(0)),
@@ -291,18 +352,34 @@ pub(super) fn attend(
         board.poll(CANCEL_TICK)?;
         match channel.receive(&board.poller) {
             Ok(Some(Message::Roster { salt, cards })) if cards.len() == size => {
-                return Ok(Introduction { salt, cards, channel });
+                return Ok(Introduction {
+                    salt,
+                    cards,
+                    channel,
+                });
             }
             Ok(Some(Message::Failure(error))) => return Err(error),
             Ok(None) if cancel.load(Relaxed) => {
-                channel.send(&board.poller, &encode(&Message::Failure(Error::Aborted { rank })));
+                channel.send(
+                    &board.poller,
+                    &encode(&Message::Failure(Error::Aborted { rank })),
+                );
                 return Err(Error::Aborted { rank });
             }
             Ok(None) if Instant::now() < deadline + GRACE => {}
-            Ok(None) => return Err(Error::Join(format!("{name} stopped answering before all ranks came"))),
+            Ok(None) => {
+                return Err(Error::Join(format!(
+                    "{name} stopped answering before all ranks came"
+                )));
+            }
             Ok(Some(_)) | Err(_) => {
-                let lost = host.map(|rank| Error::Lost { rank, cause: "it went away while joining".into() });
-                return Err(lost.unwrap_or(Error::Join(format!("{name} went away before all ranks came"))));
+                let lost = host.map(|rank| Error::Lost {
+                    rank,
+                    cause: "it went away while joining".into(),
+                });
+                return Err(lost.unwrap_or(Error::Join(format!(
+                    "{name} went away before all ranks came"
+                ))));
             }
         }
     }
@@ -318,10 +395,20 @@ fn reach(
     // An id's maker listens before anyone can know the id, but rank 0 may start last.
     let persistent = !matches!(venue, Venue::Maker { .. });
     let (identity, endpoints) = (venue.identity(), venue.endpoints(config)?);
-    board.dial(Target { peer: 0, identity, endpoints, purpose: Purpose::Rendezvous, persistent });
+    board.dial(Target {
+        peer: 0,
+        identity,
+        endpoints,
+        purpose: Purpose::Rendezvous,
+        persistent,
+    });
 
     let started = Instant::now();
-    let limit = config.patience()?.min(if persistent { LONGEST_WAIT } else { REACH_LIMIT });
+    let limit = config.patience()?.min(if persistent {
+        LONGEST_WAIT
+    } else {
+        REACH_LIMIT
+    });
     let mut warn_at = Some(WARN_AFTER);
     let pending = |board: &Switchboard| board.dials().map(|dial| dial.report()).collect::<String>();
     let report = loop {
@@ -340,8 +427,14 @@ fn reach(
             }
             _ => {}
         }
-        if warn_at.take_if(|after| *after <= started.elapsed()).is_some() {
-            warn(&format!("after a minute, rank {rank} is still waiting for rank 0; {}", pending(board)));
+        if warn_at
+            .take_if(|after| *after <= started.elapsed())
+            .is_some()
+        {
+            warn(&format!(
+                "after a minute, rank {rank} is still waiting for rank 0; {}",
+                pending(board)
+            ));
         }
     };
     Err(Error::Join(if persistent {

@@ -72,17 +72,31 @@ impl Card {
         let shares_memory = config.shared_memory
             && pass_a_segment()
                 .and_then(|()| door.listen_locally())
-                .inspect_err(|error| tracing::warn!("using TCP, because memory cannot be shared: {error}"))
+                .inspect_err(|error| {
+                    tracing::warn!("using TCP, because memory cannot be shared: {error}")
+                })
                 .is_ok();
         let (identity, addresses) = (door.identity, door.addresses.clone());
-        Ok((Self { identity, addresses, shares_memory, ..Self::new(config)? }, door))
+        Ok((
+            Self {
+                identity,
+                addresses,
+                shares_memory,
+                ..Self::new(config)?
+            },
+            door,
+        ))
     }
 
     /// The ways to `peer`, best first. Two ranks share memory exactly if the local socket connects.
     pub fn ways_to(&self, peer: &Self) -> Vec<Endpoint> {
         let local = self.bar_to_sharing(peer).is_none();
         let tcp = peer.addresses.iter().copied().map(Endpoint::Tcp);
-        local.then_some(Endpoint::Local).into_iter().chain(tcp).collect()
+        local
+            .then_some(Endpoint::Local)
+            .into_iter()
+            .chain(tcp)
+            .collect()
     }
 
     /// Why the two do not even try to share memory.
@@ -113,9 +127,19 @@ pub(crate) fn pass_a_segment() -> std::io::Result<()> {
 /// Refuses a world whose ranks would make different plans.
 pub(super) fn compare_settings(cards: &[Card]) -> Result<()> {
     for (peer, card) in cards.iter().enumerate() {
-        if let Some((ours, theirs)) = cards[0].settings.iter().zip(&card.settings).find(|(a, b)| a != b) {
-            let detail = format!("rank 0 has {ours} and rank {peer} has {theirs}; all ranks need the same");
-            return Err(Error::Disagreement { rank: 0, peer, detail });
+        if let Some((ours, theirs)) = cards[0]
+            .settings
+            .iter()
+            .zip(&card.settings)
+            .find(|(a, b)| a != b)
+        {
+            let detail =
+                format!("rank 0 has {ours} and rank {peer} has {theirs}; all ranks need the same");
+            return Err(Error::Disagreement {
+                rank: 0,
+                peer,
+                detail,
+            });
         }
     }
     Ok(())
@@ -127,7 +151,13 @@ pub(super) fn members(cards: &[Card], leaders: &[usize]) -> Vec<Member> {
     let member = |(rank, (card, leader)): (usize, (&Card, &usize))| {
         let next = hosts.len();
         let host = *hosts.entry(*leader).or_insert(next);
-        Member { rank, host_name: card.host_name.clone(), host, process: card.process, device: card.device }
+        Member {
+            rank,
+            host_name: card.host_name.clone(),
+            host,
+            process: card.process,
+            device: card.device,
+        }
     };
     cards.iter().zip(leaders).enumerate().map(member).collect()
 }
@@ -147,7 +177,11 @@ pub(super) fn log_links(rank: usize, cards: &[Card], members: &[Member]) {
         match why_not {
             None => tracing::info!(rank, "shared memory to {}", name_ranks(peers)),
             Some(why) => {
-                tracing::info!(rank, "TCP to {}, not shared memory, because {why}", name_ranks(peers))
+                tracing::info!(
+                    rank,
+                    "TCP to {}, not shared memory, because {why}",
+                    name_ranks(peers)
+                )
             }
         }
     }
@@ -183,7 +217,10 @@ pub(super) fn occupancy(cards: &[Card]) -> Vec<Occupancy> {
     cards
         .iter()
         .map(|card| &machines[card.machine.as_str()])
-        .map(|(ranks, cpus)| Occupancy { ranks: *ranks, cpus: cpus.len() })
+        .map(|(ranks, cpus)| Occupancy {
+            ranks: *ranks,
+            cpus: cpus.len(),
+        })
         .collect()
 }
 
@@ -193,12 +230,18 @@ pub(super) fn occupancy(cards: &[Card]) -> Vec<Occupancy> {
 /// with many peers has many flows as it is.
 pub(super) fn sockets(rank: usize, cards: &[Card], members: &[Member]) -> Vec<u8> {
     let (machines, ours) = (occupancy(cards), &cards[rank]);
-    let count = |(peer, theirs): (usize, &Card)| match ours.sockets.into_iter().chain(theirs.sockets).min() {
-        _ if members[peer].host == members[rank].host => 1,
-        Some(count) => count.get().min(MOST_SOCKETS),
-        None if ours.machine == theirs.machine || machines[rank].cores().min(machines[peer].cores()) < 2 => 1,
-        None => (16 / cards.len()).clamp(1, 4) as u8,
-    };
+    let count =
+        |(peer, theirs): (usize, &Card)| match ours.sockets.into_iter().chain(theirs.sockets).min()
+        {
+            _ if members[peer].host == members[rank].host => 1,
+            Some(count) => count.get().min(MOST_SOCKETS),
+            None if ours.machine == theirs.machine
+                || machines[rank].cores().min(machines[peer].cores()) < 2 =>
+            {
+                1
+            }
+            None => (16 / cards.len()).clamp(1, 4) as u8,
+        };
     cards.iter().enumerate().map(count).collect()
 }
 
@@ -209,7 +252,11 @@ pub(crate) fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
     match names.len() {
         1 => format!("rank {}", names[0]),
         ..=SHOWN => format!("ranks {}", names.join(", ")),
-        count => format!("ranks {} and {} more", names[..SHOWN].join(", "), count - SHOWN),
+        count => format!(
+            "ranks {} and {} more",
+            names[..SHOWN].join(", "),
+            count - SHOWN
+        ),
     }
 }
 
@@ -218,21 +265,43 @@ mod tests {
     use super::*;
 
     fn card((machine, cpus): (&str, &[u16])) -> Card {
-        Card { machine: machine.into(), cpus: cpus.to_vec(), ..Card::new(&Config::default()).unwrap() }
+        Card {
+            machine: machine.into(),
+            cpus: cpus.to_vec(),
+            ..Card::new(&Config::default()).unwrap()
+        }
     }
 
     #[test]
     fn ranks_share_the_union_of_their_machines_masks() {
-        let cards = [("a", &[0][..]), ("b", &[0]), ("a", &[1]), ("b", &[0]), ("c", &[4, 5, 6])].map(card);
-        let shares = Vec::from_iter(occupancy(&cards).into_iter().map(|it| (it.cores(), it.crowd())));
+        let cards = [
+            ("a", &[0][..]),
+            ("b", &[0]),
+            ("a", &[1]),
+            ("b", &[0]),
+            ("c", &[4, 5, 6]),
+        ]
+        .map(card);
+        let shares = Vec::from_iter(
+            occupancy(&cards)
+                .into_iter()
+                .map(|it| (it.cores(), it.crowd())),
+        );
         assert_eq!(shares, [(1, 1), (0, 2), (1, 1), (0, 2), (3, 1)]);
     }
 
     #[test]
     fn several_sockets_join_machines_with_spare_cores_unless_a_setting_says_otherwise() {
-        let mut cards = [("a", &[0, 1][..]), ("a", &[2, 3]), ("b", &[0, 1]), ("c", &[0])].map(card);
-        let table =
-            |cards: &[Card], leaders| [0, 2].map(|rank| sockets(rank, cards, &members(cards, leaders)));
+        let mut cards = [
+            ("a", &[0, 1][..]),
+            ("a", &[2, 3]),
+            ("b", &[0, 1]),
+            ("c", &[0]),
+        ]
+        .map(card);
+        let table = |cards: &[Card], leaders| {
+            [0, 2].map(|rank| sockets(rank, cards, &members(cards, leaders)))
+        };
         assert_eq!(table(&cards, &[0, 1, 2, 3]), [[1, 1, 4, 1], [4, 4, 1, 1]]);
         (cards[0].sockets, cards[2].sockets) = (NonZeroU8::new(200), NonZeroU8::new(2));
         assert_eq!(table(&cards, &[0, 0, 2, 3]), [[1, 1, 2, 16], [2, 2, 1, 2]]);

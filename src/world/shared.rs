@@ -29,11 +29,21 @@ impl Pace {
     /// Every rank beats fast enough for the one with the shortest timeout.
     pub fn new(rank: usize, cards: &[Card]) -> Self {
         let timeout = cards[rank].timeout;
-        let shortest = cards.iter().map(|card| card.timeout).min().unwrap_or(timeout);
+        let shortest = cards
+            .iter()
+            .map(|card| card.timeout)
+            .min()
+            .unwrap_or(timeout);
         let heartbeat = (shortest / 20).clamp(Duration::from_millis(10), Duration::from_secs(1));
         // Silence is judged at each beat, and must be reported before the timeout or the minute is up.
-        let silence = timeout.min(Duration::from_secs(60)).saturating_sub(2 * heartbeat);
-        Self { timeout, heartbeat, silence: silence.max(Duration::from_secs(1)) }
+        let silence = timeout
+            .min(Duration::from_secs(60))
+            .saturating_sub(2 * heartbeat);
+        Self {
+            timeout,
+            heartbeat,
+            silence: silence.max(Duration::from_secs(1)),
+        }
     }
 
     /// A gap between heartbeats that a busy machine does not explain.
@@ -102,14 +112,23 @@ pub(super) struct State {
 impl State {
     /// Returns how long this very wait has lasted.
     pub fn note_wait(&mut self, wait: Wait, now: Instant) -> Duration {
-        let first = self.waits.iter().find(|(other, _)| *other == wait).map_or(now, |(_, seen)| seen.start);
-        self.waits.retain(|(other, seen)| *other != wait && seen.end + WAIT_EXPIRY > now);
+        let first = self
+            .waits
+            .iter()
+            .find(|(other, _)| *other == wait)
+            .map_or(now, |(_, seen)| seen.start);
+        self.waits
+            .retain(|(other, seen)| *other != wait && seen.end + WAIT_EXPIRY > now);
         self.waits.push((wait, first..now));
         now - first
     }
 
     pub fn waits(&self, now: Instant) -> Vec<Wait> {
-        self.waits.iter().filter(|(_, seen)| seen.end + WAIT_EXPIRY > now).map(|(wait, _)| *wait).collect()
+        self.waits
+            .iter()
+            .filter(|(_, seen)| seen.end + WAIT_EXPIRY > now)
+            .map(|(wait, _)| *wait)
+            .collect()
     }
 
     pub fn views(&self, pace: &Pace, now: Instant) -> Vec<View> {
@@ -117,7 +136,11 @@ impl State {
             let (mut status, age) = (peer.status.clone(), now - peer.heard);
             status.idle = status.idle.saturating_add(age);
             let left = matches!(peer.presence, Presence::Left(_));
-            View { status, silent: (age > pace.lapse() && !left).then_some(age), left }
+            View {
+                status,
+                silent: (age > pace.lapse() && !left).then_some(age),
+                left,
+            }
         };
         self.peers.iter().map(view).collect()
     }
@@ -146,7 +169,11 @@ pub(super) struct Shared {
 impl Shared {
     pub fn new(rank: usize, cards: &[Card]) -> Result<Arc<Self>> {
         let now = Instant::now();
-        let peer = |_| Peer { presence: Presence::Here, status: Status::default(), heard: now };
+        let peer = |_| Peer {
+            presence: Presence::Here,
+            status: Status::default(),
+            heard: now,
+        };
         let state = State {
             requests: Vec::new(),
             wires: HashMap::new(),
@@ -185,7 +212,9 @@ impl Shared {
     pub fn publish(&self, change: impl FnOnce(&mut State)) {
         let mut state = self.lock();
         change(&mut state);
-        state.alarms.retain(|alarm| alarm.upgrade().inspect(|alarm| alarm.ring()).is_some());
+        state
+            .alarms
+            .retain(|alarm| alarm.upgrade().inspect(|alarm| alarm.ring()).is_some());
         drop(state);
         self.changed.notify_all();
     }
@@ -199,12 +228,19 @@ impl Shared {
     }
 
     /// Looks at the state whenever it changes, until `look` finds something or `timeout` has passed.
-    pub fn watch<T>(&self, timeout: Duration, mut look: impl FnMut(&mut State) -> Option<T>) -> Option<T> {
+    pub fn watch<T>(
+        &self,
+        timeout: Duration,
+        mut look: impl FnMut(&mut State) -> Option<T>,
+    ) -> Option<T> {
         let mut found = None;
-        drop(self.changed.wait_timeout_while(self.lock(), timeout, |state| {
-            found = look(state);
-            found.is_none()
-        }));
+        drop(
+            self.changed
+                .wait_timeout_while(self.lock(), timeout, |state| {
+                    found = look(state);
+                    found.is_none()
+                }),
+        );
         found
     }
 }

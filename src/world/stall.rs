@@ -39,7 +39,10 @@ pub(super) struct Status {
 impl Status {
     /// The collectives that it mentions, with their sequence numbers.
     pub fn calls(&self) -> impl Iterator<Item = (u64, Call)> {
-        let awaited = self.waits.iter().filter_map(|wait| Some((wait.collective?, wait.call)));
+        let awaited = self
+            .waits
+            .iter()
+            .filter_map(|wait| Some((wait.collective?, wait.call)));
         awaited.chain(self.record.calls())
     }
 }
@@ -50,9 +53,16 @@ pub(super) fn find_mismatch(
     (peer, calls): (usize, impl Iterator<Item = (u64, Call)>),
 ) -> Option<Error> {
     let pairs = calls.filter_map(|(sequence, theirs)| Some((sequence, recall(sequence)?, theirs)));
-    let (sequence, ours, theirs) =
-        pairs.filter(|(_, ours, theirs)| ours != theirs).min_by_key(|pair| pair.0)?;
-    Some(Error::Mismatch { sequence, rank, ours: Box::new(ours), peer, theirs: Box::new(theirs) })
+    let (sequence, ours, theirs) = pairs
+        .filter(|(_, ours, theirs)| ours != theirs)
+        .min_by_key(|pair| pair.0)?;
+    Some(Error::Mismatch {
+        sequence,
+        rank,
+        ours: Box::new(ours),
+        peer,
+        theirs: Box::new(theirs),
+    })
 }
 
 /// What is known of another rank.
@@ -67,7 +77,11 @@ pub(super) struct View {
 
 impl View {
     fn waits(&self) -> &[Wait] {
-        if self.silent.is_some() || self.left { &[] } else { &self.status.waits }
+        if self.silent.is_some() || self.left {
+            &[]
+        } else {
+            &self.status.waits
+        }
     }
 }
 
@@ -88,7 +102,10 @@ pub(super) fn find_laggard(
     let mut at = 0;
     while let Some(&(Wait { peer, .. }, _)) = found.get(at) {
         for &next in views[peer].waits() {
-            if seen.get_mut(next.peer).is_some_and(|seen| !std::mem::replace(seen, true)) {
+            if seen
+                .get_mut(next.peer)
+                .is_some_and(|seen| !std::mem::replace(seen, true))
+            {
                 found.push((next, Some(at)));
             }
         }
@@ -96,38 +113,70 @@ pub(super) fn find_laggard(
     }
 
     let view = |at: usize| &views[found[at].0.peer];
-    let has_begun =
-        |at: usize| found[at].0.collective.is_some_and(|sequence| view(at).status.record.begun > sequence);
+    let has_begun = |at: usize| {
+        found[at]
+            .0
+            .collective
+            .is_some_and(|sequence| view(at).status.record.begun > sequence)
+    };
     let is_idle = |at: usize| view(at).status.idle >= limit;
     let ends = || (0..found.len()).filter(|&at| view(at).waits().is_empty());
     // Sends do not show in a rank's status, but they do in that of the rank that receives them.
-    let absent = ends().find(|&at| is_idle(at) && !has_begun(at) && found[at].1.is_none_or(is_idle));
+    let absent =
+        ends().find(|&at| is_idle(at) && !has_begun(at) && found[at].1.is_none_or(is_idle));
     if absent.is_none() && !(0..found.len()).all(is_idle) {
         return None;
     }
-    let end = ends().find(|&at| view(at).silent.is_some()).or(absent).or(ends().next());
+    let end = ends()
+        .find(|&at| view(at).silent.is_some())
+        .or(absent)
+        .or(ends().next());
 
     let last = end.unwrap_or(found.len() - 1);
-    let mut chain: Vec<_> =
-        std::iter::successors(Some(last), |&at| found[at].1).map(|at| found[at].0).collect();
+    let mut chain: Vec<_> = std::iter::successors(Some(last), |&at| found[at].1)
+        .map(|at| found[at].0)
+        .collect();
     chain.reverse();
     let verdict = match (end, view(last)) {
         (None, view) => {
             chain.extend(view.waits().first());
             "they wait for each other, so their calls are in different orders".to_owned()
         }
-        (Some(_), View { status, silent, left }) => {
+        (
+            Some(_),
+            View {
+                status,
+                silent,
+                left,
+            },
+        ) => {
             let state = match silent {
                 _ if *left => "has left".to_owned(),
-                Some(silent) => format!("has been silent for {silent:.1?}, so it is stopped or cut off"),
+                Some(silent) => {
+                    format!("has been silent for {silent:.1?}, so it is stopped or cut off")
+                }
                 None if has_begun(last) => "began that call but is not driving it on".to_owned(),
                 None => "has not made that call".to_owned(),
             };
-            format!("rank {} {state}; {}", found[last].0.peer, status.record.describe_last())
+            format!(
+                "rank {} {state}; {}",
+                found[last].0.peer,
+                status.record.describe_last()
+            )
         }
     };
-    let blamed = if end.is_some() { found[last].0.peer } else { wait.peer };
-    Some((blamed, format!("rank {rank} waits for {}; {verdict}", describe_chain(&chain))))
+    let blamed = if end.is_some() {
+        found[last].0.peer
+    } else {
+        wait.peer
+    };
+    Some((
+        blamed,
+        format!(
+            "rank {rank} waits for {}; {verdict}",
+            describe_chain(&chain)
+        ),
+    ))
 }
 
 /// Spells out the first wait, the last, and those at which the call changes.

@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 
 use super::dial::{Dial, Target};
 use super::door::{Door, Endpoint};
-use super::handshake::{self, Greeting, Purpose, REFUSAL, REQUEST_BYTES, Rejection, Request, Secret};
+use super::handshake::{
+    self, Greeting, Purpose, REFUSAL, REQUEST_BYTES, Rejection, Request, Secret,
+};
 use crate::error::{Error, Result};
 use crate::os::{self, Poller, Segment, Socket};
 
@@ -34,7 +36,11 @@ pub(super) enum Event {
     /// Somebody dialled us.
     Answered(Connection),
     /// A dial succeeded.
-    Reached { peer: usize, endpoint: Endpoint, connection: Connection },
+    Reached {
+        peer: usize,
+        endpoint: Endpoint,
+        connection: Connection,
+    },
     /// A dial failed; `report` lists what was tried.
     Unreachable { peer: usize, report: String },
     /// A caller, who may be a stranger, could not be accepted for want of descriptors.
@@ -71,9 +77,19 @@ impl Switchboard {
                 .try_for_each(|listener| poller.watch(listener.handle(), DOOR))
                 .map(|()| poller)
         };
-        let poller = Poller::new().and_then(watch).map_err(Error::system("watch for connections"))?;
+        let poller = Poller::new()
+            .and_then(watch)
+            .map_err(Error::system("watch for connections"))?;
         let (callers, dials) = Default::default();
-        Ok(Self { poller, door, secret, callers, dials, last_key: DOOR, accept_due: None })
+        Ok(Self {
+            poller,
+            door,
+            secret,
+            callers,
+            dials,
+            last_key: DOOR,
+            accept_due: None,
+        })
     }
 
     pub fn dial(&mut self, target: Target) {
@@ -97,13 +113,28 @@ impl Switchboard {
 
     /// Sleeps for at most `timeout`, and returns what happened, which may be nothing.
     pub fn poll(&mut self, timeout: Duration) -> Result<Vec<Event>> {
-        let due = self.dials.values().filter_map(Dial::due).chain(self.accept_due).min();
-        let timeout = due.map_or(timeout, |due| timeout.min(due.saturating_duration_since(Instant::now())));
-        let mut keys = self.poller.wait(timeout).map_err(Error::system("wait for connections"))?;
+        let due = self
+            .dials
+            .values()
+            .filter_map(Dial::due)
+            .chain(self.accept_due)
+            .min();
+        let timeout = due.map_or(timeout, |due| {
+            timeout.min(due.saturating_duration_since(Instant::now()))
+        });
+        let mut keys = self
+            .poller
+            .wait(timeout)
+            .map_err(Error::system("wait for connections"))?;
 
         let now = Instant::now();
         let is_due = |due: Option<Instant>| due.is_some_and(|due| due <= now);
-        keys.extend(self.dials.iter().filter(|(_, dial)| is_due(dial.due())).map(|(key, _)| key));
+        keys.extend(
+            self.dials
+                .iter()
+                .filter(|(_, dial)| is_due(dial.due()))
+                .map(|(key, _)| key),
+        );
         keys.extend(is_due(self.accept_due).then_some(DOOR));
         let events = keys.into_iter().filter_map(|key| match key {
             ..DOOR => Some(Event::Ready(key)),
@@ -112,25 +143,38 @@ impl Switchboard {
             _ => self.hear_caller(key),
         });
         let events = events.collect();
-        self.callers.retain(|_, caller| caller.arrived + CALLER_PATIENCE > now);
+        self.callers
+            .retain(|_, caller| caller.arrived + CALLER_PATIENCE > now);
         Ok(events)
     }
 
     fn advance_dial(&mut self, key: usize) -> Option<Event> {
-        let outcome = self.dials.get_mut(&key)?.advance(&self.secret, &self.poller, key).transpose()?;
+        let outcome = self
+            .dials
+            .get_mut(&key)?
+            .advance(&self.secret, &self.poller, key)
+            .transpose()?;
         let Target { peer, purpose, .. } = self.dials.remove(&key)?.target;
         let reached = match outcome {
             Ok(reached) => reached,
             Err(report) => return Some(Event::Unreachable { peer, report }),
         };
         let segment = match (reached.ticket, purpose) {
-            (Some(ticket), Purpose::Wire { bytes, .. }) => Segment::attach(ticket, bytes as usize).map(Some),
+            (Some(ticket), Purpose::Wire { bytes, .. }) => {
+                Segment::attach(ticket, bytes as usize).map(Some)
+            }
             _ => Ok(None),
         };
-        Some(match segment.and_then(|segment| self.hand_over(purpose, reached.socket, segment)) {
-            Ok(connection) => Event::Reached { peer, endpoint: reached.endpoint, connection },
-            Err(error) => Event::Fault(Error::system("attach shared memory")(error)),
-        })
+        Some(
+            match segment.and_then(|segment| self.hand_over(purpose, reached.socket, segment)) {
+                Ok(connection) => Event::Reached {
+                    peer,
+                    endpoint: reached.endpoint,
+                    connection,
+                },
+                Err(error) => Event::Fault(Error::system("attach shared memory")(error)),
+            },
+        )
     }
 
     fn hand_over(
@@ -140,7 +184,11 @@ impl Switchboard {
         segment: Option<Segment>,
     ) -> io::Result<Connection> {
         self.poller.forget(socket.handle())?;
-        Ok(Connection { purpose, socket, segment })
+        Ok(Connection {
+            purpose,
+            socket,
+            segment,
+        })
     }
 
     fn accept(&mut self) -> Result<()> {
@@ -154,7 +202,9 @@ impl Switchboard {
                         drained = true;
                         break;
                     }
-                    Err(error) if os::is_exhausted(&error) && self.callers.pop_first().is_none() => {
+                    Err(error)
+                        if os::is_exhausted(&error) && self.callers.pop_first().is_none() =>
+                    {
                         self.accept_due = Some(Instant::now() + STARVED_PAUSE);
                         return Err(Error::system("accept a connection")(error));
                     }
@@ -176,7 +226,13 @@ impl Switchboard {
         if self.callers.len() == MOST_CALLERS {
             self.callers.pop_first();
         }
-        let caller = Caller { socket, greeting, request: [0; _], received: 0, arrived: Instant::now() };
+        let caller = Caller {
+            socket,
+            greeting,
+            request: [0; _],
+            received: 0,
+            arrived: Instant::now(),
+        };
         self.callers.insert(self.last_key, caller);
         Some(())
     }
@@ -194,7 +250,12 @@ impl Switchboard {
                 _ => return None,
             }
         }
-        let Caller { socket, greeting, request, .. } = caller;
+        let Caller {
+            socket,
+            greeting,
+            request,
+            ..
+        } = caller;
         let verdict = handshake::admit(&self.secret, &greeting, &request);
         if verdict == Err(Rejection::Secret) {
             let _ = socket.write(&REFUSAL);
@@ -204,14 +265,19 @@ impl Switchboard {
         let segment = match purpose {
             Purpose::Wire { bytes, .. } if socket.is_local() => {
                 match Segment::create_with_ticket(bytes as usize) {
-                    Ok((segment, ticket)) => {
-                        socket.write_with_ticket(&reply, ticket).map(|_| Some(segment)).ok()?
+                    Ok((segment, ticket)) => socket
+                        .write_with_ticket(&reply, ticket)
+                        .map(|_| Some(segment))
+                        .ok()?,
+                    Err(error) => {
+                        return Some(Event::Fault(Error::system("create shared memory")(error)));
                     }
-                    Err(error) => return Some(Event::Fault(Error::system("create shared memory")(error))),
                 }
             }
             _ => socket.write(&reply).map(|_| None).ok()?,
         };
-        self.hand_over(purpose, socket, segment).ok().map(Event::Answered)
+        self.hand_over(purpose, socket, segment)
+            .ok()
+            .map(Event::Answered)
     }
 }

@@ -15,14 +15,31 @@ fn uneven_buffers_are_joined_in_rank_order_on_the_roots() {
     everywhere(&[1, 2, 5], |mut comm| {
         let (rank, size) = (comm.rank(), comm.size());
         let (whole, mut output) = (Vec::from_iter((0..size).flat_map(part)), vec![9; 77]);
-        assert_eq!(comm.all_concatenate(&part(rank), &mut output).unwrap(), LENGTHS[..size]);
+        assert_eq!(
+            comm.all_concatenate(&part(rank), &mut output).unwrap(),
+            LENGTHS[..size]
+        );
         assert_eq!(output, whole);
         for roots in [vec![size - 1], Vec::from_iter((0..size).step_by(2))] {
             let mut output = vec![9];
-            assert_eq!(comm.concatenate(&part(rank)[..], &mut output, &roots).unwrap(), LENGTHS[..size]);
-            assert_eq!(output, if roots.contains(&rank) { &whole[..] } else { &[9] });
+            assert_eq!(
+                comm.concatenate(&part(rank)[..], &mut output, &roots)
+                    .unwrap(),
+                LENGTHS[..size]
+            );
+            assert_eq!(
+                output,
+                if roots.contains(&rank) {
+                    &whole[..]
+                } else {
+                    &[9]
+                }
+            );
         }
-        assert_eq!(comm.all_concatenate(&[0; 0], &mut output).unwrap(), vec![0; size]);
+        assert_eq!(
+            comm.all_concatenate(&[0; 0], &mut output).unwrap(),
+            vec![0; size]
+        );
         assert!(output.is_empty());
     });
 }
@@ -42,7 +59,8 @@ fn a_broadcast_grows_and_shrinks_the_other_ranks_buffers() {
 #[test]
 fn a_length_past_any_ranks_limit_is_the_same_error_on_all() {
     for links in Links::ALL {
-        let ranks = Ranks::new(3, links).with(|rank, config| config.message_limit = [4000, 400, 4000][rank]);
+        let ranks = Ranks::new(3, links)
+            .with(|rank, config| config.message_limit = [4000, 400, 4000][rank]);
         ranks.threads(|mut comm| {
             let refusal = "rank 2 announces 404 bytes, but rank 1 accepts at most 400";
             let (mut ours, mut output) = (vec![1_u32; 99 + comm.rank()], Vec::new());
@@ -62,7 +80,10 @@ fn different_composite_calls_never_match() {
         |comm| comm.split(Some(0), 0).map(drop),
         |comm| comm.all_concatenate(&[1_u8], &mut Vec::new()).map(drop),
         |comm| comm.all_concatenate(&[0_i8; 0], &mut Vec::new()).map(drop),
-        |comm| comm.concatenate(&[0_i8; 0], &mut Vec::new(), &[0]).map(drop),
+        |comm| {
+            comm.concatenate(&[0_i8; 0], &mut Vec::new(), &[0])
+                .map(drop)
+        },
         |comm| comm.broadcast_resizing(&mut vec![0_i8; 0], 0),
         |comm| comm.broadcast_resizing(&mut vec![0_i8; 0], 1),
         |comm| comm.broadcast_value(&mut 1_u8, 1),

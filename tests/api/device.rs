@@ -18,7 +18,10 @@ fn on_every_path(body: impl Fn(Communicator, Gpu) + Sync) {
 
 /// The communicator is told of no stream, so it must follow the buffers'.
 fn with_own_stream(comm: Communicator, body: impl Fn(Communicator, Gpu)) {
-    let stream = CudaContext::new(comm.device().unwrap()).unwrap().new_stream().unwrap();
+    let stream = CudaContext::new(comm.device().unwrap())
+        .unwrap()
+        .new_stream()
+        .unwrap();
     body(comm, Gpu(stream));
 }
 
@@ -33,7 +36,10 @@ fn get_all(gpu: &Gpu, tensors: &[CudaSlice<f32>]) -> Vec<Vec<f32>> {
 fn mixed_list(mut comm: Communicator, gpu: Gpu) {
     // One tensor is past the threshold, and the others are more than one launch can pack.
     let lengths = Vec::from_iter([8193, 0].into_iter().chain(1..140));
-    let (floats, mut on_host) = (tensors::<f32>(comm.rank(), &lengths), tensors::<f32>(comm.rank(), &[4, 9]));
+    let (floats, mut on_host) = (
+        tensors::<f32>(comm.rank(), &lengths),
+        tensors::<f32>(comm.rank(), &[4, 9]),
+    );
     let narrow = tensors::<f16>(comm.rank(), &[7, 33]);
     let expected = (
         separately(&mut comm, &floats, Operator::Mean),
@@ -41,29 +47,48 @@ fn mixed_list(mut comm: Communicator, gpu: Gpu) {
         separately(&mut comm, &narrow, Operator::Mean),
     );
     let other = Gpu(gpu.0.context().new_stream().unwrap());
-    let (mut floats, inputs) =
-        (put_all(&gpu, &floats), Vec::from_iter(narrow.iter().map(|it| other.put(it))));
-    let mut outputs = Vec::from_iter(narrow.iter().map(|it| other.put(&vec![f16::ZERO; it.len()])));
+    let (mut floats, inputs) = (
+        put_all(&gpu, &floats),
+        Vec::from_iter(narrow.iter().map(|it| other.put(it))),
+    );
+    let mut outputs = Vec::from_iter(
+        narrow
+            .iter()
+            .map(|it| other.put(&vec![f16::ZERO; it.len()])),
+    );
 
     let mut list = Vec::from_iter(floats.iter_mut().map(IntoBuffers::into_buffers));
     list.splice(3..3, on_host.iter_mut().map(IntoBuffers::into_buffers));
-    list.splice(4..4, inputs.iter().zip(&mut outputs).map(IntoBuffers::into_buffers));
+    list.splice(
+        4..4,
+        inputs
+            .iter()
+            .zip(&mut outputs)
+            .map(IntoBuffers::into_buffers),
+    );
     comm.all_reduce_list(list, Operator::Mean).unwrap();
     comm.synchronize().unwrap();
     assert_all_same(&get_all(&gpu, &floats), &expected.0);
     assert_all_same(&on_host, &expected.1);
-    assert_all_same(&Vec::from_iter(outputs.iter().map(|it| other.get(it))), &expected.2);
+    assert_all_same(
+        &Vec::from_iter(outputs.iter().map(|it| other.get(it))),
+        &expected.2,
+    );
 }
 
 #[test]
 fn a_list_across_memories_and_streams_gets_the_bits_of_separate_host_calls() {
     on_every_path(mixed_list);
-    Ranks::new(1, Links::Shared).with(one_gpu).threads(|comm| with_own_stream(comm, mixed_list));
+    Ranks::new(1, Links::Shared)
+        .with(one_gpu)
+        .threads(|comm| with_own_stream(comm, mixed_list));
 }
 
 #[test]
 fn processes_reduce_a_list() {
-    Ranks::new(2, Links::Shared).with(spread).processes(|comm| with_own_stream(comm, mixed_list));
+    Ranks::new(2, Links::Shared)
+        .with(spread)
+        .processes(|comm| with_own_stream(comm, mixed_list));
 }
 
 #[test]
@@ -75,12 +100,18 @@ fn lists_in_flight_on_different_streams_share_the_bucket_and_only_roots_get_resu
             let gpu = Gpu(gpu.0.context().new_stream().unwrap());
             (put_all(&gpu, &inputs), gpu, roots)
         });
-        lists.iter_mut().for_each(|(list, _, roots)| comm.reduce_list(list, Sum, roots).unwrap());
+        lists
+            .iter_mut()
+            .for_each(|(list, _, roots)| comm.reduce_list(list, Sum, roots).unwrap());
         comm.synchronize().unwrap();
         for (list, gpu, roots) in lists {
             assert_all_same(
                 &get_all(&gpu, &list),
-                if roots.contains(&comm.rank()) { &sums } else { &inputs },
+                if roots.contains(&comm.rank()) {
+                    &sums
+                } else {
+                    &inputs
+                },
             );
         }
     });
@@ -89,21 +120,37 @@ fn lists_in_flight_on_different_streams_share_the_bucket_and_only_roots_get_resu
 #[test]
 fn device_lists_that_differ_are_an_error() {
     on_every_path(|mut comm, gpu| {
-        let mut list = put_all(&gpu, &tensors(comm.rank(), if comm.rank() == 1 { &[3, 5] } else { &[5, 3] }));
-        assert_fails(comm.all_reduce_list(&mut list, Sum).and(comm.synchronize()), "called reduce_list");
+        let mut list = put_all(
+            &gpu,
+            &tensors(
+                comm.rank(),
+                if comm.rank() == 1 { &[3, 5] } else { &[5, 3] },
+            ),
+        );
+        assert_fails(
+            comm.all_reduce_list(&mut list, Sum).and(comm.synchronize()),
+            "called reduce_list",
+        );
     });
 }
 
 #[test]
 fn a_list_that_fails_half_way_ends_the_communicator() {
-    Ranks::new(2, Links::Shared).with(spread).threads(|mut comm| {
-        let (mut on_device, mut on_host) = (Gpu::of(&mut comm).put(&[1_u32]), [1_u32]);
-        let host_only = ringfold::Reducer::reduction(&Custom::commutative(u32::max));
-        let error =
-            comm.all_reduce_list([(&mut on_host).into_buffers(), (&mut on_device).into_buffers()], host_only);
-        assert!(error.is_err());
-        assert_eq!(comm.barrier(), error);
-    });
+    Ranks::new(2, Links::Shared)
+        .with(spread)
+        .threads(|mut comm| {
+            let (mut on_device, mut on_host) = (Gpu::of(&mut comm).put(&[1_u32]), [1_u32]);
+            let host_only = ringfold::Reducer::reduction(&Custom::commutative(u32::max));
+            let error = comm.all_reduce_list(
+                [
+                    (&mut on_host).into_buffers(),
+                    (&mut on_device).into_buffers(),
+                ],
+                host_only,
+            );
+            assert!(error.is_err());
+            assert_eq!(comm.barrier(), error);
+        });
 }
 
 #[test]
@@ -114,14 +161,24 @@ fn device_buffers_take_the_lengths_announced() {
         let (rank, whole) = (comm.rank(), Vec::from_iter((0..3).flat_map(part)));
         let (mut ours, mut all, mut some) = (gpu.put(&part(rank)), gpu.put(&[9]), gpu.put(&[9]));
         assert_eq!(comm.all_concatenate(&ours, &mut all).unwrap(), lengths);
-        assert_eq!(comm.concatenate(&ours.as_view(), &mut some, &[1, 2]).unwrap(), lengths);
+        assert_eq!(
+            comm.concatenate(&ours.as_view(), &mut some, &[1, 2])
+                .unwrap(),
+            lengths
+        );
         comm.broadcast_resizing(&mut ours, 0).unwrap();
         comm.synchronize().unwrap();
         assert_eq!((gpu.get(&all), gpu.get(&ours)), (whole.clone(), part(0)));
         assert_eq!(gpu.get(&some), if rank == 0 { vec![9] } else { whole });
 
-        assert_fails(comm.all_concatenate(&ours, &mut Vec::new()), "in device memory, but the output is not");
-        assert_eq!(comm.all_concatenate(&ours.slice(..0), &mut all).unwrap(), [0; 3]);
+        assert_fails(
+            comm.all_concatenate(&ours, &mut Vec::new()),
+            "in device memory, but the output is not",
+        );
+        assert_eq!(
+            comm.all_concatenate(&ours.slice(..0), &mut all).unwrap(),
+            [0; 3]
+        );
         assert_eq!((all.len(), sum(&mut comm, 1)), (0, 3));
     });
 }
@@ -132,9 +189,18 @@ fn device_buffers_without_a_device_are_refused_before_anything_is_sent() {
         if comm.rank() == 0 {
             let gpu = Gpu(CudaContext::new(0).unwrap().new_stream().unwrap());
             let mut buffer = gpu.put(&[1_u8]);
-            assert_fails(comm.all_reduce_list([&mut buffer], Sum), "joined without one");
-            assert_fails(comm.all_concatenate(&gpu.put(&[1_u8]), &mut buffer), "joined without one");
-            assert_fails(comm.broadcast_resizing(&mut buffer, 0), "joined without one");
+            assert_fails(
+                comm.all_reduce_list([&mut buffer], Sum),
+                "joined without one",
+            );
+            assert_fails(
+                comm.all_concatenate(&gpu.put(&[1_u8]), &mut buffer),
+                "joined without one",
+            );
+            assert_fails(
+                comm.broadcast_resizing(&mut buffer, 0),
+                "joined without one",
+            );
         }
         assert_eq!(sum(&mut comm, 1), 2);
     });
@@ -154,7 +220,11 @@ fn new_communicators_keep_the_device() {
             child.all_reduce(&mut buffer, Sum).unwrap();
             child.synchronize().unwrap();
             assert_eq!(child.device(), comm.device());
-            assert_same(&gpu.get(&buffer), &reduced(Operator::Sum, child.size(), 100, 3), rank);
+            assert_same(
+                &gpu.get(&buffer),
+                &reduced(Operator::Sum, child.size(), 100, 3),
+                rank,
+            );
         }
         comm.barrier().unwrap();
     });
@@ -168,7 +238,10 @@ fn a_communicator_that_failed_with_work_on_its_gpu_can_shrink() {
             return;
         }
         let mut buffer = gpu.put(&[1_u32; 10]);
-        assert_fails(comm.all_reduce(&mut buffer, Sum).and(comm.synchronize()), "rank 1 is lost");
+        assert_fails(
+            comm.all_reduce(&mut buffer, Sum).and(comm.synchronize()),
+            "rank 1 is lost",
+        );
         let (mut smaller, survivors) = comm.shrink(&[]).unwrap();
         let mut buffer = gpu.put(&[comm.rank() as u32 + 1; 10]);
         smaller.all_reduce(&mut buffer, Sum).unwrap();
@@ -184,13 +257,20 @@ fn device_calls_keep_their_order_with_started_work_but_cannot_be_started() {
         let started = comm.start(|comm| comm.all_gather_values(&comm.rank()));
         comm.all_reduce(&mut buffer, Sum).unwrap();
         comm.synchronize().unwrap();
-        assert_eq!((started.wait().unwrap(), gpu.get(&buffer)), (vec![0, 1, 2], vec![6]));
+        assert_eq!(
+            (started.wait().unwrap(), gpu.get(&buffer)),
+            (vec![0, 1, 2], vec![6])
+        );
         let mut moved = spare();
         assert_fails(
-            comm.start(move |comm| comm.all_reduce(&mut moved, Sum)).wait(),
+            comm.start(move |comm| comm.all_reduce(&mut moved, Sum))
+                .wait(),
             "cannot use device buffers",
         );
-        assert_fails(comm.start_send(spare(), (comm.rank() + 1) % 3).wait(), "of host buffers");
+        assert_fails(
+            comm.start_send(spare(), (comm.rank() + 1) % 3).wait(),
+            "of host buffers",
+        );
     });
 }
 

@@ -23,7 +23,10 @@ use ringfold::{Communicator, Result};
 
 /// Runs `body` in worlds of each of these sizes, over every kind of link.
 fn everywhere(sizes: &[usize], body: impl Fn(Communicator) + Sync) {
-    for (&size, links) in sizes.iter().flat_map(|size| Links::ALL.map(|links| (size, links))) {
+    for (&size, links) in sizes
+        .iter()
+        .flat_map(|size| Links::ALL.map(|links| (size, links)))
+    {
         Ranks::new(size, links).threads(&body);
     }
 }
@@ -31,7 +34,10 @@ fn everywhere(sizes: &[usize], body: impl Fn(Communicator) + Sync) {
 #[track_caller]
 fn assert_fails<T: std::fmt::Debug>(outcome: Result<T>, words: &str) {
     let message = outcome.unwrap_err().to_string();
-    assert!(message.contains(words), "{message:?} does not say {words:?}");
+    assert!(
+        message.contains(words),
+        "{message:?} does not say {words:?}"
+    );
 }
 
 /// Shows that the ranks are in step, and returns the sum of their `term`s.

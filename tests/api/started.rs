@@ -15,7 +15,9 @@ use crate::{assert_fails, everywhere, sum};
 const LONG: usize = 3 << 20;
 
 fn message(from: usize, len: usize) -> Vec<u32> {
-    (0..len).map(|at| (at * 31 + from * 7 + len) as u32).collect()
+    (0..len)
+        .map(|at| (at * 31 + from * 7 + len) as u32)
+        .collect()
 }
 
 fn start_sum(comm: &mut Communicator, len: usize) -> Pending<Vec<i32>> {
@@ -35,7 +37,8 @@ fn started_collectives_keep_their_order_with_blocking_ones() {
             let results = lengths.map(|len| match (round + comm.rank()) % 3 {
                 0 => {
                     let mut buffer = samples(comm.rank(), len, 1);
-                    comm.group([Operation::all_reduce(&mut buffer, Sum)]).unwrap();
+                    comm.group([Operation::all_reduce(&mut buffer, Sum)])
+                        .unwrap();
                     Err(buffer)
                 }
                 _ => Ok(start_sum(&mut comm, len)),
@@ -58,8 +61,13 @@ fn work_progresses_while_its_caller_is_elsewhere() {
         let meeting = Barrier::new(2);
         Ranks::new(2, links).threads(|mut comm| {
             if comm.rank() == 0 {
-                let pending = (start_sum(&mut comm, 500_000), comm.start_receive(vec![0; LONG], 1));
-                assert!(!pending.0.is_done_within(Duration::from_millis(20)) && !pending.1.is_done());
+                let pending = (
+                    start_sum(&mut comm, 500_000),
+                    comm.start_receive(vec![0; LONG], 1),
+                );
+                assert!(
+                    !pending.0.is_done_within(Duration::from_millis(20)) && !pending.1.is_done()
+                );
                 meeting.wait();
                 meeting.wait();
                 assert_eq!(pending.0.wait().unwrap(), the_sum(2, 500_000));
@@ -67,7 +75,8 @@ fn work_progresses_while_its_caller_is_elsewhere() {
             } else {
                 meeting.wait();
                 comm.send(&message(1, LONG), 0).unwrap();
-                comm.all_reduce(&mut samples::<i32>(1, 500_000, 1), Sum).unwrap();
+                comm.all_reduce(&mut samples::<i32>(1, 500_000, 1), Sum)
+                    .unwrap();
                 meeting.wait();
             }
         });
@@ -100,14 +109,25 @@ fn transfers_keep_their_order_whether_started_or_blocking() {
         comm.receive(&mut first, peer).unwrap();
         let second = comm.start_receive([0_u32; 2], peer);
         let ours = message(rank, 3);
-        let group = [Operation::receive(&mut third, peer), Operation::all_reduce(&mut total, Sum)];
-        comm.group(group.into_iter().chain([Operation::send(&ours, peer)])).unwrap();
+        let group = [
+            Operation::receive(&mut third, peer),
+            Operation::all_reduce(&mut total, Sum),
+        ];
+        comm.group(group.into_iter().chain([Operation::send(&ours, peer)]))
+            .unwrap();
         assert!(first == message(peer, LONG));
-        assert_eq!([&second.wait().unwrap()[..], &third], [message(peer, 2), message(peer, 3)]);
+        assert_eq!(
+            [&second.wait().unwrap()[..], &third],
+            [message(peer, 2), message(peer, 3)]
+        );
         assert_eq!(total, [2]);
 
         comm.synchronize().unwrap();
-        comm.group([Operation::send(&total, peer), Operation::receive(&mut [0], peer)]).unwrap();
+        comm.group([
+            Operation::send(&total, peer),
+            Operation::receive(&mut [0], peer),
+        ])
+        .unwrap();
     });
 }
 
@@ -134,10 +154,14 @@ fn a_blocking_transfer_does_not_wait_for_a_started_collective() {
         if comm.rank() == 0 {
             let _pending = comm.start(Communicator::barrier);
             comm.send(&[1_u8], 1).unwrap();
-            comm.group([Operation::barrier(), Operation::send(&[2_u8], 1)]).unwrap();
+            comm.group([Operation::barrier(), Operation::send(&[2_u8], 1)])
+                .unwrap();
         } else {
-            received.chunks_mut(1).for_each(|part| comm.receive(part, 0).unwrap());
-            comm.group([Operation::barrier(), Operation::barrier()]).unwrap();
+            received
+                .chunks_mut(1)
+                .for_each(|part| comm.receive(part, 0).unwrap());
+            comm.group([Operation::barrier(), Operation::barrier()])
+                .unwrap();
             assert_eq!(received, [1, 2]);
         }
     });
@@ -151,7 +175,10 @@ fn work_with_leaked_handles_ends_before_the_communicator_does() {
             std::mem::forget(comm.start_send(message(0, LONG), 1));
         } else {
             std::thread::sleep(Duration::from_millis(20));
-            let pending = (start_sum(&mut comm, 300_000), comm.start_receive(vec![0; LONG], 0));
+            let pending = (
+                start_sum(&mut comm, 300_000),
+                comm.start_receive(vec![0; LONG], 0),
+            );
             drop(comm);
             assert!(pending.0.is_done() && pending.1.is_done());
             assert!(
@@ -179,10 +206,18 @@ fn a_handle_wakes_whoever_awaits_it() {
         let (bell, rung) = mpsc::channel();
         let waker = Arc::new(Bell(bell)).into();
         let mut future = pin!(async { comm.start(|comm| comm.all_gather_values(&'a')).await });
-        assert!(future.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+        assert!(
+            future
+                .as_mut()
+                .poll(&mut Context::from_waker(&waker))
+                .is_pending()
+        );
         polled.wait();
         rung.recv_timeout(PATIENCE).unwrap();
-        assert_eq!(future.poll(&mut Context::from_waker(&waker)), Poll::Ready(Ok(vec!['a', 'b'])));
+        assert_eq!(
+            future.poll(&mut Context::from_waker(&waker)),
+            Poll::Ready(Ok(vec!['a', 'b']))
+        );
     });
 }
 
@@ -195,7 +230,10 @@ fn an_abort_ends_all_started_work() {
             let barriers = [(); 2].map(|()| comm.start(Communicator::barrier));
             assert!(!barriers[0].is_done_within(Duration::from_millis(20)));
             comm.monitor().abort();
-            assert_eq!(barriers.map(Pending::wait), [aborted.clone(), aborted.clone()]);
+            assert_eq!(
+                barriers.map(Pending::wait),
+                [aborted.clone(), aborted.clone()]
+            );
         }
         assert_eq!(received.wait().map(drop), aborted);
         assert_eq!(comm.start_send([0_u8], 0).wait().map(drop), aborted);
@@ -206,8 +244,17 @@ fn an_abort_ends_all_started_work() {
 #[test]
 fn a_panic_in_started_work_is_an_error_on_every_rank() {
     everywhere(&[3], |mut comm| {
-        let pending = comm.start(|comm| if comm.rank() == 1 { panic!("on purpose") } else { comm.barrier() });
-        assert_fails(pending.wait(), "rank 1 is lost: work that it had started panicked: on purpose");
+        let pending = comm.start(|comm| {
+            if comm.rank() == 1 {
+                panic!("on purpose")
+            } else {
+                comm.barrier()
+            }
+        });
+        assert_fails(
+            pending.wait(),
+            "rank 1 is lost: work that it had started panicked: on purpose",
+        );
         assert_fails(comm.barrier(), "rank 1 is lost");
     });
 }
@@ -216,12 +263,26 @@ fn a_panic_in_started_work_is_an_error_on_every_rank() {
 fn misuse_is_refused_and_leaves_the_communicator_usable() {
     Ranks::new(2, Links::Shared).threads(|mut comm| {
         let (rank, peer) = (comm.rank(), 1 - comm.rank());
-        assert_fails(comm.start(move |comm| comm.send(&[1_u8], peer)).wait(), "use start_send");
-        assert_fails(comm.start(|comm| comm.start(Communicator::barrier).wait()).wait(), "cannot start more");
-        assert_fails(comm.start(|comm| comm.broadcast(&mut [1_u8], 2)).wait(), "no rank 2");
+        assert_fails(
+            comm.start(move |comm| comm.send(&[1_u8], peer)).wait(),
+            "use start_send",
+        );
+        assert_fails(
+            comm.start(|comm| comm.start(Communicator::barrier).wait())
+                .wait(),
+            "cannot start more",
+        );
+        assert_fails(
+            comm.start(|comm| comm.broadcast(&mut [1_u8], 2)).wait(),
+            "no rank 2",
+        );
         assert_fails(comm.start_send([1_u8], 2).wait(), "no rank 2");
         assert_fails(comm.start_send([1_u8], rank).wait(), "in the same group");
-        assert_fails(comm.start_transfers((), |_| vec![Operation::barrier()]).wait(), "not barrier");
+        assert_fails(
+            comm.start_transfers((), |_| vec![Operation::barrier()])
+                .wait(),
+            "not barrier",
+        );
         comm.start_transfers((), |_| Vec::new()).wait().unwrap();
         let copied = comm.start_transfers(([5_u8], [0_u8]), |(from, to)| {
             vec![Operation::receive(to, rank), Operation::send(&*from, rank)]

@@ -10,7 +10,9 @@ use crate::common::reference::in_order;
 use crate::{assert_fails, everywhere, sum};
 
 fn table(rank: usize) -> BTreeMap<String, Vec<f64>> {
-    (0..rank).map(|key| (format!("é{key}"), vec![rank as f64 + 0.5; key * 20_000])).collect()
+    (0..rank)
+        .map(|key| (format!("é{key}"), vec![rank as f64 + 0.5; key * 20_000]))
+        .collect()
 }
 
 #[test]
@@ -23,7 +25,10 @@ fn values_are_broadcast_and_gathered() {
 
         let all = Vec::from_iter((0..=last).map(table));
         assert_eq!(comm.all_gather_values(&table(rank)).unwrap(), all);
-        assert_eq!(comm.gather_values(&table(rank), &[last]).unwrap(), (rank == last).then_some(all));
+        assert_eq!(
+            comm.gather_values(&table(rank), &[last]).unwrap(),
+            (rank == last).then_some(all)
+        );
         assert_eq!(comm.all_gather_values(&()).unwrap().len(), comm.size());
     });
 }
@@ -33,12 +38,19 @@ fn values_are_folded_in_the_one_order_and_no_rank_folds_many() {
     let join = |a: String, b: String| format!("({a}+{b})");
     everywhere(&[1, 2, 3, 7, 9], |mut comm| {
         let (rank, size, mut folds) = (comm.rank(), comm.size(), 0);
-        let expected = in_order(&Vec::from_iter(0..size), &|rank: usize| rank.to_string(), &join);
+        let expected = in_order(
+            &Vec::from_iter(0..size),
+            &|rank: usize| rank.to_string(),
+            &join,
+        );
         let counted = |a, b| {
             folds += 1;
             join(a, b)
         };
-        assert_eq!(comm.all_reduce_value(rank.to_string(), counted).unwrap(), expected);
+        assert_eq!(
+            comm.all_reduce_value(rank.to_string(), counted).unwrap(),
+            expected
+        );
         assert!(folds <= size.next_power_of_two().ilog2());
         assert_eq!(sum(&mut comm, folds as usize), size - 1);
         for root in [0, size - 1] {
@@ -53,11 +65,21 @@ fn long_values_do_not_meet_the_callers_own_sends() {
     everywhere(&[3], |mut comm| {
         let rank = comm.rank();
         let sent = comm.start_send([rank as u64; 2], (rank + 2) % 3);
-        let joined = comm.all_reduce_value(vec![rank as u8; 600_000], |a, b| [a, b].concat()).unwrap();
-        assert!(joined.iter().copied().eq((0..1_800_000).map(|at| (at / 600_000) as u8)));
+        let joined = comm
+            .all_reduce_value(vec![rank as u8; 600_000], |a, b| [a, b].concat())
+            .unwrap();
+        assert!(
+            joined
+                .iter()
+                .copied()
+                .eq((0..1_800_000).map(|at| (at / 600_000) as u8))
+        );
         let mut received = [9; 2];
         comm.receive(&mut received, (rank + 1) % 3).unwrap();
-        assert_eq!((received, sent.wait().is_ok()), ([(rank as u64 + 1) % 3; 2], true));
+        assert_eq!(
+            (received, sent.wait().is_ok()),
+            ([(rank as u64 + 1) % 3; 2], true)
+        );
     });
 }
 
@@ -67,22 +89,32 @@ struct Fragile(u8);
 
 impl Serialize for Fragile {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        if self.0 == 1 { Err(serde::ser::Error::custom("one")) } else { self.0.serialize(serializer) }
+        if self.0 == 1 {
+            Err(serde::ser::Error::custom("one"))
+        } else {
+            self.0.serialize(serializer)
+        }
     }
 }
 
 impl<'de> Deserialize<'de> for Fragile {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let value = u8::deserialize(deserializer)?;
-        if value == 2 { Err(serde::de::Error::custom("two")) } else { Ok(Self(value)) }
+        if value == 2 {
+            Err(serde::de::Error::custom("two"))
+        } else {
+            Ok(Self(value))
+        }
     }
 }
 
 #[test]
 fn a_value_that_cannot_travel_is_an_error_that_names_its_rank() {
     everywhere(&[5], |mut comm| {
-        for (flaw, words) in [(1, "rank 3 could not serialise"), (2, "from rank 3 could not be deserialised")]
-        {
+        for (flaw, words) in [
+            (1, "rank 3 could not serialise"),
+            (2, "from rank 3 could not be deserialised"),
+        ] {
             let rank = comm.rank();
             let value = || Fragile(if rank == 3 { flaw } else { 0 });
             assert_fails(comm.all_gather_values(&value()), words);
@@ -99,19 +131,25 @@ fn a_value_that_cannot_travel_is_an_error_that_names_its_rank() {
 
 #[test]
 fn a_fold_that_outgrows_the_limit_is_the_same_error_on_all() {
-    Ranks::new(4, Links::Tcp).with(|_, config| config.message_limit = 100).threads(|mut comm| {
-        let mut fold = |len| comm.all_reduce_value("x".repeat(len), |a, b| a + &b);
-        assert_fails(fold(60), "rank 2 announces 121 bytes, but rank 0 accepts at most 100");
-        assert_fails(fold(30), "rank 0 announces 121 bytes");
-        assert_eq!(fold(24).unwrap().len(), 96);
-    });
+    Ranks::new(4, Links::Tcp)
+        .with(|_, config| config.message_limit = 100)
+        .threads(|mut comm| {
+            let mut fold = |len| comm.all_reduce_value("x".repeat(len), |a, b| a + &b);
+            assert_fails(
+                fold(60),
+                "rank 2 announces 121 bytes, but rank 0 accepts at most 100",
+            );
+            assert_fails(fold(30), "rank 0 announces 121 bytes");
+            assert_eq!(fold(24).unwrap().len(), 96);
+        });
 }
 
 #[test]
 fn a_panic_in_the_fold_ends_the_communicator_even_if_it_is_caught() {
     Ranks::new(3, Links::Shared).threads(|mut comm| {
-        let outcome =
-            catch_unwind(AssertUnwindSafe(|| comm.all_reduce_value(1, |_, _| panic!("on purpose"))));
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            comm.all_reduce_value(1, |_, _| panic!("on purpose"))
+        }));
         assert_eq!(outcome.is_err(), comm.rank() == 0);
         assert_fails(
             outcome.unwrap_or_else(|_| comm.synchronize().map(|()| 0)),
@@ -127,7 +165,15 @@ fn a_type_may_live_in_different_modules() {
         pub struct Fragile(pub u8);
     }
     Ranks::new(2, Links::Shared).threads(|mut comm| match comm.rank() {
-        0 => assert_eq!(comm.all_gather_values(&vec![Fragile(7)]).unwrap()[1][0].0, 8),
-        _ => assert_eq!(comm.all_gather_values(&vec![elsewhere::Fragile(8)]).unwrap()[0][0].0, 7),
+        0 => assert_eq!(
+            comm.all_gather_values(&vec![Fragile(7)]).unwrap()[1][0].0,
+            8
+        ),
+        _ => assert_eq!(
+            comm.all_gather_values(&vec![elsewhere::Fragile(8)])
+                .unwrap()[0][0]
+                .0,
+            7
+        ),
     });
 }

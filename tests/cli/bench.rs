@@ -10,11 +10,22 @@ fn the_table_has_the_columns_of_nccl_tests_and_no_progress() {
     let table = printed(&mut ringfold("bench -e 64K"));
     let words = |line: &str| Vec::from_iter(line.split_whitespace().map(String::from));
     let heading = "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong";
-    assert!(table.lines().any(|line| words(line).join(" ") == heading), "{table}");
-    let rows = Vec::from_iter(table.lines().filter(|line| !line.starts_with('#')).map(words));
+    assert!(
+        table.lines().any(|line| words(line).join(" ") == heading),
+        "{table}"
+    );
+    let rows = Vec::from_iter(
+        table
+            .lines()
+            .filter(|line| !line.starts_with('#'))
+            .map(words),
+    );
     assert_eq!(rows.len(), 14);
     for (row, bytes) in rows.iter().zip((3..).map(|power| 1 << power)) {
-        assert_eq!(row[..5].join(" "), format!("{bytes} {} f32 sum -1", bytes / 4));
+        assert_eq!(
+            row[..5].join(" "),
+            format!("{bytes} {} f32 sum -1", bytes / 4)
+        );
         assert_eq!([&row[8], &row[12]], ["0", "0"]);
     }
     assert!(table.ends_with("# Out of bounds values : 0 OK\n"));
@@ -22,11 +33,20 @@ fn the_table_has_the_columns_of_nccl_tests_and_no_progress() {
 
 #[test]
 fn every_collective_is_right_and_follows_the_formulas() {
-    for layout in ["--ranks 3", "--ranks 3 --link tcp", "-g 3", "-t 3 -m 2 -u 1"] {
-        let (_, results) =
-            figures(&mut ringfold(&format!("bench all {layout} -b 100 -e 300K -f 3000 -n 1 -r all")));
+    for layout in [
+        "--ranks 3",
+        "--ranks 3 --link tcp",
+        "-g 3",
+        "-t 3 -m 2 -u 1",
+    ] {
+        let (_, results) = figures(&mut ringfold(&format!(
+            "bench all {layout} -b 100 -e 300K -f 3000 -n 1 -r all"
+        )));
         assert_eq!(distinct(&results, "collective").len(), 15);
-        for record in results.iter().filter(|record| record["collective"] != "barrier") {
+        for record in results
+            .iter()
+            .filter(|record| record["collective"] != "barrier")
+        {
             let number = |field: &str| record[field].as_f64().unwrap();
             let (bus, parts, sizes) = match record["collective"].as_str().unwrap() {
                 "all_reduce" => (4.0 / 3.0, 1.0, [100.0, 300_000.0]),
@@ -34,14 +54,19 @@ fn every_collective_is_right_and_follows_the_formulas() {
                 _ => (2.0 / 3.0, 3.0, [96.0, 300_000.0]),
             };
             assert!(
-                sizes.contains(&number("bytes")) && number("bytes") == number("count") * 4.0 * parts,
+                sizes.contains(&number("bytes"))
+                    && number("bytes") == number("count") * 4.0 * parts,
                 "{record}"
             );
             assert!(
-                (number("algbw_gbps") * number("time_us") * 1e3 / number("bytes") - 1.0).abs() < 1e-9,
+                (number("algbw_gbps") * number("time_us") * 1e3 / number("bytes") - 1.0).abs()
+                    < 1e-9,
                 "{record}"
             );
-            assert!((number("busbw_gbps") / number("algbw_gbps") - bus).abs() < 1e-9, "{record}");
+            assert!(
+                (number("busbw_gbps") / number("algbw_gbps") - bus).abs() < 1e-9,
+                "{record}"
+            );
         }
     }
 }
@@ -49,8 +74,9 @@ fn every_collective_is_right_and_follows_the_formulas() {
 #[test]
 fn every_type_is_right_with_every_operator() {
     for ranks in [1, 3, 10] {
-        let (_, results) =
-            figures(&mut ringfold(&format!("bench -g {ranks} -d all -o all -b 2K -e 2K -n 1")));
+        let (_, results) = figures(&mut ringfold(&format!(
+            "bench -g {ranks} -d all -o all -b 2K -e 2K -n 1"
+        )));
         // Eight integers with nine operators, six floats with six, and bool with seven; in and out of place.
         assert_eq!(results.len(), 2 * (8 * 9 + 6 * 6 + 7));
     }
@@ -58,33 +84,62 @@ fn every_type_is_right_with_every_operator() {
 
 #[test]
 fn processes_threads_and_their_ranks_multiply() {
-    let (document, _) = figures(&mut ringfold("bench all-to-all --ranks 8 -t 2 -g 2 -b 4K -e 4K -n 1"));
-    assert_eq!([&document["ranks"], &document["processes"], &document["threads"]], [8, 2, 2]);
+    let (document, _) = figures(&mut ringfold(
+        "bench all-to-all --ranks 8 -t 2 -g 2 -b 4K -e 4K -n 1",
+    ));
+    assert_eq!(
+        [
+            &document["ranks"],
+            &document["processes"],
+            &document["threads"]
+        ],
+        [8, 2, 2]
+    );
 }
 
 #[test]
 fn sizes_and_names_are_read_as_people_type_them() {
-    let mut command =
-        ringfold("bench AllReduce -n 1 -d half,Float,bfloat16,uint8,INT64,double -o Prod,avg -p 0 -i 1k");
-    let (_, results) = figures(command.args(["--minbytes=1.5 KiB", "-e", " 4K\r", "--link", " TCP"]));
+    let mut command = ringfold(
+        "bench AllReduce -n 1 -d half,Float,bfloat16,uint8,INT64,double -o Prod,avg -p 0 -i 1k",
+    );
+    let (_, results) =
+        figures(command.args(["--minbytes=1.5 KiB", "-e", " 4K\r", "--link", " TCP"]));
     assert_eq!(distinct(&results, "bytes"), ["1536", "2560", "3584"]);
-    assert_eq!(distinct(&results, "type"), ["f16", "f32", "bf16", "u8", "i64", "f64"]);
+    assert_eq!(
+        distinct(&results, "type"),
+        ["f16", "f32", "bf16", "u8", "i64", "f64"]
+    );
     assert_eq!(distinct(&results, "operator"), ["product", "mean"]);
 }
 
 #[test]
 fn every_way_of_timing_runs() {
-    for flags in ["-z 1 -a 0", "-z 2 -a 2 -w 0", "-z 3 -m 2 -a 3", "--write-inputs --read-outputs -c 2 -T 60"]
-    {
-        let (_, results) = figures(&mut ringfold(&format!("bench -b 0 -e 4K -i 4K -n 3 -N 2 {flags}")));
-        assert_eq!((results.len(), distinct(&results, "iterations")), (8, vec!["3".into()]), "{flags}");
+    for flags in [
+        "-z 1 -a 0",
+        "-z 2 -a 2 -w 0",
+        "-z 3 -m 2 -a 3",
+        "--write-inputs --read-outputs -c 2 -T 60",
+    ] {
+        let (_, results) = figures(&mut ringfold(&format!(
+            "bench -b 0 -e 4K -i 4K -n 3 -N 2 {flags}"
+        )));
+        assert_eq!(
+            (results.len(), distinct(&results, "iterations")),
+            (8, vec!["3".into()]),
+            "{flags}"
+        );
     }
 }
 
 #[test]
 fn small_sizes_get_many_iterations() {
     let (_, results) = figures(&mut ringfold("bench --ranks 1 -b 8 -e 8"));
-    assert!(results.iter().all(|record| record["iterations"].as_u64() > Some(100)), "{results:?}");
+    assert!(
+        results
+            .iter()
+            .all(|record| record["iterations"].as_u64() > Some(100)),
+        "{results:?}"
+    );
 }
 
 #[test]
@@ -95,9 +150,18 @@ fn without_checks_it_does_not_claim_any() {
 #[test]
 fn the_plot_has_a_point_for_each_figure() {
     let (svg, json) = (scratch("plot.svg"), scratch("figures.json"));
-    printed(ringfold("bench --algo auto,ring,tree -e 64 -n 1 --plot").arg(&svg).arg("-J").arg(&json));
-    let document: serde_json::Value = serde_json::from_slice(&std::fs::read(json).unwrap()).unwrap();
-    let (results, svg) = (document["results"].as_array().unwrap(), std::fs::read_to_string(svg).unwrap());
+    printed(
+        ringfold("bench --algo auto,ring,tree -e 64 -n 1 --plot")
+            .arg(&svg)
+            .arg("-J")
+            .arg(&json),
+    );
+    let document: serde_json::Value =
+        serde_json::from_slice(&std::fs::read(json).unwrap()).unwrap();
+    let (results, svg) = (
+        document["results"].as_array().unwrap(),
+        std::fs::read_to_string(svg).unwrap(),
+    );
     assert_eq!(
         (distinct(results, "library"), results.len()),
         (vec!["ringfold".into(), "ring".into(), "tree".into()], 24)
@@ -108,8 +172,17 @@ fn the_plot_has_a_point_for_each_figure() {
 
 #[test]
 fn an_endless_run_stops_when_nobody_reads() {
-    let mut bench = ringfold("bench -e 8 -n 1 -N 0").stdout(Stdio::piped()).spawn().unwrap();
-    assert_eq!(BufReader::new(bench.stdout.take().unwrap()).lines().take(30).count(), 30);
+    let mut bench = ringfold("bench -e 8 -n 1 -N 0")
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    assert_eq!(
+        BufReader::new(bench.stdout.take().unwrap())
+            .lines()
+            .take(30)
+            .count(),
+        30
+    );
     assert!(bench.wait().unwrap().success());
 }
 

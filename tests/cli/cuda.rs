@@ -11,17 +11,26 @@ fn bench(flags: &str) -> Command {
 
 #[test]
 fn every_collective_is_right_on_every_link() {
-    for layout in ["--ranks 3", "-t 2 --link shm -u 1", "--ranks 2 --link tcp", "-g 2 -m 2"] {
+    for layout in [
+        "--ranks 3",
+        "-t 2 --link shm -u 1",
+        "--ranks 2 --link tcp",
+        "-g 2 -m 2",
+    ] {
         let (document, results) = figures(&mut bench(&format!("all --memory cuda {layout}")));
-        assert_eq!((&document["memory"], distinct(&results, "collective").len()), (&"cuda".into(), 15));
+        assert_eq!(
+            (&document["memory"], distinct(&results, "collective").len()),
+            (&"cuda".into(), 15)
+        );
     }
 }
 
 #[test]
 fn graphs_are_captured_checked_and_replayed() {
     for layout in ["-t 2", "-g 2", "--ranks 2"] {
-        let (document, _) =
-            figures(&mut bench(&format!("all-reduce send-receive --memory cuda -G 2 {layout}")));
+        let (document, _) = figures(&mut bench(&format!(
+            "all-reduce send-receive --memory cuda -G 2 {layout}"
+        )));
         assert_eq!(document["timing"]["graph_replays"], 2);
     }
 }
@@ -39,7 +48,13 @@ fn a_comparison_takes_the_gpu_even_if_ranks_must_share_it() {
 #[test]
 fn without_a_gpu_a_comparison_takes_the_host_and_cuda_is_refused() {
     let none = [("STAND_IN_DEVICES", "0"), ("CUDA_VISIBLE_DEVICES", "")];
-    assert_eq!(figures(bench("--against").arg(&*OURS).envs(none)).0["memory"], "host");
+    assert_eq!(
+        figures(bench("--against").arg(&*OURS).envs(none)).0["memory"],
+        "host"
+    );
     let ended = outcome(bench("--memory cuda").envs(none));
-    assert!(ended.status == Some(1) && ended.err.starts_with("ringfold: --memory cuda: "), "{ended:?}");
+    assert!(
+        ended.status == Some(1) && ended.err.starts_with("ringfold: --memory cuda: "),
+        "{ended:?}"
+    );
 }

@@ -6,10 +6,18 @@ use crate::{RINGFOLD, outcome, printed, ringfold};
 
 #[test]
 fn having_no_gpu_is_no_problem() {
-    let report = printed(ringfold("doctor").env("CUDA_VISIBLE_DEVICES", "").env("RINGFOLD_TOKEN", "hunter2"));
-    for part in
-        ["ok       CPU", "ok       shared memory", "interfaces", "RINGFOLD_TOKEN set", "No problem found"]
-    {
+    let report = printed(
+        ringfold("doctor")
+            .env("CUDA_VISIBLE_DEVICES", "")
+            .env("RINGFOLD_TOKEN", "hunter2"),
+    );
+    for part in [
+        "ok       CPU",
+        "ok       shared memory",
+        "interfaces",
+        "RINGFOLD_TOKEN set",
+        "No problem found",
+    ] {
         assert!(report.contains(part), "no {part:?} in\n{report}");
     }
     assert!(!report.contains("hunter2"));
@@ -20,9 +28,16 @@ fn having_no_gpu_is_no_problem() {
 fn each_gpu_runs_a_kernel() {
     let report = printed(&mut ringfold("doctor"));
     let gpus = ringfold::cuda::device_count().unwrap_or(0);
-    assert_eq!(report.matches("compiled and ran a kernel").count(), gpus, "{report}");
     assert_eq!(
-        [report.contains("none; host buffers"), report.contains("peer access")],
+        report.matches("compiled and ran a kernel").count(),
+        gpus,
+        "{report}"
+    );
+    assert_eq!(
+        [
+            report.contains("none; host buffers"),
+            report.contains("peer access")
+        ],
         [gpus == 0, gpus > 1]
     );
 }
@@ -36,9 +51,24 @@ fn a_problem_comes_with_its_remedy() {
             "no network interface matches",
             "→ make RINGFOLD_SOCKET_IFNAME",
         ),
-        ("RINGFOLD_TIMEOUT", "soon", "RINGFOLD_TIMEOUT: \"soon\"", "→ correct or unset"),
-        ("RINGFOLD_LOG", "loud", "RINGFOLD_LOG: \"loud\"", "→ correct or unset"),
-        ("RINGFOLD_RANK", "0", "RINGFOLD_SIZE", "→ unset the launcher's"),
+        (
+            "RINGFOLD_TIMEOUT",
+            "soon",
+            "RINGFOLD_TIMEOUT: \"soon\"",
+            "→ correct or unset",
+        ),
+        (
+            "RINGFOLD_LOG",
+            "loud",
+            "RINGFOLD_LOG: \"loud\"",
+            "→ correct or unset",
+        ),
+        (
+            "RINGFOLD_RANK",
+            "0",
+            "RINGFOLD_SIZE",
+            "→ unset the launcher's",
+        ),
     ] {
         let outcome = outcome(ringfold("doctor").env(variable, value));
         let problem = outcome.out.split_once("PROBLEM").unwrap_or_default().1;
@@ -55,8 +85,11 @@ fn a_problem_comes_with_its_remedy() {
 fn under_a_launcher_every_pair_is_tested() {
     let script = format!("RINGFOLD_HOSTID=$((RINGFOLD_RANK / 3)) exec '{RINGFOLD}' doctor");
     let report = outcome(ringfold("run -n 5 -- sh -c").arg(script)).out;
-    for part in ["ranks 0, 1, 2, 3, 4", "shared memory  pairs tested: 4;", "TCP            pairs tested: 6;"]
-    {
+    for part in [
+        "ranks 0, 1, 2, 3, 4",
+        "shared memory  pairs tested: 4;",
+        "TCP            pairs tested: 6;",
+    ] {
         assert_eq!(report.matches(part).count(), 1, "{part:?} in\n{report}");
     }
     assert!(!report.contains("damaged"), "{report}");
@@ -85,10 +118,15 @@ RANK=0 ip netns exec host0 "$0" doctor
 #[test]
 #[ignore = "needs Linux, iproute2 and the right to make network namespaces"]
 fn a_throttled_host_is_pointed_out() {
-    let outcome = outcome(Command::new("unshare").args(["-Urnm", "sh", "-c", FOUR_HOSTS, RINGFOLD]));
+    let outcome =
+        outcome(Command::new("unshare").args(["-Urnm", "sh", "-c", FOUR_HOSTS, RINGFOLD]));
     println!("{}", outcome.out);
     let slow = Vec::from_iter(outcome.out.lines().filter(|line| line.contains("PROBLEM")));
     assert!(outcome.status == Some(1) && slow.len() == 3, "{outcome:#?}");
-    assert!(slow.iter().all(|line| line.contains("slow link      rank 2 (")), "{slow:#?}");
+    assert!(
+        slow.iter()
+            .all(|line| line.contains("slow link      rank 2 (")),
+        "{slow:#?}"
+    );
     assert!(outcome.out.contains("all 3 have rank 2"));
 }

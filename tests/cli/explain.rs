@@ -31,41 +31,75 @@ fn the_ring_is_shown_as_in_the_textbook() {
 #[test]
 fn narrow_floats_send_wide_partial_sums() {
     // Each chunk is 1 MiB: a term, two partial sums of twice that, and three results.
-    assert_has(&explain("all-reduce --algo ring -n 4 -d bf16 -s 4M"), &["sent     8 MiB", "count as f32"]);
-    assert_has(&explain("all-reduce --algo ring -n 4 -d bf16 -s 4M -o max"), &["sent     6 MiB"]);
+    assert_has(
+        &explain("all-reduce --algo ring -n 4 -d bf16 -s 4M"),
+        &["sent     8 MiB", "count as f32"],
+    );
+    assert_has(
+        &explain("all-reduce --algo ring -n 4 -d bf16 -s 4M -o max"),
+        &["sent     6 MiB"],
+    );
 }
 
 #[test]
 fn it_gives_the_choice_and_the_reason_that_a_real_call_logs() {
-    for (size, link, layout) in
-        [("64", "auto", "2"), ("4M", "auto", "2"), ("64", "tcp", "2x1"), ("4M", "tcp", "2x1")]
-    {
+    for (size, link, layout) in [
+        ("64", "auto", "2"),
+        ("4M", "auto", "2"),
+        ("64", "tcp", "2x1"),
+        ("4M", "tcp", "2x1"),
+    ] {
         let mut bench = ringfold(&format!("bench -b {size} -e {size} -n 1 --link {link}"));
         let log = outcome(bench.env("RINGFOLD_LOG", "info")).err;
-        let crowded = if std::thread::available_parallelism().unwrap().get() < 2 { "--crowded" } else { "" };
+        let crowded = if std::thread::available_parallelism().unwrap().get() < 2 {
+            "--crowded"
+        } else {
+            ""
+        };
         let text = explain(&format!("all-reduce -s {size} --hosts {layout} {crowded}"));
-        assert_has(&log, &[&format!("all_reduce by {}", text.lines().nth(1).unwrap())]);
+        assert_has(
+            &log,
+            &[&format!("all_reduce by {}", text.lines().nth(1).unwrap())],
+        );
     }
 }
 
 #[test]
 fn every_collective_is_explained_on_awkward_hosts() {
     for collective in
-        "all-reduce reduce-scatter all-gather broadcast reduce all-to-all gather scatter barrier".split(' ')
+        "all-reduce reduce-scatter all-gather broadcast reduce all-to-all gather scatter barrier"
+            .split(' ')
     {
         for layout in ["1", "3,1,2", "11x1"] {
             let picture = scratch("any.svg");
-            let mut command = ringfold(&format!("explain {collective} --hosts {layout} -s 1001 --svg"));
-            assert_has(&printed(command.arg(&picture)), &["checker  proved", "\n* "]);
-            assert!(std::fs::read_to_string(picture).unwrap().ends_with("</svg>\n"));
+            let mut command = ringfold(&format!(
+                "explain {collective} --hosts {layout} -s 1001 --svg"
+            ));
+            assert_has(
+                &printed(command.arg(&picture)),
+                &["checker  proved", "\n* "],
+            );
+            assert!(
+                std::fs::read_to_string(picture)
+                    .unwrap()
+                    .ends_with("</svg>\n")
+            );
         }
     }
 }
 
 #[test]
 fn the_model_reaches_4096_ranks() {
-    let parts = ["rounds   8190,", "sent     2 GiB", "from a sample of the ranks", "checker  not run"];
-    assert_has(&explain("all-reduce --algo ring --hosts 512x8 -s 1G"), &parts);
+    let parts = [
+        "rounds   8190,",
+        "sent     2 GiB",
+        "from a sample of the ranks",
+        "checker  not run",
+    ];
+    assert_has(
+        &explain("all-reduce --algo ring --hosts 512x8 -s 1G"),
+        &parts,
+    );
     assert_has(
         &explain("all-reduce --algo doubling --hosts 512x8 -s 1K"),
         &["rounds   12,", "sent     12 KiB"],
@@ -76,14 +110,20 @@ fn the_model_reaches_4096_ranks() {
 fn bad_requests_name_their_cause() {
     for (arguments, cause) in [
         ("all-to-all --algo ring", "choose from auto, direct"),
-        ("all-reduce --algo hierarchical", "no hierarchical algorithm for these hosts"),
+        (
+            "all-reduce --algo hierarchical",
+            "no hierarchical algorithm for these hosts",
+        ),
         ("all-reduce --algo rign", "is not an algorithm"),
         ("all-reduce -n 4097", "from 1 to 4096"),
         ("all-reduce --hosts 4096x4096", "reaches 4096 ranks"),
         ("all-reduce --hosts 4x", "such as 4x8"),
         ("all-reduce --hosts 2x2 -n 5", "has 4 ranks"),
         ("all-reduce -o xor", "needs integers"),
-        ("all-reduce -n 17 --svg never-written.svg", "16 ranks at most"),
+        (
+            "all-reduce -n 17 --svg never-written.svg",
+            "16 ranks at most",
+        ),
         ("all-reduce --rank 4", "no rank 4"),
         ("all-reduce --bandwidth NaN", "expected a number"),
         ("all-gather -s 15", "16 bytes or more"),
@@ -91,7 +131,10 @@ fn bad_requests_name_their_cause() {
         ("send-receive", "no algorithm to choose"),
     ] {
         let outcome = outcome(&mut ringfold(&format!("explain {arguments}")));
-        assert!(outcome.status == Some(2) && outcome.err.contains(cause), "{arguments}: {outcome:?}");
+        assert!(
+            outcome.status == Some(2) && outcome.err.contains(cause),
+            "{arguments}: {outcome:?}"
+        );
     }
 }
 
@@ -101,8 +144,10 @@ fn the_manuals_pictures_are_what_the_command_draws() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let read = |path: &Path| std::fs::read_to_string(path).unwrap().replace('\r', "");
     let page = read(&root.join("docs/algorithms.md"));
-    let commands =
-        page.lines().filter_map(|line| line.strip_prefix("    ringfold ")?.split_once(" --svg docs/"));
+    let commands = page.lines().filter_map(|line| {
+        line.strip_prefix("    ringfold ")?
+            .split_once(" --svg docs/")
+    });
     let mut drawn = 0;
     for (arguments, file) in commands {
         let fresh = scratch("manual.svg");

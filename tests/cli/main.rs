@@ -22,7 +22,10 @@ const RINGFOLD: &str = env!("CARGO_BIN_EXE_ringfold");
 /// The command with these arguments, which hold no spaces.
 fn ringfold(arguments: &str) -> Command {
     let mut command = Command::new(RINGFOLD);
-    command.args(arguments.split_whitespace()).env("RINGFOLD_TIMEOUT", "60").stdin(Stdio::null());
+    command
+        .args(arguments.split_whitespace())
+        .env("RINGFOLD_TIMEOUT", "60")
+        .stdin(Stdio::null());
     command
 }
 
@@ -36,7 +39,11 @@ struct Outcome {
 fn outcome(command: &mut Command) -> Outcome {
     let output = command.output().unwrap();
     let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    Outcome { status: output.status.code(), out, err }
+    Outcome {
+        status: output.status.code(),
+        out,
+        err,
+    }
 }
 
 /// What a command prints that must succeed without a word on standard error.
@@ -56,14 +63,21 @@ fn figures(command: &mut Command) -> (Value, Vec<Value>) {
     let document: Value = serde_json::from_str(&printed(command.arg("--json"))).unwrap();
     let results = document["results"].as_array().unwrap().clone();
     assert_eq!(document["wrong"], 0);
-    assert!(results.iter().all(|record| record["wrong"] == 0 || record["collective"] == "barrier"));
+    assert!(
+        results
+            .iter()
+            .all(|record| record["wrong"] == 0 || record["collective"] == "barrier")
+    );
     (document, results)
 }
 
 /// The different values of a field, in order of appearance.
 fn distinct(records: &[Value], field: &str) -> Vec<String> {
     let mut values = Vec::new();
-    for value in records.iter().map(|record| record[field].to_string().replace('"', "")) {
+    for value in records
+        .iter()
+        .map(|record| record[field].to_string().replace('"', ""))
+    {
         if !values.contains(&value) {
             values.push(value);
         }

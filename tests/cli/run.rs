@@ -17,29 +17,44 @@ struct Running(Child, BufReader<ChildStdout>);
 
 impl Running {
     fn start(command: &mut Command) -> Self {
-        let mut launcher = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        let mut launcher = command
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
         let mut output = BufReader::new(launcher.stdout.take().unwrap());
         assert_eq!(output.by_ref().lines().take(2).count(), 2);
         Self(launcher, output)
     }
 
     fn signal(&self, name: &str) {
-        printed(Command::new("sh").arg("-c").arg(format!("kill -{name} {}", self.0.id())));
+        printed(
+            Command::new("sh")
+                .arg("-c")
+                .arg(format!("kill -{name} {}", self.0.id())),
+        );
     }
 
     /// The status and the rest of the output, which ends only once every descendant has.
     fn end(mut self) -> (Option<i32>, String) {
         let (start, mut rest) = (Instant::now(), String::new());
         self.1.read_to_string(&mut rest).unwrap();
-        assert!(start.elapsed() < Duration::from_secs(30), "a process outlived the job");
+        assert!(
+            start.elapsed() < Duration::from_secs(30),
+            "a process outlived the job"
+        );
         (self.0.wait().unwrap().code(), rest)
     }
 }
 
 #[test]
 fn each_rank_learns_its_place_and_all_share_a_new_id() {
-    let run =
-        || printed(&mut script(3, "echo $RINGFOLD_RANK $RINGFOLD_LOCAL_RANK $RINGFOLD_SIZE $RINGFOLD_ID"));
+    let run = || {
+        printed(&mut script(
+            3,
+            "echo $RINGFOLD_RANK $RINGFOLD_LOCAL_RANK $RINGFOLD_SIZE $RINGFOLD_ID",
+        ))
+    };
     let output = run();
     let id = output.split_whitespace().last().unwrap();
     let mut lines = Vec::from_iter(output.lines());
@@ -57,37 +72,66 @@ fn the_ranks_form_a_world_which_bench_joins() {
 
 #[test]
 fn arguments_pass_unchanged() {
-    assert_eq!(printed(ringfold("run -n 1 printf [%s] -n --help").arg("a b;$c")), "[-n][--help][a b;$c]");
+    assert_eq!(
+        printed(ringfold("run -n 1 printf [%s] -n --help").arg("a b;$c")),
+        "[-n][--help][a b;$c]"
+    );
 }
 
 #[test]
 fn only_rank_0_gets_the_input() {
-    let mut command = script(2, r#"[ $RINGFOLD_RANK = 0 ] && sleep 0.2; sed "s/^/$RINGFOLD_RANK /""#);
-    let mut launcher = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-    launcher.stdin.take().unwrap().write_all(b"typed\n").unwrap();
+    let mut command = script(
+        2,
+        r#"[ $RINGFOLD_RANK = 0 ] && sleep 0.2; sed "s/^/$RINGFOLD_RANK /""#,
+    );
+    let mut launcher = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    launcher
+        .stdin
+        .take()
+        .unwrap()
+        .write_all(b"typed\n")
+        .unwrap();
     assert_eq!(launcher.wait_with_output().unwrap().stdout, b"0 typed\n");
 }
 
 #[test]
 fn a_failure_ends_the_rest_once_they_have_had_their_say() {
     let start = Instant::now();
-    let ended =
-        outcome(&mut script(3, "[ $RINGFOLD_RANK = 1 ] && exit 7; sleep 0.3; echo noticed; sleep 60; true"));
-    assert_eq!((ended.status, &ended.out[..]), (Some(7), "noticed\nnoticed\n"));
-    assert!(ended.err.contains("rank 1 exited with status 7"), "{}", ended.err);
+    let ended = outcome(&mut script(
+        3,
+        "[ $RINGFOLD_RANK = 1 ] && exit 7; sleep 0.3; echo noticed; sleep 60; true",
+    ));
+    assert_eq!(
+        (ended.status, &ended.out[..]),
+        (Some(7), "noticed\nnoticed\n")
+    );
+    assert!(
+        ended.err.contains("rank 1 exited with status 7"),
+        "{}",
+        ended.err
+    );
     assert!(start.elapsed() < Duration::from_secs(30));
 }
 
 #[test]
 fn a_rank_that_is_killed_gives_a_shells_status() {
     let ended = outcome(&mut script(1, "kill -KILL $$"));
-    assert_eq!((ended.status, &ended.err[..]), (Some(137), "ringfold: rank 0 was killed by SIGKILL\n"));
+    assert_eq!(
+        (ended.status, &ended.err[..]),
+        (Some(137), "ringfold: rank 0 was killed by SIGKILL\n")
+    );
 }
 
 #[test]
 fn a_request_to_end_reaches_every_rank() {
-    let job =
-        Running::start(&mut script(2, "trap 'echo saved; exit 0' TERM; (echo ready; exec sleep 60) & wait"));
+    let job = Running::start(&mut script(
+        2,
+        "trap 'echo saved; exit 0' TERM; (echo ready; exec sleep 60) & wait",
+    ));
     job.signal("TERM");
     assert_eq!(job.end(), (Some(143), "saved\nsaved\n".into()));
 }
@@ -113,14 +157,27 @@ fn killing_the_launcher_leaves_not_even_a_ranks_child() {
 
 #[test]
 fn what_a_rank_leaves_running_ends_with_the_job() {
-    assert_eq!(Running::start(&mut script(2, "sleep 60 & echo ready")).end().0, Some(0));
+    assert_eq!(
+        Running::start(&mut script(2, "sleep 60 & echo ready"))
+            .end()
+            .0,
+        Some(0)
+    );
 }
 
 #[test]
 fn a_signal_that_nohup_ignores_stays_ignored() {
     let mut command = Command::new("nohup");
     command
-        .args([RINGFOLD, "run", "-n", "2", "sh", "-c", "echo ready; sleep 0.5; echo done"])
+        .args([
+            RINGFOLD,
+            "run",
+            "-n",
+            "2",
+            "sh",
+            "-c",
+            "echo ready; sleep 0.5; echo done",
+        ])
         .stdin(Stdio::null());
     let job = Running::start(&mut command);
     job.signal("HUP");
@@ -130,11 +187,18 @@ fn a_signal_that_nohup_ignores_stays_ignored() {
 #[test]
 fn what_cannot_start_is_named() {
     for (arguments, status, words) in [
-        ("run -n 2 -- no-such-program", 127, "could not start \"no-such-program\""),
+        (
+            "run -n 2 -- no-such-program",
+            127,
+            "could not start \"no-such-program\"",
+        ),
         ("run -n 0 true", 2, "from 1 to 1024"),
         ("run -n 2", 2, "<PROGRAM>"),
     ] {
         let ended = outcome(&mut ringfold(arguments));
-        assert!(ended.status == Some(status) && ended.err.contains(words), "{arguments}: {ended:?}");
+        assert!(
+            ended.status == Some(status) && ended.err.contains(words),
+            "{arguments}: {ended:?}"
+        );
     }
 }

@@ -1,8 +1,8 @@
 //! One call of any collective on any type, checked against the reference, in any kind of memory.
 
 use ringfold::{
-    Algorithm, Buffers, Collective, Communicator, Factor, Format, Memory, Operation, Operator, Reduction,
-    View,
+    Algorithm, Buffers, Collective, Communicator, Factor, Format, Memory, Operation, Operator,
+    Reduction, View,
 };
 
 use super::reference::{Sample, for_each_type, hash};
@@ -62,14 +62,20 @@ impl Kind {
 
     /// Its operators, with the pre-multiplied sum where it has one.
     pub fn all_operators(&self) -> Vec<Operator> {
-        let premul = self.operators.contains(&Operator::Mean).then_some(Operator::PreMulSum);
+        let premul = self
+            .operators
+            .contains(&Operator::Mean)
+            .then_some(Operator::PreMulSum);
         self.operators.iter().copied().chain(premul).collect()
     }
 }
 
 /// Every collective that moves data. A send and receive stands for a shift round the ring of ranks.
 pub fn collectives() -> impl Iterator<Item = Collective> + Clone {
-    Collective::ALL.iter().copied().filter(|&collective| collective != Collective::Barrier)
+    Collective::ALL
+        .iter()
+        .copied()
+        .filter(|&collective| collective != Collective::Barrier)
 }
 
 /// One call. All ranks check the same case.
@@ -89,9 +95,23 @@ pub struct Case {
 const GUARD: u8 = 0xa5;
 
 impl Case {
-    pub fn new(collective: Collective, kind: Kind, operator: Operator, count: usize, seed: u64) -> Self {
+    pub fn new(
+        collective: Collective,
+        kind: Kind,
+        operator: Operator,
+        count: usize,
+        seed: u64,
+    ) -> Self {
         let draw = |which| hash(which, count, seed).is_multiple_of(2);
-        Self { collective, kind, operator, count, uneven: draw(1), in_place: draw(2), seed }
+        Self {
+            collective,
+            kind,
+            operator,
+            count,
+            uneven: draw(1),
+            in_place: draw(2),
+            seed,
+        }
     }
 
     /// Makes the call, and compares every byte of both buffers and of the guards around them.
@@ -99,18 +119,27 @@ impl Case {
         let scene = Scene::new(self, comm);
         let size = self.kind.format.size();
         let (input, output) = (scene.input(), scene.output());
-        let (input_len, output_len) =
-            (input.as_ref().map_or(0, Vec::len), output.as_ref().map_or(0, Vec::len));
+        let (input_len, output_len) = (
+            input.as_ref().map_or(0, Vec::len),
+            output.as_ref().map_or(0, Vec::len),
+        );
 
         // The host takes any alignment; a GPU takes the element's.
-        let unit = if A::MEMORY == Memory::Host && self.seed.is_multiple_of(3) { 1 } else { size };
+        let unit = if A::MEMORY == Memory::Host && self.seed.is_multiple_of(3) {
+            1
+        } else {
+            size
+        };
         let gap = |which| 32 + hash(which, scene.rank, self.seed) as usize % 9 * unit;
-        let (input_at, output_at) =
-            match scene.offsets_in_place().filter(|_| input.is_some() && output.is_some()) {
-                Some((input, output)) => (gap(0) + input * size, gap(0) + output * size),
-                None => (gap(0), gap(0) + input_len * size + gap(1)),
-            };
-        let mut memory = vec![GUARD; (input_at + input_len * size).max(output_at + output_len * size) + 32];
+        let (input_at, output_at) = match scene
+            .offsets_in_place()
+            .filter(|_| input.is_some() && output.is_some())
+        {
+            Some((input, output)) => (gap(0) + input * size, gap(0) + output * size),
+            None => (gap(0), gap(0) + input_len * size + gap(1)),
+        };
+        let mut memory =
+            vec![GUARD; (input_at + input_len * size).max(output_at + output_len * size) + 32];
         let store = |memory: &mut [u8], at: usize, values: &Option<Vec<u64>>| {
             for (bytes, value) in memory[at..].chunks_mut(size).zip(values.iter().flatten()) {
                 bytes.copy_from_slice(&value.to_le_bytes()[..size]);
@@ -124,11 +153,18 @@ impl Case {
             let view = |at: usize, values: &Option<Vec<u64>>| {
                 // SAFETY: both ranges lie in `memory`, which the arena holds until the call has run.
                 Some(unsafe {
-                    View::from_raw(base + at, values.as_ref()?.len(), self.kind.format, A::MEMORY)
+                    View::from_raw(
+                        base + at,
+                        values.as_ref()?.len(),
+                        self.kind.format,
+                        A::MEMORY,
+                    )
                 })
             };
             let called = scene.call(comm, view(input_at, &input), view(output_at, &output));
-            called.and_then(|()| comm.synchronize()).unwrap_or_else(|error| panic!("{self:?}: {error}"));
+            called
+                .and_then(|()| comm.synchronize())
+                .unwrap_or_else(|error| panic!("{self:?}: {error}"));
         });
         if let Some(at) = (0..memory.len()).find(|&at| memory[at] != expected[at]) {
             let (rank, got, wanted) = (scene.rank, memory[at], expected[at]);
@@ -152,12 +188,18 @@ struct Scene<'c> {
 
 impl<'c> Scene<'c> {
     fn new(case: &'c Case, comm: &Communicator) -> Self {
-        let any_order = matches!(comm.config().algorithm, Some(Algorithm::Ring | Algorithm::DoubleTree));
+        let any_order = matches!(
+            comm.config().algorithm,
+            Some(Algorithm::Ring | Algorithm::DoubleTree)
+        );
         let rounds = !case.kind.operators.contains(&Operator::BitOr)
             && !matches!(case.operator, Operator::Min | Operator::Max);
         let sparse = any_order && rounds && case.collective.reduces();
-        let operator =
-            if sparse && case.operator == Operator::Product { Operator::Sum } else { case.operator };
+        let operator = if sparse && case.operator == Operator::Product {
+            Operator::Sum
+        } else {
+            case.operator
+        };
         Self {
             case,
             rank: comm.rank(),
@@ -170,7 +212,11 @@ impl<'c> Scene<'c> {
 
     fn value(&self, rank: usize, index: usize) -> u64 {
         let silent = self.sparse && (rank + index) % self.ranks > 1;
-        if silent { 0 } else { (self.case.kind.sample)(rank, index, self.case.seed) }
+        if silent {
+            0
+        } else {
+            (self.case.kind.sample)(rank, index, self.case.seed)
+        }
     }
 
     fn factor(&self, rank: usize) -> u64 {
@@ -180,7 +226,9 @@ impl<'c> Scene<'c> {
     fn fold(&self, indices: std::ops::Range<usize>) -> Vec<u64> {
         let factors = Vec::from_iter((0..self.ranks).map(|rank| self.factor(rank)));
         let terms = |index| Vec::from_iter((0..self.ranks).map(|rank| self.value(rank, index)));
-        indices.map(|index| (self.case.kind.reference)(self.operator, &terms(index), &factors)).collect()
+        indices
+            .map(|index| (self.case.kind.reference)(self.operator, &terms(index), &factors))
+            .collect()
     }
 
     /// The length of what goes from one rank to another; only in an all-to-all does `from` matter.
@@ -225,10 +273,12 @@ impl<'c> Scene<'c> {
             Collective::ReduceScatter => self.fold(self.part(0, me)),
             Collective::Broadcast => self.values(self.root, all),
             Collective::Scatter => self.values(self.root, self.part(0, me)),
-            Collective::AllGather | Collective::Gather => {
-                everyone.flat_map(|r| self.values(r, 0..self.len(0, r))).collect()
-            }
-            Collective::AllToAll => everyone.flat_map(|r| self.values(r, self.part(r, me))).collect(),
+            Collective::AllGather | Collective::Gather => everyone
+                .flat_map(|r| self.values(r, 0..self.len(0, r)))
+                .collect(),
+            Collective::AllToAll => everyone
+                .flat_map(|r| self.values(r, self.part(r, me)))
+                .collect(),
             _ => self.values((me + self.ranks - self.root) % self.ranks, all),
         })
     }
@@ -254,7 +304,10 @@ impl<'c> Scene<'c> {
     ) -> ringfold::Result<()> {
         let (format, root) = (self.case.kind.format, self.root);
         if self.case.collective == Collective::SendReceive {
-            let (to, from) = ((self.rank + root) % self.ranks, (self.rank + self.ranks - root) % self.ranks);
+            let (to, from) = (
+                (self.rank + root) % self.ranks,
+                (self.rank + self.ranks - root) % self.ranks,
+            );
             return comm.group([
                 Operation::send(Buffers::new(input, None), to),
                 Operation::receive(Buffers::new(None, output), from),
@@ -282,7 +335,8 @@ impl<'c> Scene<'c> {
             (Collective::Scatter, true) => comm.scatter_uneven(buffers, &counts, root),
             (Collective::AllToAll, false) => comm.all_to_all(buffers),
             (Collective::AllToAll, true) => {
-                let received = Vec::from_iter((0..self.ranks).map(|from| self.len(from, self.rank)));
+                let received =
+                    Vec::from_iter((0..self.ranks).map(|from| self.len(from, self.rank)));
                 comm.all_to_all_uneven(buffers, &self.counts(self.rank), &received)
             }
             (other, _) => panic!("no case for {other}"),
@@ -292,17 +346,28 @@ impl<'c> Scene<'c> {
 
 /// The default, and every algorithm that can be forced.
 pub fn algorithms() -> impl Iterator<Item = Option<Algorithm>> {
-    [None].into_iter().chain(Algorithm::ALL.iter().copied().filter(|&a| a != Algorithm::Custom).map(Some))
+    [None].into_iter().chain(
+        Algorithm::ALL
+            .iter()
+            .copied()
+            .filter(|&a| a != Algorithm::Custom)
+            .map(Some),
+    )
 }
 
 /// Every collective on each of `kinds` with each of its operators, at lengths from 0 to about `longest`.
 pub fn cases(kinds: &[Kind], longest: usize, seed: u64) -> Vec<Case> {
     let mut cases = Vec::new();
     for (collective, &kind) in collectives().flat_map(|c| kinds.iter().map(move |kind| (c, kind))) {
-        let operators = if collective.reduces() { kind.all_operators() } else { vec![Operator::Sum] };
+        let operators = if collective.reduces() {
+            kind.all_operators()
+        } else {
+            vec![Operator::Sum]
+        };
         for operator in operators {
             let seed = hash(cases.len(), 0, seed);
-            let count = (seed >> 8) as usize % (1 + (longest >> ((seed >> 40) % u64::from(longest.ilog2()))));
+            let count = (seed >> 8) as usize
+                % (1 + (longest >> ((seed >> 40) % u64::from(longest.ilog2()))));
             cases.push(Case::new(collective, kind, operator, count, seed));
         }
     }

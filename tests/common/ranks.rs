@@ -13,7 +13,11 @@ pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// The extent of a test: `full`, or `emulated` if `TEST_EMULATED` is set, as under qemu and Wine.
 pub fn scaled<T>(full: T, emulated: T) -> T {
-    if std::env::var_os("TEST_EMULATED").is_some() { emulated } else { full }
+    if std::env::var_os("TEST_EMULATED").is_some() {
+        emulated
+    } else {
+        full
+    }
 }
 
 /// How the ranks are connected.
@@ -35,7 +39,10 @@ impl Links {
             Self::Tcp => 1,
             Self::Hosts(each) => each,
         };
-        Vec::from_iter(0..size).chunks(each).map(<[usize]>::to_vec).collect()
+        Vec::from_iter(0..size)
+            .chunks(each)
+            .map(<[usize]>::to_vec)
+            .collect()
     }
 }
 
@@ -51,7 +58,12 @@ pub struct Ranks {
 
 impl Ranks {
     pub fn new(size: usize, links: Links) -> Self {
-        Self { size, links, algorithm: None, adjust: |_, _| {} }
+        Self {
+            size,
+            links,
+            algorithm: None,
+            adjust: |_, _| {},
+        }
     }
 
     pub fn by(self, algorithm: Option<Algorithm>) -> Self {
@@ -80,13 +92,20 @@ impl Ranks {
         let (id, body) = (&UniqueId::local().unwrap(), &body);
         std::thread::scope(|scope| {
             let start = |rank| {
-                let thread = std::thread::Builder::new()
-                    .name(format!("rank {rank} of {} {:?} {:?}", self.size, self.links, self.algorithm));
-                let run = move || body(Communicator::join(id, rank, self.size, &self.config(rank)).unwrap());
+                let thread = std::thread::Builder::new().name(format!(
+                    "rank {rank} of {} {:?} {:?}",
+                    self.size, self.links, self.algorithm
+                ));
+                let run = move || {
+                    body(Communicator::join(id, rank, self.size, &self.config(rank)).unwrap())
+                };
                 thread.spawn_scoped(scope, run).unwrap()
             };
             let threads: Vec<_> = (0..self.size).map(start).collect();
-            threads.into_iter().map(|thread| thread.join().expect("a rank failed")).collect()
+            threads
+                .into_iter()
+                .map(|thread| thread.join().expect("a rank failed"))
+                .collect()
         })
     }
 
@@ -101,7 +120,9 @@ impl Ranks {
 
 /// The command that runs a program built along with this test: under `TEST_RUNNER`, if that names an emulator.
 pub fn command_for(program: impl AsRef<OsStr>) -> Command {
-    let Some(runner) = std::env::var_os("TEST_RUNNER") else { return Command::new(program) };
+    let Some(runner) = std::env::var_os("TEST_RUNNER") else {
+        return Command::new(program);
+    };
     let mut command = Command::new(runner);
     command.arg(program);
     command
@@ -135,14 +156,27 @@ impl Children {
             }
             return None;
         }
-        let (test, id) = (std::thread::current().name().unwrap().to_owned(), UniqueId::local().unwrap());
+        let (test, id) = (
+            std::thread::current().name().unwrap().to_owned(),
+            UniqueId::local().unwrap(),
+        );
         let start = |rank: usize| {
             let mut command = command_for(std::env::current_exe().unwrap());
             command
-                .args([&test, "--exact", "--include-ignored", "--nocapture", "--quiet"])
+                .args([
+                    &test,
+                    "--exact",
+                    "--include-ignored",
+                    "--nocapture",
+                    "--quiet",
+                ])
                 .env("TEST_WORLD", &world);
-            command.env("RINGFOLD_RANK", rank.to_string()).env("RINGFOLD_LOCAL_RANK", rank.to_string());
-            command.env("RINGFOLD_SIZE", size.to_string()).env("RINGFOLD_ID", id.to_string());
+            command
+                .env("RINGFOLD_RANK", rank.to_string())
+                .env("RINGFOLD_LOCAL_RANK", rank.to_string());
+            command
+                .env("RINGFOLD_SIZE", size.to_string())
+                .env("RINGFOLD_ID", id.to_string());
             prepare(rank, command.stdin(Stdio::null()).stdout(Stdio::piped()));
             command.spawn().unwrap()
         };
@@ -164,8 +198,16 @@ impl Children {
             std::thread::sleep(Duration::from_millis(2));
         }
         let (status, mut output) = (child.wait().unwrap(), String::new());
-        child.stdout.take().unwrap().read_to_string(&mut output).unwrap();
-        assert!(status.success() && output.contains(FINISHED), "rank {rank} of {world}: {status}\n{output}");
+        child
+            .stdout
+            .take()
+            .unwrap()
+            .read_to_string(&mut output)
+            .unwrap();
+        assert!(
+            status.success() && output.contains(FINISHED),
+            "rank {rank} of {world}: {status}\n{output}"
+        );
         output
     }
 }

@@ -1,6 +1,11 @@
 //! Test data, and what reducing it must give: the promises of `docs/numbers.md` in plain scalar code.
 
-#![allow(dead_code, unused_macros, unused_imports, reason = "each test uses only a part")]
+#![allow(
+    dead_code,
+    unused_macros,
+    unused_imports,
+    reason = "each test uses only a part"
+)]
 
 use std::fmt::Debug;
 
@@ -36,14 +41,19 @@ pub trait Sample: Element + Debug + Default + PartialEq {
 
 /// The first `count` samples of a rank.
 pub fn samples<T: Sample>(rank: usize, count: usize, salt: u64) -> Vec<T> {
-    (0..count).map(|index| T::sample(rank, index, salt)).collect()
+    (0..count)
+        .map(|index| T::sample(rank, index, salt))
+        .collect()
 }
 
 /// The reduction of the [`samples`] of ranks `0..ranks`.
 pub fn reduced<T: Sample>(operator: Operator, ranks: usize, count: usize, salt: u64) -> Vec<T> {
     let mut terms = vec![T::default(); ranks];
     let at = |index| {
-        terms.iter_mut().enumerate().for_each(|(rank, term)| *term = T::sample(rank, index, salt));
+        terms
+            .iter_mut()
+            .enumerate()
+            .for_each(|(rank, term)| *term = T::sample(rank, index, salt));
         T::reference(operator, &terms)
     };
     (0..count).map(at).collect()
@@ -55,17 +65,28 @@ pub fn assert_same<T: Sample>(actual: &[T], expected: &[T], context: impl std::f
     assert_eq!(actual.len(), expected.len(), "{context}: lengths");
     for (index, (&a, &e)) in actual.iter().zip(expected).enumerate() {
         let same = a.bits() == e.bits() || (a.is_nan() && e.is_nan());
-        assert!(same, "{context}: element {index} of {} is {a:?}, not {e:?}", actual.len());
+        assert!(
+            same,
+            "{context}: element {index} of {} is {a:?}, not {e:?}",
+            actual.len()
+        );
     }
 }
 
 /// Folds in the promised order: split at the largest power of two below the number of terms.
-pub fn in_order<T: Copy, A>(terms: &[T], leaf: &impl Fn(T) -> A, combine: &impl Fn(A, A) -> A) -> A {
+pub fn in_order<T: Copy, A>(
+    terms: &[T],
+    leaf: &impl Fn(T) -> A,
+    combine: &impl Fn(A, A) -> A,
+) -> A {
     if let [only] = terms {
         return leaf(*only);
     }
     let (left, right) = terms.split_at(1 << (terms.len() - 1).ilog2());
-    combine(in_order(left, leaf, combine), in_order(right, leaf, combine))
+    combine(
+        in_order(left, leaf, combine),
+        in_order(right, leaf, combine),
+    )
 }
 
 /// `for_each_type!(check(a, b))` calls `check::<T>(a, b)` for every built-in type.
@@ -82,11 +103,13 @@ pub(crate) use for_each_type;
 
 /// A well-mixed word for each triple.
 pub fn hash(a: usize, b: usize, salt: u64) -> u64 {
-    [a as u64, b as u64, salt].iter().fold(0x9e37_79b9_7f4a_7c15, |state: u64, word| {
-        let mixed = (state ^ word).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ mixed >> 31).wrapping_mul(0x94d0_49bb_1331_11eb);
-        mixed ^ mixed >> 29
-    })
+    [a as u64, b as u64, salt]
+        .iter()
+        .fold(0x9e37_79b9_7f4a_7c15, |state: u64, word| {
+            let mixed = (state ^ word).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+            let mixed = (mixed ^ mixed >> 31).wrapping_mul(0x94d0_49bb_1331_11eb);
+            mixed ^ mixed >> 29
+        })
 }
 
 /// At some indices most bits are set and at others few, so that "and" and "or" of many ranks still vary.
@@ -104,7 +127,11 @@ fn random_real(rank: usize, index: usize, salt: u64, octaves: u64) -> f64 {
     let unit = |word: u64| (word >> 11) as f64 / (1_u64 << 53) as f64;
     let (pair, own) = (hash(rank / 2, index, !salt), hash(rank, index, salt));
     let size = (1.0 + unit(pair)) * f64::from(1 << ((pair & 0xff) % octaves));
-    let size = if (rank ^ (pair >> 8) as usize) & 1 == 0 { size } else { 1.0 / size };
+    let size = if (rank ^ (pair >> 8) as usize) & 1 == 0 {
+        size
+    } else {
+        1.0 / size
+    };
     size * (0.95 + 0.1 * unit(own)) * if own & 1 == 0 { 1.0 } else { -1.0 }
 }
 

@@ -2,7 +2,9 @@
 
 use ringfold::cuda::{self, Location};
 use ringfold::cudarc::driver::CudaContext;
-use ringfold::{Buffers, Communicator, Config, Custom, Element, Memory, Operator, Sum, UniqueId, View};
+use ringfold::{
+    Buffers, Communicator, Config, Custom, Element, Memory, Operator, Sum, UniqueId, View,
+};
 
 use crate::common::ranks::{Links, Ranks};
 use crate::support::{Gpu, alone, assert_says, calls_in_flight, paths};
@@ -29,15 +31,24 @@ fn a_bad_ordinal_fails_the_join_on_every_rank() {
 
 #[test]
 fn if_a_rank_has_no_device_only_host_calls_work() {
-    Ranks::new(2, Links::Shared).with(|rank, config| config.device = (rank == 0).then_some(0)).threads(
-        |mut comm| {
-            let mut values = CudaContext::new(0).unwrap().default_stream().clone_htod(&[1_u8]).unwrap();
-            assert_says(comm.all_reduce(&mut values, Sum), &["rank 1 joined without", "Config::device"]);
+    Ranks::new(2, Links::Shared)
+        .with(|rank, config| config.device = (rank == 0).then_some(0))
+        .threads(|mut comm| {
+            let mut values = CudaContext::new(0)
+                .unwrap()
+                .default_stream()
+                .clone_htod(&[1_u8])
+                .unwrap();
+            assert_says(
+                comm.all_reduce(&mut values, Sum),
+                &["rank 1 joined without", "Config::device"],
+            );
             let mut sum = [1_u8];
-            comm.all_reduce(&mut sum, Sum).and_then(|()| comm.synchronize()).unwrap();
+            comm.all_reduce(&mut sum, Sum)
+                .and_then(|()| comm.synchronize())
+                .unwrap();
             assert_eq!(sum, [2]);
-        },
-    );
+        });
 }
 
 #[test]
@@ -46,11 +57,21 @@ fn wrong_arguments_leave_the_communicator_usable() {
         let gpu = Gpu::of(&mut comm);
         let mut values = gpu.put(&[1.0_f32; 4]);
         let misspelt = Custom::cuda_commutative("T combine(T a, T b) {\n return a + bee; }");
-        assert_says(comm.all_reduce(&mut values, misspelt), &["reducer(2)", "\"bee\" is undefined"]);
-        assert_says(comm.all_reduce(&mut values, Custom::ordered(|a: f32, _| a)), &["with_cuda"]);
-        assert_says(comm.all_reduce((&values, &mut [0.0_f32; 4]), Sum), &["device memory", "host memory"]);
+        assert_says(
+            comm.all_reduce(&mut values, misspelt),
+            &["reducer(2)", "\"bee\" is undefined"],
+        );
+        assert_says(
+            comm.all_reduce(&mut values, Custom::ordered(|a: f32, _| a)),
+            &["with_cuda"],
+        );
+        assert_says(
+            comm.all_reduce((&values, &mut [0.0_f32; 4]), Sum),
+            &["device memory", "host memory"],
+        );
 
-        let too_small = Custom::<[u32; 2]>::cuda_ordered("typedef int T; T combine(T a, T b) { return a; }");
+        let too_small =
+            Custom::<[u32; 2]>::cuda_ordered("typedef int T; T combine(T a, T b) { return a; }");
         // SAFETY: the views lie within `values`, and the calls are refused.
         let view = |offset, format| unsafe {
             View::from_raw(gpu.address(&values) + offset, 1, format, Memory::Device)
@@ -83,12 +104,19 @@ fn addresses_are_told_apart_without_loading_the_driver() {
         assert_eq!(cuda::locate(ordinary.as_ptr() as usize), Location::Pageable);
         // SAFETY: the memory is not read.
         let pinned = unsafe { CudaContext::new(0).unwrap().alloc_pinned::<u8>(8) }.unwrap();
-        assert_eq!(cuda::locate(pinned.as_ptr().unwrap() as usize), Location::Pinned);
+        assert_eq!(
+            cuda::locate(pinned.as_ptr().unwrap() as usize),
+            Location::Pinned
+        );
         cuda::free(address).unwrap();
         assert_says(cuda::free(address), &["not a live allocation"]);
 
         let found = cuda::describe();
         assert!(found.driver.as_ref().unwrap().0 >= 12 && found.nvrtc.as_ref().unwrap().0.0 >= 12);
-        assert!(found.to_string().contains(&format!("device {last}: {}", found.devices[last].name)));
+        assert!(
+            found
+                .to_string()
+                .contains(&format!("device {last}: {}", found.devices[last].name))
+        );
     });
 }

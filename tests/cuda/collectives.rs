@@ -2,8 +2,8 @@
 
 use ringfold::cudarc::driver::CudaContext;
 use ringfold::{
-    Algorithm, Buffers, Collective, Custom, ElementType, Factor, Format, Memory, Operator, Plain, Reduction,
-    View,
+    Algorithm, Buffers, Collective, Custom, ElementType, Factor, Format, Memory, Operator, Plain,
+    Reduction, View,
 };
 
 use crate::common::matrix::{Arena, Case, Kind, algorithms, cases, collectives};
@@ -17,7 +17,9 @@ fn local(size: usize) -> Ranks {
 
 #[test]
 fn threads_agree_with_the_reference_on_every_path() {
-    paths(3).into_iter().for_each(|ranks| _ = ranks.threads(core));
+    paths(3)
+        .into_iter()
+        .for_each(|ranks| _ = ranks.threads(core));
 }
 
 #[test]
@@ -43,12 +45,22 @@ fn ranks_can_share_one_gpu() {
 
 #[test]
 fn one_world_can_mix_all_paths() {
-    Ranks::new(5, Links::Hosts(3)).with(some_host_slots).threads(|mut comm| {
-        let gpu = Gpu::of(&mut comm);
-        cases(&[Kind::of::<i32>()], 300, 3).iter().for_each(|case| case.check(&mut comm, &gpu));
-        Case::new(Collective::AllReduce, Kind::of::<i32>(), Operator::Sum, 2 * gpu.long(), 4)
+    Ranks::new(5, Links::Hosts(3))
+        .with(some_host_slots)
+        .threads(|mut comm| {
+            let gpu = Gpu::of(&mut comm);
+            cases(&[Kind::of::<i32>()], 300, 3)
+                .iter()
+                .for_each(|case| case.check(&mut comm, &gpu));
+            Case::new(
+                Collective::AllReduce,
+                Kind::of::<i32>(),
+                Operator::Sum,
+                2 * gpu.long(),
+                4,
+            )
             .check(&mut comm, &gpu);
-    });
+        });
 }
 
 #[test]
@@ -58,7 +70,8 @@ fn every_type_and_operator_agrees_with_the_reference() {
             let gpu = Gpu::of(&mut comm);
             for (kind, seed) in Kind::all().into_iter().zip(0..) {
                 for operator in kind.all_operators() {
-                    Case::new(Collective::AllReduce, kind, operator, 70, seed).check(&mut comm, &gpu);
+                    Case::new(Collective::AllReduce, kind, operator, 70, seed)
+                        .check(&mut comm, &gpu);
                 }
             }
         });
@@ -72,33 +85,59 @@ fn the_matrix_holds_for_one_to_nine_ranks() {
     // Without it each world would pay for a new context.
     let _kept = CudaContext::new(0).unwrap();
     let kinds = Kind::all();
-    for (size, (nth, algorithm)) in (1..=9).flat_map(|size| algorithms().enumerate().map(move |a| (size, a)))
+    for (size, (nth, algorithm)) in
+        (1..=9).flat_map(|size| algorithms().enumerate().map(move |a| (size, a)))
     {
         let turn = size + nth;
-        Ranks::new(size, Links::ALL[turn % 3]).with(spread).by(algorithm).threads(|mut comm| {
-            let gpu = Gpu::of(&mut comm);
-            for (at, collective) in collectives().enumerate() {
-                let (kind, seed) = (kinds[(5 * size + nth + at) % kinds.len()], (99 * turn + at) as u64);
-                let operators = kind.all_operators();
-                let case = Case::new(collective, kind, operators[turn % operators.len()], 40, seed);
-                match (size + at) % 2 {
-                    0 => case.check(&mut comm, &gpu),
-                    _ => case.check(&mut comm, &support::Plain(&gpu)),
+        Ranks::new(size, Links::ALL[turn % 3])
+            .with(spread)
+            .by(algorithm)
+            .threads(|mut comm| {
+                let gpu = Gpu::of(&mut comm);
+                for (at, collective) in collectives().enumerate() {
+                    let (kind, seed) = (
+                        kinds[(5 * size + nth + at) % kinds.len()],
+                        (99 * turn + at) as u64,
+                    );
+                    let operators = kind.all_operators();
+                    let case = Case::new(
+                        collective,
+                        kind,
+                        operators[turn % operators.len()],
+                        40,
+                        seed,
+                    );
+                    match (size + at) % 2 {
+                        0 => case.check(&mut comm, &gpu),
+                        _ => case.check(&mut comm, &support::Plain(&gpu)),
+                    }
                 }
-            }
-        });
+            });
     }
 }
 
 #[test]
 fn every_algorithm_runs_on_many_tiles() {
     for (algorithm, size) in algorithms().zip([2, 4, 5].into_iter().cycle()) {
-        let links = if algorithm == Some(Algorithm::Hierarchical) { Links::Hosts(2) } else { Links::Shared };
-        Ranks::new(size, links).with(spread).by(algorithm).threads(|mut comm| {
-            let gpu = Gpu::of(&mut comm);
-            Case::new(Collective::AllReduce, Kind::of::<i64>(), Operator::Sum, gpu.long() / 2, 1)
+        let links = if algorithm == Some(Algorithm::Hierarchical) {
+            Links::Hosts(2)
+        } else {
+            Links::Shared
+        };
+        Ranks::new(size, links)
+            .with(spread)
+            .by(algorithm)
+            .threads(|mut comm| {
+                let gpu = Gpu::of(&mut comm);
+                Case::new(
+                    Collective::AllReduce,
+                    Kind::of::<i64>(),
+                    Operator::Sum,
+                    gpu.long() / 2,
+                    1,
+                )
                 .check(&mut comm, &gpu);
-        });
+            });
     }
 }
 
@@ -106,10 +145,27 @@ fn every_algorithm_runs_on_many_tiles() {
 fn more_ranks_than_one_launch_takes_keep_the_order() {
     local(11).by(Some(Algorithm::Direct)).threads(|mut comm| {
         let gpu = Gpu::of(&mut comm);
-        for (operator, seed) in [Operator::Mean, Operator::PreMulSum, Operator::Max].into_iter().zip(0..) {
-            Case::new(Collective::AllReduce, Kind::of::<bf16>(), operator, 400, seed).check(&mut comm, &gpu);
+        for (operator, seed) in [Operator::Mean, Operator::PreMulSum, Operator::Max]
+            .into_iter()
+            .zip(0..)
+        {
+            Case::new(
+                Collective::AllReduce,
+                Kind::of::<bf16>(),
+                operator,
+                400,
+                seed,
+            )
+            .check(&mut comm, &gpu);
         }
-        Case::new(Collective::Broadcast, Kind::of::<u8>(), Operator::Sum, 99, 3).check(&mut comm, &gpu);
+        Case::new(
+            Collective::Broadcast,
+            Kind::of::<u8>(),
+            Operator::Sum,
+            99,
+            3,
+        )
+        .check(&mut comm, &gpu);
     });
 }
 
@@ -118,26 +174,34 @@ fn more_ranks_than_one_launch_takes_keep_the_order() {
 fn arbitrary_bits_fold_as_on_the_host() {
     local(3).by(Some(Algorithm::Tree)).threads(|mut comm| {
         let gpu = Gpu::of(&mut comm);
-        for kind in Kind::all().into_iter().filter(|kind| kind.format.kind() != ElementType::Bool) {
+        for kind in Kind::all()
+            .into_iter()
+            .filter(|kind| kind.format.kind() != ElementType::Bool)
+        {
             let (format, count) = (kind.format, 515);
-            let bytes = Vec::from_iter((0..count * format.size()).map(|at| hash(comm.rank(), at, 9) as u8));
+            let bytes =
+                Vec::from_iter((0..count * format.size()).map(|at| hash(comm.rank(), at, 9) as u8));
             for operator in kind.all_operators() {
                 let how = match operator {
-                    Operator::PreMulSum => {
-                        Reduction::PreMulSum(Factor::from_bytes(format, &bytes[..format.size()]).unwrap())
-                    }
+                    Operator::PreMulSum => Reduction::PreMulSum(
+                        Factor::from_bytes(format, &bytes[..format.size()]).unwrap(),
+                    ),
                     operator => Reduction::Builtin(operator),
                 };
                 let mut fold = |address, memory| {
                     // SAFETY: the address is that of a copy of `bytes`, which lives until the call has run.
                     let view = unsafe { View::from_raw(address, count, format, memory) };
-                    comm.all_reduce(Buffers::in_place(view), &how).and_then(|()| comm.synchronize()).unwrap();
+                    comm.all_reduce(Buffers::in_place(view), &how)
+                        .and_then(|()| comm.synchronize())
+                        .unwrap();
                 };
                 let (mut on_host, mut on_gpu) = (bytes.clone(), bytes.clone());
                 fold(on_host.as_mut_ptr() as usize, Memory::Host);
                 gpu.hold(&mut on_gpu, &mut |address| fold(address, Memory::Device));
-                for (at, (host, gpu)) in
-                    on_host.chunks(format.size()).zip(on_gpu.chunks(format.size())).enumerate()
+                for (at, (host, gpu)) in on_host
+                    .chunks(format.size())
+                    .zip(on_gpu.chunks(format.size()))
+                    .enumerate()
                 {
                     let both_nan = is_nan(format, host) && is_nan(format, gpu);
                     assert!(
@@ -151,7 +215,9 @@ fn arbitrary_bits_fold_as_on_the_host() {
 }
 
 fn is_nan(format: Format, bytes: &[u8]) -> bool {
-    let bits = bytes.iter().rfold(0, |bits, &byte| bits << 8 | u64::from(byte));
+    let bits = bytes
+        .iter()
+        .rfold(0, |bits, &byte| bits << 8 | u64::from(byte));
     match format.kind() {
         ElementType::F8E4M3 => bits & 0x7f == 0x7f,
         ElementType::F8E5M2 => bits & 0x7f > 0x7c,
@@ -167,12 +233,22 @@ fn is_nan(format: Format, bytes: &[u8]) -> bool {
 fn a_factor_on_the_device_is_read_when_the_work_runs() {
     let body = |mut comm: ringfold::Communicator| {
         let gpu = Gpu::of(&mut comm);
-        let (mut factor, mut values) = (gpu.put(&[f16::ZERO]), gpu.put(&[1.0, 2.0, 3.0].map(f16::from_f32)));
-        gpu.0.memcpy_htod(&[f16::from_f32(2.0 + comm.rank() as f32)], &mut factor).unwrap();
+        let (mut factor, mut values) = (
+            gpu.put(&[f16::ZERO]),
+            gpu.put(&[1.0, 2.0, 3.0].map(f16::from_f32)),
+        );
+        gpu.0
+            .memcpy_htod(&[f16::from_f32(2.0 + comm.rank() as f32)], &mut factor)
+            .unwrap();
         // SAFETY: `factor` outlives the call.
-        let factor =
-            unsafe { Factor::on_device(Format::of(ElementType::F16).unwrap(), gpu.address(&factor) as u64) };
-        comm.all_reduce(&mut values, Reduction::PreMulSum(factor)).unwrap();
+        let factor = unsafe {
+            Factor::on_device(
+                Format::of(ElementType::F16).unwrap(),
+                gpu.address(&factor) as u64,
+            )
+        };
+        comm.all_reduce(&mut values, Reduction::PreMulSum(factor))
+            .unwrap();
         comm.synchronize().unwrap();
         assert_eq!(gpu.get(&values), [5.0, 10.0, 15.0].map(f16::from_f32));
     };
@@ -208,12 +284,18 @@ fn custom_reducers_fold_structs_and_numbers_in_rank_order() {
         .with_cuda("__device__ T combine(T a, T b) { return a * 0.3f + b; }");
     local(3).threads(|mut comm| {
         let gpu = Gpu::of(&mut comm);
-        let map =
-            |rank, at| Affine { scale: hash(rank, at, 1) as u32, shift: hash(rank, at, 2) as u32, terms: 1 };
+        let map = |rank, at| Affine {
+            scale: hash(rank, at, 1) as u32,
+            shift: hash(rank, at, 2) as u32,
+            terms: 1,
+        };
         let mut maps = gpu.put(&Vec::from_iter((0..100).map(|at| map(comm.rank(), at))));
-        comm.all_reduce(&mut maps.slice_mut(..36), &composition).unwrap();
-        comm.all_reduce(&mut maps.slice_mut(36..37), &composition).unwrap();
-        comm.all_reduce(&mut maps.slice_mut(37..), &composition).unwrap();
+        comm.all_reduce(&mut maps.slice_mut(..36), &composition)
+            .unwrap();
+        comm.all_reduce(&mut maps.slice_mut(36..37), &composition)
+            .unwrap();
+        comm.all_reduce(&mut maps.slice_mut(37..), &composition)
+            .unwrap();
         let mut on_host = samples::<f16>(comm.rank(), 77, 5);
         let mut on_gpu = gpu.put(&on_host);
         comm.all_reduce(&mut on_gpu, &lopsided).unwrap();
@@ -233,11 +315,21 @@ fn counts_may_pass_two_to_the_32() {
         let mut values = gpu.0.alloc_zeros::<u8>(count).unwrap();
         let marks = [0, (1 << 31) + 5, (1 << 32) - 2, count - 4];
         for (at, mark) in marks.into_iter().zip(1..) {
-            gpu.0.memcpy_htod(&[mark, 2, 3, comm.rank() as u8], &mut values.slice_mut(at..at + 4)).unwrap();
+            gpu.0
+                .memcpy_htod(
+                    &[mark, 2, 3, comm.rank() as u8],
+                    &mut values.slice_mut(at..at + 4),
+                )
+                .unwrap();
         }
-        comm.all_reduce(&mut values, ringfold::Sum).and_then(|()| comm.synchronize()).unwrap();
+        comm.all_reduce(&mut values, ringfold::Sum)
+            .and_then(|()| comm.synchronize())
+            .unwrap();
         for (at, mark) in marks.into_iter().zip(1..) {
-            assert_eq!(gpu.0.clone_dtoh(&values.slice(at..at + 4)).unwrap(), [2 * mark, 4, 6, 1]);
+            assert_eq!(
+                gpu.0.clone_dtoh(&values.slice(at..at + 4)).unwrap(),
+                [2 * mark, 4, 6, 1]
+            );
         }
     });
 }

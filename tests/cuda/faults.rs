@@ -26,14 +26,21 @@ pub fn rank_1_differs(mut comm: Communicator, how: usize) {
     let (input, mut output) = (gpu.put(&[1.0_f32; 64]), gpu.put(&[7.0_f32; 64]));
     let (called, words) = match (comm.rank() == 1, how) {
         (true, 0) => (comm.all_reduce((&input, &mut output), Max), "max"),
-        (true, 1) => (comm.all_reduce((&input.slice(1..), &mut output.slice_mut(1..)), Sum), "63 × f32"),
+        (true, 1) => (
+            comm.all_reduce((&input.slice(1..), &mut output.slice_mut(1..)), Sum),
+            "63 × f32",
+        ),
         (true, 2) => (comm.broadcast(&mut output, 0), "broadcast"),
         (true, _) => (comm.all_reduce(&mut [1.0_f32; 64], Sum), "on the GPU"),
-        (false, _) => {
-            (comm.all_reduce((&input, &mut output), Sum), ["max", "63 × f32", "broadcast", "on the GPU"][how])
-        }
+        (false, _) => (
+            comm.all_reduce((&input, &mut output), Sum),
+            ["max", "63 × f32", "broadcast", "on the GPU"][how],
+        ),
     };
-    assert_says(outcome(&mut comm, &gpu, called), &["call #0", "rank 1 called", "64 × f32, sum", words]);
+    assert_says(
+        outcome(&mut comm, &gpu, called),
+        &["call #0", "rank 1 called", "64 × f32, sum", words],
+    );
     assert_eq!(gpu.get(&output), [7.0; 64], "a payload was used");
     assert!(start.elapsed() < Duration::from_secs(5));
 }
@@ -56,7 +63,10 @@ fn a_call_of_no_elements_is_not_mistaken_for_the_next() {
         let mut values = gpu.put(&[1_u8; 8]);
         let first = comm.all_reduce(&mut values.slice_mut(..8 * comm.rank()), Sum);
         let called = first.and_then(|()| comm.all_reduce(&mut values, Sum));
-        assert_says(outcome(&mut comm, &gpu, called), &["call #0", "0 × u8", "8 × u8"]);
+        assert_says(
+            outcome(&mut comm, &gpu, called),
+            &["call #0", "0 × u8", "8 × u8"],
+        );
     });
 }
 
@@ -65,8 +75,15 @@ fn a_receive_of_another_length_is_an_error() {
     paths(2)[2].threads(|mut comm| {
         let gpu = Gpu::of(&mut comm);
         let mut values = gpu.put(&vec![1_u32; gpu.long() * 40 + comm.rank()]);
-        let called = if comm.rank() == 0 { comm.send(&values, 1) } else { comm.receive(&mut values, 0) };
-        assert_says(outcome(&mut comm, &gpu, called), &["rank 0 called", "rank 1 called", "send_receive"]);
+        let called = if comm.rank() == 0 {
+            comm.send(&values, 1)
+        } else {
+            comm.receive(&mut values, 0)
+        };
+        assert_says(
+            outcome(&mut comm, &gpu, called),
+            &["rank 0 called", "rank 1 called", "send_receive"],
+        );
     });
 }
 
@@ -77,20 +94,25 @@ fn a_killed_rank_is_named_by_all_the_others() {
             let mut comm = Communicator::from_launcher(&ranks.config(rank)).unwrap();
             let gpu = Gpu::of(&mut comm);
             let mut values = gpu.put(&vec![1.0_f32; 3 * gpu.long()]);
-            comm.all_reduce(&mut values.slice_mut(..4), Sum).and_then(|()| comm.synchronize()).unwrap();
+            comm.all_reduce(&mut values.slice_mut(..4), Sum)
+                .and_then(|()| comm.synchronize())
+                .unwrap();
             if rank == 1 {
                 std::thread::sleep(Duration::from_millis(200));
                 // SAFETY: it takes no pointer.
                 unsafe { libc::raise(libc::SIGKILL) };
             }
             let (start, called) = (Instant::now(), comm.all_reduce(&mut values, Sum));
-            assert!(matches!(outcome(&mut comm, &gpu, called), Err(Error::Lost { rank: 1, .. })));
+            assert!(matches!(
+                outcome(&mut comm, &gpu, called),
+                Err(Error::Lost { rank: 1, .. })
+            ));
             drop(comm);
             assert!(start.elapsed() < Duration::from_secs(5));
         });
-        children
-            .into_iter()
-            .for_each(|mut children| _ = [0, 2].map(|rank| children.expect_success_of(rank, "a kill")));
+        children.into_iter().for_each(|mut children| {
+            _ = [0, 2].map(|rank| children.expect_success_of(rank, "a kill"))
+        });
     }
 }
 
@@ -98,7 +120,10 @@ fn rank_1_leaves(mut comm: Communicator) {
     let gpu = Gpu::of(&mut comm);
     if comm.rank() == 0 {
         let called = comm.receive(&mut gpu.put(&[0_u8; 4]), 1);
-        assert_says(outcome(&mut comm, &gpu, called), &["rank 1 is lost", "left"]);
+        assert_says(
+            outcome(&mut comm, &gpu, called),
+            &["rank 1 is lost", "left"],
+        );
     }
 }
 
@@ -126,9 +151,15 @@ fn impatient(rank: usize, config: &mut Config) {
 fn a_rank_that_never_calls_is_named_at_the_timeout() {
     let body = |mut comm: Communicator| {
         let gpu = Gpu::of(&mut comm);
-        let called =
-            if comm.rank() == 0 { comm.all_gather(&mut gpu.put(&[1_u8; 4])) } else { await_failure(&comm) };
-        assert_says(outcome(&mut comm, &gpu, called), &["timed out waiting for rank 1", "all_gather"]);
+        let called = if comm.rank() == 0 {
+            comm.all_gather(&mut gpu.put(&[1_u8; 4]))
+        } else {
+            await_failure(&comm)
+        };
+        assert_says(
+            outcome(&mut comm, &gpu, called),
+            &["timed out waiting for rank 1", "all_gather"],
+        );
     };
     Ranks::new(2, Links::Shared).with(impatient).processes(body);
     Ranks::new(2, Links::Shared).with(impatient).threads(body);
@@ -136,7 +167,11 @@ fn a_rank_that_never_calls_is_named_at_the_timeout() {
 
 pub fn rank_0_is_aborted(mut comm: Communicator) {
     let gpu = Gpu::of(&mut comm);
-    let (mut values, monitor, start) = (gpu.put(&vec![1_u32; gpu.long()]), comm.monitor(), Instant::now());
+    let (mut values, monitor, start) = (
+        gpu.put(&vec![1_u32; gpu.long()]),
+        comm.monitor(),
+        Instant::now(),
+    );
     let called = std::thread::scope(|scope| {
         if comm.rank() != 0 {
             return await_failure(&comm);
@@ -145,9 +180,13 @@ pub fn rank_0_is_aborted(mut comm: Communicator) {
             std::thread::sleep(Duration::from_millis(100));
             monitor.abort();
         });
-        comm.broadcast(&mut values, 1).and_then(|()| comm.synchronize())
+        comm.broadcast(&mut values, 1)
+            .and_then(|()| comm.synchronize())
     });
-    assert_eq!(outcome(&mut comm, &gpu, called), Err(Error::Aborted { rank: 0 }));
+    assert_eq!(
+        outcome(&mut comm, &gpu, called),
+        Err(Error::Aborted { rank: 0 })
+    );
     assert!(start.elapsed() < Duration::from_secs(5));
 }
 
@@ -163,13 +202,19 @@ fn an_abort_lets_healthy_work_finish() {
     paths(2)[0].processes(|mut comm| {
         let gpu = Gpu::of(&mut comm);
         let mut values = gpu.put(&samples::<f32>(comm.rank(), 100, 0));
-        comm.all_reduce(&mut gpu.put(&[0.0_f32]), Sum).and_then(|()| comm.synchronize()).unwrap();
+        comm.all_reduce(&mut gpu.put(&[0.0_f32]), Sum)
+            .and_then(|()| comm.synchronize())
+            .unwrap();
         std::thread::sleep(Duration::from_millis(50) * comm.rank() as u32);
         comm.all_reduce(&mut values, Sum).unwrap();
         if comm.rank() == 0 {
             comm.monitor().abort();
         }
-        assert_same(&gpu.get(&values), &reduced(Operator::Sum, 2, 100, 0), "the sum");
+        assert_same(
+            &gpu.get(&values),
+            &reduced(Operator::Sum, 2, 100, 0),
+            "the sum",
+        );
     });
 }
 
@@ -181,13 +226,19 @@ fn a_drop_delivers_what_was_enqueued() {
             let [mut long, mut short] =
                 [gpu.long(), 9].map(|count| gpu.put(&samples::<u32>(comm.rank(), count, 0)));
             if comm.rank() == 0 {
-                comm.broadcast(&mut long, 0).and_then(|()| comm.send(&short, 1)).unwrap();
+                comm.broadcast(&mut long, 0)
+                    .and_then(|()| comm.send(&short, 1))
+                    .unwrap();
                 return drop(comm);
             }
             std::thread::sleep(Duration::from_millis(50));
-            comm.broadcast(&mut long, 0).and_then(|()| comm.synchronize()).unwrap();
+            comm.broadcast(&mut long, 0)
+                .and_then(|()| comm.synchronize())
+                .unwrap();
             std::thread::sleep(Duration::from_millis(150));
-            comm.receive(&mut short, 0).and_then(|()| comm.synchronize()).unwrap();
+            comm.receive(&mut short, 0)
+                .and_then(|()| comm.synchronize())
+                .unwrap();
             assert_same(&gpu.get(&long), &samples(0, gpu.long(), 0), "the long one");
             assert_same(&gpu.get(&short), &samples(0, 9, 0), "the short one");
         });
@@ -206,9 +257,17 @@ fn a_stopped_rank_is_named() {
         }
         let called = comm.all_gather(&mut gpu.put(&[1_u8; 4]));
         let error = outcome(&mut comm, &gpu, called).unwrap_err();
-        assert!(matches!(error, Error::Lost { rank: 1, .. } | Error::Timeout { rank: 1, .. }), "{error}");
+        assert!(
+            matches!(
+                error,
+                Error::Lost { rank: 1, .. } | Error::Timeout { rank: 1, .. }
+            ),
+            "{error}"
+        );
     });
-    children.into_iter().for_each(|mut children| _ = children.expect_success_of(0, "a stop"));
+    children
+        .into_iter()
+        .for_each(|mut children| _ = children.expect_success_of(0, "a stop"));
 }
 
 /// A thread is held back in the call, and a process in `synchronize`.
@@ -218,7 +277,9 @@ fn a_blocked_caller_can_be_interrupted() {
         let gpu = Gpu::of(&mut comm);
         comm.interrupt_when(|| true);
         let called = match comm.rank() {
-            0 => comm.receive(&mut gpu.put(&[0_u8; 4]), 1).and_then(|()| comm.synchronize()),
+            0 => comm
+                .receive(&mut gpu.put(&[0_u8; 4]), 1)
+                .and_then(|()| comm.synchronize()),
             _ => await_failure(&comm),
         };
         assert_eq!(called, Err(Error::Aborted { rank: 0 }));

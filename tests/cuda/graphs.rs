@@ -17,7 +17,9 @@ fn untracked(comm: &Communicator) -> Gpu {
 }
 
 fn capture(gpu: &Gpu, calls: impl FnOnce()) -> CudaGraph {
-    gpu.0.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+    gpu.0
+        .begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)
+        .unwrap();
     assert!(Stream::from(&gpu.0).capture().unwrap().is_some());
     calls();
     let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
@@ -31,7 +33,11 @@ pub fn replays_mix_with_direct_calls(mut comm: Communicator) {
     let [mut mine, mut theirs, mut largest] = [(); 3].map(|()| gpu.put(&vec![0_i32; count]));
     let mut record = |comm: &mut Communicator, mine: &_| {
         capture(&gpu, || {
-            comm.group([Operation::receive(&mut theirs, previous), Operation::send(mine, next)]).unwrap();
+            comm.group([
+                Operation::receive(&mut theirs, previous),
+                Operation::send(mine, next),
+            ])
+            .unwrap();
             comm.all_reduce((&theirs, &mut largest), Max).unwrap();
         })
     };
@@ -40,17 +46,29 @@ pub fn replays_mix_with_direct_calls(mut comm: Communicator) {
     }
     let graph = record(&mut comm, &mine);
     for salt in 0..3 {
-        gpu.0.memcpy_htod(&samples::<i32>(rank, count, salt), &mut mine).unwrap();
+        gpu.0
+            .memcpy_htod(&samples::<i32>(rank, count, salt), &mut mine)
+            .unwrap();
         (0..=salt % 2).for_each(|_| graph.launch().unwrap());
         calls_in_flight(&mut comm, &elsewhere);
-        assert_same(&elsewhere.get(&theirs), &samples(previous, count, salt), salt);
-        assert_same(&elsewhere.get(&largest), &reduced(Operator::Max, size, count, salt), salt);
+        assert_same(
+            &elsewhere.get(&theirs),
+            &samples(previous, count, salt),
+            salt,
+        );
+        assert_same(
+            &elsewhere.get(&largest),
+            &reduced(Operator::Max, size, count, salt),
+            salt,
+        );
     }
 }
 
 #[test]
 fn replays_mix_with_direct_calls_on_every_path() {
-    paths(2).into_iter().for_each(|ranks| ranks.processes(replays_mix_with_direct_calls));
+    paths(2)
+        .into_iter()
+        .for_each(|ranks| ranks.processes(replays_mix_with_direct_calls));
 }
 
 #[test]
@@ -60,7 +78,9 @@ fn a_rank_that_replays_once_too_often_is_found_out() {
         let mut values = gpu.put(&[1.0_f32; 8]);
         let graph = capture(&gpu, || comm.all_reduce(&mut values, Sum).unwrap());
         (0..=comm.rank()).for_each(|_| graph.launch().unwrap());
-        let outcome = comm.all_reduce(&mut values, Sum).and_then(|()| comm.synchronize());
+        let outcome = comm
+            .all_reduce(&mut values, Sum)
+            .and_then(|()| comm.synchronize());
         assert_says(outcome, &["rank 0", "rank 1", "graph"]);
     });
 }
@@ -68,14 +88,26 @@ fn a_rank_that_replays_once_too_often_is_found_out() {
 #[test]
 fn what_cannot_be_captured_is_refused_and_does_no_harm() {
     crate::support::alone(&[], || {
-        let mut comms = Ranks::new(2, Links::Shared).with(one_gpu).threads(|comm| comm);
+        let mut comms = Ranks::new(2, Links::Shared)
+            .with(one_gpu)
+            .threads(|comm| comm);
         let (gpu, other) = (untracked(&comms[0]), untracked(&comms[0]));
         let (mut a, mut b) = (gpu.put(&[1_u8; 4]), other.put(&[2_u8; 4]));
-        gpu.0.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
-        assert_says(comms[0].all_reduce(&mut a, Sum), &["cannot be captured", "share a GPU"]);
-        let mixed = comms[0].group([Operation::all_reduce(&mut a, Sum), Operation::all_reduce(&mut b, Sum)]);
+        gpu.0
+            .begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)
+            .unwrap();
+        assert_says(
+            comms[0].all_reduce(&mut a, Sum),
+            &["cannot be captured", "share a GPU"],
+        );
+        let mixed = comms[0].group([
+            Operation::all_reduce(&mut a, Sum),
+            Operation::all_reduce(&mut b, Sum),
+        ]);
         assert_says(mixed, &["cannot be captured", "same capture"]);
-        gpu.0.end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH).unwrap();
+        gpu.0
+            .end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH)
+            .unwrap();
         let calls = [&mut a, &mut b].map(|buffer| [Operation::all_reduce(buffer, Sum)]);
         Communicator::together(comms.iter_mut().zip(calls)).unwrap();
         assert_eq!(gpu.get(&a), [3; 4]);
@@ -85,12 +117,25 @@ fn what_cannot_be_captured_is_refused_and_does_no_harm() {
 /// One thread captures a graph for each rank, and launches them one after another.
 pub fn one_thread_captures(comms: &mut [Communicator]) {
     let gpus = Vec::from_iter(comms.iter().map(untracked));
-    let mut buffers = Vec::from_iter(gpus.iter().zip(1..).map(|(gpu, value)| gpu.put(&[value; 5])));
-    let record =
-        |rank: usize| capture(&gpus[rank], || comms[rank].all_reduce(&mut buffers[rank], Sum).unwrap());
+    let mut buffers = Vec::from_iter(
+        gpus.iter()
+            .zip(1..)
+            .map(|(gpu, value)| gpu.put(&[value; 5])),
+    );
+    let record = |rank: usize| {
+        capture(&gpus[rank], || {
+            comms[rank].all_reduce(&mut buffers[rank], Sum).unwrap()
+        })
+    };
     let graphs = [0, 1].map(record);
-    graphs.iter().cycle().take(6).for_each(|graph| graph.launch().unwrap());
-    let calls = buffers.iter_mut().map(|buffer| [Operation::all_reduce(buffer, Sum)]);
+    graphs
+        .iter()
+        .cycle()
+        .take(6)
+        .for_each(|graph| graph.launch().unwrap());
+    let calls = buffers
+        .iter_mut()
+        .map(|buffer| [Operation::all_reduce(buffer, Sum)]);
     Communicator::together(comms.iter_mut().zip(calls)).unwrap();
     for rank in 0..2 {
         comms[rank].synchronize().unwrap();

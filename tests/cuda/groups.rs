@@ -10,21 +10,36 @@ use crate::support::{Gpu, one_gpu, paths, spread};
 pub fn everything_in_one_group(mut comm: Communicator) {
     let gpu = Gpu::of(&mut comm);
     let (rank, size) = (comm.rank(), comm.size());
-    let message =
-        |from, to: usize, nth: usize| samples::<u32>(from, gpu.long() >> (4 * nth), (2 * to + nth) as u64);
+    let message = |from, to: usize, nth: usize| {
+        samples::<u32>(from, gpu.long() >> (4 * nth), (2 * to + nth) as u64)
+    };
     let pairs = || (0..2).flat_map(|nth| (0..size).map(move |peer| (peer, nth)));
     let sent = Vec::from_iter(pairs().map(|(peer, nth)| gpu.put(&message(rank, peer, nth))));
     let mut received = Vec::from_iter(sent.iter().map(|sent| gpu.put(&vec![0_u32; sent.len()])));
     let mut sum = gpu.put(&samples::<f32>(rank, 50, 1));
-    let receives =
-        received.iter_mut().zip(pairs()).map(|(buffer, (peer, _))| Operation::receive(buffer, peer));
-    let sends = sent.iter().zip(pairs()).map(|(buffer, (peer, _))| Operation::send(buffer, peer));
-    comm.group(receives.chain([Operation::all_reduce(&mut sum, Sum)]).chain(sends)).unwrap();
+    let receives = received
+        .iter_mut()
+        .zip(pairs())
+        .map(|(buffer, (peer, _))| Operation::receive(buffer, peer));
+    let sends = sent
+        .iter()
+        .zip(pairs())
+        .map(|(buffer, (peer, _))| Operation::send(buffer, peer));
+    comm.group(
+        receives
+            .chain([Operation::all_reduce(&mut sum, Sum)])
+            .chain(sends),
+    )
+    .unwrap();
     comm.synchronize().unwrap();
     for (buffer, (peer, nth)) in received.iter().zip(pairs()) {
         assert_same(&gpu.get(buffer), &message(peer, rank, nth), peer);
     }
-    assert_same(&gpu.get(&sum), &reduced(Operator::Sum, size, 50, 1), "the sum");
+    assert_same(
+        &gpu.get(&sum),
+        &reduced(Operator::Sum, size, 50, 1),
+        "the sum",
+    );
 }
 
 #[test]
@@ -42,14 +57,27 @@ fn host_and_device_operations_of_a_group_progress_together() {
             let mut on_gpu = gpu.put(&samples::<u32>(comm.rank(), gpu.long(), salt));
             let mut on_host = samples::<u32>(comm.rank(), 1 << 19, salt);
             if comm.rank() == 0 {
-                comm.group([Operation::send(&on_gpu, 1), Operation::receive(&mut on_host, 1)]).unwrap();
+                comm.group([
+                    Operation::send(&on_gpu, 1),
+                    Operation::receive(&mut on_host, 1),
+                ])
+                .unwrap();
             } else {
-                let mut calls = [Operation::receive(&mut on_gpu, 0), Operation::send(&on_host, 0)];
+                let mut calls = [
+                    Operation::receive(&mut on_gpu, 0),
+                    Operation::send(&on_host, 0),
+                ];
                 calls.rotate_left(salt as usize);
-                calls.into_iter().for_each(|call| comm.run(call).and_then(|()| comm.synchronize()).unwrap());
+                calls
+                    .into_iter()
+                    .for_each(|call| comm.run(call).and_then(|()| comm.synchronize()).unwrap());
             }
             comm.synchronize().unwrap();
-            assert_same(&gpu.get(&on_gpu), &samples(0, gpu.long(), salt), "the device's");
+            assert_same(
+                &gpu.get(&on_gpu),
+                &samples(0, gpu.long(), salt),
+                "the device's",
+            );
             assert_same(&on_host, &samples(1, 1 << 19, salt), "the host's");
         }
     };
@@ -61,24 +89,35 @@ pub fn one_thread_drives(ranks: Ranks) {
     let mut comms = ranks.threads(|comm| comm);
     let gpus = Vec::from_iter(comms.iter_mut().map(Gpu::of));
     let (size, count) = (ranks.size, gpus[0].long());
-    let buffers = |rank: usize| [0, 1, 2].map(|salt| gpus[rank].put(&samples::<i32>(rank, count, salt)));
+    let buffers =
+        |rank: usize| [0, 1, 2].map(|salt| gpus[rank].put(&samples::<i32>(rank, count, salt)));
     let mut buffers = Vec::from_iter((0..size).map(buffers));
-    Communicator::together(comms.iter_mut().zip(&mut buffers).map(|(comm, [sum, mine, theirs])| {
-        let (next, previous) = ((comm.rank() + 1) % size, (comm.rank() + size - 1) % size);
-        (
-            comm,
-            [
-                Operation::receive(theirs, previous),
-                Operation::all_reduce(sum, Sum),
-                Operation::send(&*mine, next),
-            ],
-        )
-    }))
+    Communicator::together(comms.iter_mut().zip(&mut buffers).map(
+        |(comm, [sum, mine, theirs])| {
+            let (next, previous) = ((comm.rank() + 1) % size, (comm.rank() + size - 1) % size);
+            (
+                comm,
+                [
+                    Operation::receive(theirs, previous),
+                    Operation::all_reduce(sum, Sum),
+                    Operation::send(&*mine, next),
+                ],
+            )
+        },
+    ))
     .unwrap();
     for (rank, [sum, _, theirs]) in buffers.iter().enumerate() {
         comms[rank].synchronize().unwrap();
-        assert_same(&gpus[rank].get(sum), &reduced(Operator::Sum, size, count, 0), rank);
-        assert_same(&gpus[rank].get(theirs), &samples((rank + size - 1) % size, count, 1), rank);
+        assert_same(
+            &gpus[rank].get(sum),
+            &reduced(Operator::Sum, size, count, 0),
+            rank,
+        );
+        assert_same(
+            &gpus[rank].get(theirs),
+            &samples((rank + size - 1) % size, count, 1),
+            rank,
+        );
     }
 }
 
@@ -93,17 +132,26 @@ fn one_thread_can_drive_several_ranks() {
 fn calls_between_processes_return_before_the_peer_has_called() {
     paths(2)[0].processes(|mut comm| {
         let (gpu, rank) = (Gpu::of(&mut comm), comm.rank());
-        let [mut sum, mine, mut theirs] = [0, 1, 2].map(|salt| gpu.put(&samples::<i32>(rank, 999, salt)));
+        let [mut sum, mine, mut theirs] =
+            [0, 1, 2].map(|salt| gpu.put(&samples::<i32>(rank, 999, salt)));
         if rank == 1 {
             comm.receive(&mut [0_u8], 0).unwrap();
         }
         comm.all_reduce(&mut sum, Sum).unwrap();
-        comm.group([Operation::receive(&mut theirs, 1 - rank), Operation::send(&mine, 1 - rank)]).unwrap();
+        comm.group([
+            Operation::receive(&mut theirs, 1 - rank),
+            Operation::send(&mine, 1 - rank),
+        ])
+        .unwrap();
         if rank == 0 {
             comm.send(&[0_u8], 1).unwrap();
         }
         comm.synchronize().unwrap();
-        assert_same(&gpu.get(&sum), &reduced(Operator::Sum, 2, 999, 0), "the sum");
+        assert_same(
+            &gpu.get(&sum),
+            &reduced(Operator::Sum, 2, 999, 0),
+            "the sum",
+        );
         assert_same(&gpu.get(&theirs), &samples(1 - rank, 999, 1), "the message");
     });
 }
@@ -117,12 +165,21 @@ fn a_list_gives_the_same_bits_as_separate_calls() {
         comm.clear_stream();
         let len = |at: usize| if at == 7 { 100_000 } else { at % 23 };
         let tensor = |at: usize| gpus[at % 2].put(&samples::<u8>(comm.rank(), len(at), at as u64));
-        let (mut tensors, mut on_host) =
-            (Vec::from_iter((1..140).map(tensor)), samples::<f32>(comm.rank(), 9, 0));
-        let list = tensors.iter_mut().map(IntoBuffers::into_buffers).chain([(&mut on_host).into_buffers()]);
+        let (mut tensors, mut on_host) = (
+            Vec::from_iter((1..140).map(tensor)),
+            samples::<f32>(comm.rank(), 9, 0),
+        );
+        let list = tensors
+            .iter_mut()
+            .map(IntoBuffers::into_buffers)
+            .chain([(&mut on_host).into_buffers()]);
         comm.all_reduce_list(list, Operator::Sum).unwrap();
         for (tensor, at) in tensors.iter().zip(1..) {
-            assert_same(&gpus[at % 2].get(tensor), &reduced(Operator::Sum, 3, len(at), at as u64), at);
+            assert_same(
+                &gpus[at % 2].get(tensor),
+                &reduced(Operator::Sum, 3, len(at), at as u64),
+                at,
+            );
         }
         assert_same(&on_host, &reduced(Operator::Sum, 3, 9, 0), "the host's");
     });

@@ -22,7 +22,9 @@ pub fn counter(name: &str) -> u64 {
     });
     // SAFETY: that is the function's type.
     unsafe {
-        let read = DRIVER.get::<unsafe extern "C" fn(*const c_char) -> u64>("standInCounter").unwrap();
+        let read = DRIVER
+            .get::<unsafe extern "C" fn(*const c_char) -> u64>("standInCounter")
+            .unwrap();
         read(CString::new(name).unwrap().as_ptr())
     }
 }
@@ -61,7 +63,9 @@ fn ranks_that_share_a_queue_can_depend_on_each_other_through_a_third() {
         let ranks = Ranks::new(3, Links::Shared).with(one_gpu);
         let run = |rank| core(Communicator::join(id, rank, 3, &ranks.config(rank)).unwrap());
         std::thread::scope(|scope| {
-            (process..3).step_by(2).for_each(|rank| _ = scope.spawn(move || run(rank)))
+            (process..3)
+                .step_by(2)
+                .for_each(|rank| _ = scope.spawn(move || run(rank)))
         });
     };
     let children = crate::common::ranks::Children::start_with(
@@ -69,28 +73,43 @@ fn ranks_that_share_a_queue_can_depend_on_each_other_through_a_third() {
         |_, command| _ = command.envs(HARSH.iter().copied()),
         body,
     );
-    children.into_iter().for_each(|children| children.expect_success("two processes"));
+    children
+        .into_iter()
+        .for_each(|children| children.expect_success("two processes"));
 }
 
 #[test]
 fn the_core_passes_without_ipc() {
     processes(paths(2)[0], &[("STAND_IN_NO_IPC", "1")], |comm| {
-        assert_eq!(counted(["peer_copies", "peer_kernel_bytes"], || core(comm)), [0, 0]);
+        assert_eq!(
+            counted(["peer_copies", "peer_kernel_bytes"], || core(comm)),
+            [0, 0]
+        );
     });
 }
 
 #[test]
 fn the_core_passes_with_peer_access_between_only_some_gpus() {
     alone(&[("STAND_IN_PEERS", "none")], || {
-        assert_eq!(counted(["peer_copies", "peer_kernel_bytes"], || _ = paths(2)[0].threads(core)), [0, 0]);
+        assert_eq!(
+            counted(["peer_copies", "peer_kernel_bytes"], || _ =
+                paths(2)[0].threads(core)),
+            [0, 0]
+        );
     });
     processes(paths(3)[0], &[("STAND_IN_PEERS", "pairs")], core);
-    alone(&[("STAND_IN_PEERS", "pairs")], || _ = paths(3)[0].threads(core));
+    alone(&[("STAND_IN_PEERS", "pairs")], || {
+        _ = paths(3)[0].threads(core)
+    });
 }
 
 #[test]
 fn the_core_passes_on_several_hosts_with_several_gpus_each() {
-    processes(Ranks::new(4, Links::Hosts(2)).with(spread), &[("STAND_IN_STRICT", "1")], core);
+    processes(
+        Ranks::new(4, Links::Hosts(2)).with(spread),
+        &[("STAND_IN_STRICT", "1")],
+        core,
+    );
 }
 
 #[test]
@@ -175,9 +194,11 @@ fn a_driver_error_at_join_or_in_a_call_reaches_every_rank() {
         });
     }
     let [peers, pinned, _] = paths(2);
-    for (ranks, call) in
-        [(pinned, "cuLaunchKernel:2"), (peers, "cuLaunchKernel:1"), (peers, "cuMemcpyPeerAsync:2")]
-    {
+    for (ranks, call) in [
+        (pinned, "cuLaunchKernel:2"),
+        (peers, "cuLaunchKernel:1"),
+        (peers, "cuMemcpyPeerAsync:2"),
+    ] {
         alone(&[("STAND_IN_FAIL", call)], || {
             ranks.threads(|mut comm| {
                 let mut values = Gpu::of(&mut comm).put(&[1_u32; 9]);
@@ -191,21 +212,30 @@ fn a_driver_error_at_join_or_in_a_call_reaches_every_rank() {
 /// A rank fails after it has lent its buffer, and frees it at once. A later use would be a fault or a race.
 #[test]
 fn a_rank_that_fails_at_the_table_takes_its_buffer_back() {
-    for failure in ["cuStreamWaitEvent:3", "cuStreamWaitEvent:4", "cuLaunchKernel:1"] {
-        alone(&[("STAND_IN_FAIL", failure), ("STAND_IN_STRICT", "1")], || {
-            Ranks::new(2, Links::Shared).with(one_gpu).threads(|mut comm| {
-                let context = CudaContext::new(0).unwrap();
-                // SAFETY: the buffer is used on its own stream alone, except by the call under test.
-                unsafe { context.disable_event_tracking() };
-                let gpu = Gpu(context.new_stream().unwrap());
-                let called = comm.all_reduce(&mut gpu.put(&vec![1_u32; gpu.long()]), Sum);
-                assert_says(
-                    called.and_then(|()| comm.barrier()),
-                    &["on rank", &failure[..failure.len() - 2]],
-                );
-                context.synchronize().unwrap();
-            });
-        });
+    for failure in [
+        "cuStreamWaitEvent:3",
+        "cuStreamWaitEvent:4",
+        "cuLaunchKernel:1",
+    ] {
+        alone(
+            &[("STAND_IN_FAIL", failure), ("STAND_IN_STRICT", "1")],
+            || {
+                Ranks::new(2, Links::Shared)
+                    .with(one_gpu)
+                    .threads(|mut comm| {
+                        let context = CudaContext::new(0).unwrap();
+                        // SAFETY: the buffer is used on its own stream alone, except by the call under test.
+                        unsafe { context.disable_event_tracking() };
+                        let gpu = Gpu(context.new_stream().unwrap());
+                        let called = comm.all_reduce(&mut gpu.put(&vec![1_u32; gpu.long()]), Sum);
+                        assert_says(
+                            called.and_then(|()| comm.barrier()),
+                            &["on rank", &failure[..failure.len() - 2]],
+                        );
+                        context.synchronize().unwrap();
+                    });
+            },
+        );
     }
 }
 
@@ -216,15 +246,23 @@ fn a_buffer_or_a_stream_of_another_gpu_is_refused() {
             [0, 1].map(|ordinal| Gpu(CudaContext::new(ordinal).unwrap().new_stream().unwrap()));
         let on = |values, gpu: &Gpu| Operation::all_reduce(values, Sum).on(&gpu.0);
         let (mut here, mut there) = (ours.put(&[1_u8]), other.put(&[1_u8]));
-        assert_says(comm.run(on(&mut there, &ours)), &["buffer", "device 1", "device 0"]);
-        assert_says(comm.run(on(&mut here, &other)), &["stream", "device 1", "device 0"]);
+        assert_says(
+            comm.run(on(&mut there, &ours)),
+            &["buffer", "device 1", "device 0"],
+        );
+        assert_says(
+            comm.run(on(&mut here, &other)),
+            &["stream", "device 1", "device 0"],
+        );
     });
 }
 
 /// The directory on the loader's path that holds `file`.
 fn directory_of(file: &str) -> PathBuf {
     let path = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    std::env::split_paths(&path).find(|directory| directory.join(file).exists()).unwrap_or_default()
+    std::env::split_paths(&path)
+        .find(|directory| directory.join(file).exists())
+        .unwrap_or_default()
 }
 
 /// A real driver or toolkit on the loader's default path would be found all the same.
@@ -233,22 +271,46 @@ fn what_is_missing_is_named_with_its_remedy_and_nvrtc_is_found_where_it_is_insta
     let (driver, nvrtc) = (directory_of("libcuda.so.1"), directory_of("libnvrtc.so.13"));
     let site = nvrtc.ancestors().nth(3).unwrap_or(&nvrtc);
     let bare = |path, site| {
-        let unset = ["PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH"].map(|name| (name, ""));
+        let unset = [
+            "PATH",
+            "VIRTUAL_ENV",
+            "CONDA_PREFIX",
+            "CUDA_HOME",
+            "CUDA_PATH",
+        ]
+        .map(|name| (name, ""));
         [
             &unset[..],
-            &[("LD_LIBRARY_PATH", path), ("PYTHONPATH", site), ("HOME", "/dev/null"), ("XDG_CACHE_HOME", "")],
+            &[
+                ("LD_LIBRARY_PATH", path),
+                ("PYTHONPATH", site),
+                ("HOME", "/dev/null"),
+                ("XDG_CACHE_HOME", ""),
+            ],
         ]
         .concat()
     };
     let (driver, site) = (driver.to_str().unwrap(), site.to_str().unwrap());
     let fails = |words: &[&str]| {
-        join_two([Some(0); 2]).into_iter().for_each(|joined| assert_says(joined, words));
+        join_two([Some(0); 2])
+            .into_iter()
+            .for_each(|joined| assert_says(joined, words));
         assert!(ringfold::cuda::describe().to_string().contains(words[0]));
-        join_two([None; 2]).into_iter().for_each(|joined| _ = joined.unwrap());
+        join_two([None; 2])
+            .into_iter()
+            .for_each(|joined| _ = joined.unwrap());
     };
-    alone(&bare("", ""), || fails(&["no CUDA driver", "install NVIDIA's driver"]));
-    alone(&bare(driver, ""), || fails(&["NVRTC", "pip install nvidia-cuda-nvrtc"]));
-    let joins = || join_two([Some(0); 2]).into_iter().for_each(|joined| _ = joined.unwrap());
+    alone(&bare("", ""), || {
+        fails(&["no CUDA driver", "install NVIDIA's driver"])
+    });
+    alone(&bare(driver, ""), || {
+        fails(&["NVRTC", "pip install nvidia-cuda-nvrtc"])
+    });
+    let joins = || {
+        join_two([Some(0); 2])
+            .into_iter()
+            .for_each(|joined| _ = joined.unwrap())
+    };
     alone(&bare(driver, site), joins);
     for (variable, directory) in [("CONDA_PREFIX", "lib"), ("CUDA_HOME", "lib64")] {
         let prefix = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(variable);

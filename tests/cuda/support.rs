@@ -33,14 +33,21 @@ pub fn some_host_slots(rank: usize, config: &mut Config) {
 /// Ranks linked by each of the three paths.
 pub fn paths(size: usize) -> [Ranks; 3] {
     let local = Ranks::new(size, Links::Shared);
-    [local.with(spread), local.with(host_slots), Ranks::new(size, Links::Tcp).with(spread)]
+    [
+        local.with(spread),
+        local.with(host_slots),
+        Ranks::new(size, Links::Tcp).with(spread),
+    ]
 }
 
 pub struct Gpu(pub Arc<CudaStream>);
 
 impl Gpu {
     pub fn of(comm: &mut Communicator) -> Self {
-        let stream = CudaContext::new(comm.device().unwrap()).unwrap().new_stream().unwrap();
+        let stream = CudaContext::new(comm.device().unwrap())
+            .unwrap()
+            .new_stream()
+            .unwrap();
         comm.set_stream(&stream);
         Self(stream)
     }
@@ -59,7 +66,11 @@ impl Gpu {
 
     /// At least the bytes of a slot.
     pub fn tile_bytes(&self) -> usize {
-        let multiprocessors = self.0.context().attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT).unwrap();
+        let multiprocessors = self
+            .0
+            .context()
+            .attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+            .unwrap();
         (multiprocessors as usize * (32 << 10)).min(4 << 20)
     }
 
@@ -102,40 +113,67 @@ impl Arena for Plain<'_> {
 
 /// Runs `body` in a process of its own, with these variables set.
 pub fn alone(variables: &[(&str, &str)], body: impl FnOnce()) {
-    let children =
-        Children::start_with(1, |_, command| _ = command.envs(variables.iter().copied()), |_| body());
-    children.into_iter().for_each(|children| children.expect_success(&format!("{variables:?}")));
+    let children = Children::start_with(
+        1,
+        |_, command| _ = command.envs(variables.iter().copied()),
+        |_| body(),
+    );
+    children
+        .into_iter()
+        .for_each(|children| children.expect_success(&format!("{variables:?}")));
 }
 
 /// Runs `body` in a process for each rank, with these variables set.
 pub fn processes(ranks: Ranks, variables: &[(&str, &str)], body: impl FnOnce(Communicator)) {
     let body = |rank| body(Communicator::from_launcher(&ranks.config(rank)).unwrap());
-    let children =
-        Children::start_with(ranks.size, |_, command| _ = command.envs(variables.iter().copied()), body);
-    children.into_iter().for_each(|children| children.expect_success(&format!("{ranks:?} {variables:?}")));
+    let children = Children::start_with(
+        ranks.size,
+        |_, command| _ = command.envs(variables.iter().copied()),
+        body,
+    );
+    children
+        .into_iter()
+        .for_each(|children| children.expect_success(&format!("{ranks:?} {variables:?}")));
 }
 
 /// The core of the suite: every collective, a message of many tiles, calls in flight, and groups.
 pub fn core(mut comm: Communicator) {
     let gpu = Gpu::of(&mut comm);
-    for case in cases(&[Kind::of::<f16>()], 600, 1).iter().filter(|case| case.operator != Operator::Product) {
+    for case in cases(&[Kind::of::<f16>()], 600, 1)
+        .iter()
+        .filter(|case| case.operator != Operator::Product)
+    {
         case.check(&mut comm, &gpu);
     }
     for (collective, seed) in collectives().zip(0..) {
-        Case::new(collective, Kind::of::<f16>(), Operator::Sum, 50, seed).check(&mut comm, &Plain(&gpu));
+        Case::new(collective, Kind::of::<f16>(), Operator::Sum, 50, seed)
+            .check(&mut comm, &Plain(&gpu));
     }
-    Case::new(Collective::AllReduce, Kind::of::<f32>(), Operator::Sum, gpu.long() * comm.size(), 2)
-        .check(&mut comm, &gpu);
+    Case::new(
+        Collective::AllReduce,
+        Kind::of::<f32>(),
+        Operator::Sum,
+        gpu.long() * comm.size(),
+        2,
+    )
+    .check(&mut comm, &gpu);
     calls_in_flight(&mut comm, &gpu);
     a_group_meets_single_calls(&mut comm, &gpu);
 }
 
 pub fn calls_in_flight(comm: &mut Communicator, gpu: &Gpu) {
-    let mut buffers = Vec::from_iter((0..12).map(|salt| gpu.put(&samples::<f32>(comm.rank(), 40, salt))));
-    buffers.iter_mut().for_each(|buffer| comm.all_reduce(buffer, Sum).unwrap());
+    let mut buffers =
+        Vec::from_iter((0..12).map(|salt| gpu.put(&samples::<f32>(comm.rank(), 40, salt))));
+    buffers
+        .iter_mut()
+        .for_each(|buffer| comm.all_reduce(buffer, Sum).unwrap());
     comm.synchronize().unwrap();
     for (buffer, salt) in buffers.iter().zip(0..) {
-        assert_same(&gpu.get(buffer), &reduced(Operator::Sum, comm.size(), 40, salt), salt);
+        assert_same(
+            &gpu.get(buffer),
+            &reduced(Operator::Sum, comm.size(), 40, salt),
+            salt,
+        );
     }
 }
 
@@ -145,8 +183,14 @@ pub fn a_group_meets_single_calls(comm: &mut Communicator, gpu: &Gpu) {
     let (rank, size, count) = (comm.rank(), comm.size(), gpu.long());
     let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
     for salt in 0..2 {
-        let (mine, mut theirs) = (gpu.put(&samples::<u32>(rank, count, salt)), gpu.put(&vec![0_u32; count]));
-        let mut calls = [Operation::send(&mine, next), Operation::receive(&mut theirs, previous)];
+        let (mine, mut theirs) = (
+            gpu.put(&samples::<u32>(rank, count, salt)),
+            gpu.put(&vec![0_u32; count]),
+        );
+        let mut calls = [
+            Operation::send(&mine, next),
+            Operation::receive(&mut theirs, previous),
+        ];
         if salt == 1 {
             calls.reverse();
         }
@@ -164,5 +208,8 @@ pub fn a_group_meets_single_calls(comm: &mut Communicator, gpu: &Gpu) {
 #[track_caller]
 pub fn assert_says<T: std::fmt::Debug>(result: ringfold::Result<T>, words: &[&str]) {
     let text = result.unwrap_err().to_string();
-    assert!(words.iter().all(|word| text.contains(word)), "{text:?} lacks one of {words:?}");
+    assert!(
+        words.iter().all(|word| text.contains(word)),
+        "{text:?} lacks one of {words:?}"
+    );
 }

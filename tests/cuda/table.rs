@@ -22,10 +22,15 @@ fn every_collective_agrees_with_the_reference() {
     for (size, turn) in [2, 3, 5, 8].into_iter().zip(0..) {
         let kinds = Vec::from_iter(kinds.iter().copied().skip(turn).step_by(4));
         let algorithm = (size % 2 == 1).then_some(Algorithm::Direct);
-        sharing(size).with([one_gpu, spread][turn / 2]).by(algorithm).threads(|mut comm| {
-            let gpu = Gpu::of(&mut comm);
-            cases(&kinds, 200, turn as u64).iter().for_each(|case| case.check(&mut comm, &Plain(&gpu)));
-        });
+        sharing(size)
+            .with([one_gpu, spread][turn / 2])
+            .by(algorithm)
+            .threads(|mut comm| {
+                let gpu = Gpu::of(&mut comm);
+                cases(&kinds, 200, turn as u64)
+                    .iter()
+                    .for_each(|case| case.check(&mut comm, &Plain(&gpu)));
+            });
     }
 }
 
@@ -33,20 +38,23 @@ fn every_collective_agrees_with_the_reference() {
 #[test]
 fn ranks_may_use_different_allocators() {
     for (size, pools) in [(2, 0b11), (3, 0b010), (5, 0b01101), (10, 0b11_0110_1001)] {
-        sharing(size).with(spread).by((size > 8).then_some(Algorithm::Direct)).threads(|mut comm| {
-            let gpu = Gpu::of(&mut comm);
-            let mut all = cases(&[Kind::of::<bf16>()], 200, size as u64);
-            all.iter_mut()
-                .skip(size % 4)
-                .step_by(4)
-                .for_each(|case| case.count += gpu.tile_bytes() / 2 / size.div_ceil(4));
-            for case in all {
-                match pools >> comm.rank() & 1 {
-                    1 => case.check(&mut comm, &gpu),
-                    _ => case.check(&mut comm, &Plain(&gpu)),
+        sharing(size)
+            .with(spread)
+            .by((size > 8).then_some(Algorithm::Direct))
+            .threads(|mut comm| {
+                let gpu = Gpu::of(&mut comm);
+                let mut all = cases(&[Kind::of::<bf16>()], 200, size as u64);
+                all.iter_mut()
+                    .skip(size % 4)
+                    .step_by(4)
+                    .for_each(|case| case.count += gpu.tile_bytes() / 2 / size.div_ceil(4));
+                for case in all {
+                    match pools >> comm.rank() & 1 {
+                        1 => case.check(&mut comm, &gpu),
+                        _ => case.check(&mut comm, &Plain(&gpu)),
+                    }
                 }
-            }
-        });
+            });
     }
 }
 
@@ -54,7 +62,10 @@ fn ranks_may_use_different_allocators() {
 pub fn sends_of_any_length_keep_their_order(mut comm: Communicator) {
     let gpu = Gpu::of(&mut comm);
     let (slot, long) = (gpu.tile_bytes() / 4, gpu.long());
-    for (count, salt) in [5, long, long, 0, 4 * slot + 1, 4 * slot, 7, long, 1].into_iter().zip(0..) {
+    for (count, salt) in [5, long, long, 0, 4 * slot + 1, 4 * slot, 7, long, 1]
+        .into_iter()
+        .zip(0..)
+    {
         let sent = samples::<u32>(0, count, salt);
         if comm.rank() == 0 {
             let mut buffer = gpu.put(&sent);
@@ -73,7 +84,9 @@ pub fn sends_of_any_length_keep_their_order(mut comm: Communicator) {
 #[test]
 fn a_receive_goes_where_its_send_has_gone() {
     sharing(2).threads(sends_of_any_length_keep_their_order);
-    sharing(2).with(spread).threads(sends_of_any_length_keep_their_order);
+    sharing(2)
+        .with(spread)
+        .threads(sends_of_any_length_keep_their_order);
 }
 
 #[test]
@@ -82,13 +95,24 @@ fn a_send_and_a_receive_of_different_lengths_touch_no_buffer() {
         sharing(2).threads(|mut comm| {
             let gpu = Gpu::of(&mut comm);
             let counts = [9, gpu.long(), gpu.long() + 1];
-            let (input, mut output) =
-                (gpu.put(&vec![1_u32; counts[sent]]), gpu.put(&vec![7_u32; counts[expected]]));
-            let called = if comm.rank() == 0 { comm.send(&input, 1) } else { comm.receive(&mut output, 0) };
-            let outcome = called.and_then(|()| comm.synchronize()).and_then(|()| comm.barrier());
+            let (input, mut output) = (
+                gpu.put(&vec![1_u32; counts[sent]]),
+                gpu.put(&vec![7_u32; counts[expected]]),
+            );
+            let called = if comm.rank() == 0 {
+                comm.send(&input, 1)
+            } else {
+                comm.receive(&mut output, 0)
+            };
+            let outcome = called
+                .and_then(|()| comm.synchronize())
+                .and_then(|()| comm.barrier());
             assert_says(
                 outcome,
-                &[&format!("{} × u32", counts[sent]), &format!("{} × u32", counts[expected])],
+                &[
+                    &format!("{} × u32", counts[sent]),
+                    &format!("{} × u32", counts[expected]),
+                ],
             );
             assert!(gpu.get(&output).iter().all(|&value| value == 7));
         });
@@ -100,10 +124,18 @@ fn a_send_and_a_receive_of_different_lengths_touch_no_buffer() {
 pub fn calls_follow_each_other(mut comm: Communicator) {
     let (gpu, size) = (Gpu::of(&mut comm), comm.size());
     let context = CudaContext::new(comm.device().unwrap()).unwrap();
-    let streams = [context.default_stream(), context.per_thread_stream(), context.new_stream().unwrap()];
-    let (mut values, mut sums) = (gpu.put(&samples::<u32>(comm.rank(), 3000, 0)), gpu.put(&[0_u32; 3000]));
+    let streams = [
+        context.default_stream(),
+        context.per_thread_stream(),
+        context.new_stream().unwrap(),
+    ];
+    let (mut values, mut sums) = (
+        gpu.put(&samples::<u32>(comm.rank(), 3000, 0)),
+        gpu.put(&[0_u32; 3000]),
+    );
     for stream in streams.iter().cycle().take(9) {
-        comm.run(Operation::all_reduce(&mut values, Sum).on(Stream::from(stream))).unwrap();
+        comm.run(Operation::all_reduce(&mut values, Sum).on(Stream::from(stream)))
+            .unwrap();
     }
     comm.all_reduce((&values, &mut sums), Sum).unwrap();
     gpu.0.memset_zeros(&mut values).unwrap();
@@ -126,7 +158,9 @@ fn calls_that_differ_touch_no_buffer() {
         let (input, mut output) = (gpu.put(&[1_u8; 4]), gpu.put(&vec![7_u8; 4 + rank]));
         let called = comm.all_to_all_uneven((&input, &mut output), &[2, 2], &[2 + rank, 2]);
         assert_says(
-            called.and_then(|()| comm.synchronize()).and_then(|()| comm.barrier()),
+            called
+                .and_then(|()| comm.synchronize())
+                .and_then(|()| comm.barrier()),
             &["sends 2", "expects 3"],
         );
     });
@@ -143,8 +177,9 @@ fn a_fault_of_one_rank_spoils_the_results_of_all() {
             2 => comm.send(&values.slice(1..), 1),
             _ => Ok(()),
         };
-        let outcome =
-            first.and_then(|()| comm.all_reduce(&mut values, Sum)).and_then(|()| comm.synchronize());
+        let outcome = first
+            .and_then(|()| comm.all_reduce(&mut values, Sum))
+            .and_then(|()| comm.synchronize());
         assert_says(outcome, &["7 × u32", "8 × u32"]);
     });
 }

@@ -8,8 +8,17 @@ use crate::rig::*;
 on_every_link!(a_killed_rank_is_named);
 fn a_killed_rank_is_named(via: Via) {
     // Before any link is made, between small calls, and with every queue full.
-    for (victim, count, is_calling) in [(0, 2, false), (3, LARGE, false), (2, 2, true), (0, LARGE, true)] {
-        let count = if via.is_cuda() { count.min(LARGE / 8) } else { count };
+    for (victim, count, is_calling) in [
+        (0, 2, false),
+        (3, LARGE, false),
+        (2, 2, true),
+        (0, LARGE, true),
+    ] {
+        let count = if via.is_cuda() {
+            count.min(LARGE / 8)
+        } else {
+            count
+        };
         within(SECOND, format!("rank {victim}, {count} elements"), || {
             let job = Job::new(via);
             if is_calling {
@@ -37,7 +46,10 @@ fn a_child_that_lives_on_hides_no_death(via: Via) {
             })
         });
         let (_, delay) = job.suffer(0, Call::sum(1000), || job[0].signal(SIGKILL));
-        assert_says(std::fs::read_to_string(format!("/proc/{child}/status")).unwrap(), &["VmRSS"]);
+        assert_says(
+            std::fs::read_to_string(format!("/proc/{child}/status")).unwrap(),
+            &["VmRSS"],
+        );
         delay
     });
 }
@@ -49,7 +61,11 @@ fn a_rank_that_panics_exits_or_leaves_is_named(via: Via) {
         panic!("on purpose");
     };
     let exits: fn(&mut Rank, ()) = |_, ()| std::process::exit(0);
-    for (action, cause) in [(panics, "it panicked"), (exits, "without a goodbye"), (Rank::leave, "it left")] {
+    for (action, cause) in [
+        (panics, "it panicked"),
+        (exits, "without a goodbye"),
+        (Rank::leave, "it left"),
+    ] {
         for has_called in [false, true] {
             within(SECOND, cause, || {
                 let job = Job::new(via);
@@ -69,21 +85,25 @@ fn a_rank_that_panics_exits_or_leaves_is_named(via: Via) {
 on_every_link!(a_sender_and_a_receiver_learn_of_their_partners_end);
 fn a_sender_and_a_receiver_learn_of_their_partners_end(via: Via) {
     for (victim, is_killed) in [(0, true), (1, true), (0, false), (1, false)] {
-        within(SECOND, format!("rank {victim}, killed: {is_killed}"), || {
-            let job = Job::with(via, 2, &[]);
-            job.call(Call::message(3, 0, 1));
-            let end = || {
-                pause(20);
-                let struck = now();
-                if is_killed {
-                    _ = job[victim].signal(SIGKILL)
-                } else {
-                    job[victim].ask((), Rank::leave)
-                }
-                struck
-            };
-            job.suffer(victim, Call::message(LARGE / 8, 0, 1), end).1
-        });
+        within(
+            SECOND,
+            format!("rank {victim}, killed: {is_killed}"),
+            || {
+                let job = Job::with(via, 2, &[]);
+                job.call(Call::message(3, 0, 1));
+                let end = || {
+                    pause(20);
+                    let struck = now();
+                    if is_killed {
+                        _ = job[victim].signal(SIGKILL)
+                    } else {
+                        job[victim].ask((), Rank::leave)
+                    }
+                    struck
+                };
+                job.suffer(victim, Call::message(LARGE / 8, 0, 1), end).1
+            },
+        );
     }
 }
 
@@ -96,7 +116,10 @@ fn survivors_shrink_and_repeat_the_call(via: Via) {
         let survivors: Vec<_> = (0..4).filter(|&rank| rank != victim).collect();
         let (lists, _) = results(job.tell(&[victim], (), Rank::shrink_away));
         assert_eq!(lists, vec![Ok(survivors); 3]);
-        assert_eq!(results(job.tell(&[victim], Call::sum(1000), Rank::call)).0, vec![Ok(()); 3]);
+        assert_eq!(
+            results(job.tell(&[victim], Call::sum(1000), Rank::call)).0,
+            vec![Ok(()); 3]
+        );
     }
 }
 
@@ -119,7 +142,11 @@ fn survivors_agree_though_a_second_rank_dies_meanwhile(via: Via) {
 pub fn recover(rank: &mut Rank) -> Result<Vec<usize>, Error> {
     let mut members: Vec<_> = (0..rank.size()).collect();
     loop {
-        members = rank.shrink_away(())?.into_iter().map(|old| members[old]).collect();
+        members = rank
+            .shrink_away(())?
+            .into_iter()
+            .map(|old| members[old])
+            .collect();
         if rank.call(Call::sum(1000)).is_ok() {
             return Ok(members);
         }

@@ -20,32 +20,43 @@ fn an_abort_from_another_thread_ends_every_call(via: Via) {
                 pause(100);
                 (now(), monitor.abort()).0
             });
-            (rank.call_until_failure(Call::sum(1000)), other.join().unwrap())
+            (
+                rank.call_until_failure(Call::sum(1000)),
+                other.join().unwrap(),
+            )
         });
-        let (((error, struck), returned), (mut errors, ended)) = (aborting.timed(), results(waiting));
+        let (((error, struck), returned), (mut errors, ended)) =
+            (aborting.timed(), results(waiting));
         errors.extend([error, job[3].ask(Call::sum(1000), Rank::call_until_failure)]);
         assert_eq!(errors, vec![Error::Aborted { rank: 1 }; 4]);
         // Peers behind TCP give their own GPUs half a second too, after the aborting rank has given its.
-        let grace = if via == Via::CudaTcp { SECOND / 2 } else { Duration::ZERO };
+        let grace = if via == Via::CudaTcp {
+            SECOND / 2
+        } else {
+            Duration::ZERO
+        };
         (ended - grace).max(returned) - struck
     });
 }
 
 on_every_link!(abort_and_drop_return_though_the_peers_are_dead_or_stopped);
 fn abort_and_drop_return_though_the_peers_are_dead_or_stopped(via: Via) {
-    side_by_side([(SIGKILL, false), (SIGSTOP, false), (SIGSTOP, true)], |(signal, aborts)| {
-        within(SECOND, format!("signal {signal}, abort: {aborts}"), || {
-            let job = Job::new(via);
-            job.call(Call::sum(1000));
-            (1..4).for_each(|rank| _ = job[rank].signal(signal));
-            job[0].ask(aborts, |rank, aborts| {
-                let started = now();
-                aborts.then(|| rank.monitor().abort());
-                rank.leave(());
-                now() - started
-            })
-        });
-    });
+    side_by_side(
+        [(SIGKILL, false), (SIGSTOP, false), (SIGSTOP, true)],
+        |(signal, aborts)| {
+            within(SECOND, format!("signal {signal}, abort: {aborts}"), || {
+                let job = Job::new(via);
+                job.call(Call::sum(1000));
+                (1..4).for_each(|rank| _ = job[rank].signal(signal));
+                job[0].ask(aborts, |rank, aborts| {
+                    let started = now();
+                    aborts.then(|| rank.monitor().abort());
+                    rank.leave(());
+                    now() - started
+                })
+            });
+        },
+    );
 }
 
 on_every_link!(a_drop_still_delivers_what_was_sent);
@@ -65,7 +76,10 @@ fn a_drop_still_delivers_what_was_sent(via: Via) {
         pause(100);
         assert_eq!(job[1].ask(long, Rank::call), Ok(()));
         assert_eq!(job[1].ask(Call::broadcast(1000, 0), Rank::call), Ok(()));
-        assert_says(job[1].ask(Call::sum(1), Rank::call_until_failure), &["rank 0 is lost: it left"]);
+        assert_says(
+            job[1].ask(Call::sum(1), Rank::call_until_failure),
+            &["rank 0 is lost: it left"],
+        );
     });
 }
 
@@ -73,8 +87,15 @@ fn a_drop_still_delivers_what_was_sent(via: Via) {
 fn holdings(_: &mut Rank, (): ()) -> [usize; 4] {
     let entries = |path| std::fs::read_dir(path).unwrap().count();
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-    let shared = maps.lines().filter(|line| line.split(' ').nth(1).unwrap().ends_with('s'));
-    [entries("/proc/self/fd"), entries("/proc/self/task"), shared.count(), maps.lines().count()]
+    let shared = maps
+        .lines()
+        .filter(|line| line.split(' ').nth(1).unwrap().ends_with('s'));
+    [
+        entries("/proc/self/fd"),
+        entries("/proc/self/task"),
+        shared.count(),
+        maps.lines().count(),
+    ]
 }
 
 /// Joins, calls and drops. Of every five cycles one is aborted, one mismatched and one fails to join.
@@ -98,7 +119,11 @@ fn run_cycles(via: Via, cycles: usize) {
     let run = |cycles: usize| {
         for number in 0..cycles {
             let id = job[number % 3].ask((), |_, ()| UniqueId::local().unwrap().to_string());
-            results((0..3).map(|rank| job[rank].tell((number, id.clone(), rank), cycle)).collect());
+            results(
+                (0..3)
+                    .map(|rank| job[rank].tell((number, id.clone(), rank), cycle))
+                    .collect(),
+            );
         }
         // The thread of an id's maker ends by itself, soon after the last rank has gone.
         pause(700);
@@ -107,14 +132,19 @@ fn run_cycles(via: Via, cycles: usize) {
     // The first cycles fill the C library's caches of stacks and arenas. Those may still grow a little.
     let (before, started) = (run(15), now());
     let mut after = run(cycles);
-    while (0..3).any(|rank| after[rank][..3] != before[rank][..3] || after[rank][3] > before[rank][3] + 12) {
+    while (0..3)
+        .any(|rank| after[rank][..3] != before[rank][..3] || after[rank][3] > before[rank][3] + 12)
+    {
         assert!(
             now() - started < Duration::from_secs(30 + cycles as u64 / 10),
             "{before:?} became {after:?}"
         );
         after = run(0);
     }
-    println!("{cycles} cycles over {via:?} in {:.1?}: {before:?} became {after:?}", now() - started);
+    println!(
+        "{cycles} cycles over {via:?} in {:.1?}: {before:?} became {after:?}",
+        now() - started
+    );
 }
 
 on_every_link!(cycles_leave_nothing_behind);

@@ -17,10 +17,19 @@ const PLACES: [usize; 4] = [0, 1, 0, 1];
 #[track_caller]
 fn assert_works(ranks: Vec<Puppet>, hosts: &[usize]) -> Job {
     let job = Job(ranks).joined();
-    for call in [Call::sum(3), Call::sum(LARGE / 4), Call::new(ringfold::Collective::AllToAll, 1000)] {
+    for call in [
+        Call::sum(3),
+        Call::sum(LARGE / 4),
+        Call::new(ringfold::Collective::AllToAll, 1000),
+    ] {
         job.call(call);
     }
-    let found = job.ask((), |rank, ()| rank.members().iter().map(|member| member.host).collect::<Vec<_>>());
+    let found = job.ask((), |rank, ()| {
+        rank.members()
+            .iter()
+            .map(|member| member.host)
+            .collect::<Vec<_>>()
+    });
     assert_eq!(found, vec![hosts; hosts.len()]);
     job
 }
@@ -33,7 +42,11 @@ fn assert_connects(network: &Network, address: &str, settings: &[(&str, &str)]) 
     let maker = Puppet::start(&network.0[1].entrance(), settings);
     let id = maker.ask((), |_, ()| UniqueId::new().unwrap().to_string());
     assert_works(
-        network.start(Via::Shared, &PLACES, &[&[("RINGFOLD_ID", &*id)], settings].concat()),
+        network.start(
+            Via::Shared,
+            &PLACES,
+            &[&[("RINGFOLD_ID", &*id)], settings].concat(),
+        ),
         &PLACES,
     );
 }
@@ -74,9 +87,19 @@ fn a_host_name_that_resolves_to_127_0_1_1_does_no_harm() {
 #[ignore = "needs namespaces"]
 fn ipv6_alone_is_enough() {
     let network = Network::with(["node1", "node2"], ["fd09::1/64", "fd09::2/64"]);
-    network.0.iter().for_each(|host| _ = host.run("ip address del 127.0.0.1/8 dev lo"));
+    network
+        .0
+        .iter()
+        .for_each(|host| _ = host.run("ip address del 127.0.0.1/8 dev lo"));
     assert_connects(&network, "[fd09::1]:29600", &[]);
-    assert_works(network.start(Via::Tcp, &[0, 0], &[("RINGFOLD_ADDRESS", "localhost:29600")]), &[0, 1]);
+    assert_works(
+        network.start(
+            Via::Tcp,
+            &[0, 0],
+            &[("RINGFOLD_ADDRESS", "localhost:29600")],
+        ),
+        &[0, 1],
+    );
 }
 
 #[test]
@@ -105,8 +128,15 @@ fn another_user_cannot_pose_as_a_remote_rendezvous() {
         caller.read(&mut [0]).ok()
     });
     network.0[0].run("until grep -q ringfold- /proc/net/unix; do sleep 0.02; done");
-    assert_works(network.start(Via::Shared, &PLACES, &[("RINGFOLD_ID", &id)]), &PLACES);
-    assert_eq!(heard.get(), Some(0), "a rank waited for the stranger's greeting");
+    assert_works(
+        network.start(Via::Shared, &PLACES, &[("RINGFOLD_ID", &id)]),
+        &PLACES,
+    );
+    assert_eq!(
+        heard.get(),
+        Some(0),
+        "a rank waited for the stranger's greeting"
+    );
 }
 
 #[test]
@@ -114,16 +144,29 @@ fn another_user_cannot_pose_as_a_remote_rendezvous() {
 fn the_interface_and_the_ports_can_be_set() {
     let network = Network::new();
     network.connect("fast0", ["10.8.0.1/24", "10.8.0.2/24"]);
-    let settings = [ADDRESS, TOKEN, ("RINGFOLD_SOCKET_IFNAME", "fast"), ("RINGFOLD_PORTS", "5000-5001")];
+    let settings = [
+        ADDRESS,
+        TOKEN,
+        ("RINGFOLD_SOCKET_IFNAME", "fast"),
+        ("RINGFOLD_PORTS", "5000-5001"),
+    ];
     let job = assert_works(network.start(Via::Shared, &PLACES, &settings), &PLACES);
     let mut found: Vec<_> = job.0.iter().flat_map(listeners).collect();
     found.sort();
-    assert_eq!(found, [1, 2].map(|host| [5000, 5001].map(|port| (format!("0{host}00080A"), port))).concat());
+    assert_eq!(
+        found,
+        [1, 2]
+            .map(|host| [5000, 5001].map(|port| (format!("0{host}00080A"), port)))
+            .concat()
+    );
     network.0[0].run("ip link set eth0 down");
     job.call(Call::message(1000, 0, 1));
 
     let third = Via::Shared.start(&network.0[0].entrance(), 0, 2, &settings);
-    assert_says(third.ask((), Rank::join).unwrap_err(), &["from 5000 to 5001 is in use", "RINGFOLD_PORTS"]);
+    assert_says(
+        third.ask((), Rank::join).unwrap_err(),
+        &["from 5000 to 5001 is in use", "RINGFOLD_PORTS"],
+    );
 }
 
 #[test]
@@ -136,7 +179,11 @@ fn an_unreachable_rank_is_listed_with_its_addresses_until_it_advertises_a_good_o
     for outcome in Job(network.start(Via::Shared, &[0, 1], &[ADDRESS, TOKEN])).ask((), Rank::join) {
         assert_says(
             outcome.unwrap_err(),
-            &["could not connect to rank 0 on node1", "10.7.0.1:", "10.6.0.1:"],
+            &[
+                "could not connect to rank 0 on node1",
+                "10.7.0.1:",
+                "10.6.0.1:",
+            ],
         );
     }
     let mut ranks = network.start(Via::Shared, &[0, 1], &[ADDRESS, TOKEN]);
@@ -167,16 +214,26 @@ fn a_host_that_is_cut_off_is_named_within_the_timeout(via: Via) {
 
 fn cut_off_a_host(via: Via, timeout: &str) -> std::time::Duration {
     let network = Network::new();
-    let job = Job(network.start(via, &[0, 0, 1, 0], &[ADDRESS, TOKEN, ("RINGFOLD_TIMEOUT", timeout)]));
+    let job = Job(network.start(
+        via,
+        &[0, 0, 1, 0],
+        &[ADDRESS, TOKEN, ("RINGFOLD_TIMEOUT", timeout)],
+    ));
     let job = job.joined();
     job.call(Call::sum(1000));
     // The calls start with the cut, so that the time that `ip` takes is no part of any wait.
     network.0[1].run("ip link set eth0 down");
-    let (struck, cut_off) = (now(), job[2].tell(Call::sum(1000), Rank::call_until_failure));
+    let (struck, cut_off) = (
+        now(),
+        job[2].tell(Call::sum(1000), Rank::call_until_failure),
+    );
     let (_, delay) = job.suffer(2, Call::sum(1000), || struck);
     let error = cut_off.get();
     assert!(matches!(error, Error::Lost { rank: 2, .. }), "{error}");
-    assert_eq!(results(job.tell(&[2], (), Rank::shrink_away)).0, vec![Ok(vec![0, 1, 3]); 3]);
+    assert_eq!(
+        results(job.tell(&[2], (), Rank::shrink_away)).0,
+        vec![Ok(vec![0, 1, 3]); 3]
+    );
     delay
 }
 
@@ -190,8 +247,9 @@ fn a_cable_that_is_put_back_in_time_does_no_harm(via: Via) {
     job.call(Call::sum(LARGE / 4));
     network.0[1].run("ip link set eth0 down");
     // The second call needs links that cannot be made yet.
-    let calling =
-        job.tell(&[], (), |rank, ()| [Call::sum(LARGE / 4), Call::message(9, 0, 3)].map(|it| rank.call(it)));
+    let calling = job.tell(&[], (), |rank, ()| {
+        [Call::sum(LARGE / 4), Call::message(9, 0, 3)].map(|it| rank.call(it))
+    });
     pause(3000);
     network.0[1].run("ip link set eth0 up");
     assert_eq!(results(calling).0, vec![[Ok(()), Ok(())]; 4]);
@@ -207,8 +265,14 @@ fn dev_shm_may_be_tiny_full_or_absent() {
     ] {
         let host = Host::new("box");
         host.run(script);
-        let start =
-            |rank| Via::Shared.start(&host.entrance(), rank, 4, &[("RINGFOLD_ADDRESS", "localhost:29600")]);
+        let start = |rank| {
+            Via::Shared.start(
+                &host.entrance(),
+                rank,
+                4,
+                &[("RINGFOLD_ADDRESS", "localhost:29600")],
+            )
+        };
         assert_works((0..4).map(start).collect(), &[0; 4]);
     }
 }
@@ -224,11 +288,15 @@ fn containers_may_share_a_name_and_each_rank_be_pid_1() {
     };
     let job = assert_works((0..4).map(start).collect(), &PLACES);
     assert_eq!(
-        job.ask((), |rank, ()| (std::process::id(), rank.host_name().to_owned())),
+        job.ask((), |rank, ()| (
+            std::process::id(),
+            rank.host_name().to_owned()
+        )),
         vec![(1, "box".into()); 4]
     );
-    let processes =
-        job[0].ask((), |rank, ()| Vec::from_iter(rank.members().iter().map(|member| member.process)));
+    let processes = job[0].ask((), |rank, ()| {
+        Vec::from_iter(rank.members().iter().map(|member| member.process))
+    });
     assert_eq!(std::collections::BTreeSet::from_iter(processes).len(), 4);
     job.suffer(0, Call::sum(9), || job[0].signal(libc::SIGKILL));
 }
@@ -241,14 +309,27 @@ fn killing_every_rank_leaves_no_file(via: Via) {
     let host = Host::new("box");
     host.run("mount -t tmpfs none /var/tmp; mount -t tmpfs none /run");
     let mut wrapper = host.entrance();
-    wrapper.extend(["env", "--chdir=/var/tmp", "TMPDIR=/var/tmp", "XDG_RUNTIME_DIR=/run"]);
+    wrapper.extend([
+        "env",
+        "--chdir=/var/tmp",
+        "TMPDIR=/var/tmp",
+        "XDG_RUNTIME_DIR=/run",
+    ]);
     let job = Job((0..4)
-        .map(|rank| via.start(&wrapper, rank, 4, &[("RINGFOLD_ADDRESS", "localhost:29600")]))
+        .map(|rank| {
+            via.start(
+                &wrapper,
+                rank,
+                4,
+                &[("RINGFOLD_ADDRESS", "localhost:29600")],
+            )
+        })
         .collect());
     let job = job.joined();
     job.call(Call::sum(LARGE / 4));
     job.0.iter().for_each(|rank| _ = rank.signal(libc::SIGSTOP));
     drop(job);
-    let remains = "find /dev/shm /var/tmp /run -mindepth 1; tail -qn +2 /proc/sysvipc/shm /proc/net/unix";
+    let remains =
+        "find /dev/shm /var/tmp /run -mindepth 1; tail -qn +2 /proc/sysvipc/shm /proc/net/unix";
     assert_eq!(host.run(remains), "");
 }

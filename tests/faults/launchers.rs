@@ -11,7 +11,9 @@ const TOKEN: (&str, &str) = ("RINGFOLD_TOKEN", "4d1f0c6a9be2478f90a3d57c1e68b2f4
 /// The program that the launchers start. It joins twice, as a job with two communicators does.
 pub fn launched() {
     let mut comms = [(); 2].map(|()| Communicator::from_env().unwrap());
-    comms.iter_mut().for_each(|comm| Call::sum(100_000).make(comm).unwrap());
+    comms
+        .iter_mut()
+        .for_each(|comm| Call::sum(100_000).make(comm).unwrap());
     let (comm, local) = (&comms[0], Launch::from_env().unwrap().unwrap().local_rank);
     println!(
         "<rank {} of {} is {local} on host {}>",
@@ -27,8 +29,12 @@ pub fn launched() {
 fn assert_launches(commands: &[(&Host, String)], variables: &[(&str, &str)], hosts: usize) {
     let start = |(host, words): &(&Host, String)| {
         let confined = ["timeout", "--kill-after=5", "100"];
-        let wrapper: Vec<_> =
-            host.entrance().into_iter().chain(confined).chain(words.split_whitespace()).collect();
+        let wrapper: Vec<_> = host
+            .entrance()
+            .into_iter()
+            .chain(confined)
+            .chain(words.split_whitespace())
+            .collect();
         let mut command = Puppet::command(&wrapper, "launched");
         command
             .envs(variables.iter().copied())
@@ -38,12 +44,28 @@ fn assert_launches(commands: &[(&Host, String)], variables: &[(&str, &str)], hos
         command.spawn().unwrap()
     };
     let children: Vec<_> = commands.iter().map(start).collect();
-    let outputs: Vec<_> = children.into_iter().map(|child| child.wait_with_output().unwrap()).collect();
-    assert!(outputs.iter().all(|output| output.status.success()), "{outputs:#?}");
-    let printed: String = outputs.iter().map(|output| String::from_utf8_lossy(&output.stdout)).collect();
+    let outputs: Vec<_> = children
+        .into_iter()
+        .map(|child| child.wait_with_output().unwrap())
+        .collect();
+    assert!(
+        outputs.iter().all(|output| output.status.success()),
+        "{outputs:#?}"
+    );
+    let printed: String = outputs
+        .iter()
+        .map(|output| String::from_utf8_lossy(&output.stdout))
+        .collect();
     for rank in 0..4 {
         let each = 4 / hosts;
-        assert_says(&printed, &[&format!("<rank {rank} of 4 is {} on host {}>", rank % each, rank / each)]);
+        assert_says(
+            &printed,
+            &[&format!(
+                "<rank {rank} of 4 is {} on host {}>",
+                rank % each,
+                rank / each
+            )],
+        );
     }
 }
 
@@ -52,7 +74,10 @@ fn assert_launches(commands: &[(&Host, String)], variables: &[(&str, &str)], hos
 fn cluster() -> Network {
     let network = Network::new();
     for host in &network.0 {
-        host.replace("/etc/hosts", "127.0.0.1 localhost\n10.9.0.1 node1\n10.9.0.2 node2");
+        host.replace(
+            "/etc/hosts",
+            "127.0.0.1 localhost\n10.9.0.1 node1\n10.9.0.2 node2",
+        );
         host.run("mount -t tmpfs none /var/tmp");
     }
     let rsh = format!(
@@ -60,7 +85,9 @@ fn cluster() -> Network {
         network.0[1].entrance().join(" ")
     );
     for host in &network.0 {
-        host.run(&format!("printf '#!/bin/sh\\n%s\\n' '{rsh}' >/var/tmp/rsh; chmod +x /var/tmp/rsh"));
+        host.run(&format!(
+            "printf '#!/bin/sh\\n%s\\n' '{rsh}' >/var/tmp/rsh; chmod +x /var/tmp/rsh"
+        ));
     }
     network
 }
@@ -69,9 +96,18 @@ fn cluster() -> Network {
 #[ignore = "needs torchrun and namespaces"]
 fn torchrun() {
     let Network([first, second]) = &cluster();
-    assert_launches(&[(first, "torchrun --standalone --nproc-per-node 4 --no-python".into())], &[], 1);
+    assert_launches(
+        &[(
+            first,
+            "torchrun --standalone --nproc-per-node 4 --no-python".into(),
+        )],
+        &[],
+        1,
+    );
     let node = |rank| {
-        format!("torchrun --nnodes 2 --node-rank {rank} --master-addr node1 --nproc-per-node 2 --no-python")
+        format!(
+            "torchrun --nnodes 2 --node-rank {rank} --master-addr node1 --nproc-per-node 2 --no-python"
+        )
     };
     assert_launches(&[(first, node(0)), (second, node(1))], &[TOKEN], 2);
 }
@@ -93,7 +129,8 @@ fn open_mpi() {
 fn mpich() {
     let Network([first, _]) = &cluster();
     assert_launches(&[(first, "mpirun.mpich -n 4".into())], &[], 1);
-    let spread = "mpirun.mpich -launcher rsh -launcher-exec /var/tmp/rsh -hosts node1:2,node2:2 -n 4";
+    let spread =
+        "mpirun.mpich -launcher rsh -launcher-exec /var/tmp/rsh -hosts node1:2,node2:2 -n 4";
     assert_launches(&[(first, spread.into())], &ACROSS_HOSTS, 2);
 }
 
@@ -132,5 +169,9 @@ fn slurm() {
     for options in ["--nodes 1", "--nodes 1 --mpi=pmi2"] {
         assert_launches(&[(first, format!("srun --ntasks 4 {options}"))], &[conf], 1);
     }
-    assert_launches(&[(first, "srun --nodes 2 --ntasks-per-node 2".into())], &[conf, TOKEN], 2);
+    assert_launches(
+        &[(first, "srun --nodes 2 --ntasks-per-node 2".into())],
+        &[conf, TOKEN],
+        2,
+    );
 }

@@ -13,16 +13,50 @@ const SUM: Call = Call::sum(1000);
 const CASES: [(Call, Call, [&str; 2]); 12] = [
     (SUM, Call::sum(1001), ["(1000 × f32", "(1001 × f32"]),
     (Call::sum(2), Call::sum(LARGE), ["(2 × f32", "48576 × f32"]),
-    (Call::sum(LARGE), Call::sum(LARGE - 1), ["48576 × f32", "48575 × f32"]),
+    (
+        Call::sum(LARGE),
+        Call::sum(LARGE - 1),
+        ["48576 × f32", "48575 × f32"],
+    ),
     (SUM, Call::sum(0), ["(1000 × f32", "(0 × f32"]),
-    (SUM, Call { integers: true, ..SUM }, ["× f32", "× i32"]),
+    (
+        SUM,
+        Call {
+            integers: true,
+            ..SUM
+        },
+        ["× f32", "× i32"],
+    ),
     (SUM, Call { max: true, ..SUM }, [", sum)", ", max)"]),
-    (Call::broadcast(1000, 0), Call::broadcast(1000, 1), ["root 0", "root 1"]),
-    (Call::broadcast(1000, 0), Call::broadcast(1000, 3), ["root 0", "root 3"]),
-    (Call::new(Reduce, 1000), Call { root: 3, ..Call::new(Reduce, 1000) }, ["root 0", "root 3"]),
+    (
+        Call::broadcast(1000, 0),
+        Call::broadcast(1000, 1),
+        ["root 0", "root 1"],
+    ),
+    (
+        Call::broadcast(1000, 0),
+        Call::broadcast(1000, 3),
+        ["root 0", "root 3"],
+    ),
+    (
+        Call::new(Reduce, 1000),
+        Call {
+            root: 3,
+            ..Call::new(Reduce, 1000)
+        },
+        ["root 0", "root 3"],
+    ),
     (SUM, Call::new(Barrier, 0), ["all_reduce(", "barrier("]),
-    (Call::new(AllGather, 1000), Call::new(AllToAll, 1000), ["all_gather(", "all_to_all("]),
-    (Call::new(Gather, 1000), Call::new(Scatter, 1000), ["gather(", "scatter("]),
+    (
+        Call::new(AllGather, 1000),
+        Call::new(AllToAll, 1000),
+        ["all_gather(", "all_to_all("],
+    ),
+    (
+        Call::new(Gather, 1000),
+        Call::new(Scatter, 1000),
+        ["gather(", "scatter("],
+    ),
 ];
 
 /// Makes `call` some times, and then one that needs data from all. Says whether the first succeeded,
@@ -30,13 +64,20 @@ const CASES: [(Call, Call, [&str; 2]); 12] = [
 fn call_and_go_on(rank: &mut Rank, (call, times): (Call, usize)) -> (bool, Error, Duration) {
     let (succeeded, issued) = (rank.call(call).is_ok(), ISSUED.get());
     _ = (1..times).try_for_each(|_| rank.call(call));
-    assert!(rank.call(SUM).is_err(), "rank {} did not learn of the mismatch", rank.rank());
+    assert!(
+        rank.call(SUM).is_err(),
+        "rank {} did not learn of the mismatch",
+        rank.rank()
+    );
     (succeeded, rank.call_until_failure(SUM), issued)
 }
 
 #[track_caller]
 fn assert_shows(error: &Error, odd: usize, calls: &[&str]) {
-    assert!(matches!(error, Error::Mismatch { rank, peer, .. } if [rank, peer].contains(&&odd)), "{error}");
+    assert!(
+        matches!(error, Error::Mismatch { rank, peer, .. } if [rank, peer].contains(&&odd)),
+        "{error}"
+    );
     assert_says(error, calls);
     assert!(!error.to_string().contains(" by "), "{error}");
 }
@@ -51,14 +92,29 @@ fn differing_calls_are_shown_on_every_rank(via: Via) {
                 let call_of = |rank| {
                     let call = if rank == odd { unusual } else { usual };
                     // The stand-in interprets its kernels, so it is spared the million.
-                    if via.is_cuda() { Call { count: call.count % 1_000_000, ..call } } else { call }
+                    if via.is_cuda() {
+                        Call {
+                            count: call.count % 1_000_000,
+                            ..call
+                        }
+                    } else {
+                        call
+                    }
                 };
-                let (outcomes, ended) =
-                    results((0..4).map(|rank| job[rank].tell((call_of(rank), 1), call_and_go_on)).collect());
+                let (outcomes, ended) = results(
+                    (0..4)
+                        .map(|rank| job[rank].tell((call_of(rank), 1), call_and_go_on))
+                        .collect(),
+                );
                 for (rank, (succeeded, error, _)) in outcomes.iter().enumerate() {
-                    let Call { collective, count, .. } = call_of(rank);
+                    let Call {
+                        collective, count, ..
+                    } = call_of(rank);
                     let needs_all = collective == Barrier || !collective.is_rooted() && count > 0;
-                    assert!(!(needs_all && *succeeded), "rank {rank} succeeded in {texts:?}");
+                    assert!(
+                        !(needs_all && *succeeded),
+                        "rank {rank} succeeded in {texts:?}"
+                    );
                     assert_shows(error, odd, &texts);
                 }
                 ended - outcomes.iter().map(|outcome| outcome.2).max().unwrap()
@@ -72,10 +128,18 @@ on_every_link!(ranks_that_only_sent_learn_from_the_first_message_that_they_need)
 fn ranks_that_only_sent_learn_from_the_first_message_that_they_need(via: Via) {
     let job = Job::new(via);
     job.call(Call::new(AllToAll, 1));
-    let call_of = |rank| Call { root: if rank == 0 { 3 } else { 0 }, ..Call::new(Gather, 10) };
-    let (outcomes, _) =
-        results((0..4).map(|rank| job[rank].tell((call_of(rank), 1), call_and_go_on)).collect());
-    outcomes.iter().for_each(|(_, error, _)| assert_shows(error, 0, &["root 0", "root 3"]));
+    let call_of = |rank| Call {
+        root: if rank == 0 { 3 } else { 0 },
+        ..Call::new(Gather, 10)
+    };
+    let (outcomes, _) = results(
+        (0..4)
+            .map(|rank| job[rank].tell((call_of(rank), 1), call_and_go_on))
+            .collect(),
+    );
+    outcomes
+        .iter()
+        .for_each(|(_, error, _)| assert_shows(error, 0, &["root 0", "root 3"]));
 }
 
 on_every_link!(ranks_that_are_thousands_of_calls_ahead_still_show_their_call);
@@ -84,9 +148,14 @@ fn ranks_that_are_thousands_of_calls_ahead_still_show_their_call(via: Via) {
         let job = Job::new(via);
         let ahead = job.tell(&[3], (Call::broadcast(0, 0), 5000), call_and_go_on);
         let started = now();
-        let ((_, error, _), ended) = job[3].tell((Call::broadcast(5, 1), 1), call_and_go_on).timed();
+        let ((_, error, _), ended) = job[3]
+            .tell((Call::broadcast(5, 1), 1), call_and_go_on)
+            .timed();
         assert_shows(&error, 3, &["#0", "(0 × f32, root 0)", "(5 × f32, root 1)"]);
-        results(ahead).0.iter().for_each(|(_, error, _)| assert_shows(error, 3, &["#0"]));
+        results(ahead)
+            .0
+            .iter()
+            .for_each(|(_, error, _)| assert_shows(error, 3, &["#0"]));
         ended - started
     });
 }
@@ -97,10 +166,16 @@ fn ranks_that_only_sent_learn_though_they_call_no_more(via: Via) {
         let (job, started) = (Job::with(via, 2, &[]), now());
         let errors = job.ask((), |rank, ()| {
             let (root, monitor) = (rank.rank(), rank.monitor());
-            _ = rank.call(Call::broadcast(5, root)).and_then(|()| rank.call(Call::sum(0)));
-            (0..1000).find_map(|_| monitor.check().inspect(|()| pause(10)).err()).unwrap()
+            _ = rank
+                .call(Call::broadcast(5, root))
+                .and_then(|()| rank.call(Call::sum(0)));
+            (0..1000)
+                .find_map(|_| monitor.check().inspect(|()| pause(10)).err())
+                .unwrap()
         });
-        errors.iter().for_each(|error| assert_shows(error, 1, &["root 0", "root 1"]));
+        errors
+            .iter()
+            .for_each(|error| assert_shows(error, 1, &["root 0", "root 1"]));
         now() - started
     });
 }
@@ -114,20 +189,39 @@ fn a_mismatch_that_no_call_returned_is_printed_at_drop(via: Via) {
         rank.leave(());
         outcome
     });
-    let errors = outcomes.into_iter().filter_map(|outcome| Some(outcome.err()?.to_string()));
-    assert_says(errors.chain([job[0].log(), job[1].log()]).collect::<String>(), &["root 0", "root 1"]);
+    let errors = outcomes
+        .into_iter()
+        .filter_map(|outcome| Some(outcome.err()?.to_string()));
+    assert_says(
+        errors
+            .chain([job[0].log(), job[1].log()])
+            .collect::<String>(),
+        &["root 0", "root 1"],
+    );
 }
 
 on_every_link!(a_receive_that_differs_from_its_send_is_shown);
 fn a_receive_that_differs_from_its_send_is_shown(via: Via) {
     let sent = Call::message(1000, 0, 1);
-    for (received, text) in
-        [(Call { count: 999, ..sent }, "999 × f32"), (Call { integers: true, ..sent }, "i32")]
-    {
+    for (received, text) in [
+        (Call { count: 999, ..sent }, "999 × f32"),
+        (
+            Call {
+                integers: true,
+                ..sent
+            },
+            "i32",
+        ),
+    ] {
         let job = Job::with(via, 2, &[]);
-        let calls = vec![job[0].tell((sent, 1), call_and_go_on), job[1].tell((received, 1), call_and_go_on)];
+        let calls = vec![
+            job[0].tell((sent, 1), call_and_go_on),
+            job[1].tell((received, 1), call_and_go_on),
+        ];
         let (outcomes, _) = results(calls);
         assert!(!outcomes[1].0);
-        outcomes.iter().for_each(|(_, error, _)| assert_shows(error, 1, &["1000 × f32", text]));
+        outcomes
+            .iter()
+            .for_each(|(_, error, _)| assert_shows(error, 1, &["1000 × f32", text]));
     }
 }

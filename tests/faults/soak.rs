@@ -22,7 +22,10 @@ fn nth_call(n: u64, size: usize) -> Call {
         root,
         to: (root + 1 + draw(4, size - 1)) % size,
         salt: n as usize,
-        ..Call::new(Collective::ALL[draw(5, Collective::ALL.len())], draw(6, longest))
+        ..Call::new(
+            Collective::ALL[draw(5, Collective::ALL.len())],
+            draw(6, longest),
+        )
     }
 }
 
@@ -36,7 +39,9 @@ fn soak(via: Via, calls: u64) {
             if delay.is_multiple_of(2000) {
                 std::thread::sleep(Duration::from_micros((delay >> 32) % 2500));
             }
-            nth_call(n, rank.size()).make(rank).unwrap_or_else(|error| panic!("call {n}: {error}"));
+            nth_call(n, rank.size())
+                .make(rank)
+                .unwrap_or_else(|error| panic!("call {n}: {error}"));
         }
     });
     println!("{calls} calls over {via:?} in {:.1?}", now() - started);
@@ -60,9 +65,15 @@ on_every_link!(
 );
 fn random_kills_hang_nobody(via: Via) {
     let runs = if via.is_cuda() { 10 } else { 200 };
-    let mut delays: Vec<_> = (0..runs).map(|run| kill_at_random(via, run as u64)).collect();
+    let mut delays: Vec<_> = (0..runs)
+        .map(|run| kill_at_random(via, run as u64))
+        .collect();
     delays.sort();
-    println!("{runs} kills over {via:?}: median {:.1?}, longest {:.1?}", delays[runs / 2], delays[runs - 1]);
+    println!(
+        "{runs} kills over {via:?}: median {:.1?}, longest {:.1?}",
+        delays[runs / 2],
+        delays[runs - 1]
+    );
     // These runs are not repeated, so a few may meet a stall of the machine.
     assert!(delays[runs - 5] < SECOND && delays[runs - 1] < 10 * SECOND);
 }
@@ -70,22 +81,35 @@ fn random_kills_hang_nobody(via: Via) {
 /// Kills a rank while all are joining or calling. Returns how long the last took to learn of it.
 fn kill_at_random(via: Via, run: u64) -> Duration {
     let draw = |nth: u64, below: u64| random(4 * run + nth) % below;
-    let (size, id) = (3 + draw(0, 3) as usize, ringfold::UniqueId::local().unwrap().to_string());
+    let (size, id) = (
+        3 + draw(0, 3) as usize,
+        ringfold::UniqueId::local().unwrap().to_string(),
+    );
     let settings = [("RINGFOLD_ID", &*id), ("RINGFOLD_TIMEOUT", "20")];
-    let job = Job((0..size).map(|rank| via.start(&[], rank, size, &settings)).collect());
+    let job = Job((0..size)
+        .map(|rank| via.start(&[], rank, size, &settings))
+        .collect());
     let victim = draw(1, size as u64) as usize;
     let work: fn(&mut Rank, u64) -> ringfold::Error = |rank, first| match rank.join(()) {
-        Ok(()) => (first..).find_map(|n| nth_call(n, rank.size()).make(rank).err()).unwrap(),
+        Ok(()) => (first..)
+            .find_map(|n| nth_call(n, rank.size()).make(rank).err())
+            .unwrap(),
         Err(error) => error,
     };
     job[victim].tell(run << 20, work);
     let working = job.tell(&[victim], run << 20, work);
     // A rank makes its first alarm once the rendezvous has introduced it, before it connects to the others.
-    let is_introduced =
-        || crate::strangers::descriptors(&job[victim]).iter().any(|it| it.contains("eventfd"));
+    let is_introduced = || {
+        crate::strangers::descriptors(&job[victim])
+            .iter()
+            .any(|it| it.contains("eventfd"))
+    };
     let started = now();
     while !is_introduced() {
-        assert!(now() - started < 60 * SECOND, "run {run}: the ranks did not meet");
+        assert!(
+            now() - started < 60 * SECOND,
+            "run {run}: the ranks did not meet"
+        );
         std::thread::yield_now();
     }
     std::thread::sleep(Duration::from_micros(draw(2, 50 << draw(3, 11))));
@@ -94,10 +118,18 @@ fn kill_at_random(via: Via, run: u64) -> Duration {
     let (errors, ended) = results(working);
     let is_named = |error: &_| match error {
         ringfold::Error::Lost { rank, .. } => *rank == victim,
-        other => other.to_string().contains(&format!("could not connect to rank {victim} ")),
+        other => other
+            .to_string()
+            .contains(&format!("could not connect to rank {victim} ")),
     };
-    assert!(errors.iter().all(is_named), "run {run}, rank {victim}: {errors:?}");
-    if !results(job.tell(&[victim], (), |rank, ()| rank.comm.is_some())).0.contains(&false) {
+    assert!(
+        errors.iter().all(is_named),
+        "run {run}, rank {victim}: {errors:?}"
+    );
+    if !results(job.tell(&[victim], (), |rank, ()| rank.comm.is_some()))
+        .0
+        .contains(&false)
+    {
         let survivors: Vec<_> = (0..size).filter(|&rank| rank != victim).collect();
         let (lists, _) = results(job.tell(&[victim], (), |rank, ()| recover(rank)));
         assert_eq!(lists, vec![Ok(survivors); size - 1], "run {run}");

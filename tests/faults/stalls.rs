@@ -9,7 +9,9 @@ use crate::rig::*;
 
 on_every_link!(a_stopped_rank_is_named_within_the_timeout);
 fn a_stopped_rank_is_named_within_the_timeout(via: Via) {
-    within(2 * SECOND, "named", || stop_a_rank(Job::with(via, 4, &[("RINGFOLD_TIMEOUT", "2")])));
+    within(2 * SECOND, "named", || {
+        stop_a_rank(Job::with(via, 4, &[("RINGFOLD_TIMEOUT", "2")]))
+    });
 }
 
 fn stop_a_rank(job: Job) -> std::time::Duration {
@@ -28,25 +30,36 @@ fn stop_a_rank(job: Job) -> std::time::Duration {
 on_every_link!(ranks_that_resume_in_time_get_the_right_result);
 fn ranks_that_resume_in_time_get_the_right_result(via: Via) {
     // One rank for part of the timeout, and the whole job for longer than it.
-    side_by_side([(&[1][..], "30"), (&[0, 1, 2, 3], "2")], |(stopped, timeout)| {
-        let job = Job::with(via, 4, &[("RINGFOLD_TIMEOUT", timeout)]);
-        job.call(Call::sum(1000));
-        let calling = job.tell(&[3], Call::sum(LARGE / 4), Rank::call);
-        pause(20);
-        stopped.iter().for_each(|&rank| _ = job[rank].signal(SIGSTOP));
-        let last = job[3].tell(Call::sum(LARGE / 4), Rank::call);
-        pause(2200);
-        stopped.iter().for_each(|&rank| _ = job[rank].signal(SIGCONT));
-        assert_eq!((results(calling).0, last.get()), (vec![Ok(()); 3], Ok(())));
-        job.call(Call::sum(1000));
-    });
+    side_by_side(
+        [(&[1][..], "30"), (&[0, 1, 2, 3], "2")],
+        |(stopped, timeout)| {
+            let job = Job::with(via, 4, &[("RINGFOLD_TIMEOUT", timeout)]);
+            job.call(Call::sum(1000));
+            let calling = job.tell(&[3], Call::sum(LARGE / 4), Rank::call);
+            pause(20);
+            stopped
+                .iter()
+                .for_each(|&rank| _ = job[rank].signal(SIGSTOP));
+            let last = job[3].tell(Call::sum(LARGE / 4), Rank::call);
+            pause(2200);
+            stopped
+                .iter()
+                .for_each(|&rank| _ = job[rank].signal(SIGCONT));
+            assert_eq!((results(calling).0, last.get()), (vec![Ok(()); 3], Ok(())));
+            job.call(Call::sum(1000));
+        },
+    );
 }
 
 on_every_link!(a_rank_that_never_calls_is_named_at_the_timeout);
 fn a_rank_that_never_calls_is_named_at_the_timeout(via: Via) {
     side_by_side(["auto", "ring"], |algorithm| {
         within(3 * SECOND, algorithm, || {
-            let job = Job::with(via, 4, &[("RINGFOLD_TIMEOUT", "2"), ("RINGFOLD_ALGO", algorithm)]);
+            let job = Job::with(
+                via,
+                4,
+                &[("RINGFOLD_TIMEOUT", "2"), ("RINGFOLD_ALGO", algorithm)],
+            );
             job.call(Call::sum(7));
             let started = now();
             let (error, delay) = job.suffer(1, Call::sum(1000), || started);
@@ -54,7 +67,13 @@ fn a_rank_that_never_calls_is_named_at_the_timeout(via: Via) {
                 matches!(error, Error::Timeout { .. }) && delay >= 2 * SECOND,
                 "after {delay:?}: {error}"
             );
-            assert_says(error, &["rank 1 has not made that call", "#0, all_reduce(7 × f32, sum)"]);
+            assert_says(
+                error,
+                &[
+                    "rank 1 has not made that call",
+                    "#0, all_reduce(7 × f32, sum)",
+                ],
+            );
             delay
         });
     });
@@ -78,7 +97,13 @@ fn a_minute_names_a_stopped_rank_and_warns_of_an_idle_one(via: Via) {
         }
         println!("warned after {:.1?}: {}", now() - started, job[3].log());
         assert!(now() - started >= 60 * SECOND);
-        assert_says(job[3].log(), &["rank 1 has not made that call", "#0, all_reduce(7 × f32, sum)"]);
+        assert_says(
+            job[3].log(),
+            &[
+                "rank 1 has not made that call",
+                "#0, all_reduce(7 × f32, sum)",
+            ],
+        );
         assert_eq!(job[1].ask(Call::sum(1000), Rank::call), Ok(()));
         assert_eq!(results(waiting).0, vec![Ok(()); 3]);
         assert_eq!(job[3].log().lines().count(), 1);
@@ -88,12 +113,15 @@ fn a_minute_names_a_stopped_rank_and_warns_of_an_idle_one(via: Via) {
 /// The reducers are closures, which only the host runs.
 #[test]
 fn slow_progress_is_no_timeout() {
-    side_by_side([(Via::Shared, true), (Via::Tcp, true), (Via::Shared, false)], |(via, folds)| {
-        let (job, started) = (Job::with(via, 4, &[("RINGFOLD_TIMEOUT", "2")]), now());
-        let outcomes = job.ask((), if folds { fold_slowly } else { send_slowly });
-        assert_eq!(outcomes, vec![Ok(()); 4]);
-        assert!(now() - started > 3 * SECOND);
-    });
+    side_by_side(
+        [(Via::Shared, true), (Via::Tcp, true), (Via::Shared, false)],
+        |(via, folds)| {
+            let (job, started) = (Job::with(via, 4, &[("RINGFOLD_TIMEOUT", "2")]), now());
+            let outcomes = job.ask((), if folds { fold_slowly } else { send_slowly });
+            assert_eq!(outcomes, vec![Ok(()); 4]);
+            assert!(now() - started > 3 * SECOND);
+        },
+    );
 }
 
 /// One call in which rank 1 takes 100 ms over each 128 KiB.
@@ -116,10 +144,16 @@ fn send_slowly(rank: &mut Rank, (): ()) -> ringfold::Result<()> {
     let mut received = [[0_u8]; 11];
     match rank.rank() {
         0 => {
-            rank.group(received.iter_mut().map(|buffer| Operation::receive(buffer, 1)))?;
+            rank.group(
+                received
+                    .iter_mut()
+                    .map(|buffer| Operation::receive(buffer, 1)),
+            )?;
             assert_eq!(received.concat(), Vec::from_iter(0..11));
         }
-        1 => (0..11).inspect(|_| pause(300)).try_for_each(|number: u8| rank.send(&[number], 0))?,
+        1 => (0..11)
+            .inspect(|_| pause(300))
+            .try_for_each(|number: u8| rank.send(&[number], 0))?,
         _ => {}
     }
     rank.barrier()

@@ -11,11 +11,19 @@ use crate::rig::*;
 fn refusals(ranks: &[(usize, usize, (&str, &str))], timeout: &str) -> Vec<Error> {
     let id = UniqueId::local().unwrap().to_string();
     let start = |&(rank, size, setting)| {
-        Via::Shared.start(&[], rank, size, &[("RINGFOLD_ID", &id), ("RINGFOLD_TIMEOUT", timeout), setting])
+        Via::Shared.start(
+            &[],
+            rank,
+            size,
+            &[("RINGFOLD_ID", &id), ("RINGFOLD_TIMEOUT", timeout), setting],
+        )
     };
     let job = Job(ranks.iter().map(start).collect());
     job.ask((), |_, ()| ());
-    job.ask((), Rank::join).into_iter().map(Result::unwrap_err).collect()
+    job.ask((), Rank::join)
+        .into_iter()
+        .map(Result::unwrap_err)
+        .collect()
 }
 
 const USUAL: (&str, &str) = ("RINGFOLD_ALGO", "auto");
@@ -24,7 +32,8 @@ const USUAL: (&str, &str) = ("RINGFOLD_ALGO", "auto");
 fn ranks_may_start_in_any_order() {
     side_by_side([[0, 1, 2], [2, 1, 0], [1, 0, 2]], |order| {
         let port = ReservedPort::new();
-        let start = |rank| Via::Shared.start(&[], rank, 3, &[("RINGFOLD_ADDRESS", &port.address())]);
+        let start =
+            |rank| Via::Shared.start(&[], rank, 3, &[("RINGFOLD_ADDRESS", &port.address())]);
         let job = Job((0..3).map(start).collect());
         let joining = order.map(|rank| (pause(100), job[rank].tell((), Rank::join)).1);
         assert_eq!(results(joining.into()).0, vec![Ok(()); 3]);
@@ -42,33 +51,63 @@ fn a_rank_that_never_comes_is_named() {
 #[test]
 fn a_rank_0_that_never_comes_is_named_with_the_address() {
     let port = ReservedPort::new();
-    let settings = [("RINGFOLD_ADDRESS", &*port.address()), ("RINGFOLD_TIMEOUT", "0.5")];
-    let error = Via::Shared.start(&[], 1, 2, &settings).ask((), Rank::join).unwrap_err();
-    assert_says(error, &["could not reach rank 0", &port.address(), "refused"]);
+    let settings = [
+        ("RINGFOLD_ADDRESS", &*port.address()),
+        ("RINGFOLD_TIMEOUT", "0.5"),
+    ];
+    let error = Via::Shared
+        .start(&[], 1, 2, &settings)
+        .ask((), Rank::join)
+        .unwrap_err();
+    assert_says(
+        error,
+        &["could not reach rank 0", &port.address(), "refused"],
+    );
 }
 
 #[test]
 fn a_duplicate_rank_a_wrong_size_and_differing_settings_are_named() {
     let cases: [(&[_], &[&str]); 4] = [
-        (&[(0, 3, USUAL), (1, 3, USUAL), (1, 3, USUAL)], &["rank 1 joined twice"]),
-        (&[(0, 2, USUAL), (1, 3, USUAL)], &["a world size of 2", "a world size of 3"]),
-        (&[(0, 2, USUAL), (1, 2, ("RINGFOLD_ALGO", "Ring "))], &["ALGO=auto", "ALGO=ring"]),
-        (&[(0, 2, USUAL), (1, 2, ("RINGFOLD_PACK_BYTES", "1k"))], &["PACK_BYTES=32768", "PACK_BYTES=1024"]),
+        (
+            &[(0, 3, USUAL), (1, 3, USUAL), (1, 3, USUAL)],
+            &["rank 1 joined twice"],
+        ),
+        (
+            &[(0, 2, USUAL), (1, 3, USUAL)],
+            &["a world size of 2", "a world size of 3"],
+        ),
+        (
+            &[(0, 2, USUAL), (1, 2, ("RINGFOLD_ALGO", "Ring "))],
+            &["ALGO=auto", "ALGO=ring"],
+        ),
+        (
+            &[(0, 2, USUAL), (1, 2, ("RINGFOLD_PACK_BYTES", "1k"))],
+            &["PACK_BYTES=32768", "PACK_BYTES=1024"],
+        ),
     ];
     side_by_side(cases, |(ranks, texts)| {
-        refusals(ranks, "60").into_iter().for_each(|error| assert_says(error, texts));
+        refusals(ranks, "60")
+            .into_iter()
+            .for_each(|error| assert_says(error, texts));
     });
 }
 
 #[test]
 fn a_rank_that_comes_long_after_a_mistake_does_not_wait() {
     let id = UniqueId::local().unwrap().to_string();
-    let job = Job([0, 0, 2].map(|rank| Via::Shared.start(&[], rank, 3, &[("RINGFOLD_ID", &id)])).into());
+    let job = Job([0, 0, 2]
+        .map(|rank| Via::Shared.start(&[], rank, 3, &[("RINGFOLD_ID", &id)]))
+        .into());
     let (outcomes, _) = results(job.tell(&[2], (), Rank::join));
-    outcomes.into_iter().for_each(|outcome| assert_says(outcome.unwrap_err(), &["rank 0 joined twice"]));
+    outcomes
+        .into_iter()
+        .for_each(|outcome| assert_says(outcome.unwrap_err(), &["rank 0 joined twice"]));
     pause(1000);
     let error = job[2].ask((), Rank::join).unwrap_err().to_string();
-    assert!(error.contains("joined twice") || error.contains("a join has succeeded or failed"), "{error}");
+    assert!(
+        error.contains("joined twice") || error.contains("a join has succeeded or failed"),
+        "{error}"
+    );
 }
 
 #[test]
@@ -76,14 +115,24 @@ fn a_port_in_use_is_named() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
     let rank = Via::Shared.start(&[], 0, 2, &[("RINGFOLD_ADDRESS", &address.to_string())]);
-    assert_says(rank.ask((), Rank::join).unwrap_err(), &[&format!("port {} is in use", address.port())]);
+    assert_says(
+        rank.ask((), Rank::join).unwrap_err(),
+        &[&format!("port {} is in use", address.port())],
+    );
 }
 
 #[test]
 fn another_wire_version_is_named() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let rank =
-        Via::Shared.start(&[], 1, 2, &[("RINGFOLD_ADDRESS", &listener.local_addr().unwrap().to_string())]);
+    let rank = Via::Shared.start(
+        &[],
+        1,
+        2,
+        &[(
+            "RINGFOLD_ADDRESS",
+            &listener.local_addr().unwrap().to_string(),
+        )],
+    );
     let joining = rank.tell((), Rank::join);
     let (mut connection, _) = listener.accept().unwrap();
     connection.write_all(b"RINGFOLD\x63\0\0\0").unwrap();

@@ -14,21 +14,33 @@ const GREETING_BYTES: usize = 36;
 
 /// What each of a puppet's descriptors refers to.
 pub fn descriptors(puppet: &Puppet) -> Vec<String> {
-    let entries = std::fs::read_dir(format!("/proc/{}/fd", puppet.pid())).unwrap().flatten();
-    entries.filter_map(|entry| Some(std::fs::read_link(entry.path()).ok()?.display().to_string())).collect()
+    let entries = std::fs::read_dir(format!("/proc/{}/fd", puppet.pid()))
+        .unwrap()
+        .flatten();
+    entries
+        .filter_map(|entry| Some(std::fs::read_link(entry.path()).ok()?.display().to_string()))
+        .collect()
 }
 
 /// The rows of one of the kernel's tables of sockets that are the puppet's own.
 fn own_sockets(puppet: &Puppet, table: &str, inode_column: usize) -> Vec<Vec<String>> {
     let own = descriptors(puppet);
-    let text = std::fs::read_to_string(format!("/proc/{}/net/{table}", puppet.pid())).unwrap_or_default();
-    let rows = text.lines().map(|line| line.split_whitespace().map(String::from).collect::<Vec<_>>());
-    rows.filter(|row| own.contains(&format!("socket:[{}]", row[inode_column]))).collect()
+    let text =
+        std::fs::read_to_string(format!("/proc/{}/net/{table}", puppet.pid())).unwrap_or_default();
+    let rows = text.lines().map(|line| {
+        line.split_whitespace()
+            .map(String::from)
+            .collect::<Vec<_>>()
+    });
+    rows.filter(|row| own.contains(&format!("socket:[{}]", row[inode_column])))
+        .collect()
 }
 
 /// Where it listens for TCP: the address as the kernel prints it, and the port.
 pub fn listeners(puppet: &Puppet) -> Vec<(String, u16)> {
-    let rows = ["tcp", "tcp6"].into_iter().flat_map(|table| own_sockets(puppet, table, 9));
+    let rows = ["tcp", "tcp6"]
+        .into_iter()
+        .flat_map(|table| own_sockets(puppet, table, 9));
     let place = |row: Vec<String>| {
         let (address, port) = row[1].split_once(':').unwrap();
         (address.to_owned(), u16::from_str_radix(port, 16).unwrap())
@@ -41,18 +53,31 @@ impl<T: Read + Write> Stream for T {}
 
 /// A new connection to each of the puppet's listeners, TCP and local.
 fn knock(puppet: &Puppet, ports: &[u16], names: &[String]) -> Vec<Box<dyn Stream>> {
-    assert!(!ports.is_empty() && !names.is_empty(), "{} listens nowhere", puppet.pid());
-    let tcp =
-        ports.iter().map(|&port| Box::new(TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap()) as _);
-    let local = names.iter().map(|name| SocketAddr::from_abstract_name(name).unwrap());
-    tcp.chain(local.map(|name| Box::new(UnixStream::connect_addr(&name).unwrap()) as _)).collect()
+    assert!(
+        !ports.is_empty() && !names.is_empty(),
+        "{} listens nowhere",
+        puppet.pid()
+    );
+    let tcp = ports
+        .iter()
+        .map(|&port| Box::new(TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap()) as _);
+    let local = names
+        .iter()
+        .map(|name| SocketAddr::from_abstract_name(name).unwrap());
+    tcp.chain(local.map(|name| Box::new(UnixStream::connect_addr(&name).unwrap()) as _))
+        .collect()
 }
 
 /// Scans, checks health, announces huge lengths, and forges a proof. Returns 100 silent connections to each
 /// listener.
 fn pester(puppet: &Puppet) -> Vec<Box<dyn Stream>> {
-    let ports: Vec<_> = listeners(puppet).into_iter().map(|(_, port)| port).collect();
-    let rows = own_sockets(puppet, "unix", 6).into_iter().filter(|row| row[3] == "00010000");
+    let ports: Vec<_> = listeners(puppet)
+        .into_iter()
+        .map(|(_, port)| port)
+        .collect();
+    let rows = own_sockets(puppet, "unix", 6)
+        .into_iter()
+        .filter(|row| row[3] == "00010000");
     let names: Vec<_> = rows.map(|row| row[7][1..].to_owned()).collect();
     let knock = || knock(puppet, &ports, &names);
     drop(knock());
@@ -63,7 +88,10 @@ fn pester(puppet: &Puppet) -> Vec<Box<dyn Stream>> {
             let forgery = [&heard[..12], &[2; 60]].concat();
             _ = connection.write_all(if talk.is_empty() { &forgery } else { talk });
             _ = connection.read_to_end(&mut heard);
-            assert!(heard[GREETING_BYTES..].iter().all(|&byte| byte == 0), "a stranger was answered");
+            assert!(
+                heard[GREETING_BYTES..].iter().all(|&byte| byte == 0),
+                "a stranger was answered"
+            );
         }
     }
     (0..100).flat_map(|_| knock()).collect()
@@ -71,14 +99,29 @@ fn pester(puppet: &Puppet) -> Vec<Box<dyn Stream>> {
 
 /// Resident KiB, and shared segments.
 fn footprint(puppet: &Puppet) -> (usize, usize) {
-    let read = |file: &str| std::fs::read_to_string(format!("/proc/{}/{file}", puppet.pid())).unwrap();
+    let read =
+        |file: &str| std::fs::read_to_string(format!("/proc/{}/{file}", puppet.pid())).unwrap();
     let status = read("status");
-    let resident = status.split("RssAnon:").nth(1).unwrap().split_whitespace().next().unwrap();
-    (resident.parse().unwrap(), read("maps").matches("memfd:ringfold").count())
+    let resident = status
+        .split("RssAnon:")
+        .nth(1)
+        .unwrap()
+        .split_whitespace()
+        .next()
+        .unwrap();
+    (
+        resident.parse().unwrap(),
+        read("maps").matches("memfd:ringfold").count(),
+    )
 }
 
 fn start(rank: usize, address: &str, token: &str) -> Puppet {
-    Via::Shared.start(&[], rank, 2, &[("RINGFOLD_ADDRESS", address), ("RINGFOLD_TOKEN", token)])
+    Via::Shared.start(
+        &[],
+        rank,
+        2,
+        &[("RINGFOLD_ADDRESS", address), ("RINGFOLD_TOKEN", token)],
+    )
 }
 
 fn await_listeners(puppet: &Puppet, count: usize) {
@@ -88,11 +131,16 @@ fn await_listeners(puppet: &Puppet, count: usize) {
 #[test]
 fn strangers_disturb_neither_the_rendezvous_nor_the_job() {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-    let raised = rustix::process::Rlimit { current: limit.maximum, ..limit };
+    let raised = rustix::process::Rlimit {
+        current: limit.maximum,
+        ..limit
+    };
     rustix::process::setrlimit(rustix::process::Resource::Nofile, raised).unwrap();
 
     let (port, mut silent) = (ReservedPort::new(), Vec::new());
-    let job = Job((0..2).map(|rank| start(rank, &port.address(), TOKEN)).collect());
+    let job = Job((0..2)
+        .map(|rank| start(rank, &port.address(), TOKEN))
+        .collect());
     let first = job[0].tell((), Rank::join);
     await_listeners(&job[0], 2);
     // Its own door is served only once all have come, so it is the rendezvous that is put to the test here.
@@ -107,7 +155,10 @@ fn strangers_disturb_neither_the_rendezvous_nor_the_job() {
     let before = footprint(&job[0]);
     let _more = [pester(&job[0]), pester(&job[0])];
     let after = footprint(&job[0]);
-    assert!(after.0 < before.0 + 1024 && after.1 == before.1, "{before:?} became {after:?}");
+    assert!(
+        after.0 < before.0 + 1024 && after.1 == before.1,
+        "{before:?} became {after:?}"
+    );
     assert!(descriptors(&job[0]).len() < 160);
     // The links are made only now, through the crowd.
     job.call(Call::sum(100_000));
@@ -118,10 +169,15 @@ fn strangers_disturb_neither_the_rendezvous_nor_the_job() {
 #[test]
 fn a_wrong_token_is_refused_and_the_job_goes_on() {
     let port = ReservedPort::new();
-    let job = Job((0..2).map(|rank| start(rank, &port.address(), TOKEN)).collect());
+    let job = Job((0..2)
+        .map(|rank| start(rank, &port.address(), TOKEN))
+        .collect());
     let first = job[0].tell((), Rank::join);
     for token in ["", "not-the-right-one"] {
-        let error = start(1, &port.address(), token).ask((), Rank::join).unwrap_err().to_string();
+        let error = start(1, &port.address(), token)
+            .ask((), Rank::join)
+            .unwrap_err()
+            .to_string();
         assert_says(&error, &["another secret", "RINGFOLD_TOKEN"]);
         assert!(!error.contains("not-the-right-one"));
     }
@@ -131,7 +187,10 @@ fn a_wrong_token_is_refused_and_the_job_goes_on() {
 
 #[test]
 fn a_recorded_handshake_holds_no_token_and_cannot_be_replayed() {
-    let (port, relay) = (ReservedPort::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (port, relay) = (
+        ReservedPort::new(),
+        TcpListener::bind("127.0.0.1:0").unwrap(),
+    );
     let job = Job(vec![
         start(0, &port.address(), TOKEN),
         start(1, &relay.local_addr().unwrap().to_string(), TOKEN),
@@ -142,27 +201,50 @@ fn a_recorded_handshake_holds_no_token_and_cannot_be_replayed() {
     let (mut greeting, mut request, mut reply) = ([0; GREETING_BYTES], [0; 72], [0; 32]);
     let greeted = |greeting: &mut [u8]| {
         let mut connection = TcpStream::connect(port.address()).unwrap();
-        connection.read_exact(greeting).map(|()| connection).unwrap()
+        connection
+            .read_exact(greeting)
+            .map(|()| connection)
+            .unwrap()
     };
     let mut door = greeted(&mut greeting);
     job[1].tell((), Rank::join);
     let (mut dialler, _) = relay.accept().unwrap();
-    dialler.write_all(&greeting).and_then(|()| dialler.read_exact(&mut request)).unwrap();
-    door.write_all(&request).and_then(|()| door.read_exact(&mut reply)).unwrap();
+    dialler
+        .write_all(&greeting)
+        .and_then(|()| dialler.read_exact(&mut request))
+        .unwrap();
+    door.write_all(&request)
+        .and_then(|()| door.read_exact(&mut reply))
+        .unwrap();
     assert_ne!(reply, [0; 32], "the real request was refused");
-    assert!(!request.windows(8).any(|bytes| TOKEN.as_bytes().starts_with(bytes)));
+    assert!(
+        !request
+            .windows(8)
+            .any(|bytes| TOKEN.as_bytes().starts_with(bytes))
+    );
 
     let mut again = greeted(&mut greeting);
-    again.write_all(&request).and_then(|()| again.read_exact(&mut reply)).unwrap();
+    again
+        .write_all(&request)
+        .and_then(|()| again.read_exact(&mut reply))
+        .unwrap();
     assert_eq!(reply, [0; 32], "the replay was accepted");
 }
 
 #[test]
 fn a_local_job_listens_on_loopback_only() {
     let port = ReservedPort::new();
-    let by_address = Job((0..2).map(|rank| start(rank, &port.address(), "")).collect()).joined();
+    let by_address = Job((0..2)
+        .map(|rank| start(rank, &port.address(), ""))
+        .collect())
+    .joined();
     for job in [by_address, Job::new(Via::Tcp)] {
-        let addresses: Vec<_> = job.0.iter().flat_map(listeners).map(|(address, _)| address).collect();
+        let addresses: Vec<_> = job
+            .0
+            .iter()
+            .flat_map(listeners)
+            .map(|(address, _)| address)
+            .collect();
         assert_eq!(addresses, vec!["0100007F"; job.0.len()]);
     }
 }
@@ -171,15 +253,36 @@ fn a_local_job_listens_on_loopback_only() {
 fn secrets_stay_out_of_errors_and_debug_output() {
     let id = UniqueId::local().unwrap().to_string();
     let secret = &id[28..60];
-    let misplaced = ["RINGFOLD_ADDRESS", "RINGFOLD_ID"].into_iter().zip([&id[..], &id[..200]]);
-    for setting in misplaced.chain([("RINGFOLD_ADDRESS", &id[..200]), ("RINGFOLD_ADDRESS", secret)]) {
-        let error = Via::Shared.start(&[], 0, 2, &[setting]).ask((), Rank::join).unwrap_err();
+    let misplaced = ["RINGFOLD_ADDRESS", "RINGFOLD_ID"]
+        .into_iter()
+        .zip([&id[..], &id[..200]]);
+    for setting in misplaced.chain([
+        ("RINGFOLD_ADDRESS", &id[..200]),
+        ("RINGFOLD_ADDRESS", secret),
+    ]) {
+        let error = Via::Shared
+            .start(&[], 0, 2, &[setting])
+            .ask((), Rank::join)
+            .unwrap_err();
         assert!(!format!("{error} {error:?}").contains(secret), "{error}");
     }
-    let rank = Via::Shared.start(&[], 0, 1, &[("RINGFOLD_ID", &id), ("RINGFOLD_TOKEN", TOKEN)]);
+    let rank = Via::Shared.start(
+        &[],
+        0,
+        1,
+        &[("RINGFOLD_ID", &id), ("RINGFOLD_TOKEN", TOKEN)],
+    );
     let shown = rank.ask((), |rank, ()| {
         rank.join(()).unwrap();
-        format!("{:?} {:?} {:?}", rank.comm, rank.config(), ringfold::Launch::from_env())
+        format!(
+            "{:?} {:?} {:?}",
+            rank.comm,
+            rank.config(),
+            ringfold::Launch::from_env()
+        )
     });
-    assert!(!shown.contains(secret) && !shown.contains(TOKEN) && shown.contains("hidden"), "{shown}");
+    assert!(
+        !shown.contains(secret) && !shown.contains(TOKEN) && shown.contains("hidden"),
+        "{shown}"
+    );
 }

@@ -12,12 +12,16 @@ use crate::common::reference::{reduced, samples};
 fn a_ring_of_long_sends_before_receives_does_not_deadlock() {
     // More than a queue and a socket's buffers hold together; when emulated, more than the queue.
     let count = scaled(3_000_000, 170_000);
-    for (links, size) in
-        Links::ALL.into_iter().flat_map(|links| scaled(1..=3, 3..=3).map(move |size| (links, size)))
+    for (links, size) in Links::ALL
+        .into_iter()
+        .flat_map(|links| scaled(1..=3, 3..=3).map(move |size| (links, size)))
     {
         Ranks::new(size, links).threads(|mut comm| {
-            let (me, next, previous) =
-                (comm.rank(), (comm.rank() + 1) % size, (comm.rank() + size - 1) % size);
+            let (me, next, previous) = (
+                comm.rank(),
+                (comm.rank() + 1) % size,
+                (comm.rank() + size - 1) % size,
+            );
             let (long, mut sum) = (samples::<u64>(me, count, 0), samples::<u64>(me, 70_000, 1));
             let (mut first, mut second) = (vec![0_u64; count], [0_u8; 2]);
             comm.group([
@@ -59,10 +63,12 @@ fn one_thread_drives_several_ranks() {
     for links in Links::ALL {
         let mut comms = Ranks::new(4, links).threads(|comm| comm);
         let mut buffers = Vec::from_iter((0..4).map(|rank| samples::<f32>(rank, count, 0)));
-        let groups = comms
-            .iter_mut()
-            .zip(&mut buffers)
-            .map(|(comm, buffer)| (comm, [Operation::all_reduce(buffer, Sum), Operation::barrier()]));
+        let groups = comms.iter_mut().zip(&mut buffers).map(|(comm, buffer)| {
+            (
+                comm,
+                [Operation::all_reduce(buffer, Sum), Operation::barrier()],
+            )
+        });
         Communicator::together(groups).unwrap();
         let expected = reduced::<f32>(ringfold::Operator::Sum, 4, count, 0);
         assert!(buffers.iter().all(|buffer| *buffer == expected));
@@ -71,7 +77,10 @@ fn one_thread_drives_several_ranks() {
 
 #[test]
 fn no_rank_leaves_a_barrier_before_all_have_come() {
-    for (links, size) in Links::ALL.into_iter().flat_map(|links| [(links, 2), (links, scaled(9, 3))]) {
+    for (links, size) in Links::ALL
+        .into_iter()
+        .flat_map(|links| [(links, 2), (links, scaled(9, 3))])
+    {
         let (arrivals, seen) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
         Ranks::new(size, links).threads(|mut comm| {
             for late in 0..size {
@@ -80,7 +89,9 @@ fn no_rank_leaves_a_barrier_before_all_have_come() {
                 }
                 arrivals.fetch_add(1, SeqCst);
                 comm.barrier().unwrap();
-                seen.lock().unwrap().push(arrivals.load(SeqCst) >= (late + 1) * size);
+                seen.lock()
+                    .unwrap()
+                    .push(arrivals.load(SeqCst) >= (late + 1) * size);
             }
         });
         assert_eq!(seen.into_inner().unwrap(), vec![true; size * size]);
@@ -92,15 +103,19 @@ fn a_receive_refuses_a_send_with_another_tag() {
     Ranks::new(2, Links::Shared).threads(|mut comm| {
         let mut note = [0_u8; 2];
         if comm.rank() == 0 {
-            [7, 7, 8]
-                .into_iter()
-                .for_each(|tag| comm.run(Operation::send(&[1_u8, 2], 1).tagged(tag)).unwrap());
+            [7, 7, 8].into_iter().for_each(|tag| {
+                comm.run(Operation::send(&[1_u8, 2], 1).tagged(tag))
+                    .unwrap()
+            });
             return;
         }
         let mut receive = || comm.run(Operation::receive(&mut note, 0).tagged(7));
         assert_eq!((receive(), receive()), (Ok(()), Ok(())));
         let message = receive().unwrap_err().to_string();
-        assert!(message.contains("tag 7") && message.contains("tag 8"), "{message}");
+        assert!(
+            message.contains("tag 7") && message.contains("tag 8"),
+            "{message}"
+        );
     });
 }
 

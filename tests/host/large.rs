@@ -24,8 +24,13 @@ fn repeating(len: usize) -> (usize, &'static mut [u8], &'static mut [u8]) {
     let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: the fixed mappings replace only parts of the fresh reservation, and the slices are disjoint.
     unsafe {
-        let base = mmap_anonymous(std::ptr::null_mut(), len, access, MapFlags::PRIVATE | MapFlags::NORESERVE)
-            .unwrap();
+        let base = mmap_anonymous(
+            std::ptr::null_mut(),
+            len,
+            access,
+            MapFlags::PRIVATE | MapFlags::NORESERVE,
+        )
+        .unwrap();
         for period in 0..len / PERIOD {
             mmap(
                 base.add(period * PERIOD),
@@ -38,17 +43,23 @@ fn repeating(len: usize) -> (usize, &'static mut [u8], &'static mut [u8]) {
             .unwrap();
         }
         let bytes = |at, len| std::slice::from_raw_parts_mut(base.cast::<u8>().add(at), len);
-        (base as usize, bytes(0, PERIOD.min(len - len % PERIOD)), bytes(len - len % PERIOD, len % PERIOD))
+        (
+            base as usize,
+            bytes(0, PERIOD.min(len - len % PERIOD)),
+            bytes(len - len % PERIOD, len % PERIOD),
+        )
     }
 }
 
 fn all_reduce_bytes(comm: &mut ringfold::Communicator, len: usize) {
-    let ((input, body, tail), (output, summed_body, summed_tail)) = (repeating(len), repeating(len));
+    let ((input, body, tail), (output, summed_body, summed_tail)) =
+        (repeating(len), repeating(len));
     body.copy_from_slice(&samples(comm.rank(), body.len(), 0));
     tail.copy_from_slice(&samples(comm.rank(), tail.len(), 1));
     // SAFETY: both mappings hold `len` bytes, and nothing else uses them during the call.
     let view = |address| Some(unsafe { View::from_raw(address, len, u8::FORMAT, Memory::Host) });
-    comm.all_reduce(Buffers::new(view(input), view(output)), Operator::Sum).unwrap();
+    comm.all_reduce(Buffers::new(view(input), view(output)), Operator::Sum)
+        .unwrap();
     assert!(*summed_body == reduced::<u8>(Operator::Sum, comm.size(), body.len(), 0));
     assert!(*summed_tail == reduced::<u8>(Operator::Sum, comm.size(), tail.len(), 1));
 }
@@ -81,7 +92,10 @@ fn a_rank_needs_under_64_mib_for_a_gigabyte_as_for_a_megabyte() {
             for len in [1 << 20, 1 << 30] {
                 all_reduce_bytes(&mut comm, len);
                 let used = own_memory();
-                assert!((1 << 20..64 << 20).contains(&used), "{used} bytes after a message of {len}");
+                assert!(
+                    (1 << 20..64 << 20).contains(&used),
+                    "{used} bytes after a message of {len}"
+                );
             }
         });
     }

@@ -11,21 +11,31 @@ fn a_killed_rank_is_named_long_before_the_timeout() {
     for links in [Links::Shared, Links::Tcp] {
         let body = |rank| {
             let mut comm = Communicator::from_launcher(&Ranks::new(3, links).config(rank)).unwrap();
-            assert_eq!(comm.members()[2].host, if links == Links::Shared { 0 } else { 2 });
+            assert_eq!(
+                comm.members()[2].host,
+                if links == Links::Shared { 0 } else { 2 }
+            );
             let mut values = vec![1_u32; 100_000];
             comm.all_reduce(&mut values, Sum).unwrap();
             if rank == 1 {
                 // Once the others have said that their results are in.
-                [0, 2].into_iter().for_each(|peer| comm.receive(&mut [0_u8], peer).unwrap());
+                [0, 2]
+                    .into_iter()
+                    .for_each(|peer| comm.receive(&mut [0_u8], peer).unwrap());
                 println!("{READY}");
                 std::thread::sleep(PATIENCE);
             }
             comm.send(&[0_u8], 1).unwrap();
             let (start, outcome) = (Instant::now(), comm.all_reduce(&mut values, Sum));
-            assert!(matches!(outcome, Err(Error::Lost { rank: 1, .. })), "{outcome:?}");
+            assert!(
+                matches!(outcome, Err(Error::Lost { rank: 1, .. })),
+                "{outcome:?}"
+            );
             assert!(start.elapsed() < PATIENCE / 4);
         };
-        let Some(mut children) = Children::start(3, body) else { continue };
+        let Some(mut children) = Children::start(3, body) else {
+            continue;
+        };
         let _output = await_ready(&mut children.0[1], 1);
         std::thread::sleep(Duration::from_millis(50)); // So that the others are asleep.
         children.0[1].kill().unwrap();
@@ -37,10 +47,20 @@ fn a_killed_rank_is_named_long_before_the_timeout() {
 const READY: &str = "this rank is ready";
 
 /// Reads a process's output until `ranks` ranks are ready, and returns the rest of it.
-fn await_ready(process: &mut std::process::Child, ranks: usize) -> impl Iterator<Item = String> + use<> {
+fn await_ready(
+    process: &mut std::process::Child,
+    ranks: usize,
+) -> impl Iterator<Item = String> + use<> {
     let output = std::io::BufReader::new(process.stdout.take().unwrap());
     let mut lines = std::io::BufRead::lines(output).map_while(Result::ok);
-    assert_eq!(lines.by_ref().filter(|line| line.contains(READY)).take(ranks).count(), ranks);
+    assert_eq!(
+        lines
+            .by_ref()
+            .filter(|line| line.contains(READY))
+            .take(ranks)
+            .count(),
+        ranks
+    );
     lines
 }
 
@@ -65,9 +85,22 @@ mod launcher {
         }
         let rank = command_for(std::env::current_exe().unwrap());
         let mut launcher = command_for(env!("CARGO_BIN_EXE_ringfold"));
-        launcher.args(["run", "-n", "3", "--"]).arg(rank.get_program()).args(rank.get_args());
-        launcher.args([std::thread::current().name().unwrap(), "--exact", "--nocapture", "--quiet"]);
-        launcher.env("TEST_LAUNCHED", "1").stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap()
+        launcher
+            .args(["run", "-n", "3", "--"])
+            .arg(rank.get_program())
+            .args(rank.get_args());
+        launcher.args([
+            std::thread::current().name().unwrap(),
+            "--exact",
+            "--nocapture",
+            "--quiet",
+        ]);
+        launcher
+            .env("TEST_LAUNCHED", "1")
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap()
     }
 
     /// The launcher's status, once every rank has closed its output, which must be long before it would wake.
@@ -86,12 +119,20 @@ mod launcher {
 
     #[test]
     fn a_failure_ends_the_other_ranks_and_gives_its_status() {
-        let body = |rank| if rank == 1 { std::process::exit(7) } else { std::thread::sleep(PATIENCE) };
+        let body = |rank| {
+            if rank == 1 {
+                std::process::exit(7)
+            } else {
+                std::thread::sleep(PATIENCE)
+            }
+        };
         assert_eq!(end(launch(body), |_| {}), Some(7));
     }
 
     #[test]
     fn no_rank_outlives_a_killed_launcher() {
-        end(launch(|_| std::thread::sleep(PATIENCE)), |launcher| launcher.kill().unwrap());
+        end(launch(|_| std::thread::sleep(PATIENCE)), |launcher| {
+            launcher.kill().unwrap()
+        });
     }
 }

@@ -6,7 +6,11 @@ const SOURCE: &str = "../../src/link/slots.rs";
 fn main() {
     println!("cargo::rerun-if-changed={SOURCE}");
     let (mut copy, mut sites) = (String::new(), Vec::new());
-    for line in std::fs::read_to_string(SOURCE).unwrap().lines().filter(|it| !it.trim().starts_with("//")) {
+    for line in std::fs::read_to_string(SOURCE)
+        .unwrap()
+        .lines()
+        .filter(|it| !it.trim().starts_with("//"))
+    {
         let mut line = match line {
             _ if line.starts_with("use std::") => line.replace("use std::", "use crate::checked::"),
             _ if line.starts_with("const CELLS") => "const CELLS: usize = 4;".to_owned(),
@@ -16,7 +20,10 @@ fn main() {
         let original = line.trim().to_owned();
         for ordering in ["AcqRel", "Acquire", "Release", "SeqCst"] {
             if line.contains(ordering) && !line.starts_with("use ") {
-                line = line.replace(ordering, &format!("crate::checked::site({}, {ordering})", sites.len()));
+                line = line.replace(
+                    ordering,
+                    &format!("crate::checked::site({}, {ordering})", sites.len()),
+                );
             }
         }
         sites.extend(line.contains("checked::site").then_some(original));

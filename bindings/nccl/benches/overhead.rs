@@ -18,7 +18,8 @@ const LIMIT_NS: f64 = 30.0;
 
 type Pointer = *mut c_void;
 type Init = unsafe extern "C" fn(*mut Pointer, Pointer) -> c_int;
-type AllReduce = unsafe extern "C" fn(*const f32, *mut f32, usize, c_int, c_int, Pointer, Pointer) -> c_int;
+type AllReduce =
+    unsafe extern "C" fn(*const f32, *mut f32, usize, c_int, c_int, Pointer, Pointer) -> c_int;
 
 /// Nanoseconds for each all-reduce of two floats.
 fn time(mut all_reduce: impl FnMut(&[f32], &mut [f32])) -> f64 {
@@ -41,7 +42,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let library = unsafe { Library::new(std::env::current_exe()?.with_file_name("libnccl.so")) }?;
     // SAFETY: as above.
     let (init, all_reduce) = unsafe {
-        (*library.get::<Init>("ringfoldCommInitFromEnv")?, *library.get::<AllReduce>("ncclAllReduce")?)
+        (
+            *library.get::<Init>("ringfoldCommInitFromEnv")?,
+            *library.get::<AllReduce>("ncclAllReduce")?,
+        )
     };
     let (mut native, mut handle) = (Communicator::from_env()?, null_mut());
     // SAFETY: there is room for a handle, and the config may be null.
@@ -52,15 +56,32 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         let c = time(|input, output| {
             // SAFETY: both buffers hold that many floats, which are type 7; operator 0 is the sum.
             let code = unsafe {
-                all_reduce(input.as_ptr(), output.as_mut_ptr(), input.len(), 7, 0, handle, null_mut())
+                all_reduce(
+                    input.as_ptr(),
+                    output.as_mut_ptr(),
+                    input.len(),
+                    7,
+                    0,
+                    handle,
+                    null_mut(),
+                )
             };
             assert_eq!(code, 0);
         });
         (rust, c)
     };
     let rounds = Vec::from_iter((0..ROUNDS).map(round));
-    let (rust, c) = (median(rounds.iter().map(|round| round.0)), median(rounds.iter().map(|round| round.1)));
+    let (rust, c) = (
+        median(rounds.iter().map(|round| round.0)),
+        median(rounds.iter().map(|round| round.1)),
+    );
     let extra = median(rounds.iter().map(|(rust, c)| c - rust));
-    println!("Rust {rust:.1} ns, C {c:.1} ns, difference {extra:.1} ns (medians of {ROUNDS} rounds)");
-    if extra > LIMIT_NS { Err(format!("the difference is above {LIMIT_NS} ns").into()) } else { Ok(()) }
+    println!(
+        "Rust {rust:.1} ns, C {c:.1} ns, difference {extra:.1} ns (medians of {ROUNDS} rounds)"
+    );
+    if extra > LIMIT_NS {
+        Err(format!("the difference is above {LIMIT_NS} ns").into())
+    } else {
+        Ok(())
+    }
 }

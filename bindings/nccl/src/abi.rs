@@ -32,14 +32,17 @@ pub fn put<T>(name: &str, out: Out<T>, value: T) -> Outcome {
 
 /// Refuses a negative number.
 pub fn natural(name: &str, value: c_int) -> Outcome<usize> {
-    usize::try_from(value).map_err(|_| Failure::argument(format_args!("{name} is {value}, below zero")))
+    usize::try_from(value)
+        .map_err(|_| Failure::argument(format_args!("{name} is {value}, below zero")))
 }
 
 /// Refuses what is not one of `size` ranks.
 #[inline(always)]
 pub fn rank_among(name: &str, rank: c_int, size: usize) -> Outcome<usize> {
     let valid = usize::try_from(rank).ok().filter(|&rank| rank < size);
-    valid.ok_or_else(|| Failure::argument(format_args!("{name} is {rank}, but there are {size} ranks")))
+    valid.ok_or_else(|| {
+        Failure::argument(format_args!("{name} is {rank}, but there are {size} ranks"))
+    })
 }
 
 /// A C array. It may be null if it is empty.
@@ -60,8 +63,12 @@ pub unsafe fn array<'a, T>(name: &str, start: *const T, len: usize) -> Outcome<&
 #[inline(always)]
 pub fn format(datatype: c_int) -> Outcome<Format> {
     use ElementType::*;
-    const KINDS: [ElementType; 12] = [I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2];
-    let format = KINDS.get(datatype as usize).and_then(|&kind| Format::of(kind));
+    const KINDS: [ElementType; 12] = [
+        I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2,
+    ];
+    let format = KINDS
+        .get(datatype as usize)
+        .and_then(|&kind| Format::of(kind));
     format.ok_or_else(|| Failure::argument(format_args!("{datatype} is not an ncclDataType_t")))
 }
 
@@ -83,7 +90,9 @@ impl Versioned {
         // SAFETY: the caller's promise.
         let Self { size, magic, .. } = unsafe { start.read() };
         if magic != 0xcafe_beef || size < size_of::<Self>() {
-            return Err(Failure::argument(format_args!("the struct was not set up with {initializer}")));
+            return Err(Failure::argument(format_args!(
+                "the struct was not set up with {initializer}"
+            )));
         }
         Ok(size)
     }
@@ -120,7 +129,9 @@ impl CommConfig {
         match unsafe { Versioned::field::<c_int>(self.0, "NCCL_CONFIG_INITIALIZER", 16) }? {
             None | Some(c_int::MIN) => Ok(None),
             Some(value @ (0 | 1)) => Ok(Some(value == 1)),
-            Some(value) => Err(Failure::argument(format_args!("config.blocking is {value}, not 0 or 1"))),
+            Some(value) => Err(Failure::argument(format_args!(
+                "config.blocking is {value}, not 0 or 1"
+            ))),
         }
     }
 }
@@ -135,7 +146,9 @@ impl CallConfig {
         // SAFETY: only C makes one, and every version that is long enough has a pointer here.
         match unsafe { Versioned::field::<usize>(self.0, "NCCL_COLLCONFIG_INITIALIZER", 64) }? {
             None | Some(0) => Ok(()),
-            Some(_) => Err(Failure::usage("Ringfold does not support config.launchCompletionEvent")),
+            Some(_) => Err(Failure::usage(
+                "Ringfold does not support config.launchCompletionEvent",
+            )),
         }
     }
 }

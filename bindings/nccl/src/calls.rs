@@ -94,34 +94,57 @@ impl Call {
 
     #[inline(always)]
     fn spans(&self, count: usize, send: Side, receive: Side) -> Outcome<Spans> {
-        Ok(Spans(self.side("sendbuff", count, send)?, self.side("recvbuff", count, receive)?))
+        Ok(Spans(
+            self.side("sendbuff", count, send)?,
+            self.side("recvbuff", count, receive)?,
+        ))
     }
 
     #[inline(always)]
     fn side(&self, name: &str, count: usize, side: Side) -> Outcome<Option<Span>> {
-        let Some((pointer, parts)) = side else { return Ok(None) };
-        Ok(Some(self.span(name, pointer, count.saturating_mul(parts))?))
+        let Some((pointer, parts)) = side else {
+            return Ok(None);
+        };
+        Ok(Some(self.span(
+            name,
+            pointer,
+            count.saturating_mul(parts),
+        )?))
     }
 
     #[inline(always)]
     fn span(&self, name: &str, pointer: Pointer, len: usize) -> Outcome<Span> {
         let (address, memory) = self.locate(name, pointer, len)?;
-        Ok(Span { address, len, format: self.format, memory })
+        Ok(Span {
+            address,
+            len,
+            format: self.format,
+            memory,
+        })
     }
 
     /// Runs the operation, or adds it to the open group.
     #[inline(always)]
     fn run(&self, make: impl FnOnce() -> Operation<'static>) -> Outcome {
         if self.may_use_cuda || self.needs_group || group::is_open() {
-            return run_in_full(self.handle, make().on(gpu::stream(self.stream)), self.needs_group);
+            return run_in_full(
+                self.handle,
+                make().on(gpu::stream(self.stream)),
+                self.needs_group,
+            );
         }
         Ok(self.handle.lock()?.communicator()?.run(make())?)
     }
 
     #[inline(always)]
     fn locate(&self, name: &str, pointer: Pointer, len: usize) -> Outcome<(usize, Memory)> {
-        let bytes = len.checked_mul(self.format.size()).filter(|&bytes| isize::try_from(bytes).is_ok());
-        if bytes.and_then(|bytes| bytes.checked_add(pointer as usize)).is_none() {
+        let bytes = len
+            .checked_mul(self.format.size())
+            .filter(|&bytes| isize::try_from(bytes).is_ok());
+        if bytes
+            .and_then(|bytes| bytes.checked_add(pointer as usize))
+            .is_none()
+        {
             return Err(too_large(name));
         }
         abi::given(name, (len == 0 || !pointer.is_null()).then_some(()))?;
@@ -136,11 +159,17 @@ impl Call {
 
 #[cold]
 fn too_large(name: &str) -> Failure {
-    Failure::argument(format_args!("the count is too large for {name} to fit in memory"))
+    Failure::argument(format_args!(
+        "the count is too large for {name} to fit in memory"
+    ))
 }
 
 #[inline(never)]
-fn run_in_full(handle: &'static Handle, operation: Operation<'static>, needs_group: bool) -> Outcome {
+fn run_in_full(
+    handle: &'static Handle,
+    operation: Operation<'static>,
+    needs_group: bool,
+) -> Outcome {
     if group::is_open() {
         group::queue(handle, operation)
     } else if needs_group {
@@ -163,7 +192,14 @@ fn submit(
         handle.admit_operation()?;
         let may_use_cuda = handle.traits.device.is_some() || loader::has_driver();
         let format = abi::format(datatype)?;
-        finish(&mut Call { handle, place, format, stream, may_use_cuda, needs_group: false })
+        finish(&mut Call {
+            handle,
+            place,
+            format,
+            stream,
+            may_use_cuda,
+            needs_group: false,
+        })
     })
 }
 
@@ -243,27 +279,55 @@ fn broadcast(call: &Call, send: Pointer, receive: Pointer, count: usize, root: c
 }
 
 api!(
-    fn ncclBcast(buffer: Pointer, count: usize, datatype: c_int, root: c_int, comm: Comm, stream: RawStream) {
-        submit(comm, datatype, stream, |call| broadcast(call, buffer, buffer, count, root))
+    fn ncclBcast(
+        buffer: Pointer,
+        count: usize,
+        datatype: c_int,
+        root: c_int,
+        comm: Comm,
+        stream: RawStream,
+    ) {
+        submit(comm, datatype, stream, |call| {
+            broadcast(call, buffer, buffer, count, root)
+        })
     }
 
-    fn ncclSend(send: Pointer, count: usize, datatype: c_int, peer: c_int, comm: Comm, stream: RawStream) {
+    fn ncclSend(
+        send: Pointer,
+        count: usize,
+        datatype: c_int,
+        peer: c_int,
+        comm: Comm,
+        stream: RawStream,
+    ) {
         submit(comm, datatype, stream, |call| {
             let (spans, peer) = (call.spans(count, call.one(send), None)?, call.peer(peer)?);
             call.run(|| Operation::send(spans.buffers(), peer))
         })
     }
 
-    fn ncclRecv(receive: Pointer, count: usize, datatype: c_int, peer: c_int, comm: Comm, stream: RawStream) {
+    fn ncclRecv(
+        receive: Pointer,
+        count: usize,
+        datatype: c_int,
+        peer: c_int,
+        comm: Comm,
+        stream: RawStream,
+    ) {
         submit(comm, datatype, stream, |call| {
-            let (spans, peer) = (call.spans(count, None, call.one(receive))?, call.peer(peer)?);
+            let (spans, peer) = (
+                call.spans(count, None, call.one(receive))?,
+                call.peer(peer)?,
+            );
             call.run(|| Operation::receive(spans.buffers(), peer))
         })
     }
 
     fn ringfoldBarrier(comm: Comm) {
         // A barrier has no elements, so any type will do.
-        submit(comm, 0, std::ptr::null_mut(), |call| call.run(Operation::barrier))
+        submit(comm, 0, std::ptr::null_mut(), |call| {
+            call.run(Operation::barrier)
+        })
     }
 
     fn ringfoldAllGatherv(
@@ -277,14 +341,18 @@ api!(
         submit(comm, datatype, stream, |call| {
             // SAFETY: the header asks for a count for each rank, kept until the call or its group has ended.
             let counts = unsafe { abi::array("counts", counts, call.place.size) }?;
-            let total = counts.iter().fold(0_usize, |total, &count| total.saturating_add(count));
+            let total = counts
+                .iter()
+                .fold(0_usize, |total, &count| total.saturating_add(count));
             let output = call.span("recvbuff", receive, total)?;
             // An empty input has no memory of its own, so it takes the output's.
             let input = match counts[call.place.rank] {
                 0 => Span { len: 0, ..output },
                 own => call.span("sendbuff", send, own)?,
             };
-            call.run(|| Operation::all_gather_uneven(Spans(Some(input), Some(output)).buffers(), counts))
+            call.run(|| {
+                Operation::all_gather_uneven(Spans(Some(input), Some(output)).buffers(), counts)
+            })
         })
     }
 );

@@ -33,6 +33,8 @@ extern "C" fn leave_all() {
     HAS_BEGUN.store(true, SeqCst);
     // In a forked child, a thread that no longer exists may hold the lock.
     if let Ok(open) = OPEN.try_lock() {
-        let _ = catch_unwind(AssertUnwindSafe(|| open.iter().for_each(|handle| handle.leave_if_idle())));
+        let _ = catch_unwind(AssertUnwindSafe(|| {
+            open.iter().for_each(|handle| handle.leave_if_idle())
+        }));
     }
 }

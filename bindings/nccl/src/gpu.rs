@@ -20,10 +20,14 @@ pub fn stream(raw: RawStream) -> Stream {
 pub fn locate(device: Option<usize>, address: usize, raw: RawStream) -> Outcome<(usize, Memory)> {
     match (cuda::locate(address), device) {
         (Location::Pageable, Some(_)) if matches!(stream(raw).capture(), Ok(Some(_))) => {
-            Err(Failure::usage("a graph cannot capture a call on pageable memory; pin it, or use the GPU's"))
+            Err(Failure::usage(
+                "a graph cannot capture a call on pageable memory; pin it, or use the GPU's",
+            ))
         }
         (Location::Pageable, _) => Ok((address, Memory::Host)),
-        (Location::Pinned, Some(device)) => Ok((cuda::mapped_address(device, address)?, Memory::Device)),
+        (Location::Pinned, Some(device)) => {
+            Ok((cuda::mapped_address(device, address)?, Memory::Device))
+        }
         (Location::Device(_), Some(_)) => Ok((address, Memory::Device)),
         (_, None) => Err(Failure::usage(
             "the memory is CUDA's, but the communicator has no GPU, as the driver was not loaded when it was \
@@ -36,7 +40,9 @@ pub fn locate(device: Option<usize>, address: usize, raw: RawStream) -> Outcome<
 pub fn scalar_address(device: Option<usize>, address: usize) -> Outcome<u64> {
     match locate(device, address, std::ptr::null_mut())? {
         (address, Memory::Device) => Ok(address as u64),
-        _ => Err(Failure::argument("the scalar is in pageable host memory; pass ncclScalarHostImmediate")),
+        _ => Err(Failure::argument(
+            "the scalar is in pageable host memory; pass ncclScalarHostImmediate",
+        )),
     }
 }
 

@@ -58,7 +58,11 @@ pub fn queue(handle: &'static Handle, operation: Operation<'static>) -> Outcome 
         if group.makes_communicators {
             return Err(mixed());
         }
-        match group.operations.iter_mut().find(|(other, _)| std::ptr::eq(*other, handle)) {
+        match group
+            .operations
+            .iter_mut()
+            .find(|(other, _)| std::ptr::eq(*other, handle))
+        {
             Some((_, operations)) => operations.push(operation),
             None => group.operations.push((handle, vec![operation])),
         }
@@ -74,7 +78,11 @@ pub fn admit_new_communicator(blocking: bool) -> Outcome {
     with(|group| {
         group.admit(blocking)?;
         group.makes_communicators = true;
-        if group.operations.is_empty() { Ok(()) } else { Err(mixed()) }
+        if group.operations.is_empty() {
+            Ok(())
+        } else {
+            Err(mixed())
+        }
     })
 }
 
@@ -94,10 +102,16 @@ pub fn finish(ending: impl FnOnce(bool) -> Outcome<Progress> + 'static) -> Outco
 
 /// Closes one level, and yields the group if that was the outermost.
 fn close() -> Outcome<Option<Group>> {
-    let depth =
-        DEPTH.get().checked_sub(1).ok_or_else(|| Failure::usage("no group is open on this thread"))?;
+    let depth = DEPTH
+        .get()
+        .checked_sub(1)
+        .ok_or_else(|| Failure::usage("no group is open on this thread"))?;
     DEPTH.set(depth);
-    Ok(if depth == 0 { GROUP.with_borrow_mut(|group| group.take()) } else { None })
+    Ok(if depth == 0 {
+        GROUP.with_borrow_mut(|group| group.take())
+    } else {
+        None
+    })
 }
 
 /// Closes one level of a group that must not run.
@@ -112,23 +126,33 @@ impl Group {
         if *self.blocking.get_or_insert(blocking) == blocking {
             return Ok(());
         }
-        Err(Failure::argument("blocking and non-blocking communicators cannot share a group"))
+        Err(Failure::argument(
+            "blocking and non-blocking communicators cannot share a group",
+        ))
     }
 
     fn run(self) -> Outcome<Progress> {
         let launched = self.failure.map_or_else(|| launch(self.operations), Err);
         let launched = launched.and_then(|()| Ok(JoinMonitor::wait_for_all(&self.joinings)?));
-        self.endings.into_iter().fold(launched.map(Progress::from), |so_far, ending| {
-            let ended = ending(so_far.is_ok());
-            Ok(so_far?.max(ended?))
-        })
+        self.endings
+            .into_iter()
+            .fold(launched.map(Progress::from), |so_far, ending| {
+                let ended = ending(so_far.is_ok());
+                Ok(so_far?.max(ended?))
+            })
     }
 }
 
 /// Runs the operations of several communicators together.
 pub fn launch(groups: Vec<(&'static Handle, Vec<Operation<'static>>)>) -> Outcome {
-    let mut guards = groups.iter().map(|(handle, _)| handle.lock()).collect::<Outcome<Vec<_>>>()?;
-    let communicators = guards.iter_mut().map(|guard| guard.communicator()).collect::<Outcome<Vec<_>>>()?;
+    let mut guards = groups
+        .iter()
+        .map(|(handle, _)| handle.lock())
+        .collect::<Outcome<Vec<_>>>()?;
+    let communicators = guards
+        .iter_mut()
+        .map(|guard| guard.communicator())
+        .collect::<Outcome<Vec<_>>>()?;
     let operations = groups.into_iter().map(|(_, operations)| operations);
     Communicator::together(communicators.into_iter().zip(operations)).map_err(|error| match error {
         // Each call's own arguments have passed, so what is wrong is how they were put together.

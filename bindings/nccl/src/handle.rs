@@ -87,8 +87,16 @@ impl Handle {
     }
 
     pub fn ready(communicator: Communicator, blocking: bool) -> &'static Self {
-        let traits = Traits { blocking, device: communicator.device(), derived: false };
-        Self::new(communicator.monitor().into(), Slot::Ready(communicator.into()), traits)
+        let traits = Traits {
+            blocking,
+            device: communicator.device(),
+            derived: false,
+        };
+        Self::new(
+            communicator.monitor().into(),
+            Slot::Ready(communicator.into()),
+            traits,
+        )
     }
 
     fn new(monitor: JoinMonitor, slot: Slot, traits: Traits) -> &'static Self {
@@ -115,50 +123,84 @@ impl Handle {
     #[inline(always)]
     pub fn open(comm: Comm) -> Outcome<&'static Self> {
         let handle = given("comm", comm)?;
-        if handle.is_closed() { Err(closed()) } else { Ok(handle) }
+        if handle.is_closed() {
+            Err(closed())
+        } else {
+            Ok(handle)
+        }
     }
 
     /// The handle and its place, if it can take a call now.
     #[inline(always)]
     pub fn usable(comm: Comm) -> Outcome<(&'static Self, Place)> {
         let handle = Self::open(comm)?;
-        let place = handle.place.get().copied().map_or_else(|| handle.first_use(), Ok)?;
+        let place = handle
+            .place
+            .get()
+            .copied()
+            .map_or_else(|| handle.first_use(), Ok)?;
         Ok((handle, place))
     }
 
     #[cold]
     fn first_use(&'static self) -> Outcome<Place> {
-        if !self.traits.derived && self.is_joining() { Err(unready()) } else { self.wait() }
+        if !self.traits.derived && self.is_joining() {
+            Err(unready())
+        } else {
+            self.wait()
+        }
     }
 
     pub fn is_joining(&self) -> bool {
-        self.monitor.load().as_ref().is_some_and(|monitor| monitor.poll().is_pending())
+        self.monitor
+            .load()
+            .as_ref()
+            .is_some_and(|monitor| monitor.poll().is_pending())
     }
 
     /// Waits until it has joined.
     pub fn wait(&'static self) -> Outcome<Place> {
         let mut guard = self.lock()?;
         *guard.0 = match std::mem::replace(&mut *guard.0, Slot::Closed) {
-            Slot::Joining(joining) => {
-                joining.wait().map(Box::new).map_or_else(|error| Slot::Failed(error.into()), Slot::Ready)
-            }
+            Slot::Joining(joining) => joining
+                .wait()
+                .map(Box::new)
+                .map_or_else(|error| Slot::Failed(error.into()), Slot::Ready),
             settled => settled,
         };
         let communicator = guard.communicator()?;
         Ok(*self.place.get_or_init(|| {
-            let (rank, size, device) = (communicator.rank(), communicator.size(), communicator.device());
-            tracing::info!(rank, size, ?device, host = communicator.host_name(), "joined");
+            let (rank, size, device) = (
+                communicator.rank(),
+                communicator.size(),
+                communicator.device(),
+            );
+            tracing::info!(
+                rank,
+                size,
+                ?device,
+                host = communicator.host_name(),
+                "joined"
+            );
             Place {
                 rank,
                 size,
-                all_have_gpus: communicator.members().iter().all(|member| member.device.is_some()),
+                all_have_gpus: communicator
+                    .members()
+                    .iter()
+                    .all(|member| member.device.is_some()),
             }
         }))
     }
 
     #[inline(always)]
     pub fn lock(&'static self) -> Outcome<Guard> {
-        let poisoned = |_| Failure::new(Code::InternalError, "an earlier call on this communicator panicked");
+        let poisoned = |_| {
+            Failure::new(
+                Code::InternalError,
+                "an earlier call on this communicator panicked",
+            )
+        };
         self.slot.lock().map(Guard).map_err(poisoned)
     }
 
@@ -177,7 +219,10 @@ impl Handle {
 
     /// A place in the line of work that other threads do on this communicator.
     pub fn turn(&'static self) -> Turn {
-        Turn { handle: self, number: self.turns[0].fetch_add(1, AcqRel) }
+        Turn {
+            handle: self,
+            number: self.turns[0].fetch_add(1, AcqRel),
+        }
     }
 
     /// Whether it may communicate now.
@@ -186,7 +231,11 @@ impl Handle {
         if self.finalized.load(Acquire) {
             return Err(Failure::usage("the communicator has been finalized"));
         }
-        if self.is_busy() { Err(unready()) } else { Ok(()) }
+        if self.is_busy() {
+            Err(unready())
+        } else {
+            Ok(())
+        }
     }
 
     /// Whether a non-blocking call has left work to another thread.
@@ -197,13 +246,19 @@ impl Handle {
 
     /// Ends the joining, or the communicator, on every rank. The handle stays open.
     pub fn give_up(&self) {
-        self.monitor.load().iter().for_each(|monitor| monitor.abort());
+        self.monitor
+            .load()
+            .iter()
+            .for_each(|monitor| monitor.abort());
     }
 
     /// Says goodbye and frees nothing, unless a call is in progress.
     pub fn leave_if_idle(&self) {
         if let Ok(_idle) = self.slot.try_lock() {
-            self.monitor.load().iter().for_each(|monitor| monitor.leave());
+            self.monitor
+                .load()
+                .iter()
+                .for_each(|monitor| monitor.leave());
         }
     }
 
@@ -236,7 +291,11 @@ impl Handle {
     }
 
     fn close(&self) -> Outcome {
-        if self.closed.swap(true, AcqRel) { Err(closed()) } else { Ok(()) }
+        if self.closed.swap(true, AcqRel) {
+            Err(closed())
+        } else {
+            Ok(())
+        }
     }
 
     fn empty(&self) {
@@ -254,11 +313,21 @@ pub struct Turn {
 }
 
 impl Turn {
-    pub fn take<T>(self, work: impl FnOnce(&mut Communicator) -> ringfold::Result<T>) -> ringfold::Result<T> {
+    pub fn take<T>(
+        self,
+        work: impl FnOnce(&mut Communicator) -> ringfold::Result<T>,
+    ) -> ringfold::Result<T> {
         self.wait();
-        let gone = |_| ringfold::Error::Invalid("the communicator was closed before its turn came".into());
+        let gone =
+            |_| ringfold::Error::Invalid("the communicator was closed before its turn came".into());
         self.handle.wait().map_err(gone)?;
-        work(self.handle.lock().map_err(gone)?.communicator().map_err(gone)?)
+        work(
+            self.handle
+                .lock()
+                .map_err(gone)?
+                .communicator()
+                .map_err(gone)?,
+        )
     }
 
     fn wait(&self) {
@@ -278,8 +347,15 @@ impl Drop for Turn {
 pub fn spawn<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Outcome<std::thread::JoinHandle<T>> {
-    let thread = std::thread::Builder::new().name("ringfold-nccl".into()).spawn(work);
-    thread.map_err(|error| Failure::new(Code::SystemError, format_args!("could not start a thread: {error}")))
+    let thread = std::thread::Builder::new()
+        .name("ringfold-nccl".into())
+        .spawn(work);
+    thread.map_err(|error| {
+        Failure::new(
+            Code::SystemError,
+            format_args!("could not start a thread: {error}"),
+        )
+    })
 }
 
 fn closed() -> Failure {

@@ -15,7 +15,12 @@ use crate::{group, settings};
 pub type NewComm = Option<&'static AtomicPtr<Handle>>;
 
 fn store(out: &AtomicPtr<Handle>, comm: Comm) {
-    out.store(comm.map_or(std::ptr::null_mut(), |handle| std::ptr::from_ref(handle).cast_mut()), Release);
+    out.store(
+        comm.map_or(std::ptr::null_mut(), |handle| {
+            std::ptr::from_ref(handle).cast_mut()
+        }),
+        Release,
+    );
 }
 
 /// Empties the place for a new communicator.
@@ -64,14 +69,28 @@ fn init(
         let mut config = settings::config()?;
         config.device = cuda::implied_device()?;
         group::admit_new_communicator(blocking)?;
-        hand_over(out, begin(&config)?, Traits { blocking, device: config.device, derived: false }, blocking)
+        hand_over(
+            out,
+            begin(&config)?,
+            Traits {
+                blocking,
+                device: config.device,
+                derived: false,
+            },
+            blocking,
+        )
     })
 }
 
 fn join(id: Id, rank: c_int, size: c_int, config: &Config) -> Outcome<Joining> {
     let size = abi::natural("nranks", size)?;
     let rank = abi::rank_among("rank", rank, size)?;
-    Ok(Communicator::begin_join(UniqueId::from_bytes(id.0), rank, size, config)?)
+    Ok(Communicator::begin_join(
+        UniqueId::from_bytes(id.0),
+        rank,
+        size,
+        config,
+    )?)
 }
 
 api!(
@@ -105,7 +124,9 @@ api!(
     ) {
         init(out, config, |config| {
             if !(1..=size).contains(&id_count) {
-                return Err(Failure::argument(format_args!("nId is {id_count}, not from 1 to {size}")));
+                return Err(Failure::argument(format_args!(
+                    "nId is {id_count}, not from 1 to {size}"
+                )));
             }
             join(*abi::given("commIds", first_id)?, rank, size, config)
         })
@@ -114,7 +135,9 @@ api!(
     fn ringfoldCommInitFromEnv(out: NewComm, config: CommConfig) {
         init(out, config, |config| {
             Ok(match Launch::from_env()? {
-                Some(launch) => Communicator::begin_join(launch.meeting, launch.rank, launch.size, config)?,
+                Some(launch) => {
+                    Communicator::begin_join(launch.meeting, launch.rank, launch.size, config)?
+                }
                 None => {
                     let config = config.clone();
                     Joining::spawn(move |_| Communicator::from_launcher(&config))?
@@ -127,11 +150,16 @@ api!(
         group::member(|| {
             let count = abi::natural("ndev", count)?;
             // SAFETY: NCCL's contract: there is room for `count` handles, and a list that is given is as long.
-            let (out, listed) =
-                unsafe { (abi::array("comm", out, count)?, abi::array("devlist", devices, count).ok()) };
+            let (out, listed) = unsafe {
+                (
+                    abi::array("comm", out, count)?,
+                    abi::array("devlist", devices, count).ok(),
+                )
+            };
             let (config, available) = (settings::config()?, cuda::device_count()?);
             let configs = (0..count).map(|rank| {
-                let device = listed.map_or(Ok(rank), |listed| abi::natural("a device", listed[rank]))?;
+                let device =
+                    listed.map_or(Ok(rank), |listed| abi::natural("a device", listed[rank]))?;
                 if device >= available {
                     return Err(Failure::argument(format_args!(
                         "there is no device {device} among {available}"

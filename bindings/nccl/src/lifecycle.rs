@@ -15,7 +15,9 @@ api!(
         }
         let (handle, _) = Handle::usable(comm)?;
         if handle.finalized.swap(true, AcqRel) {
-            return Err(Failure::argument("the communicator has been finalized already"));
+            return Err(Failure::argument(
+                "the communicator has been finalized already",
+            ));
         }
         group::finish(move |_| {
             let turn = handle.turn();

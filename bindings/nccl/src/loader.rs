@@ -43,7 +43,11 @@ fn look_again() -> bool {
 
 /// The entry of the library that was loaded last, which now stays loaded. Null if it has just gone.
 fn keep_last_entry() -> *mut Entry {
-    unsafe extern "C" fn note(library: *mut libc::dl_phdr_info, _: usize, name: *mut c_void) -> c_int {
+    unsafe extern "C" fn note(
+        library: *mut libc::dl_phdr_info,
+        _: usize,
+        name: *mut c_void,
+    ) -> c_int {
         // SAFETY: the loader passes a library with its name, and the pointer that it is given below.
         unsafe { *name.cast::<CString>() = CStr::from_ptr((*library).dlpi_name).to_owned() };
         0

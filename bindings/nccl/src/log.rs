@@ -22,26 +22,39 @@ fn subscribe() -> Result<(), String> {
     // `RINGFOLD_LOG` goes first, and so wins. If its value is bad, joining says so.
     let _ = log::from_env();
     let variable = |name| settings::variable(name).map_err(|error| error.to_string());
-    let level = match variable("NCCL_DEBUG")?.map(|level| level.to_uppercase()).as_deref() {
+    let level = match variable("NCCL_DEBUG")?
+        .map(|level| level.to_uppercase())
+        .as_deref()
+    {
         None | Some("NONE") => return Ok(()),
         Some("VERSION") => LevelFilter::OFF,
         Some("WARN") => LevelFilter::WARN,
         Some("INFO" | "ABORT") => LevelFilter::INFO,
         Some("TRACE") => LevelFilter::TRACE,
-        Some(other) => return Err(format!("NCCL_DEBUG: {other:?} is not VERSION, WARN, INFO or TRACE")),
+        Some(other) => {
+            return Err(format!(
+                "NCCL_DEBUG: {other:?} is not VERSION, WARN, INFO or TRACE"
+            ));
+        }
     };
     let mut writer: Box<dyn Write + Send> = match variable("NCCL_DEBUG_FILE")? {
         None => Box::new(std::io::stdout()),
         Some(pattern) => {
             let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-            let path = pattern.replace("%h", host.trim()).replace("%p", &std::process::id().to_string());
-            let file = File::create(&path).map_err(|error| format!("NCCL_DEBUG_FILE: {path}: {error}"))?;
+            let path = pattern
+                .replace("%h", host.trim())
+                .replace("%p", &std::process::id().to_string());
+            let file =
+                File::create(&path).map_err(|error| format!("NCCL_DEBUG_FILE: {path}: {error}"))?;
             Box::new(file)
         }
     };
     let version = settings::version().map_err(|error| error.to_string())?;
     let (major, minor, patch) = (version / 10000, version / 100 % 100, version % 100);
-    let banner = format!("NCCL version {major}.{minor}.{patch}+ringfold{}\n", env!("CARGO_PKG_VERSION"));
+    let banner = format!(
+        "NCCL version {major}.{minor}.{patch}+ringfold{}\n",
+        env!("CARGO_PKG_VERSION")
+    );
     let _ = writer.write_all(banner.as_bytes());
     // This library has its own copy of `tracing`, so the program's subscriber is not disturbed.
     log::start(level, writer);

@@ -13,8 +13,13 @@ use crate::gpu;
 use crate::handle::{Comm, Handle};
 use crate::status::{Failure, Outcome};
 
-const BUILT_IN: [Operator; 5] =
-    [Operator::Sum, Operator::Product, Operator::Max, Operator::Min, Operator::Mean];
+const BUILT_IN: [Operator; 5] = [
+    Operator::Sum,
+    Operator::Product,
+    Operator::Max,
+    Operator::Min,
+    Operator::Mean,
+];
 const BITWISE: [Operator; 3] = [Operator::BitAnd, Operator::BitOr, Operator::BitXor];
 
 /// A created operator, and the one type that it suits, if there is one.
@@ -53,7 +58,9 @@ impl Operators {
     fn find_created(&self, op: c_int, format: Format) -> Outcome<Box<Reduction>> {
         let (reduction, own) = self.table().get(&op).cloned().ok_or_else(|| unknown(op))?;
         if let Some(own) = own.filter(|&own| own != format) {
-            return Err(Failure::argument(format_args!("the operator was created for {own}, not {format}")));
+            return Err(Failure::argument(format_args!(
+                "the operator was created for {own}, not {format}"
+            )));
         }
         reduction.check(format)?;
         Ok(reduction.into())
@@ -67,7 +74,8 @@ impl Operators {
         // Numbers run through the whole process, so that one from another communicator is not found.
         static CREATED: AtomicU64 = AtomicU64::new(0);
         const FIRST: u64 = BUILT_IN.len() as u64;
-        let next = || (FIRST + CREATED.fetch_add(1, Relaxed) % (c_int::MAX as u64 - FIRST)) as c_int;
+        let next =
+            || (FIRST + CREATED.fetch_add(1, Relaxed) % (c_int::MAX as u64 - FIRST)) as c_int;
         let (out, mut table) = (abi::given("op", out)?, self.table());
         let mut op = next();
         while table.contains_key(&op) {
@@ -83,12 +91,18 @@ impl Operators {
 }
 
 fn unknown(op: c_int) -> Failure {
-    Failure::argument(format_args!("{op} is not an operator that exists on this communicator"))
+    Failure::argument(format_args!(
+        "{op} is not an operator that exists on this communicator"
+    ))
 }
 
 /// `ringfoldHostReducer_t`.
-type HostReducer =
-    unsafe extern "C" fn(left: *mut c_void, right: *const c_void, count: usize, context: *mut c_void);
+type HostReducer = unsafe extern "C" fn(
+    left: *mut c_void,
+    right: *const c_void,
+    count: usize,
+    context: *mut c_void,
+);
 
 api!(
     fn ncclRedOpCreatePreMulSum(
@@ -103,19 +117,33 @@ api!(
         let factor = match residence {
             // SAFETY: NCCL's contract: the scalar stays there while work that uses the operator runs.
             0 => unsafe {
-                Factor::on_device(format, gpu::scalar_address(handle.traits.device, scalar as usize)?)
+                Factor::on_device(
+                    format,
+                    gpu::scalar_address(handle.traits.device, scalar as usize)?,
+                )
             },
             // SAFETY: it points to one element, which is copied at once.
-            1 => Factor::from_bytes(format, unsafe { abi::array("scalar", scalar, format.size()) }?)?,
-            _ => return Err(Failure::argument(format_args!("{residence} is not an ncclScalarResidence_t"))),
+            1 => Factor::from_bytes(format, unsafe {
+                abi::array("scalar", scalar, format.size())
+            }?)?,
+            _ => {
+                return Err(Failure::argument(format_args!(
+                    "{residence} is not an ncclScalarResidence_t"
+                )));
+            }
         };
-        handle.operators.add(op, (Reduction::PreMulSum(factor), Some(format)))
+        handle
+            .operators
+            .add(op, (Reduction::PreMulSum(factor), Some(format)))
     }
 
     fn ringfoldRedOpCreateBitwise(op: Out<c_int>, kind: c_int, comm: Comm) {
         let unknown = || Failure::argument(format_args!("{kind} is not a ringfoldBitwise_t"));
         let operator = *BITWISE.get(kind as usize).ok_or_else(unknown)?;
-        Handle::usable(comm)?.0.operators.add(op, (Reduction::Builtin(operator), None))
+        Handle::usable(comm)?
+            .0
+            .operators
+            .add(op, (Reduction::Builtin(operator), None))
     }
 
     fn ringfoldRedOpCreateHost(
@@ -131,15 +159,30 @@ api!(
         let reduction = CustomReduction::new(commutative != 0).with_host(move |left, right| {
             let count = left.len() / format.size();
             // SAFETY: both arrays hold `count` elements of the type that the function was given for.
-            unsafe { function(left.as_mut_ptr().cast(), right.as_ptr().cast(), count, context as *mut _) }
+            unsafe {
+                function(
+                    left.as_mut_ptr().cast(),
+                    right.as_ptr().cast(),
+                    count,
+                    context as *mut _,
+                )
+            }
         });
-        Handle::usable(comm)?.0.operators.add(op, (reduction.into(), Some(format)))
+        Handle::usable(comm)?
+            .0
+            .operators
+            .add(op, (reduction.into(), Some(format)))
     }
 
     fn ncclRedOpDestroy(op: c_int, comm: Comm) {
         if BUILT_IN.get(op as usize).is_some() {
             return Err(Failure::argument("a built-in operator cannot be destroyed"));
         }
-        Handle::open(comm)?.operators.table().remove(&op).map(drop).ok_or_else(|| unknown(op))
+        Handle::open(comm)?
+            .operators
+            .table()
+            .remove(&op)
+            .map(drop)
+            .ok_or_else(|| unknown(op))
     }
 );

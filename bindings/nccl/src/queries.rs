@@ -40,7 +40,11 @@ api!(
 
     fn ncclCommGetAsyncError(comm: Comm, out: Out<Code>) {
         let handle = Handle::open(comm)?;
-        put("asyncError", out, status::answer("ncclCommGetAsyncError", || handle.poll()))
+        put(
+            "asyncError",
+            out,
+            status::answer("ncclCommGetAsyncError", || handle.poll()),
+        )
     }
 
     /// Fills in rank, size and device. Every capability is false.
@@ -52,7 +56,9 @@ api!(
         let known = [place.rank as c_int, place.size as c_int, device(handle), -1];
         let rest = size - size_of::<Versioned>();
         if rest < size_of_val(&known) {
-            return Err(Failure::argument(format_args!("no ncclCommProperties_t has only {size} bytes")));
+            return Err(Failure::argument(format_args!(
+                "no ncclCommProperties_t has only {size} bytes"
+            )));
         }
         // SAFETY: the struct has `rest` bytes after its header, and they start with these four integers.
         unsafe {
@@ -92,7 +98,11 @@ raw_api!(
         let mut team = Team::default();
         status::answer("ncclTeamWorld", || {
             let (_, place) = Handle::usable(comm)?;
-            team = Team { size: place.size as c_int, rank: place.rank as c_int, stride: 1 };
+            team = Team {
+                size: place.size as c_int,
+                rank: place.rank as c_int,
+                stride: 1,
+            };
             Ok(())
         });
         team

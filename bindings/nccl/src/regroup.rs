@@ -16,18 +16,30 @@ const SHRINK_ABORT: c_int = 1;
 
 /// What the new communicator will be like. With no config it is like its parent.
 fn inherit(parent: &Handle, config: CommConfig) -> Outcome<Traits> {
-    let asked = if config.is_null() { parent.traits.blocking } else { config.blocking()?.unwrap_or(true) };
+    let asked = if config.is_null() {
+        parent.traits.blocking
+    } else {
+        config.blocking()?.unwrap_or(true)
+    };
     group::admit_new_communicator(parent.traits.blocking)?;
-    Ok(Traits { blocking: settings::blocking(asked)?, device: parent.traits.device, derived: true })
+    Ok(Traits {
+        blocking: settings::blocking(asked)?,
+        device: parent.traits.device,
+        derived: true,
+    })
 }
 
 /// Runs `make` on another thread, when the parent's turn comes.
 fn derive(
     parent: &'static Handle,
-    make: impl FnOnce(&mut Communicator, &Config, &AtomicBool) -> ringfold::Result<Communicator> + Send + 'static,
+    make: impl FnOnce(&mut Communicator, &Config, &AtomicBool) -> ringfold::Result<Communicator>
+    + Send
+    + 'static,
 ) -> Outcome<Joining> {
     let turn = parent.turn();
-    Ok(Joining::spawn(|cancel| turn.take(|parent| make(parent, &parent.config().clone(), cancel)))?)
+    Ok(Joining::spawn(|cancel| {
+        turn.take(|parent| make(parent, &parent.config().clone(), cancel))
+    })?)
 }
 
 /// Takes part in a split without getting a communicator.
@@ -40,7 +52,10 @@ fn stand_by(parent: &'static Handle) -> Outcome<Progress> {
     group::finish(|goes_ahead| match goes_ahead.then(|| thread.join()) {
         None => Ok(Progress::Done),
         Some(Ok(outcome)) => Ok(outcome?.into()),
-        Some(Err(_)) => Err(Failure::new(Code::InternalError, "a bug in Ringfold: the split panicked")),
+        Some(Err(_)) => Err(Failure::new(
+            Code::InternalError,
+            "a bug in Ringfold: the split panicked",
+        )),
     })
 }
 
@@ -72,15 +87,27 @@ api!(
         group::member(|| {
             let ((parent, place), out) = (Handle::usable(comm)?, init::vacate(out)?);
             if !(0..=SHRINK_ABORT).contains(&flags) {
-                return Err(Failure::argument(format_args!("shrinkFlags is {flags}, not 0 or 1")));
+                return Err(Failure::argument(format_args!(
+                    "shrinkFlags is {flags}, not 0 or 1"
+                )));
             }
             // SAFETY: NCCL's contract: the list has `count` ranks. It is copied at once.
-            let excluded =
-                unsafe { abi::array("excludeRanksList", excluded, abi::natural("the count", count)?) }?;
-            let excluded = excluded.iter().map(|&rank| abi::rank_among("an excluded rank", rank, place.size));
+            let excluded = unsafe {
+                abi::array(
+                    "excludeRanksList",
+                    excluded,
+                    abi::natural("the count", count)?,
+                )
+            }?;
+            let excluded = excluded
+                .iter()
+                .map(|&rank| abi::rank_among("an excluded rank", rank, place.size));
             let excluded = excluded.collect::<Outcome<Vec<_>>>()?;
             if excluded.contains(&place.rank) {
-                return Err(Failure::argument(format_args!("rank {} excludes itself", place.rank)));
+                return Err(Failure::argument(format_args!(
+                    "rank {} excludes itself",
+                    place.rank
+                )));
             }
             let traits = inherit(parent, config)?;
             if flags == SHRINK_ABORT {
@@ -91,9 +118,10 @@ api!(
                 let (rest, survivors) = parent.shrink_or_cancel(&excluded, config, cancel)?;
                 // The caller works out who is who from its list, so it must not get other ranks than those.
                 match expected.into_iter().find(|rank| !survivors.contains(rank)) {
-                    Some(rank) => {
-                        Err(Error::Lost { rank, cause: "it is gone, but not on this rank's list".into() })
-                    }
+                    Some(rank) => Err(Error::Lost {
+                        rank,
+                        cause: "it is gone, but not on this rank's list".into(),
+                    }),
                     None => Ok(rest),
                 }
             })?;

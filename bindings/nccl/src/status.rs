@@ -96,7 +96,10 @@ pub fn answer<T: Into<Progress>>(call: &str, body: impl FnOnce() -> Outcome<T>) 
         Err(failure) => failure.record(call),
     });
     catch_unwind(body).unwrap_or_else(|panic| {
-        let cause = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+        let cause = panic
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(panic.downcast_ref().copied());
         let message = format!("a bug in Ringfold: {}", cause.unwrap_or("it panicked"));
         Failure::new(Code::InternalError, message).record(call)
     })
@@ -120,12 +123,17 @@ const MEANINGS: [&CStr; 9] = [
 
 raw_api!(
     fn ncclGetErrorString(code: c_int) -> *const c_char {
-        MEANINGS.get(code as usize).unwrap_or(&c"unknown result code").as_ptr()
+        MEANINGS
+            .get(code as usize)
+            .unwrap_or(&c"unknown result code")
+            .as_ptr()
     }
 
     /// The text lasts until this thread's next error.
     fn ncclGetLastError(_comm: *const c_void) -> *const c_char {
-        LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+        LAST_ERROR
+            .try_with(|last| last.borrow().as_ptr())
+            .unwrap_or(c"".as_ptr())
     }
 );
 
@@ -135,7 +143,13 @@ mod tests {
 
     #[test]
     fn a_panic_becomes_an_internal_error() {
-        assert_eq!(answer::<()>("ncclSome", || panic!("out of {}", "luck")), Code::InternalError);
-        assert_eq!(LAST_ERROR.take().as_c_str(), c"ncclSome: a bug in Ringfold: out of luck");
+        assert_eq!(
+            answer::<()>("ncclSome", || panic!("out of {}", "luck")),
+            Code::InternalError
+        );
+        assert_eq!(
+            LAST_ERROR.take().as_c_str(),
+            c"ncclSome: a bug in Ringfold: out of luck"
+        );
     }
 }

@@ -29,8 +29,15 @@ impl Element {
     /// An integer of so many bytes.
     pub fn integer(signed: bool, bytes: usize) -> Option<Self> {
         use ElementType::*;
-        let kinds = if signed { [I8, I16, I32, I64] } else { [U8, U16, U32, U64] };
-        Self::new(kinds[[1, 2, 4, 8].iter().position(|&size| size == bytes)?], 1)
+        let kinds = if signed {
+            [I8, I16, I32, I64]
+        } else {
+            [U8, U16, U32, U64]
+        };
+        Self::new(
+            kinds[[1, 2, 4, 8].iter().position(|&size| size == bytes)?],
+            1,
+        )
     }
 
     /// From the name that NumPy and PyTorch both use.
@@ -48,8 +55,13 @@ impl Element {
             "complex128" => (F64, 2),
             "bool" => (Bool, 1),
             _ => {
-                let bits: usize = name.trim_start_matches('u').strip_prefix("int")?.parse().ok()?;
-                return Self::integer(name.starts_with('i'), bits / 8).filter(|_| bits.is_multiple_of(8));
+                let bits: usize = name
+                    .trim_start_matches('u')
+                    .strip_prefix("int")?
+                    .parse()
+                    .ok()?;
+                return Self::integer(name.starts_with('i'), bits / 8)
+                    .filter(|_| bits.is_multiple_of(8));
             }
         };
         Self::new(kind, lanes)
@@ -58,8 +70,16 @@ impl Element {
     /// From a format of Python's `struct` module.
     fn coded(code: &[u8], bytes: usize) -> Option<Self> {
         use ElementType::*;
-        const NATIVE: u8 = if cfg!(target_endian = "little") { b'<' } else { b'>' };
-        let code = if let [b'@' | b'=' | NATIVE, rest @ ..] = code { rest } else { code };
+        const NATIVE: u8 = if cfg!(target_endian = "little") {
+            b'<'
+        } else {
+            b'>'
+        };
+        let code = if let [b'@' | b'=' | NATIVE, rest @ ..] = code {
+            rest
+        } else {
+            code
+        };
         let element = match code {
             b"f" => Self::new(F32, 1),
             b"d" => Self::new(F64, 1),
@@ -109,23 +129,49 @@ impl Region {
     ) -> PyResult<Self> {
         let element = Element::named(dtype).ok_or_else(|| unsupported(dtype))?;
         let memory = if on_gpu { Memory::Device } else { Memory::Host };
-        Self::checked(Span { address, len, element, memory, read_only, stream }, owner)
+        Self::checked(
+            Span {
+                address,
+                len,
+                element,
+                memory,
+                read_only,
+                stream,
+            },
+            owner,
+        )
     }
 
     /// The memory of a DLPack capsule that was made for `stream`.
     #[staticmethod]
     fn from_dlpack(capsule: Bound<PyAny>, stream: Option<usize>) -> PyResult<Self> {
-        Self::checked(Span { stream, ..crate::dlpack::read(capsule.cast()?)? }, capsule.unbind())
+        Self::checked(
+            Span {
+                stream,
+                ..crate::dlpack::read(capsule.cast()?)?
+            },
+            capsule.unbind(),
+        )
     }
 }
 
 impl Region {
     fn checked(span: Span, owner: Py<PyAny>) -> PyResult<Self> {
-        let bytes = span.len.checked_mul(span.element.format.size() * span.element.lanes);
-        if span.address == 0 && span.len > 0 || bytes.and_then(|n| n.checked_add(span.address)).is_none() {
-            return Err(refusal(format!("the array has no memory for its {} elements", span.len)));
+        let bytes = span
+            .len
+            .checked_mul(span.element.format.size() * span.element.lanes);
+        if span.address == 0 && span.len > 0
+            || bytes.and_then(|n| n.checked_add(span.address)).is_none()
+        {
+            return Err(refusal(format!(
+                "the array has no memory for its {} elements",
+                span.len
+            )));
         }
-        Ok(Self { span, _owner: owner })
+        Ok(Self {
+            span,
+            _owner: owner,
+        })
     }
 }
 
@@ -137,7 +183,9 @@ pub fn unsupported(dtype: &str) -> PyErr {
 }
 
 pub fn scattered() -> PyErr {
-    refusal("the array is not contiguous in C order; pass a copy that is, such as numpy.ascontiguousarray's")
+    refusal(
+        "the array is not contiguous in C order; pass a copy that is, such as numpy.ascontiguousarray's",
+    )
 }
 
 /// What a call's arrays have in common.
@@ -169,21 +217,31 @@ impl Array {
         if let Ok(region) = object.cast_exact::<Region>() {
             return Self::in_region(region, context);
         }
-        let Some(export) = Export::of(object) else { return Self::foreign(object, context) };
+        let Some(export) = Export::of(object) else {
+            return Self::foreign(object, context);
+        };
         if !context.background {
-            return Ok(Self { span: export.span(object)?, _keeper: Keeper::Export(export) });
+            return Ok(Self {
+                span: export.span(object)?,
+                _keeper: Keeper::Export(export),
+            });
         }
         // The address must come from the very export that is kept: another may be of other memory.
         let view = PyMemoryView::from(object)?.into_any();
         let span = Export::of(&view).unwrap_or(export).span(object)?;
-        Ok(Self { span, _keeper: Keeper::Object(view.unbind()) })
+        Ok(Self {
+            span,
+            _keeper: Keeper::Object(view.unbind()),
+        })
     }
 
     #[inline]
     pub fn writing(object: &Bound<PyAny>, context: &Context) -> PyResult<Self> {
         let array = Self::reading(object, context)?;
         if array.span.read_only {
-            return Err(refusal("the array is read-only, but the call writes its result there"));
+            return Err(refusal(
+                "the array is read-only, but the call writes its result there",
+            ));
         }
         Ok(array)
     }
@@ -201,25 +259,39 @@ impl Array {
                 span.stream = stream.extract().ok();
             }
             let device = context.device.ok_or_else(|| {
-                refusal("the array is on a GPU, but the communicator has none; make it with `device=`")
+                refusal(
+                    "the array is on a GPU, but the communicator has none; make it with `device=`",
+                )
             })?;
             span.address = match cuda::locate(span.address) {
                 _ if span.len == 0 => span.address,
                 Location::Device(ordinal) if ordinal == device => span.address,
                 Location::Device(ordinal) => {
-                    let problem = format!("the array is on GPU {ordinal}, but this rank uses GPU {device}");
+                    let problem =
+                        format!("the array is on GPU {ordinal}, but this rank uses GPU {device}");
                     return Err(refusal(problem));
                 }
                 Location::Pinned => cuda::mapped_address(device, span.address).translate()?,
-                Location::Pageable => return Err(refusal("CUDA does not know the array's address")),
+                Location::Pageable => {
+                    return Err(refusal("CUDA does not know the array's address"));
+                }
             };
         }
-        Ok(Self { span, _keeper: Keeper::Object(region.clone().into_any().unbind()) })
+        Ok(Self {
+            span,
+            _keeper: Keeper::Object(region.clone().into_any().unbind()),
+        })
     }
 
     #[inline]
     pub fn view(&self) -> View<'_> {
-        let Span { address, len, element, memory, .. } = self.span;
+        let Span {
+            address,
+            len,
+            element,
+            memory,
+            ..
+        } = self.span;
         // SAFETY: the array's owner described this memory, and the keeper holds it in place. Only arrays
         // from `writing` become outputs. As with any Python extension that releases the GIL, the program
         // answers for its own threads and streams leaving an array alone while a call uses it.
@@ -260,9 +332,20 @@ impl Export {
 
     #[inline]
     fn span(&self, object: &Bound<PyAny>) -> PyResult<Span> {
-        let ffi::Py_buffer { buf, len, itemsize, format, readonly, .. } = self.buffer;
+        let ffi::Py_buffer {
+            buf,
+            len,
+            itemsize,
+            format,
+            readonly,
+            ..
+        } = self.buffer;
         // SAFETY: a format that is not null is a C string that lasts as long as the export.
-        let code = if format.is_null() { c"B" } else { unsafe { CStr::from_ptr(format) } };
+        let code = if format.is_null() {
+            c"B"
+        } else {
+            unsafe { CStr::from_ptr(format) }
+        };
         let element = Element::coded(code.to_bytes(), itemsize as usize).ok_or_else(|| {
             let dtype = object.getattr(intern!(object.py(), "dtype"));
             unsupported(&dtype.map_or_else(|_| format!("{code:?}"), |dtype| dtype.to_string()))
@@ -271,7 +354,14 @@ impl Export {
             return Err(scattered());
         }
         let (address, len) = (buf as usize, (len / itemsize) as usize);
-        Ok(Span { address, len, element, memory: Memory::Host, read_only: readonly != 0, stream: None })
+        Ok(Span {
+            address,
+            len,
+            element,
+            memory: Memory::Host,
+            read_only: readonly != 0,
+            stream: None,
+        })
     }
 }
 

@@ -42,9 +42,10 @@ impl Arrays {
     pub fn buffers(&self) -> Buffers<'_> {
         match self {
             Self::InPlace(array) => Buffers::in_place(array.view()),
-            Self::Apart(input, output) => {
-                Buffers::new(input.as_ref().map(Array::view), output.as_ref().map(Array::view))
-            }
+            Self::Apart(input, output) => Buffers::new(
+                input.as_ref().map(Array::view),
+                output.as_ref().map(Array::view),
+            ),
         }
     }
 }
@@ -84,7 +85,9 @@ impl Call {
             Kind::Gather(root, None) => Operation::gather(buffers, root),
             Kind::Gather(root, Some(ref counts)) => Operation::gather_uneven(buffers, counts, root),
             Kind::Scatter(root, None) => Operation::scatter(buffers, root),
-            Kind::Scatter(root, Some(ref counts)) => Operation::scatter_uneven(buffers, counts, root),
+            Kind::Scatter(root, Some(ref counts)) => {
+                Operation::scatter_uneven(buffers, counts, root)
+            }
             Kind::AllToAll(None) => Operation::all_to_all(buffers),
             Kind::AllToAll(Some((ref sent, ref received))) => {
                 Operation::all_to_all_uneven(buffers, sent, received)
@@ -105,7 +108,8 @@ impl Kind {
                 "operator \"{op}\" cannot reduce complex numbers; sum and mean can"
             )));
         }
-        let double = |counts: &mut Vec<usize>| counts.iter_mut().for_each(|n| *n = n.saturating_mul(2));
+        let double =
+            |counts: &mut Vec<usize>| counts.iter_mut().for_each(|n| *n = n.saturating_mul(2));
         match self {
             Self::ReduceScatter(_, counts)
             | Self::AllGather(counts)
@@ -126,20 +130,31 @@ pub fn stream_of(calls: &[Call]) -> PyResult<Option<Stream>> {
         return Ok(None);
     }
     // 0 and 1 both name the legacy default stream.
-    let mut named = arrays().filter_map(|array| array.span.stream).map(|handle| handle.max(1));
+    let mut named = arrays()
+        .filter_map(|array| array.span.stream)
+        .map(|handle| handle.max(1));
     let first = named.next().unwrap_or(1);
     if let Some(other) = named.find(|&other| other != first) {
-        return Err(refusal(format!("the arrays are in use on two CUDA streams, {first:#x} and {other:#x}")));
+        return Err(refusal(format!(
+            "the arrays are in use on two CUDA streams, {first:#x} and {other:#x}"
+        )));
     }
     // SAFETY: the arrays' owners, or the caller, gave the handle as that of a live stream on their device,
     // which is the communicator's. It is used only during this call.
-    Ok(Some(if first == 1 { Stream::NULL } else { unsafe { Stream::from_raw(first) } }))
+    Ok(Some(if first == 1 {
+        Stream::NULL
+    } else {
+        unsafe { Stream::from_raw(first) }
+    }))
 }
 
 /// The operator of this name. The common ones are matched without allocating.
 #[inline]
 pub fn operator(name: &str) -> PyResult<Operator> {
-    match Operator::ALL.iter().find(|operator| operator.name() == name) {
+    match Operator::ALL
+        .iter()
+        .find(|operator| operator.name() == name)
+    {
         Some(&operator) => Ok(operator),
         None => name.parse().translate(),
     }

@@ -58,9 +58,9 @@ impl Communicator {
         config.timeout = timeout.map_or(Ok(config.timeout), duration)?;
         let place = match (meeting, rank, size) {
             (Some(meeting), Some(rank), Some(size)) => Some((meeting_of(meeting)?, rank, size)),
-            (None, None, None) => {
-                ringfold::Launch::from_env().translate()?.map(|it| (it.meeting, it.rank, it.size))
-            }
+            (None, None, None) => ringfold::Launch::from_env()
+                .translate()?
+                .map(|it| (it.meeting, it.rank, it.size)),
             _ => return Err(refusal("give all of `meeting`, `rank` and `size`, or none")),
         };
         let join = |cancel: &AtomicBool| match place {
@@ -93,10 +93,19 @@ impl Communicator {
 
     /// `all_reduce` in place on each of `arrays`, with the same bits, and the small ones packed together.
     #[pyo3(signature = (arrays, *, op = "sum", stream = None, background = false))]
-    fn all_reduce_list(&self, arrays: Object, op: &str, stream: Option<Object>, background: bool) -> Started {
+    fn all_reduce_list(
+        &self,
+        arrays: Object,
+        op: &str,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Started {
         let (py, op, context) = (arrays.py(), operator(op)?, self.context(stream, background));
         let call = |array: PyResult<Bound<PyAny>>| {
-            Call::new(Kind::AllReduce(op), maybe_in_place(&array?, None, &context)?)
+            Call::new(
+                Kind::AllReduce(op),
+                maybe_in_place(&array?, None, &context)?,
+            )
         };
         let calls: Vec<Call> = arrays.try_iter()?.map(call).collect::<PyResult<_>>()?;
         let reduce = move |comm: &mut ringfold::Communicator, calls: &[Call]| {
@@ -126,7 +135,12 @@ impl Communicator {
             true => maybe_in_place(array, out, &context)?,
             false => apart(Some(array), None, &context)?,
         };
-        self.run(array.py(), Kind::Reduce(operator(op)?, root), arrays, background)
+        self.run(
+            array.py(),
+            Kind::Reduce(operator(op)?, root),
+            arrays,
+            background,
+        )
     }
 
     /// Every rank gets the root's array: in `out`, or else in place. With `out`, only the root's is read.
@@ -159,7 +173,12 @@ impl Communicator {
         background: bool,
     ) -> Started {
         let arrays = apart(Some(array), Some(out), &self.context(stream, background))?;
-        self.run(array.py(), Kind::ReduceScatter(operator(op)?, counts), arrays, background)
+        self.run(
+            array.py(),
+            Kind::ReduceScatter(operator(op)?, counts),
+            arrays,
+            background,
+        )
     }
 
     /// `out` has a part for each rank, equal or of `counts` elements. Part r gets the array of rank r.
@@ -187,8 +206,11 @@ impl Communicator {
         stream: Option<Object>,
         background: bool,
     ) -> Started {
-        let arrays =
-            apart(Some(array), out.filter(|_| root == self.rank), &self.context(stream, background))?;
+        let arrays = apart(
+            Some(array),
+            out.filter(|_| root == self.rank),
+            &self.context(stream, background),
+        )?;
         self.run(array.py(), Kind::Gather(root, counts), arrays, background)
     }
 
@@ -203,8 +225,11 @@ impl Communicator {
         stream: Option<Object>,
         background: bool,
     ) -> Started {
-        let arrays =
-            apart(array.filter(|_| root == self.rank), Some(out), &self.context(stream, background))?;
+        let arrays = apart(
+            array.filter(|_| root == self.rank),
+            Some(out),
+            &self.context(stream, background),
+        )?;
         self.run(out.py(), Kind::Scatter(root, counts), arrays, background)
     }
 
@@ -221,10 +246,17 @@ impl Communicator {
         background: bool,
     ) -> Started {
         if sent.is_some() != received.is_some() {
-            return Err(refusal("all_to_all: give both `sent` and `received`, or neither"));
+            return Err(refusal(
+                "all_to_all: give both `sent` and `received`, or neither",
+            ));
         }
         let arrays = apart(Some(array), Some(out), &self.context(stream, background))?;
-        self.run(array.py(), Kind::AllToAll(sent.zip(received)), arrays, background)
+        self.run(
+            array.py(),
+            Kind::AllToAll(sent.zip(received)),
+            arrays,
+            background,
+        )
     }
 
     /// Returns once every rank has called it. It does not wait for work on a GPU.
@@ -235,7 +267,14 @@ impl Communicator {
 
     /// Sends an array to the rank that receives it next, with the same type, length and tag.
     #[pyo3(signature = (array, to, *, tag = 0, stream = None, background = false))]
-    fn send(&self, array: Object, to: usize, tag: u16, stream: Option<Object>, background: bool) -> Started {
+    fn send(
+        &self,
+        array: Object,
+        to: usize,
+        tag: u16,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Started {
         self.transfer(
             array.py(),
             vec![sending(array, to, tag, &self.context(stream, background))?],
@@ -255,7 +294,12 @@ impl Communicator {
     ) -> Started {
         self.transfer(
             out.py(),
-            vec![receiving(out, source, tag, &self.context(stream, background))?],
+            vec![receiving(
+                out,
+                source,
+                tag,
+                &self.context(stream, background),
+            )?],
             background,
         )
     }
@@ -271,17 +315,26 @@ impl Communicator {
         background: bool,
     ) -> Started {
         let context = self.context(stream, background);
-        let sends = sends.iter().map(|(array, to)| sending(array, *to, 0, &context));
-        let receives = receives.iter().map(|(out, from)| receiving(out, *from, 0, &context));
-        self.transfer(py, sends.chain(receives).collect::<PyResult<_>>()?, background)
+        let sends = sends
+            .iter()
+            .map(|(array, to)| sending(array, *to, 0, &context));
+        let receives = receives
+            .iter()
+            .map(|(out, from)| receiving(out, *from, 0, &context));
+        self.transfer(
+            py,
+            sends.chain(receives).collect::<PyResult<_>>()?,
+            background,
+        )
     }
 
     /// Gives the ranks of each colour a communicator of their own, in the order of their keys and then of
     /// their ranks here. Every rank calls it; one whose colour is `None` gets `None`.
     #[pyo3(signature = (colour, key = 0))]
     fn split(&self, py: Python, colour: Option<usize>, key: i64) -> PyResult<Option<Py<Self>>> {
-        let new =
-            self.regroup(py, |comm, config, cancel| comm.split_or_cancel(colour, key, config, cancel))?;
+        let new = self.regroup(py, |comm, config, cancel| {
+            comm.split_or_cancel(colour, key, config, cancel)
+        })?;
         new.map(|comm| Self::adopt(py, comm)).transpose()
     }
 
@@ -289,15 +342,18 @@ impl Communicator {
     fn subgroup(&self, py: Python, ranks: Vec<usize>) -> PyResult<Py<Self>> {
         Self::adopt(
             py,
-            self.regroup(py, |comm, config, cancel| comm.subgroup_or_cancel(&ranks, config, cancel))?,
+            self.regroup(py, |comm, config, cancel| {
+                comm.subgroup_or_cancel(&ranks, config, cancel)
+            })?,
         )
     }
 
     /// A communicator of the ranks that are still there and not excluded, and their ranks in this one.
     #[pyo3(signature = (exclude = Vec::new()), text_signature = "($self, exclude=())")]
     fn shrink(&self, py: Python, exclude: Vec<usize>) -> PyResult<(Py<Self>, Vec<usize>)> {
-        let (comm, ranks) =
-            self.regroup(py, |comm, config, cancel| comm.shrink_or_cancel(&exclude, config, cancel))?;
+        let (comm, ranks) = self.regroup(py, |comm, config, cancel| {
+            comm.shrink_or_cancel(&exclude, config, cancel)
+        })?;
         Ok((Self::adopt(py, comm)?, ranks))
     }
 
@@ -321,7 +377,11 @@ impl Communicator {
     /// The default is 10, or with a GPU no limit: a call there is unfinished without being abandoned.
     #[pyo3(signature = (timeout = None))]
     fn close(&self, py: Python, timeout: Option<f64>) -> PyResult<()> {
-        let default = if self.device.is_some() { Duration::MAX } else { LAST_CALL };
+        let default = if self.device.is_some() {
+            Duration::MAX
+        } else {
+            LAST_CALL
+        };
         self.seat.close(py, timeout.map_or(Ok(default), duration)?)
     }
 
@@ -335,11 +395,15 @@ impl Communicator {
             return self.close(kind.py(), None);
         }
         // The exception that is on its way says more than an abort would.
-        self.close(kind.py(), Some(LAST_CALL.as_secs_f64())).or(Ok(()))
+        self.close(kind.py(), Some(LAST_CALL.as_secs_f64()))
+            .or(Ok(()))
     }
 
     fn __repr__(&self) -> String {
-        format!("<ringfold.Communicator: rank {} of {}>", self.rank, self.size)
+        format!(
+            "<ringfold.Communicator: rank {} of {}>",
+            self.rank, self.size
+        )
     }
 }
 
@@ -348,14 +412,32 @@ impl Communicator {
     fn adopt(py: Python, comm: ringfold::Communicator) -> PyResult<Py<Self>> {
         static CLOSE_AT_EXIT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let (rank, size, device) = (comm.rank(), comm.size(), comm.device());
-        let this = Py::new(py, Self { seat: Seat::new(comm), rank, size, device })?;
-        CLOSE_AT_EXIT.import(py, "ringfold._exit", "close_at_exit")?.call1((&this,))?;
+        let this = Py::new(
+            py,
+            Self {
+                seat: Seat::new(comm),
+                rank,
+                size,
+                device,
+            },
+        )?;
+        CLOSE_AT_EXIT
+            .import(py, "ringfold._exit", "close_at_exit")?
+            .call1((&this,))?;
         Ok(this)
     }
 
     #[inline]
-    fn context<'a, 'py>(&self, stream: Option<Object<'a, 'py>>, background: bool) -> Context<'a, 'py> {
-        Context { stream, device: self.device, background }
+    fn context<'a, 'py>(
+        &self,
+        stream: Option<Object<'a, 'py>>,
+        background: bool,
+    ) -> Context<'a, 'py> {
+        Context {
+            stream,
+            device: self.device,
+            background,
+        }
     }
 
     /// Makes one collective call.
@@ -393,7 +475,9 @@ impl Communicator {
     ) -> Started {
         let stream: Option<Stream> = stream_of(calls)?;
         self.seat.with(py, |comm| {
-            stream.into_iter().for_each(|stream| comm.set_stream(stream));
+            stream
+                .into_iter()
+                .for_each(|stream| comm.set_stream(stream));
             how(comm, calls).map(|()| None)
         })
     }
@@ -409,7 +493,9 @@ impl Communicator {
                 "`background` is for host arrays; a call on a GPU returns once it is enqueued",
             ));
         }
-        self.seat.with(py, |comm| Ok(Some(Pending::new(how(comm, calls), comm.monitor()))))
+        self.seat.with(py, |comm| {
+            Ok(Some(Pending::new(how(comm, calls), comm.monitor())))
+        })
     }
 
     fn regroup<T: Send>(
@@ -426,7 +512,10 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        Python::try_attach(|py| self.close(py, None).map_err(|error| error.write_unraisable(py, None)));
+        Python::try_attach(|py| {
+            self.close(py, None)
+                .map_err(|error| error.write_unraisable(py, None))
+        });
     }
 }
 
@@ -434,9 +523,13 @@ fn meeting_of(meeting: Object) -> PyResult<Meeting> {
     if let Ok(address) = meeting.cast::<PyString>() {
         return Ok(address.to_str()?.trim().into());
     }
-    let bytes = meeting.cast::<PyBytes>().ok().and_then(|bytes| bytes.as_bytes().try_into().ok());
-    let id =
-        bytes.ok_or_else(|| refusal("`meeting` is the 128 bytes of a `unique_id()`, or a \"host:port\""))?;
+    let bytes = meeting
+        .cast::<PyBytes>()
+        .ok()
+        .and_then(|bytes| bytes.as_bytes().try_into().ok());
+    let id = bytes.ok_or_else(|| {
+        refusal("`meeting` is the 128 bytes of a `unique_id()`, or a \"host:port\"")
+    })?;
     Ok(UniqueId::from_bytes(id).into())
 }
 
@@ -450,8 +543,13 @@ fn maybe_in_place(array: Object, out: Option<Object>, context: &Context) -> PyRe
 
 #[inline]
 fn apart(array: Option<Object>, out: Option<Object>, context: &Context) -> PyResult<Arrays> {
-    let input = array.map(|array| Array::reading(array, context)).transpose()?;
-    Ok(Arrays::Apart(input, out.map(|out| Array::writing(out, context)).transpose()?))
+    let input = array
+        .map(|array| Array::reading(array, context))
+        .transpose()?;
+    Ok(Arrays::Apart(
+        input,
+        out.map(|out| Array::writing(out, context)).transpose()?,
+    ))
 }
 
 fn sending(array: Object, to: usize, tag: u16, context: &Context) -> PyResult<Call> {
@@ -459,5 +557,8 @@ fn sending(array: Object, to: usize, tag: u16, context: &Context) -> PyResult<Ca
 }
 
 fn receiving(out: Object, from: usize, tag: u16, context: &Context) -> PyResult<Call> {
-    Call::new(Kind::Receive { from, tag }, apart(None, Some(out), context)?)
+    Call::new(
+        Kind::Receive { from, tag },
+        apart(None, Some(out), context)?,
+    )
 }

@@ -45,25 +45,40 @@ pub fn read(capsule: &Bound<PyCapsule>) -> PyResult<Span> {
         if let Ok(pointer) = capsule.pointer_checked(Some(c"dltensor_versioned")) {
             let major = pointer.cast::<u32>().read();
             if major != 1 {
-                return Err(refusal(format!("the array speaks DLPack {major}, but Ringfold speaks 1")));
+                return Err(refusal(format!(
+                    "the array speaks DLPack {major}, but Ringfold speaks 1"
+                )));
             }
             let versioned = pointer.cast::<Versioned>().as_ref();
             (&versioned.tensor, versioned.flags)
         } else {
-            (capsule.pointer_checked(Some(c"dltensor"))?.cast::<Tensor>().as_ref(), 0)
+            (
+                capsule
+                    .pointer_checked(Some(c"dltensor"))?
+                    .cast::<Tensor>()
+                    .as_ref(),
+                0,
+            )
         }
     };
     let memory = match tensor.device_type {
         1 | 3 => Memory::Host,    // Ordinary, and pinned.
         2 | 13 => Memory::Device, // CUDA, and managed.
-        other => return Err(refusal(format!("DLPack's device type {other} is neither the CPU nor CUDA"))),
+        other => {
+            return Err(refusal(format!(
+                "DLPack's device type {other} is neither the CPU nor CUDA"
+            )));
+        }
     };
-    let Tensor { code, bits, lanes, .. } = *tensor;
+    let Tensor {
+        code, bits, lanes, ..
+    } = *tensor;
     let element = element(code, bits).filter(|_| lanes == 1);
     Ok(Span {
         address: tensor.data as usize + tensor.byte_offset as usize,
         len: tensor.len()?,
-        element: element.ok_or_else(|| unsupported(&format!("(DLPack) {code}, {lanes} × {bits} bits")))?,
+        element: element
+            .ok_or_else(|| unsupported(&format!("(DLPack) {code}, {lanes} × {bits} bits")))?,
         memory,
         read_only: flags & UNWRITABLE != 0,
         stream: None,
@@ -75,7 +90,9 @@ impl Tensor {
     fn len(&self) -> PyResult<usize> {
         let list = |pointer: *const i64| match self.ndim {
             // SAFETY: `shape`, and `strides` unless it is null, have an entry for each dimension.
-            ndim @ 1.. if !pointer.is_null() => unsafe { std::slice::from_raw_parts(pointer, ndim as usize) },
+            ndim @ 1.. if !pointer.is_null() => unsafe {
+                std::slice::from_raw_parts(pointer, ndim as usize)
+            },
             _ => &[],
         };
         let (shape, strides) = (list(self.shape), list(self.strides));

@@ -43,7 +43,11 @@ pub fn refusal(message: impl Into<String>) -> PyErr {
 /// A number of seconds, which may be infinite.
 pub fn duration(seconds: f64) -> PyResult<std::time::Duration> {
     if seconds >= 0.0 {
-        return Ok(std::time::Duration::try_from_secs_f64(seconds).unwrap_or(std::time::Duration::MAX));
+        return Ok(
+            std::time::Duration::try_from_secs_f64(seconds).unwrap_or(std::time::Duration::MAX)
+        );
     }
-    Err(refusal(format!("a timeout of {seconds} is not a number of seconds")))
+    Err(refusal(format!(
+        "a timeout of {seconds} is not a number of seconds"
+    )))
 }

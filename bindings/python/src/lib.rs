@@ -21,7 +21,11 @@ use errors::Translate;
 #[pyfunction]
 #[pyo3(signature = (*, local = false))]
 fn unique_id(py: Python, local: bool) -> PyResult<Vec<u8>> {
-    let id = py.detach(if local { UniqueId::local } else { UniqueId::new });
+    let id = py.detach(if local {
+        UniqueId::local
+    } else {
+        UniqueId::new
+    });
     Ok(id.translate()?.to_bytes().to_vec())
 }
 

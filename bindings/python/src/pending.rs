@@ -20,13 +20,18 @@ pub struct Pending {
 
 impl Pending {
     pub fn new(work: ringfold::Pending<Vec<Call>>, monitor: Monitor) -> Self {
-        Self { work: RwLock::new(Some(work)), outcome: OnceLock::new(), monitor }
+        Self {
+            work: RwLock::new(Some(work)),
+            outcome: OnceLock::new(),
+            monitor,
+        }
     }
 
     fn is_done_within(&self, patience: Duration) -> bool {
         let work = self.work.read().unwrap_or_else(PoisonError::into_inner);
-        work.as_ref()
-            .is_none_or(|work| work.is_done() || !patience.is_zero() && work.is_done_within(patience))
+        work.as_ref().is_none_or(|work| {
+            work.is_done() || !patience.is_zero() && work.is_done_within(patience)
+        })
     }
 
     /// The outcome of work that is done. The first to ask lets go of the arrays.
@@ -34,8 +39,14 @@ impl Pending {
         // They are dropped last, because that can run any Python code.
         let mut calls = None;
         let take = || {
-            let work = self.work.write().unwrap_or_else(PoisonError::into_inner).take();
-            work.map(ringfold::Pending::wait).transpose().map(|done| calls = done)
+            let work = self
+                .work
+                .write()
+                .unwrap_or_else(PoisonError::into_inner)
+                .take();
+            work.map(ringfold::Pending::wait)
+                .transpose()
+                .map(|done| calls = done)
         };
         self.outcome.get_or_init(take).clone()
     }
@@ -55,7 +66,10 @@ impl Pending {
     fn wait(&self, py: Python, timeout: Option<f64>) -> PyResult<bool> {
         let (start, timeout) = (Instant::now(), timeout.map_or(Ok(Duration::MAX), duration)?);
         while !self.done() {
-            let (left, health) = (timeout.saturating_sub(start.elapsed()), self.monitor.check());
+            let (left, health) = (
+                timeout.saturating_sub(start.elapsed()),
+                self.monitor.check(),
+            );
             if py.detach(|| self.is_done_within(left.min(TICK))) {
                 break;
             }

@@ -24,7 +24,9 @@ thread_local! {
 /// Runs Python's signal handlers, and says whether one has raised an exception during this call.
 fn is_interrupted() -> bool {
     let was_handling = IS_HANDLING.replace(true);
-    let raised = RAISED.take().or_else(|| Python::try_attach(|py| py.check_signals().err()).flatten());
+    let raised = RAISED
+        .take()
+        .or_else(|| Python::try_attach(|py| py.check_signals().err()).flatten());
     IS_HANDLING.set(was_handling);
     let is_interrupted = raised.is_some();
     RAISED.set(raised);
@@ -35,7 +37,9 @@ fn is_interrupted() -> bool {
 #[inline]
 pub fn detached<T: Send>(py: Python, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
     let outcome = py.detach(work);
-    RAISED.take().map_or_else(|| outcome.map_err(exception), Err)
+    RAISED
+        .take()
+        .map_or_else(|| outcome.map_err(exception), Err)
 }
 
 /// Runs `work`, which cannot look for signals itself, on another thread. An interruption, or the end of
@@ -53,7 +57,9 @@ pub fn attended<T: Send>(
         loop {
             match outcome.recv_timeout(TICK) {
                 Ok(outcome) => return outcome,
-                Err(RecvTimeoutError::Disconnected) => return Err(Error::System("a thread panicked".into())),
+                Err(RecvTimeoutError::Disconnected) => {
+                    return Err(Error::System("a thread panicked".into()));
+                }
                 Err(_) if is_interrupted() || start.elapsed() >= patience => {
                     cancel.store(true, Relaxed);
                     watched.inspect(|monitor| monitor.abort());
@@ -73,7 +79,10 @@ pub struct Seat {
 impl Seat {
     pub fn new(mut comm: Communicator) -> Self {
         comm.interrupt_when(is_interrupted);
-        Self { monitor: comm.monitor(), comm: Mutex::new(Some(comm)) }
+        Self {
+            monitor: comm.monitor(),
+            comm: Mutex::new(Some(comm)),
+        }
     }
 
     /// Runs `work` on the communicator, once no other thread has it.
@@ -84,15 +93,23 @@ impl Seat {
         work: impl FnOnce(&mut Communicator) -> Result<T> + Send,
     ) -> PyResult<T> {
         detached(py, || {
-            let mut comm = self.comm.try_lock().map_or_else(|| self.queue(Duration::MAX), Ok)?;
-            work(comm.as_mut().ok_or_else(|| Error::Invalid("the communicator is closed".into()))?)
+            let mut comm = self
+                .comm
+                .try_lock()
+                .map_or_else(|| self.queue(Duration::MAX), Ok)?;
+            work(
+                comm.as_mut()
+                    .ok_or_else(|| Error::Invalid("the communicator is closed".into()))?,
+            )
         })
     }
 
     #[cold]
     fn queue(&self, patience: Duration) -> Result<MutexGuard<'_, Option<Communicator>>> {
         if IS_HANDLING.get() {
-            return Err(Error::Invalid("a signal handler cannot use a communicator during a call".into()));
+            return Err(Error::Invalid(
+                "a signal handler cannot use a communicator during a call".into(),
+            ));
         }
         let start = Instant::now();
         loop {
@@ -111,10 +128,21 @@ impl Seat {
     /// Leaves the group, after unfinished calls have had `patience` to end.
     pub fn close(&self, py: Python, patience: Duration) -> PyResult<()> {
         detached(py, || {
-            match self.comm.try_lock().map_or_else(|| self.queue(patience), Ok).map(|mut comm| comm.take()) {
+            match self
+                .comm
+                .try_lock()
+                .map_or_else(|| self.queue(patience), Ok)
+                .map(|mut comm| comm.take())
+            {
                 // An earlier failure has been there for the asking, but an abort that we cause has not.
                 Ok(Some(mut comm)) => attended(patience, Some(&self.monitor), move |cancel| {
-                    comm.synchronize().or_else(|error| if cancel.load(Relaxed) { Err(error) } else { Ok(()) })
+                    comm.synchronize().or_else(|error| {
+                        if cancel.load(Relaxed) {
+                            Err(error)
+                        } else {
+                            Ok(())
+                        }
+                    })
                 })?,
                 Ok(None) => {}
                 Err(_) => self.monitor.abort(),

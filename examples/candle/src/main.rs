@@ -19,7 +19,9 @@ const HIDDEN: usize = 256;
 struct AllReduce(RefCell<Communicator>);
 
 fn elements(layout: &Layout) -> Result<std::ops::Range<usize>> {
-    let Some((start, end)) = layout.contiguous_offsets() else { bail!("the tensor must be contiguous") };
+    let Some((start, end)) = layout.contiguous_offsets() else {
+        bail!("the tensor must be contiguous")
+    };
     Ok(start..end)
 }
 
@@ -54,13 +56,21 @@ impl InplaceOp1 for AllReduce {
 /// The same numbers on every rank, between -1/4 and 1/4.
 fn matrix(rows: usize, columns: usize, dtype: DType, device: &Device) -> Result<Tensor> {
     let values = (0..rows * columns).map(|at| ((at * at + rows) as f32).sin() / 4.0);
-    Tensor::from_iter(values, device)?.reshape((rows, columns))?.to_dtype(dtype)
+    Tensor::from_iter(values, device)?
+        .reshape((rows, columns))?
+        .to_dtype(dtype)
 }
 
 /// candle cannot multiply bf16 matrices on the CPU, so there it is done in f32.
 fn multiply(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    let dtype = if a.device().is_cpu() { DType::F32 } else { a.dtype() };
-    a.to_dtype(dtype)?.matmul(&b.to_dtype(dtype)?.contiguous()?)?.to_dtype(a.dtype())
+    let dtype = if a.device().is_cpu() {
+        DType::F32
+    } else {
+        a.dtype()
+    };
+    a.to_dtype(dtype)?
+        .matmul(&b.to_dtype(dtype)?.contiguous()?)?
+        .to_dtype(a.dtype())
 }
 
 fn run(comm: Communicator) -> Result<()> {
@@ -69,17 +79,36 @@ fn run(comm: Communicator) -> Result<()> {
     let all_reduce = AllReduce(RefCell::new(comm));
     for (dtype, tolerance) in [(DType::F16, 0.004), (DType::BF16, 0.03)] {
         let input = matrix(TOKENS, WIDTH, dtype, &device)?;
-        let (up, down) = (matrix(WIDTH, HIDDEN, dtype, &device)?, matrix(HIDDEN, WIDTH, dtype, &device)?);
+        let (up, down) = (
+            matrix(WIDTH, HIDDEN, dtype, &device)?,
+            matrix(HIDDEN, WIDTH, dtype, &device)?,
+        );
         let forward = |up: &Tensor, down: &Tensor| multiply(&multiply(&input, up)?.relu()?, down);
 
-        let output = forward(&up.narrow(1, rank * share, share)?, &down.narrow(0, rank * share, share)?)?;
+        let output = forward(
+            &up.narrow(1, rank * share, share)?,
+            &down.narrow(0, rank * share, share)?,
+        )?;
         output.inplace_op1(&all_reduce)?;
-        all_reduce.0.borrow_mut().synchronize().map_err(Error::wrap)?;
+        all_reduce
+            .0
+            .borrow_mut()
+            .synchronize()
+            .map_err(Error::wrap)?;
 
-        let largest = |tensor: Tensor| tensor.to_dtype(DType::F32)?.abs()?.max_all()?.to_scalar::<f32>();
+        let largest = |tensor: Tensor| {
+            tensor
+                .to_dtype(DType::F32)?
+                .abs()?
+                .max_all()?
+                .to_scalar::<f32>()
+        };
         let whole = forward(&up, &down)?;
         let error = largest((output - &whole)?)? / largest(whole)?;
-        assert!(error < tolerance, "in {dtype:?} the sum is {error} away from the whole layer's output");
+        assert!(
+            error < tolerance,
+            "in {dtype:?} the sum is {error} away from the whole layer's output"
+        );
         println!("rank {rank}, {dtype:?}: within {error:.1e} of the whole layer's output");
     }
     Ok(())
@@ -93,6 +122,12 @@ fn main() -> Result<()> {
         config.device = Some(rank % ringfold::cuda::device_count().map_err(Error::wrap)?);
     }
     let comms = Communicator::join_all(&configs).map_err(Error::wrap)?;
-    let threads = Vec::from_iter(comms.into_iter().map(|comm| std::thread::spawn(|| run(comm))));
-    threads.into_iter().try_for_each(|thread| thread.join().expect("a rank panicked"))
+    let threads = Vec::from_iter(
+        comms
+            .into_iter()
+            .map(|comm| std::thread::spawn(|| run(comm))),
+    );
+    threads
+        .into_iter()
+        .try_for_each(|thread| thread.join().expect("a rank panicked"))
 }

@@ -16,23 +16,40 @@ pub struct Pattern {
 
 impl Pattern {
     pub fn all() -> Vec<Self> {
-        let with = |uneven| Collective::ALL.iter().map(move |&collective| Self { collective, uneven });
-        with(false).chain(with(true).filter(|pattern| pattern.has_parts())).collect()
+        let with = |uneven| {
+            Collective::ALL
+                .iter()
+                .map(move |&collective| Self { collective, uneven })
+        };
+        with(false)
+            .chain(with(true).filter(|pattern| pattern.has_parts()))
+            .collect()
     }
 
     /// Whether a buffer has a part for each rank.
     fn has_parts(self) -> bool {
-        matches!(self.collective, ReduceScatter | AllGather | AllToAll | Gather | Scatter)
+        matches!(
+            self.collective,
+            ReduceScatter | AllGather | AllToAll | Gather | Scatter
+        )
     }
 
     pub fn works_in_place(self) -> bool {
-        !matches!((self.collective, self.uneven), (Barrier | SendReceive, _) | (AllToAll, true))
+        !matches!(
+            (self.collective, self.uneven),
+            (Barrier | SendReceive, _) | (AllToAll, true)
+        )
     }
 }
 
 impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.collective, if self.uneven { "_uneven" } else { "" })
+        write!(
+            f,
+            "{}{}",
+            self.collective,
+            if self.uneven { "_uneven" } else { "" }
+        )
     }
 }
 
@@ -76,16 +93,25 @@ impl Case {
     pub fn list(options: &Options, ranks: usize) -> Result<Vec<Self>> {
         let (sizes, roots) = (options.sizes()?, Choice::expand(&[options.root], 0..ranks));
         if let Some(root) = roots.iter().find(|&&root| root >= ranks) {
-            return Err(Failure::usage(format!("-r: there is no rank {root} among {ranks} ranks")));
+            return Err(Failure::usage(format!(
+                "-r: there is no rank {root} among {ranks} ranks"
+            )));
         }
-        let formats =
-            Vec::from_iter(Choice::expand(&options.types, all_types()).into_iter().filter_map(Format::of));
+        let formats = Vec::from_iter(
+            Choice::expand(&options.types, all_types())
+                .into_iter()
+                .filter_map(Format::of),
+        );
         let operators = Choice::expand(&options.operators, all_operators());
         let mut cases = Vec::new();
         for pattern in Choice::expand(&options.collectives, Pattern::all()) {
             let collective = pattern.collective;
             let mut series = Vec::new();
-            for &format in if collective == Barrier { &formats[..1] } else { &formats } {
+            for &format in if collective == Barrier {
+                &formats[..1]
+            } else {
+                &formats
+            } {
                 for operator in each_if(collective.reduces(), &operators) {
                     let roots = each_if(collective.is_rooted(), &roots).into_iter();
                     series.extend(roots.map(|root| Self {
@@ -100,14 +126,20 @@ impl Case {
             }
             // `-d all -o all` means the pairs that exist. If none does, the first says why.
             if !series.iter().any(|case| case.check().is_ok()) {
-                series[0].check().map_err(|error| Failure::usage(error.to_string()))?;
+                series[0]
+                    .check()
+                    .map_err(|error| Failure::usage(error.to_string()))?;
             }
             series.retain(|case| case.check().is_ok());
             if cases.len() + series.len() * sizes.len() > 1_000_000 {
                 return Err(Failure::usage("that is over a million rows; ask for fewer"));
             }
             let before = cases.len();
-            cases.extend(series.iter().flat_map(|case| sizes.iter().filter_map(|&bytes| case.sized(bytes))));
+            cases.extend(
+                series
+                    .iter()
+                    .flat_map(|case| sizes.iter().filter_map(|&bytes| case.sized(bytes))),
+            );
             if cases.len() == before {
                 return Err(Failure::usage(format!(
                     "every size is too small for {pattern} on {ranks} ranks; raise -e"
@@ -127,18 +159,36 @@ impl Case {
         if self.pattern.collective == Barrier {
             return Some(self);
         }
-        let part = if self.pattern.has_parts() { bytes / self.ranks / 16 * 16 } else { bytes };
-        Some(Self { count: part / self.format.size(), ..self }).filter(|case| case.count > 0 || bytes == 0)
+        let part = if self.pattern.has_parts() {
+            bytes / self.ranks / 16 * 16
+        } else {
+            bytes
+        };
+        Some(Self {
+            count: part / self.format.size(),
+            ..self
+        })
+        .filter(|case| case.count > 0 || bytes == 0)
     }
 
     /// Whether the two differ at most in size.
     pub fn is_like(&self, other: &Self) -> bool {
-        *self == Self { count: self.count, ..*other }
+        *self
+            == Self {
+                count: self.count,
+                ..*other
+            }
     }
 
     /// The size of the larger buffer.
     pub fn bytes(&self) -> usize {
-        self.count * self.format.size() * if self.pattern.has_parts() { self.ranks } else { 1 }
+        self.count
+            * self.format.size()
+            * if self.pattern.has_parts() {
+                self.ranks
+            } else {
+                1
+            }
     }
 
     /// `algbw` and `busbw`, in GB/s.
@@ -174,7 +224,13 @@ impl Case {
         let (count, ranks, total) = (self.count, self.ranks, self.count * self.ranks);
         let is_root = self.root.is_none_or(|root| root == rank);
         let at_root = |len| if is_root { len } else { 0 };
-        let whole = |rank, len| vec![Span { rank, start: 0, len }];
+        let whole = |rank, len| {
+            vec![Span {
+                rank,
+                start: 0,
+                len,
+            }]
+        };
         let exchanged = |from: usize, to: usize| self.part((to + ranks - from) % ranks);
         let mut parts = Vec::from_iter((0..ranks).map(|index| self.part(index)));
         let (start, len) = (parts[..rank].iter().sum(), parts[rank]);
@@ -182,24 +238,44 @@ impl Case {
             AllReduce | Reduce => (count, whole(None, at_root(count)), (0, 0)),
             Broadcast => (at_root(count), whole(self.root, count), (0, 0)),
             SendReceive => (count, whole(Some(self.previous(rank)), count), (0, 0)),
-            ReduceScatter | Scatter => {
-                (at_root(total), vec![Span { rank: self.root, start, len }], (0, start))
-            }
+            ReduceScatter | Scatter => (
+                at_root(total),
+                vec![Span {
+                    rank: self.root,
+                    start,
+                    len,
+                }],
+                (0, start),
+            ),
             AllGather | Gather => (
                 len,
-                (0..at_root(ranks)).flat_map(|from| whole(Some(from), parts[from])).collect(),
+                (0..at_root(ranks))
+                    .flat_map(|from| whole(Some(from), parts[from]))
+                    .collect(),
                 (start, 0),
             ),
             AllToAll => {
                 parts = (0..ranks).map(|to| exchanged(rank, to)).collect();
                 let start = |from| (0..rank).map(|to| exchanged(from, to)).sum();
-                let span = |from| Span { rank: Some(from), start: start(from), len: exchanged(from, rank) };
+                let span = |from| Span {
+                    rank: Some(from),
+                    start: start(from),
+                    len: exchanged(from, rank),
+                };
                 (total, (0..ranks).map(span).collect(), (0, 0))
             }
             Barrier => (0, Vec::new(), (0, 0)),
         };
         let received = Vec::from_iter(output.iter().map(|span| span.len));
-        Role { rank, input_len, output_len: received.iter().sum(), output, in_place, parts, received }
+        Role {
+            rank,
+            input_len,
+            output_len: received.iter().sum(),
+            output,
+            in_place,
+            parts,
+            received,
+        }
     }
 
     /// What it has besides its size, such as `reduce f32 sum root 0`.
@@ -207,8 +283,12 @@ impl Case {
         if self.pattern.collective == Barrier {
             return self.pattern.to_string();
         }
-        let operator = self.operator.map_or(String::new(), |operator| format!(" {operator}"));
-        let root = self.root.map_or(String::new(), |root| format!(" root {root}"));
+        let operator = self
+            .operator
+            .map_or(String::new(), |operator| format!(" {operator}"));
+        let root = self
+            .root
+            .map_or(String::new(), |root| format!(" root {root}"));
         format!("{} {}{operator}{root}", self.pattern, self.format)
     }
 }
@@ -220,5 +300,9 @@ impl fmt::Display for Case {
 }
 
 fn each_if<T: Copy>(applies: bool, values: &[T]) -> Vec<Option<T>> {
-    if applies { values.iter().copied().map(Some).collect() } else { vec![None] }
+    if applies {
+        values.iter().copied().map(Some).collect()
+    } else {
+        vec![None]
+    }
 }

@@ -20,7 +20,10 @@ pub fn reduction(case: &Case, rank: usize) -> crate::Result<Option<Reduction>> {
         Some(PreMulSum) => {
             let mut bytes = Vec::new();
             encode(case.format, factor(rank) as f64, factor(rank), &mut bytes);
-            Some(Reduction::PreMulSum(Factor::from_bytes(case.format, &bytes)?))
+            Some(Reduction::PreMulSum(Factor::from_bytes(
+                case.format,
+                &bytes,
+            )?))
         }
         operator => operator.map(Reduction::Builtin),
     })
@@ -54,7 +57,12 @@ impl Data<'_> {
 
     /// How far a mean may be off in a library that scales each input by a rounded 1/n, as NCCL does.
     pub fn slack(&self) -> f64 {
-        let Case { format, operator, ranks, .. } = *self.case;
+        let Case {
+            format,
+            operator,
+            ranks,
+            ..
+        } = *self.case;
         if operator != Some(Mean) || !format.kind().is_float() || ranks.is_power_of_two() {
             return 0.0;
         }
@@ -69,8 +77,12 @@ impl Data<'_> {
         }
         let format = self.case.format;
         let is_near = |a, b| slack > 0.0 && (decode(format, a) - decode(format, b)).abs() <= slack;
-        let pairs = actual.chunks(format.size()).zip(expected.chunks(format.size()));
-        pairs.filter(|&(actual, expected)| actual != expected && !is_near(actual, expected)).count()
+        let pairs = actual
+            .chunks(format.size())
+            .zip(expected.chunks(format.size()));
+        pairs
+            .filter(|&(actual, expected)| actual != expected && !is_near(actual, expected))
+            .count()
     }
 
     fn input(&self, rank: usize, index: usize) -> i128 {
@@ -82,7 +94,9 @@ impl Data<'_> {
         let sign = if noise >> 63 == 0 { 1 } else { -1 };
         match (self.operator(), format.kind().is_float()) {
             (Some(Sum | Mean | PreMulSum), true) if turn as u64 >= self.sum_limit() => 0,
-            (Some(Sum | Mean | PreMulSum), true) => within((self.sum_limit() / ranks as u64).max(1)),
+            (Some(Sum | Mean | PreMulSum), true) => {
+                within((self.sum_limit() / ranks as u64).max(1))
+            }
             (Some(Product), true) if turn < 2 => sign * i128::from(1 + noise % [7, 2][turn]),
             (Some(Product), true) => sign,
             (_, true) => within(1 << precision(format)),
@@ -97,8 +111,14 @@ impl Data<'_> {
     fn fold(&self, index: usize) -> (f64, i128) {
         let Case { format, ranks, .. } = *self.case;
         let operator = self.operator();
-        let term =
-            |rank| self.input(rank, index) * if operator == Some(PreMulSum) { factor(rank) } else { 1 };
+        let term = |rank| {
+            self.input(rank, index)
+                * if operator == Some(PreMulSum) {
+                    factor(rank)
+                } else {
+                    1
+                }
+        };
         let total = (1..ranks).map(term).fold(term(0), |a, b| match operator {
             Some(Product) => a.wrapping_mul(b),
             Some(Min) => a.min(b),
@@ -109,7 +129,10 @@ impl Data<'_> {
             _ => a + b,
         });
         match operator {
-            Some(Mean) => (total as f64 / ranks as f64, wrap(format, total) / ranks as i128),
+            Some(Mean) => (
+                total as f64 / ranks as f64,
+                wrap(format, total) / ranks as i128,
+            ),
             _ => (total as f64, total),
         }
     }
@@ -125,7 +148,12 @@ impl Data<'_> {
 
     /// The most that the magnitudes of a sum's inputs may come to.
     fn sum_limit(&self) -> u64 {
-        (1 << precision(self.case.format)) / if self.case.operator == Some(PreMulSum) { 2 } else { 1 }
+        (1 << precision(self.case.format))
+            / if self.case.operator == Some(PreMulSum) {
+                2
+            } else {
+                1
+            }
     }
 }
 
@@ -143,9 +171,18 @@ fn precision(format: Format) -> u32 {
 
 /// The integer of this format that has the value's low bits.
 fn wrap(format: Format, value: i128) -> i128 {
-    let spare = 128 - if format.kind() == Bool { 1 } else { 8 * format.size() };
+    let spare = 128
+        - if format.kind() == Bool {
+            1
+        } else {
+            8 * format.size()
+        };
     let high = value << spare;
-    if format.kind().is_signed_integer() { high >> spare } else { (high as u128 >> spare) as i128 }
+    if format.kind().is_signed_integer() {
+        high >> spare
+    } else {
+        (high as u128 >> spare) as i128
+    }
 }
 
 /// Appends `float` or `integer`, whichever the format holds.
@@ -192,20 +229,46 @@ mod tests {
 
     #[test]
     fn a_shifted_stale_or_unreduced_result_differs_for_every_type_and_operator() {
-        let pattern = Pattern { collective: crate::Collective::AllReduce, uneven: false };
-        for (format, ranks) in
-            all_types().into_iter().filter_map(Format::of).flat_map(|f| [(f, 2), (f, 7), (f, 40)])
+        let pattern = Pattern {
+            collective: crate::Collective::AllReduce,
+            uneven: false,
+        };
+        for (format, ranks) in all_types()
+            .into_iter()
+            .filter_map(Format::of)
+            .flat_map(|f| [(f, 2), (f, 7), (f, 40)])
         {
             for operator in all_operators() {
-                let case = Case { pattern, format, operator: Some(operator), root: None, ranks, count: 200 };
-                if !reduction(&case, 0).is_ok_and(|reduction| reduction.unwrap().check(format).is_ok()) {
+                let case = Case {
+                    pattern,
+                    format,
+                    operator: Some(operator),
+                    root: None,
+                    ranks,
+                    count: 200,
+                };
+                if !reduction(&case, 0)
+                    .is_ok_and(|reduction| reduction.unwrap().check(format).is_ok())
+                {
                     continue;
                 }
-                let block =
-                    |seed, rank, start| Data { case: &case, seed }.block(Span { rank, start, len: 200 });
+                let block = |seed, rank, start| {
+                    Data { case: &case, seed }.block(Span {
+                        rank,
+                        start,
+                        len: 200,
+                    })
+                };
                 for wrong in [block(1, None, 1), block(2, None, 0), block(1, Some(0), 0)] {
-                    let found = Data { case: &case, seed: 1 }.differences(&wrong, &block(1, None, 0), 0.0);
-                    assert!(found >= 20, "{case} on {ranks} ranks: only {found} of 200 differ");
+                    let found = Data {
+                        case: &case,
+                        seed: 1,
+                    }
+                    .differences(&wrong, &block(1, None, 0), 0.0);
+                    assert!(
+                        found >= 20,
+                        "{case} on {ranks} ranks: only {found} of 200 differ"
+                    );
                 }
             }
         }

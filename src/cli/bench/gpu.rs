@@ -30,9 +30,12 @@ impl Gpu {
         let stream = context.new_stream()?;
         // A plain allocation, as in nccl-tests: peers may not be able to reach a pool's.
         // SAFETY: the context is current, and the slice becomes the one owner of `len` new bytes.
-        let memory =
-            unsafe { cudarc::driver::result::malloc_sync(len).map(|at| stream.upgrade_device_ptr(at, len)) };
-        let memory = memory.map_err(Failure::doing(&format!("allocate {len} bytes on GPU {ordinal}")))?;
+        let memory = unsafe {
+            cudarc::driver::result::malloc_sync(len).map(|at| stream.upgrade_device_ptr(at, len))
+        };
+        let memory = memory.map_err(Failure::doing(&format!(
+            "allocate {len} bytes on GPU {ordinal}"
+        )))?;
         Ok(Self { stream, memory })
     }
 
@@ -64,7 +67,10 @@ impl Gpu {
     }
 
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.stream.memcpy_htod(bytes, &mut self.memory.slice_mut(offset..offset + bytes.len()))?;
+        self.stream.memcpy_htod(
+            bytes,
+            &mut self.memory.slice_mut(offset..offset + bytes.len()),
+        )?;
         self.wait()
     }
 
@@ -78,7 +84,9 @@ impl Gpu {
     }
 
     pub fn begin_capture(&self) -> Result<()> {
-        Ok(self.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?)
+        Ok(self
+            .stream
+            .begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?)
     }
 
     pub fn end_capture(&self) -> Result<Graph> {

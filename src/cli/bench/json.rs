@@ -7,8 +7,12 @@ use super::report::{Report, Row, mean_ratio};
 
 pub fn document(report: &Report) -> String {
     let (bench, options) = (report.bench, &report.bench.options);
-    let means =
-        report.compared().map(|at| (report.libraries[at].clone(), json!(mean_ratio(&report.rows, at))));
+    let means = report.compared().map(|at| {
+        (
+            report.libraries[at].clone(),
+            json!(mean_ratio(&report.rows, at)),
+        )
+    });
     let document = json!({
         "version": env!("CARGO_PKG_VERSION"),
         "ranks": bench.ranks,
@@ -41,7 +45,10 @@ pub fn document(report: &Report) -> String {
 fn results(report: &Report, row: &Row) -> Vec<Value> {
     let (case, mut records) = (&row.case, Vec::new());
     for (placement, figures) in row.figures.iter().enumerate() {
-        for (library, figure) in figures.iter().enumerate().filter_map(|(at, figure)| Some((at, (*figure)?)))
+        for (library, figure) in figures
+            .iter()
+            .enumerate()
+            .filter_map(|(at, figure)| Some((at, (*figure)?)))
         {
             let (algorithm, bus) = case.bandwidths(figure.seconds);
             records.push(json!({

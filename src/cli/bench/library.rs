@@ -43,7 +43,11 @@ impl Ringfold {
             };
             let mut comms = Vec::new();
             for joining in Vec::from_iter(seats.iter().map(start)) {
-                comms.push(joining.join().map_err(|_| Failure::new("a thread panicked while joining"))??);
+                comms.push(
+                    joining
+                        .join()
+                        .map_err(|_| Failure::new("a thread panicked while joining"))??,
+                );
             }
             for (comm, gpu) in comms.iter_mut().zip(seats.iter().filter_map(Seat::gpu)) {
                 gpu.attach(comm);
@@ -54,7 +58,12 @@ impl Ringfold {
 
     /// How many hosts the ranks are on, as far as shared memory shows.
     pub fn hosts(&self) -> usize {
-        self.0[0].members().iter().map(|member| member.host + 1).max().unwrap_or(1)
+        self.0[0]
+            .members()
+            .iter()
+            .map(|member| member.host + 1)
+            .max()
+            .unwrap_or(1)
     }
 }
 
@@ -75,15 +84,25 @@ impl Library for Ringfold {
             // SAFETY: the caller's promise.
             return Ok(comm.run(unsafe { operation(case, work, buffers) })?);
         }
-        Ok(Communicator::together(self.0.iter_mut().zip(work).map(|(comm, work)| {
-            let calls = work.buffers.iter().flat_map(move |&addresses| {
-                // SAFETY: the caller's promise; and each call has buffers of its own.
-                let (call, buffers) =
-                    unsafe { (operation(case, work, addresses), buffers(case, work, addresses)) };
-                [Some(call), exchanges.then(|| Operation::receive(buffers, case.previous(work.role.rank)))]
-            });
-            (comm, calls.flatten())
-        }))?)
+        Ok(Communicator::together(self.0.iter_mut().zip(work).map(
+            |(comm, work)| {
+                let calls = work.buffers.iter().flat_map(move |&addresses| {
+                    // SAFETY: the caller's promise; and each call has buffers of its own.
+                    let (call, buffers) = unsafe {
+                        (
+                            operation(case, work, addresses),
+                            buffers(case, work, addresses),
+                        )
+                    };
+                    [
+                        Some(call),
+                        exchanges
+                            .then(|| Operation::receive(buffers, case.previous(work.role.rank))),
+                    ]
+                });
+                (comm, calls.flatten())
+            },
+        ))?)
     }
 
     fn finish(&mut self, _: &[Seat]) -> Result<()> {
@@ -97,8 +116,12 @@ impl Library for Ringfold {
 #[inline]
 unsafe fn buffers<'a>(case: &Case, work: &Work, (input, output): (usize, usize)) -> Buffers<'a> {
     // SAFETY: a seat has room for its work's lengths at these addresses, and the caller keeps it alive.
-    let view = |address, len| Some(unsafe { View::from_raw(address, len, case.format, work.memory) });
-    Buffers::new(view(input, work.role.input_len), view(output, work.role.output_len))
+    let view =
+        |address, len| Some(unsafe { View::from_raw(address, len, case.format, work.memory) });
+    Buffers::new(
+        view(input, work.role.input_len),
+        view(output, work.role.output_len),
+    )
 }
 
 /// The call; of a send and a receive, the send.
@@ -110,7 +133,10 @@ unsafe fn buffers<'a>(case: &Case, work: &Work, (input, output): (usize, usize))
 unsafe fn operation<'a>(case: &Case, work: &'a Work, addresses: (usize, usize)) -> Operation<'a> {
     // SAFETY: the caller's promise.
     let buffers = unsafe { buffers(case, work, addresses) };
-    let reduction = work.reduction.as_ref().unwrap_or(const { &Reduction::Builtin(Operator::Sum) });
+    let reduction = work
+        .reduction
+        .as_ref()
+        .unwrap_or(const { &Reduction::Builtin(Operator::Sum) });
     let (root, parts) = (case.root.unwrap_or(0), &work.role.parts[..]);
     match (case.pattern.collective, case.pattern.uneven) {
         (AllReduce, _) => Operation::all_reduce(buffers, reduction),

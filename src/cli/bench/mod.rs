@@ -44,13 +44,19 @@ pub fn main(options: Options, invocation: &Invocation) -> Result<u8> {
             Ok(command)
         });
     };
-    if let Some((name, _)) = bench.link_settings().iter().find(|(name, _)| std::env::var_os(name).is_none()) {
+    if let Some((name, _)) = bench
+        .link_settings()
+        .iter()
+        .find(|(name, _)| std::env::var_os(name).is_none())
+    {
         return Err(Failure::usage(format!(
             "under a launcher, --link reaches NCCL only if you set {name}=1"
         )));
     }
     let process = launch.rank;
-    bench.take_part(launch).map_err(|failure| Failure::new(format!("process {process}: {}", failure.message)))
+    bench
+        .take_part(launch)
+        .map_err(|failure| Failure::new(format!("process {process}: {}", failure.message)))
 }
 
 /// What to measure, with every default settled.
@@ -119,7 +125,11 @@ impl Bench {
             algorithms.extend(options.against.as_ref().map(|_| Some(Algorithm::Ring)));
         }
         algorithms.dedup();
-        let against = options.against.as_deref().map(nccl::Api::load).transpose()?;
+        let against = options
+            .against
+            .as_deref()
+            .map(nccl::Api::load)
+            .transpose()?;
         Ok(Self {
             cases: Case::list(&options, ranks)?,
             options,
@@ -183,12 +193,21 @@ impl Bench {
         let mut threads = Vec::new();
         for thread in 0..bench.threads {
             let (bench, launch, report) = (Arc::clone(&bench), launch.clone(), report.clone());
-            let run = move || _ = report.send(News::Ended(bench.run_thread(&launch, thread, &report)));
-            threads.push(std::thread::Builder::new().spawn(run).map_err(Failure::doing("start a thread"))?);
+            let run =
+                move || _ = report.send(News::Ended(bench.run_thread(&launch, thread, &report)));
+            threads.push(
+                std::thread::Builder::new()
+                    .spawn(run)
+                    .map_err(Failure::doing("start a thread"))?,
+            );
         }
         drop(report);
         let limit = bench.options.timeout;
-        let patience = if limit == 0 { Duration::MAX } else { Duration::from_secs(limit as u64) };
+        let patience = if limit == 0 {
+            Duration::MAX
+        } else {
+            Duration::from_secs(limit as u64)
+        };
         let (mut doing, mut status) = ("joining".to_owned(), 0);
         loop {
             match news.recv_timeout(patience) {
@@ -214,9 +233,15 @@ impl Bench {
     fn run_thread(&self, launch: &Launch, thread: usize, news: &Sender<News>) -> Result<u8> {
         let begin = |what: String| _ = (thread == 0).then(|| news.send(News::Begins(what)));
         let mut team = Team::join(self, launch, thread)?;
-        let mut report =
-            team.is_first().then(|| Report::begin(self, team.hosts(), team.gpu_name()?)).transpose()?;
-        let cycles = if self.options.cycles == 0 { usize::MAX } else { self.options.cycles };
+        let mut report = team
+            .is_first()
+            .then(|| Report::begin(self, team.hosts(), team.gpu_name()?))
+            .transpose()?;
+        let cycles = if self.options.cycles == 0 {
+            usize::MAX
+        } else {
+            self.options.cycles
+        };
         let mut wrong = 0;
         for case in std::iter::repeat_n(&self.cases, cycles).flatten() {
             begin(case.to_string());
@@ -242,7 +267,8 @@ fn check_flags(options: &Options, on_gpu: bool) -> Result<()> {
         "-G replays a CUDA graph, so it needs --memory cuda"
     } else if options.replays > 0 && options.blocking != Blocking::No {
         "-z waits after each iteration, which a graph (-G) cannot do"
-    } else if options.grouped > 1 && matches!(options.blocking, Blocking::Barrier | Blocking::Wait) {
+    } else if options.grouped > 1 && matches!(options.blocking, Blocking::Barrier | Blocking::Wait)
+    {
         "-z 1 and -z 2 wait for each call, but those of a group (-m) end together; use -z 3"
     } else if on_gpu && (options.write_inputs || options.read_outputs) {
         "--write-inputs and --read-outputs show the effect of the CPU's caches, so they need --memory host"

@@ -80,14 +80,19 @@ impl Api {
     /// Loads the library for the rest of the process's life, since it keeps threads of its own.
     pub fn load(path: &Path) -> Result<&'static Self> {
         let failed = |error: libloading::Error| {
-            let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
-            Failure::new(format!("--against: could not load {} as NCCL: {cause}", path.display()))
+            let cause =
+                std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
+            Failure::new(format!(
+                "--against: could not load {} as NCCL: {cause}",
+                path.display()
+            ))
         };
         // A bare name is a file here if there is one, and is otherwise left to the system's search.
         let path = path.canonicalize().unwrap_or(path.into());
         // SAFETY: the user named this file as an NCCL, and so vouches for its initialisers and signatures.
         let api = unsafe {
-            libloading::Library::new(path).and_then(|library| Self::resolve(Box::leak(Box::new(library))))
+            libloading::Library::new(path)
+                .and_then(|library| Self::resolve(Box::leak(Box::new(library))))
         };
         Ok(Box::leak(Box::new(api.map_err(failed)?)))
     }
@@ -98,7 +103,12 @@ impl Api {
         // SAFETY: the pointer is to an `int`.
         unsafe { self.get_version(&mut code) }?;
         let scale = if code < 10_000 { 1000 } else { 10_000 };
-        Ok(format!("{}.{}.{}", code / scale, code % scale / 100, code % 100))
+        Ok(format!(
+            "{}.{}.{}",
+            code / scale,
+            code % scale / 100,
+            code % 100
+        ))
     }
 
     pub fn new_id(&self) -> Result<Id> {
@@ -114,19 +124,36 @@ impl Api {
             return calls();
         }
         // SAFETY: these take no arguments, and they pair up. What the calls lent outlives this function.
-        unsafe { self.group_start().and_then(|()| calls().and(self.group_end())) }
+        unsafe {
+            self.group_start()
+                .and_then(|()| calls().and(self.group_end()))
+        }
     }
 
     #[cold]
     fn failure(&self, symbol: &str, status: c_int) -> Failure {
         // SAFETY: both return null or a string that ends in a zero, and the second takes a null communicator.
         let texts = unsafe {
-            let texts =
-                [(self.describe)(status), self.last_error.map_or(std::ptr::null(), |last| last(null_mut()))];
-            texts.map(|text| if text.is_null() { "".into() } else { CStr::from_ptr(text).to_string_lossy() })
+            let texts = [
+                (self.describe)(status),
+                self.last_error
+                    .map_or(std::ptr::null(), |last| last(null_mut())),
+            ];
+            texts.map(|text| {
+                if text.is_null() {
+                    "".into()
+                } else {
+                    CStr::from_ptr(text).to_string_lossy()
+                }
+            })
         };
         Failure::new(
-            format!("the other library's {symbol} failed: {}. {}", texts[0], texts[1].trim()).trim_end(),
+            format!(
+                "the other library's {symbol} failed: {}. {}",
+                texts[0],
+                texts[1].trim()
+            )
+            .trim_end(),
         )
     }
 }
@@ -142,11 +169,14 @@ impl Nccl {
         let stream = |seat: &Seat| seat.gpu().map_or(0, |gpu| gpu.raw_stream()) as Pointer;
         let mut ranks = Vec::from_iter(seats.iter().map(|seat| (null_mut(), stream(seat))));
         api.group(seats.len() > 1, || {
-            seats.iter().zip(&mut ranks).try_for_each(|(seat, (comm, _))| {
-                seat.gpu().map_or(Ok(()), |gpu| gpu.bind())?;
-                // SAFETY: the handle's place outlives the group.
-                unsafe { api.init(comm, size as c_int, id, seat.rank as c_int) }
-            })
+            seats
+                .iter()
+                .zip(&mut ranks)
+                .try_for_each(|(seat, (comm, _))| {
+                    seat.gpu().map_or(Ok(()), |gpu| gpu.bind())?;
+                    // SAFETY: the handle's place outlives the group.
+                    unsafe { api.init(comm, size as c_int, id, seat.rank as c_int) }
+                })
         })?;
         Ok(Self { api, ranks })
     }
@@ -171,43 +201,74 @@ impl Library for Nccl {
     unsafe fn launch(&mut self, case: &Case, work: &[Work]) -> Result<()> {
         let refusal = || Failure::new(format!("NCCL has no {case}"));
         let (api, (kind, op)) = (self.api, codes(case).ok_or_else(refusal)?);
-        let (count, root, collective) =
-            (case.count, case.root.unwrap_or(0) as c_int, case.pattern.collective);
-        api.group(work.len() * work[0].buffers.len() > 1 || collective == SendReceive, || {
-            for (work, &(comm, stream)) in work.iter().zip(&self.ranks) {
-                for &(from, to) in &work.buffers {
-                    let (from, to, rank) = (from as Pointer, to as Pointer, work.role.rank);
-                    // SAFETY: the communicator is open, and the caller keeps the buffers and the stream.
-                    unsafe {
-                        match collective {
-                            AllReduce => api.all_reduce(from, to, count, kind, op, comm, stream),
-                            ReduceScatter => api.reduce_scatter(from, to, count, kind, op, comm, stream),
-                            Reduce => api.reduce(from, to, count, kind, op, root, comm, stream),
-                            Broadcast => api.broadcast(from, to, count, kind, root, comm, stream),
-                            Gather => api.gather(from, to, count, kind, root, comm, stream),
-                            Scatter => api.scatter(from, to, count, kind, root, comm, stream),
-                            AllGather => api.all_gather(from, to, count, kind, comm, stream),
-                            AllToAll => api.all_to_all(from, to, count, kind, comm, stream),
-                            SendReceive => {
-                                api.send(from, count, kind, case.next(rank) as c_int, comm, stream)?;
-                                api.receive(to, count, kind, case.previous(rank) as c_int, comm, stream)
-                            }
-                            Barrier => Err(refusal()),
-                        }?;
+        let (count, root, collective) = (
+            case.count,
+            case.root.unwrap_or(0) as c_int,
+            case.pattern.collective,
+        );
+        api.group(
+            work.len() * work[0].buffers.len() > 1 || collective == SendReceive,
+            || {
+                for (work, &(comm, stream)) in work.iter().zip(&self.ranks) {
+                    for &(from, to) in &work.buffers {
+                        let (from, to, rank) = (from as Pointer, to as Pointer, work.role.rank);
+                        // SAFETY: the communicator is open, and the caller keeps the buffers and the stream.
+                        unsafe {
+                            match collective {
+                                AllReduce => {
+                                    api.all_reduce(from, to, count, kind, op, comm, stream)
+                                }
+                                ReduceScatter => {
+                                    api.reduce_scatter(from, to, count, kind, op, comm, stream)
+                                }
+                                Reduce => api.reduce(from, to, count, kind, op, root, comm, stream),
+                                Broadcast => {
+                                    api.broadcast(from, to, count, kind, root, comm, stream)
+                                }
+                                Gather => api.gather(from, to, count, kind, root, comm, stream),
+                                Scatter => api.scatter(from, to, count, kind, root, comm, stream),
+                                AllGather => api.all_gather(from, to, count, kind, comm, stream),
+                                AllToAll => api.all_to_all(from, to, count, kind, comm, stream),
+                                SendReceive => {
+                                    api.send(
+                                        from,
+                                        count,
+                                        kind,
+                                        case.next(rank) as c_int,
+                                        comm,
+                                        stream,
+                                    )?;
+                                    api.receive(
+                                        to,
+                                        count,
+                                        kind,
+                                        case.previous(rank) as c_int,
+                                        comm,
+                                        stream,
+                                    )
+                                }
+                                Barrier => Err(refusal()),
+                            }?;
+                        }
                     }
                 }
-            }
-            Ok(())
-        })
+                Ok(())
+            },
+        )
     }
 
     fn finish(&mut self, seats: &[Seat]) -> Result<()> {
-        seats.iter().filter_map(Seat::gpu).try_for_each(|gpu| gpu.wait())
+        seats
+            .iter()
+            .filter_map(Seat::gpu)
+            .try_for_each(|gpu| gpu.wait())
     }
 
     fn close(self: Box<Self>) -> Result<()> {
         // SAFETY: each communicator is idle, and is not used again.
-        self.ranks.iter().try_for_each(|&(comm, _)| unsafe { self.api.destroy(comm) })
+        self.ranks
+            .iter()
+            .try_for_each(|&(comm, _)| unsafe { self.api.destroy(comm) })
     }
 }
 
@@ -215,9 +276,12 @@ impl Library for Nccl {
 #[inline]
 fn codes(case: &Case) -> Option<(c_int, c_int)> {
     use {ElementType::*, Operator::*};
-    let kinds = [I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2];
+    let kinds = [
+        I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2,
+    ];
     let kind = kinds.iter().position(|&kind| kind == case.format.kind())?;
-    let operator =
-        [Sum, Product, Max, Min, Mean].iter().position(|&op| op == case.operator.unwrap_or(Sum))?;
+    let operator = [Sum, Product, Max, Min, Mean]
+        .iter()
+        .position(|&op| op == case.operator.unwrap_or(Sum))?;
     Some((kind as c_int, operator as c_int))
 }

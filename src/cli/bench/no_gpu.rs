@@ -5,7 +5,9 @@ use std::ops::Range;
 use crate::cli::{Failure, Result};
 
 fn missing<T>() -> Result<T> {
-    Err(Failure::new("this build has no CUDA; enable the feature `cuda`, or use --memory host"))
+    Err(Failure::new(
+        "this build has no CUDA; enable the feature `cuda`, or use --memory host",
+    ))
 }
 
 pub fn count() -> Result<usize> {

@@ -109,7 +109,12 @@ pub struct Options {
     #[arg(long, help_heading = "Output")]
     pub json: bool,
     /// Write the JSON to a file
-    #[arg(short = 'J', long = "output_file", help_heading = "Output", value_name = "FILE.json")]
+    #[arg(
+        short = 'J',
+        long = "output_file",
+        help_heading = "Output",
+        value_name = "FILE.json"
+    )]
     pub json_file: Option<PathBuf>,
     /// Draw latency and bandwidth
     #[arg(long, help_heading = "Output", value_name = "FILE.svg")]
@@ -123,7 +128,11 @@ pub struct Options {
 const FOREIGN: [(char, &str, &str); 11] = [
     ('p', "parallel_init", "ranks always join in parallel"),
     ('y', "stream_null", "each rank has a stream of its own"),
-    ('C', "report_cputime", "only the time to completion is reported"),
+    (
+        'C',
+        "report_cputime",
+        "only the time to completion is reported",
+    ),
     ('I', "per_iter_timing", "iterations are timed in batches"),
     ('K', "per_iter_skip", "iterations are timed in batches"),
     ('S', "report_timestamps", "rows carry no timestamp"),
@@ -145,7 +154,9 @@ impl clap::Args for Foreign {
                 _ => Err(format!("nccl-tests' -{short} means nothing here: {reason}")),
             };
             let flag = clap::Arg::new(long).short(short).long(long).hide(true);
-            flag.num_args(0..=1).default_missing_value("1").value_parser(parse)
+            flag.num_args(0..=1)
+                .default_missing_value("1")
+                .value_parser(parse)
         }))
     }
 
@@ -220,7 +231,11 @@ impl<T: Copy + PartialEq> Choice<T> {
     pub fn expand(choices: &[Self], all: impl IntoIterator<Item = T>) -> Vec<T> {
         let (all, mut chosen) = (Vec::from_iter(all), Vec::new());
         for choice in choices {
-            let values = if let Self::One(value) = choice { std::slice::from_ref(value) } else { &all };
+            let values = if let Self::One(value) = choice {
+                std::slice::from_ref(value)
+            } else {
+                &all
+            };
             for value in values {
                 if !chosen.contains(value) {
                     chosen.push(*value);
@@ -239,12 +254,16 @@ impl Options {
         let first = self.first.unwrap_or(8.min(self.last.unwrap_or(8)));
         let last = self.last.unwrap_or(first.max(32 << 20));
         if first > last {
-            return Err(Failure::usage(format!("the first size (-b {first}) is above the last (-e {last})")));
+            return Err(Failure::usage(format!(
+                "the first size (-b {first}) is above the last (-e {last})"
+            )));
         }
         let next = |&size: &usize| match (self.factor, self.step) {
             (Some(factor @ 2..), _) => size.checked_mul(factor).map(|size| size.max(1)),
             (None, None) => size.checked_mul(2).map(|size| size.max(1)),
-            (_, step) => size.checked_add(step.unwrap_or(1 << 20)).filter(|&next| next > size || size < last),
+            (_, step) => size
+                .checked_add(step.unwrap_or(1 << 20))
+                .filter(|&next| next > size || size < last),
         };
         let sizes = std::iter::successors(Some(first), next).take_while(|&size| size <= last);
         let sizes = Vec::from_iter(sizes.take(Self::MAX_SIZES + 1));
@@ -260,29 +279,48 @@ impl Options {
 
 /// The name under which a flag takes this value.
 pub fn name_of(value: &impl ValueEnum) -> String {
-    value.to_possible_value().map_or_else(String::new, |value| value.get_name().into())
+    value
+        .to_possible_value()
+        .map_or_else(String::new, |value| value.get_name().into())
 }
 
 fn word<T: ValueEnum>(text: &str) -> Result<T, String> {
     T::from_str(text.trim(), true).map_err(|_| {
-        format!("choose from {}", Vec::from_iter(T::value_variants().iter().map(name_of)).join(", "))
+        format!(
+            "choose from {}",
+            Vec::from_iter(T::value_variants().iter().map(name_of)).join(", ")
+        )
     })
 }
 
 /// Parses `all`, or else the text in lower case without its separators.
 fn choice<T>(text: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Choice<T>, String> {
-    match text.trim().to_lowercase().replace(['-', '_', ' '], "").as_str() {
+    match text
+        .trim()
+        .to_lowercase()
+        .replace(['-', '_', ' '], "")
+        .as_str()
+    {
         "all" => Ok(Choice::All),
         plain => parse(plain).map(Choice::One),
     }
 }
 
 /// Finds a value by its own name or by another.
-fn named<T: Copy + std::fmt::Display>(plain: &str, all: &[T], others: &[(&str, &str)]) -> Result<T, String> {
-    let plain = others.iter().find(|other| other.0 == plain).map_or(plain, |other| other.1);
+fn named<T: Copy + std::fmt::Display>(
+    plain: &str,
+    all: &[T],
+    others: &[(&str, &str)],
+) -> Result<T, String> {
+    let plain = others
+        .iter()
+        .find(|other| other.0 == plain)
+        .map_or(plain, |other| other.1);
     let names = Vec::from_iter(all.iter().map(T::to_string));
     let found = names.iter().position(|name| name.replace('_', "") == plain);
-    found.map(|at| all[at]).ok_or_else(|| format!("choose from {}, all", names.join(", ")))
+    found
+        .map(|at| all[at])
+        .ok_or_else(|| format!("choose from {}, all", names.join(", ")))
 }
 
 fn patterns(text: &str) -> Result<Choice<Pattern>, String> {
@@ -299,15 +337,28 @@ fn patterns(text: &str) -> Result<Choice<Pattern>, String> {
 }
 
 pub fn all_types() -> Vec<ElementType> {
-    ElementType::ALL.iter().copied().filter(|&kind| kind != ElementType::Opaque).collect()
+    ElementType::ALL
+        .iter()
+        .copied()
+        .filter(|&kind| kind != ElementType::Opaque)
+        .collect()
 }
 
 fn types(text: &str) -> Result<Choice<ElementType>, String> {
-    let others = [("half", "f16"), ("float", "f32"), ("double", "f64"), ("int", "i32")];
+    let others = [
+        ("half", "f16"),
+        ("float", "f32"),
+        ("double", "f64"),
+        ("int", "i32"),
+    ];
     choice(text, |plain| match plain {
         "float" | "int" => named(plain, &all_types(), &others),
         _ => named(
-            &plain.replace("uint", "u").replace("int", "i").replace("float", "f").replace("fp", "f"),
+            &plain
+                .replace("uint", "u")
+                .replace("int", "i")
+                .replace("float", "f")
+                .replace("fp", "f"),
             &all_types(),
             &others,
         ),
@@ -315,18 +366,29 @@ fn types(text: &str) -> Result<Choice<ElementType>, String> {
 }
 
 pub fn all_operators() -> Vec<Operator> {
-    Operator::ALL.iter().copied().filter(|&operator| operator != Operator::Custom).collect()
+    Operator::ALL
+        .iter()
+        .copied()
+        .filter(|&operator| operator != Operator::Custom)
+        .collect()
 }
 
 fn operators(text: &str) -> Result<Choice<Operator>, String> {
-    let others = [("prod", "product"), ("avg", "mean"), ("average", "mean"), ("mulsum", "premulsum")];
+    let others = [
+        ("prod", "product"),
+        ("avg", "mean"),
+        ("average", "mean"),
+        ("mulsum", "premulsum"),
+    ];
     choice(text, |plain| named(plain, &all_operators(), &others))
 }
 
 fn root(text: &str) -> Result<Choice<usize>, String> {
     match text.trim() {
         "-1" => Ok(Choice::All),
-        text => choice(text, |_| text.parse().map_err(|_| "expected a rank, or all".into())),
+        text => choice(text, |_| {
+            text.parse().map_err(|_| "expected a rank, or all".into())
+        }),
     }
 }
 

@@ -15,37 +15,71 @@ const BAND: f64 = 356.0;
 const DASHES: [&str; 2] = ["none", "5 4"];
 
 pub fn picture(report: &Report) -> String {
-    let series =
-        Vec::from_iter(report.rows.chunk_by(|a, b| a.case.is_like(&b.case) && a.case.count < b.case.count));
+    let series = Vec::from_iter(
+        report
+            .rows
+            .chunk_by(|a, b| a.case.is_like(&b.case) && a.case.count < b.case.count),
+    );
     let height = HEAD + BAND * series.len() as f64;
     let mut svg = format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" font-family="DejaVu Sans, Verdana, sans-serif" font-size="12" fill="#222">
 <rect width="100%" height="100%" fill="white"/>
 "##
     );
-    let against = report.against.as_ref().map_or(String::new(), |(_, version)| format!("; nccl {version}"));
-    svg += &text(20.0, 26.0, r#"font-size="14""#, &format!("{}{against}", report.setting()));
+    let against = report
+        .against
+        .as_ref()
+        .map_or(String::new(), |(_, version)| format!("; nccl {version}"));
+    svg += &text(
+        20.0,
+        26.0,
+        r#"font-size="14""#,
+        &format!("{}{against}", report.setting()),
+    );
     svg += &legend(report);
     for (index, rows) in series.into_iter().enumerate() {
         let (top, name) = (HEAD + BAND * index as f64 + 36.0, rows[0].case.series());
         let time = |_: &Row, figure: Figure| figure.seconds * 1e6;
-        svg += &panel(rows, (70.0, top), &format!("{name}: time (µs)"), Axis::logarithmic, time);
+        svg += &panel(
+            rows,
+            (70.0, top),
+            &format!("{name}: time (µs)"),
+            Axis::logarithmic,
+            time,
+        );
         // One rank has no bus, and a barrier has no bytes.
-        let (kind, bus) = if report.bench.ranks > 1 { ("bus", true) } else { ("algorithm", false) };
+        let (kind, bus) = if report.bench.ranks > 1 {
+            ("bus", true)
+        } else {
+            ("algorithm", false)
+        };
         let bandwidth = |row: &Row, figure: Figure| {
             let both = row.case.bandwidths(figure.seconds);
             if bus { both.1 } else { both.0 }
         };
         if rows.iter().any(|row| row.case.count > 0) {
-            svg += &panel(rows, (560.0, top), &format!("{kind} bandwidth (GB/s)"), Axis::linear, bandwidth);
+            svg += &panel(
+                rows,
+                (560.0, top),
+                &format!("{kind} bandwidth (GB/s)"),
+                Axis::linear,
+                bandwidth,
+            );
         }
     }
     svg + "</svg>\n"
 }
 
 fn legend(report: &Report) -> String {
-    let libraries = report.libraries.iter().enumerate().map(|(at, name)| (&name[..], colour(at), DASHES[0]));
-    let placements = [("out of place", "#777", DASHES[0]), ("in place", "#777", DASHES[1])];
+    let libraries = report
+        .libraries
+        .iter()
+        .enumerate()
+        .map(|(at, name)| (&name[..], colour(at), DASHES[0]));
+    let placements = [
+        ("out of place", "#777", DASHES[0]),
+        ("in place", "#777", DASHES[1]),
+    ];
     let (mut svg, mut x) = (String::new(), 20.0);
     for (name, colour, dashes) in libraries.chain(placements) {
         svg += &stroke(&[(x, 48.0), (x + 24.0, 48.0)], colour, 2.0, dashes);
@@ -65,22 +99,43 @@ struct Axis {
 impl Axis {
     /// Whole powers of ten.
     fn logarithmic(least: f64, greatest: f64) -> Self {
-        let (low, high) = (least.log10().floor() as i32, greatest.log10().floor() as i32 + 1);
+        let (low, high) = (
+            least.log10().floor() as i32,
+            greatest.log10().floor() as i32 + 1,
+        );
         let ticks = (low..=high).map(|power| {
-            (10_f64.powi(power), format!("{:.*}", (-power).max(0) as usize, 10_f64.powi(power)))
+            (
+                10_f64.powi(power),
+                format!("{:.*}", (-power).max(0) as usize, 10_f64.powi(power)),
+            )
         });
-        Self { scale: f64::log10, ends: (10_f64.powi(low), 10_f64.powi(high)), ticks: ticks.collect() }
+        Self {
+            scale: f64::log10,
+            ends: (10_f64.powi(low), 10_f64.powi(high)),
+            ticks: ticks.collect(),
+        }
     }
 
     /// From zero, in steps of 1, 2 or 5 times a power of ten.
     fn linear(_least: f64, greatest: f64) -> Self {
         let power = (greatest / 6.0).log10().floor() as i32;
         let steps = [1.0, 2.0, 5.0].map(|digit| digit * 10_f64.powi(power));
-        let step = steps.into_iter().find(|step| step * 6.0 >= greatest).unwrap_or(10_f64.powi(power + 1));
-        let (count, places) = ((greatest / step).ceil(), (-step.log10()).ceil().max(0.0) as usize);
-        let ticks =
-            (0..=count as usize).map(|at| at as f64 * step).map(|value| (value, format!("{value:.places$}")));
-        Self { scale: |value| value, ends: (0.0, count * step), ticks: ticks.collect() }
+        let step = steps
+            .into_iter()
+            .find(|step| step * 6.0 >= greatest)
+            .unwrap_or(10_f64.powi(power + 1));
+        let (count, places) = (
+            (greatest / step).ceil(),
+            (-step.log10()).ceil().max(0.0) as usize,
+        );
+        let ticks = (0..=count as usize)
+            .map(|at| at as f64 * step)
+            .map(|value| (value, format!("{value:.places$}")));
+        Self {
+            scale: |value| value,
+            ends: (0.0, count * step),
+            ticks: ticks.collect(),
+        }
     }
 
     /// Powers of two, with at most seven labels.
@@ -89,7 +144,11 @@ impl Axis {
         let low = least.max(1).ilog2().saturating_sub(margin);
         let high = (greatest.next_power_of_two().ilog2() + margin).max(low + 1);
         let label = |power: u32| {
-            format!("{} {}", 1 << (power % 10), ["B", "KiB", "MiB", "GiB", "TiB"][power as usize / 10])
+            format!(
+                "{} {}",
+                1 << (power % 10),
+                ["B", "KiB", "MiB", "GiB", "TiB"][power as usize / 10]
+            )
         };
         let powers = (low..=high).step_by((high - low).div_ceil(6) as usize);
         let value = |power: u32| f64::from(power).exp2();
@@ -98,7 +157,11 @@ impl Axis {
         } else {
             powers.map(|power| (value(power), label(power))).collect()
         };
-        Self { scale: |bytes| bytes.max(1.0).log2(), ends: (value(low), value(high)), ticks }
+        Self {
+            scale: |bytes| bytes.max(1.0).log2(),
+            ends: (value(low), value(high)),
+            ticks,
+        }
     }
 
     /// From 0 at one end to 1 at the other.
@@ -116,15 +179,29 @@ fn panel(
     value: impl Fn(&Row, Figure) -> f64,
 ) -> String {
     let curve = |placement: usize, library: usize| {
-        let point = |row: &Row| Some((row.case.bytes() as f64, value(row, row.figures[placement][library]?)));
+        let point = |row: &Row| {
+            Some((
+                row.case.bytes() as f64,
+                value(row, row.figures[placement][library]?),
+            ))
+        };
         Vec::from_iter(rows.iter().filter_map(point))
     };
     let libraries = 0..rows[0].figures[0].len();
-    let curves = Vec::from_iter(
-        libraries.flat_map(|library| [0, 1].map(|at| (colour(library), DASHES[at], curve(at, library)))),
+    let curves =
+        Vec::from_iter(libraries.flat_map(|library| {
+            [0, 1].map(|at| (colour(library), DASHES[at], curve(at, library)))
+        }));
+    let values = || {
+        curves
+            .iter()
+            .flat_map(|curve| &curve.2)
+            .map(|point| point.1)
+    };
+    let up = axis(
+        values().fold(f64::MAX, f64::min),
+        values().fold(1e-9, f64::max),
     );
-    let values = || curves.iter().flat_map(|curve| &curve.2).map(|point| point.1);
-    let up = axis(values().fold(f64::MAX, f64::min), values().fold(1e-9, f64::max));
     let across = Axis::sizes(rows[0].case.bytes(), rows[rows.len() - 1].case.bytes());
     let (right, bottom) = (left + PANEL_WIDTH, top + PANEL_HEIGHT);
     let x = |bytes| left + PANEL_WIDTH * across.position(bytes);
@@ -132,19 +209,43 @@ fn panel(
 
     let mut svg = text(left, top - 12.0, r#"font-weight="bold""#, title);
     for (value, label) in &up.ticks {
-        svg += &stroke(&[(left, y(*value)), (right, y(*value))], "#e2e2e2", 1.0, "none");
+        svg += &stroke(
+            &[(left, y(*value)), (right, y(*value))],
+            "#e2e2e2",
+            1.0,
+            "none",
+        );
         svg += &text(left - 8.0, y(*value) + 4.0, r#"text-anchor="end""#, label);
     }
     for (bytes, label) in &across.ticks {
-        svg += &stroke(&[(x(*bytes), top), (x(*bytes), bottom)], "#e2e2e2", 1.0, "none");
+        svg += &stroke(
+            &[(x(*bytes), top), (x(*bytes), bottom)],
+            "#e2e2e2",
+            1.0,
+            "none",
+        );
         svg += &text(x(*bytes), bottom + 18.0, r#"text-anchor="middle""#, label);
     }
-    svg += &stroke(&[(left, top), (left, bottom), (right, bottom)], "#777", 1.0, "none");
-    svg += &text((left + right) / 2.0, bottom + 38.0, r#"text-anchor="middle""#, "size");
+    svg += &stroke(
+        &[(left, top), (left, bottom), (right, bottom)],
+        "#777",
+        1.0,
+        "none",
+    );
+    svg += &text(
+        (left + right) / 2.0,
+        bottom + 38.0,
+        r#"text-anchor="middle""#,
+        "size",
+    );
     for (colour, dashes, points) in &curves {
         let points = Vec::from_iter(points.iter().map(|&(bytes, value)| (x(bytes), y(value))));
         svg += &stroke(&points, colour, 1.8, dashes);
-        let fill = if *dashes == DASHES[0] { colour } else { "white" };
+        let fill = if *dashes == DASHES[0] {
+            colour
+        } else {
+            "white"
+        };
         for (x, y) in points {
             svg += &format!(
                 "<circle cx=\"{x:.1}\" cy=\"{y:.1}\" r=\"2.3\" fill=\"{fill}\" stroke=\"{colour}\"/>\n"

@@ -54,38 +54,73 @@ impl Seat {
         let stride = (bytes + (unalign + GUARD) * size_of::<u64>()).next_multiple_of(ALIGN);
         let len = 2 * calls * stride + ALIGN;
         let (base, storage) = match device {
-            Some(ordinal) => Gpu::new(ordinal, len).map(|gpu| (gpu.address(), Storage::Gpu(gpu)))?,
+            Some(ordinal) => {
+                Gpu::new(ordinal, len).map(|gpu| (gpu.address(), Storage::Gpu(gpu)))?
+            }
             None => {
-                let mut bytes = bytemuck::allocation::try_zeroed_vec(len)
-                    .map_err(|()| Failure::new(format!("could not allocate {len} bytes; lower -e or -m")))?;
+                let mut bytes = bytemuck::allocation::try_zeroed_vec(len).map_err(|()| {
+                    Failure::new(format!("could not allocate {len} bytes; lower -e or -m"))
+                })?;
                 (bytes.as_mut_ptr() as usize, Storage::Host(bytes))
             }
         };
-        Ok(Self { rank, storage, base, stride, calls, unalign })
+        Ok(Self {
+            rank,
+            storage,
+            base,
+            stride,
+            calls,
+            unalign,
+        })
     }
 
     pub fn gpu(&self) -> Option<&Gpu> {
-        if let Storage::Gpu(gpu) = &self.storage { Some(gpu) } else { None }
+        if let Storage::Gpu(gpu) = &self.storage {
+            Some(gpu)
+        } else {
+            None
+        }
     }
 
     /// The arguments for a case that is no larger than the seat was made for. They lie within the seat.
     pub fn work(&self, case: &Case, in_place: bool) -> Result<Work> {
         let (role, size) = (case.role(self.rank), case.format.size());
-        let buffer = |index| self.base.next_multiple_of(ALIGN) + index * self.stride + self.unalign * size;
+        let buffer =
+            |index| self.base.next_multiple_of(ALIGN) + index * self.stride + self.unalign * size;
         let pair = |call: usize| match in_place {
-            true => (buffer(2 * call) + role.in_place.0 * size, buffer(2 * call) + role.in_place.1 * size),
+            true => (
+                buffer(2 * call) + role.in_place.0 * size,
+                buffer(2 * call) + role.in_place.1 * size,
+            ),
             false => (buffer(2 * call), buffer(2 * call + 1)),
         };
         let buffers = (0..self.calls).map(pair).collect();
-        let memory = if self.gpu().is_some() { Memory::Device } else { Memory::Host };
-        Ok(Work { role, reduction: data::reduction(case, self.rank)?, memory, buffers, in_place })
+        let memory = if self.gpu().is_some() {
+            Memory::Device
+        } else {
+            Memory::Host
+        };
+        Ok(Work {
+            role,
+            reduction: data::reduction(case, self.rank)?,
+            memory,
+            buffers,
+            in_place,
+        })
     }
 
     /// Writes the inputs, and fills the outputs with values that are all wrong.
     pub fn prepare(&mut self, work: &Work, data: Data) -> Result<()> {
-        let flip = if data.case.format.kind() == ElementType::Bool { 1 } else { 0xff };
+        let flip = if data.case.format.kind() == ElementType::Bool {
+            1
+        } else {
+            0xff
+        };
         for call in 0..self.calls {
-            let data = Data { seed: data.seed + call as u64, ..data };
+            let data = Data {
+                seed: data.seed + call as u64,
+                ..data
+            };
             let [input, guard] = work.untouched(call, data.case);
             for (address, span) in work.outputs(call, data.case) {
                 let wrong = Vec::from_iter(data.block(span).iter().map(|byte| byte ^ flip));
@@ -102,8 +137,14 @@ impl Seat {
     pub fn wrong(&self, work: &Work, data: Data, slack: f64) -> Result<usize> {
         let mut wrong = 0;
         for call in 0..self.calls {
-            let data = Data { seed: data.seed + call as u64, ..data };
-            let untouched = work.untouched(call, data.case).into_iter().skip(usize::from(work.in_place));
+            let data = Data {
+                seed: data.seed + call as u64,
+                ..data
+            };
+            let untouched = work
+                .untouched(call, data.case)
+                .into_iter()
+                .skip(usize::from(work.in_place));
             let outputs = work.outputs(call, data.case).map(|place| (place, slack));
             for ((address, span), slack) in outputs.chain(untouched.map(|place| (place, 0.0))) {
                 let expected = data.block(span);
@@ -121,17 +162,26 @@ impl Seat {
 
     /// Stores to every byte of the inputs on the host.
     pub fn write_inputs(&mut self, work: &Work, case: &Case) {
-        let Storage::Host(bytes) = &mut self.storage else { return };
+        let Storage::Host(bytes) = &mut self.storage else {
+            return;
+        };
         // Repeated, it is an ordinary number in every float format.
-        let byte = if case.format.kind() == ElementType::Bool { 1 } else { 0x3f };
+        let byte = if case.format.kind() == ElementType::Bool {
+            1
+        } else {
+            0x3f
+        };
         for (input, _) in &work.buffers {
-            black_box(&mut bytes[input - self.base..][..work.role.input_len * case.format.size()]).fill(byte);
+            black_box(&mut bytes[input - self.base..][..work.role.input_len * case.format.size()])
+                .fill(byte);
         }
     }
 
     /// Loads every byte of the outputs on the host.
     pub fn read_outputs(&self, work: &Work, case: &Case) {
-        let Storage::Host(bytes) = &self.storage else { return };
+        let Storage::Host(bytes) = &self.storage else {
+            return;
+        };
         for (_, output) in &work.buffers {
             let output = &bytes[output - self.base..][..work.role.output_len * case.format.size()];
             black_box(output.iter().fold(0, |all, byte| all ^ byte));
@@ -150,27 +200,50 @@ impl Seat {
     }
 
     /// Cuts addresses into ranges of the storage of at most `len` bytes.
-    fn blocks(&self, addresses: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+    fn blocks(
+        &self,
+        addresses: Range<usize>,
+        len: usize,
+    ) -> impl Iterator<Item = Range<usize>> + use<> {
         let (start, end) = (addresses.start - self.base, addresses.end - self.base);
-        (start..end).step_by(len.max(1)).map(move |start| start..end.min(start + len))
+        (start..end)
+            .step_by(len.max(1))
+            .map(move |start| start..end.min(start + len))
     }
 }
 
 impl Work {
     /// The spans of a call's output, with their addresses.
     fn outputs(&self, call: usize, case: &Case) -> impl Iterator<Item = (usize, Span)> {
-        self.role.output.iter().scan(self.buffers[call].1, |address, &span| {
-            Some((std::mem::replace(address, bytes_of(*address, span, case).end), span))
-        })
+        self.role
+            .output
+            .iter()
+            .scan(self.buffers[call].1, |address, &span| {
+                Some((
+                    std::mem::replace(address, bytes_of(*address, span, case).end),
+                    span,
+                ))
+            })
     }
 
     /// The input, and the guard after the buffer that is written.
     fn untouched(&self, call: usize, case: &Case) -> [(usize, Span); 2] {
         let ((input, output), size) = (self.buffers[call], case.format.size());
-        let input_end = if self.in_place { input + self.role.input_len * size } else { 0 };
-        let span = |start, len| Span { rank: Some(self.role.rank), start, len };
+        let input_end = if self.in_place {
+            input + self.role.input_len * size
+        } else {
+            0
+        };
+        let span = |start, len| Span {
+            rank: Some(self.role.rank),
+            start,
+            len,
+        };
         let end = input_end.max(output + self.role.output_len * size);
-        [(input, span(0, self.role.input_len)), (end, span(self.role.input_len + 1, GUARD))]
+        [
+            (input, span(0, self.role.input_len)),
+            (end, span(self.role.input_len + 1, GUARD)),
+        ]
     }
 }
 

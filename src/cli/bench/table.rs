@@ -13,25 +13,55 @@ type Column = (String, &'static str, usize);
 
 pub fn preamble(report: &Report) -> String {
     let options = &report.bench.options;
-    let mut lines = vec![format!("Ringfold {}: {}", env!("CARGO_PKG_VERSION"), report.setting())];
+    let mut lines = vec![format!(
+        "Ringfold {}: {}",
+        env!("CARGO_PKG_VERSION"),
+        report.setting()
+    )];
     let mut notes = Vec::new();
     let mut note = |applies: bool, text: String| notes.extend(applies.then_some(text));
     note(
         report.libraries.len() == 1 && report.bench.algorithms[0].is_some(),
         format!("algorithm {}", report.libraries[0]),
     );
-    note(options.iterations.is_some(), format!("{} iterations", options.iterations.unwrap_or(0)));
-    note(options.grouped > 1, format!("{} calls to a group", options.grouped));
-    note(options.replays > 0, format!("{} graph replays", options.replays));
-    note(options.blocking != Blocking::No, format!("-z {}", name_of(&options.blocking)));
-    note(options.average != Average::Mean, format!("-a {}", name_of(&options.average)));
+    note(
+        options.iterations.is_some(),
+        format!("{} iterations", options.iterations.unwrap_or(0)),
+    );
+    note(
+        options.grouped > 1,
+        format!("{} calls to a group", options.grouped),
+    );
+    note(
+        options.replays > 0,
+        format!("{} graph replays", options.replays),
+    );
+    note(
+        options.blocking != Blocking::No,
+        format!("-z {}", name_of(&options.blocking)),
+    );
+    note(
+        options.average != Average::Mean,
+        format!("-a {}", name_of(&options.average)),
+    );
     note(options.unalign > 0, format!("-u {}", options.unalign));
-    note(options.write_inputs, "times include writing the inputs".into());
-    note(options.read_outputs, "times include reading the outputs".into());
-    note(cfg!(debug_assertions), "a debug build, so the times mean little".into());
+    note(
+        options.write_inputs,
+        "times include writing the inputs".into(),
+    );
+    note(
+        options.read_outputs,
+        "times include reading the outputs".into(),
+    );
+    note(
+        cfg!(debug_assertions),
+        "a debug build, so the times mean little".into(),
+    );
     lines.extend((!notes.is_empty()).then(|| notes.join("; ")));
     if let Some((path, version)) = &report.against {
-        lines.push(format!("nccl is {path:?}, version {version}; a ratio is its time over ours"));
+        lines.push(format!(
+            "nccl is {path:?}, version {version}; a ratio is its time over ours"
+        ));
     }
     lines.iter().map(|line| format!("# {line}\n")).collect()
 }
@@ -44,12 +74,15 @@ fn call_columns() -> Vec<Column> {
         ("redop", "", 10),
         ("root", "", 5),
     ];
-    columns.map(|(name, unit, width)| (name.into(), unit, width)).into()
+    columns
+        .map(|(name, unit, width)| (name.into(), unit, width))
+        .into()
 }
 
 /// The columns that stand once out of place and once in place.
 fn figure_columns(report: &Report) -> Vec<Column> {
-    let column = |name: &str, unit, width: usize| (name.to_owned(), unit, width.max(name.len() + 2));
+    let column =
+        |name: &str, unit, width: usize| (name.to_owned(), unit, width.max(name.len() + 2));
     let mut columns = Vec::new();
     if report.libraries.len() == 1 {
         columns.extend([
@@ -59,24 +92,48 @@ fn figure_columns(report: &Report) -> Vec<Column> {
         ]);
     } else {
         columns.extend(report.libraries.iter().map(|name| column(name, "(us)", 10)));
-        columns.extend(report.compared().map(|library| column(&report.libraries[library], "(ratio)", 8)));
+        columns.extend(
+            report
+                .compared()
+                .map(|library| column(&report.libraries[library], "(ratio)", 8)),
+        );
     }
     columns.push(column("#wrong", "", 7));
     columns
 }
 
 fn line(report: &Report, start: char, cells: impl IntoIterator<Item = String>) -> String {
-    let columns = [call_columns(), figure_columns(report), figure_columns(report)].concat();
+    let columns = [
+        call_columns(),
+        figure_columns(report),
+        figure_columns(report),
+    ]
+    .concat();
     let cell = |(cell, column): (String, Column)| format!(" {cell:>width$}", width = column.2 - 1);
-    format!("{start}{}", String::from_iter(cells.into_iter().zip(columns).map(cell))).trim_end().to_owned()
+    format!(
+        "{start}{}",
+        String::from_iter(cells.into_iter().zip(columns).map(cell))
+    )
+    .trim_end()
+    .to_owned()
         + "\n"
 }
 
 pub fn heading(report: &Report, pattern: Pattern) -> String {
     let width = |columns: Vec<Column>| columns.iter().map(|column| column.2).sum::<usize>();
     let (left, each) = (width(call_columns()), width(figure_columns(report)));
-    let title = format!("# {:left$}{:^each$}{:^each$}", pattern.to_string(), "out-of-place", "in-place");
-    let columns = [call_columns(), figure_columns(report), figure_columns(report)].concat();
+    let title = format!(
+        "# {:left$}{:^each$}{:^each$}",
+        pattern.to_string(),
+        "out-of-place",
+        "in-place"
+    );
+    let columns = [
+        call_columns(),
+        figure_columns(report),
+        figure_columns(report),
+    ]
+    .concat();
     let names = line(report, '#', columns.iter().map(|column| column.0.clone()));
     format!(
         "#\n{}\n{names}{}",
@@ -90,21 +147,39 @@ pub fn row(report: &Report, row: &Row) -> String {
     let mut cells = vec![
         case.bytes().to_string(),
         case.count.to_string(),
-        if case.pattern.collective == Collective::Barrier { "none".into() } else { case.format.to_string() },
-        case.operator.map_or("none".into(), |operator| operator.to_string()),
+        if case.pattern.collective == Collective::Barrier {
+            "none".into()
+        } else {
+            case.format.to_string()
+        },
+        case.operator
+            .map_or("none".into(), |operator| operator.to_string()),
         case.root.map_or("-1".into(), |root| root.to_string()),
     ];
-    let two_places = |value: Option<f64>| value.map_or(ABSENT.into(), |value| format!("{value:.2}"));
+    let two_places =
+        |value: Option<f64>| value.map_or(ABSENT.into(), |value| format!("{value:.2}"));
     for (placement, figures) in row.figures.iter().enumerate() {
         cells.extend(
-            figures.iter().map(|figure| figure.map_or(ABSENT.into(), |figure| microseconds(figure.seconds))),
+            figures
+                .iter()
+                .map(|figure| figure.map_or(ABSENT.into(), |figure| microseconds(figure.seconds))),
         );
         if let [figure] = figures[..] {
             let bandwidths = figure.map(|figure| case.bandwidths(figure.seconds));
-            cells.extend([bandwidths.map(|both| both.0), bandwidths.map(|both| both.1)].map(two_places));
+            cells.extend(
+                [bandwidths.map(|both| both.0), bandwidths.map(|both| both.1)].map(two_places),
+            );
         }
-        cells.extend(report.compared().map(|library| two_places(row.ratio(placement, library))));
-        let wrong = figures.iter().flatten().filter_map(|figure| figure.wrong).reduce(|a, b| a + b);
+        cells.extend(
+            report
+                .compared()
+                .map(|library| two_places(row.ratio(placement, library))),
+        );
+        let wrong = figures
+            .iter()
+            .flatten()
+            .filter_map(|figure| figure.wrong)
+            .reduce(|a, b| a + b);
         cells.push(wrong.map_or(ABSENT.into(), |wrong| wrong.to_string()));
     }
     line(report, ' ', cells)
@@ -124,11 +199,19 @@ pub fn summary(report: &Report, rows: &[Row]) -> String {
             )
         };
         let all = Vec::from_iter(rows.iter().flat_map(bus));
-        text += &format!("# Avg bus bandwidth    : {:.4}\n", all.iter().sum::<f64>() / all.len() as f64);
+        text += &format!(
+            "# Avg bus bandwidth    : {:.4}\n",
+            all.iter().sum::<f64>() / all.len() as f64
+        );
     }
-    for (library, mean) in report.compared().filter_map(|library| Some((library, mean_ratio(rows, library)?)))
+    for (library, mean) in report
+        .compared()
+        .filter_map(|library| Some((library, mean_ratio(rows, library)?)))
     {
-        text += &format!("# Geometric mean of nccl / {}: {mean:.2}\n", report.libraries[library]);
+        text += &format!(
+            "# Geometric mean of nccl / {}: {mean:.2}\n",
+            report.libraries[library]
+        );
     }
     text
 }
@@ -144,5 +227,11 @@ pub fn verdict(report: &Report) -> String {
 /// With at least three significant digits, down to 0.1 µs.
 fn microseconds(seconds: f64) -> String {
     let time = seconds * 1e6;
-    format!("{time:.*}", [1.0, 100.0, 10_000.0].iter().filter(|&&bound| time < bound).count())
+    format!(
+        "{time:.*}",
+        [1.0, 100.0, 10_000.0]
+            .iter()
+            .filter(|&&bound| time < bound)
+            .count()
+    )
 }

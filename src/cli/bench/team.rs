@@ -37,14 +37,24 @@ impl<'a> Team<'a> {
         let mut config = bench.config.clone();
         (config.algorithm, config.shared_memory, config.host_id) = (None, true, None);
         let index = launch.rank * bench.threads + thread;
-        let mut threads =
-            Communicator::join(launch.meeting.clone(), index, launch.size * bench.threads, &config)?;
+        let mut threads = Communicator::join(
+            launch.meeting.clone(),
+            index,
+            launch.size * bench.threads,
+            &config,
+        )?;
 
         let bytes = bench.cases.iter().map(Case::bytes).max().unwrap_or(0);
         let seat = |seat| {
             let local = (launch.local_rank * bench.threads + thread) * bench.seats + seat;
             let device = bench.gpus.map(|gpus| local % gpus);
-            Seat::new(index * bench.seats + seat, device, bytes, bench.options.grouped, bench.options.unalign)
+            Seat::new(
+                index * bench.seats + seat,
+                device,
+                bytes,
+                bench.options.grouped,
+                bench.options.unalign,
+            )
         };
         let seats = (0..bench.seats).map(seat).collect::<Result<Vec<_>>>()?;
 
@@ -53,20 +63,36 @@ impl<'a> Team<'a> {
         for &algorithm in &bench.algorithms {
             let mut config = bench.config.clone();
             config.algorithm = algorithm;
-            let new_id = || if is_local { UniqueId::local() } else { UniqueId::with_config(&config) };
+            let new_id = || {
+                if is_local {
+                    UniqueId::local()
+                } else {
+                    UniqueId::with_config(&config)
+                }
+            };
             let id = share(&mut threads, || Ok(new_id()?.to_bytes()))?;
             let ours = Ringfold::join(UniqueId::from_bytes(id), &seats, bench.ranks, &config)?;
             if bench.options.link == Link::Shm && ours.hosts() > 1 {
-                return Err(Failure::new("--link shm: these ranks do not all share memory"));
+                return Err(Failure::new(
+                    "--link shm: these ranks do not all share memory",
+                ));
             }
             libraries.push(Box::new(ours));
         }
         if let Some(api) = bench.against {
             let id = share(&mut threads, || Ok(api.new_id()?.0))?;
             let theirs = Nccl::join(api, nccl::Id(id), &seats, bench.ranks);
-            libraries.push(Box::new(theirs.map_err(|failure| bench.explain_refusal(failure))?));
+            libraries.push(Box::new(
+                theirs.map_err(|failure| bench.explain_refusal(failure))?,
+            ));
         }
-        Ok(Self { bench, threads, libraries, seats, seed: 0 })
+        Ok(Self {
+            bench,
+            threads,
+            libraries,
+            seats,
+            seed: 0,
+        })
     }
 
     pub fn is_first(&self) -> bool {
@@ -74,7 +100,12 @@ impl<'a> Team<'a> {
     }
 
     pub fn hosts(&self) -> usize {
-        self.threads.members().iter().map(|member| member.host + 1).max().unwrap_or(1)
+        self.threads
+            .members()
+            .iter()
+            .map(|member| member.host + 1)
+            .max()
+            .unwrap_or(1)
     }
 
     pub fn gpu_name(&self) -> Result<Option<String>> {
@@ -95,26 +126,44 @@ impl<'a> Team<'a> {
     }
 
     pub fn measure(&mut self, case: &Case) -> Result<Row> {
-        Ok(Row { case: *case, figures: [self.compare(case, false)?, self.compare(case, true)?] })
+        Ok(Row {
+            case: *case,
+            figures: [self.compare(case, false)?, self.compare(case, true)?],
+        })
     }
 
     /// A figure for each library that has the call. They take turns, so that noise falls on all alike.
     fn compare(&mut self, case: &Case, in_place: bool) -> Result<Vec<Option<Figure>>> {
         let (options, count) = (&self.bench.options, self.libraries.len());
-        let work = self.seats.iter().map(|seat| seat.work(case, in_place)).collect::<Result<Vec<_>>>()?;
+        let work = self
+            .seats
+            .iter()
+            .map(|seat| seat.work(case, in_place))
+            .collect::<Result<Vec<_>>>()?;
         let mut entries = Vec::new();
         for library in 0..count {
-            if self.libraries[library].offers(case, in_place) && (case.pattern.works_in_place() || !in_place)
+            if self.libraries[library].offers(case, in_place)
+                && (case.pattern.works_in_place() || !in_place)
             {
-                let trial = Trial { library, case, work: &work };
+                let trial = Trial {
+                    library,
+                    case,
+                    work: &work,
+                };
                 let wrong = self.check(trial)?;
                 self.iterate(trial, options.warm_up)?;
                 self.finish(trial)?;
-                let iterations = options.iterations.map_or_else(|| self.calibrate(trial), Ok)?;
+                let iterations = options
+                    .iterations
+                    .map_or_else(|| self.calibrate(trial), Ok)?;
                 entries.push((trial, wrong, iterations, Vec::new()));
             }
         }
-        for _ in 0..if options.iterations.is_some() && count == 1 { 1 } else { ROUNDS } {
+        for _ in 0..if options.iterations.is_some() && count == 1 {
+            1
+        } else {
+            ROUNDS
+        } {
             for (trial, _, iterations, times) in &mut entries {
                 let seconds = self.time(*trial, *iterations)?;
                 times.push(self.pool(seconds, options.average)?);
@@ -124,9 +173,13 @@ impl<'a> Team<'a> {
         let mut figures = vec![None; count];
         for (trial, wrong, iterations, mut times) in entries {
             times.sort_by(f64::total_cmp);
-            let calls = iterations as f64 * options.grouped as f64 * self.replays(case).max(1) as f64;
-            figures[trial.library] =
-                Some(Figure { seconds: times[times.len() / 2] / calls, iterations, wrong });
+            let calls =
+                iterations as f64 * options.grouped as f64 * self.replays(case).max(1) as f64;
+            figures[trial.library] = Some(Figure {
+                seconds: times[times.len() / 2] / calls,
+                iterations,
+                wrong,
+            });
         }
         Ok(figures)
     }
@@ -137,8 +190,14 @@ impl<'a> Team<'a> {
         for _ in 0..checks.max(1) {
             // New data each time, so that nothing left from an earlier call can pass.
             self.seed += self.bench.options.grouped as u64;
-            let data = Data { case: trial.case, seed: self.seed };
-            self.seats.iter_mut().zip(trial.work).try_for_each(|(seat, work)| seat.prepare(work, data))?;
+            let data = Data {
+                case: trial.case,
+                seed: self.seed,
+            };
+            self.seats
+                .iter_mut()
+                .zip(trial.work)
+                .try_for_each(|(seat, work)| seat.prepare(work, data))?;
             self.threads.barrier()?;
             // Eager in any case: a library may have links to make before it can be captured.
             self.launch(trial)?;
@@ -165,13 +224,25 @@ impl<'a> Team<'a> {
     }
 
     fn wrong(&self, trial: Trial, data: Data) -> Result<u64> {
-        let slack = if self.libraries[trial.library].is_exact() { 0.0 } else { data.slack() };
-        self.seats.iter().zip(trial.work).map(|(seat, work)| Ok(seat.wrong(work, data, slack)? as u64)).sum()
+        let slack = if self.libraries[trial.library].is_exact() {
+            0.0
+        } else {
+            data.slack()
+        };
+        self.seats
+            .iter()
+            .zip(trial.work)
+            .map(|(seat, work)| Ok(seat.wrong(work, data, slack)? as u64))
+            .sum()
     }
 
     /// The iterations that fill a batch.
     fn calibrate(&mut self, trial: Trial) -> Result<usize> {
-        let most = if self.replays(trial.case) > 0 { GRAPH_ITERATIONS } else { 1 << 24 };
+        let most = if self.replays(trial.case) > 0 {
+            GRAPH_ITERATIONS
+        } else {
+            1 << 24
+        };
         let mut iterations = 1;
         loop {
             // The better of two, lest one stall be taken for the call's cost.
@@ -192,8 +263,9 @@ impl<'a> Team<'a> {
     /// This thread's seconds for a batch: back-to-back launches and the final wait.
     fn time(&mut self, trial: Trial, iterations: usize) -> Result<f64> {
         let replays = self.replays(trial.case);
-        let graphs =
-            (replays > 0).then(|| self.capture(|team| team.iterate(trial, iterations))).transpose()?;
+        let graphs = (replays > 0)
+            .then(|| self.capture(|team| team.iterate(trial, iterations)))
+            .transpose()?;
         if let Some(graphs) = &graphs {
             // The first launch of a graph also uploads it.
             self.replay(trial, graphs, 1)?;
@@ -209,7 +281,11 @@ impl<'a> Team<'a> {
                 self.finish(trial)?;
             }
         }
-        Ok(start.elapsed().saturating_sub(untimed).as_secs_f64().max(1e-9))
+        Ok(start
+            .elapsed()
+            .saturating_sub(untimed)
+            .as_secs_f64()
+            .max(1e-9))
     }
 
     /// Returns the time that does not count.
@@ -232,7 +308,9 @@ impl<'a> Team<'a> {
             match options.blocking {
                 Blocking::No => {}
                 Blocking::Wait => self.finish(trial)?,
-                Blocking::Barrier => self.finish(trial).and_then(|()| Ok(self.threads.barrier()?))?,
+                Blocking::Barrier => self
+                    .finish(trial)
+                    .and_then(|()| Ok(self.threads.barrier()?))?,
                 Blocking::UntimedBarrier => {
                     self.finish(trial)?;
                     let start = Instant::now();
@@ -257,13 +335,25 @@ impl<'a> Team<'a> {
 
     /// A barrier is not on a stream, so no graph can hold it.
     fn replays(&self, case: &Case) -> usize {
-        if case.pattern.collective == Collective::Barrier { 0 } else { self.bench.options.replays }
+        if case.pattern.collective == Collective::Barrier {
+            0
+        } else {
+            self.bench.options.replays
+        }
     }
 
     fn capture<T>(&mut self, calls: impl FnOnce(&mut Self) -> Result<T>) -> Result<Vec<Graph>> {
-        self.seats.iter().filter_map(Seat::gpu).try_for_each(|gpu| gpu.begin_capture())?;
+        self.seats
+            .iter()
+            .filter_map(Seat::gpu)
+            .try_for_each(|gpu| gpu.begin_capture())?;
         let outcome = calls(self);
-        let graphs = self.seats.iter().filter_map(Seat::gpu).map(|gpu| gpu.end_capture()).collect();
+        let graphs = self
+            .seats
+            .iter()
+            .filter_map(Seat::gpu)
+            .map(|gpu| gpu.end_capture())
+            .collect();
         outcome?;
         // Making a graph may wait for the device, so none is launched until all are made.
         self.threads.barrier()?;
@@ -272,7 +362,10 @@ impl<'a> Team<'a> {
 
     fn replay(&mut self, trial: Trial, graphs: &[Graph], times: usize) -> Result<()> {
         (0..times).try_for_each(|_| graphs.iter().try_for_each(Graph::launch))?;
-        self.seats.iter().filter_map(Seat::gpu).try_for_each(|gpu| gpu.wait())?;
+        self.seats
+            .iter()
+            .filter_map(Seat::gpu)
+            .try_for_each(|gpu| gpu.wait())?;
         self.finish(trial)
     }
 
@@ -298,8 +391,15 @@ struct Trial<'a> {
 }
 
 /// An id that the first thread makes.
-fn share(threads: &mut Communicator, make: impl FnOnce() -> Result<[u8; 128]>) -> Result<[u8; 128]> {
-    let mut id = if threads.rank() == 0 { make()? } else { [0; 128] };
+fn share(
+    threads: &mut Communicator,
+    make: impl FnOnce() -> Result<[u8; 128]>,
+) -> Result<[u8; 128]> {
+    let mut id = if threads.rank() == 0 {
+        make()?
+    } else {
+        [0; 128]
+    };
     threads.broadcast(&mut id, 0)?;
     Ok(id)
 }

@@ -6,10 +6,16 @@ use crate::cudarc::driver::CudaContext;
 use crate::{Communicator, Config, PreMulSum, UniqueId};
 
 pub fn examine(config: &Config) -> Vec<Finding> {
-    let Installation { driver, nvrtc, devices } = cuda::describe();
+    let Installation {
+        driver,
+        nvrtc,
+        devices,
+    } = cuda::describe();
     let mut findings = vec![match driver {
         Ok((major, minor)) => Finding::good("driver", format!("CUDA {major}.{minor}")),
-        Err(error) if cuda::means_no_gpu(&error) => explained(Finding::note, "driver", &error, SEE_GPUS),
+        Err(error) if cuda::means_no_gpu(&error) => {
+            explained(Finding::note, "driver", &error, SEE_GPUS)
+        }
         Err(error) => explained(
             Finding::problem,
             "driver",
@@ -19,15 +25,31 @@ pub fn examine(config: &Config) -> Vec<Finding> {
     }];
     findings.push(match &nvrtc {
         Ok(((major, minor), path)) => Finding::good("NVRTC", format!("{major}.{minor} ({path})")),
-        Err(error) if devices.is_empty() => explained(Finding::note, "NVRTC", error, "reinstall it"),
+        Err(error) if devices.is_empty() => {
+            explained(Finding::note, "NVRTC", error, "reinstall it")
+        }
         Err(error) => explained(Finding::problem, "NVRTC", error, "reinstall it"),
     });
     if devices.is_empty() {
-        findings.push(Finding::good("GPUs", "none; host buffers need no GPU, driver or NVRTC"));
+        findings.push(Finding::good(
+            "GPUs",
+            "none; host buffers need no GPU, driver or NVRTC",
+        ));
     }
-    for (ordinal, DeviceInfo { name, architecture, memory, .. }) in devices.iter().enumerate() {
-        let (topic, fact) =
-            (format!("GPU {ordinal}"), format!("{name}, sm_{architecture}, {} MiB", memory >> 20));
+    for (
+        ordinal,
+        DeviceInfo {
+            name,
+            architecture,
+            memory,
+            ..
+        },
+    ) in devices.iter().enumerate()
+    {
+        let (topic, fact) = (
+            format!("GPU {ordinal}"),
+            format!("{name}, sm_{architecture}, {} MiB", memory >> 20),
+        );
         findings.push(match nvrtc.is_ok().then(|| run_a_kernel(ordinal)) {
             None => Finding::good(&topic, fact),
             Some(Ok(())) => Finding::good(&topic, format!("{fact}; compiled and ran a kernel")),
@@ -59,7 +81,10 @@ fn explained(
 
 /// A scaled sum needs a kernel even on one rank.
 fn run_a_kernel(ordinal: usize) -> Result<(), Box<dyn std::error::Error>> {
-    let config = Config { device: Some(ordinal), ..Config::default() };
+    let config = Config {
+        device: Some(ordinal),
+        ..Config::default()
+    };
     let mut comm = Communicator::join(UniqueId::local()?, 0, 1, &config)?;
     let stream = CudaContext::new(ordinal)?.new_stream()?;
     let mut values = stream.clone_htod(&[1.0_f32, 2.0, 3.0])?;
@@ -74,16 +99,24 @@ fn run_a_kernel(ordinal: usize) -> Result<(), Box<dyn std::error::Error>> {
 fn peer_access(devices: &[DeviceInfo], config: &Config) -> Finding {
     const TOPIC: &str = "peer access";
     let pairs = (0..devices.len()).flat_map(|a| (a + 1..devices.len()).map(move |b| (a, b)));
-    let apart = pairs.filter(|&(a, b)| !devices[a].peers.contains(&b) || !devices[b].peers.contains(&a));
+    let apart =
+        pairs.filter(|&(a, b)| !devices[a].peers.contains(&b) || !devices[b].peers.contains(&a));
     let apart = Vec::from_iter(apart.map(|(a, b)| format!("{a} and {b}")));
     if !config.peer_access {
-        Finding::note(TOPIC, "turned off, so data goes through host memory", "unset RINGFOLD_P2P_DISABLE")
+        Finding::note(
+            TOPIC,
+            "turned off, so data goes through host memory",
+            "unset RINGFOLD_P2P_DISABLE",
+        )
     } else if apart.is_empty() {
         Finding::good(TOPIC, "between all GPUs")
     } else {
         Finding::note(
             TOPIC,
-            format!("none between GPUs {}, so their data goes through host memory", apart.join(", ")),
+            format!(
+                "none between GPUs {}, so their data goes through host memory",
+                apart.join(", ")
+            ),
             "prefer GPUs that `nvidia-smi topo -p2p w` shows as connected; some models have no peer access",
         )
     }

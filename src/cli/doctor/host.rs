@@ -8,11 +8,17 @@ use crate::world::{own_addresses, pass_a_segment};
 pub fn examine() -> (Config, Vec<Finding>) {
     let (config, settings) = match crate::log::from_env().and_then(|()| Config::from_env()) {
         Ok(config) => (config, Finding::good("settings", variables_set())),
-        Err(error) => {
-            (Config::default(), Finding::problem("settings", error, "correct or unset the variable"))
-        }
+        Err(error) => (
+            Config::default(),
+            Finding::problem("settings", error, "correct or unset the variable"),
+        ),
     };
-    let mut findings = vec![settings, processor(), shared_memory(&config), interfaces(&config)];
+    let mut findings = vec![
+        settings,
+        processor(),
+        shared_memory(&config),
+        interfaces(&config),
+    ];
     #[cfg(feature = "cuda")]
     findings.extend(super::gpu::examine(&config));
     #[cfg(not(feature = "cuda"))]
@@ -28,13 +34,21 @@ pub fn examine() -> (Config, Vec<Finding>) {
 fn variables_set() -> String {
     let names = Config::NAMES.iter().map(|name| format!("RINGFOLD_{name}"));
     let set = Vec::from_iter(names.filter(|name| std::env::var_os(name).is_some()));
-    if set.is_empty() { "all default".into() } else { format!("{} set", set.join(", ")) }
+    if set.is_empty() {
+        "all default".into()
+    } else {
+        format!("{} set", set.join(", "))
+    }
 }
 
 fn processor() -> Finding {
     let sets = Vec::from_iter(crate::host::fold::instruction_sets());
     let cpus = crate::os::allowed_cpus().len();
-    let fact = format!("{}, {cpus} usable; folds use {} instructions", std::env::consts::ARCH, sets[0]);
+    let fact = format!(
+        "{}, {cpus} usable; folds use {} instructions",
+        std::env::consts::ARCH,
+        sets[0]
+    );
     match sets.len() {
         1 => Finding::note(
             "CPU",
@@ -69,18 +83,28 @@ fn interfaces(config: &Config) -> Finding {
     let addresses = match own_addresses(config) {
         Ok(addresses) => addresses,
         Err(error) => {
-            let remedy =
-                "make RINGFOLD_SOCKET_IFNAME and RINGFOLD_SOCKET_FAMILY fit one of them, or unset both";
+            let remedy = "make RINGFOLD_SOCKET_IFNAME and RINGFOLD_SOCKET_FAMILY fit one of them, or unset both";
             return Finding::problem(TOPIC, error, remedy);
         }
     };
     let all = if_addrs::get_if_addrs().unwrap_or_default();
-    let named = addresses.iter().map(|&ip| match all.iter().find(|interface| interface.ip() == ip) {
-        Some(interface) => {
-            format!("{} ({ip}{})", interface.name, if interface.is_oper_up() { "" } else { ", not up" })
-        }
-        None => ip.to_string(),
-    });
+    let named =
+        addresses.iter().map(
+            |&ip| match all.iter().find(|interface| interface.ip() == ip) {
+                Some(interface) => {
+                    format!(
+                        "{} ({ip}{})",
+                        interface.name,
+                        if interface.is_oper_up() {
+                            ""
+                        } else {
+                            ", not up"
+                        }
+                    )
+                }
+                None => ip.to_string(),
+            },
+        );
     let listed = Vec::from_iter(named).join(", ");
     match config.advertise {
         Some(ip) => Finding::good(TOPIC, format!("{listed}, advertised as {ip}")),

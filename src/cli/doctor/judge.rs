@@ -38,21 +38,33 @@ impl Reading {
     }
 
     fn speed(&self) -> String {
-        format!("{:.1} MB/s, {}", self.bandwidth / 1e6, duration(self.latency))
+        format!(
+            "{:.1} MB/s, {}",
+            self.bandwidth / 1e6,
+            duration(self.latency)
+        )
     }
 }
 
 /// The figures that the best quarter of the links of a kind reach. One bad rank of three spoils two thirds
 /// of the links, so the median would not do.
 fn good(readings: &[Reading], is_shared: bool) -> Option<Reading> {
-    let of_kind = || readings.iter().filter(|reading| reading.is_shared == is_shared);
+    let of_kind = || {
+        readings
+            .iter()
+            .filter(|reading| reading.is_shared == is_shared)
+    };
     let quartile = |badness: fn(&Reading) -> f64| {
         let mut values = Vec::from_iter(of_kind().map(badness));
         values.sort_by(f64::total_cmp);
         values[(values.len() - 1) / 4]
     };
     let any = *of_kind().next()?;
-    Some(Reading { latency: quartile(|it| it.latency), bandwidth: -quartile(|it| -it.bandwidth), ..any })
+    Some(Reading {
+        latency: quartile(|it| it.latency),
+        bandwidth: -quartile(|it| -it.bandwidth),
+        ..any
+    })
 }
 
 /// The slow links, the narrowest first.
@@ -73,22 +85,39 @@ pub fn findings(readings: &[Reading], members: &[Member]) -> Vec<Finding> {
     let way = |it: &Reading| format!("{} to {}", name(it.from), name(it.to));
     let mut findings = Vec::new();
     for (is_shared, topic) in [(true, "shared memory"), (false, "TCP")] {
-        let pairs = readings.iter().filter(|it| it.is_shared == is_shared).count() / 2;
-        let fact = |good: Reading| format!("pairs tested: {pairs}; a good one has {}", good.speed());
+        let pairs = readings
+            .iter()
+            .filter(|it| it.is_shared == is_shared)
+            .count()
+            / 2;
+        let fact =
+            |good: Reading| format!("pairs tested: {pairs}; a good one has {}", good.speed());
         findings.extend(good(readings, is_shared).map(|good| Finding::good(topic, fact(good))));
     }
-    let is_detour = |it: &&Reading| !it.is_shared && members[it.from].host_name == members[it.to].host_name;
+    let is_detour =
+        |it: &&Reading| !it.is_shared && members[it.from].host_name == members[it.to].host_name;
     findings.extend(readings.iter().find(is_detour).map(|it| {
-        let remedy = "RINGFOLD_LOG=info says why; containers share memory only in one network namespace";
-        Finding::note("TCP", format!("{} is TCP, though the hosts' names are equal", way(it)), remedy)
-    }));
-    findings.extend(readings.iter().filter(|it| !it.is_intact).take(MOST_NAMED).map(|it| {
-        Finding::problem(
-            "damaged data",
-            way(it),
-            "test both hosts' memory and network cards before any real job",
+        let remedy =
+            "RINGFOLD_LOG=info says why; containers share memory only in one network namespace";
+        Finding::note(
+            "TCP",
+            format!("{} is TCP, though the hosts' names are equal", way(it)),
+            remedy,
         )
     }));
+    findings.extend(
+        readings
+            .iter()
+            .filter(|it| !it.is_intact)
+            .take(MOST_NAMED)
+            .map(|it| {
+                Finding::problem(
+                    "damaged data",
+                    way(it),
+                    "test both hosts' memory and network cards before any real job",
+                )
+            }),
+    );
 
     let slow = slow(readings);
     for it in slow.iter().take(MOST_NAMED) {
@@ -99,13 +128,21 @@ pub fn findings(readings: &[Reading], members: &[Member]) -> Vec<Finding> {
                       RINGFOLD_SOCKET_IFNAME"
             }
         };
-        findings.push(Finding::problem("slow link", format!("{}: {}", way(it), it.speed()), remedy));
+        findings.push(Finding::problem(
+            "slow link",
+            format!("{}: {}", way(it), it.speed()),
+            remedy,
+        ));
     }
     let in_all = |&rank: &usize| slow.iter().all(|it| it.from == rank || it.to == rank);
     match Vec::from_iter((0..members.len()).filter(in_all))[..] {
         [rank] => {
             let fact = format!("all {} have {} at one end", slow.len(), name(rank));
-            findings.push(Finding::note("slow links", fact, "look at that rank's host first"));
+            findings.push(Finding::note(
+                "slow links",
+                fact,
+                "look at that rank's host first",
+            ));
         }
         _ if slow.len() > MOST_NAMED => {
             findings.push(Finding::note(
@@ -129,10 +166,17 @@ mod tests {
     fn judged(ranks: usize, per_host: usize, spoil: Spoil) -> Vec<String> {
         let member = |rank| {
             let host = rank / per_host;
-            Member { rank, host_name: format!("h{host}"), host, process: 0, device: None }
+            Member {
+                rank,
+                host_name: format!("h{host}"),
+                host,
+                process: 0,
+                device: None,
+            }
         };
-        let ways =
-            (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to))).filter(|(from, to)| from != to);
+        let ways = (0..ranks)
+            .flat_map(|from| (0..ranks).map(move |to| (from, to)))
+            .filter(|(from, to)| from != to);
         let mut readings = Vec::from_iter(ways.map(|(from, to)| {
             let is_shared = from / per_host == to / per_host;
             let (latency, bandwidth) = if is_shared { (2e-7, 2e10) } else { (2e-5, 1e9) };
@@ -163,14 +207,36 @@ mod tests {
     #[test]
     fn one_narrow_long_or_damaging_direction_is_named() {
         let spoilers: [(Spoil, &str); 3] = [
-            (|it| it.bandwidth /= if (it.from, it.to) == (1, 6) { 10.0 } else { 1.0 }, "slow link"),
-            (|it| it.latency += if (it.from, it.to) == (1, 6) { 1e-3 } else { 0.0 }, "slow link"),
-            (|it| it.is_intact = (it.from, it.to) != (1, 6), "damaged data"),
+            (
+                |it| {
+                    it.bandwidth /= if (it.from, it.to) == (1, 6) {
+                        10.0
+                    } else {
+                        1.0
+                    }
+                },
+                "slow link",
+            ),
+            (
+                |it| {
+                    it.latency += if (it.from, it.to) == (1, 6) {
+                        1e-3
+                    } else {
+                        0.0
+                    }
+                },
+                "slow link",
+            ),
+            (
+                |it| it.is_intact = (it.from, it.to) != (1, 6),
+                "damaged data",
+            ),
         ];
         for (spoil, topic) in spoilers {
             let facts = judged(8, 4, spoil);
             assert!(
-                facts.len() == 1 && facts[0].starts_with(&format!("{topic}: rank 1 (h0) to rank 6 (h1)")),
+                facts.len() == 1
+                    && facts[0].starts_with(&format!("{topic}: rank 1 (h0) to rank 6 (h1)")),
                 "{facts:?}"
             );
         }
@@ -178,7 +244,12 @@ mod tests {
 
     #[test]
     fn a_rank_that_spoils_most_links_is_still_found() {
-        let facts = judged(3, 1, |it| it.bandwidth /= if it.pair().1 == 2 { 10.0 } else { 1.0 });
-        assert_eq!(facts.last().unwrap(), "slow links: all 4 have rank 2 (h2) at one end");
+        let facts = judged(3, 1, |it| {
+            it.bandwidth /= if it.pair().1 == 2 { 10.0 } else { 1.0 }
+        });
+        assert_eq!(
+            facts.last().unwrap(),
+            "slow links: all 4 have rank 2 (h2) at one end"
+        );
     }
 }

@@ -31,15 +31,27 @@ struct Finding {
 
 impl Finding {
     fn good(topic: &str, fact: impl ToString) -> Self {
-        Self { grade: Grade::Good, topic: topic.into(), fact: fact.to_string(), remedy: None }
+        Self {
+            grade: Grade::Good,
+            topic: topic.into(),
+            fact: fact.to_string(),
+            remedy: None,
+        }
     }
 
     fn note(topic: &str, fact: impl ToString, remedy: &str) -> Self {
-        Self { grade: Grade::Note, remedy: Some(remedy.into()), ..Self::good(topic, fact) }
+        Self {
+            grade: Grade::Note,
+            remedy: Some(remedy.into()),
+            ..Self::good(topic, fact)
+        }
     }
 
     fn problem(topic: &str, fact: impl ToString, remedy: &str) -> Self {
-        Self { grade: Grade::Problem, ..Self::note(topic, fact, remedy) }
+        Self {
+            grade: Grade::Problem,
+            ..Self::note(topic, fact, remedy)
+        }
     }
 }
 
@@ -49,7 +61,11 @@ type Section = (String, Vec<Finding>);
 pub fn main() -> Result<u8> {
     let (config, mut findings) = host::examine();
     let launch = Launch::from_env().inspect_err(|error| {
-        findings.push(Finding::problem("launcher", error, "unset the launcher's variables, or set them all"));
+        findings.push(Finding::problem(
+            "launcher",
+            error,
+            "unset the launcher's variables, or set them all",
+        ));
     });
     let alone = |findings| vec![(format!("host {}", crate::os::host_name()), findings)];
     let sections = match launch.ok().flatten().filter(|launch| launch.size > 1) {
@@ -66,7 +82,9 @@ pub fn main() -> Result<u8> {
         },
     };
     let findings = sections.iter().flat_map(|(_, findings)| findings);
-    let problems = findings.filter(|finding| finding.grade == Grade::Problem).count();
+    let problems = findings
+        .filter(|finding| finding.grade == Grade::Problem)
+        .count();
     let summary = match problems {
         0 => "No problem found.\n".to_owned(),
         1 => "1 problem found.\n".to_owned(),
@@ -77,19 +95,28 @@ pub fn main() -> Result<u8> {
 }
 
 /// Rank 0 gets the report on all hosts and links.
-fn examine_world(launch: Launch, config: &Config, ours: &[Finding]) -> crate::Result<Option<Vec<Section>>> {
+fn examine_world(
+    launch: Launch,
+    config: &Config,
+    ours: &[Finding],
+) -> crate::Result<Option<Vec<Section>>> {
     let mut config = config.clone();
     if config.timeout == Config::default().timeout {
         config.timeout = std::time::Duration::from_secs(60);
     }
     let mut comm = Communicator::join(launch.meeting, launch.rank, launch.size, &config)?;
     let links = pairs::examine(&mut comm)?;
-    let Some(all) = comm.gather_values(&ours.to_vec(), &[0])? else { return Ok(None) };
+    let Some(all) = comm.gather_values(&ours.to_vec(), &[0])? else {
+        return Ok(None);
+    };
 
     // The ranks of a host are told apart only if they find different things.
     let mut groups: Vec<(&str, Vec<Finding>, Vec<usize>)> = Vec::new();
     for (member, findings) in comm.members().iter().zip(all) {
-        match groups.iter_mut().find(|group| group.0 == member.host_name && group.1 == findings) {
+        match groups
+            .iter_mut()
+            .find(|group| group.0 == member.host_name && group.1 == findings)
+        {
             Some(group) => group.2.push(member.rank),
             None => groups.push((&member.host_name, findings, vec![member.rank])),
         }
@@ -102,7 +129,13 @@ fn examine_world(launch: Launch, config: &Config, ours: &[Finding]) -> crate::Re
 
 fn render((heading, findings): &Section) -> String {
     let mut text = format!("{heading}\n");
-    for Finding { grade, topic, fact, remedy } in findings {
+    for Finding {
+        grade,
+        topic,
+        fact,
+        remedy,
+    } in findings
+    {
         let grade = match grade {
             Grade::Good => "ok",
             Grade::Note => "note",

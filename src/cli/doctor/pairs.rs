@@ -32,7 +32,9 @@ pub fn examine(comm: &mut Communicator) -> Result<Vec<Finding>> {
     for (a, b) in suspects.into_iter().take(MOST_RETESTED) {
         if rank == a || rank == b {
             let again = meet(comm, a + b - rank)?;
-            ours.iter_mut().filter(|first| first.to == again.to).for_each(|first| first.improve(&again));
+            ours.iter_mut()
+                .filter(|first| first.to == again.to)
+                .for_each(|first| first.improve(&again));
         }
         comm.barrier()?;
     }
@@ -83,7 +85,12 @@ fn answer(comm: &mut Communicator, peer: usize) -> Result<()> {
         for attempt in 0..tries {
             comm.receive(&mut message, peer)?;
             comm.send(&[0_u8], peer)?;
-            comm.send(&[u8::from(message.iter().copied().eq(pattern(words, attempt)))], peer)?;
+            comm.send(
+                &[u8::from(
+                    message.iter().copied().eq(pattern(words, attempt)),
+                )],
+                peer,
+            )?;
         }
     }
     Ok(())

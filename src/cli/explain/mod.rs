@@ -10,7 +10,8 @@ use crate::job::{Job, Layout, Parts};
 use crate::plan::cost::{self, Cost, Link, Load, Machine};
 use crate::plan::{Form, Plan, Topology};
 use crate::{
-    Algorithm, Collective, Config, ElementType, Format, Memory, Operator, Reduction, Scenario, Selection,
+    Algorithm, Collective, Config, ElementType, Format, Memory, Operator, Reduction, Scenario,
+    Selection,
 };
 
 /// The most ranks that the cost model is asked about.
@@ -80,9 +81,17 @@ pub fn main(options: &Options) -> Result<u8> {
     let (scenario, machine) = (options.scenario().map_err(usage)?, options.machine());
     let selection = scenario.select().map_err(usage)?;
     let candidates = candidates(&scenario);
-    if let Some(forced) = scenario.forced.filter(|&forced| forced != selection.algorithm()) {
-        let names =
-            Vec::from_iter(candidates.iter().flat_map(|it| it.forced).map(Algorithm::name)).join(", ");
+    if let Some(forced) = scenario
+        .forced
+        .filter(|&forced| forced != selection.algorithm())
+    {
+        let names = Vec::from_iter(
+            candidates
+                .iter()
+                .flat_map(|it| it.forced)
+                .map(Algorithm::name),
+        )
+        .join(", ");
         return Err(Failure::usage(format!(
             "{} has no {forced} algorithm for these hosts; choose from auto, {names}",
             scenario.collective
@@ -90,9 +99,14 @@ pub fn main(options: &Options) -> Result<u8> {
     }
     if let Some(path) = &options.svg {
         if scenario.topology.size() > MOST_DRAWN {
-            return Err(Failure::usage(format!("--svg draws {MOST_DRAWN} ranks at most")));
+            return Err(Failure::usage(format!(
+                "--svg draws {MOST_DRAWN} ranks at most"
+            )));
         }
-        let title = format!("{} by {selection}", scenario.collective.name().replace('_', "-"));
+        let title = format!(
+            "{} by {selection}",
+            scenario.collective.name().replace('_', "-")
+        );
         save(path, &picture::draw(&title, &scenario, &selection.plans()))?;
     }
 
@@ -111,7 +125,11 @@ pub fn main(options: &Options) -> Result<u8> {
             rows.push((
                 rival.algorithm(),
                 is_chosen,
-                if is_chosen { cost } else { predict(other, &rival, &machine).1 },
+                if is_chosen {
+                    cost
+                } else {
+                    predict(other, &rival, &machine).1
+                },
             ));
         }
         parts.push(text::comparison(&scenario, &rows));
@@ -123,7 +141,10 @@ pub fn main(options: &Options) -> Result<u8> {
 impl Options {
     fn scenario(&self) -> crate::Result<Scenario> {
         let invalid = |problem: String| Err(crate::Error::Invalid(problem));
-        let topology = self.hosts.clone().unwrap_or_else(|| Topology::one_host(self.ranks.unwrap_or(4)));
+        let topology = self
+            .hosts
+            .clone()
+            .unwrap_or_else(|| Topology::one_host(self.ranks.unwrap_or(4)));
         let size = topology.size();
         if let Some(ranks) = self.ranks.filter(|&ranks| ranks != size) {
             return invalid(format!("--hosts has {size} ranks, but -n says {ranks}"));
@@ -144,16 +165,25 @@ impl Options {
         let mut config = Config::default();
         config.set("ALGO", &self.algo)?;
         Ok(Scenario {
-            bytes: if self.collective == Collective::Barrier { 0 } else { self.size / grain * grain },
+            bytes: if self.collective == Collective::Barrier {
+                0
+            } else {
+                self.size / grain * grain
+            },
             format,
             reduction: match self.op {
-                Operator::PreMulSum => {
-                    Reduction::PreMulSum(crate::Factor::from_bytes(format, &vec![0; format.size()])?)
-                }
+                Operator::PreMulSum => Reduction::PreMulSum(crate::Factor::from_bytes(
+                    format,
+                    &vec![0; format.size()],
+                )?),
                 operator => Reduction::Builtin(operator),
             },
             root: self.root,
-            memory: if self.cuda { Memory::Device } else { Memory::Host },
+            memory: if self.cuda {
+                Memory::Device
+            } else {
+                Memory::Host
+            },
             crowded: self.crowded,
             forced: config.algorithm,
             ..Scenario::new(self.collective, topology)
@@ -162,44 +192,86 @@ impl Options {
 
     fn machine(&self) -> Machine {
         let loopback = Machine::MEASURED.network;
-        let latency = self.latency.map_or(loopback.latency, |micros| micros * 1e-6);
-        let per_byte = self.bandwidth.map_or(loopback.per_byte, |gigabits| 8e-9 / gigabits);
-        Machine { network: Link { latency, gap: loopback.gap.min(latency), per_byte }, ..Machine::MEASURED }
+        let latency = self
+            .latency
+            .map_or(loopback.latency, |micros| micros * 1e-6);
+        let per_byte = self
+            .bandwidth
+            .map_or(loopback.per_byte, |gigabits| 8e-9 / gigabits);
+        Machine {
+            network: Link {
+                latency,
+                gap: loopback.gap.min(latency),
+                per_byte,
+            },
+            ..Machine::MEASURED
+        }
     }
 }
 
 /// Whether a buffer has a part for each rank.
 fn has_parts(collective: Collective) -> bool {
     use Collective::*;
-    matches!(collective, ReduceScatter | AllGather | AllToAll | Gather | Scatter)
+    matches!(
+        collective,
+        ReduceScatter | AllGather | AllToAll | Gather | Scatter
+    )
 }
 
 /// The scenario with each algorithm forced that would then run.
 fn candidates(scenario: &Scenario) -> Vec<Scenario> {
-    let forcing = |&algorithm| Scenario { forced: Some(algorithm), ..scenario.clone() };
-    let obeyed = |it: &Scenario| it.select().is_ok_and(|selection| Some(selection.algorithm()) == it.forced);
+    let forcing = |&algorithm| Scenario {
+        forced: Some(algorithm),
+        ..scenario.clone()
+    };
+    let obeyed = |it: &Scenario| {
+        it.select()
+            .is_ok_and(|selection| Some(selection.algorithm()) == it.forced)
+    };
     Algorithm::ALL.iter().map(forcing).filter(obeyed).collect()
 }
 
 fn plan_of(selection: &Selection, rank: usize) -> Plan {
-    selection.plan(rank).expect("the rank is one of the scenario's")
+    selection
+        .plan(rank)
+        .expect("the rank is one of the scenario's")
 }
 
 /// Cuts the buffer as the host executor would, and asks the model.
 fn predict(scenario: &Scenario, selection: &Selection, machine: &Machine) -> (Load, Cost) {
-    let Scenario { collective, topology, format, .. } = scenario;
+    let Scenario {
+        collective,
+        topology,
+        format,
+        ..
+    } = scenario;
     let (plan, count) = (plan_of(selection, 0), scenario.bytes / format.size());
     let (layout, elements) = match count / topology.size() {
-        part if has_parts(*collective) => (Layout::Gathered(Parts::Even(part)), part * plan.chunks()),
+        part if has_parts(*collective) => {
+            (Layout::Gathered(Parts::Even(part)), part * plan.chunks())
+        }
         _ => (Layout::Whole(count), count),
     };
     let reduction = collective.reduces().then(|| scenario.reduction.clone());
-    let mut job = Job { plan: &plan, layout, reduction, ..Job::blank() };
+    let mut job = Job {
+        plan: &plan,
+        layout,
+        reduction,
+        ..Job::blank()
+    };
     job.call.format = *format;
     let tiling = crate::host::Tiles::of(topology).cut(&job);
     let widths = [Form::Term, Form::Partial, Form::Complete].map(|form| job.width(form));
-    let load = Load { elements, chunk: tiling.longest, tiles: tiling.tiles, widths };
-    (load, cost::estimate(topology, |rank| plan_of(selection, rank), &load, machine))
+    let load = Load {
+        elements,
+        chunk: tiling.longest,
+        tiles: tiling.tiles,
+        widths,
+    };
+    (
+        load,
+        cost::estimate(topology, |rank| plan_of(selection, rank), &load, machine),
+    )
 }
 
 /// Parses `4x8`, `3,3,2` or `2x8,4`.
@@ -208,8 +280,9 @@ fn hosts(text: &str) -> Result<Topology, String> {
     for group in text.split(',') {
         let (hosts, ranks) = group.split_once(['x', 'X', '×']).unwrap_or(("1", group));
         let parse = |text| {
-            number::<1, MOST_RANKS>(text)
-                .map_err(|_| format!("expected a layout such as 4x8 or 3,3,2, of up to {MOST_RANKS} ranks"))
+            number::<1, MOST_RANKS>(text).map_err(|_| {
+                format!("expected a layout such as 4x8 or 3,3,2, of up to {MOST_RANKS} ranks")
+            })
         };
         let (hosts, ranks) = (parse(hosts)?, parse(ranks)?);
         if labels.len() + hosts * ranks > MOST_RANKS {
@@ -222,6 +295,10 @@ fn hosts(text: &str) -> Result<Topology, String> {
 }
 
 fn positive(text: &str) -> Result<f64, String> {
-    let number = text.trim().parse().ok().filter(|number| (1e-3..=1e9).contains(number));
+    let number = text
+        .trim()
+        .parse()
+        .ok()
+        .filter(|number| (1e-3..=1e9).contains(number));
     number.ok_or_else(|| "expected a number from 0.001 to 1000000000, with no unit".into())
 }

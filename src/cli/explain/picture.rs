@@ -34,11 +34,19 @@ struct Story {
 
 impl Story {
     fn of(plans: &[Plan], whole: usize) -> Self {
-        let mut story = Self { terms: vec![BTreeMap::new(); plans.len()], messages: Vec::new(), rounds: 0 };
+        let mut story = Self {
+            terms: vec![BTreeMap::new(); plans.len()],
+            messages: Vec::new(),
+            rounds: 0,
+        };
         let mut queues = HashMap::<(usize, usize), VecDeque<(Spot, usize)>>::new();
         let mut stored = HashMap::<(usize, usize, Place), usize>::new();
         cost::schedule(plans, |rank, step, round| {
-            let here = Spot { rank, round, chunk: step.chunk };
+            let here = Spot {
+                rank,
+                round,
+                chunk: step.chunk,
+            };
             let history = story.terms[rank].entry(step.chunk).or_default();
             let mut terms = 0;
             for source in &step.sources {
@@ -56,10 +64,16 @@ impl Story {
                     place => stored[&(rank, step.chunk, place)],
                 };
             }
-            history.entry(round).and_modify(|held| *held = terms.max(*held)).or_insert(terms);
+            history
+                .entry(round)
+                .and_modify(|held| *held = terms.max(*held))
+                .or_insert(terms);
             for &sink in &step.sinks {
                 match sink {
-                    Place::Peer(peer) => queues.entry((rank, peer)).or_default().push_back((here, terms)),
+                    Place::Peer(peer) => queues
+                        .entry((rank, peer))
+                        .or_default()
+                        .push_back((here, terms)),
                     place => _ = stored.insert((rank, step.chunk, place), terms),
                 }
             }
@@ -70,7 +84,9 @@ impl Story {
 
     fn terms(&self, Spot { rank, round, chunk }: Spot) -> usize {
         let history = self.terms[rank].get(&chunk);
-        history.and_then(|history| history.range(..=round).map(|(_, &terms)| terms).max()).unwrap_or(0)
+        history
+            .and_then(|history| history.range(..=round).map(|(_, &terms)| terms).max())
+            .unwrap_or(0)
     }
 }
 
@@ -81,10 +97,15 @@ pub fn draw(title: &str, scenario: &Scenario, plans: &[Plan]) -> String {
     let story = Story::of(plans, whole);
 
     // All-to-all has a chunk for each pair. A rank shows only its own, in the colour of their destination.
-    let shown = Vec::from_iter(story.terms.iter().map(|touched| match chunks > ranks.max(2) {
-        true => BTreeSet::from_iter(touched.keys().copied()),
-        false => BTreeSet::from_iter(0..chunks),
-    }));
+    let shown = Vec::from_iter(
+        story
+            .terms
+            .iter()
+            .map(|touched| match chunks > ranks.max(2) {
+                true => BTreeSet::from_iter(touched.keys().copied()),
+                false => BTreeSet::from_iter(0..chunks),
+            }),
+    );
     let colour = |chunk: usize| COLOURS[chunk % ranks.max(2) % COLOURS.len()];
     let strip = shown[0].len() as f64 * BOX;
     let column = (strip + 36.0).max((NARROWEST - LEFT - 12.0) / ranks as f64);
@@ -95,7 +116,10 @@ pub fn draw(title: &str, scenario: &Scenario, plans: &[Plan]) -> String {
             TOP + round as f64 * ROW,
         )
     };
-    let (width, bottom) = (LEFT + ranks as f64 * column + 12.0, TOP + story.rounds as f64 * ROW + BOX + 12.0);
+    let (width, bottom) = (
+        LEFT + ranks as f64 * column + 12.0,
+        TOP + story.rounds as f64 * ROW + BOX + 12.0,
+    );
 
     let mut svg = format!(
         "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width:.0}\" height=\"{height:.0}\" viewBox=\"0 0 {width:.0} \
@@ -105,15 +129,28 @@ pub fn draw(title: &str, scenario: &Scenario, plans: &[Plan]) -> String {
     );
     svg += &text(12.0, 26.0, "font-size=\"16\" font-weight=\"bold\"", title);
     for (host, members) in scenario.topology.hosts().iter().enumerate() {
-        let (x, across) = (middle(members[0]) - column / 2.0 + 4.0, members.len() as f64 * column - 8.0);
+        let (x, across) = (
+            middle(members[0]) - column / 2.0 + 4.0,
+            members.len() as f64 * column - 8.0,
+        );
         svg += &rectangle(x, 42.0, across, bottom - 42.0, "rx=\"6\" fill=\"#f3f4f6\"");
         svg += &text(x + 6.0, 58.0, "fill=\"#666\"", &format!("host {host}"));
     }
     for rank in 0..ranks {
-        svg += &text(middle(rank), TOP - 10.0, "text-anchor=\"middle\"", &format!("rank {rank}"));
+        svg += &text(
+            middle(rank),
+            TOP - 10.0,
+            "text-anchor=\"middle\"",
+            &format!("rank {rank}"),
+        );
     }
     for round in 1..=story.rounds {
-        svg += &text(12.0, TOP + (round as f64 - 0.5) * ROW + 14.0, "", &format!("round {round}"));
+        svg += &text(
+            12.0,
+            TOP + (round as f64 - 0.5) * ROW + 14.0,
+            "",
+            &format!("round {round}"),
+        );
     }
     for &(from, to, is_complete) in &story.messages {
         let ((x0, y0), (x1, y1)) = (corner(from), corner(to));
@@ -125,12 +162,18 @@ pub fn draw(title: &str, scenario: &Scenario, plans: &[Plan]) -> String {
         );
     }
     for (rank, chunks) in shown.iter().enumerate() {
-        for spot in
-            (0..=story.rounds).flat_map(|round| chunks.iter().map(move |&chunk| Spot { rank, round, chunk }))
+        for spot in (0..=story.rounds)
+            .flat_map(|round| chunks.iter().map(move |&chunk| Spot { rank, round, chunk }))
         {
             let ((x, y), full) = (corner(spot), BOX * story.terms(spot) as f64 / whole as f64);
             svg += &rectangle(x, y, BOX, BOX, "fill=\"#fff\"");
-            svg += &rectangle(x, y + BOX - full, BOX, full, &format!("fill=\"{}\"", colour(spot.chunk)));
+            svg += &rectangle(
+                x,
+                y + BOX - full,
+                BOX,
+                full,
+                &format!("fill=\"{}\"", colour(spot.chunk)),
+            );
             svg += &rectangle(x, y, BOX, BOX, "fill=\"none\" stroke=\"#555\"");
         }
     }
@@ -139,21 +182,38 @@ pub fn draw(title: &str, scenario: &Scenario, plans: &[Plan]) -> String {
             "A box is a chunk, as full as the share of the ranks' terms that have been folded into it.",
             "Solid arrows carry terms and partial folds; dashed ones carry results.",
         ],
-        false => ["A box is a chunk, filled once the rank has it.", "An arrow is a message."],
+        false => [
+            "A box is a chunk, filled once the rank has it.",
+            "An arrow is a message.",
+        ],
     };
     for (line, words) in legend.into_iter().enumerate() {
-        svg += &text(12.0, bottom + 20.0 + 17.0 * line as f64, "fill=\"#666\"", words);
+        svg += &text(
+            12.0,
+            bottom + 20.0 + 17.0 * line as f64,
+            "fill=\"#666\"",
+            words,
+        );
     }
     svg + "</svg>\n"
 }
 
 fn rectangle(x: f64, y: f64, width: f64, height: f64, attributes: &str) -> String {
-    format!("<rect x=\"{x:.1}\" y=\"{y:.1}\" width=\"{width:.1}\" height=\"{height:.1}\" {attributes}/>\n")
+    format!(
+        "<rect x=\"{x:.1}\" y=\"{y:.1}\" width=\"{width:.1}\" height=\"{height:.1}\" {attributes}/>\n"
+    )
 }
 
 /// It leaves downwards and arrives downwards, so that it keeps clear of the rows of boxes.
 fn arrow((x0, y0): (f64, f64), (x1, y1): (f64, f64), colour: &str, is_dashed: bool) -> String {
-    let (neck, dashes) = (y1 - 7.0, if is_dashed { " stroke-dasharray=\"5 3\"" } else { "" });
+    let (neck, dashes) = (
+        y1 - 7.0,
+        if is_dashed {
+            " stroke-dasharray=\"5 3\""
+        } else {
+            ""
+        },
+    );
     let (leaving, arriving) = (y0 + 26.0, neck - 26.0);
     format!(
         "<path d=\"M{x0:.1} {y0:.1}C{x0:.1} {leaving:.1} {x1:.1} {arriving:.1} {x1:.1} {neck:.1}\" fill=\"none\" \

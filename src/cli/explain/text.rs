@@ -15,7 +15,12 @@ const LINES: usize = 16;
 const COLUMNS: usize = 100;
 
 pub fn heading(scenario: &Scenario, selection: &Selection) -> String {
-    let Scenario { collective, topology, format, .. } = scenario;
+    let Scenario {
+        collective,
+        topology,
+        format,
+        ..
+    } = scenario;
     let mut call = collective.name().replace('_', "-");
     if *collective != Collective::Barrier {
         call += &format!(" of {} of {format}", size(scenario.bytes));
@@ -26,11 +31,23 @@ pub fn heading(scenario: &Scenario, selection: &Selection) -> String {
     if collective.is_rooted() {
         call += &format!(", root {}", scenario.root);
     }
-    let (ranks, hosts) = (counted(topology.size(), "rank"), counted(topology.hosts().len(), "host"));
-    let gpus = if scenario.memory == Memory::Device { ", on GPUs" } else { "" };
-    let mut text = format!("{call}: {ranks} on {hosts}{gpus}\n{selection}, because {}\n", selection.reason());
+    let (ranks, hosts) = (
+        counted(topology.size(), "rank"),
+        counted(topology.hosts().len(), "host"),
+    );
+    let gpus = if scenario.memory == Memory::Device {
+        ", on GPUs"
+    } else {
+        ""
+    };
+    let mut text = format!(
+        "{call}: {ranks} on {hosts}{gpus}\n{selection}, because {}\n",
+        selection.reason()
+    );
     if topology.size() > MAX_RANKS {
-        text += &format!("(only the model has so many ranks: a communicator has {MAX_RANKS} at most)\n");
+        text += &format!(
+            "(only the model has so many ranks: a communicator has {MAX_RANKS} at most)\n"
+        );
     }
     text
 }
@@ -49,12 +66,22 @@ pub fn steps(scenario: &Scenario, selection: &Selection, only: Option<usize>) ->
     let plan = plan_of(selection, rank);
     let shown = if only.is_some() { usize::MAX } else { LINES };
     let line = |step: &Step| {
-        format!("  {}\n", if only.is_some() { step.to_string() } else { cut(&step.to_string()) })
+        format!(
+            "  {}\n",
+            if only.is_some() {
+                step.to_string()
+            } else {
+                cut(&step.to_string())
+            }
+        )
     };
-    let mut text = format!("rank {rank}\n") + &String::from_iter(plan.steps().iter().take(shown).map(line));
+    let mut text =
+        format!("rank {rank}\n") + &String::from_iter(plan.steps().iter().take(shown).map(line));
     if only.is_none() {
-        text +=
-            &format!("  ({} in all; --rank lists any rank's in full)\n", counted(plan.steps().len(), "step"));
+        text += &format!(
+            "  ({} in all; --rank lists any rank's in full)\n",
+            counted(plan.steps().len(), "step")
+        );
     }
     text
 }
@@ -62,11 +89,18 @@ pub fn steps(scenario: &Scenario, selection: &Selection, only: Option<usize>) ->
 pub fn figures(scenario: &Scenario, load: &Load, cost: &Cost) -> String {
     let mut sent = format!("{} from the busiest rank", size(cost.bytes));
     if scenario.topology.hosts().len() > 1 {
-        sent += &format!("; {} over the network from the busiest host", size(cost.network_bytes));
+        sent += &format!(
+            "; {} over the network from the busiest host",
+            size(cost.network_bytes)
+        );
     }
     let mut text = field(
         "rounds",
-        &format!("{}, with up to {} from a rank", cost.rounds, counted(cost.messages, "message")),
+        &format!(
+            "{}, with up to {} from a rank",
+            cost.rounds,
+            counted(cost.messages, "message")
+        ),
     );
     text += &field("sent", &sent);
     if load.widths[1] != load.widths[2] {
@@ -75,20 +109,44 @@ pub fn figures(scenario: &Scenario, load: &Load, cost: &Cost) -> String {
     if scenario.memory == Memory::Device {
         return text + &field("time", "not predicted: the model is of host memory");
     }
-    let basis = if cost.sampled { " from a sample of the ranks" } else { "" };
-    text + &field("tiles", &format!("{} in a chunk, and the steps run for each", load.tiles))
-        + &field("time", &format!("{}, predicted{basis}", duration(cost.seconds)))
+    let basis = if cost.sampled {
+        " from a sample of the ranks"
+    } else {
+        ""
+    };
+    text + &field(
+        "tiles",
+        &format!("{} in a chunk, and the steps run for each", load.tiles),
+    ) + &field(
+        "time",
+        &format!("{}, predicted{basis}", duration(cost.seconds)),
+    )
 }
 
 /// The order of summation and what the checker says, and whether it has found no flaw.
 pub fn verdict(scenario: &Scenario, selection: &Selection) -> (String, bool) {
-    let Scenario { collective, root, topology, .. } = scenario;
+    let Scenario {
+        collective,
+        root,
+        topology,
+        ..
+    } = scenario;
     if topology.size() > MOST_CHECKED {
-        return (field("checker", &format!("not run on more than {MOST_CHECKED} ranks")), true);
+        return (
+            field(
+                "checker",
+                &format!("not run on more than {MOST_CHECKED} ranks"),
+            ),
+            true,
+        );
     }
     match check(*collective, *root, topology, selection.plans()) {
         Ok(proof) => {
-            let order = if collective.reduces() { order(proof.order()) } else { String::new() };
+            let order = if collective.reduces() {
+                order(proof.order())
+            } else {
+                String::new()
+            };
             let proved = "proved: the right result on every rank, in place too, and no deadlock";
             (order + &field("checker", proved), true)
         }
@@ -99,15 +157,25 @@ pub fn verdict(scenario: &Scenario, selection: &Selection) -> (String, bool) {
 fn order(order: &Order) -> String {
     let kind = match order {
         Order { flat: true, .. } => "in halves, as by default",
-        Order { hosts_first: true, .. } => "in halves, each host first",
+        Order {
+            hosts_first: true, ..
+        } => "in halves, each host first",
         _ => "its own, so floats may round otherwise than by default",
     };
     let sums = match order.chunks.as_slice() {
         [first, rest @ ..] if rest.iter().all(|sum| sum == first) => vec![first.clone()],
-        sums => Vec::from_iter(sums.iter().enumerate().map(|(chunk, sum)| format!("chunk {chunk}: {sum}"))),
+        sums => Vec::from_iter(
+            sums.iter()
+                .enumerate()
+                .map(|(chunk, sum)| format!("chunk {chunk}: {sum}")),
+        ),
     };
     let more = (sums.len() > MOST_LISTED).then_some("…");
-    let lines = sums.iter().take(MOST_LISTED).map(String::as_str).chain(more);
+    let lines = sums
+        .iter()
+        .take(MOST_LISTED)
+        .map(String::as_str)
+        .chain(more);
     field("order", kind) + &String::from_iter(lines.map(|line| field("", &cut(line))))
 }
 
@@ -116,9 +184,23 @@ pub fn comparison(scenario: &Scenario, rows: &[(Algorithm, bool, Cost)]) -> Stri
     let line = |mark: char, [name, rounds, messages, sent, network, time]: [&str; 6]| {
         format!("{mark} {name:<17}{rounds:>7}{messages:>10}{sent:>12}{network:>12}{time:>12}\n")
     };
-    let mut text = line(' ', ["algorithm", "rounds", "messages", "sent", "network", "predicted"]);
+    let mut text = line(
+        ' ',
+        [
+            "algorithm",
+            "rounds",
+            "messages",
+            "sent",
+            "network",
+            "predicted",
+        ],
+    );
     for (algorithm, is_chosen, cost) in rows {
-        let time = if scenario.memory == Memory::Host { duration(cost.seconds) } else { "-".into() };
+        let time = if scenario.memory == Memory::Host {
+            duration(cost.seconds)
+        } else {
+            "-".into()
+        };
         let [rounds, messages] = [cost.rounds, cost.messages].map(|count| count.to_string());
         let [sent, network] = [cost.bytes, cost.network_bytes].map(size);
         text += &line(
@@ -138,5 +220,7 @@ fn counted(count: usize, noun: &str) -> String {
 }
 
 fn cut(line: &str) -> String {
-    line.char_indices().nth(COLUMNS).map_or_else(|| line.to_owned(), |(end, _)| format!("{}…", &line[..end]))
+    line.char_indices()
+        .nth(COLUMNS)
+        .map_or_else(|| line.to_owned(), |(end, _)| format!("{}…", &line[..end]))
 }

@@ -37,7 +37,12 @@ enum Scaling {
 }
 
 impl Constants {
-    pub const NONE: Self = Self { wide: [false; 3], scaling: Scaling::None, first: 0, second: 0 };
+    pub const NONE: Self = Self {
+        wide: [false; 3],
+        scaling: Scaling::None,
+        first: 0,
+        second: 0,
+    };
 
     #[inline]
     pub fn new(format: Format, reduction: &Reduction, ranks: usize) -> Result<Self> {
@@ -60,10 +65,15 @@ impl Constants {
 
     fn divide_by(&mut self, ranks: usize, format: Format) {
         let kind = format.kind();
-        let quotient = Scaling::Quotient { signed: kind.is_signed_integer() };
+        let quotient = Scaling::Quotient {
+            signed: kind.is_signed_integer(),
+        };
         if !kind.is_float() {
-            (self.scaling, self.first, self.second) =
-                (quotient, ranks as u64, Divisor::magic(ranks as u64, format.size()));
+            (self.scaling, self.first, self.second) = (
+                quotient,
+                ranks as u64,
+                Divisor::magic(ranks as u64, format.size()),
+            );
             return;
         }
         let (scaling, number) = if ranks.is_power_of_two() {
@@ -72,13 +82,18 @@ impl Constants {
             (quotient, ranks as f64)
         };
         self.scaling = scaling;
-        self.first =
-            if kind == ElementType::F64 { number.to_bits() } else { (number as f32).to_bits().into() };
+        self.first = if kind == ElementType::F64 {
+            number.to_bits()
+        } else {
+            (number as f32).to_bits().into()
+        };
     }
 
     fn multiply_by(&mut self, factor: FactorValue, format: Format) -> Result<()> {
         let FactorValue::Host(bits) = factor else {
-            return Err(Error::Invalid("a factor in device memory cannot scale host buffers".into()));
+            return Err(Error::Invalid(
+                "a factor in device memory cannot scale host buffers".into(),
+            ));
         };
         self.scaling = Scaling::Input;
         self.first = match format.kind() {
@@ -95,7 +110,11 @@ impl Constants {
         let kind = format.kind();
         let unsigned = !kind.is_float() && !kind.is_signed_integer();
         let sign = if unsigned { sign_bit(format.size()) } else { 0 };
-        self.first = if operator == Operator::Max { !sign } else { sign };
+        self.first = if operator == Operator::Max {
+            !sign
+        } else {
+            sign
+        };
         self.second = kind.nans_of_each_sign().wrapping_neg();
     }
 
@@ -112,7 +131,8 @@ impl Constants {
     /// Whether turning this operand into the form `result` changes no byte.
     #[inline]
     pub fn leaves_alone(&self, operand: &Operand, result: Form) -> bool {
-        operand.form == result && !(operand.own_input && (self.scales_input() || self.is_wide(result)))
+        operand.form == result
+            && !(operand.own_input && (self.scales_input() || self.is_wide(result)))
     }
 }
 
@@ -152,10 +172,20 @@ pub(super) trait Arithmetic {
     }
 
     #[inline(always)]
-    fn prepare<V: Vector, const N: usize>(_value: &mut [V; N], _own_input: bool, _constants: &Constants) {}
+    fn prepare<V: Vector, const N: usize>(
+        _value: &mut [V; N],
+        _own_input: bool,
+        _constants: &Constants,
+    ) {
+    }
 
     #[inline(always)]
-    fn finish<V: Vector, const N: usize>(_value: &mut [V; N], _result: Form, _constants: &Constants) {}
+    fn finish<V: Vector, const N: usize>(
+        _value: &mut [V; N],
+        _result: Form,
+        _constants: &Constants,
+    ) {
+    }
 }
 
 macro_rules! bitwise {
@@ -191,7 +221,11 @@ impl<const W: usize> Arithmetic for IntegerSum<W> {
     }
 
     #[inline(always)]
-    fn prepare<V: Vector, const N: usize>(value: &mut [V; N], own_input: bool, constants: &Constants) {
+    fn prepare<V: Vector, const N: usize>(
+        value: &mut [V; N],
+        own_input: bool,
+        constants: &Constants,
+    ) {
         if own_input && constants.scales_input() {
             for v in value {
                 *v = v.mul::<W>(v.splat::<W>(constants.first));
@@ -202,7 +236,12 @@ impl<const W: usize> Arithmetic for IntegerSum<W> {
     #[inline(always)]
     fn finish<V: Vector, const N: usize>(value: &mut [V; N], result: Form, constants: &Constants) {
         if let (Scaling::Quotient { signed }, Form::Complete) = (constants.scaling, result) {
-            Divisor { value: constants.first, magic: constants.second, signed }.divide::<V, W, N>(value);
+            Divisor {
+                value: constants.first,
+                magic: constants.second,
+                signed,
+            }
+            .divide::<V, W, N>(value);
         }
     }
 }
@@ -229,7 +268,10 @@ pub(super) struct Least<const W: usize, const FLOAT: bool>;
 impl<const W: usize, const FLOAT: bool> Least<W, FLOAT> {
     #[inline(always)]
     fn flip_negatives<V: Vector>(v: V) -> V {
-        v.xor(v.splat::<W>(0).if_greater::<W>(v, v.splat::<W>(!sign_bit(W)), v.splat::<W>(0)))
+        v.xor(
+            v.splat::<W>(0)
+                .if_greater::<W>(v, v.splat::<W>(!sign_bit(W)), v.splat::<W>(0)),
+        )
     }
 }
 
@@ -242,11 +284,17 @@ impl<const W: usize, const FLOAT: bool> Arithmetic for Least<W, FLOAT> {
     }
 
     #[inline(always)]
-    fn prepare<V: Vector, const N: usize>(value: &mut [V; N], _own_input: bool, constants: &Constants) {
+    fn prepare<V: Vector, const N: usize>(
+        value: &mut [V; N],
+        _own_input: bool,
+        constants: &Constants,
+    ) {
         for v in value {
             let flip = v.splat::<W>(constants.first);
             *v = if FLOAT {
-                Self::flip_negatives(*v).xor(flip).add::<W>(v.splat::<W>(constants.second))
+                Self::flip_negatives(*v)
+                    .xor(flip)
+                    .add::<W>(v.splat::<W>(constants.second))
             } else {
                 v.xor(flip)
             };
@@ -299,11 +347,19 @@ impl<F: Float> Arithmetic for FloatSum<F> {
 
     #[inline(always)]
     fn combine<V: Vector>(left: V, right: V) -> V {
-        if F::LANE == 4 { left.add_f32(right) } else { left.add_f64(right) }
+        if F::LANE == 4 {
+            left.add_f32(right)
+        } else {
+            left.add_f64(right)
+        }
     }
 
     #[inline(always)]
-    fn prepare<V: Vector, const N: usize>(value: &mut [V; N], own_input: bool, constants: &Constants) {
+    fn prepare<V: Vector, const N: usize>(
+        value: &mut [V; N],
+        own_input: bool,
+        constants: &Constants,
+    ) {
         if own_input && constants.scales_input() {
             Self::multiply(value, constants.first);
         }
@@ -316,7 +372,11 @@ impl<F: Float> Arithmetic for FloatSum<F> {
             (Scaling::Quotient { .. }, Form::Complete) => {
                 let ranks = Self::splat(value[0], constants.first);
                 for v in value {
-                    *v = if F::LANE == 4 { v.div_f32(ranks) } else { v.div_f64(ranks) };
+                    *v = if F::LANE == 4 {
+                        v.div_f32(ranks)
+                    } else {
+                        v.div_f64(ranks)
+                    };
                 }
             }
             _ => {}
@@ -327,7 +387,11 @@ impl<F: Float> Arithmetic for FloatSum<F> {
 impl<F: Float> FloatSum<F> {
     #[inline(always)]
     fn splat<V: Vector>(like: V, bits: u64) -> V {
-        if F::LANE == 4 { like.splat::<4>(bits) } else { like.splat::<8>(bits) }
+        if F::LANE == 4 {
+            like.splat::<4>(bits)
+        } else {
+            like.splat::<8>(bits)
+        }
     }
 
     #[inline(always)]
@@ -347,6 +411,10 @@ impl<F: Float> Arithmetic for FloatProduct<F> {
 
     #[inline(always)]
     fn combine<V: Vector>(left: V, right: V) -> V {
-        if F::LANE == 4 { left.mul_f32(right) } else { left.mul_f64(right) }
+        if F::LANE == 4 {
+            left.mul_f32(right)
+        } else {
+            left.mul_f64(right)
+        }
     }
 }

@@ -77,6 +77,9 @@ unsafe fn fold_into(
                 spare.as_ptr().cast()
             }
         };
-        function(slice::from_raw_parts_mut(tile, bytes), slice::from_raw_parts(right, bytes));
+        function(
+            slice::from_raw_parts_mut(tile, bytes),
+            slice::from_raw_parts(right, bytes),
+        );
     }
 }

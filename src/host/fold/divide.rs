@@ -34,7 +34,11 @@ impl Divisor {
             return;
         }
         for v in value {
-            let magnitude = if self.signed { zero.if_greater::<W>(*v, zero.sub::<W>(*v), *v) } else { *v };
+            let magnitude = if self.signed {
+                zero.if_greater::<W>(*v, zero.sub::<W>(*v), *v)
+            } else {
+                *v
+            };
             let scaled = if self.magic == 0 {
                 magnitude
             } else {
@@ -69,10 +73,17 @@ fn mul_high<V: Vector, const W: usize>(v: V, factor: u64) -> V {
         2 => in_double_lanes!(4, mul::<4>),
         4 => in_double_lanes!(8, mul_low_halves),
         _ => {
-            let (upper, low, high) =
-                (v.shift_right::<8>(32), v.splat::<8>(factor), v.splat::<8>(factor >> 32));
-            let middle = upper.mul_low_halves(low).add::<8>(v.mul_low_halves(low).shift_right::<8>(32));
-            let carry = v.mul_low_halves(high).add::<8>(middle.and(v.splat::<8>(u32::MAX.into())));
+            let (upper, low, high) = (
+                v.shift_right::<8>(32),
+                v.splat::<8>(factor),
+                v.splat::<8>(factor >> 32),
+            );
+            let middle = upper
+                .mul_low_halves(low)
+                .add::<8>(v.mul_low_halves(low).shift_right::<8>(32));
+            let carry = v
+                .mul_low_halves(high)
+                .add::<8>(middle.and(v.splat::<8>(u32::MAX.into())));
             upper
                 .mul_low_halves(high)
                 .add::<8>(middle.shift_right::<8>(32))

@@ -87,7 +87,11 @@ pub(super) type E5M2 = Fp8<5>;
 pub(super) struct Fp8<const EXPONENT_BITS: u32>;
 
 impl<const EXPONENT_BITS: u32> Fp8<EXPONENT_BITS> {
-    const LAYOUT: Fp8Layout = if EXPONENT_BITS == 4 { F8E4M3::LAYOUT } else { F8E5M2::LAYOUT };
+    const LAYOUT: Fp8Layout = if EXPONENT_BITS == 4 {
+        F8E4M3::LAYOUT
+    } else {
+        F8E5M2::LAYOUT
+    };
 }
 
 /// The cases are those of the scalar conversions in [`Fp8Layout`], all computed and then chosen among.
@@ -98,27 +102,37 @@ impl<const EXPONENT_BITS: u32> Float for Fp8<EXPONENT_BITS> {
     fn widen<V: Vector>(elements: V) -> V {
         let (layout, v) = (Self::LAYOUT, elements.spread::<1>());
         let magnitude = v.and(word(v, !SIGN));
-        let (code, placed) =
-            (magnitude.shift_right::<4>(24), magnitude.shift_right::<4>(24 - layout.shift()));
+        let (code, placed) = (
+            magnitude.shift_right::<4>(24),
+            magnitude.shift_right::<4>(24 - layout.shift()),
+        );
         let unit = layout.subnormal_unit();
         let subnormal = code.or(word(v, unit)).add_f32(word(v, unit | SIGN));
         let normal = placed.add::<4>(word(v, layout.rebias()));
         let finite = word(v, 1 << layout.mantissa_bits).if_greater::<4>(code, subnormal, normal);
-        code.if_greater::<4>(word(v, layout.largest), placed.or(word(v, INFINITY)), finite)
-            .or(v.and(word(v, SIGN)))
+        code.if_greater::<4>(
+            word(v, layout.largest),
+            placed.or(word(v, INFINITY)),
+            finite,
+        )
+        .or(v.and(word(v, SIGN)))
     }
 
     #[inline(always)]
     fn narrow<V: Vector>(v: V) -> V {
         let layout = Self::LAYOUT;
-        let bits = v.and(word(v, !SIGN)).min::<4>(word(v, layout.largest_finite()));
+        let bits = v
+            .and(word(v, !SIGN))
+            .min::<4>(word(v, layout.largest_finite()));
         // Only the low byte of each case is kept, and that of the unit is zero.
         let subnormal = bits.add_f32(word(v, layout.subnormal_unit()));
         let normal = round_off(bits.sub::<4>(word(v, layout.rebias())), layout.shift())
             .shift_right::<4>(layout.shift());
         let finite = word(v, layout.smallest_normal()).if_greater::<4>(bits, subnormal, normal);
         let code = v.if_nan_f32(word(v, Fp8Layout::NAN), finite);
-        code.mul::<4>(word(v, 1 << 24)).or(v.and(word(v, SIGN))).collect::<1>()
+        code.mul::<4>(word(v, 1 << 24))
+            .or(v.and(word(v, SIGN)))
+            .collect::<1>()
     }
 }
 
@@ -131,7 +145,9 @@ pub(super) fn unzip_halves<V: Vector>(v: V) -> [V; 2] {
 /// The inverse, which rounds.
 #[inline(always)]
 pub(super) fn zip_halves<V: Vector>(even: V, odd: V) -> V {
-    round_off(even, 16).shift_right::<4>(16).or(round_off(odd, 16).and(word(odd, 0xffff_0000)))
+    round_off(even, 16)
+        .shift_right::<4>(16)
+        .or(round_off(odd, 16).and(word(odd, 0xffff_0000)))
 }
 
 #[inline(always)]

@@ -27,7 +27,11 @@ impl Simd {
             offer::<vector::Avx512>(),
             #[cfg(target_arch = "x86_64")]
             offer::<vector::Avx2>(),
-            #[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
+            #[cfg(all(
+                target_arch = "aarch64",
+                target_feature = "neon",
+                target_endian = "little"
+            ))]
             offer::<vector::Neon>(),
             offer::<vector::Portable>(),
         ]
@@ -37,8 +41,12 @@ impl Simd {
 
     #[inline]
     pub fn best() -> Self {
-        static BEST: LazyLock<Simd> =
-            LazyLock::new(|| Simd::available().next().expect("the portable set is always available").1);
+        static BEST: LazyLock<Simd> = LazyLock::new(|| {
+            Simd::available()
+                .next()
+                .expect("the portable set is always available")
+                .1
+        });
         *BEST
     }
 
@@ -123,12 +131,25 @@ pub(super) struct Kernel {
 impl Kernel {
     const fn new<T: Target, A: Arithmetic>() -> Self {
         let (pieces, blocks) = (T::pieces::<A>, T::blocks::<A>);
-        let block = if A::SIZE < A::LANE { T::WIDENED_BLOCK } else { T::BLOCK } / A::LANE;
-        Self { pieces, blocks, block, size: A::SIZE, lanes_per_element: 1 }
+        let block = if A::SIZE < A::LANE {
+            T::WIDENED_BLOCK
+        } else {
+            T::BLOCK
+        } / A::LANE;
+        Self {
+            pieces,
+            blocks,
+            block,
+            size: A::SIZE,
+            lanes_per_element: 1,
+        }
     }
 
     const fn for_elements_of(self, bytes: usize) -> Self {
-        Self { lanes_per_element: bytes, ..self }
+        Self {
+            lanes_per_element: bytes,
+            ..self
+        }
     }
 
     /// # Safety
@@ -153,10 +174,21 @@ impl Kernel {
     ///
     /// As for [`Kernel::run`], and `lanes` fills a block.
     unsafe fn run_long(&self, job: &Job, lanes: usize, streaming: bool) {
-        let width = if job.constants.is_wide(job.result) { size_of::<f32>() } else { self.size };
-        let gap = job.sinks.first().map_or(0, |sink| sink.addr().wrapping_neg() % CACHE_LINE);
+        let width = if job.constants.is_wide(job.result) {
+            size_of::<f32>()
+        } else {
+            self.size
+        };
+        let gap = job
+            .sinks
+            .first()
+            .map_or(0, |sink| sink.addr().wrapping_neg() % CACHE_LINE);
         let aligns = (streaming || lanes >= 16 * self.block) && gap & (width - 1) == 0;
-        let start = if aligns { (gap >> width.trailing_zeros()).min(lanes) } else { 0 };
+        let start = if aligns {
+            (gap >> width.trailing_zeros()).min(lanes)
+        } else {
+            0
+        };
         let end = start + ((lanes - start) & !(self.block - 1));
         // SAFETY: the caller's promise. The three ranges cover `0..lanes` in order, so a narrow sink
         // never overtakes the wide operand under it. Blocks stream only from a cache line's start.

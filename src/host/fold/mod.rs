@@ -65,7 +65,8 @@ impl Folder {
         let method = match reduction {
             Reduction::Custom(custom) => Method::Custom(custom.host.clone().ok_or_else(|| {
                 Error::Invalid(
-                    "this custom reducer has only CUDA source, so it cannot fold host buffers".into(),
+                    "this custom reducer has only CUDA source, so it cannot fold host buffers"
+                        .into(),
                 )
             })?),
             _ => Method::Builtin(
@@ -99,12 +100,27 @@ impl Folder {
                 if let [only] = operands
                     && constants.leaves_alone(only, result)
                 {
-                    let width = if constants.is_wide(result) { size_of::<f32>() } else { self.format.size() };
+                    let width = if constants.is_wide(result) {
+                        size_of::<f32>()
+                    } else {
+                        self.format.size()
+                    };
                     // SAFETY: the caller's promise, for an operand and sinks of this one width.
                     return unsafe { copy(only.ptr, sinks, count * width, streaming) };
                 }
                 // SAFETY: the caller's promise; the kernel and the constants are for the same reduction.
-                unsafe { kernel.run(&Job { operands, sinks, result, constants }, count, streaming) }
+                unsafe {
+                    kernel.run(
+                        &Job {
+                            operands,
+                            sinks,
+                            result,
+                            constants,
+                        },
+                        count,
+                        streaming,
+                    )
+                }
             }
             // SAFETY: the caller's promise; every form is element-sized under a custom reducer.
             Method::Custom(function) => unsafe {
@@ -169,11 +185,23 @@ fn trails_in_its_page(source: *const u8, sink: *mut u8) -> bool {
 ///
 /// As for [`copy`].
 unsafe fn copy_long(source: *const u8, sinks: &[*mut u8], bytes: usize, streaming: bool) {
-    let others: SmallVec<[*mut u8; 16]> =
-        sinks.iter().copied().filter(|&sink| !ptr::eq(sink, source)).collect();
+    let others: SmallVec<[*mut u8; 16]> = sinks
+        .iter()
+        .copied()
+        .filter(|&sink| !ptr::eq(sink, source))
+        .collect();
     let streaming = streaming && others.first() == sinks.first();
-    let operands = &[Operand { ptr: source, form: Form::Complete, own_input: false }];
-    let job = Job { operands, sinks: &others, result: Form::Complete, constants: &Constants::NONE };
+    let operands = &[Operand {
+        ptr: source,
+        form: Form::Complete,
+        own_input: false,
+    }];
+    let job = Job {
+        operands,
+        sinks: &others,
+        result: Form::Complete,
+        constants: &Constants::NONE,
+    };
     // SAFETY: the caller's promise; the copying kernel's elements are bytes, and it uses no constant.
     unsafe {
         match others[..] {

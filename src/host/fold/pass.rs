@@ -45,11 +45,27 @@ pub(super) unsafe fn run<V: Vector, A: Arithmetic, const N: usize>(
         && let (&[first] | &[first, _], [.., last]) = (job.sinks, job.sinks)
         && !streaming
     {
-        let plain = |ptr| Operand { ptr, form: Form::Complete, own_input: false };
+        let plain = |ptr| Operand {
+            ptr,
+            form: Form::Complete,
+            own_input: false,
+        };
         let (operands, constants) = (&[plain(left.ptr), plain(right.ptr)], &{ *job.constants });
         let sinks = &[first, *last][..job.sinks.len()];
         // SAFETY: the caller's promise; the new operands are read as the old ones would be.
-        unsafe { sweep::<V, A, N>(&Job { operands, sinks, constants, ..*job }, start, end, false) }
+        unsafe {
+            sweep::<V, A, N>(
+                &Job {
+                    operands,
+                    sinks,
+                    constants,
+                    ..*job
+                },
+                start,
+                end,
+                false,
+            )
+        }
     } else {
         // SAFETY: the caller's promise.
         unsafe { sweep::<V, A, N>(job, start, end, streaming) }
@@ -84,7 +100,11 @@ unsafe fn sweep<V: Vector, A: Arithmetic, const N: usize>(
         && job.operands.iter().all(is_narrow);
     let mut at = start;
     while at < end {
-        let lanes = if N > 1 || end - at >= full { full } else { 1 << (end - at).ilog2() };
+        let lanes = if N > 1 || end - at >= full {
+            full
+        } else {
+            1 << (end - at).ilog2()
+        };
         // SAFETY: the caller's promise. `lanes` is a power of two that fits a vector and what is left,
         // and a whole block keeps the sink's alignment.
         unsafe { step::<V, A, N>(job, at, lanes, streaming, zipped) };
@@ -119,17 +139,24 @@ unsafe fn step<V: Vector, A: Arithmetic, const N: usize>(
         let mut value = unsafe { load::<V, A, N>(job, &job.operands[next], at, lanes, zipped) };
         if let Some(right) = job.operands.get(next + 1) {
             // SAFETY: the caller's promise.
-            value = combine::<V, A, N>(value, unsafe { load::<V, A, N>(job, right, at, lanes, zipped) });
+            value = combine::<V, A, N>(value, unsafe {
+                load::<V, A, N>(job, right, at, lanes, zipped)
+            });
         }
         if job.operands.len() <= 2 {
             break value;
         }
         let last = next + 2 >= job.operands.len();
-        let remaining = if last { 0 } else { depth - (next / 2).trailing_ones() as usize };
+        let remaining = if last {
+            0
+        } else {
+            depth - (next / 2).trailing_ones() as usize
+        };
         while depth > remaining {
             depth -= 1;
             // SAFETY: every entry below `depth` has been written.
-            value = combine::<V, A, N>(unsafe { waiting.get_unchecked(depth).assume_init() }, value);
+            value =
+                combine::<V, A, N>(unsafe { waiting.get_unchecked(depth).assume_init() }, value);
         }
         if last {
             break value;
@@ -146,7 +173,13 @@ unsafe fn step<V: Vector, A: Arithmetic, const N: usize>(
             for i in 0..N / 2 {
                 value[i] = zip_halves(value[2 * i], value[2 * i + 1]);
             }
-            store(&value[..N / 2], job.sinks, at * A::SIZE, V::BYTES, streaming);
+            store(
+                &value[..N / 2],
+                job.sinks,
+                at * A::SIZE,
+                V::BYTES,
+                streaming,
+            );
         } else if A::SIZE == A::LANE || job.constants.is_wide(job.result) {
             store(&value, job.sinks, at * A::LANE, lanes * A::LANE, streaming);
         } else {
@@ -185,10 +218,12 @@ unsafe fn load<V: Vector, A: Arithmetic, const N: usize>(
             let from = operand.ptr.add(at * A::SIZE);
             let mut value = [V::load(from, V::BYTES); N];
             for i in 0..N / 2 {
-                [value[2 * i], value[2 * i + 1]] = unzip_halves(V::load(from.add(i * V::BYTES), V::BYTES));
+                [value[2 * i], value[2 * i + 1]] =
+                    unzip_halves(V::load(from.add(i * V::BYTES), V::BYTES));
             }
             value
-        } else if A::SIZE == A::LANE || (!operand.own_input && job.constants.is_wide(operand.form)) {
+        } else if A::SIZE == A::LANE || (!operand.own_input && job.constants.is_wide(operand.form))
+        {
             let mut value: [V; N] = read(operand.ptr.add(at * A::LANE), lanes * A::LANE);
             for vector in &mut value {
                 *vector = A::admit(*vector);
@@ -226,7 +261,13 @@ unsafe fn read<V: Vector, const N: usize>(from: *const u8, bytes: usize) -> [V; 
 /// As for [`Vector::store`], for neighbouring runs of `bytes` at `offset` in each sink; if
 /// `streaming`, as for [`Vector::stream`] in the first.
 #[inline(always)]
-unsafe fn store<V: Vector>(value: &[V], mut sinks: &[*mut u8], offset: usize, bytes: usize, streaming: bool) {
+unsafe fn store<V: Vector>(
+    value: &[V],
+    mut sinks: &[*mut u8],
+    offset: usize,
+    bytes: usize,
+    streaming: bool,
+) {
     if streaming && let [first, rest @ ..] = sinks {
         for (i, vector) in value.iter().enumerate() {
             // SAFETY: the caller's promise.

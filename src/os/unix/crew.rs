@@ -5,7 +5,9 @@ use std::os::fd::AsRawFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus};
 
-use libc::{SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGSTOP, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, c_int};
+use libc::{
+    SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGSTOP, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, c_int,
+};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::{raise, signal_name};
 
@@ -30,20 +32,30 @@ impl Crew {
     pub fn new(interrupted: impl Fn(u8) + Send + 'static) -> io::Result<Self> {
         let (group, lifeline) = start_guard()?;
         // What `nohup` ignores stays ignored.
-        let mut signals =
-            Signals::new(ENDING.into_iter().chain(RELAYED).filter(|&signal| !is_ignored(signal)))?;
-        let crew = Self { group, relay: signals.handle(), _lifeline: lifeline };
-        std::thread::Builder::new().name("signals".into()).spawn(move || {
-            for signal in &mut signals {
-                if ENDING.contains(&signal) {
-                    interrupted(128 + signal as u8);
+        let mut signals = Signals::new(
+            ENDING
+                .into_iter()
+                .chain(RELAYED)
+                .filter(|&signal| !is_ignored(signal)),
+        )?;
+        let crew = Self {
+            group,
+            relay: signals.handle(),
+            _lifeline: lifeline,
+        };
+        std::thread::Builder::new()
+            .name("signals".into())
+            .spawn(move || {
+                for signal in &mut signals {
+                    if ENDING.contains(&signal) {
+                        interrupted(128 + signal as u8);
+                    }
+                    signal_group(group, signal);
+                    if signal == SIGTSTP {
+                        _ = raise(SIGSTOP);
+                    }
                 }
-                signal_group(group, signal);
-                if signal == SIGTSTP {
-                    _ = raise(SIGSTOP);
-                }
-            }
-        })?;
+            })?;
         Ok(crew)
     }
 
@@ -77,9 +89,13 @@ impl Drop for Crew {
 /// A shell's status for a process that has ended, and the same in words.
 pub(crate) fn describe_exit(status: ExitStatus) -> (u8, String) {
     match status.signal() {
-        Some(signal) => {
-            (128 + signal as u8, format!("was killed by {}", signal_name(signal).unwrap_or("a signal")))
-        }
+        Some(signal) => (
+            128 + signal as u8,
+            format!(
+                "was killed by {}",
+                signal_name(signal).unwrap_or("a signal")
+            ),
+        ),
         None => {
             let code = status.code().unwrap_or(1);
             (code as u8, format!("exited with status {code}"))
@@ -102,7 +118,11 @@ fn start_guard() -> io::Result<(libc::pid_t, PipeWriter)> {
             -1 => Err(io::Error::last_os_error()),
             0 => {
                 libc::close(lifeline.as_raw_fd());
-                for signal in ENDING.into_iter().chain(RELAYED).chain([libc::SIGTTIN, libc::SIGTTOU]) {
+                for signal in ENDING
+                    .into_iter()
+                    .chain(RELAYED)
+                    .chain([libc::SIGTTIN, libc::SIGTTOU])
+                {
                     libc::signal(signal, libc::SIG_IGN);
                 }
                 let mut byte = 0_u8;
@@ -125,6 +145,7 @@ fn is_ignored(signal: c_int) -> bool {
     // SAFETY: zeros are a valid `sigaction`, and with no new action the call only fills in the old one.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
     }
 }

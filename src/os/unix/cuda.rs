@@ -15,8 +15,13 @@ pub(crate) const LIBRARY_DIRECTORIES: &[&str] = &["lib64", "lib"];
 
 /// The names that cudarc tries for NVRTC when it is built for CUDA `built`, each with its major version.
 pub(crate) fn nvrtc_names(built: u32) -> Vec<(Option<u32>, String)> {
-    let versioned = (12..=built).rev().map(|major| (Some(major), format!("libnvrtc.so.{major}")));
-    [(None, "libnvrtc.so".into())].into_iter().chain(versioned).collect()
+    let versioned = (12..=built)
+        .rev()
+        .map(|major| (Some(major), format!("libnvrtc.so.{major}")));
+    [(None, "libnvrtc.so".into())]
+        .into_iter()
+        .chain(versioned)
+        .collect()
 }
 
 /// Whether this process has already loaded the library. It loads nothing.
@@ -28,9 +33,17 @@ pub(crate) fn is_loaded(name: &str) -> bool {
 /// The directory `name` in the user's cache, made if need be. `None` if there is none, or if it belongs
 /// to someone else or others can enter it.
 pub(crate) fn private_cache(name: &str) -> Option<PathBuf> {
-    let chosen = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    let directory = chosen.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join(name);
-    DirBuilder::new().recursive(true).mode(0o700).create(&directory).ok()?;
+    let chosen = std::env::var_os("XDG_CACHE_HOME")
+        .map(PathBuf::from)
+        .filter(|path| path.is_absolute());
+    let directory = chosen
+        .or_else(|| Some(std::env::home_dir()?.join(".cache")))?
+        .join(name);
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&directory)
+        .ok()?;
     let found = directory.metadata().ok()?;
     (found.uid() == super::user_id() && found.mode() & 0o077 == 0).then_some(directory)
 }

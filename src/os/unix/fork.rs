@@ -67,7 +67,8 @@ impl Drop for Private {
 pub(crate) fn process_tag() -> u64 {
     if TAG.load(Relaxed) == 0 {
         watch_forks();
-        let fresh = getrandom::u64().unwrap_or_else(|_| RandomState::new().hash_one(std::process::id()));
+        let fresh =
+            getrandom::u64().unwrap_or_else(|_| RandomState::new().hash_one(std::process::id()));
         let _ = TAG.compare_exchange(0, fresh | 1, Relaxed, Relaxed);
     }
     TAG.load(Relaxed)
@@ -101,7 +102,9 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     TAG.store(0, Relaxed);
-    let Some(list) = HELD.take().map(ManuallyDrop::into_inner) else { return };
+    let Some(list) = HELD.take().map(ManuallyDrop::into_inner) else {
+        return;
+    };
     let Some(&first) = list.first() else { return };
     // SAFETY: each listed number belongs to a `Private`, and is open again when this block ends. The
     // child has one thread, so nothing else takes a number meanwhile. All these calls are signal-safe.

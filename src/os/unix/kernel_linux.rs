@@ -48,7 +48,14 @@ pub(super) fn poll(entries: &mut [libc::pollfd], timeout: Duration) {
     };
     // SAFETY: the pointer and the length describe `entries`, and `timeout` outlives the call. A stale
     // handle only ends the wait early. So does any error, and the caller looks again either way.
-    unsafe { libc::ppoll(entries.as_mut_ptr(), entries.len() as _, &timeout, std::ptr::null()) };
+    unsafe {
+        libc::ppoll(
+            entries.as_mut_ptr(),
+            entries.len() as _,
+            &timeout,
+            std::ptr::null(),
+        )
+    };
 }
 
 /// The user at the other end of a local socket.
@@ -62,18 +69,29 @@ pub(super) fn peer_process(socket: RawFd) -> Option<u32> {
 }
 
 fn peer_credentials(socket: RawFd) -> Option<libc::ucred> {
-    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut peer = libc::ucred {
+        pid: 0,
+        uid: 0,
+        gid: 0,
+    };
     let mut length = size_of_val(&peer) as libc::socklen_t;
     // SAFETY: the kernel writes at most `length` bytes, which `peer` has, and refuses a bad descriptor.
     let status = unsafe {
-        libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut length)
+        libc::getsockopt(
+            socket,
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut length,
+        )
     };
     (status == 0).then_some(peer)
 }
 
 /// Equal for processes that run on one kernel, and so compete for its CPUs, whatever their containers.
 pub(crate) fn machine_id() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| super::host_name())
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .unwrap_or_else(|_| super::host_name())
 }
 
 /// The CPUs on which this thread may run.

@@ -20,8 +20,12 @@ pub(super) fn socket(family: AddressFamily) -> io::Result<OwnedFd> {
 }
 
 pub(super) fn socket_pair() -> io::Result<[OwnedFd; 2]> {
-    let (near, far) =
-        net::socketpair(AddressFamily::UNIX, SocketType::STREAM, net::SocketFlags::empty(), None)?;
+    let (near, far) = net::socketpair(
+        AddressFamily::UNIX,
+        SocketType::STREAM,
+        net::SocketFlags::empty(),
+        None,
+    )?;
     Ok([prepare(near)?, prepare(far)?])
 }
 
@@ -48,7 +52,13 @@ pub(super) fn die_with_parent(_: &mut std::process::Command) {}
 pub(super) fn poll(entries: &mut [libc::pollfd], timeout: Duration) {
     // SAFETY: the pointer and the length describe `entries`. A stale handle only ends the wait early.
     // So does any error, and the caller looks again either way.
-    unsafe { libc::poll(entries.as_mut_ptr(), entries.len() as _, crate::os::milliseconds(timeout)) };
+    unsafe {
+        libc::poll(
+            entries.as_mut_ptr(),
+            entries.len() as _,
+            crate::os::milliseconds(timeout),
+        )
+    };
 }
 
 /// The user at the other end of a local socket.

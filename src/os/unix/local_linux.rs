@@ -35,7 +35,9 @@ pub(super) fn connect(socket: &Private, name: u64) -> io::Result<()> {
 }
 
 fn address(name: u64) -> io::Result<SocketAddrUnix> {
-    Ok(SocketAddrUnix::new_abstract_name(format!("ringfold-{name:016x}").as_bytes())?)
+    Ok(SocketAddrUnix::new_abstract_name(
+        format!("ringfold-{name:016x}").as_bytes(),
+    )?)
 }
 
 /// Wakes a thread in [`wait`](super::wait). It is readable from `ring` until `clear`.

@@ -24,8 +24,15 @@ const OWNER_ONLY: Mode = Mode::RUSR.union(Mode::WUSR);
 /// Zeroed memory with a descriptor and no name. It has a random one for as long as it takes to open it.
 pub(super) fn anonymous_file(bytes: u64) -> io::Result<OwnedFd> {
     // macOS allows 31 bytes.
-    let name = format!("/ringfold-{:016x}", getrandom::u64().map_err(|it| io::Error::other(it.to_string()))?);
-    let file = shm::open(&name, shm::OFlags::CREATE | shm::OFlags::EXCL | shm::OFlags::RDWR, OWNER_ONLY)?;
+    let name = format!(
+        "/ringfold-{:016x}",
+        getrandom::u64().map_err(|it| io::Error::other(it.to_string()))?
+    );
+    let file = shm::open(
+        &name,
+        shm::OFlags::CREATE | shm::OFlags::EXCL | shm::OFlags::RDWR,
+        OWNER_ONLY,
+    )?;
     shm::unlink(&name)?;
     // macOS sets the length only once, so neither end can make the other's accesses fault.
     ftruncate(&file, bytes)?;
@@ -53,9 +60,18 @@ impl Name {
         }
         let path = socket_path(&directory, name);
         let lock = open(&lock_path(&path), OFlags::CREATE)?;
-        flock(&lock, FlockOperation::NonBlockingLockExclusive)
-            .map_err(|error| if error == Errno::WOULDBLOCK { Errno::ADDRINUSE } else { error })?;
-        let name = Self { path, process: process_tag(), _lock: lock };
+        flock(&lock, FlockOperation::NonBlockingLockExclusive).map_err(|error| {
+            if error == Errno::WOULDBLOCK {
+                Errno::ADDRINUSE
+            } else {
+                error
+            }
+        })?;
+        let name = Self {
+            path,
+            process: process_tag(),
+            _lock: lock,
+        };
         net::bind(socket, &SocketAddrUnix::new(&name.path)?)?;
         Ok(name)
     }
@@ -76,7 +92,12 @@ pub(super) fn connect(socket: &Private, name: u64) -> io::Result<()> {
         // macOS refuses when the queue is full, too.
         Err(Errno::CONNREFUSED) => {
             let _turn = take_turn(&directory)?;
-            Err(if is_held(&path) { Errno::WOULDBLOCK } else { Errno::CONNREFUSED }.into())
+            Err(if is_held(&path) {
+                Errno::WOULDBLOCK
+            } else {
+                Errno::CONNREFUSED
+            }
+            .into())
         }
         outcome => Ok(outcome?),
     }
@@ -85,7 +106,10 @@ pub(super) fn connect(socket: &Private, name: u64) -> io::Result<()> {
 /// Not `TMPDIR`, which may differ between ranks, and be too long for a socket's address.
 fn directory() -> io::Result<PathBuf> {
     let path = PathBuf::from(format!("/tmp/ringfold-{}", user_id()));
-    DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&path)?;
     let found = fs::symlink_metadata(&path)?;
     if !found.is_dir() || found.uid() != user_id() || found.mode() & 0o077 != 0 {
         let cause = format!("{} is not a private directory of this user", path.display());
@@ -103,7 +127,13 @@ fn lock_path(path: &Path) -> PathBuf {
 }
 
 fn open(path: &Path, flags: OFlags) -> io::Result<Private> {
-    Private::open(|| Ok(rustix::fs::open(path, flags | OFlags::RDONLY | OFlags::CLOEXEC, OWNER_ONLY)?))
+    Private::open(|| {
+        Ok(rustix::fs::open(
+            path,
+            flags | OFlags::RDONLY | OFlags::CLOEXEC,
+            OWNER_ONLY,
+        )?)
+    })
 }
 
 /// Testing a lock takes it for a moment, so only one process at a time may test or take them.
@@ -139,7 +169,10 @@ mod tests {
         drop(std::os::unix::net::UnixListener::bind(&path).unwrap());
         fs::write(lock_path(&path), "").unwrap();
         drop(turn);
-        assert_ne!(Socket::connect_local(name).unwrap_err().kind(), ErrorKind::WouldBlock);
+        assert_ne!(
+            Socket::connect_local(name).unwrap_err().kind(),
+            ErrorKind::WouldBlock
+        );
 
         let next = socket_path(&directory, !name);
         let listener = Listener::local(!name).unwrap();

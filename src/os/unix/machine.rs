@@ -8,7 +8,10 @@ use super::kernel;
 
 /// The host's name, for messages. It says nothing of who shares memory.
 pub(crate) fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
+    rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .into_owned()
 }
 
 /// The user that this process runs as.
@@ -35,5 +38,8 @@ pub(crate) fn raise_descriptor_limit(wanted: u64) {
 
 /// Whether the error says that descriptors or memory ran out.
 pub(crate) fn is_exhausted(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS))
+    matches!(
+        error.raw_os_error(),
+        Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS)
+    )
 }

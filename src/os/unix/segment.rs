@@ -29,7 +29,10 @@ impl Segment {
     /// Maps the first `bytes` of a peer's segment, which some systems have rounded up to whole pages.
     pub(crate) fn attach(ticket: Ticket, bytes: usize) -> io::Result<Self> {
         if (rustix::fs::fstat(&ticket.0)?.st_size as u64) < bytes as u64 {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, "the segment is too short"));
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                "the segment is too short",
+            ));
         }
         Self::map(&ticket.0, bytes)
     }

@@ -7,7 +7,9 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, AddressFamily, RecvFlags, ReturnFlags};
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage,
+};
 use socket2::SockRef;
 
 use super::fork::Private;
@@ -26,7 +28,12 @@ pub(crate) struct Socket {
 impl Socket {
     /// Two local sockets, connected to each other.
     pub(crate) fn pair() -> io::Result<(Self, Self)> {
-        Ok(Private::open_many(kernel::socket_pair)?.map(|descriptor| Self { descriptor, local: true }).into())
+        Ok(Private::open_many(kernel::socket_pair)?
+            .map(|descriptor| Self {
+                descriptor,
+                local: true,
+            })
+            .into())
     }
 
     /// Starts to connect. Reads block until that ends, and return its error if it fails.
@@ -34,7 +41,10 @@ impl Socket {
         let descriptor = open(family_of(address))?;
         SockRef::from(&descriptor).set_tcp_nodelay(true)?;
         match net::connect(&descriptor, &address) {
-            Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(Self { descriptor, local: false }),
+            Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(Self {
+                descriptor,
+                local: false,
+            }),
             Err(error) => Err(error.into()),
         }
     }
@@ -43,7 +53,10 @@ impl Socket {
     pub(crate) fn connect_local(name: u64) -> io::Result<Self> {
         let descriptor = open(AddressFamily::UNIX)?;
         local::connect(&descriptor, name)?;
-        Ok(Self { descriptor, local: true })
+        Ok(Self {
+            descriptor,
+            local: true,
+        })
     }
 
     #[inline]
@@ -53,13 +66,17 @@ impl Socket {
 
     #[inline]
     pub(crate) fn write(&self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(retry_on_intr(|| net::send(&self.descriptor, bytes, NO_SIGNAL))?)
+        Ok(retry_on_intr(|| {
+            net::send(&self.descriptor, bytes, NO_SIGNAL)
+        })?)
     }
 
     #[inline]
     pub(crate) fn write_vectored(&self, buffers: &[IoSlice<'_>]) -> io::Result<usize> {
         let none = &mut SendAncillaryBuffer::default();
-        Ok(retry_on_intr(|| net::sendmsg(&self.descriptor, buffers, none, NO_SIGNAL))?)
+        Ok(retry_on_intr(|| {
+            net::sendmsg(&self.descriptor, buffers, none, NO_SIGNAL)
+        })?)
     }
 
     /// Writes on a local socket, with a ticket that travels beside the first byte.
@@ -69,20 +86,28 @@ impl Socket {
         let mut extra = SendAncillaryBuffer::new(&mut space);
         extra.push(SendAncillaryMessage::ScmRights(&descriptors));
         let bytes = [IoSlice::new(bytes)];
-        Ok(retry_on_intr(|| net::sendmsg(&self.descriptor, &bytes, &mut extra, NO_SIGNAL))?)
+        Ok(retry_on_intr(|| {
+            net::sendmsg(&self.descriptor, &bytes, &mut extra, NO_SIGNAL)
+        })?)
     }
 
     /// Reads, and returns the ticket that came beside the bytes, if one did.
-    pub(crate) fn read_with_ticket(&self, buffer: &mut [u8]) -> io::Result<(usize, Option<Ticket>)> {
+    pub(crate) fn read_with_ticket(
+        &self,
+        buffer: &mut [u8],
+    ) -> io::Result<(usize, Option<Ticket>)> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut extra = RecvAncillaryBuffer::new(&mut space);
         let buffers = &mut [IoSliceMut::new(buffer)];
-        let got = retry_on_intr(|| net::recvmsg(&self.descriptor, buffers, &mut extra, NO_INHERITANCE))?;
+        let got =
+            retry_on_intr(|| net::recvmsg(&self.descriptor, buffers, &mut extra, NO_INHERITANCE))?;
         let ticket = extra.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next().map(Ticket),
             _ => None,
         });
-        ticket.as_ref().map_or(Ok(()), |ticket| kernel::disinherit(&ticket.0))?;
+        ticket
+            .as_ref()
+            .map_or(Ok(()), |ticket| kernel::disinherit(&ticket.0))?;
         if ticket.is_none() && got.flags.contains(ReturnFlags::CTRUNC) {
             return Err(Errno::MFILE.into());
         }
@@ -106,7 +131,8 @@ impl Socket {
 
     /// Whether this is a local socket whose other end belongs to our own user.
     pub(crate) fn is_same_user(&self) -> bool {
-        self.local && kernel::peer_user(self.descriptor.as_fd().as_raw_fd()) == Some(super::user_id())
+        self.local
+            && kernel::peer_user(self.descriptor.as_fd().as_raw_fd()) == Some(super::user_id())
     }
 
     /// This end's address, if it is a TCP socket.
@@ -134,7 +160,10 @@ impl Listener {
         }
         socket.bind(&address.into())?;
         socket.listen(BACKLOG)?;
-        Ok(Self { name: None, descriptor })
+        Ok(Self {
+            name: None,
+            descriptor,
+        })
     }
 
     /// Listens under a name that only this host (on Linux, this network namespace) can reach.
@@ -146,7 +175,10 @@ impl Listener {
     }
 
     pub(crate) fn accept(&self) -> io::Result<Socket> {
-        let (descriptor, local) = (Private::open(|| kernel::accept(&self.descriptor))?, self.name.is_some());
+        let (descriptor, local) = (
+            Private::open(|| kernel::accept(&self.descriptor))?,
+            self.name.is_some(),
+        );
         if !local {
             SockRef::from(&descriptor).set_tcp_nodelay(true)?;
         }
@@ -168,9 +200,16 @@ fn open(family: AddressFamily) -> io::Result<Private> {
 }
 
 fn family_of(address: SocketAddr) -> AddressFamily {
-    if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 }
+    if address.is_ipv4() {
+        AddressFamily::INET
+    } else {
+        AddressFamily::INET6
+    }
 }
 
 fn address_of(descriptor: &Private) -> io::Result<SocketAddr> {
-    SockRef::from(descriptor).local_addr()?.as_socket().ok_or(io::ErrorKind::Unsupported.into())
+    SockRef::from(descriptor)
+        .local_addr()?
+        .as_socket()
+        .ok_or(io::ErrorKind::Unsupported.into())
 }

@@ -28,8 +28,17 @@ fn a_forked_child_neither_holds_a_connection_open_nor_closes_it() {
     wait(&[(far.handle(), Interest::Read)], LONG);
     let end = far.read(&mut [0]).map_err(|error| error.kind());
     // SAFETY: `child` is our own child, not yet reaped, and a null status is allowed.
-    unsafe { (libc::kill(child, libc::SIGKILL), libc::waitpid(child, std::ptr::null_mut(), 0)) };
+    unsafe {
+        (
+            libc::kill(child, libc::SIGKILL),
+            libc::waitpid(child, std::ptr::null_mut(), 0),
+        )
+    };
     assert_eq!((is_cut_off, end), ([1], Ok::<_, ErrorKind>(0)));
-    assert_eq!(kept.write_vectored(&[IoSlice::new(b"a"), IoSlice::new(b"b")]).unwrap(), 2);
+    assert_eq!(
+        kept.write_vectored(&[IoSlice::new(b"a"), IoSlice::new(b"b")])
+            .unwrap(),
+        2
+    );
     assert_eq!(kept_far.read(&mut [0; 16]).unwrap(), 2);
 }

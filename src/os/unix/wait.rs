@@ -24,8 +24,16 @@ impl Handle {
 /// Sleeps until one of `interests` is satisfied, `timeout` has passed, or a signal arrives.
 pub(crate) fn wait(interests: &[(Handle, Interest)], timeout: Duration) {
     let entry = |&(Handle(fd), interest): &(Handle, Interest)| {
-        let events = if interest == Interest::Read { libc::POLLIN } else { libc::POLLOUT };
-        libc::pollfd { fd, events, revents: 0 }
+        let events = if interest == Interest::Read {
+            libc::POLLIN
+        } else {
+            libc::POLLOUT
+        };
+        libc::pollfd {
+            fd,
+            events,
+            revents: 0,
+        }
     };
     let mut entries: SmallVec<[libc::pollfd; 32]> = interests.iter().map(entry).collect();
     super::kernel::poll(&mut entries, timeout);
@@ -41,19 +49,32 @@ pub(crate) struct Poller {
 
 impl Poller {
     pub(crate) fn new() -> io::Result<Self> {
-        Ok(Self { poll: mio::Poll::new()?, events: mio::Events::with_capacity(256) })
+        Ok(Self {
+            poll: mio::Poll::new()?,
+            events: mio::Events::with_capacity(256),
+        })
     }
 
     /// Reports `key` whenever `handle` becomes readable.
     pub(crate) fn watch(&self, handle: Handle, key: usize) -> io::Result<()> {
-        self.poll.registry().register(&mut SourceFd(&handle.0), mio::Token(key), mio::Interest::READABLE)
+        self.poll.registry().register(
+            &mut SourceFd(&handle.0),
+            mio::Token(key),
+            mio::Interest::READABLE,
+        )
     }
 
     /// Reports a watched handle's `key` when it becomes writable too, or no longer does.
     pub(crate) fn watch_writes(&self, handle: Handle, key: usize, on: bool) -> io::Result<()> {
         let read = mio::Interest::READABLE;
-        let interest = if on { read | mio::Interest::WRITABLE } else { read };
-        self.poll.registry().reregister(&mut SourceFd(&handle.0), mio::Token(key), interest)
+        let interest = if on {
+            read | mio::Interest::WRITABLE
+        } else {
+            read
+        };
+        self.poll
+            .registry()
+            .reregister(&mut SourceFd(&handle.0), mio::Token(key), interest)
     }
 
     pub(crate) fn forget(&self, handle: Handle) -> io::Result<()> {

@@ -9,8 +9,8 @@ use std::sync::{Mutex, PoisonError};
 use windows_sys::Win32::System::Console::SetConsoleCtrlHandler;
 use windows_sys::Win32::System::JobObjects::{
     AssignProcessToJobObject, CreateJobObjectW, JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE,
-    JOBOBJECT_EXTENDED_LIMIT_INFORMATION, JobObjectExtendedLimitInformation, SetInformationJobObject,
-    TerminateJobObject,
+    JOBOBJECT_EXTENDED_LIMIT_INFORMATION, JobObjectExtendedLimitInformation,
+    SetInformationJobObject, TerminateJobObject,
 };
 use windows_sys::core::BOOL;
 
@@ -36,7 +36,12 @@ impl Crew {
         let crew = Self(unsafe { own(CreateJobObjectW(null(), null())) }?);
         // SAFETY: the job is open, and `limits` is of the stated class and length.
         check(unsafe {
-            SetInformationJobObject(crew.0.as_raw_handle(), JobObjectExtendedLimitInformation, place, bytes)
+            SetInformationJobObject(
+                crew.0.as_raw_handle(),
+                JobObjectExtendedLimitInformation,
+                place,
+                bytes,
+            )
         })?;
         *LISTENER.lock().unwrap_or_else(PoisonError::into_inner) = Some(Box::new(interrupted));
         // SAFETY: the handler lives as long as the program.
@@ -48,7 +53,9 @@ impl Crew {
     pub fn spawn(&self, command: &mut Command) -> io::Result<Child> {
         let mut child = command.spawn()?;
         // SAFETY: both handles are open.
-        match check(unsafe { AssignProcessToJobObject(self.0.as_raw_handle(), child.as_raw_handle()) }) {
+        match check(unsafe {
+            AssignProcessToJobObject(self.0.as_raw_handle(), child.as_raw_handle())
+        }) {
             // One that has ended already cannot join, and need not.
             Err(error) if child.try_wait()?.is_none() => child.kill().and(Err(error)),
             _ => Ok(child),
@@ -76,7 +83,11 @@ impl Drop for Crew {
 
 extern "system" fn on_interrupt(_event: u32) -> BOOL {
     let listener = LISTENER.lock().unwrap_or_else(PoisonError::into_inner);
-    listener.as_ref().map(|interrupted| interrupted(INTERRUPTED)).is_some().into()
+    listener
+        .as_ref()
+        .map(|interrupted| interrupted(INTERRUPTED))
+        .is_some()
+        .into()
 }
 
 /// A status of one byte for a process that has ended, and the same in words.

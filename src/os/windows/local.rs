@@ -53,13 +53,19 @@ impl Notice {
     /// The notice, its poster's process, and the port.
     fn read(name: &str) -> io::Result<(Self, OwnedHandle, u16)> {
         // SAFETY: the name ends in a zero, and the handle is fresh.
-        let notice =
-            Self::of(unsafe { own(OpenFileMappingW(FILE_MAP_ALL_ACCESS, 0, wide(name).as_ptr())) }?)?;
+        let notice = Self::of(unsafe {
+            own(OpenFileMappingW(
+                FILE_MAP_ALL_ACCESS,
+                0,
+                wide(name).as_ptr(),
+            ))
+        }?)?;
         match notice.words().poster.load(SeqCst) {
             EMPTY => Err(ErrorKind::ConnectionRefused.into()),
             poster => {
                 // SAFETY: the call takes no pointer, and the handle is fresh.
-                let process = unsafe { own(OpenProcess(PROCESS_DUP_HANDLE, 0, (poster >> 16) as u32)) }?;
+                let process =
+                    unsafe { own(OpenProcess(PROCESS_DUP_HANDLE, 0, (poster >> 16) as u32)) }?;
                 Ok((notice, process, poster as u16))
             }
         }
@@ -67,7 +73,10 @@ impl Notice {
 
     fn of(section: OwnedHandle) -> io::Result<Self> {
         user::require_ours(&section)?;
-        Ok(Self { view: Segment::map(&section, size_of::<Words>())?, _section: section })
+        Ok(Self {
+            view: Segment::map(&section, size_of::<Words>())?,
+            _section: section,
+        })
     }
 
     fn words(&self) -> &Words {
@@ -93,13 +102,20 @@ pub(super) struct Name {
 
 impl Name {
     pub(super) fn claim(name: u64, port: u16) -> io::Result<Self> {
-        Ok(Self { name, notice: Notice::post(&listener_notice(name), port)? })
+        Ok(Self {
+            name,
+            notice: Notice::post(&listener_notice(name), port)?,
+        })
     }
 
     /// The mailbox of whoever has connected from `port`.
     pub(super) fn mailbox_of(&self, port: u16) -> io::Result<Mailbox> {
         let (notice, peer, _) = Notice::read(&mailbox_notice(self.name, port))?;
-        Ok(Mailbox { notice, peer, side: 1 })
+        Ok(Mailbox {
+            notice,
+            peer,
+            side: 1,
+        })
     }
 }
 
@@ -124,24 +140,59 @@ impl Mailbox {
     pub(super) fn open(name: u64, port: u16) -> io::Result<(Self, u16)> {
         let (_, peer, listener_port) = Notice::read(&listener_notice(name))?;
         // The far end of an earlier connection from this port may still hold its mailbox.
-        let notice = Notice::post(&mailbox_notice(name, port), port).map_err(|error| match error.kind() {
-            ErrorKind::AddrInUse => ErrorKind::WouldBlock.into(),
-            _ => error,
-        })?;
-        Ok((Self { notice, peer, side: 0 }, listener_port))
+        let notice =
+            Notice::post(&mailbox_notice(name, port), port).map_err(|error| {
+                match error.kind() {
+                    ErrorKind::AddrInUse => ErrorKind::WouldBlock.into(),
+                    _ => error,
+                }
+            })?;
+        Ok((
+            Self {
+                notice,
+                peer,
+                side: 0,
+            },
+            listener_port,
+        ))
     }
 
     /// Fails if the peer has closed its end, or has yet to take the last ticket.
     pub(super) fn send(&self, ticket: Ticket) -> io::Result<()> {
-        let (peer, ours, mut theirs) = (self.peer.as_raw_handle(), ticket.0.as_raw_handle(), null_mut());
+        let (peer, ours, mut theirs) = (
+            self.peer.as_raw_handle(),
+            ticket.0.as_raw_handle(),
+            null_mut(),
+        );
         // SAFETY: both handles are open, and the result goes to a live pointer.
         check(unsafe {
-            DuplicateHandle(GetCurrentProcess(), ours, peer, &mut theirs, 0, 0, DUPLICATE_SAME_ACCESS)
+            DuplicateHandle(
+                GetCurrentProcess(),
+                ours,
+                peer,
+                &mut theirs,
+                0,
+                0,
+                DUPLICATE_SAME_ACCESS,
+            )
         })?;
         let tray = &self.notice.words().trays[1 - self.side];
-        if tray.compare_exchange(EMPTY, theirs as u64, SeqCst, SeqCst).is_err() {
+        if tray
+            .compare_exchange(EMPTY, theirs as u64, SeqCst, SeqCst)
+            .is_err()
+        {
             // SAFETY: this closes the duplicate, which the peer was never told of.
-            unsafe { DuplicateHandle(peer, theirs, null_mut(), null_mut(), 0, 0, DUPLICATE_CLOSE_SOURCE) };
+            unsafe {
+                DuplicateHandle(
+                    peer,
+                    theirs,
+                    null_mut(),
+                    null_mut(),
+                    0,
+                    0,
+                    DUPLICATE_CLOSE_SOURCE,
+                )
+            };
             return Err(ErrorKind::BrokenPipe.into());
         }
         Ok(())

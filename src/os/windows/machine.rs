@@ -9,7 +9,9 @@ use windows_sys::Win32::Foundation::{
     ERROR_COMMITMENT_LIMIT, ERROR_NO_SYSTEM_RESOURCES, ERROR_NOT_ENOUGH_MEMORY,
 };
 use windows_sys::Win32::Networking::WinSock::{WSAEMFILE, WSAENOBUFS};
-use windows_sys::Win32::System::SystemInformation::{ComputerNamePhysicalDnsHostname, GetComputerNameExW};
+use windows_sys::Win32::System::SystemInformation::{
+    ComputerNamePhysicalDnsHostname, GetComputerNameExW,
+};
 use windows_sys::Win32::System::Threading::{GetCurrentProcess, PROCESS_BASIC_INFORMATION};
 
 /// A random number that names this process.
@@ -29,9 +31,18 @@ pub(crate) fn host_name() -> String {
     let mut name = [0; 256];
     let mut length = name.len() as u32;
     // SAFETY: the call writes at most `length` characters, which `name` has.
-    let found =
-        unsafe { GetComputerNameExW(ComputerNamePhysicalDnsHostname, name.as_mut_ptr(), &mut length) };
-    if found == 0 { "unnamed".to_owned() } else { String::from_utf16_lossy(&name[..length as usize]) }
+    let found = unsafe {
+        GetComputerNameExW(
+            ComputerNamePhysicalDnsHostname,
+            name.as_mut_ptr(),
+            &mut length,
+        )
+    };
+    if found == 0 {
+        "unnamed".to_owned()
+    } else {
+        String::from_utf16_lossy(&name[..length as usize])
+    }
 }
 
 /// Equal for processes that compete for the same CPUs.

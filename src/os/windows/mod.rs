@@ -20,7 +20,9 @@ use windows_sys::core::BOOL;
 pub(crate) use super::alarm::Alarm;
 #[cfg(feature = "cli")]
 pub(crate) use crew::{Crew, describe_exit, owns_terminal};
-pub(crate) use machine::{allowed_cpus, current_core, host_name, is_exhausted, launcher_pid, machine_id};
+pub(crate) use machine::{
+    allowed_cpus, current_core, host_name, is_exhausted, launcher_pid, machine_id,
+};
 pub(crate) use machine::{is_this_process, process_tag, raise_descriptor_limit};
 pub(crate) use segment::{Segment, Ticket};
 pub(crate) use socket::{Listener, Socket};
@@ -29,7 +31,11 @@ pub(crate) use wait::{Handle, Poller, wait};
 
 /// The outcome of a call that returns zero when it fails.
 fn check(success: BOOL) -> io::Result<()> {
-    if success == 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    if success == 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(())
+    }
 }
 
 /// The outcome of a call that returns a handle, or null when it fails.

@@ -49,9 +49,13 @@ impl Segment {
     pub(super) fn map(section: &OwnedHandle, bytes: usize) -> io::Result<Self> {
         // SAFETY: the handle is open, and the system chooses an address that is free. It refuses a view
         // that is longer than the section.
-        let view = unsafe { MapViewOfFile(section.as_raw_handle(), FILE_MAP_WRITE, 0, 0, bytes) }.Value;
+        let view =
+            unsafe { MapViewOfFile(section.as_raw_handle(), FILE_MAP_WRITE, 0, 0, bytes) }.Value;
         check((!view.is_null()).into())?;
-        Ok(Self { start: view.cast(), bytes })
+        Ok(Self {
+            start: view.cast(),
+            bytes,
+        })
     }
 
     /// The first byte. It stays valid, at the same address, until the segment is dropped.
@@ -70,7 +74,11 @@ impl Segment {
 impl Drop for Segment {
     fn drop(&mut self) {
         // SAFETY: this is the start of a view, and its address was promised only until now.
-        unsafe { UnmapViewOfFile(MEMORY_MAPPED_VIEW_ADDRESS { Value: self.start.cast() }) };
+        unsafe {
+            UnmapViewOfFile(MEMORY_MAPPED_VIEW_ADDRESS {
+                Value: self.start.cast(),
+            })
+        };
     }
 }
 
@@ -80,6 +88,13 @@ pub(super) fn create_section(name: Option<&str>, bytes: u64) -> io::Result<Owned
     let name = name.as_ref().map_or(null(), Vec::as_ptr);
     // SAFETY: the name is null or ends in a zero, both pointers outlive the call, and the handle is fresh.
     user::privately(|access| unsafe {
-        own(CreateFileMappingW(INVALID_HANDLE_VALUE, access, PAGE_READWRITE, high, low, name))
+        own(CreateFileMappingW(
+            INVALID_HANDLE_VALUE,
+            access,
+            PAGE_READWRITE,
+            high,
+            low,
+            name,
+        ))
     })
 }

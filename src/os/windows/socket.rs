@@ -31,7 +31,10 @@ impl Socket {
         let listener = Listener::local(name)?;
         let near = Self::connect_local(name)?;
         loop {
-            wait(&[(listener.handle(), Interest::Read)], Duration::from_secs(10));
+            wait(
+                &[(listener.handle(), Interest::Read)],
+                Duration::from_secs(10),
+            );
             match listener.accept() {
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {} // A stranger came first.
                 far => return Ok((near, far?)),
@@ -60,14 +63,19 @@ impl Socket {
         accept_refusal(&stream);
         match stream.connect(&loopback(port).into()) {
             // A full queue refuses. If the listener has just closed instead, the next try finds no name.
-            Err(error) if error.kind() == ErrorKind::ConnectionRefused => Err(ErrorKind::WouldBlock.into()),
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
+                Err(ErrorKind::WouldBlock.into())
+            }
             outcome => outcome.and_then(|()| Self::new(stream, Some(mailbox))),
         }
     }
 
     fn new(stream: socket2::Socket, mailbox: Option<Mailbox>) -> io::Result<Self> {
         stream.set_tcp_nodelay(true)?;
-        Ok(Self { stream: Watchable::new(stream)?, mailbox })
+        Ok(Self {
+            stream: Watchable::new(stream)?,
+            mailbox,
+        })
     }
 
     #[inline]
@@ -80,9 +88,10 @@ impl Socket {
     fn explain(&self, read: io::Result<usize>) -> io::Result<usize> {
         match read {
             Ok(0) => self.stream.take_error()?.map_or(Ok(0), Err),
-            Err(error) if error.kind() == ErrorKind::NotConnected => {
-                Err(self.stream.take_error()?.unwrap_or(ErrorKind::WouldBlock.into()))
-            }
+            Err(error) if error.kind() == ErrorKind::NotConnected => Err(self
+                .stream
+                .take_error()?
+                .unwrap_or(ErrorKind::WouldBlock.into())),
             _ => read,
         }
     }
@@ -99,13 +108,22 @@ impl Socket {
 
     /// Writes on a local socket, with a ticket that arrives no later than the first byte.
     pub(crate) fn write_with_ticket(&self, bytes: &[u8], ticket: Ticket) -> io::Result<usize> {
-        self.mailbox.as_ref().ok_or(ErrorKind::Unsupported)?.send(ticket)?;
+        self.mailbox
+            .as_ref()
+            .ok_or(ErrorKind::Unsupported)?
+            .send(ticket)?;
         self.write(bytes)
     }
 
     /// Reads, and returns the ticket that came beside the bytes, if one did.
-    pub(crate) fn read_with_ticket(&self, buffer: &mut [u8]) -> io::Result<(usize, Option<Ticket>)> {
-        Ok((self.read(buffer)?, self.mailbox.as_ref().and_then(Mailbox::receive)))
+    pub(crate) fn read_with_ticket(
+        &self,
+        buffer: &mut [u8],
+    ) -> io::Result<(usize, Option<Ticket>)> {
+        Ok((
+            self.read(buffer)?,
+            self.mailbox.as_ref().and_then(Mailbox::receive),
+        ))
     }
 
     #[inline]
@@ -131,7 +149,11 @@ impl Socket {
 
     /// This end's address, if it is a TCP socket.
     pub(crate) fn address(&self) -> io::Result<SocketAddr> {
-        if self.is_local() { Err(ErrorKind::Unsupported.into()) } else { address_of(&self.stream) }
+        if self.is_local() {
+            Err(ErrorKind::Unsupported.into())
+        } else {
+            address_of(&self.stream)
+        }
     }
 }
 
@@ -151,27 +173,39 @@ impl Listener {
         if address.is_ipv6() {
             socket.set_only_v6(!dual_stack)?;
         }
-        socket.bind(&address.into()).map_err(|error| match error.kind() {
-            // Another socket holds the port exclusively, or the system reserves it.
-            ErrorKind::PermissionDenied => io::Error::new(ErrorKind::AddrInUse, error),
-            _ => error,
-        })?;
+        socket
+            .bind(&address.into())
+            .map_err(|error| match error.kind() {
+                // Another socket holds the port exclusively, or the system reserves it.
+                ErrorKind::PermissionDenied => io::Error::new(ErrorKind::AddrInUse, error),
+                _ => error,
+            })?;
         socket.listen(SOMAXCONN as i32)?;
-        Ok(Self { name: None, socket: Watchable::new(socket)? })
+        Ok(Self {
+            name: None,
+            socket: Watchable::new(socket)?,
+        })
     }
 
     /// Listens under a name that only this user, in this logon session, can reach.
     pub(crate) fn local(name: u64) -> io::Result<Self> {
         let listener = Self::tcp(loopback(0), false)?;
-        Ok(Self { name: Some(Name::claim(name, listener.address()?.port())?), ..listener })
+        Ok(Self {
+            name: Some(Name::claim(name, listener.address()?.port())?),
+            ..listener
+        })
     }
 
     pub(crate) fn accept(&self) -> io::Result<Socket> {
         let (stream, caller) = self.socket.accept()?;
         // The mailbox speaks only for a port of the address that diallers bind.
-        let caller = caller.as_socket().filter(|caller| caller.ip() == Ipv4Addr::LOCALHOST);
+        let caller = caller
+            .as_socket()
+            .filter(|caller| caller.ip() == Ipv4Addr::LOCALHOST);
         let mailbox_at = |name: &Name| {
-            caller.and_then(|caller| name.mailbox_of(caller.port()).ok()).ok_or(ErrorKind::ConnectionAborted)
+            caller
+                .and_then(|caller| name.mailbox_of(caller.port()).ok())
+                .ok_or(ErrorKind::ConnectionAborted)
         };
         Socket::new(stream, self.name.as_ref().map(mailbox_at).transpose()?)
     }
@@ -196,14 +230,26 @@ fn loopback(port: u16) -> SocketAddr {
 }
 
 fn address_of(socket: &socket2::Socket) -> io::Result<SocketAddr> {
-    socket.local_addr()?.as_socket().ok_or(ErrorKind::Unsupported.into())
+    socket
+        .local_addr()?
+        .as_socket()
+        .ok_or(ErrorKind::Unsupported.into())
 }
 
 /// Makes a refused connection fail at once. Otherwise, or if this fails, Windows retries for two seconds.
 fn accept_refusal(socket: &socket2::Socket) {
     let never = TCP_INITIAL_RTO_NO_SYN_RETRANSMISSIONS as u8;
-    let (setting, mut returned) = (TCP_INITIAL_RTO_PARAMETERS { Rtt: 0, MaxSynRetransmissions: never }, 0);
-    let (socket, bytes) = (socket.as_raw_socket() as SOCKET, size_of_val(&setting) as u32);
+    let (setting, mut returned) = (
+        TCP_INITIAL_RTO_PARAMETERS {
+            Rtt: 0,
+            MaxSynRetransmissions: never,
+        },
+        0,
+    );
+    let (socket, bytes) = (
+        socket.as_raw_socket() as SOCKET,
+        size_of_val(&setting) as u32,
+    );
     // SAFETY: the input is as long as is stated, there is no output, and the call is not overlapped.
     unsafe {
         WSAIoctl(

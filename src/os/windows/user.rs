@@ -16,8 +16,8 @@ use windows_sys::Win32::Security::Authorization::{
     SDDL_REVISION_1, SE_KERNEL_OBJECT,
 };
 use windows_sys::Win32::Security::{
-    GetTokenInformation, OWNER_SECURITY_INFORMATION, PSID, SECURITY_ATTRIBUTES, TOKEN_OWNER, TOKEN_QUERY,
-    TokenOwner,
+    GetTokenInformation, OWNER_SECURITY_INFORMATION, PSID, SECURITY_ATTRIBUTES, TOKEN_OWNER,
+    TOKEN_QUERY, TokenOwner,
 };
 use windows_sys::Win32::System::Threading::{GetCurrentProcess, OpenProcessToken};
 
@@ -30,9 +30,14 @@ pub(crate) fn user_id() -> u32 {
 }
 
 /// Calls `create` with the attributes of an object that only this user can open and no child inherits.
-pub(super) fn privately<T>(create: impl FnOnce(&SECURITY_ATTRIBUTES) -> io::Result<T>) -> io::Result<T> {
+pub(super) fn privately<T>(
+    create: impl FnOnce(&SECURITY_ATTRIBUTES) -> io::Result<T>,
+) -> io::Result<T> {
     let user = this_user()?;
-    let (text, mut descriptor) = (wide(&format!("O:{user}D:P(A;;GA;;;{user})")), Allocation(null_mut()));
+    let (text, mut descriptor) = (
+        wide(&format!("O:{user}D:P(A;;GA;;;{user})")),
+        Allocation(null_mut()),
+    );
     // SAFETY: `text` ends in a zero, the result goes to a live pointer, and its size is optional.
     check(unsafe {
         ConvertStringSecurityDescriptorToSecurityDescriptorW(
@@ -73,7 +78,10 @@ pub(super) fn require_ours(object: &OwnedHandle) -> io::Result<()> {
     if owner == this_user()? {
         Ok(())
     } else {
-        Err(io::Error::new(io::ErrorKind::PermissionDenied, "it is another user's"))
+        Err(io::Error::new(
+            io::ErrorKind::PermissionDenied,
+            "it is another user's",
+        ))
     }
 }
 
@@ -87,9 +95,23 @@ fn this_user() -> io::Result<&'static str> {
     // SAFETY: the token is fresh. `answer` is as long as is stated and aligned for a `TOKEN_OWNER`, which
     // on success it starts with, and which points at an identifier further on in it.
     let user = unsafe {
-        check(OpenProcessToken(GetCurrentProcess(), TOKEN_QUERY, &mut token))?;
-        let (token, bytes, place) = (own(token)?, size_of_val(&answer) as u32, answer.as_mut_ptr());
-        check(GetTokenInformation(token.as_raw_handle(), TokenOwner, place.cast(), bytes, &mut length))?;
+        check(OpenProcessToken(
+            GetCurrentProcess(),
+            TOKEN_QUERY,
+            &mut token,
+        ))?;
+        let (token, bytes, place) = (
+            own(token)?,
+            size_of_val(&answer) as u32,
+            answer.as_mut_ptr(),
+        );
+        check(GetTokenInformation(
+            token.as_raw_handle(),
+            TokenOwner,
+            place.cast(),
+            bytes,
+            &mut length,
+        ))?;
         spell((*place.cast::<TOKEN_OWNER>()).Owner)?
     };
     Ok(USER.get_or_init(|| user))
@@ -109,7 +131,9 @@ unsafe fn spell(identifier: PSID) -> io::Result<String> {
         check(ConvertSidToStringSidW(identifier, &mut text))?;
         let _text = Allocation(text.cast());
         let length = (0..).take_while(|&at| *text.add(at) != 0).count();
-        Ok(String::from_utf16_lossy(std::slice::from_raw_parts(text, length)))
+        Ok(String::from_utf16_lossy(std::slice::from_raw_parts(
+            text, length,
+        )))
     }
 }
 

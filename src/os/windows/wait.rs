@@ -22,11 +22,22 @@ pub(crate) struct Handle(SOCKET);
 /// Sleeps until one of `interests` is satisfied or `timeout` has passed.
 pub(crate) fn wait(interests: &[(Handle, Interest)], timeout: Duration) {
     let entry = |&(Handle(fd), interest): &(Handle, Interest)| {
-        let events = if interest == Interest::Read { POLLRDNORM } else { POLLWRNORM };
-        WSAPOLLFD { fd, events, revents: 0 }
+        let events = if interest == Interest::Read {
+            POLLRDNORM
+        } else {
+            POLLWRNORM
+        };
+        WSAPOLLFD {
+            fd,
+            events,
+            revents: 0,
+        }
     };
     // An error only ends the wait early, and the caller looks again either way.
-    let _ = poll(&mut interests.iter().map(entry).collect::<SmallVec<[_; 32]>>(), timeout);
+    let _ = poll(
+        &mut interests.iter().map(entry).collect::<SmallVec<[_; 32]>>(),
+        timeout,
+    );
 }
 
 fn poll(entries: &mut [WSAPOLLFD], timeout: Duration) -> io::Result<()> {
@@ -35,8 +46,18 @@ fn poll(entries: &mut [WSAPOLLFD], timeout: Duration) -> io::Result<()> {
         return Ok(());
     }
     // SAFETY: the pointer and the length describe `entries`.
-    let ready = unsafe { WSAPoll(entries.as_mut_ptr(), entries.len() as u32, milliseconds(timeout)) };
-    if ready < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    let ready = unsafe {
+        WSAPoll(
+            entries.as_mut_ptr(),
+            entries.len() as u32,
+            milliseconds(timeout),
+        )
+    };
+    if ready < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(())
+    }
 }
 
 struct Watch {
@@ -99,13 +120,27 @@ impl Poller {
 
     /// Reports a watched handle's `key` when it is writable too, or no longer does.
     pub(crate) fn watch_writes(&self, handle: Handle, key: usize, on: bool) -> io::Result<()> {
-        let events = if on { POLLRDNORM | POLLWRNORM } else { POLLRDNORM };
-        watches().insert(handle.0, Watch { poller: self.0, key, events });
+        let events = if on {
+            POLLRDNORM | POLLWRNORM
+        } else {
+            POLLRDNORM
+        };
+        watches().insert(
+            handle.0,
+            Watch {
+                poller: self.0,
+                key,
+                events,
+            },
+        );
         Ok(())
     }
 
     pub(crate) fn forget(&self, handle: Handle) -> io::Result<()> {
-        watches().remove(&handle.0).map(drop).ok_or(ErrorKind::NotFound.into())
+        watches()
+            .remove(&handle.0)
+            .map(drop)
+            .ok_or(ErrorKind::NotFound.into())
     }
 
     /// The keys with news: none if `timeout` passed first.
@@ -113,7 +148,16 @@ impl Poller {
         let (keys, mut entries): (Vec<_>, Vec<_>) = watches()
             .iter()
             .filter(|(_, watch)| watch.poller == self.0)
-            .map(|(&fd, watch)| (watch.key, WSAPOLLFD { fd, events: watch.events, revents: 0 }))
+            .map(|(&fd, watch)| {
+                (
+                    watch.key,
+                    WSAPOLLFD {
+                        fd,
+                        events: watch.events,
+                        revents: 0,
+                    },
+                )
+            })
             .unzip();
         poll(&mut entries, timeout)?;
         Ok(keys

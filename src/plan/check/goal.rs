@@ -12,7 +12,12 @@ pub(super) struct Goal {
 }
 
 impl Goal {
-    pub fn new(collective: Collective, root: usize, ranks: usize, plans: &[Plan]) -> Result<Self, Flaw> {
+    pub fn new(
+        collective: Collective,
+        root: usize,
+        ranks: usize,
+        plans: &[Plan],
+    ) -> Result<Self, Flaw> {
         let shape = |problem: String| Err(Flaw::Shape(problem));
         if ranks == 0 || plans.len() != ranks {
             return shape(format!("there are {} plans for {ranks} ranks", plans.len()));
@@ -24,18 +29,28 @@ impl Goal {
             AllReduce | Broadcast | Reduce | Barrier => plans[0].chunks().max(1),
             ReduceScatter | AllGather | Gather | Scatter => ranks,
             AllToAll => ranks * ranks,
-            SendReceive => return shape("a send and its receive are not a collective with plans".into()),
+            SendReceive => {
+                return shape("a send and its receive are not a collective with plans".into());
+            }
         };
         // Every chunk needs a step, so this also bounds the checker's memory by the size of the plans.
         let steps: usize = plans.iter().map(|plan| plan.steps().len()).sum();
         if chunks > steps.max(ranks * ranks) {
-            return shape(format!("there are {chunks} chunks, but only {steps} steps in all"));
+            return shape(format!(
+                "there are {chunks} chunks, but only {steps} steps in all"
+            ));
         }
         match plans.iter().position(|plan| plan.chunks() != chunks) {
-            Some(rank) => {
-                shape(format!("rank {rank}'s plan has {} chunks, not {chunks}", plans[rank].chunks()))
-            }
-            None => Ok(Self { collective, root, ranks, chunks }),
+            Some(rank) => shape(format!(
+                "rank {rank}'s plan has {} chunks, not {chunks}",
+                plans[rank].chunks()
+            )),
+            None => Ok(Self {
+                collective,
+                root,
+                ranks,
+                chunks,
+            }),
         }
     }
 

@@ -15,7 +15,11 @@ pub(super) struct Trial {
 
 impl Trial {
     fn tiles_of(&self, chunk: usize) -> usize {
-        if self.uneven { self.tiles - chunk * 7 % self.tiles } else { self.tiles }
+        if self.uneven {
+            self.tiles - chunk * 7 % self.tiles
+        } else {
+            self.tiles
+        }
     }
 }
 
@@ -83,29 +87,54 @@ impl<'a> Machine<'a> {
             }
         }
         let waits = self.ranks.iter().enumerate().filter_map(|(rank, state)| {
-            state.waits.map(|(what, peer)| format!("rank {rank} waits to {what} rank {peer}"))
+            state
+                .waits
+                .map(|(what, peer)| format!("rank {rank} waits to {what} rank {peer}"))
         });
         let waits: Vec<String> = waits.collect();
         if !waits.is_empty() {
             return Err(Flaw::Deadlock(waits.join(", ")));
         }
-        if let Some((queue, value)) =
-            self.queues.iter().enumerate().find_map(|(at, q)| Some((at, q.front()?)))
+        if let Some((queue, value)) = self
+            .queues
+            .iter()
+            .enumerate()
+            .find_map(|(at, q)| Some((at, q.front()?)))
         {
-            let problem = format!("it never receives what rank {} sent", queue / self.goal.ranks);
-            return Err(Flaw::Result { rank: queue % self.goal.ranks, chunk: value.of.chunk, problem });
+            let problem = format!(
+                "it never receives what rank {} sent",
+                queue / self.goal.ranks
+            );
+            return Err(Flaw::Result {
+                rank: queue % self.goal.ranks,
+                chunk: value.of.chunk,
+                problem,
+            });
         }
-        let results = self.results.into_iter().flatten().filter(|_| self.goal.folds()).collect();
+        let results = self
+            .results
+            .into_iter()
+            .flatten()
+            .filter(|_| self.goal.folds())
+            .collect();
         Ok((self.sums, results))
     }
 
     /// Takes one step on `rank`, if it can.
     fn advance(&mut self, rank: usize) -> Result<bool, Flaw> {
         let call = self.ranks[rank].call;
-        let Some(trial) = self.trials.get(call) else { return Ok(false) };
-        let Some((step, tile)) = self.ranks[rank].cursor.current(&self.plans[rank], trial.tiles) else {
+        let Some(trial) = self.trials.get(call) else {
+            return Ok(false);
+        };
+        let Some((step, tile)) = self.ranks[rank]
+            .cursor
+            .current(&self.plans[rank], trial.tiles)
+        else {
             self.check_outputs(rank)?;
-            self.ranks[rank] = Rank { call: call + 1, ..Rank::default() };
+            self.ranks[rank] = Rank {
+                call: call + 1,
+                ..Rank::default()
+            };
             return Ok(true);
         };
         if tile < trial.tiles_of(step.chunk) {
@@ -113,8 +142,20 @@ impl<'a> Machine<'a> {
             if self.ranks[rank].waits.is_some() {
                 return Ok(false);
             }
-            self.execute(rank, step, Tile { call, chunk: step.chunk, tile })
-                .map_err(|problem| Flaw::Step { rank, step: Box::new(step.clone()), problem })?;
+            self.execute(
+                rank,
+                step,
+                Tile {
+                    call,
+                    chunk: step.chunk,
+                    tile,
+                },
+            )
+            .map_err(|problem| Flaw::Step {
+                rank,
+                step: Box::new(step.clone()),
+                problem,
+            })?;
         }
         self.ranks[rank].cursor.advance();
         Ok(true)
@@ -134,24 +175,36 @@ impl<'a> Machine<'a> {
     }
 
     fn execute(&mut self, rank: usize, step: &Step, of: Tile) -> Result<(), String> {
-        let operands = step.sources.iter().map(|&source| self.take(rank, source, of, step.sources.len() > 1));
+        let operands = step
+            .sources
+            .iter()
+            .map(|&source| self.take(rank, source, of, step.sources.len() > 1));
         let operands: Vec<Sum> = operands.collect::<Result<_, _>>()?;
         if self.goal.folds() && step.reads(Place::Output) && step.form() != Form::Complete {
             return Err("a complete value cannot become partial again".into());
         }
-        let value = Value { of, sum: self.sums.fold(&operands), form: step.form() };
+        let value = Value {
+            of,
+            sum: self.sums.fold(&operands),
+            form: step.form(),
+        };
         let state = &mut self.ranks[rank];
         for &sink in &step.sinks {
             match sink {
                 Place::Peer(peer) => self.queues[rank * self.goal.ranks + peer].push_back(value),
                 Place::Scratch => {
-                    _ = state.scratch.insert(self.plans[rank].scratch_tile(of.chunk, of.tile), value)
+                    _ = state
+                        .scratch
+                        .insert(self.plans[rank].scratch_tile(of.chunk, of.tile), value)
                 }
                 _ if state.output.insert(of, value).is_some() => {
                     return Err("it writes the output twice".into());
                 }
                 _ if self.trials[of.call].in_place => {
-                    state.overwritten.insert(Tile { chunk: self.goal.overwritten_by(of.chunk), ..of });
+                    state.overwritten.insert(Tile {
+                        chunk: self.goal.overwritten_by(of.chunk),
+                        ..of
+                    });
                 }
                 _ => {}
             }
@@ -171,19 +224,35 @@ impl<'a> Machine<'a> {
             Place::Input if state.overwritten.contains(&of) => {
                 return Err("in place, the output has already overwritten this input".into());
             }
-            Place::Input => Some(Value { of, sum: rank, form: Form::Term }),
+            Place::Input => Some(Value {
+                of,
+                sum: rank,
+                form: Form::Term,
+            }),
             Place::Output => state.output.get(&of).copied(),
-            Place::Scratch => state.scratch.get(&self.plans[rank].scratch_tile(of.chunk, of.tile)).copied(),
+            Place::Scratch => state
+                .scratch
+                .get(&self.plans[rank].scratch_tile(of.chunk, of.tile))
+                .copied(),
             Place::Peer(peer) => self.queues[peer * self.goal.ranks + rank].pop_front(),
         };
         let value = value.ok_or_else(|| format!("nothing has been written to {place}"))?;
         if value.of != of {
             let name = |t: Tile| format!("tile {} of chunk {} in call {}", t.tile, t.chunk, t.call);
-            Err(format!("it needs {}, but gets {} from {place}", name(of), name(value.of)))
+            Err(format!(
+                "it needs {}, but gets {} from {place}",
+                name(of),
+                name(value.of)
+            ))
         } else if self.goal.folds() && value.form != form {
-            Err(format!("it takes the value from {place} as {form:?}, but that is {:?}", value.form))
+            Err(format!(
+                "it takes the value from {place} as {form:?}, but that is {:?}",
+                value.form
+            ))
         } else if folded && form == Form::Complete {
-            Err(format!("it folds the value from {place}, which is already complete"))
+            Err(format!(
+                "it folds the value from {place}, which is already complete"
+            ))
         } else {
             Ok(value.sum)
         }
@@ -193,9 +262,16 @@ impl<'a> Machine<'a> {
     fn check_outputs(&mut self, rank: usize) -> Result<(), Flaw> {
         let call = self.ranks[rank].call;
         for chunk in (0..self.goal.chunks).filter(|&chunk| self.goal.has_output(rank, chunk)) {
-            let wrong = |problem: String| Err(Flaw::Result { rank, chunk, problem });
+            let wrong = |problem: String| {
+                Err(Flaw::Result {
+                    rank,
+                    chunk,
+                    problem,
+                })
+            };
             for tile in 0..self.trials[call].tiles_of(chunk) {
-                let Some(&Value { sum, .. }) = self.ranks[rank].output.get(&Tile { call, chunk, tile })
+                let Some(&Value { sum, .. }) =
+                    self.ranks[rank].output.get(&Tile { call, chunk, tile })
                 else {
                     return wrong("the output is never written".into());
                 };
@@ -209,7 +285,10 @@ impl<'a> Machine<'a> {
                     (0..self.goal.ranks).max_by_key(|&r| (times(r) > owed(r), times(r) < owed(r)))
                     && times(r) != owed(r)
                 {
-                    return wrong(format!("the output holds the input of rank {r} {} times", times(r)));
+                    return wrong(format!(
+                        "the output holds the input of rank {r} {} times",
+                        times(r)
+                    ));
                 }
                 if let Some(other) = self.results[chunk].replace(sum) {
                     let (here, there) = (self.sums.text(sum), self.sums.text(other));

@@ -85,22 +85,48 @@ pub fn check(
     for (rank, plan) in plans.iter().enumerate() {
         for step in plan.steps() {
             if let Some(problem) = malformed(&goal, rank, step) {
-                return Err(Flaw::Step { rank, step: Box::new(step.clone()), problem: problem.into() });
+                return Err(Flaw::Step {
+                    rank,
+                    step: Box::new(step.clone()),
+                    problem: problem.into(),
+                });
             }
         }
     }
     let lag = plans.iter().map(|plan| plan.longest_lag).max().unwrap_or(0);
     let many = lag + 2 * QUEUE_DEPTH + 1;
     let trials = [
-        Trial { tiles: 1, uneven: false, in_place: false },
-        Trial { tiles: many, uneven: false, in_place: true },
+        Trial {
+            tiles: 1,
+            uneven: false,
+            in_place: false,
+        },
+        Trial {
+            tiles: many,
+            uneven: false,
+            in_place: true,
+        },
         // The parts of an uneven all-to-all do not line up, so it has no form in place.
-        Trial { tiles: many, uneven: true, in_place: collective != Collective::AllToAll },
-        Trial { tiles: 2, uneven: true, in_place: false },
+        Trial {
+            tiles: many,
+            uneven: true,
+            in_place: collective != Collective::AllToAll,
+        },
+        Trial {
+            tiles: 2,
+            uneven: true,
+            in_place: false,
+        },
     ];
     let (mut sums, results) = Machine::new(&goal, &plans, &trials).run()?;
     let order = sums.order(&results, topology);
-    Ok(Proof { collective, root, digest: digest(&plans), plans, order })
+    Ok(Proof {
+        collective,
+        root,
+        digest: digest(&plans),
+        plans,
+        order,
+    })
 }
 
 /// The same on every machine, and different for plans that differ in anything.
@@ -122,8 +148,13 @@ fn digest(plans: &[Plan]) -> u64 {
 fn malformed(goal: &Goal, rank: usize, step: &Step) -> Option<&'static str> {
     let sources = || step.sources.iter().map(|source| source.place);
     let uses = |place| step.reads(place) || step.writes(place);
-    let repeats =
-        |places: Vec<Place>| places.iter().collect::<std::collections::HashSet<_>>().len() < places.len();
+    let repeats = |places: Vec<Place>| {
+        places
+            .iter()
+            .collect::<std::collections::HashSet<_>>()
+            .len()
+            < places.len()
+    };
     let stranger = |place| matches!(place, Place::Peer(peer) if peer == rank || peer >= goal.ranks);
     Some(if step.chunk >= goal.chunks {
         "there is no such chunk"

@@ -19,17 +19,31 @@ impl Control {
         rendezvous: Option<Channel>,
         interrupt: impl Fn(bool) -> Option<Error>,
     ) -> Result<Vec<usize>> {
-        self.rendezvous = rendezvous.map(|old| old.move_to(&self.board.poller, RENDEZVOUS)).transpose()?;
+        self.rendezvous = rendezvous
+            .map(|old| old.move_to(&self.board.poller, RENDEZVOUS))
+            .transpose()?;
         self.hear_rendezvous();
         for peer in 0..self.rank {
-            let (identity, endpoints) =
-                (self.cards[peer].identity, self.cards[self.rank].ways_to(&self.cards[peer]));
-            let purpose = Purpose::Control { rank: self.rank as u16 };
-            self.board.dial(Target { peer, identity, endpoints, purpose, persistent: false });
+            let (identity, endpoints) = (
+                self.cards[peer].identity,
+                self.cards[self.rank].ways_to(&self.cards[peer]),
+            );
+            let purpose = Purpose::Control {
+                rank: self.rank as u16,
+            };
+            self.board.dial(Target {
+                peer,
+                identity,
+                endpoints,
+                purpose,
+                persistent: false,
+            });
         }
         loop {
             if !self.is_meshed() && self.peers().all(|peer| self.lines[peer].opened) {
-                let leader = (0..self.rank).find(|&peer| self.lines[peer].is_local).unwrap_or(self.rank);
+                let leader = (0..self.rank)
+                    .find(|&peer| self.lines[peer].is_local)
+                    .unwrap_or(self.rank);
                 self.lines[self.rank].leader = Some(leader);
                 self.broadcast(&Message::Meshed { leader });
                 self.rendezvous = None;
@@ -42,7 +56,8 @@ impl Control {
                 return Err(self.shared.failure.get().cloned().unwrap_or(error));
             }
             // A failure of the finished world does not stop us from finishing too, if we still can.
-            let dropped_out = |line: &Line| line.opened && line.channel.is_none() && line.leader.is_none();
+            let dropped_out =
+                |line: &Line| line.opened && line.channel.is_none() && line.leader.is_none();
             match self.shared.failure.get() {
                 Some(error) if !self.is_meshed() || self.lines.iter().any(dropped_out) => {
                     return Err(error.clone());
@@ -56,9 +71,17 @@ impl Control {
     fn overdue(&self) -> Option<Error> {
         let limit = self.connect_limit() + self.shared.pace.lapse();
         (self.shared.lock().awake_since.elapsed() > limit).then(|| {
-            let is_late = |line: &Line| if self.is_meshed() { line.leader.is_none() } else { !line.opened };
+            let is_late = |line: &Line| {
+                if self.is_meshed() {
+                    line.leader.is_none()
+                } else {
+                    !line.opened
+                }
+            };
             let late = name_ranks(self.peers().filter(|&peer| is_late(&self.lines[peer])));
-            Error::Join(format!("{late} came to the rendezvous, but did not connect within {limit:.0?}"))
+            Error::Join(format!(
+                "{late} came to the rendezvous, but did not connect within {limit:.0?}"
+            ))
         })
     }
 }

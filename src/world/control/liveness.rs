@@ -14,30 +14,54 @@ impl Control {
     pub(super) fn beat(&mut self, now: Instant) {
         // Calls that needed nothing of each other are compared only here.
         let fresh = self.shared.history.begun() - self.begun_at_last_beat;
-        let record = self.shared.history.record(fresh.clamp(1, RECORD_DEPTH as u64) as usize);
+        let record = self
+            .shared
+            .history
+            .record(fresh.clamp(1, RECORD_DEPTH as u64) as usize);
         let mut state = self.shared.lock();
         if std::mem::replace(&mut self.begun_at_last_beat, record.begun) != record.begun {
             state.progressed = now;
         }
-        let status = Status { record, waits: state.waits(now), idle: now - state.progressed };
+        let status = Status {
+            record,
+            waits: state.waits(now),
+            idle: now - state.progressed,
+        };
         drop(state);
         let frame = encode(&Message::Heartbeat(status));
-        let channels = self.lines.iter_mut().filter_map(|line| line.channel.as_mut());
-        channels.filter(|channel| channel.is_flushed()).for_each(|it| it.send(&self.board.poller, &frame));
+        let channels = self
+            .lines
+            .iter_mut()
+            .filter_map(|line| line.channel.as_mut());
+        channels
+            .filter(|channel| channel.is_flushed())
+            .for_each(|it| it.send(&self.board.poller, &frame));
     }
 
     /// The first of `peer`'s numbered calls that differs from ours.
-    pub(super) fn compare(&self, peer: usize, calls: impl Iterator<Item = (u64, Call)>) -> Option<Error> {
-        find_mismatch((self.rank, |sequence| self.shared.history.recall(sequence)), (peer, calls))
+    pub(super) fn compare(
+        &self,
+        peer: usize,
+        calls: impl Iterator<Item = (u64, Call)>,
+    ) -> Option<Error> {
+        find_mismatch(
+            (self.rank, |sequence| self.shared.history.recall(sequence)),
+            (peer, calls),
+        )
     }
 
     /// Compares our calls with the last ones of the ranks that have left, which send no more heartbeats.
     pub(super) fn audit(&mut self) {
         let state = self.shared.lock();
-        let mismatch = state.peers.iter().enumerate().find_map(|(peer, known)| match &known.presence {
-            Presence::Left(record) => self.compare(peer, record.calls()),
-            Presence::Here | Presence::Lost => None,
-        });
+        let mismatch =
+            state
+                .peers
+                .iter()
+                .enumerate()
+                .find_map(|(peer, known)| match &known.presence {
+                    Presence::Left(record) => self.compare(peer, record.calls()),
+                    Presence::Here | Presence::Lost => None,
+                });
         drop(state);
         if let Some(mismatch) = mismatch {
             self.fail(mismatch);
@@ -48,12 +72,19 @@ impl Control {
     pub(super) fn check_liveness(&mut self, now: Instant) {
         let (state, limit) = (self.shared.lock(), self.shared.pace.silence);
         let age = |instant: Instant| now - instant.max(state.awake_since);
-        let is_quiet_for =
-            |peer: usize, time| self.lines[peer].channel.is_some() && age(state.peers[peer].heard) > time;
-        let silent: Vec<_> = self.peers().filter(|&peer| is_quiet_for(peer, limit)).collect();
+        let is_quiet_for = |peer: usize, time| {
+            self.lines[peer].channel.is_some() && age(state.peers[peer].heard) > time
+        };
+        let silent: Vec<_> = self
+            .peers()
+            .filter(|&peer| is_quiet_for(peer, limit))
+            .collect();
         // Heartbeats are not in step, so peers that fell silent together reach the limit one by one.
         let hears_nobody = self.peers().all(|peer| is_quiet_for(peer, limit / 2));
-        let stuck = self.board.dials().find(|dial| age(dial.started) > self.connect_limit());
+        let stuck = self
+            .board
+            .dials()
+            .find(|dial| age(dial.started) > self.connect_limit());
         let stuck = stuck.map(|dial| (dial.target.peer, dial.report()));
         drop(state);
 
@@ -67,7 +98,9 @@ impl Control {
         for peer in silent {
             self.lose(
                 peer,
-                format!("rank {rank} heard nothing from it for {limit:.1?}; it is stopped or cut off"),
+                format!(
+                    "rank {rank} heard nothing from it for {limit:.1?}; it is stopped or cut off"
+                ),
             );
         }
         if let Some((peer, report)) = stuck {

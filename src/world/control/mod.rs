@@ -69,7 +69,10 @@ pub(super) struct Control {
 impl Control {
     pub fn new(shared: Arc<Shared>, cards: Vec<Card>, door: Door, secret: Secret) -> Result<Self> {
         let board = Switchboard::new(door, secret)?;
-        board.poller.watch(shared.doorbell.handle(), DOORBELL).map_err(Error::system("watch an alarm"))?;
+        board
+            .poller
+            .watch(shared.doorbell.handle(), DOORBELL)
+            .map_err(Error::system("watch an alarm"))?;
         Ok(Self {
             rank: shared.rank,
             lines: cards.iter().map(|_| Line::default()).collect(),
@@ -119,7 +122,9 @@ impl Control {
     }
 
     fn turn(&mut self, longest: Duration) {
-        let events = self.board.poll(longest.min(self.next_beat.saturating_duration_since(Instant::now())));
+        let events = self
+            .board
+            .poll(longest.min(self.next_beat.saturating_duration_since(Instant::now())));
         let now = Instant::now();
         let mut state = self.shared.lock();
         if now - std::mem::replace(&mut state.pulse, now) > self.shared.pace.lapse() {
@@ -143,7 +148,11 @@ impl Control {
             Event::Ready(DOORBELL) => self.serve_callers(),
             Event::Ready(RENDEZVOUS) => self.hear_rendezvous(),
             Event::Ready(peer) => self.hear(peer),
-            Event::Reached { peer, endpoint, connection } => {
+            Event::Reached {
+                peer,
+                endpoint,
+                connection,
+            } => {
                 self.lines[peer].endpoint = Some(endpoint);
                 self.install(peer, connection)?;
             }
@@ -170,13 +179,28 @@ impl Control {
     fn unreachable(&self, peer: usize, report: &str) -> Error {
         let (rank, host) = (self.rank, self.cards[peer].host_name());
         let message = format!("rank {rank} could not connect to rank {peer} on {host}: {report}");
-        if self.is_meshed() { Error::System(message) } else { Error::Join(message) }
+        if self.is_meshed() {
+            Error::System(message)
+        } else {
+            Error::Join(message)
+        }
     }
 
-    fn install(&mut self, peer: usize, Connection { purpose, socket, segment }: Connection) -> Result<()> {
+    fn install(
+        &mut self,
+        peer: usize,
+        Connection {
+            purpose,
+            socket,
+            segment,
+        }: Connection,
+    ) -> Result<()> {
         if let Purpose::Wire { lane, .. } = purpose {
             let wire = match segment {
-                Some(segment) => Wire::Shared { segment, bell: socket },
+                Some(segment) => Wire::Shared {
+                    segment,
+                    bell: socket,
+                },
                 None => Wire::Tcp(socket.into()),
             };
             self.wired.insert((peer, lane));
@@ -203,7 +227,9 @@ impl Control {
         self.announce_failure();
         for request in requests {
             match request {
-                Request::Wire { peer, lane, bytes } if peer < self.rank => self.dial_wire(peer, lane, bytes),
+                Request::Wire { peer, lane, bytes } if peer < self.rank => {
+                    self.dial_wire(peer, lane, bytes)
+                }
                 Request::Wire { peer, lane, bytes } => {
                     self.send(peer, &encode(&Message::WantWire { lane, bytes }))
                 }
@@ -219,17 +245,36 @@ impl Control {
     }
 
     fn dial_wire(&mut self, peer: usize, lane: u8, bytes: u64) {
-        let Line { channel: Some(_), endpoint: Some(endpoint), .. } = self.lines[peer] else { return };
+        let Line {
+            channel: Some(_),
+            endpoint: Some(endpoint),
+            ..
+        } = self.lines[peer]
+        else {
+            return;
+        };
         if !self.leaving && self.wired.insert((peer, lane)) {
-            let purpose = Purpose::Wire { rank: self.rank as u16, lane, bytes };
+            let purpose = Purpose::Wire {
+                rank: self.rank as u16,
+                lane,
+                bytes,
+            };
             // If the door has closed, the control connection will soon say why.
             let (identity, endpoints) = (self.cards[peer].identity, vec![endpoint]);
-            self.board.dial(Target { peer, identity, endpoints, purpose, persistent: true });
+            self.board.dial(Target {
+                peer,
+                identity,
+                endpoints,
+                purpose,
+                persistent: true,
+            });
         }
     }
 
     fn hear_rendezvous(&mut self) {
-        let Some(channel) = &mut self.rendezvous else { return };
+        let Some(channel) = &mut self.rendezvous else {
+            return;
+        };
         match channel.receive(&self.board.poller) {
             Ok(None) => {}
             Ok(Some(Message::Failure(error))) => self.fail(error),
@@ -240,7 +285,10 @@ impl Control {
     /// A door is often closed only because its rank has given up on another. The rendezvous knows which.
     fn await_rendezvous(&mut self) {
         let deadline = Instant::now() + VERDICT_LIMIT;
-        while self.rendezvous.is_some() && self.shared.failure.get().is_none() && Instant::now() < deadline {
+        while self.rendezvous.is_some()
+            && self.shared.failure.get().is_none()
+            && Instant::now() < deadline
+        {
             std::thread::sleep(Duration::from_millis(1));
             self.hear_rendezvous();
         }
@@ -268,7 +316,8 @@ impl Control {
             }
             Message::WantWire { lane, bytes } => self.dial_wire(peer, lane, bytes),
             Message::Letter { topic, body } => {
-                self.shared.publish(|state| state.mail.entry((peer, topic)).or_default().push_back(body));
+                self.shared
+                    .publish(|state| state.mail.entry((peer, topic)).or_default().push_back(body));
             }
             Message::Failure(error) => self.fail(error),
             Message::Goodbye(record) => {
@@ -289,7 +338,9 @@ impl Control {
         if self.goodbyes.is_empty() {
             return;
         }
-        self.board.retain_dials(|dial| dial.is_greeted() || !self.goodbyes.contains_key(&dial.target.peer));
+        self.board.retain_dials(|dial| {
+            dial.is_greeted() || !self.goodbyes.contains_key(&dial.target.peer)
+        });
         let is_settled = |peer: usize| self.board.dials().all(|dial| dial.target.peer != peer);
         for (peer, record) in self.goodbyes.extract_if(|&peer, _| is_settled(peer)) {
             self.shared.publish(|state| {
@@ -307,7 +358,8 @@ impl Control {
         }
         self.lines[peer].channel = None;
         self.board.retain_dials(|dial| dial.target.peer != peer);
-        self.shared.publish(|state| state.peers[peer].presence = Presence::Lost);
+        self.shared
+            .publish(|state| state.peers[peer].presence = Presence::Lost);
     }
 
     fn fail(&mut self, error: Error) {
@@ -318,13 +370,21 @@ impl Control {
     /// Every rank passes the failure on before its callers see it. So whoever sees a connection end has
     /// read the true cause on it first, and does not blame a rank that merely exited on the error.
     fn announce_failure(&mut self) {
-        if let Some(error) = self.shared.failure.get().filter(|_| !self.announced).cloned() {
+        if let Some(error) = self
+            .shared
+            .failure
+            .get()
+            .filter(|_| !self.announced)
+            .cloned()
+        {
             self.announced = true;
             let failure = Message::Failure(error);
             self.broadcast(&failure);
             // A peer that has answered our dial counts the connection as made, though we do not yet.
-            let opening =
-                self.board.dials().filter(|it| matches!(it.target.purpose, Purpose::Control { .. }));
+            let opening = self
+                .board
+                .dials()
+                .filter(|it| matches!(it.target.purpose, Purpose::Control { .. }));
             opening.for_each(|dial| dial.send_early(&encode(&failure)));
             self.shared.publish_failure();
         }
@@ -338,8 +398,14 @@ impl Control {
 
     fn broadcast(&mut self, message: &Message) {
         let frame = encode(message);
-        let channels = self.lines.iter_mut().filter_map(|line| line.channel.as_mut());
-        self.rendezvous.iter_mut().chain(channels).for_each(|it| it.send(&self.board.poller, &frame));
+        let channels = self
+            .lines
+            .iter_mut()
+            .filter_map(|line| line.channel.as_mut());
+        self.rendezvous
+            .iter_mut()
+            .chain(channels)
+            .for_each(|it| it.send(&self.board.poller, &frame));
     }
 }
 

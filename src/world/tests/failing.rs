@@ -9,7 +9,10 @@ fn a_dead_rank_is_named_by_all() {
         kill(&worlds[dead]);
         // A wire to an innocent rank may be the first thing that a survivor sees break.
         let first = worlds[3].broken(1, std::io::ErrorKind::UnexpectedEof.into());
-        assert!(matches!(first, Error::Lost { rank, .. } if rank == dead), "{first}");
+        assert!(
+            matches!(first, Error::Lost { rank, .. } if rank == dead),
+            "{first}"
+        );
         assert!(matches!(failure(&worlds[1]), Error::Lost { rank, .. } if rank == dead));
     }
 }
@@ -19,8 +22,15 @@ fn the_first_failure_wins_though_its_rank_dies_of_it() {
     let worlds = worlds(3, &config(false));
     worlds[1].abort();
     kill(&worlds[1]);
-    assert!(worlds.iter().all(|world| failure(world) == Error::Aborted { rank: 1 }));
-    assert_eq!(worlds[0].fail(Error::System("later".into())), Error::Aborted { rank: 1 });
+    assert!(
+        worlds
+            .iter()
+            .all(|world| failure(world) == Error::Aborted { rank: 1 })
+    );
+    assert_eq!(
+        worlds[0].fail(Error::System("later".into())),
+        Error::Aborted { rank: 1 }
+    );
 }
 
 #[test]
@@ -32,7 +42,10 @@ fn a_panic_is_a_failure_that_says_so() {
         std::panic::resume_unwind(Box::new(()))
     });
     assert!(panicking.join().is_err());
-    assert_eq!(failure(&worlds[0]).to_string(), "rank 1 is lost: it panicked");
+    assert_eq!(
+        failure(&worlds[0]).to_string(),
+        "rank 1 is lost: it panicked"
+    );
 }
 
 #[test]
@@ -48,7 +61,10 @@ fn a_departure_fails_only_the_collectives_that_the_rank_never_began() {
         since: Instant::now(),
     };
     assert_eq!(worlds[0].stalled(&stall()), Ok(()));
-    assert!(matches!(worlds[0].stalled(&stall()), Err(Error::Lost { rank: 2, .. })));
+    assert!(matches!(
+        worlds[0].stalled(&stall()),
+        Err(Error::Lost { rank: 2, .. })
+    ));
 }
 
 #[test]
@@ -61,8 +77,20 @@ fn a_differing_call_is_found_though_the_peer_has_moved_on_or_left() {
         }
         let started = Instant::now();
         let error = wait_in_vain(&worlds[0], 1, Some(worlds[0].begin(call(7)).0), call(7));
-        let Error::Mismatch { sequence: 0, rank, ours, theirs, .. } = &error else { panic!("{error}") };
-        assert_eq!((**ours, **theirs), (call(7 + *rank as u64), call(8 - *rank as u64)));
+        let Error::Mismatch {
+            sequence: 0,
+            rank,
+            ours,
+            theirs,
+            ..
+        } = &error
+        else {
+            panic!("{error}")
+        };
+        assert_eq!(
+            (**ours, **theirs),
+            (call(7 + *rank as u64), call(8 - *rank as u64))
+        );
         assert!(started.elapsed() < 2 * SECOND);
     }
 }
@@ -71,12 +99,19 @@ fn a_differing_call_is_found_though_the_peer_has_moved_on_or_left() {
 fn a_timeout_names_the_rank_at_the_end_of_the_chain() {
     let worlds = worlds(4, &impatient());
     worlds.iter().for_each(|world| _ = world.begin(call(1)));
-    for error in
-        each(3, |rank| wait_in_vain(&worlds[rank], rank + 1, Some(worlds[rank].begin(call(2)).0), call(2)))
-    {
+    for error in each(3, |rank| {
+        wait_in_vain(
+            &worlds[rank],
+            rank + 1,
+            Some(worlds[rank].begin(call(2)).0),
+            call(2),
+        )
+    }) {
         assert!(matches!(error, Error::Timeout { rank: 3, .. }), "{error}");
         assert!(
-            error.to_string().contains("rank 3 has not made that call; its last collective was #0"),
+            error
+                .to_string()
+                .contains("rank 3 has not made that call; its last collective was #0"),
             "{error}"
         );
     }
@@ -85,12 +120,19 @@ fn a_timeout_names_the_rank_at_the_end_of_the_chain() {
 #[test]
 fn a_receive_that_waits_against_a_collective_is_explained() {
     let worlds = worlds(2, &impatient());
-    let receive = Call { collective: Collective::SendReceive, ..call(3) };
+    let receive = Call {
+        collective: Collective::SendReceive,
+        ..call(3)
+    };
     let waits = [(Some(worlds[0].begin(call(2)).0), call(2)), (None, receive)];
-    for error in each(2, |rank| wait_in_vain(&worlds[rank], 1 - rank, waits[rank].0, waits[rank].1)) {
+    for error in each(2, |rank| {
+        wait_in_vain(&worlds[rank], 1 - rank, waits[rank].0, waits[rank].1)
+    }) {
         let message = error.to_string();
         assert!(
-            ["each other", "send_receive(3", "all_gather(2"].iter().all(|it| message.contains(it)),
+            ["each other", "send_receive(3", "all_gather(2"]
+                .iter()
+                .all(|it| message.contains(it)),
             "{message}"
         );
     }
@@ -101,9 +143,21 @@ fn slow_progress_further_along_is_no_timeout() {
     let (worlds, started) = (worlds(3, &impatient()), Instant::now());
     worlds.iter().for_each(|world| _ = world.begin(call(1)));
     while started.elapsed() < 2 * SECOND {
-        worlds[0].stalled(&Stall { peer: 1, collective: Some(0), call: call(1), since: started }).unwrap();
+        worlds[0]
+            .stalled(&Stall {
+                peer: 1,
+                collective: Some(0),
+                call: call(1),
+                since: started,
+            })
+            .unwrap();
         worlds[1]
-            .stalled(&Stall { peer: 2, collective: Some(0), call: call(1), since: Instant::now() })
+            .stalled(&Stall {
+                peer: 2,
+                collective: Some(0),
+                call: call(1),
+                since: Instant::now(),
+            })
             .unwrap();
         thread::sleep(SECOND / 50);
     }
@@ -114,12 +168,26 @@ fn a_peer_that_is_needed_only_after_a_long_wait_for_another_gets_a_moment() {
     let (worlds, since) = (worlds(2, &impatient()), Instant::now());
     thread::sleep(SECOND * 5 / 4);
     let collective = Some(worlds[0].begin(call(1)).0);
-    assert_eq!(worlds[0].stalled(&Stall { peer: 1, collective, call: call(1), since }), Ok(()));
+    assert_eq!(
+        worlds[0].stalled(&Stall {
+            peer: 1,
+            collective,
+            call: call(1),
+            since
+        }),
+        Ok(())
+    );
 }
 
 #[test]
 fn a_stopped_rank_is_named_unless_it_resumes_in_time() {
-    let worlds = worlds(3, &Config { timeout: 2 * SECOND, ..config(false) });
+    let worlds = worlds(
+        3,
+        &Config {
+            timeout: 2 * SECOND,
+            ..config(false)
+        },
+    );
     // Holding a rank's lock stops its control thread.
     let stopped = worlds[1].shared.lock();
     thread::sleep(SECOND);
@@ -149,7 +217,10 @@ fn leaving_does_not_wait_long_for_a_stopped_rank() {
 fn recall_never_gives_a_torn_or_overwritten_call() {
     const CALLS: u64 = 500_000;
     let world = World::solo(&Config::default()).unwrap();
-    let nth = |n: u64| Call { root: n as u16, ..call(n) };
+    let nth = |n: u64| Call {
+        root: n as u16,
+        ..call(n)
+    };
     thread::scope(|scope| {
         scope.spawn(|| (0..CALLS).for_each(|n| assert_eq!(world.begin(nth(n)).0, n)));
         while world.recall(CALLS - 1).is_none() {
@@ -157,5 +228,8 @@ fn recall_never_gives_a_torn_or_overwritten_call() {
             assert!(world.recall(oldest).is_none_or(|call| call == nth(oldest)));
         }
     });
-    assert_eq!([0, CALLS - 1000, CALLS].map(|n| world.recall(n)), [None, Some(nth(CALLS - 1000)), None]);
+    assert_eq!(
+        [0, CALLS - 1000, CALLS].map(|n| world.recall(n)),
+        [None, Some(nth(CALLS - 1000)), None]
+    );
 }

@@ -13,24 +13,38 @@ static NEVER: AtomicBool = AtomicBool::new(false);
 const SECOND: Duration = Duration::from_secs(1);
 
 fn config(shared_memory: bool) -> Config {
-    Config { shared_memory, timeout: 20 * SECOND, ..Config::default() }
+    Config {
+        shared_memory,
+        timeout: 20 * SECOND,
+        ..Config::default()
+    }
 }
 
 fn impatient() -> Config {
-    Config { timeout: SECOND, ..Config::default() }
+    Config {
+        timeout: SECOND,
+        ..Config::default()
+    }
 }
 
 fn each<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
     thread::scope(|scope| {
         let work = &work;
-        let threads: Vec<_> = (0..count).map(|index| scope.spawn(move || work(index))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+        let threads: Vec<_> = (0..count)
+            .map(|index| scope.spawn(move || work(index)))
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
     })
 }
 
 fn worlds_with(size: usize, config: impl Fn(usize) -> Config + Sync) -> Vec<World> {
     let id = UniqueId::local().unwrap();
-    each(size, |rank| World::join(id, rank, size, &config(rank), &NEVER).unwrap())
+    each(size, |rank| {
+        World::join(id, rank, size, &config(rank), &NEVER).unwrap()
+    })
 }
 
 fn worlds(size: usize, config: &Config) -> Vec<World> {
@@ -38,7 +52,10 @@ fn worlds(size: usize, config: &Config) -> Vec<World> {
 }
 
 fn free_address() -> SocketAddr {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
+    TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
 }
 
 fn call(count: u64) -> Call {
@@ -46,7 +63,10 @@ fn call(count: u64) -> Call {
         within: None,
         collective: Collective::AllGather,
         extent: Extent::Count(count),
-        format: Format { kind: ElementType::F32, size: 4 },
+        format: Format {
+            kind: ElementType::F32,
+            size: 4,
+        },
         operator: None,
         root: 0,
         algorithm: Algorithm::Ring,
@@ -63,7 +83,11 @@ fn until<T>(world: &World, mut look: impl FnMut() -> Option<T>) -> T {
             return found;
         }
         os::wait(&[(world.alarm().handle(), Interest::Read)], 10 * SECOND);
-        assert!(Instant::now() < deadline, "rank {} waited in vain", world.rank());
+        assert!(
+            Instant::now() < deadline,
+            "rank {} waited in vain",
+            world.rank()
+        );
     }
 }
 
@@ -101,7 +125,12 @@ fn failure(world: &World) -> Error {
 
 /// Waits for `peer` as an executor would, until the world fails.
 fn wait_in_vain(world: &World, peer: usize, collective: Option<u64>, call: Call) -> Error {
-    let stall = Stall { peer, collective, call, since: Instant::now() };
+    let stall = Stall {
+        peer,
+        collective,
+        call,
+        since: Instant::now(),
+    };
     loop {
         if let Err(error) = world.stalled(&stall) {
             return error;
@@ -115,10 +144,15 @@ fn wait_in_vain(world: &World, peer: usize, collective: Option<u64>, call: Call)
 fn greet_all(world: &World) {
     let peers = || (0..world.size()).filter(|&peer| peer != world.rank());
     let wires: Vec<_> = peers().map(|peer| wire(world, peer, 0)).collect();
-    wires.iter().for_each(|wire| write_byte(wire, world.rank() as u8));
+    wires
+        .iter()
+        .for_each(|wire| write_byte(wire, world.rank() as u8));
     for (peer, wire) in peers().zip(&wires) {
         let same_host = world.members()[peer].host == world.members()[world.rank()].host;
-        assert_eq!((read_byte(wire), matches!(wire, Wire::Shared { .. })), (peer as u8, same_host));
+        assert_eq!(
+            (read_byte(wire), matches!(wire, Wire::Shared { .. })),
+            (peer as u8, same_host)
+        );
     }
 }
 

@@ -51,7 +51,15 @@ pub struct Call {
 
 impl Call {
     pub const fn new(collective: Collective, count: usize) -> Self {
-        Self { collective, count, integers: false, max: false, root: 0, to: 0, salt: 0 }
+        Self {
+            collective,
+            count,
+            integers: false,
+            max: false,
+            root: 0,
+            to: 0,
+            salt: 0,
+        }
     }
 
     pub const fn sum(count: usize) -> Self {
@@ -59,12 +67,19 @@ impl Call {
     }
 
     pub const fn broadcast(count: usize, root: usize) -> Self {
-        Self { root, ..Self::new(Broadcast, count) }
+        Self {
+            root,
+            ..Self::new(Broadcast, count)
+        }
     }
 
     /// A send for `root`, a receive for `to`, and nothing for the rest.
     pub const fn message(count: usize, root: usize, to: usize) -> Self {
-        Self { root, to, ..Self::new(SendReceive, count) }
+        Self {
+            root,
+            to,
+            ..Self::new(SendReceive, count)
+        }
     }
 
     /// Makes the call on the communicator's own kind of memory, and waits for it.
@@ -82,7 +97,13 @@ impl Call {
         T: Value,
     {
         let (rank, size) = (comm.rank(), comm.size());
-        let parts = |many: &[Collective]| if many.contains(&self.collective) { size } else { 1 };
+        let parts = |many: &[Collective]| {
+            if many.contains(&self.collective) {
+                size
+            } else {
+                1
+            }
+        };
         let length = self.count * parts(&[ReduceScatter, AllToAll, Scatter]);
         let original: Vec<T> = (0..length).map(|at| self.value(rank, at).into()).collect();
         let mut input = original.clone();
@@ -91,10 +112,13 @@ impl Call {
             #[cfg(feature = "cuda")]
             Some(device) => {
                 let stream = stream(device);
-                let [near, mut far] = [&input, &output].map(|values| stream.clone_htod(values).unwrap());
+                let [near, mut far] =
+                    [&input, &output].map(|values| stream.clone_htod(values).unwrap());
                 comm.set_stream(stream);
                 // The stream must drain even after a failure, or these copies would hang.
-                let outcome = self.issue(comm, &near, &mut far, reducer).and_then(|()| comm.synchronize());
+                let outcome = self
+                    .issue(comm, &near, &mut far, reducer)
+                    .and_then(|()| comm.synchronize());
                 [input, output] = [near, far].map(|values| stream.clone_dtoh(&values).unwrap());
                 outcome
             }
@@ -103,8 +127,12 @@ impl Call {
 
         assert!(input == original, "rank {rank}: {self:?} changed its input");
         if outcome.is_ok() && self.has_output(rank) {
-            let wrong = (0..output.len()).find(|&at| output[at] != self.expected(rank, size, at).into());
-            assert_eq!(wrong, None, "rank {rank}: {self:?} succeeded with a wrong element");
+            let wrong =
+                (0..output.len()).find(|&at| output[at] != self.expected(rank, size, at).into());
+            assert_eq!(
+                wrong, None,
+                "rank {rank}: {self:?} succeeded with a wrong element"
+            );
         }
         outcome
     }
@@ -149,7 +177,11 @@ impl Call {
     fn expected(self, rank: usize, size: usize, at: usize) -> i16 {
         let fold = |at| {
             let values = (0..size).map(|peer| self.value(peer, at));
-            if self.max { values.max().unwrap() } else { values.sum() }
+            if self.max {
+                values.max().unwrap()
+            } else {
+                values.sum()
+            }
         };
         let own_part = rank * self.count;
         match self.collective {

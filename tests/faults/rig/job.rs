@@ -27,7 +27,13 @@ impl Via {
     }
 
     /// Starts a puppet that is told of its place as a launcher would tell it.
-    pub fn start(self, wrapper: &[&str], rank: usize, size: usize, settings: &[(&str, &str)]) -> Puppet {
+    pub fn start(
+        self,
+        wrapper: &[&str],
+        rank: usize,
+        size: usize,
+        settings: &[(&str, &str)],
+    ) -> Puppet {
         let (rank, size) = (rank.to_string(), size.to_string());
         let mut variables = vec![("RINGFOLD_RANK", &*rank), ("RINGFOLD_SIZE", &*size)];
         variables.extend(self.is_tcp().then_some(("RINGFOLD_SHM_DISABLE", "1")));
@@ -49,14 +55,21 @@ impl Job {
     pub fn with(via: Via, size: usize, settings: &[(&str, &str)]) -> Self {
         let id = UniqueId::local().unwrap().to_string();
         let settings = [&[("RINGFOLD_ID", &*id)], settings].concat();
-        Self((0..size).map(|rank| via.start(&[], rank, size, &settings)).collect()).joined()
+        Self(
+            (0..size)
+                .map(|rank| via.start(&[], rank, size, &settings))
+                .collect(),
+        )
+        .joined()
     }
 
     #[track_caller]
     pub fn joined(self) -> Self {
         // Starting, and loading the CUDA driver, must not count against a short timeout.
         self.ask((), |_, ()| drop(Rank::settings()));
-        self.ask((), Rank::join).into_iter().for_each(Result::unwrap);
+        self.ask((), Rank::join)
+            .into_iter()
+            .for_each(Result::unwrap);
         self
     }
 
@@ -67,36 +80,58 @@ impl Job {
         argument: A,
         action: fn(&mut Rank, A) -> R,
     ) -> Vec<Promise<'_, R>> {
-        let told = self.0.iter().enumerate().filter(|(rank, _)| !except.contains(rank));
-        told.map(|(_, puppet)| puppet.tell(argument.clone(), action)).collect()
+        let told = self
+            .0
+            .iter()
+            .enumerate()
+            .filter(|(rank, _)| !except.contains(rank));
+        told.map(|(_, puppet)| puppet.tell(argument.clone(), action))
+            .collect()
     }
 
     #[track_caller]
-    pub fn ask<A: Data + Clone, R: Data>(&self, argument: A, action: fn(&mut Rank, A) -> R) -> Vec<R> {
+    pub fn ask<A: Data + Clone, R: Data>(
+        &self,
+        argument: A,
+        action: fn(&mut Rank, A) -> R,
+    ) -> Vec<R> {
         results(self.tell(&[], argument, action)).0
     }
 
     /// All ranks make a call, which must succeed.
     #[track_caller]
     pub fn call(&self, call: Call) {
-        self.ask(call, Rank::call).into_iter().for_each(Result::unwrap);
+        self.ask(call, Rank::call)
+            .into_iter()
+            .for_each(Result::unwrap);
     }
 
     /// Has all but `culprit` repeat `call`, and then runs `fault`, which says when it struck. Each must get
     /// an error that names the culprit. Returns one of them, and how long the last took.
     #[track_caller]
-    pub fn suffer(&self, culprit: usize, call: Call, fault: impl FnOnce() -> Duration) -> (Error, Duration) {
+    pub fn suffer(
+        &self,
+        culprit: usize,
+        call: Call,
+        fault: impl FnOnce() -> Duration,
+    ) -> (Error, Duration) {
         let waiting = self.tell(&[culprit], call, Rank::call_until_failure);
         let struck = fault();
         let (mut errors, ended) = results(waiting);
         for error in &errors {
-            let (Error::Lost { rank, .. } | Error::Timeout { rank, .. } | Error::Aborted { rank }) = error
+            let (Error::Lost { rank, .. } | Error::Timeout { rank, .. } | Error::Aborted { rank }) =
+                error
             else {
                 panic!("rank {culprit} is not named: {error}")
             };
             assert_eq!(*rank, culprit, "{error}");
         }
-        (errors.remove(0), ended.checked_sub(struck).expect("the error came before the fault"))
+        (
+            errors.remove(0),
+            ended
+                .checked_sub(struck)
+                .expect("the error came before the fault"),
+        )
     }
 }
 

@@ -42,7 +42,10 @@ pub fn now() -> Duration {
 }
 
 pub fn clock(id: libc::clockid_t) -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
     // SAFETY: `time` is writable.
     assert_eq!(unsafe { libc::clock_gettime(id, &mut time) }, 0);
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
@@ -56,8 +59,13 @@ pub fn pause(milliseconds: u64) {
 /// What the case asserts must hold in every run.
 pub fn within(bound: Duration, what: impl Display, mut case: impl FnMut() -> Duration) {
     let test = std::thread::current().name().unwrap_or("").to_owned();
-    let mut runs = (0..3).map(|_| case()).inspect(|time| println!("{test}: {what}: {time:.2?}"));
-    assert!(runs.any(|time| time < bound), "{what} took more than {bound:?} three times");
+    let mut runs = (0..3)
+        .map(|_| case())
+        .inspect(|time| println!("{test}: {what}: {time:.2?}"));
+    assert!(
+        runs.any(|time| time < bound),
+        "{what} took more than {bound:?} three times"
+    );
 }
 
 /// Runs cases that mostly wait side by side.
@@ -65,7 +73,10 @@ pub fn side_by_side<T: Send>(cases: impl IntoIterator<Item = T>, run: impl Fn(T)
     let (test, run) = (std::thread::current().name().unwrap_or("").to_owned(), &run);
     std::thread::scope(|scope| {
         for case in cases {
-            std::thread::Builder::new().name(test.clone()).spawn_scoped(scope, move || run(case)).unwrap();
+            std::thread::Builder::new()
+                .name(test.clone())
+                .spawn_scoped(scope, move || run(case))
+                .unwrap();
         }
     });
 }
@@ -73,12 +84,19 @@ pub fn side_by_side<T: Send>(cases: impl IntoIterator<Item = T>, run: impl Fn(T)
 #[track_caller]
 pub fn assert_says(message: impl Display, parts: &[&str]) {
     let message = message.to_string();
-    assert!(parts.iter().all(|part| message.contains(part)), "{message:?} does not say {parts:?}");
+    assert!(
+        parts.iter().all(|part| message.contains(part)),
+        "{message:?} does not say {parts:?}"
+    );
 }
 
 /// The `n`th number of a fixed random sequence (SplitMix64).
 pub fn random(n: u64) -> u64 {
     let mix = |z: u64, shift: u32, factor: u64| (z ^ z >> shift).wrapping_mul(factor);
     let z = (n + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    mix(mix(mix(z, 30, 0xbf58_476d_1ce4_e5b9), 27, 0x94d0_49bb_1331_11eb), 31, 1)
+    mix(
+        mix(mix(z, 30, 0xbf58_476d_1ce4_e5b9), 27, 0x94d0_49bb_1331_11eb),
+        31,
+        1,
+    )
 }

@@ -14,12 +14,19 @@ impl ReservedPort {
     pub fn new() -> Self {
         let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
         socket.set_reuse_address(true).unwrap();
-        socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).unwrap();
+        socket
+            .bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())
+            .unwrap();
         Self(socket)
     }
 
     pub fn address(&self) -> String {
-        self.0.local_addr().unwrap().as_socket().unwrap().to_string()
+        self.0
+            .local_addr()
+            .unwrap()
+            .as_socket()
+            .unwrap()
+            .to_string()
     }
 }
 
@@ -43,11 +50,26 @@ impl Host {
         wrapper.extend((!is_root && other.is_none()).then_some("--map-root-user"));
         let keeper = Puppet::start(&wrapper, &[]);
         keeper.ask((), |_, ()| ());
-        let user = if is_root { "" } else { "--user --preserve-credentials" };
-        let entrance = format!("nsenter --target {} --net --uts --mount --ipc {user}", keeper.pid());
-        let host = Self { keeper, entrance: entrance.split_whitespace().map(String::from).collect() };
-        host.run(&format!("ip link set lo up; hostname {name}; mount -t tmpfs none /dev/shm"));
-        host.replace("/etc/hosts", &format!("127.0.0.1 localhost\n127.0.1.1 {name}"));
+        let user = if is_root {
+            ""
+        } else {
+            "--user --preserve-credentials"
+        };
+        let entrance = format!(
+            "nsenter --target {} --net --uts --mount --ipc {user}",
+            keeper.pid()
+        );
+        let host = Self {
+            keeper,
+            entrance: entrance.split_whitespace().map(String::from).collect(),
+        };
+        host.run(&format!(
+            "ip link set lo up; hostname {name}; mount -t tmpfs none /dev/shm"
+        ));
+        host.replace(
+            "/etc/hosts",
+            &format!("127.0.0.1 localhost\n127.0.1.1 {name}"),
+        );
         host
     }
 
@@ -60,7 +82,11 @@ impl Host {
     pub fn run(&self, script: &str) -> String {
         self.keeper.ask(script.to_owned(), |_, script| {
             let output = Command::new("sh").args(["-ec", &script]).output().unwrap();
-            assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
+            assert!(
+                output.status.success(),
+                "{script}: {}",
+                String::from_utf8_lossy(&output.stderr)
+            );
             String::from_utf8(output.stdout).unwrap()
         })
     }
@@ -94,19 +120,32 @@ impl Network {
     /// Lays another cable.
     pub fn connect(&self, name: &str, addresses: [&str; 2]) {
         let far = self.0[1].keeper.pid();
-        self.0[0].run(&format!("ip link add {name} type veth peer name {name} netns {far}"));
+        self.0[0].run(&format!(
+            "ip link add {name} type veth peer name {name} netns {far}"
+        ));
         for (host, address) in self.0.iter().zip(addresses) {
             let at_once = if address.contains(':') { "nodad" } else { "" };
-            host.run(&format!("ip address add {address} dev {name} {at_once}; ip link set {name} up"));
+            host.run(&format!(
+                "ip address add {address} dev {name} {at_once}; ip link set {name} up"
+            ));
         }
         for host in &self.0 {
-            host.run(&format!("until ip link show {name} | grep -q 'state UP'; do sleep 0.02; done"));
+            host.run(&format!(
+                "until ip link show {name} | grep -q 'state UP'; do sleep 0.02; done"
+            ));
         }
     }
 
     /// Starts a rank on each host that `places` lists.
     pub fn start(&self, via: Via, places: &[usize], settings: &[(&str, &str)]) -> Vec<Puppet> {
-        let start = |rank: usize| via.start(&self.0[places[rank]].entrance(), rank, places.len(), settings);
+        let start = |rank: usize| {
+            via.start(
+                &self.0[places[rank]].entrance(),
+                rank,
+                places.len(),
+                settings,
+            )
+        };
         (0..places.len()).map(start).collect()
     }
 }

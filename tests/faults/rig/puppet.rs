@@ -36,12 +36,22 @@ impl Puppet {
     pub fn start(wrapper: &[&str], variables: &[(&str, &str)]) -> Self {
         let (line, theirs) = UnixStream::pair().unwrap();
         line.set_read_timeout(Some(HANG)).unwrap();
-        let log = rustix::fs::memfd_create("log", rustix::fs::MemfdFlags::CLOEXEC).map(File::from).unwrap();
+        let log = rustix::fs::memfd_create("log", rustix::fs::MemfdFlags::CLOEXEC)
+            .map(File::from)
+            .unwrap();
         rustix::fs::fcntl_setfl(&log, rustix::fs::OFlags::APPEND).unwrap();
         let mut command = Self::command(wrapper, "puppet");
         command.envs(variables.iter().copied()).process_group(0);
-        command.stdin(OwnedFd::from(theirs)).stderr(log.try_clone().unwrap());
-        Self { child: command.spawn().unwrap_or_else(|error| panic!("{wrapper:?}: {error}")), line, log }
+        command
+            .stdin(OwnedFd::from(theirs))
+            .stderr(log.try_clone().unwrap());
+        Self {
+            child: command
+                .spawn()
+                .unwrap_or_else(|error| panic!("{wrapper:?}: {error}")),
+            line,
+            log,
+        }
     }
 
     /// The command that runs this program in `role` behind the words of `wrapper`.
@@ -49,17 +59,30 @@ impl Puppet {
         let program = std::env::current_exe().unwrap();
         let mut words = wrapper.iter().copied().chain(program.to_str());
         let mut command = Command::new(words.next().unwrap());
-        command.args(words).env("TEST_ROLE", role).env("RUST_BACKTRACE", "0");
-        for name in ringfold::Config::NAMES.iter().chain(&["ID", "ADDRESS", "RANK", "SIZE"]) {
+        command
+            .args(words)
+            .env("TEST_ROLE", role)
+            .env("RUST_BACKTRACE", "0");
+        for name in ringfold::Config::NAMES
+            .iter()
+            .chain(&["ID", "ADDRESS", "RANK", "SIZE"])
+        {
             command.env_remove(format!("RINGFOLD_{name}"));
         }
         command
     }
 
     /// Has it run `action`, and does not wait.
-    pub fn tell<A: Data, R: Data>(&self, argument: A, action: fn(&mut Rank, A) -> R) -> Promise<'_, R> {
+    pub fn tell<A: Data, R: Data>(
+        &self,
+        argument: A,
+        action: fn(&mut Rank, A) -> R,
+    ) -> Promise<'_, R> {
         let places = [perform::<A, R> as Performer as usize, action as usize];
-        let order = (places.map(|at| at.wrapping_sub(origin())), postcard::to_stdvec(&argument).unwrap());
+        let order = (
+            places.map(|at| at.wrapping_sub(origin())),
+            postcard::to_stdvec(&argument).unwrap(),
+        );
         send(&self.line, &order).expect("the puppet has died");
         Promise(self, PhantomData)
     }
@@ -84,7 +107,10 @@ impl Puppet {
 
     /// What it has written to standard error.
     pub fn log(&self) -> String {
-        let path = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&self.log));
+        let path = format!(
+            "/proc/self/fd/{}",
+            std::os::fd::AsRawFd::as_raw_fd(&self.log)
+        );
         String::from_utf8_lossy(&std::fs::read(path).unwrap()).into_owned()
     }
 }
@@ -166,8 +192,9 @@ fn serve() {
     while let Ok((places, argument)) = receive::<([usize; 2], Vec<u8>)>(&line) {
         let [performer, action] = places.map(|distance| distance.wrapping_add(origin()));
         // SAFETY: `tell` took both distances in this same executable, from functions of matching types.
-        let run =
-            || unsafe { std::mem::transmute::<usize, Performer>(performer)(&mut rank, action, &argument) };
+        let run = || unsafe {
+            std::mem::transmute::<usize, Performer>(performer)(&mut rank, action, &argument)
+        };
         let outcome = catch_unwind(AssertUnwindSafe(run))
             .map_err(|panic| panic.downcast_ref::<String>().cloned().unwrap_or_default());
         send(&line, &(outcome, now())).unwrap();

@@ -16,8 +16,9 @@ impl Rank {
     /// The settings in the environment, and the GPU that `TEST_DEVICE` names.
     pub fn settings() -> Config {
         let mut config = Config::from_env().unwrap();
-        config.device =
-            std::env::var("TEST_DEVICE").ok().map(|nth| nth.parse::<usize>().unwrap() % devices());
+        config.device = std::env::var("TEST_DEVICE")
+            .ok()
+            .map(|nth| nth.parse::<usize>().unwrap() % devices());
         config
     }
 
@@ -37,9 +38,19 @@ impl Rank {
 
     /// Repeats a call until it fails. Whatever is tried after that must return the same error.
     pub fn call_until_failure(&mut self, call: Call) -> Error {
-        let error = (0..).find_map(|salt| self.call(Call { salt, ..call }).err()).unwrap();
-        let later = [self.synchronize(), self.barrier(), self.call(Call::sum(1)), self.monitor().check()];
-        assert!(later.iter().all(|it| it.as_ref() == Err(&error)), "after {error}: {later:?}");
+        let error = (0..)
+            .find_map(|salt| self.call(Call { salt, ..call }).err())
+            .unwrap();
+        let later = [
+            self.synchronize(),
+            self.barrier(),
+            self.call(Call::sum(1)),
+            self.monitor().check(),
+        ];
+        assert!(
+            later.iter().all(|it| it.as_ref() == Err(&error)),
+            "after {error}: {later:?}"
+        );
         error
     }
 

@@ -7,7 +7,8 @@ pub use loom::sync;
 
 /// The ordering, or a weaker one if `WEAKEN` holds this number.
 pub fn site(number: usize, ordering: Ordering) -> Ordering {
-    static WEAKENED: LazyLock<Option<usize>> = LazyLock::new(|| std::env::var("WEAKEN").ok()?.parse().ok());
+    static WEAKENED: LazyLock<Option<usize>> =
+        LazyLock::new(|| std::env::var("WEAKEN").ok()?.parse().ok());
     match ordering {
         _ if *WEAKENED != Some(number) => ordering,
         SeqCst => AcqRel,

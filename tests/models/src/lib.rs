@@ -87,7 +87,10 @@ impl Rank {
 
     fn send(&mut self, number: u32, bytes: usize) {
         self.wait(|end, board| end.has_room(board, bytes).then_some(()));
-        let payload = self.end.claim(&self.segment.board, bytes, true).expect("the pool is empty");
+        let payload = self
+            .end
+            .claim(&self.segment.board, bytes, true)
+            .expect("the pool is empty");
         self.locate(payload).write(!number);
         self.end.publish(&self.segment.board, &number);
         self.settle();
@@ -107,10 +110,17 @@ fn model(sleeps: bool, first: fn(&mut Rank), second: fn(&mut Rank)) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(2);
     builder.check(move || {
-        #[allow(clippy::arc_with_non_send_sync, reason = "loom's threads share one real thread")]
+        #[allow(
+            clippy::arc_with_non_send_sync,
+            reason = "loom's threads share one real thread"
+        )]
         let segment = Arc::new(Segment::default());
-        let [mut near, mut far] =
-            [0, 1].map(|side| Rank { side, end: End::new(side == 1), segment: Arc::clone(&segment), sleeps });
+        let [mut near, mut far] = [0, 1].map(|side| Rank {
+            side,
+            end: End::new(side == 1),
+            segment: Arc::clone(&segment),
+            sleeps,
+        });
         let other = loom::thread::spawn(move || second(&mut far));
         first(&mut near);
         other.join().unwrap();
@@ -119,12 +129,20 @@ fn model(sleeps: bool, first: fn(&mut Rank), second: fn(&mut Rank)) {
 
 #[test]
 fn model_short_messages_lap_the_ring() {
-    model(false, |a| (0..5).for_each(|n| a.send(n, SHORT)), |b| (0..5).for_each(|n| b.receive(n, |_| ())));
+    model(
+        false,
+        |a| (0..5).for_each(|n| a.send(n, SHORT)),
+        |b| (0..5).for_each(|n| b.receive(n, |_| ())),
+    );
 }
 
 #[test]
 fn model_slots_return_through_the_pool() {
-    model(false, |a| (0..4).for_each(|n| a.send(n, LONG)), |b| (0..4).for_each(|n| b.receive(n, |_| ())));
+    model(
+        false,
+        |a| (0..4).for_each(|n| a.send(n, LONG)),
+        |b| (0..4).for_each(|n| b.receive(n, |_| ())),
+    );
 }
 
 #[test]
@@ -133,7 +151,9 @@ fn model_a_reply_reuses_the_slot_that_it_answers() {
         (0..2).for_each(|n| a.send(n, LONG));
         (0..2).for_each(|n| a.receive(10 + n, |_| ()));
     };
-    model(false, ask, |b| (0..2).for_each(|n| b.receive(n, |b| b.send(10 + n, LONG))));
+    model(false, ask, |b| {
+        (0..2).for_each(|n| b.receive(n, |b| b.send(10 + n, LONG)))
+    });
 }
 
 /// Only the replies tell the asker that it has room.
@@ -161,7 +181,11 @@ fn model_a_sleeper_is_woken_for_a_message() {
 
 #[test]
 fn model_a_sleeper_is_woken_for_room() {
-    model(true, |a| (0..4).for_each(|n| a.send(n, LONG)), |b| b.receive(0, |_| ()));
+    model(
+        true,
+        |a| (0..4).for_each(|n| a.send(n, LONG)),
+        |b| b.receive(0, |_| ()),
+    );
 }
 
 #[test]
@@ -169,9 +193,16 @@ fn every_ordering_is_needed() {
     let sites = SITES.iter().chain(&["the fence in settle"]).enumerate();
     let passes = |&(number, _): &(usize, _)| {
         let mut models = Command::new(std::env::current_exe().unwrap());
-        models.arg("model_").env("WEAKEN", number.to_string()).env("RUST_BACKTRACE", "0");
+        models
+            .arg("model_")
+            .env("WEAKEN", number.to_string())
+            .env("RUST_BACKTRACE", "0");
         models.output().unwrap().status.success()
     };
     assert!(SITES.len() >= 7, "{SITES:?}");
-    assert_eq!(sites.filter(passes).collect::<Vec<_>>(), [], "the models pass with these weakened");
+    assert_eq!(
+        sites.filter(passes).collect::<Vec<_>>(),
+        [],
+        "the models pass with these weakened"
+    );
 }

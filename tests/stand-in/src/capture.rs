@@ -54,11 +54,28 @@ pub struct Position {
 impl Driver {
     pub fn begin_capture(&mut self, origin: Handle, mode: u32) -> Result {
         let stream = self.streams.find(origin)?;
-        require!(stream.role != Role::Legacy, CaptureUnsupported, "the legacy stream cannot be captured");
-        require!(stream.capture.is_none(), IllegalState, "the stream is capturing already");
+        require!(
+            stream.role != Role::Legacy,
+            CaptureUnsupported,
+            "the legacy stream cannot be captured"
+        );
+        require!(
+            stream.capture.is_none(),
+            IllegalState,
+            "the stream is capturing already"
+        );
         let (thread, invalidated) = (thread::current().id(), Cell::new(false));
-        let capture = self.captures.add(Capture { graph: Graph::new(), origin, thread, mode, invalidated });
-        stream.capture = Some(Position { capture, after: BTreeSet::new() });
+        let capture = self.captures.add(Capture {
+            graph: Graph::new(),
+            origin,
+            thread,
+            mode,
+            invalidated,
+        });
+        stream.capture = Some(Position {
+            capture,
+            after: BTreeSet::new(),
+        });
         Ok(())
     }
 
@@ -67,15 +84,28 @@ impl Driver {
         let stream = self.streams.find(handle)?;
         let position = stream.capture.as_mut().ok_or(Status::IllegalState)?;
         let capture = self.captures.find(position.capture)?;
-        require!(!capture.invalidated.get(), CaptureInvalidated, "an earlier error spoilt the capture");
+        require!(
+            !capture.invalidated.get(),
+            CaptureInvalidated,
+            "an earlier error spoilt the capture"
+        );
         let after = std::mem::replace(&mut position.after, [capture.graph.len()].into());
-        capture.graph.push(Vertex { node, device: stream.device, stream: handle, after });
+        capture.graph.push(Vertex {
+            node,
+            device: stream.device,
+            stream: handle,
+            after,
+        });
         Ok(())
     }
 
     /// A wait for a captured event, which draws the stream into that capture.
     pub fn join_capture(&mut self, stream: Handle, event: Position) -> Result {
-        require!(self.captures.contains_key(&event.capture), InvalidValue, "the event's capture has ended");
+        require!(
+            self.captures.contains_key(&event.capture),
+            InvalidValue,
+            "the event's capture has ended"
+        );
         let stream = self.streams.find(stream)?;
         if stream.role == Role::Legacy {
             return Err(self.invalidate(
@@ -101,17 +131,41 @@ impl Driver {
             return Err(Status::IllegalState.because("the stream is not capturing"));
         };
         let capture = self.captures.find(end.capture)?;
-        require!(capture.origin == origin, CaptureUnmatched, "the capture began on another stream");
+        require!(
+            capture.origin == origin,
+            CaptureUnmatched,
+            "the capture began on another stream"
+        );
         let own = capture.mode == RELAXED || capture.thread == thread::current().id();
-        require!(own, CaptureWrongThread, "the capture began on another thread");
+        require!(
+            own,
+            CaptureWrongThread,
+            "the capture began on another thread"
+        );
 
-        let Capture { graph, invalidated, .. } = self.captures.take(end.capture)?;
+        let Capture {
+            graph, invalidated, ..
+        } = self.captures.take(end.capture)?;
         for stream in self.streams.values_mut() {
-            stream.capture.take_if(|position| position.capture == end.capture);
+            stream
+                .capture
+                .take_if(|position| position.capture == end.capture);
         }
-        require!(!invalidated.get(), CaptureInvalidated, "an earlier error spoilt the capture");
-        let followed: BTreeSet<_> = graph.iter().flat_map(|vertex| &vertex.after).chain(&end.after).collect();
-        require!(followed.len() == graph.len(), CaptureUnjoined, "a forked stream has not rejoined");
+        require!(
+            !invalidated.get(),
+            CaptureInvalidated,
+            "an earlier error spoilt the capture"
+        );
+        let followed: BTreeSet<_> = graph
+            .iter()
+            .flat_map(|vertex| &vertex.after)
+            .chain(&end.after)
+            .collect();
+        require!(
+            followed.len() == graph.len(),
+            CaptureUnjoined,
+            "a forked stream has not rejoined"
+        );
         Ok(graph)
     }
 
@@ -132,26 +186,38 @@ impl Driver {
         };
         let reason = "this thread may not allocate, free, query or synchronise during the capture";
         match self.captures.iter().find(|(_, capture)| forbids(capture)) {
-            Some((capture, _)) => Err(self.invalidate(*capture, Status::CaptureUnsupported, reason)),
+            Some((capture, _)) => {
+                Err(self.invalidate(*capture, Status::CaptureUnsupported, reason))
+            }
             None => Ok(()),
         }
     }
 
     /// Queues a graph's nodes. Its branches run in any order, but its launches run one at a time.
     pub fn launch_graph(&mut self, executable: Handle, stream: Handle) -> Result {
-        let (graph, previous) =
-            self.executables.find(executable).map(|(g, end)| (Arc::clone(g), end.clone()))?;
+        let (graph, previous) = self
+            .executables
+            .find(executable)
+            .map(|(g, end)| (Arc::clone(g), end.clone()))?;
         let start = self.append(stream, Vec::from_iter(previous), Work::Nothing)?;
         let mut ends: Vec<Mark> = Vec::new();
         for vertex in graph.iter() {
-            let mut after: Vec<_> =
-                vertex.after.iter().map(|&i| ends[i].clone()).chain([start.clone()]).collect();
+            let mut after: Vec<_> = vertex
+                .after
+                .iter()
+                .map(|&i| ends[i].clone())
+                .chain([start.clone()])
+                .collect();
             if let Node::Wait(event) = vertex.node
                 && let Record::Queued(mark) = &self.events.find(event)?.record
             {
                 after.push(mark.clone());
             }
-            let work = if let Node::Work(work) = &vertex.node { work.clone() } else { Work::Nothing };
+            let work = if let Node::Work(work) = &vertex.node {
+                work.clone()
+            } else {
+                Work::Nothing
+            };
             let branch = executable << 32 | vertex.stream;
             let end = self.enqueue(vertex.device, branch, after, work);
             if let Node::Record(event) = vertex.node {

@@ -78,12 +78,19 @@ impl Driver {
 
     pub fn healthy(&self, device: Device) -> Result<Device> {
         let context = &self.contexts[device];
-        require!(context.retained > 0, ContextIsDestroyed, "the context of device {device} was released");
+        require!(
+            context.retained > 0,
+            ContextIsDestroyed,
+            "the context of device {device} was released"
+        );
         context.fault.map_or(Ok(device), Err)
     }
 
     pub fn device(&self, ordinal: i32) -> Result<Device> {
-        usize::try_from(ordinal).ok().filter(|&n| n < self.contexts.len()).ok_or(Status::InvalidDevice)
+        usize::try_from(ordinal)
+            .ok()
+            .filter(|&n| n < self.contexts.len())
+            .ok_or(Status::InvalidDevice)
     }
 }
 
@@ -106,7 +113,10 @@ impl<T> Table<T> {
     }
 
     fn unknown(handle: Handle) -> Status {
-        Status::InvalidHandle.because(format!("{handle:#x} is not a live {}", std::any::type_name::<T>()))
+        Status::InvalidHandle.because(format!(
+            "{handle:#x} is not a live {}",
+            std::any::type_name::<T>()
+        ))
     }
 }
 
@@ -141,7 +151,10 @@ pub fn lock() -> Locked {
 
 impl Locked {
     pub fn sleep(&mut self, signal: &Condvar, limit: Duration) {
-        self.0 = self.0.take().map(|guard| signal.wait_timeout(guard, limit).unwrap().0);
+        self.0 = self
+            .0
+            .take()
+            .map(|guard| signal.wait_timeout(guard, limit).unwrap().0);
     }
 
     pub fn unlocked<T>(&mut self, run: impl FnOnce() -> T) -> T {

@@ -91,7 +91,11 @@ impl Memory {
     /// Maps a region and returns its address. Unless it is imported, it is poisoned.
     pub fn map(&mut self, kind: Kind, owner: Device, len: usize) -> Result<u64> {
         require!(len > 0, InvalidValue, "an allocation of no bytes");
-        require!(len <= CAPACITY, OutOfMemory, "{len} bytes are more than a device has");
+        require!(
+            len <= CAPACITY,
+            OutOfMemory,
+            "{len} bytes are more than a device has"
+        );
         let mapping = match &kind {
             Kind::Plain(file) | Kind::Imported { file, .. } => MmapRaw::map_raw(file),
             _ => MmapOptions::new().len(len).map_anon().map(MmapRaw::from),
@@ -102,19 +106,45 @@ impl Memory {
             unsafe { mapping.as_mut_ptr().write_bytes(POISON, len) };
         }
         let host = mapping.as_mut_ptr() as u64;
-        let address = if matches!(kind, Kind::Pinned) { host } else { self.fresh_address(len) };
-        self.regions
-            .insert(address, Arc::new(Region { kind, owner, address, host, len, _mapping: Some(mapping) }));
+        let address = if matches!(kind, Kind::Pinned) {
+            host
+        } else {
+            self.fresh_address(len)
+        };
+        self.regions.insert(
+            address,
+            Arc::new(Region {
+                kind,
+                owner,
+                address,
+                host,
+                len,
+                _mapping: Some(mapping),
+            }),
+        );
         Ok(address)
     }
 
     pub fn register(&mut self, owner: Device, host: u64, len: usize) -> Result {
         let last_before_end = self.regions.range(..host + len as u64).next_back();
-        let overlaps = last_before_end.is_some_and(|(start, region)| start + region.len as u64 > host);
-        require!(!overlaps, AlreadyRegistered, "{len} bytes at {host:#x} overlap pinned memory");
+        let overlaps =
+            last_before_end.is_some_and(|(start, region)| start + region.len as u64 > host);
+        require!(
+            !overlaps,
+            AlreadyRegistered,
+            "{len} bytes at {host:#x} overlap pinned memory"
+        );
         let address = self.fresh_address(len) + host % 4096;
-        let region = Arc::new(Region { kind: Kind::Registered, owner, address, host, len, _mapping: None });
-        self.regions.extend([(address, region.clone()), (host, region)]);
+        let region = Arc::new(Region {
+            kind: Kind::Registered,
+            owner,
+            address,
+            host,
+            len,
+            _mapping: None,
+        });
+        self.regions
+            .extend([(address, region.clone()), (host, region)]);
         Ok(())
     }
 
@@ -130,7 +160,10 @@ impl Memory {
     }
 
     pub fn regions(&self) -> impl Iterator<Item = &Arc<Region>> {
-        self.regions.iter().filter(|(start, region)| **start == region.address).map(|(_, region)| region)
+        self.regions
+            .iter()
+            .filter(|(start, region)| **start == region.address)
+            .map(|(_, region)| region)
     }
 
     /// The place that a host or device address names.
@@ -143,24 +176,40 @@ impl Memory {
         let below = self.regions.range(..=address).next_back();
         let reason = match below.map(|(start, region)| (region, (address - start) as usize)) {
             Some((region, offset)) if offset.saturating_add(len) <= region.len => {
-                return Ok(Place { region: region.clone(), offset });
+                return Ok(Place {
+                    region: region.clone(),
+                    offset,
+                });
             }
             Some((region, offset)) if offset < region.len + 4096 => {
-                format!("out of bounds, at offset {offset} of an allocation of {} bytes", region.len)
+                format!(
+                    "out of bounds, at offset {offset} of an allocation of {} bytes",
+                    region.len
+                )
             }
             _ => "in no live allocation".into(),
         };
-        Err(Fault(Status::IllegalAddress, format!("{len} bytes at {address:#x} are {reason}")))
+        Err(Fault(
+            Status::IllegalAddress,
+            format!("{len} bytes at {address:#x} are {reason}"),
+        ))
     }
 }
 
 impl Driver {
     /// The place that a kernel or a stream memory operation on `device` reaches at `address`.
-    pub fn reach(&self, device: Device, address: u64, len: usize) -> std::result::Result<Place, Fault> {
+    pub fn reach(
+        &self,
+        device: Device,
+        address: u64,
+        len: usize,
+    ) -> std::result::Result<Place, Fault> {
         let place = self.memory.span(address, len)?;
         let Region { kind, owner, .. } = &*place.region;
         let obstacle = match kind {
-            Kind::Registered if !is_device_address(address) => "the host's address of registered memory",
+            Kind::Registered if !is_device_address(address) => {
+                "the host's address of registered memory"
+            }
             Kind::Pinned | Kind::Registered => return Ok(place),
             _ if *owner == device => return Ok(place),
             Kind::Plain(_) if self.contexts[device].peers.contains(owner) => return Ok(place),

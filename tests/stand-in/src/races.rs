@@ -24,7 +24,10 @@ impl Clock {
     pub fn join(&mut self, other: &Self) {
         self.floor = self.floor.max(other.floor);
         for (&stream, &number) in &other.streams {
-            self.streams.entry(stream).and_modify(|known| *known = number.max(*known)).or_insert(number);
+            self.streams
+                .entry(stream)
+                .and_modify(|known| *known = number.max(*known))
+                .or_insert(number);
         }
         self.streams.retain(|_, number| *number > self.floor);
     }
@@ -46,7 +49,11 @@ impl Footprint {
 
     /// The bytes of all accesses, however often each was touched.
     pub fn bytes(&self) -> u64 {
-        self.0.iter().flatten().map(|range| range.end - range.start).sum()
+        self.0
+            .iter()
+            .flatten()
+            .map(|range| range.end - range.start)
+            .sum()
     }
 
     /// Leaves the ranges in order and apart.
@@ -55,7 +62,11 @@ impl Footprint {
             ranges.sort_unstable_by_key(|range| range.start);
             ranges.dedup_by(|next, kept| {
                 let touches = next.start <= kept.end;
-                kept.end = if touches { kept.end.max(next.end) } else { kept.end };
+                kept.end = if touches {
+                    kept.end.max(next.end)
+                } else {
+                    kept.end
+                };
                 touches
             });
         }
@@ -88,23 +99,39 @@ pub struct Races {
 impl Races {
     /// The clock that follows all that has run.
     pub fn now(&self) -> Clock {
-        Clock { floor: self.latest, streams: BTreeMap::new() }
+        Clock {
+            floor: self.latest,
+            streams: BTreeMap::new(),
+        }
     }
 
     /// Enters a task that has run, also in its own clock, and describes a race that it is in.
-    pub fn enter(&mut self, stream: Handle, clock: &mut Clock, mut footprint: Footprint) -> Option<String> {
+    pub fn enter(
+        &mut self,
+        stream: Handle,
+        clock: &mut Clock,
+        mut footprint: Footprint,
+    ) -> Option<String> {
         footprint.merge();
-        let recent = self.history.iter().rev().take_while(|(number, ..)| *number > clock.floor);
-        let mut unordered = recent.filter(|(number, other, _)| clock.streams.get(other) < Some(number));
+        let recent = self
+            .history
+            .iter()
+            .rev()
+            .take_while(|(number, ..)| *number > clock.floor);
+        let mut unordered =
+            recent.filter(|(number, other, _)| clock.streams.get(other) < Some(number));
         let race = unordered.find_map(|(_, other, theirs)| {
             let address = footprint.conflict(theirs)?;
-            Some(format!("a race: nothing orders streams {other:#x} and {stream:#x} at {address:#x}"))
+            Some(format!(
+                "a race: nothing orders streams {other:#x} and {stream:#x} at {address:#x}"
+            ))
         });
         self.latest += 1;
         clock.streams.insert(stream, self.latest);
         if footprint.bytes() > 0 {
             self.history.push_back((self.latest, stream, footprint));
-            self.history.drain(..self.history.len().saturating_sub(HISTORY));
+            self.history
+                .drain(..self.history.len().saturating_sub(HISTORY));
         }
         race
     }

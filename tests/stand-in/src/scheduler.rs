@@ -58,10 +58,19 @@ thread_local! {
 
 impl Driver {
     /// Queues `work` to run once the marks in `after` are reached. `stream` picks the queue.
-    pub fn enqueue(&mut self, device: Device, stream: Handle, mut after: Vec<Mark>, work: Work) -> Mark {
+    pub fn enqueue(
+        &mut self,
+        device: Device,
+        stream: Handle,
+        mut after: Vec<Mark>,
+        work: Work,
+    ) -> Mark {
         after.retain(|mark| !reached(mark));
         let (end, clock) = (Mark::default(), self.races.now());
-        let id = (device, stream.checked_rem(self.settings.queues).unwrap_or(stream));
+        let id = (
+            device,
+            stream.checked_rem(self.settings.queues).unwrap_or(stream),
+        );
         let queue = self.queues.queues.entry(id).or_default();
         queue.push_back(Task {
             work,
@@ -84,11 +93,16 @@ impl Driver {
     /// The marks that are reached when everything now queued on `device` has run.
     pub fn outstanding(&self, device: Device) -> Vec<Mark> {
         let queues = self.queues.queues.range((device, 0)..(device + 1, 0));
-        queues.filter_map(|(_, queue)| Some(queue.back()?.end.clone())).collect()
+        queues
+            .filter_map(|(_, queue)| Some(queue.back()?.end.clone()))
+            .collect()
     }
 
     fn first_tasks(&self) -> impl Iterator<Item = (QueueId, &Task)> {
-        self.queues.queues.iter().map(|(id, queue)| (*id, &queue[0]))
+        self.queues
+            .queues
+            .iter()
+            .map(|(id, queue)| (*id, &queue[0]))
     }
 
     /// Lets all that is queued run, which in the lazy mode it has waited for.
@@ -110,7 +124,11 @@ impl Driver {
     }
 
     fn finish(&mut self, id: QueueId, footprint: Footprint) {
-        let queue = self.queues.queues.get_mut(&id).expect("a running task is in its queue");
+        let queue = self
+            .queues
+            .queues
+            .get_mut(&id)
+            .expect("a running task is in its queue");
         let task = queue.pop_front().expect("no queue is empty");
         if queue.is_empty() {
             self.queues.queues.remove(&id);
@@ -125,7 +143,10 @@ impl Driver {
     /// Reports a race that a task has run into, and returns its clock.
     fn judge(&mut self, task: &Task, footprint: Footprint) -> Clock {
         let mut clock = task.clock.clone();
-        task.after.iter().filter_map(|mark| mark.get()).for_each(|(_, earlier)| clock.join(earlier));
+        task.after
+            .iter()
+            .filter_map(|mark| mark.get())
+            .for_each(|(_, earlier)| clock.join(earlier));
         if let Work::Wait(flag, _) = &task.work {
             let written = self.races.flags.get(&flag.address);
             match written.filter(|(value, _)| flag.load(self, task.device).ok() == Some(*value)) {
@@ -142,7 +163,9 @@ impl Driver {
             }
         }
         if let Work::Write(flag) = &task.work {
-            self.races.flags.insert(flag.address, (flag.value, clock.clone()));
+            self.races
+                .flags
+                .insert(flag.address, (flag.value, clock.clone()));
         }
         clock
     }
@@ -162,9 +185,11 @@ impl Driver {
                 }
                 _ => "a host function".into(),
             };
-            let (device, stream, behind) = (task.device, task.stream, self.queues.queues[&id].len() - 1);
-            report +=
-                &format!("  device {device}, stream {stream:#x} waits for {obstacle} ({behind} behind)\n");
+            let (device, stream, behind) =
+                (task.device, task.stream, self.queues.queues[&id].len() - 1);
+            report += &format!(
+                "  device {device}, stream {stream:#x} waits for {obstacle} ({behind} behind)\n"
+            );
         }
         eprint!("{report}");
     }
@@ -191,7 +216,9 @@ impl Locked {
             while !reached(&mark) {
                 self.sleep(&WORK_FINISHED, LONG);
             }
-            self.queues.awaited.retain(|other| !Arc::ptr_eq(other, &mark));
+            self.queues
+                .awaited
+                .retain(|other| !Arc::ptr_eq(other, &mark));
         }
     }
 
@@ -202,15 +229,22 @@ impl Locked {
 
 pub fn start(seed: u64) {
     let (sender, receiver) = mpsc::channel();
-    spawn("stand-in", move || run_tasks(fastrand::Rng::with_seed(seed), sender));
+    spawn("stand-in", move || {
+        run_tasks(fastrand::Rng::with_seed(seed), sender)
+    });
     spawn("stand-in-host", move || run_host_functions(receiver));
 }
 
 /// A panic in the stand-in ends the process, which would otherwise hang.
 fn spawn(name: &str, body: impl FnOnce() + Send + 'static) {
-    let guarded =
-        || std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).map_err(|_| std::process::abort());
-    thread::Builder::new().name(name.into()).spawn(guarded).expect("a thread for the stand-in");
+    let guarded = || {
+        std::panic::catch_unwind(std::panic::AssertUnwindSafe(body))
+            .map_err(|_| std::process::abort())
+    };
+    thread::Builder::new()
+        .name(name.into())
+        .spawn(guarded)
+        .expect("a thread for the stand-in");
 }
 
 fn run_tasks(mut random: fastrand::Rng, host: mpsc::Sender<(QueueId, HostFunction)>) {
@@ -230,14 +264,17 @@ fn run_tasks(mut random: fastrand::Rng, host: mpsc::Sender<(QueueId, HostFunctio
             _ if driver.contexts[device].fault.is_some() => Footprint::default(),
             Work::Host(function) => {
                 driver.queues.in_host_function = Some(id);
-                host.send((id, function)).expect("the host thread never ends");
+                host.send((id, function))
+                    .expect("the host thread never ends");
                 continue;
             }
-            _ => work.run(&mut driver, device).unwrap_or_else(|Fault(status, reason)| {
-                let status = status.because(format!("fault on device {device}: {reason}"));
-                driver.contexts[device].fault = Some(status);
-                Footprint::default()
-            }),
+            _ => work
+                .run(&mut driver, device)
+                .unwrap_or_else(|Fault(status, reason)| {
+                    let status = status.because(format!("fault on device {device}: {reason}"));
+                    driver.contexts[device].fault = Some(status);
+                    Footprint::default()
+                }),
         };
         driver.finish(id, footprint);
     }
@@ -253,8 +290,11 @@ fn await_ready(driver: &mut Locked, random: &mut fastrand::Rng) -> Vec<QueueId> 
     }
     let (start, mut reported) = (Instant::now(), false);
     loop {
-        let ready: Vec<_> =
-            driver.first_tasks().filter(|(_, task)| driver.can_run(task)).map(|(id, _)| id).collect();
+        let ready: Vec<_> = driver
+            .first_tasks()
+            .filter(|(_, task)| driver.can_run(task))
+            .map(|(id, _)| id)
+            .collect();
         if !ready.is_empty() {
             return ready;
         }
@@ -263,7 +303,10 @@ fn await_ready(driver: &mut Locked, random: &mut fastrand::Rng) -> Vec<QueueId> 
             driver.report_stall();
             reported = true;
         }
-        driver.sleep(&WORK_ARRIVED, (waited / 4).clamp(Duration::from_micros(20), Duration::from_millis(2)));
+        driver.sleep(
+            &WORK_ARRIVED,
+            (waited / 4).clamp(Duration::from_micros(20), Duration::from_millis(2)),
+        );
     }
 }
 

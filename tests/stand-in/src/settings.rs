@@ -34,7 +34,10 @@ pub struct Settings {
 impl Settings {
     pub fn from_environment() -> Result<Self> {
         Ok(Self {
-            devices: read("DEVICES", "0 to 64", |text| number(text).filter(|&n| n <= 64))?.unwrap_or(4),
+            devices: read("DEVICES", "0 to 64", |text| {
+                number(text).filter(|&n| n <= 64)
+            })?
+            .unwrap_or(4),
             seed: read("SEED", "a number", number)?.unwrap_or(0),
             queues: read("QUEUES", "a number", number)?.unwrap_or(0),
             depth: read("QUEUE_DEPTH", "a number", number)?.unwrap_or(usize::MAX),
@@ -44,7 +47,10 @@ impl Settings {
             lazy: switch("LAZY")?,
             fail: read("FAIL", "cuName:nth", |text| {
                 let (name, nth) = text.split_once(':')?;
-                Some((name.trim().to_owned(), number(nth.trim()).filter(|&n| n > 0)?))
+                Some((
+                    name.trim().to_owned(),
+                    number(nth.trim()).filter(|&n| n > 0)?,
+                ))
             })?,
             stall_ms: read("STALL_MS", "a number", number)?.unwrap_or(5000),
             peers: read("PEERS", "all, none or pairs", |text| match text {
@@ -58,7 +64,8 @@ impl Settings {
     }
 
     pub fn can_access_peer(&self, device: usize, peer: usize) -> bool {
-        let linked = self.peers == Peers::All || self.peers == Peers::Pairs && device / 2 == peer / 2;
+        let linked =
+            self.peers == Peers::All || self.peers == Peers::Pairs && device / 2 == peer / 2;
         linked && device != peer
     }
 }
@@ -66,8 +73,14 @@ impl Settings {
 fn read<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
     let text = std::env::var_os(format!("STAND_IN_{name}")).unwrap_or_default();
     let text = text.to_string_lossy().trim().to_lowercase();
-    let refuse = || Status::InvalidValue.because(format!("STAND_IN_{name} is {text:?}; expected {expected}"));
-    if text.is_empty() { Ok(None) } else { parse(&text).map(Some).ok_or_else(refuse) }
+    let refuse = || {
+        Status::InvalidValue.because(format!("STAND_IN_{name} is {text:?}; expected {expected}"))
+    };
+    if text.is_empty() {
+        Ok(None)
+    } else {
+        parse(&text).map(Some).ok_or_else(refuse)
+    }
 }
 
 fn number<T: FromStr>(text: &str) -> Option<T> {

@@ -42,12 +42,19 @@ pub enum Record {
 
 impl Stream {
     pub fn new(device: Device, role: Role) -> Self {
-        Self { device, role, last: None, capture: None }
+        Self {
+            device,
+            role,
+            last: None,
+            capture: None,
+        }
     }
 
     fn implicitly_follows(&self, other: &Stream) -> bool {
         let roles = [self.role, other.role];
-        self.device == other.device && roles.contains(&Role::Legacy) && !roles.contains(&Role::NonBlocking)
+        self.device == other.device
+            && roles.contains(&Role::Legacy)
+            && !roles.contains(&Role::NonBlocking)
     }
 }
 
@@ -63,19 +70,29 @@ impl Driver {
             }
         };
         let device = self.current()?;
-        let existing = self.streams.iter().find(|(_, stream)| (stream.device, stream.role) == (device, role));
-        Ok(existing.map(|(handle, _)| *handle).unwrap_or_else(|| self.streams.add(Stream::new(device, role))))
+        let existing = self
+            .streams
+            .iter()
+            .find(|(_, stream)| (stream.device, stream.role) == (device, role));
+        Ok(existing
+            .map(|(handle, _)| *handle)
+            .unwrap_or_else(|| self.streams.add(Stream::new(device, role))))
     }
 
     /// What the next work on a stream that is not capturing must come after.
     pub fn predecessors(&mut self, handle: Handle) -> Result<Vec<Mark>> {
         let stream = &self.streams[&handle];
         if let Some(position) = &stream.capture {
-            let reason = "a capturing stream cannot synchronise, be queried, allocate or launch a graph";
+            let reason =
+                "a capturing stream cannot synchronise, be queried, allocate or launch a graph";
             return Err(self.invalidate(position.capture, Status::CaptureUnsupported, reason));
         }
-        let earlier =
-            || self.streams.values().filter(|other| stream.implicitly_follows(other)).chain([stream]);
+        let earlier = || {
+            self.streams
+                .values()
+                .filter(|other| stream.implicitly_follows(other))
+                .chain([stream])
+        };
         if let Some(capture) = earlier().find_map(|other| Some(other.capture.as_ref()?.capture)) {
             let reason = "the legacy stream was used while a blocking stream is capturing";
             return Err(self.invalidate(capture, Status::CaptureImplicit, reason));
@@ -105,9 +122,15 @@ impl Driver {
     }
 
     pub fn record_event(&mut self, event: Handle, stream: Handle) -> Result {
-        let Stream { device, capture, .. } = &self.streams[&stream];
+        let Stream {
+            device, capture, ..
+        } = &self.streams[&stream];
         let home = self.events.find(event)?.device;
-        require!(home == *device, InvalidHandle, "an event of device {home} on a stream of device {device}");
+        require!(
+            home == *device,
+            InvalidHandle,
+            "an event of device {home} on a stream of device {device}"
+        );
         self.events.find(event)?.record = match capture {
             Some(position) => Record::Captured(position.clone()),
             None => Record::Queued(self.append(stream, Vec::new(), Work::Nothing)?),
@@ -117,10 +140,15 @@ impl Driver {
 
     /// Makes the stream wait for the event's present record, whatever is recorded later.
     pub fn wait_event(&mut self, stream: Handle, event: Handle) -> Result {
-        match (self.events.find(event)?.record.clone(), &self.streams[&stream].capture) {
+        match (
+            self.events.find(event)?.record.clone(),
+            &self.streams[&stream].capture,
+        ) {
             (Record::Never, _) => Ok(()),
             (Record::Captured(position), _) => self.join_capture(stream, position),
-            (Record::Queued(mark), None) => self.append(stream, vec![mark], Work::Nothing).map(drop),
+            (Record::Queued(mark), None) => {
+                self.append(stream, vec![mark], Work::Nothing).map(drop)
+            }
             (Record::Queued(_), Some(position)) => {
                 let reason = "a capturing stream waits for an event recorded outside the capture";
                 Err(self.invalidate(position.capture, Status::CaptureIsolation, reason))

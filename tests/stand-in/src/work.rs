@@ -84,7 +84,9 @@ impl Flag {
         // SAFETY: `locate` checked that the word is aligned and inside the region that `place` keeps mapped.
         Ok(unsafe {
             match self.size {
-                4 => AtomicU32::from_ptr(place.pointer().cast()).load(Ordering::Acquire).into(),
+                4 => AtomicU32::from_ptr(place.pointer().cast())
+                    .load(Ordering::Acquire)
+                    .into(),
                 _ => AtomicU64::from_ptr(place.pointer().cast()).load(Ordering::Acquire),
             }
         })
@@ -95,8 +97,11 @@ impl Flag {
         // SAFETY: as in `load`.
         unsafe {
             match self.size {
-                4 => AtomicU32::from_ptr(place.pointer().cast()).store(self.value as u32, Ordering::Release),
-                _ => AtomicU64::from_ptr(place.pointer().cast()).store(self.value, Ordering::Release),
+                4 => AtomicU32::from_ptr(place.pointer().cast())
+                    .store(self.value as u32, Ordering::Release),
+                _ => {
+                    AtomicU64::from_ptr(place.pointer().cast()).store(self.value, Ordering::Release)
+                }
             }
         }
         Ok(())
@@ -131,7 +136,9 @@ impl Work {
     /// Whether running would not block. A wait on a bad address is ready, to fault.
     pub fn is_ready(&self, driver: &Driver, device: Device) -> bool {
         match self {
-            Work::Wait(flag, test) => flag.load(driver, device).map_or(true, |held| flag.passes(*test, held)),
+            Work::Wait(flag, test) => flag
+                .load(driver, device)
+                .map_or(true, |held| flag.passes(*test, held)),
             _ => true,
         }
     }
@@ -141,7 +148,11 @@ impl Work {
         let mut footprint = Footprint::default();
         let mut touch = |place: &Place, len: usize, writes| {
             if place.region.home().is_some() {
-                footprint.add(place.region.address + place.offset as u64, len as u64, writes);
+                footprint.add(
+                    place.region.address + place.offset as u64,
+                    len as u64,
+                    writes,
+                );
             }
         };
         match self {
@@ -157,16 +168,21 @@ impl Work {
             }
             Work::Kernel(launch) => {
                 counters::add("launches", 1);
-                let reach =
-                    |address, len| driver::lock().reach(device, address, len).map(|place| place.region);
+                let reach = |address, len| {
+                    driver::lock()
+                        .reach(device, address, len)
+                        .map(|place| place.region)
+                };
                 let peer_bytes;
                 (footprint, peer_bytes) = driver.unlocked(|| launch.run(device, &reach))?;
                 counters::add("kernel_bytes", footprint.bytes());
                 counters::add("peer_kernel_bytes", peer_bytes);
             }
             Work::Copy { to, from, len } => {
-                let ((target, to), (source, from)) = (to.locate(driver, *len)?, from.locate(driver, *len)?);
-                let home = |place: &Option<Place>| place.as_ref().and_then(|place| place.region.home());
+                let ((target, to), (source, from)) =
+                    (to.locate(driver, *len)?, from.locate(driver, *len)?);
+                let home =
+                    |place: &Option<Place>| place.as_ref().and_then(|place| place.region.home());
                 count_copy(home(&from), home(&to), *len as u64);
                 from.iter().for_each(|place| touch(place, *len, false));
                 to.iter().for_each(|place| touch(place, *len, true));
@@ -178,10 +194,14 @@ impl Work {
                 let place = driver.memory.span(*to, pattern.len() * count)?;
                 touch(&place, pattern.len() * count, true);
                 // SAFETY: `span` checked the range, and `place` keeps it mapped.
-                let bytes = unsafe { std::slice::from_raw_parts_mut(place.pointer(), pattern.len() * count) };
+                let bytes = unsafe {
+                    std::slice::from_raw_parts_mut(place.pointer(), pattern.len() * count)
+                };
                 match pattern[..] {
                     [byte] => bytes.fill(byte),
-                    _ => bytes.chunks_mut(pattern.len()).for_each(|element| element.copy_from_slice(pattern)),
+                    _ => bytes
+                        .chunks_mut(pattern.len())
+                        .for_each(|element| element.copy_from_slice(pattern)),
                 }
             }
         }

@@ -16,7 +16,10 @@ const STEPS: u32 = 100;
 /// The tests take turns, because they share a context and one's blocked wait may hold up another.
 fn gpu() -> (MutexGuard<'static, ()>, Gpu) {
     static TURN: Mutex<()> = Mutex::new(());
-    (TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner()), Gpu::new(0))
+    (
+        TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner()),
+        Gpu::new(0),
+    )
 }
 
 /// Step `turn` waits until the flag shows that the earlier ones are done, and then counts itself.
@@ -33,7 +36,10 @@ fn finish(gpu: &Gpu, data: u64, flag: &SharedFlag, start: Instant, arrangement: 
     let cost = start.elapsed() / STEPS;
     assert_eq!(gpu.download(data), after(STEPS));
     if counter(c"calls").is_none() {
-        println!("wait, kernel, write on {}, {arrangement}: {cost:?} a step", gpu.context.name().unwrap());
+        println!(
+            "wait, kernel, write on {}, {arrangement}: {cost:?} a step",
+            gpu.context.name().unwrap()
+        );
     }
 }
 
@@ -79,20 +85,30 @@ fn two_processes_take_turns_on_memory_shared_by_ipc() {
         handle.reserved = std::array::from_fn(|i| words[2 + i].parse().unwrap());
         call!(cuIpcOpenMemHandle_v2(&mut data, handle, 1));
         ready.word().store(1, Release);
-        (1..STEPS).step_by(2).for_each(|turn| take_turn(&gpu, &step, data, flag.address, turn));
+        (1..STEPS)
+            .step_by(2)
+            .for_each(|turn| take_turn(&gpu, &step, data, flag.address, turn));
         gpu.stream.synchronize().unwrap();
         return call!(cuIpcCloseMemHandle(data));
     }
     let (data, flag, ready) = (gpu.upload(&after(0)), SharedFlag::new(), SharedFlag::new());
     call!(cuIpcGetMemHandle(&mut handle, data));
     let handle = handle.reserved.map(|byte| byte.to_string()).join(" ");
-    let mut child = again(&format!("{} {} {handle}", flag.path(), ready.path())).spawn().unwrap();
+    let mut child = again(&format!("{} {} {handle}", flag.path(), ready.path()))
+        .spawn()
+        .unwrap();
     while ready.word().load(Acquire) == 0 {
-        assert_eq!(child.try_wait().unwrap(), None, "the child ended before it opened the handle");
+        assert_eq!(
+            child.try_wait().unwrap(),
+            None,
+            "the child ended before it opened the handle"
+        );
         std::thread::sleep(Duration::from_micros(100));
     }
     let start = Instant::now();
-    (0..STEPS).step_by(2).for_each(|turn| take_turn(&gpu, &step, data, flag.address, turn));
+    (0..STEPS)
+        .step_by(2)
+        .for_each(|turn| take_turn(&gpu, &step, data, flag.address, turn));
     finish(&gpu, data, &flag, start, "two processes");
     assert!(child.wait().unwrap().success());
     call!(cuMemFree_v2(data));
@@ -105,7 +121,10 @@ fn a_store_by_the_host_releases_a_wait() {
     take_turn(&gpu, &step, data, flag.address, 5);
     flag.word().store(4, Release);
     std::thread::sleep(Duration::from_millis(30));
-    assert_eq!(status!(cuStreamQuery(gpu.raw())), CUresult::CUDA_ERROR_NOT_READY);
+    assert_eq!(
+        status!(cuStreamQuery(gpu.raw())),
+        CUresult::CUDA_ERROR_NOT_READY
+    );
     flag.word().store(5, Release);
     assert_eq!(gpu.download(data), after(1));
     assert_eq!(flag.word().load(Acquire), 6);
@@ -115,16 +134,23 @@ fn a_store_by_the_host_releases_a_wait() {
 fn consume(gpu: &Gpu, flag: u64) {
     let and = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_AND as u64;
     // Each is the operation, the address, the value and the flags, as `CUstreamBatchMemOpParams` has them.
-    let mut batch =
-        [[1, flag, 2, and, 0, 0], [2, flag, 1, 0, 0, 0]].map(|pad| sys::CUstreamBatchMemOpParams { pad });
+    let mut batch = [[1, flag, 2, and, 0, 0], [2, flag, 1, 0, 0, 0]]
+        .map(|pad| sys::CUstreamBatchMemOpParams { pad });
     call!(cuStreamBatchMemOp_v2(gpu.raw(), 2, batch.as_mut_ptr(), 0));
 }
 
 #[test]
 fn a_graph_replays_memory_operations_and_a_forked_stream() {
     let (_turn, gpu) = gpu();
-    let (step, data, flag, side) = (gpu.step(), gpu.upload(&after(0)), SharedFlag::new(), Gpu::new(0));
-    gpu.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
+    let (step, data, flag, side) = (
+        gpu.step(),
+        gpu.upload(&after(0)),
+        SharedFlag::new(),
+        Gpu::new(0),
+    );
+    gpu.stream
+        .begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        .unwrap();
     consume(&gpu, flag.address);
     side.stream.join(&gpu.stream).unwrap();
     step.launch(&side.stream, data, data, ELEMENTS);
@@ -137,7 +163,10 @@ fn a_graph_replays_memory_operations_and_a_forked_stream() {
     for replay in 1..=5 {
         graph.launch().unwrap();
         std::thread::sleep(Duration::from_millis(3));
-        assert_eq!(status!(cuStreamQuery(gpu.raw())), CUresult::CUDA_ERROR_NOT_READY);
+        assert_eq!(
+            status!(cuStreamQuery(gpu.raw())),
+            CUresult::CUDA_ERROR_NOT_READY
+        );
         flag.word().store(6, Release);
         assert_eq!(gpu.download(data), after(2 * replay));
         assert_eq!(flag.word().load(Acquire), 1);
@@ -148,11 +177,22 @@ fn a_graph_replays_memory_operations_and_a_forked_stream() {
 fn the_null_stream_and_the_per_thread_stream_wait_for_each_other() {
     let (_turn, gpu) = gpu();
     let (step, data, flag) = (gpu.step(), gpu.upload(&after(0)), SharedFlag::new());
-    let streams = [gpu.context.default_stream(), gpu.context.per_thread_stream()];
-    call!(cuStreamWaitValue32_v2(streams[0].cu_stream(), flag.address, 1, 0));
+    let streams = [
+        gpu.context.default_stream(),
+        gpu.context.per_thread_stream(),
+    ];
+    call!(cuStreamWaitValue32_v2(
+        streams[0].cu_stream(),
+        flag.address,
+        1,
+        0
+    ));
     step.launch(&streams[1], data, data, ELEMENTS);
     std::thread::sleep(Duration::from_millis(10));
-    assert_eq!(status!(cuStreamQuery(streams[1].cu_stream())), CUresult::CUDA_ERROR_NOT_READY);
+    assert_eq!(
+        status!(cuStreamQuery(streams[1].cu_stream())),
+        CUresult::CUDA_ERROR_NOT_READY
+    );
     step.launch(&streams[0], data, data, ELEMENTS);
     flag.word().store(1, Release);
     streams[0].synchronize().unwrap();

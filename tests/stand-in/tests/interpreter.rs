@@ -12,14 +12,44 @@ const BLOCK: usize = 80;
 
 /// Edge cases of each type in all pairs, then random bits.
 fn operands() -> Vec<[u64; 2]> {
-    let integers = [0, 1, 31, 32, 0x80, 0x7c00, 0x8000, 0xffff_ffff, 1 << 63, u64::MAX];
-    let floats =
-        [1.0, -0.0, 2.5, -3.5, 65519.9, 65520.0, 3e-8, 6.1e-5, 1e-40, 3.4e38, f64::INFINITY, f64::NAN];
-    let floats = floats.into_iter().flat_map(|x| [x.to_bits(), (x as f32).to_bits().into()]);
+    let integers = [
+        0,
+        1,
+        31,
+        32,
+        0x80,
+        0x7c00,
+        0x8000,
+        0xffff_ffff,
+        1 << 63,
+        u64::MAX,
+    ];
+    let floats = [
+        1.0,
+        -0.0,
+        2.5,
+        -3.5,
+        65519.9,
+        65520.0,
+        3e-8,
+        6.1e-5,
+        1e-40,
+        3.4e38,
+        f64::INFINITY,
+        f64::NAN,
+    ];
+    let floats = floats
+        .into_iter()
+        .flat_map(|x| [x.to_bits(), (x as f32).to_bits().into()]);
     let edges: Vec<u64> = integers.into_iter().chain(floats).collect();
     let mut random = fastrand::Rng::with_seed(1);
-    let pairs = edges.iter().flat_map(|&a| edges.iter().map(move |&b| [a, b]));
-    pairs.chain(std::iter::repeat_with(|| [random.u64(..), random.u64(..)])).take(THREADS).collect()
+    let pairs = edges
+        .iter()
+        .flat_map(|&a| edges.iter().map(move |&b| [a, b]));
+    pairs
+        .chain(std::iter::repeat_with(|| [random.u64(..), random.u64(..)]))
+        .take(THREADS)
+        .collect()
 }
 
 const PRELUDE: &str = r#"
@@ -54,12 +84,24 @@ fn evaluate(arch: &'static str, helpers: &str, expressions: &[&str]) -> Vec<u64>
     let gpu = Gpu::new(0);
     let kernel = gpu.compile(&source, arch);
     let input = gpu.stream.clone_htod(operands().as_flattened()).unwrap();
-    let mut output = gpu.stream.alloc_zeros::<u64>(THREADS * expressions.len()).unwrap();
+    let mut output = gpu
+        .stream
+        .alloc_zeros::<u64>(THREADS * expressions.len())
+        .unwrap();
     let (grid_dim, block_dim) = (((THREADS / BLOCK) as u32, 1, 1), (BLOCK as u32, 1, 1));
-    let config = LaunchConfig { grid_dim, block_dim, shared_mem_bytes: 8 * BLOCK as u32 };
+    let config = LaunchConfig {
+        grid_dim,
+        block_dim,
+        shared_mem_bytes: 8 * BLOCK as u32,
+    };
     // SAFETY: these are the kernel's parameters, and the buffers cover the grid.
     unsafe {
-        gpu.stream.launch_builder(&kernel).arg(&mut output).arg(&input).arg(&Table(TABLE)).launch(config)
+        gpu.stream
+            .launch_builder(&kernel)
+            .arg(&mut output)
+            .arg(&input)
+            .arg(&Table(TABLE))
+            .launch(config)
     }
     .unwrap();
     gpu.stream.clone_dtoh(&output).unwrap()
@@ -72,11 +114,16 @@ const ARCHES: [&str; 3] = ["compute_75", "compute_90", "compute_120"];
 fn agree(arches: &[&'static str], helpers: &str, cases: &[Case]) {
     let expressions: Vec<_> = cases.iter().map(|case| case.0).collect();
     for arch in arches {
-        for (column, (expression, reference)) in
-            evaluate(arch, helpers, &expressions).chunks(THREADS).zip(cases)
+        for (column, (expression, reference)) in evaluate(arch, helpers, &expressions)
+            .chunks(THREADS)
+            .zip(cases)
         {
             for (&value, [a, b]) in column.iter().zip(operands()) {
-                assert_eq!(value, reference(a, b), "{expression} on {arch} with a = {a:#x}, b = {b:#x}");
+                assert_eq!(
+                    value,
+                    reference(a, b),
+                    "{expression} on {arch} with a = {a:#x}, b = {b:#x}"
+                );
             }
         }
     }
@@ -102,29 +149,59 @@ fn double(x: f64) -> u64 {
 fn integers() {
     let cases: &[Case] = &[
         ("a * b - a", |a, b| a.wrapping_mul(b).wrapping_sub(a)),
-        ("(i64)(int)a * (int)b", |a, b| (i64::from(a as i32) * i64::from(b as i32)) as u64),
-        ("__umul64hi(a, b)", |a, b| ((u128::from(a) * u128::from(b)) >> 64) as u64),
-        ("__mulhi(a, b)", |a, b| ((i64::from(a as i32) * i64::from(b as i32)) >> 32) as u64),
-        ("a / (b >> 40 | 1) + a % 7", |a, b| (a / (b >> 40 | 1)).wrapping_add(a % 7)),
-        ("(int)a % (short)(b << 2 | 2)", |a, b| (a as i32 % i32::from((b << 2 | 2) as i16)) as u64),
+        ("(i64)(int)a * (int)b", |a, b| {
+            (i64::from(a as i32) * i64::from(b as i32)) as u64
+        }),
+        ("__umul64hi(a, b)", |a, b| {
+            ((u128::from(a) * u128::from(b)) >> 64) as u64
+        }),
+        ("__mulhi(a, b)", |a, b| {
+            ((i64::from(a as i32) * i64::from(b as i32)) >> 32) as u64
+        }),
+        ("a / (b >> 40 | 1) + a % 7", |a, b| {
+            (a / (b >> 40 | 1)).wrapping_add(a % 7)
+        }),
+        ("(int)a % (short)(b << 2 | 2)", |a, b| {
+            (a as i32 % i32::from((b << 2 | 2) as i16)) as u64
+        }),
         ("(int)a / 10", |a, _| (a as i32 / 10) as u64),
-        ("min((int)(signed char)a, (int)(signed char)b)", |a, b| (a as i8).min(b as i8) as u64),
-        ("max((u32)a, (u32)b)", |a, b| (a as u32).max(b as u32).into()),
+        ("min((int)(signed char)a, (int)(signed char)b)", |a, b| {
+            (a as i8).min(b as i8) as u64
+        }),
+        ("max((u32)a, (u32)b)", |a, b| {
+            (a as u32).max(b as u32).into()
+        }),
         ("(i64)a < (i64)b != (u16)a >= (u16)b", |a, b| {
             (((a as i64) < b as i64) != (a as u16 >= b as u16)).into()
         }),
         ("(int)a >> (b & 31)", |a, b| (a as i32 >> (b & 31)) as u64),
-        ("~a << (b & 63) ^ a >> 13 & 0x7ff", |a, b| !a << (b & 63) ^ a >> 13 & 0x7ff),
-        ("(i64)(a << 20) >> 50", |a, _| ((a << 20) as i64 >> 50) as u64),
-        ("abs((int)(short)a)", |a, _| (a as i16).unsigned_abs().into()),
-        ("__popcll(a) + 100 * __clz(b)", |a, b| (a.count_ones() + 100 * (b as u32).leading_zeros()).into()),
-        ("__ffs(a)", |a, _| (((a as u32).trailing_zeros() + 1) % 33).into()),
-        ("__funnelshift_l(a, a, b)", |a, b| (a as u32).rotate_left(b as u32).into()),
+        ("~a << (b & 63) ^ a >> 13 & 0x7ff", |a, b| {
+            !a << (b & 63) ^ a >> 13 & 0x7ff
+        }),
+        ("(i64)(a << 20) >> 50", |a, _| {
+            ((a << 20) as i64 >> 50) as u64
+        }),
+        ("abs((int)(short)a)", |a, _| {
+            (a as i16).unsigned_abs().into()
+        }),
+        ("__popcll(a) + 100 * __clz(b)", |a, b| {
+            (a.count_ones() + 100 * (b as u32).leading_zeros()).into()
+        }),
+        ("__ffs(a)", |a, _| {
+            (((a as u32).trailing_zeros() + 1) % 33).into()
+        }),
+        ("__funnelshift_l(a, a, b)", |a, b| {
+            (a as u32).rotate_left(b as u32).into()
+        }),
         ("__byte_perm(a, b, 0x0145)", |a, b| {
             u64::from((a as u16).swap_bytes()) << 16 | u64::from((b as u16).swap_bytes())
         }),
-        ("select(a, b, a >> 32)", |a, b| (a & b | !a & a >> 32) & 0xffff_ffff),
-        ("chain(a, b)", |a, b| a.wrapping_add(b).wrapping_sub(b.rotate_left(32))),
+        ("select(a, b, a >> 32)", |a, b| {
+            (a & b | !a & a >> 32) & 0xffff_ffff
+        }),
+        ("chain(a, b)", |a, b| {
+            a.wrapping_add(b).wrapping_sub(b.rotate_left(32))
+        }),
         ("insert(a, b)", |a, b| b & !0xfff0 | (a & 0xfff) << 4),
     ];
     let helpers = r#"
@@ -144,18 +221,34 @@ fn floats() {
         ("bits(f(a) + f(b))", |a, b| single(f(a) + f(b))),
         ("bits(__fmul_rn(f(a), f(b)))", |a, b| single(f(a) * f(b))),
         ("bits(f(a) / f(b))", |a, b| single(f(a) / f(b))),
-        ("bits(fmaf(f(a), f(b), f(a >> 32)))", |a, b| single(f(a).mul_add(f(b), f(a >> 32)))),
+        ("bits(fmaf(f(a), f(b), f(a >> 32)))", |a, b| {
+            single(f(a).mul_add(f(b), f(a >> 32)))
+        }),
         ("bits(sqrtf(fabsf(f(a))))", |a, _| single(f(a).abs().sqrt())),
-        ("bits(copysignf(f(a), f(b)))", |a, b| single(f(a).copysign(f(b)))),
-        ("bits(fmaxf(f(a), f(b)) + 0.0f)", |a, b| single(f(a).max(f(b)) + 0.0)),
-        ("bits(fmin(d(a), d(b)) + 0.0)", |a, b| double(d(a).min(d(b)) + 0.0)),
-        ("bits(fma(d(a), d(b), -d(a)))", |a, b| double(d(a).mul_add(d(b), -d(a)))),
+        ("bits(copysignf(f(a), f(b)))", |a, b| {
+            single(f(a).copysign(f(b)))
+        }),
+        ("bits(fmaxf(f(a), f(b)) + 0.0f)", |a, b| {
+            single(f(a).max(f(b)) + 0.0)
+        }),
+        ("bits(fmin(d(a), d(b)) + 0.0)", |a, b| {
+            double(d(a).min(d(b)) + 0.0)
+        }),
+        ("bits(fma(d(a), d(b), -d(a)))", |a, b| {
+            double(d(a).mul_add(d(b), -d(a)))
+        }),
         ("bits(d(a) / 3 - d(b))", |a, b| double(d(a) / 3.0 - d(b))),
-        ("(f(a) < f(b)) + 2 * (d(a) != d(b))", |a, b| u64::from(f(a) < f(b)) + 2 * u64::from(d(a) != d(b))),
+        ("(f(a) < f(b)) + 2 * (d(a) != d(b))", |a, b| {
+            u64::from(f(a) < f(b)) + 2 * u64::from(d(a) != d(b))
+        }),
         ("bits((float)d(a))", |a, _| single(d(a) as f32)),
         ("bits(__double2float_ru(d(a)))", |a, _| {
             let nearest = d(a) as f32;
-            single(if f64::from(nearest) < d(a) { nearest.next_up() } else { nearest })
+            single(if f64::from(nearest) < d(a) {
+                nearest.next_up()
+            } else {
+                nearest
+            })
         }),
         ("bits((float)(i64)a)", |a, _| single(a as i64 as f32)),
         ("bits((double)a)", |a, _| double(a as f64)),
@@ -165,10 +258,13 @@ fn floats() {
         }),
         ("bits(rintf(f(a)))", |a, _| single(f(a).round_ties_even())),
         ("bits(floor(d(a)))", |a, _| double(d(a).floor())),
-        ("1e4f * logf(expf(a % 20 * 0.5f)) + 0.5f", |a, _| a % 20 * 5000),
-        ("1e4 * pow(tanh(atanh(0.5)) * (a % 9), 2.0) + sin(d(b & ~(1ull << 62))) / 4 + 0.5", |a, _| {
-            (a % 9).pow(2) * 2500
+        ("1e4f * logf(expf(a % 20 * 0.5f)) + 0.5f", |a, _| {
+            a % 20 * 5000
         }),
+        (
+            "1e4 * pow(tanh(atanh(0.5)) * (a % 9), 2.0) + sin(d(b & ~(1ull << 62))) / 4 + 0.5",
+            |a, _| (a % 9).pow(2) * 2500,
+        ),
     ];
     agree(&ARCHES, "", cases);
 }
@@ -197,9 +293,13 @@ fn sixteen_bit_floats() {
         CVT(both, u32, "r", float, "f", "{ .reg .f32 low; neg.f32 low, %1; cvt.rn.bf16x2.f32 %0, %1, low; }")"#;
     let cases: &[Case] = &[
         ("half(f(a))", |a, _| half(f(a))),
-        ("half(high(a) * high(b))", |a, b| half(h(a >> 16).to_f32() * h(b >> 16).to_f32())),
+        ("half(high(a) * high(b))", |a, b| {
+            half(h(a >> 16).to_f32() * h(b >> 16).to_f32())
+        }),
         ("brain(f(a))", |a, _| brain(f(a))),
-        ("twice(a)", |a, _| half(2.0 * h(a >> 16).to_f32()) << 16 | half(2.0 * h(a).to_f32())),
+        ("twice(a)", |a, _| {
+            half(2.0 * h(a >> 16).to_f32()) << 16 | half(2.0 * h(a).to_f32())
+        }),
         ("both(f(a))", |a, _| brain(f(a)) << 16 | brain(-f(a))),
     ];
     agree(&ARCHES[1..], helpers, cases);
@@ -225,10 +325,16 @@ fn calls_branches_and_state_spaces() {
         ("table.values[a % 5] + at(table.values, b % 5)", |a, b| {
             TABLE[(a % 5) as usize] + TABLE[(b % 5) as usize]
         }),
-        ("shifted(table, b).values[a % 5]", |a, b| TABLE[(a % 5) as usize].wrapping_add(b)),
-        ("primes[a & 3]", |a, _| [2, 3, -5_i64, 7][(a & 3) as usize] as u64),
+        ("shifted(table, b).values[a % 5]", |a, b| {
+            TABLE[(a % 5) as usize].wrapping_add(b)
+        }),
+        ("primes[a & 3]", |a, _| {
+            [2, 3, -5_i64, 7][(a & 3) as usize] as u64
+        }),
         ("scratch(a, b)", |a, b| a >> (b % 9)),
-        ("choose(a & 1, b) ^ choose(1, a)", |a, b| b.wrapping_add(5 * (!a & 1)) ^ a),
+        ("choose(a & 1, b) ^ choose(1, a)", |a, b| {
+            b.wrapping_add(5 * (!a & 1)) ^ a
+        }),
     ];
     agree(&ARCHES, helpers, cases);
 }
@@ -251,14 +357,26 @@ fn threads_cooperate_through_barriers_atomics_and_shuffles() {
             __syncthreads();
             return *(volatile u32 *)&sum;
         }"#;
-    let expressions = ["mirrored(a)", "total(a)", "__shfl_xor_sync(threadIdx.x < 64 ? ~0u : 0xffff, a, 1)"];
+    let expressions = [
+        "mirrored(a)",
+        "total(a)",
+        "__shfl_xor_sync(threadIdx.x < 64 ? ~0u : 0xffff, a, 1)",
+    ];
     let a: Vec<u64> = operands().iter().map(|pair| pair[0]).collect();
-    let mirrored = a.chunks(BLOCK).flat_map(|block| block.iter().rev().copied());
+    let mirrored = a
+        .chunks(BLOCK)
+        .flat_map(|block| block.iter().rev().copied());
     let totals = a
         .chunks(BLOCK)
         .flat_map(|block| [block.iter().map(|a| a % (1 << 32)).sum::<u64>() % (1 << 32); BLOCK]);
-    let expected: Vec<_> = mirrored.chain(totals).chain((0..THREADS).map(|i| a[i ^ 1])).collect();
+    let expected: Vec<_> = mirrored
+        .chain(totals)
+        .chain((0..THREADS).map(|i| a[i ^ 1]))
+        .collect();
     for arch in ARCHES {
-        assert!(evaluate(arch, helpers, &expressions) == expected, "on {arch}");
+        assert!(
+            evaluate(arch, helpers, &expressions) == expected,
+            "on {arch}"
+        );
     }
 }

@@ -16,11 +16,18 @@ fn compile(source: &str) -> PathBuf {
         "-Werror",
         "-pthread",
     ]);
-    for folder in std::env::var_os("NCCL_TEST_INCLUDE").iter().flat_map(std::env::split_paths) {
+    for folder in std::env::var_os("NCCL_TEST_INCLUDE")
+        .iter()
+        .flat_map(std::env::split_paths)
+    {
         assert!(folder.is_dir(), "{folder:?}");
         compiler.arg("-isystem").arg(folder);
     }
-    compiler.args(["-isystem", "include", source, "-o"]).arg(&program).arg("-L").arg(&*FOLDER);
+    compiler
+        .args(["-isystem", "include", source, "-o"])
+        .arg(&program)
+        .arg("-L")
+        .arg(&*FOLDER);
     output(compiler.args(["-Wl,--as-needed", "-lnccl", "-ldl"]));
     program
 }
@@ -52,18 +59,33 @@ fn calls_on_a_gpu() {
 #[test]
 fn the_library_has_its_soname_and_survives_dlclose() {
     let program = compile("tests/c/unload.c");
-    output(client(&program).env_remove("LD_LIBRARY_PATH").arg(library()));
+    output(
+        client(&program)
+            .env_remove("LD_LIBRARY_PATH")
+            .arg(library()),
+    );
 }
 
 #[test]
 fn the_example_runs_alone_and_under_a_launcher() {
     let program = compile("examples/average.c");
-    assert_eq!(output(&mut client(&program)), "the means over 1 ranks: 0 0 7\n");
+    assert_eq!(
+        output(&mut client(&program)),
+        "the means over 1 ranks: 0 0 7\n"
+    );
 
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let port = std::net::TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .port();
     let rank = |rank: &str| {
         let place = [("RINGFOLD_RANK", rank), ("RINGFOLD_SIZE", "2")];
-        output(client(&program).envs(place).env("RINGFOLD_ADDRESS", format!("127.0.0.1:{port}")))
+        output(
+            client(&program)
+                .envs(place)
+                .env("RINGFOLD_ADDRESS", format!("127.0.0.1:{port}")),
+        )
     };
     std::thread::scope(|scope| {
         scope.spawn(|| rank("1"));

@@ -15,10 +15,17 @@ fn in_child(name: &str, test: fn()) {
     if std::env::var_os("IS_CHILD").is_some() {
         test();
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-        return assert!(maps.contains(library().to_str().unwrap()), "cudarc loaded another library");
+        return assert!(
+            maps.contains(library().to_str().unwrap()),
+            "cudarc loaded another library"
+        );
     }
     let mut child = client(&std::env::current_exe().unwrap());
-    let printed = output(child.env("IS_CHILD", "1").args(["--exact", &format!("cudarc_module::{name}")]));
+    let printed = output(
+        child
+            .env("IS_CHILD", "1")
+            .args(["--exact", &format!("cudarc_module::{name}")]),
+    );
     assert!(printed.contains(" 1 passed"), "{printed}");
 }
 
@@ -41,8 +48,14 @@ fn stream(rank: usize) -> Arc<CudaStream> {
 
 /// A rank's input, and an output of each length.
 fn buffers(stream: &Arc<CudaStream>, rank: usize) -> [CudaSlice<f32>; 3] {
-    let input = stream.clone_htod(&table(RANKS * LEN, |at| term(rank, at))).unwrap();
-    [input, stream.alloc_zeros(RANKS * LEN).unwrap(), stream.alloc_zeros(LEN).unwrap()]
+    let input = stream
+        .clone_htod(&table(RANKS * LEN, |at| term(rank, at)))
+        .unwrap();
+    [
+        input,
+        stream.alloc_zeros(RANKS * LEN).unwrap(),
+        stream.alloc_zeros(LEN).unwrap(),
+    ]
 }
 
 fn every_collective(rank: usize, id: Id) {
@@ -54,14 +67,20 @@ fn every_collective(rank: usize, id: Id) {
     let sums = table(RANKS * LEN, |at| terms(at).sum());
 
     comm.all_reduce(&input, &mut whole, &ReduceOp::Max).unwrap();
-    assert_eq!(read(&whole), table(RANKS * LEN, |at| terms(at).fold(0.0, f32::max)));
-    comm.reduce_scatter(&input, &mut part, &ReduceOp::Sum).unwrap();
+    assert_eq!(
+        read(&whole),
+        table(RANKS * LEN, |at| terms(at).fold(0.0, f32::max))
+    );
+    comm.reduce_scatter(&input, &mut part, &ReduceOp::Sum)
+        .unwrap();
     assert_eq!(read(&part), sums[rank * LEN..][..LEN]);
     comm.all_gather(&part, &mut whole).unwrap();
     assert_eq!(read(&whole), sums);
-    comm.broadcast((rank == 2).then_some(&input), &mut whole, 2).unwrap();
+    comm.broadcast((rank == 2).then_some(&input), &mut whole, 2)
+        .unwrap();
     assert_eq!(read(&whole), table(RANKS * LEN, |at| term(2, at)));
-    comm.reduce(&input, (rank == 1).then_some(&mut whole), &ReduceOp::Sum, 1).unwrap();
+    comm.reduce(&input, (rank == 1).then_some(&mut whole), &ReduceOp::Sum, 1)
+        .unwrap();
     comm.broadcast_in_place(&mut whole, 1).unwrap();
 
     // Dropping aborts, and the work that is still queued must not suffer.
@@ -83,18 +102,30 @@ fn a_thread_for_each_device() {
 fn one_thread_for_all_devices() {
     in_child("one_thread_for_all_devices", || {
         let comms = Comm::from_devices((0..RANKS).map(stream).collect()).unwrap();
-        let mut all = Vec::from_iter(comms.iter().map(|comm| buffers(&comm.stream(), comm.rank())));
+        let mut all = Vec::from_iter(
+            comms
+                .iter()
+                .map(|comm| buffers(&comm.stream(), comm.rank())),
+        );
         group_start().unwrap();
         for (comm, [input, whole, part]) in comms.iter().zip(&mut all) {
             comm.all_reduce(input, whole, &ReduceOp::Avg).unwrap();
-            comm.recv(part, ((comm.rank() + RANKS - 1) % RANKS) as i32).unwrap();
-            comm.send(&input.slice(..LEN), ((comm.rank() + 1) % RANKS) as i32).unwrap();
+            comm.recv(part, ((comm.rank() + RANKS - 1) % RANKS) as i32)
+                .unwrap();
+            comm.send(&input.slice(..LEN), ((comm.rank() + 1) % RANKS) as i32)
+                .unwrap();
         }
         group_end().unwrap();
         for (comm, [_, whole, part]) in comms.iter().zip(&all) {
             let read = |buffer: &CudaSlice<f32>| comm.stream().clone_dtoh(buffer).unwrap();
-            assert_eq!(read(whole), table(RANKS * LEN, |at| terms(at).sum::<f32>() / RANKS as f32));
-            assert_eq!(read(part), table(LEN, |at| term((comm.rank() + RANKS - 1) % RANKS, at)));
+            assert_eq!(
+                read(whole),
+                table(RANKS * LEN, |at| terms(at).sum::<f32>() / RANKS as f32)
+            );
+            assert_eq!(
+                read(part),
+                table(LEN, |at| term((comm.rank() + RANKS - 1) % RANKS, at))
+            );
         }
     });
 }

@@ -9,7 +9,9 @@ use std::sync::LazyLock;
 
 /// The library that cargo built along with this test.
 fn library() -> PathBuf {
-    std::env::current_exe().unwrap().with_file_name("libnccl.so")
+    std::env::current_exe()
+        .unwrap()
+        .with_file_name("libnccl.so")
 }
 
 /// A folder with that library under both its names. Those elsewhere on the loader's path may be stale.
@@ -28,20 +30,35 @@ static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
 /// A command that finds the library first, stays on loopback, and sees none of the user's settings.
 fn client(program: &Path) -> Command {
     let mut command = Command::new(program);
-    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("NCCL_")) {
+    for (name, _) in
+        std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("NCCL_"))
+    {
         command.env_remove(name);
     }
     let inherited = std::env::var("LD_LIBRARY_PATH").unwrap_or_default();
-    command.env("LD_LIBRARY_PATH", format!("{}:{inherited}", FOLDER.display()));
-    command.env("NCCL_CONF_FILE", "/dev/null").env("NCCL_SOCKET_IFNAME", "lo").env("RINGFOLD_TIMEOUT", "60");
+    command.env(
+        "LD_LIBRARY_PATH",
+        format!("{}:{inherited}", FOLDER.display()),
+    );
+    command
+        .env("NCCL_CONF_FILE", "/dev/null")
+        .env("NCCL_SOCKET_IFNAME", "lo")
+        .env("RINGFOLD_TIMEOUT", "60");
     command
 }
 
 /// What a command prints, once it has succeeded.
 fn output(command: &mut Command) -> String {
-    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
-    let [printed, complaints] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
+    let output = command
+        .output()
+        .unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let [printed, complaints] =
+        [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
     let arguments = Vec::from_iter(command.get_args());
-    assert!(output.status.success(), "{arguments:?}: {}\n{printed}{complaints}", output.status);
+    assert!(
+        output.status.success(),
+        "{arguments:?}: {}\n{printed}{complaints}",
+        output.status
+    );
     printed.into_owned()
 }

@@ -32,7 +32,9 @@ impl Target for Avx512 {
         // SAFETY: the caller's promise.
         unsafe {
             if const { A::SIZE < A::LANE } {
-                pass::run::<Self, A, { Self::WIDENED_BLOCK / Self::BYTES }>(job, start, end, streaming)
+                pass::run::<Self, A, { Self::WIDENED_BLOCK / Self::BYTES }>(
+                    job, start, end, streaming,
+                )
             } else {
                 pass::run::<Self, A, { Self::BLOCK / Self::BYTES }>(job, start, end, streaming)
             }

@@ -4,7 +4,10 @@ use super::arithmetic::Arithmetic;
 use super::pass::Job;
 
 /// Defines safe methods whose bodies use the instructions of the vector's own CPU.
-#[allow(unused_macros, reason = "some architectures have only the portable vector")]
+#[allow(
+    unused_macros,
+    reason = "some architectures have only the portable vector"
+)]
 macro_rules! instructions {
     ($(fn $name:ident $(<const $w:ident: usize>)? ($($argument:tt)*) -> Self $body:block)*) => {$(
         #[inline(always)]
@@ -19,11 +22,19 @@ macro_rules! instructions {
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
-#[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
+#[cfg(all(
+    target_arch = "aarch64",
+    target_feature = "neon",
+    target_endian = "little"
+))]
 mod neon;
 mod portable;
 
-#[cfg(all(target_arch = "aarch64", target_feature = "neon", target_endian = "little"))]
+#[cfg(all(
+    target_arch = "aarch64",
+    target_feature = "neon",
+    target_endian = "little"
+))]
 pub(super) use neon::Neon;
 pub(super) use portable::Portable;
 #[cfg(target_arch = "x86_64")]

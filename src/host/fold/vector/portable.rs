@@ -32,7 +32,11 @@ impl Portable {
     /// Where lane `index` of `width` bytes starts, in bits. Lanes are numbered as they lie in memory.
     #[inline(always)]
     fn position(index: usize, width: usize) -> usize {
-        8 * if cfg!(target_endian = "big") { 8 - (index + 1) * width } else { index * width }
+        8 * if cfg!(target_endian = "big") {
+            8 - (index + 1) * width
+        } else {
+            index * width
+        }
     }
 
     #[inline(always)]
@@ -56,12 +60,18 @@ impl Portable {
 
     #[inline(always)]
     fn zip(self, other: Self, width: usize, f: impl Fn(u64, u64) -> u64) -> Self {
-        Self::build(8 / width, width, |i| f(self.lane(i, width), other.lane(i, width)))
+        Self::build(8 / width, width, |i| {
+            f(self.lane(i, width), other.lane(i, width))
+        })
     }
 
     #[inline(always)]
     fn zip_f32(self, other: Self, f: impl Fn(f32, f32) -> f32) -> Self {
-        self.zip(other, 4, |a, b| f(f32::from_bits(a as u32), f32::from_bits(b as u32)).to_bits().into())
+        self.zip(other, 4, |a, b| {
+            f(f32::from_bits(a as u32), f32::from_bits(b as u32))
+                .to_bits()
+                .into()
+        })
     }
 
     #[inline(always)]
@@ -153,14 +163,24 @@ impl Vector for Portable {
     #[inline]
     fn if_greater<const W: usize>(self, other: Self, then: Self, otherwise: Self) -> Self {
         Self::build(8 / W, W, |i| {
-            if self.signed_lane(i, W) > other.signed_lane(i, W) { then } else { otherwise }.lane(i, W)
+            if self.signed_lane(i, W) > other.signed_lane(i, W) {
+                then
+            } else {
+                otherwise
+            }
+            .lane(i, W)
         })
     }
 
     #[inline]
     fn if_nan_f32(self, then: Self, otherwise: Self) -> Self {
         Self::build(2, 4, |i| {
-            if f32::from_bits(self.lane(i, 4) as u32).is_nan() { then } else { otherwise }.lane(i, 4)
+            if f32::from_bits(self.lane(i, 4) as u32).is_nan() {
+                then
+            } else {
+                otherwise
+            }
+            .lane(i, 4)
         })
     }
 
@@ -206,12 +226,21 @@ impl Vector for Portable {
 
     #[inline]
     fn widen_f16(self) -> Self {
-        Self::build(2, 4, |i| f16::from_bits(self.lane(i, 2) as u16).to_f32_const().to_bits().into())
+        Self::build(2, 4, |i| {
+            f16::from_bits(self.lane(i, 2) as u16)
+                .to_f32_const()
+                .to_bits()
+                .into()
+        })
     }
 
     #[inline]
     fn narrow_f16(self) -> Self {
-        Self::build(2, 2, |i| f16::from_f32_const(f32::from_bits(self.lane(i, 4) as u32)).to_bits().into())
+        Self::build(2, 2, |i| {
+            f16::from_f32_const(f32::from_bits(self.lane(i, 4) as u32))
+                .to_bits()
+                .into()
+        })
     }
 }
 

@@ -13,7 +13,11 @@ pub fn handle_of(device: Device) -> Handle {
 impl Driver {
     pub(super) fn context(&self, handle: Handle) -> Result<Device> {
         let device = handle.wrapping_sub(FIRST_CONTEXT);
-        require!(device < self.contexts.len(), InvalidContext, "{handle:#x} is not a context");
+        require!(
+            device < self.contexts.len(),
+            InvalidContext,
+            "{handle:#x} is not a context"
+        );
         Ok(device)
     }
 
@@ -27,7 +31,8 @@ impl Driver {
         self.streams.retain(|_, stream| stream.device != device);
         self.events.retain(|_, event| event.device != device);
         self.modules.retain(|_, module| module.device != device);
-        self.functions.retain(|_, function| self.modules.contains_key(&function.module));
+        self.functions
+            .retain(|_, function| self.modules.contains_key(&function.module));
     }
 }
 

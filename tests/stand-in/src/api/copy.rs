@@ -22,9 +22,20 @@ impl Driver {
     fn end(&self, at: At, len: usize) -> Result<End> {
         let (At::Host(address) | At::Device(address) | At::Either(address)) = at;
         let on_device = is_device_address(address);
-        require!(!(on_device && matches!(at, At::Host(_))), InvalidValue, "{address:#x} is not on the host");
-        if on_device || address == 0 || matches!(at, At::Device(_)) || self.memory.find(address).is_some() {
-            self.memory.span(address, len).map(|_| End::Known(address)).map_err(invalid)
+        require!(
+            !(on_device && matches!(at, At::Host(_))),
+            InvalidValue,
+            "{address:#x} is not on the host"
+        );
+        if on_device
+            || address == 0
+            || matches!(at, At::Device(_))
+            || self.memory.find(address).is_some()
+        {
+            self.memory
+                .span(address, len)
+                .map(|_| End::Known(address))
+                .map_err(invalid)
         } else {
             Ok(End::Pageable(address))
         }
@@ -45,7 +56,9 @@ fn copy(driver: &mut Locked, to: At, from: At, len: usize, stream: Option<Handle
         (End::Known(_), End::Pageable(address)) if on_device(&to) => {
             // The call returns once the bytes are staged, which is before they arrive.
             // SAFETY: the caller passes `len` readable bytes.
-            let from = End::Staged(unsafe { std::slice::from_raw_parts(*address as *const u8, len) }.into());
+            let from = End::Staged(
+                unsafe { std::slice::from_raw_parts(*address as *const u8, len) }.into(),
+            );
             let earlier = driver.predecessors(stream)?;
             driver.append(stream, Vec::new(), Work::Copy { to, from, len })?;
             if synchronous {
@@ -68,9 +81,26 @@ fn fill(driver: &mut Locked, to: u64, pattern: &[u8], count: usize, stream: Hand
     if count == 0 {
         return Ok(());
     }
-    require!(to.is_multiple_of(pattern.len() as u64), InvalidValue, "the fill at {to:#x} is misaligned");
-    driver.reach(driver.streams[&stream].device, to, count.saturating_mul(pattern.len())).map_err(invalid)?;
-    driver.submit(stream, Work::Fill { to, pattern: pattern.into(), count })
+    require!(
+        to.is_multiple_of(pattern.len() as u64),
+        InvalidValue,
+        "the fill at {to:#x} is misaligned"
+    );
+    driver
+        .reach(
+            driver.streams[&stream].device,
+            to,
+            count.saturating_mul(pattern.len()),
+        )
+        .map_err(invalid)?;
+    driver.submit(
+        stream,
+        Work::Fill {
+            to,
+            pattern: pattern.into(),
+            count,
+        },
+    )
 }
 
 entry_points! {

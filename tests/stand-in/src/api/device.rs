@@ -19,22 +19,23 @@ fn attribute(settings: &Settings, device: Device, attribute: usize) -> Result<u3
         1 => MAX_THREADS,
         2..=4 => MAX_BLOCK[attribute - 2],
         5..=7 => MAX_GRID[attribute - 5],
-        8 | 81 | 97 => MAX_SHARED,    // per block, per multiprocessor, on request
-        10 => 32,                     // warp size
-        16 => 2,                      // multiprocessors
-        33 => device as u32 + 1,      // PCI bus
-        34 | 50 => 0,                 // PCI device and domain
-        39 => 2048,                   // threads per multiprocessor
-        40 => 2,                      // copy engines
-        75 => 9,                      // compute capability, major
-        76 => 0,                      // and minor
-        17 | 18 | 20 | 35 => 0,       // watchdog, integrated, compute mode, TCC
+        8 | 81 | 97 => MAX_SHARED, // per block, per multiprocessor, on request
+        10 => 32,                  // warp size
+        16 => 2,                   // multiprocessors
+        33 => device as u32 + 1,   // PCI bus
+        34 | 50 => 0,              // PCI device and domain
+        39 => 2048,                // threads per multiprocessor
+        40 => 2,                   // copy engines
+        75 => 9,                   // compute capability, major
+        76 => 0,                   // and minor
+        17 | 18 | 20 | 35 => 0,    // watchdog, integrated, compute mode, TCC
         83 | 88 | 89 | 95 | 102 => 0, // managed and pageable memory, cooperative launch, VMM
-        86 | 91 | 98 => 0,            // host atomics, host pointer for registered memory, flush
+        86 | 91 | 98 => 0,         // host atomics, host pointer for registered memory, flush
         19 | 31 | 41 | 99 | 115 => 1, // mapping, concurrency, unified addresses, registration, pools
         122 | 123 => (!settings.no_stream_waits).into(), // 64-bit and NOR stream waits
         _ => {
-            return Err(Status::InvalidValue.because(format!("device attribute {attribute} is not modelled")));
+            return Err(Status::InvalidValue
+                .because(format!("device attribute {attribute} is not modelled")));
         }
     })
 }
@@ -46,7 +47,11 @@ fn bus_id(device: Device) -> String {
 /// # Safety
 /// `out` must be null or have room for `len` bytes.
 unsafe fn put_text(out: *mut u8, len: i32, text: &str) -> Result {
-    require!(!out.is_null() && len > 0, InvalidValue, "no room for {text:?}");
+    require!(
+        !out.is_null() && len > 0,
+        InvalidValue,
+        "no room for {text:?}"
+    );
     let len = text.len().min(len as usize - 1);
     // SAFETY: `len` was cut to leave room for the terminator.
     unsafe {

@@ -32,23 +32,47 @@ impl Operation {
             4 => (wait, 8),
             5 => (write, 8),
             6 => return Ok(Work::Nothing), // a memory barrier
-            kind => return Err(Status::NotSupported.because(format!("stream memory operation {kind}"))),
+            kind => {
+                return Err(Status::NotSupported.because(format!("stream memory operation {kind}")));
+            }
         };
         // SAFETY: waits and writes use the address, the flags and the value of their own width.
         unsafe {
-            let value = if size == 4 { self.value.narrow.into() } else { self.value.wide };
-            make(Flag { address: self.address.assume_init(), size, value }, self.flags.assume_init())
+            let value = if size == 4 {
+                self.value.narrow.into()
+            } else {
+                self.value.wide
+            };
+            make(
+                Flag {
+                    address: self.address.assume_init(),
+                    size,
+                    value,
+                },
+                self.flags.assume_init(),
+            )
         }
     }
 }
 
 fn wait(flag: Flag, flags: u32) -> Result<Work> {
-    require!(flags < 4, NotSupported, "wait flags {flags:#x}: these devices cannot flush remote writes");
-    Ok(Work::Wait(flag, [Test::AtLeast, Test::Equal, Test::And, Test::Nor][flags as usize]))
+    require!(
+        flags < 4,
+        NotSupported,
+        "wait flags {flags:#x}: these devices cannot flush remote writes"
+    );
+    Ok(Work::Wait(
+        flag,
+        [Test::AtLeast, Test::Equal, Test::And, Test::Nor][flags as usize],
+    ))
 }
 
 fn write(flag: Flag, flags: u32) -> Result<Work> {
-    require!(flags == 0, InvalidValue, "write flags {flags:#x} are not supported by the v2 calls");
+    require!(
+        flags == 0,
+        InvalidValue,
+        "write flags {flags:#x} are not supported by the v2 calls"
+    );
     Ok(Work::Write(flag))
 }
 
@@ -64,7 +88,9 @@ fn submit(driver: &mut Driver, stream: Handle, batch: Vec<Work>) -> Result {
             place.map_err(|Fault(_, reason)| Status::InvalidValue.because(reason))?;
         }
     }
-    batch.into_iter().try_for_each(|work| driver.submit(stream, work))
+    batch
+        .into_iter()
+        .try_for_each(|work| driver.submit(stream, work))
 }
 
 entry_points! {

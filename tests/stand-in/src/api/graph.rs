@@ -17,7 +17,10 @@ impl Driver {
         if let Some(id) = id {
             id.write(position.capture as u64);
         }
-        put(status, 1 + u32::from(self.captures[&position.capture].invalidated.get()))
+        put(
+            status,
+            1 + u32::from(self.captures[&position.capture].invalidated.get()),
+        )
     }
 }
 

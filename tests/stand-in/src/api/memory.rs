@@ -43,10 +43,15 @@ impl Driver {
     /// The region that starts at `address`, if it is of a kind that the call accepts.
     pub(super) fn base(&self, address: u64, accepts: fn(&Kind) -> bool) -> Result<Arc<Region>> {
         self.current()?;
-        let place =
-            self.memory.find(address).filter(|place| place.offset == 0 && accepts(&place.region.kind));
-        let refuse =
-            || Status::InvalidValue.because(format!("{address:#x} starts no allocation of the right kind"));
+        let place = self
+            .memory
+            .find(address)
+            .filter(|place| place.offset == 0 && accepts(&place.region.kind));
+        let refuse = || {
+            Status::InvalidValue.because(format!(
+                "{address:#x} starts no allocation of the right kind"
+            ))
+        };
         place.map(|place| place.region).ok_or_else(refuse)
     }
 
@@ -57,34 +62,64 @@ impl Driver {
     unsafe fn pointer_attribute(&self, out: *mut u8, attribute: u32, address: u64) -> Result {
         let place = self.memory.find(address);
         let of = |value: &dyn Fn(&Region, u64) -> u64| {
-            place.as_ref().map_or(0, |Place { region, offset }| value(region, *offset as u64))
+            place
+                .as_ref()
+                .map_or(0, |Place { region, offset }| value(region, *offset as u64))
         };
         let (size, value) = match attribute {
             1 => (
                 8,
-                of(&|r, _| if matches!(r.kind, Kind::Pool) { 0 } else { context::handle_of(r.owner) as u64 }),
+                of(&|r, _| {
+                    if matches!(r.kind, Kind::Pool) {
+                        0
+                    } else {
+                        context::handle_of(r.owner) as u64
+                    }
+                }),
             ),
             2 => (4, of(&|r, _| if r.home().is_some() { 2 } else { 1 })), // memory type
             3 => (8, of(&|r, offset| r.address + offset)),
-            4 => (8, of(&|r, offset| if r.home().is_none() { r.host + offset } else { 0 })),
+            4 => (
+                8,
+                of(&|r, offset| {
+                    if r.home().is_none() {
+                        r.host + offset
+                    } else {
+                        0
+                    }
+                }),
+            ),
             7 => (8, of(&|r, _| r.address)), // buffer id
             8 => (4, 0),                     // is managed
             9 if place.is_none() => (4, -2_i64 as u64),
             9 => (4, of(&|r, _| r.home().unwrap_or(r.owner) as u64)),
-            10 => (4, of(&|r, _| (matches!(r.kind, Kind::Plain(_)) && !self.settings.no_ipc).into())),
+            10 => (
+                4,
+                of(&|r, _| (matches!(r.kind, Kind::Plain(_)) && !self.settings.no_ipc).into()),
+            ),
             11 => (8, of(&|_, offset| address - offset)),
             12 => (8, of(&|r, _| r.len as u64)),
             13 => (4, of(&|_, _| 1)), // is mapped
-            17 => {
-                (8, of(&|r, _| if matches!(r.kind, Kind::Pool) { (FIRST_POOL + r.owner) as u64 } else { 0 }))
-            }
+            17 => (
+                8,
+                of(&|r, _| {
+                    if matches!(r.kind, Kind::Pool) {
+                        (FIRST_POOL + r.owner) as u64
+                    } else {
+                        0
+                    }
+                }),
+            ),
             _ => {
-                return Err(
-                    Status::InvalidValue.because(format!("pointer attribute {attribute} is not modelled"))
-                );
+                return Err(Status::InvalidValue
+                    .because(format!("pointer attribute {attribute} is not modelled")));
             }
         };
-        require!(!out.is_null(), InvalidValue, "nowhere to store pointer attribute {attribute}");
+        require!(
+            !out.is_null(),
+            InvalidValue,
+            "nowhere to store pointer attribute {attribute}"
+        );
         // SAFETY: `size` is that of the attribute's type.
         unsafe { out.copy_from(value.to_le_bytes().as_ptr(), size) };
         Ok(())

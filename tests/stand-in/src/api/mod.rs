@@ -50,7 +50,8 @@ fn code(result: Result) -> u32 {
 /// What every call goes through: it is counted, and may be refused or made to fail.
 fn enter(name: &'static str, body: impl FnOnce(&mut Locked) -> Result) -> u32 {
     let mut driver = driver::lock();
-    let result = admit(counters::without_version(name), &mut driver).and_then(|()| body(&mut driver));
+    let result =
+        admit(counters::without_version(name), &mut driver).and_then(|()| body(&mut driver));
     driver.wait_for_room();
     code(result)
 }
@@ -58,7 +59,11 @@ fn enter(name: &'static str, body: impl FnOnce(&mut Locked) -> Result) -> u32 {
 fn admit(name: &'static str, driver: &mut Locked) -> Result {
     counters::add("calls", 1);
     let nth = counters::add(name, 1);
-    require!(!scheduler::IN_HOST_FUNCTION.get(), NotPermitted, "a host function called {name}");
+    require!(
+        !scheduler::IN_HOST_FUNCTION.get(),
+        NotPermitted,
+        "a host function called {name}"
+    );
     if driver.contexts.is_empty() {
         match name {
             "cuInit" => initialise(driver)?,
@@ -66,10 +71,18 @@ fn admit(name: &'static str, driver: &mut Locked) -> Result {
             _ => return Err(Status::NotInitialized),
         }
     }
-    let doomed = driver.settings.fail.as_ref().is_some_and(|(target, target_nth)| {
-        counters::without_version(target).eq_ignore_ascii_case(name) && *target_nth == nth
-    });
-    require!(!doomed, Unknown, "call {nth} of {name} fails, as STAND_IN_FAIL asks");
+    let doomed = driver
+        .settings
+        .fail
+        .as_ref()
+        .is_some_and(|(target, target_nth)| {
+            counters::without_version(target).eq_ignore_ascii_case(name) && *target_nth == nth
+        });
+    require!(
+        !doomed,
+        Unknown,
+        "call {nth} of {name} fails, as STAND_IN_FAIL asks"
+    );
     Ok(())
 }
 
@@ -78,7 +91,9 @@ fn initialise(driver: &mut Locked) -> Result {
     if driver.settings.devices == 0 {
         return Err(Status::NoDevice);
     }
-    driver.contexts = (0..driver.settings.devices).map(|_| Context::default()).collect();
+    driver.contexts = (0..driver.settings.devices)
+        .map(|_| Context::default())
+        .collect();
     scheduler::start(driver.settings.seed);
     Ok(())
 }
@@ -102,7 +117,11 @@ extern "C" fn cuGetExportTable(_table: usize, _id: usize) -> u32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuGetErrorName(error: u32, name: Out<*const c_char>) -> u32 {
-    code(status::name(error).ok_or(Status::InvalidValue).and_then(|text| put(name, text.as_ptr())))
+    code(
+        status::name(error)
+            .ok_or(Status::InvalidValue)
+            .and_then(|text| put(name, text.as_ptr())),
+    )
 }
 
 #[unsafe(no_mangle)]

@@ -33,7 +33,10 @@ unsafe fn load(driver: &mut Locked, image: *const c_char) -> Result<Handle> {
         "PTX {:?} is newer than the driver",
         code.version
     );
-    Ok(driver.modules.add(Module { device, code: Arc::new(code) }))
+    Ok(driver.modules.add(Module {
+        device,
+        code: Arc::new(code),
+    }))
 }
 
 entry_points! {

@@ -20,7 +20,11 @@ impl Pending {
     fn query(self, driver: &mut Driver) -> Result {
         driver.release_held_work();
         driver.healthy(self.0)?;
-        self.1.iter().all(reached).then_some(()).ok_or(Status::NotReady)
+        self.1
+            .iter()
+            .all(reached)
+            .then_some(())
+            .ok_or(Status::NotReady)
     }
 
     fn synchronise(self, driver: &mut Locked) -> Result {
@@ -32,15 +36,24 @@ impl Pending {
 impl Driver {
     fn create_stream(&mut self, flags: u32) -> Result<Handle> {
         require!(flags <= 1, InvalidValue, "unknown stream flags {flags:#x}");
-        let stream =
-            Stream::new(self.current()?, if flags == 1 { Role::NonBlocking } else { Role::Blocking });
+        let stream = Stream::new(
+            self.current()?,
+            if flags == 1 {
+                Role::NonBlocking
+            } else {
+                Role::Blocking
+            },
+        );
         Ok(self.streams.add(stream))
     }
 
     fn pending_on_stream(&mut self, stream: Handle) -> Result<Pending> {
         let stream = self.stream(stream)?;
         self.forbid_during_capture()?;
-        Ok(Pending(self.streams[&stream].device, self.predecessors(stream)?))
+        Ok(Pending(
+            self.streams[&stream].device,
+            self.predecessors(stream)?,
+        ))
     }
 
     fn pending_on_event(&mut self, event: Handle) -> Result<Pending> {
@@ -63,9 +76,11 @@ impl Driver {
 
     fn milliseconds_between(&mut self, start: Handle, end: Handle) -> Result<f32> {
         let mut time = |event| match self.events.find(event)? {
-            Event { timed: true, record: Record::Queued(mark), .. } => {
-                mark.get().map(|(time, _)| *time).ok_or(Status::NotReady)
-            }
+            Event {
+                timed: true,
+                record: Record::Queued(mark),
+                ..
+            } => mark.get().map(|(time, _)| *time).ok_or(Status::NotReady),
             _ => Err(Status::InvalidHandle.because("the event is not timed, or was not recorded")),
         };
         let (start, end) = (time(start)?, time(end)?);

@@ -42,7 +42,11 @@ pub struct Access {
 pub enum Kind {
     Load(Vec<Register>),
     Store(Vec<Register>),
-    Atomic { old: Option<Register>, operands: [Register; 2], update: Update },
+    Atomic {
+        old: Option<Register>,
+        operands: [Register; 2],
+        update: Update,
+    },
 }
 
 /// Bytes aligned for any element.
@@ -53,7 +57,10 @@ pub struct Buffer {
 
 impl Buffer {
     pub fn new(len: usize) -> Self {
-        Self { words: vec![0; len.div_ceil(8)], len }
+        Self {
+            words: vec![0; len.div_ceil(8)],
+            len,
+        }
     }
 
     fn holding(bytes: &[u8]) -> Self {
@@ -141,10 +148,20 @@ impl<'a> Spaces<'a> {
         let (name, window) = match address & SPACE {
             LOCAL => {
                 let lane_stride = local.len / WARP;
-                ("local", Window { len: lane_stride as u64, lane_stride, ..local.window(LOCAL) })
+                (
+                    "local",
+                    Window {
+                        len: lane_stride as u64,
+                        lane_stride,
+                        ..local.window(LOCAL)
+                    },
+                )
             }
             SHARED if address < SHARED + DYNAMIC_SHARED => ("shared", self.shared.window(SHARED)),
-            SHARED => ("dynamic shared", self.dynamic_shared.window(SHARED + DYNAMIC_SHARED)),
+            SHARED => (
+                "dynamic shared",
+                self.dynamic_shared.window(SHARED + DYNAMIC_SHARED),
+            ),
             PARAMETERS => ("parameter", self.parameters.window(PARAMETERS)),
             STATICS => ("module", self.statics.window(STATICS)),
             _ => return self.global_window(address, size),
@@ -153,18 +170,31 @@ impl<'a> Spaces<'a> {
             return Ok(window);
         }
         let offset = address - window.start;
-        Err(Fault(Status::IllegalAddress, format!("{size} bytes at offset {offset} overrun {name} memory")))
+        Err(Fault(
+            Status::IllegalAddress,
+            format!("{size} bytes at offset {offset} overrun {name} memory"),
+        ))
     }
 
     fn global_window(&mut self, address: u64, size: u64) -> Result<Window, Fault> {
-        if let Some((window, _)) = self.regions.iter().find(|(window, _)| window.holds(address, size)) {
+        if let Some((window, _)) = self
+            .regions
+            .iter()
+            .find(|(window, _)| window.holds(address, size))
+        {
             return Ok(*window);
         }
         let region = (self.reach)(address, size as usize)?;
         let is_peer = region.home().is_some_and(|home| home != self.device);
         let (start, len, host) = (region.address, region.len as u64, region.host as *mut u8);
-        let window =
-            Window { start, len, host, lane_stride: 0, is_on_device: region.home().is_some(), is_peer };
+        let window = Window {
+            start,
+            len,
+            host,
+            lane_stride: 0,
+            is_on_device: region.home().is_some(),
+            is_peer,
+        };
         self.regions.push((window, region));
         Ok(window)
     }
@@ -234,7 +264,10 @@ impl Access {
         };
         let size = u64::from(self.element.bits / 8) * count as u64;
         let mut pointers = [std::ptr::null_mut(); WARP];
-        let mut window = Window { len: 0, ..local.window(0) };
+        let mut window = Window {
+            len: 0,
+            ..local.window(0)
+        };
         for lane in lanes(mask) {
             let address = base[lane].wrapping_add(self.offset) & self.keep | self.space;
             if address & (size - 1) != 0 {
@@ -246,29 +279,41 @@ impl Access {
             if !window.holds(address, size) {
                 window = spaces.window(address, size, local)?;
                 if writes && window.start == PARAMETERS {
-                    return Err(Fault(Status::IllegalAddress, "a store to a kernel parameter".into()));
+                    return Err(Fault(
+                        Status::IllegalAddress,
+                        "a store to a kernel parameter".into(),
+                    ));
                 }
             }
             spaces.peer_bytes += if window.is_peer { size } else { 0 };
             if window.is_on_device {
                 spaces.footprint.add(address, size, writes);
             }
-            pointers[lane] =
-                window.host.wrapping_add((address - window.start) as usize + lane * window.lane_stride);
+            pointers[lane] = window
+                .host
+                .wrapping_add((address - window.start) as usize + lane * window.lane_stride);
         }
         Ok(pointers)
     }
 
     /// # Safety
     /// The pointer of each lane in `mask` must be valid and aligned for all the words of the access.
-    unsafe fn transfer<W: Word>(&self, pointers: &[*mut u8; WARP], registers: &mut [Lanes], mask: Mask) {
+    unsafe fn transfer<W: Word>(
+        &self,
+        pointers: &[*mut u8; WARP],
+        registers: &mut [Lanes],
+        mask: Mask,
+    ) {
         // SAFETY: it is called only for lanes in `mask` and words of the access.
-        let word = |lane: usize, index: usize| unsafe { &*pointers[lane].cast::<W>().wrapping_add(index) };
+        let word =
+            |lane: usize, index: usize| unsafe { &*pointers[lane].cast::<W>().wrapping_add(index) };
         match &self.kind {
             Kind::Load(values) => {
                 for (index, &value) in values.iter().enumerate() {
                     let value = &mut registers[value];
-                    lanes(mask).for_each(|lane| value[lane] = self.element.extend(word(lane, index).get()));
+                    lanes(mask).for_each(|lane| {
+                        value[lane] = self.element.extend(word(lane, index).get())
+                    });
                 }
             }
             Kind::Store(values) => {
@@ -277,10 +322,14 @@ impl Access {
                     lanes(mask).for_each(|lane| word(lane, index).set(value[lane]));
                 }
             }
-            Kind::Atomic { old, operands: [a, b], update } => {
+            Kind::Atomic {
+                old,
+                operands: [a, b],
+                update,
+            } => {
                 for lane in lanes(mask) {
-                    let held =
-                        word(lane, 0).change(|held| update(held, registers[*a][lane], registers[*b][lane]));
+                    let held = word(lane, 0)
+                        .change(|held| update(held, registers[*a][lane], registers[*b][lane]));
                     if let Some(old) = old {
                         registers[*old][lane] = held;
                     }

@@ -27,7 +27,11 @@ impl<'a> Tokens<'a> {
     pub fn new(mut text: &'a str) -> Self {
         let (mut tokens, mut line) = (Vec::new(), 1);
         while let Some(first) = text.chars().next() {
-            let through = |end: &str| text[1..].find(end).map_or(text.len(), |at| 1 + at + end.len());
+            let through = |end: &str| {
+                text[1..]
+                    .find(end)
+                    .map_or(text.len(), |at| 1 + at + end.len())
+            };
             let (len, keep) = match first {
                 '/' if text.starts_with("//") => (through("\n"), false),
                 '/' if text.starts_with("/*") => (through("*/"), false),
@@ -45,7 +49,10 @@ impl<'a> Tokens<'a> {
             line += token.bytes().filter(|&byte| byte == b'\n').count();
             text = rest;
         }
-        Self { tokens, position: 0 }
+        Self {
+            tokens,
+            position: 0,
+        }
     }
 
     /// The next token, which is empty at the end.
@@ -54,11 +61,18 @@ impl<'a> Tokens<'a> {
     }
 
     pub fn line(&self) -> usize {
-        self.tokens.get(self.position).or(self.tokens.last()).map_or(1, |token| token.1)
+        self.tokens
+            .get(self.position)
+            .or(self.tokens.last())
+            .map_or(1, |token| token.1)
     }
 
     pub fn next(&mut self) -> Result<&'a str> {
-        let token = self.tokens.get(self.position).ok_or("the text ends too soon")?.0;
+        let token = self
+            .tokens
+            .get(self.position)
+            .ok_or("the text ends too soon")?
+            .0;
         self.position += 1;
         Ok(token)
     }
@@ -70,7 +84,11 @@ impl<'a> Tokens<'a> {
     }
 
     pub fn expect(&mut self, token: &str) -> Result<()> {
-        if self.eat(token) { Ok(()) } else { Err(format!("expected `{token}`, found `{}`", self.peek())) }
+        if self.eat(token) {
+            Ok(())
+        } else {
+            Err(format!("expected `{token}`, found `{}`", self.peek()))
+        }
     }
 
     pub fn skip_through(&mut self, token: &str) -> Result<()> {
@@ -79,7 +97,11 @@ impl<'a> Tokens<'a> {
     }
 
     /// Items separated by commas, and then `close`.
-    pub fn list<T>(&mut self, close: &str, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+    pub fn list<T>(
+        &mut self,
+        close: &str,
+        mut item: impl FnMut(&mut Self) -> Result<T>,
+    ) -> Result<Vec<T>> {
         let mut items = Vec::new();
         while !self.eat(close) {
             if !items.is_empty() {
@@ -102,6 +124,10 @@ impl<'a> Tokens<'a> {
             _ => digits.parse(),
         };
         let value = value.map_err(|_| format!("`{token}` is not an integer"))?;
-        Ok(if negative { value.wrapping_neg() } else { value })
+        Ok(if negative {
+            value.wrapping_neg()
+        } else {
+            value
+        })
     }
 }

@@ -34,7 +34,10 @@ struct Linker<'a> {
 impl Module {
     /// Links the entry function `name`, if there is one.
     pub fn kernel(&self, name: &str) -> Option<Result<Kernel>> {
-        let function = self.functions.get(name).filter(|function| function.is_entry)?;
+        let function = self
+            .functions
+            .get(name)
+            .filter(|function| function.is_entry)?;
         let (max_threads, statics) = (function.max_threads, self.statics.clone());
         let linker = Linker {
             module: self,
@@ -82,10 +85,17 @@ impl<'a> Linker<'a> {
         for parameter in &function.parameters {
             let start = place(&mut top, parameter);
             self.kernel.parameters.push(start..top);
-            scope.insert(parameter.name.clone(), Binding::Address(PARAMETERS + start as u64));
+            scope.insert(
+                parameter.name.clone(),
+                Binding::Address(PARAMETERS + start as u64),
+            );
         }
         self.inline(function, scope)?;
-        self.kernel.steps.push(Step { guard: None, action: Action::Exit, line: 0 });
+        self.kernel.steps.push(Step {
+            guard: None,
+            action: Action::Exit,
+            line: 0,
+        });
         Ok(self.kernel)
     }
 
@@ -107,7 +117,9 @@ impl<'a> Linker<'a> {
         let (mut scope, local_top) = (Scope::new(), self.local_top);
         for statement in body {
             match statement {
-                Statement::Label(name) => drop(scope.insert(name.clone(), Binding::Label(self.new_label()))),
+                Statement::Label(name) => {
+                    drop(scope.insert(name.clone(), Binding::Label(self.new_label())))
+                }
                 Statement::Targets(name, labels) => {
                     drop(scope.insert(name.clone(), Binding::Targets(labels.clone())))
                 }
@@ -123,9 +135,14 @@ impl<'a> Linker<'a> {
                     let label = self.label(name)?;
                     self.kernel.labels[label] = self.kernel.steps.len();
                 }
-                Statement::Instruction(instruction) => self.instruction(instruction).map_err(|reason| {
-                    format!("line {}: `{}`: {reason}", instruction.line, instruction.opcode)
-                })?,
+                Statement::Instruction(instruction) => {
+                    self.instruction(instruction).map_err(|reason| {
+                        format!(
+                            "line {}: `{}`: {reason}",
+                            instruction.line, instruction.opcode
+                        )
+                    })?
+                }
                 _ => {}
             }
         }
@@ -141,8 +158,15 @@ impl<'a> Linker<'a> {
             space => {
                 // The parameters of a call live in local memory. `ld.param` takes generic addresses.
                 let start = place(&mut self.local_top, variable) as u64;
-                self.kernel.local_size = self.kernel.local_size.max(self.local_top.next_multiple_of(16));
-                Binding::Address(if space == ".param" { LOCAL + start } else { start })
+                self.kernel.local_size = self
+                    .kernel
+                    .local_size
+                    .max(self.local_top.next_multiple_of(16));
+                Binding::Address(if space == ".param" {
+                    LOCAL + start
+                } else {
+                    start
+                })
             }
         };
         match variable.numbered {
@@ -155,12 +179,23 @@ impl<'a> Linker<'a> {
 
     fn shared_address(&mut self, variable: &'a Variable) -> u64 {
         let top = &mut self.kernel.shared_size;
-        let fresh = || if variable.size == 0 { DYNAMIC_SHARED } else { place(top, variable) as u64 };
+        let fresh = || {
+            if variable.size == 0 {
+                DYNAMIC_SHARED
+            } else {
+                place(top, variable) as u64
+            }
+        };
         *self.shared.entry(&variable.name).or_insert_with(fresh)
     }
 
     fn instruction(&mut self, instruction: &Instruction) -> Result<()> {
-        let Instruction { guard, opcode, operands, line } = instruction;
+        let Instruction {
+            guard,
+            opcode,
+            operands,
+            line,
+        } = instruction;
         let guard = match guard {
             Some((name, wanted)) => Some((self.register(name)?, *wanted)),
             None => None,
@@ -173,16 +208,36 @@ impl<'a> Linker<'a> {
                 let Binding::Targets(targets) = self.look_up(targets)? else {
                     return Err(format!("`{targets}` is not a list of labels"));
                 };
-                let targets = targets.iter().map(|target| self.label(target)).collect::<Result<_>>()?;
+                let targets = targets
+                    .iter()
+                    .map(|target| self.label(target))
+                    .collect::<Result<_>>()?;
                 vec![Action::BranchIndexed(self.register(index)?, targets)]
             }
-            _ => decode::decode(opcode, operands.iter().map(|o| self.argument(o)).collect::<Result<_>>()?)?,
+            _ => decode::decode(
+                opcode,
+                operands
+                    .iter()
+                    .map(|o| self.argument(o))
+                    .collect::<Result<_>>()?,
+            )?,
         };
-        self.kernel.steps.extend(actions.into_iter().map(|action| Step { guard, action, line: *line }));
+        self.kernel
+            .steps
+            .extend(actions.into_iter().map(|action| Step {
+                guard,
+                action,
+                line: *line,
+            }));
         Ok(())
     }
 
-    fn call(&mut self, guard: Option<(Register, bool)>, operands: &[Operand], line: usize) -> Result<()> {
+    fn call(
+        &mut self,
+        guard: Option<(Register, bool)>,
+        operands: &[Operand],
+        line: usize,
+    ) -> Result<()> {
         let (results, rest) = match operands {
             [Operand::List(results), rest @ ..] => (&results[..], rest),
             _ => (&[][..], operands),
@@ -194,14 +249,23 @@ impl<'a> Linker<'a> {
         };
         let Some(function) = self.module.functions.get(name) else {
             let action = Action::Trap(format!("called the external function `{name}`"));
-            self.kernel.steps.push(Step { guard, action, line });
+            self.kernel.steps.push(Step {
+                guard,
+                action,
+                line,
+            });
             return Ok(());
         };
         let mut scope = Scope::new();
-        for (formal, actual) in
-            function.results.iter().zip(results).chain(function.parameters.iter().zip(arguments))
+        for (formal, actual) in function
+            .results
+            .iter()
+            .zip(results)
+            .chain(function.parameters.iter().zip(arguments))
         {
-            let Operand::Name(actual, 0) = actual else { return Err("an argument is not a variable".into()) };
+            let Operand::Name(actual, 0) = actual else {
+                return Err("an argument is not a variable".into());
+            };
             scope.insert(formal.name.clone(), self.look_up(actual)?);
         }
         let after = self.new_label();
@@ -230,14 +294,22 @@ impl<'a> Linker<'a> {
                 Operand::Name(name, offset) => Argument::Address(self.register(name)?, *offset),
                 other => Argument::Address(self.argument(other)?.value()?, 0),
             },
-            Operand::List(items) => {
-                Argument::List(items.iter().map(|item| self.argument(item)?.value()).collect::<Result<_>>()?)
-            }
+            Operand::List(items) => Argument::List(
+                items
+                    .iter()
+                    .map(|item| self.argument(item)?.value())
+                    .collect::<Result<_>>()?,
+            ),
         })
     }
 
     fn look_up(&mut self, name: &str) -> Result<Binding> {
-        if let Some(binding) = self.scopes.iter_mut().rev().find_map(|scope| scope.get_mut(name)) {
+        if let Some(binding) = self
+            .scopes
+            .iter_mut()
+            .rev()
+            .find_map(|scope| scope.get_mut(name))
+        {
             if let Binding::Register(number @ None) = binding {
                 *number = Some(self.kernel.new_register());
             }
@@ -245,7 +317,12 @@ impl<'a> Linker<'a> {
         }
         let binding = if let Some(offset) = self.module.offsets.get(name) {
             Binding::Address(STATICS + *offset as u64)
-        } else if let Some(variable) = self.module.shared.iter().find(|variable| variable.name == name) {
+        } else if let Some(variable) = self
+            .module
+            .shared
+            .iter()
+            .find(|variable| variable.name == name)
+        {
             Binding::Address(self.shared_address(variable))
         } else if let Some(special) = special(name) {
             let register = self.kernel.new_register();

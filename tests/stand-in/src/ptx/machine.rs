@@ -53,16 +53,23 @@ impl Launch {
     }
 
     /// A warp that has ended goes to `spare`, so a kernel without barriers needs only one.
-    fn run_block(&self, block: u64, spare: &mut Vec<Warp>, spaces: &mut Spaces) -> Result<(), Fault> {
+    fn run_block(
+        &self,
+        block: u64,
+        spare: &mut Vec<Warp>,
+        spaces: &mut Spaces,
+    ) -> Result<(), Fault> {
         spaces.begin_block();
         let mut unstarted = (0..self.block.iter().product::<u32>()).step_by(WARP);
         let mut waiting = std::collections::VecDeque::new();
         loop {
             // First in, first out: every warp reaches a barrier before any leaves it.
             let mut warp = match unstarted.next() {
-                Some(first) => {
-                    self.start(spare.pop().unwrap_or_else(|| Warp::new(&self.kernel)), block, first)
-                }
+                Some(first) => self.start(
+                    spare.pop().unwrap_or_else(|| Warp::new(&self.kernel)),
+                    block,
+                    first,
+                ),
                 None => match waiting.pop_front() {
                     Some(warp) => warp,
                     None => return Ok(()),
@@ -76,7 +83,11 @@ impl Launch {
                 ));
             }
             std::mem::swap(&mut warp.runnable, &mut warp.at_barrier);
-            if warp.runnable.is_empty() { spare.push(warp) } else { waiting.push_back(warp) }
+            if warp.runnable.is_empty() {
+                spare.push(warp)
+            } else {
+                waiting.push_back(warp)
+            }
         }
     }
 
@@ -134,22 +145,33 @@ impl Warp {
         }
         match self.at_barrier.len() {
             0 | 1 => Ok(()),
-            _ => Err(Fault(Status::LaunchFailed, "the threads of a warp wait at different barriers".into())),
+            _ => Err(Fault(
+                Status::LaunchFailed,
+                "the threads of a warp wait at different barriers".into(),
+            )),
         }
     }
 
     /// Runs lanes until some of them leave the straight line, or they catch up with others.
-    fn run_group(&mut self, kernel: &Kernel, mut mask: Mask, spaces: &mut Spaces) -> Result<(), Fault> {
+    fn run_group(
+        &mut self,
+        kernel: &Kernel,
+        mut mask: Mask,
+        spaces: &mut Spaces,
+    ) -> Result<(), Fault> {
         let others = self.runnable.last().map_or(usize::MAX, |group| group.0);
         let mut left = 0;
         while left == 0 && self.step < others {
             let step = &kernel.steps[self.step];
-            let active =
-                step.guard.map_or(mask, |(guard, wanted)| mask & mask_where(&self.registers[guard], wanted));
+            let active = step.guard.map_or(mask, |(guard, wanted)| {
+                mask & mask_where(&self.registers[guard], wanted)
+            });
             match &step.action {
                 _ if active == 0 => {}
                 Action::Compute(compute) => compute(&mut self.registers, active),
-                Action::Access(access) => access.run(&mut self.registers, active, &mut self.local, spaces)?,
+                Action::Access(access) => {
+                    access.run(&mut self.registers, active, &mut self.local, spaces)?
+                }
                 action => {
                     self.divert(kernel, action, active)?;
                     left = active;

@@ -11,7 +11,11 @@ pub struct Int {
 
 impl Int {
     pub const fn new(bits: u32, signed: bool) -> Self {
-        Self { bits, mask: u64::MAX >> (64 - bits), sign: (signed as u64) << (bits - 1) }
+        Self {
+            bits,
+            mask: u64::MAX >> (64 - bits),
+            sign: (signed as u64) << (bits - 1),
+        }
     }
 
     pub fn is_signed(self) -> bool {
@@ -46,12 +50,36 @@ pub struct Float {
     has_infinity: bool,
 }
 
-pub const E4M3: Float = Float { exponent: 4, fraction: 3, has_infinity: false };
-pub const E5M2: Float = Float { exponent: 5, fraction: 2, has_infinity: true };
-pub const F16: Float = Float { exponent: 5, fraction: 10, has_infinity: true };
-pub const BF16: Float = Float { exponent: 8, fraction: 7, has_infinity: true };
-pub const F32: Float = Float { exponent: 8, fraction: 23, has_infinity: true };
-pub const F64: Float = Float { exponent: 11, fraction: 52, has_infinity: true };
+pub const E4M3: Float = Float {
+    exponent: 4,
+    fraction: 3,
+    has_infinity: false,
+};
+pub const E5M2: Float = Float {
+    exponent: 5,
+    fraction: 2,
+    has_infinity: true,
+};
+pub const F16: Float = Float {
+    exponent: 5,
+    fraction: 10,
+    has_infinity: true,
+};
+pub const BF16: Float = Float {
+    exponent: 8,
+    fraction: 7,
+    has_infinity: true,
+};
+pub const F32: Float = Float {
+    exponent: 8,
+    fraction: 23,
+    has_infinity: true,
+};
+pub const F64: Float = Float {
+    exponent: 11,
+    fraction: 52,
+    has_infinity: true,
+};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Rounding {
@@ -80,7 +108,11 @@ impl Float {
 
     /// The bits of the largest finite value.
     fn largest(self) -> u64 {
-        if self.has_infinity { self.sign() - (1 << self.fraction) - 1 } else { self.sign() - 2 }
+        if self.has_infinity {
+            self.sign() - (1 << self.fraction) - 1
+        } else {
+            self.sign() - 2
+        }
     }
 
     pub fn max_value(self) -> f64 {
@@ -102,13 +134,18 @@ impl Float {
         let value = if magnitude <= self.largest() {
             let exponent = (magnitude >> self.fraction).max(1);
             let significand = magnitude - ((exponent - 1) << self.fraction);
-            significand as i64 as f64 * power_of_two(exponent as i32 - self.bias() - self.fraction as i32)
+            significand as i64 as f64
+                * power_of_two(exponent as i32 - self.bias() - self.fraction as i32)
         } else if self.has_infinity && magnitude == self.largest() + 1 {
             f64::INFINITY
         } else {
             f64::NAN
         };
-        if register & self.sign() == 0 { value } else { -value }
+        if register & self.sign() == 0 {
+            value
+        } else {
+            -value
+        }
     }
 
     /// Rounds once. In the narrower formats every NaN becomes the GPU's own: all ones but the sign.
@@ -121,7 +158,12 @@ impl Float {
             _ => {}
         }
         let negative = value.is_sign_negative();
-        let away = rounding == if negative { Rounding::Down } else { Rounding::Up };
+        let away = rounding
+            == if negative {
+                Rounding::Down
+            } else {
+                Rounding::Up
+            };
         let bits = value.abs().to_bits();
         let significand = bits & ((1 << 52) - 1) | u64::from(bits >> 52 != 0) << 52;
         let exponent = (bits >> 52) as i32 - 1023 + self.bias();
@@ -132,10 +174,11 @@ impl Float {
             _ if away => (1 << dropped) - 1,
             _ => 0,
         };
-        let magnitude =
-            (((exponent - 1).max(0) as u64) << self.fraction) + ((significand + increment) >> dropped);
+        let magnitude = (((exponent - 1).max(0) as u64) << self.fraction)
+            + ((significand + increment) >> dropped);
         let may_overflow = away || rounding == Rounding::Nearest || value.is_infinite();
-        magnitude.min(self.largest() + u64::from(may_overflow)) | if negative { self.sign() } else { 0 }
+        magnitude.min(self.largest() + u64::from(may_overflow))
+            | if negative { self.sign() } else { 0 }
     }
 }
 
@@ -161,9 +204,18 @@ pub enum Type {
 impl Type {
     pub fn named(name: &str) -> Option<Self> {
         let float = |name| {
-            let formats =
-                [("f16", F16), ("bf16", BF16), ("f32", F32), ("f64", F64), ("e4m3", E4M3), ("e5m2", E5M2)];
-            formats.into_iter().find(|format| format.0 == name).map(|format| format.1)
+            let formats = [
+                ("f16", F16),
+                ("bf16", BF16),
+                ("f32", F32),
+                ("f64", F64),
+                ("e4m3", E4M3),
+                ("e5m2", E5M2),
+            ];
+            formats
+                .into_iter()
+                .find(|format| format.0 == name)
+                .map(|format| format.1)
         };
         match name.split_at_checked(1)? {
             ("p", "red") => Some(Type::Int(Int::new(1, false))),
@@ -172,7 +224,9 @@ impl Type {
             }
             _ => name
                 .strip_suffix("x2")
-                .map_or(float(name).map(Type::Float), |name| float(name).map(Type::Pair)),
+                .map_or(float(name).map(Type::Float), |name| {
+                    float(name).map(Type::Pair)
+                }),
         }
     }
 

@@ -73,8 +73,14 @@ impl Module {
 
 fn module(tokens: &mut Tokens) -> Result<Module> {
     tokens.expect(".version")?;
-    let version = tokens.next()?.split_once('.').and_then(|(a, b)| Some((a.parse().ok()?, b.parse().ok()?)));
-    let mut module = Module { version: version.ok_or("a malformed version")?, ..Module::default() };
+    let version = tokens
+        .next()?
+        .split_once('.')
+        .and_then(|(a, b)| Some((a.parse().ok()?, b.parse().ok()?)));
+    let mut module = Module {
+        version: version.ok_or("a malformed version")?,
+        ..Module::default()
+    };
     loop {
         match tokens.peek() {
             "" => return Ok(module),
@@ -102,9 +108,9 @@ fn module(tokens: &mut Tokens) -> Result<Module> {
 fn function(tokens: &mut Tokens) -> Result<Option<(String, Function)>> {
     let is_entry = tokens.next()? == ".entry";
     let signature = |tokens: &mut Tokens| match tokens.eat("(") {
-        true => {
-            tokens.list(")", |tokens| attributes(tokens).and_then(|element| declarator(tokens, &element)))
-        }
+        true => tokens.list(")", |tokens| {
+            attributes(tokens).and_then(|element| declarator(tokens, &element))
+        }),
         false => Ok(Vec::new()),
     };
     let (results, name, parameters) = (signature(tokens)?, tokens.next()?, signature(tokens)?);
@@ -124,7 +130,16 @@ fn function(tokens: &mut Tokens) -> Result<Option<(String, Function)>> {
             _ => {} // hints to the assembler
         }
     }
-    Ok(Some((name.into(), Function { is_entry, results, parameters, max_threads, body: scope(tokens)? })))
+    Ok(Some((
+        name.into(),
+        Function {
+            is_entry,
+            results,
+            parameters,
+            max_threads,
+            body: scope(tokens)?,
+        },
+    )))
 }
 
 /// The directives before a name, as a nameless variable of one element.
@@ -138,7 +153,11 @@ fn attributes(tokens: &mut Tokens) -> Result<Variable> {
             "ptr" | "global" | "const" | "shared" | "local" => is_pointer = true,
             "align" if is_pointer => drop(tokens.integer()?),
             "align" => align = Some(tokens.integer()?.max(1) as usize),
-            _ => size = Type::named(directive).ok_or(format!("unknown type `{directive}`"))?.bytes(),
+            _ => {
+                size = Type::named(directive)
+                    .ok_or(format!("unknown type `{directive}`"))?
+                    .bytes()
+            }
         }
     }
     Ok(Variable {
@@ -152,7 +171,10 @@ fn attributes(tokens: &mut Tokens) -> Result<Variable> {
 }
 
 fn declarator(tokens: &mut Tokens, element: &Variable) -> Result<Variable> {
-    let mut variable = Variable { name: tokens.next()?.into(), ..element.clone() };
+    let mut variable = Variable {
+        name: tokens.next()?.into(),
+        ..element.clone()
+    };
     if tokens.eat("<") {
         variable.numbered = Some(tokens.integer()?);
         tokens.expect(">")?;
@@ -161,10 +183,15 @@ fn declarator(tokens: &mut Tokens, element: &Variable) -> Result<Variable> {
         variable.size *= tokens.list("]", Tokens::integer)?.pop().unwrap_or(0) as usize;
     }
     if tokens.eat("=") {
-        let values =
-            if tokens.eat("{") { tokens.list("}", Tokens::integer)? } else { vec![tokens.integer()?] };
-        variable.initial =
-            values.iter().flat_map(|value| value.to_le_bytes().into_iter().take(element.size)).collect();
+        let values = if tokens.eat("{") {
+            tokens.list("}", Tokens::integer)?
+        } else {
+            vec![tokens.integer()?]
+        };
+        variable.initial = values
+            .iter()
+            .flat_map(|value| value.to_le_bytes().into_iter().take(element.size))
+            .collect();
         variable.size = variable.size.max(variable.initial.len());
     }
     Ok(variable)
@@ -208,23 +235,35 @@ fn statement(tokens: &mut Tokens) -> Result<Statement> {
             line,
         })
     } else if tokens.eat(".branchtargets") {
-        Statement::Targets(word, tokens.list(";", |tokens| tokens.next().map(String::from))?)
+        Statement::Targets(
+            word,
+            tokens.list(";", |tokens| tokens.next().map(String::from))?,
+        )
     } else {
         Statement::Label(word)
     })
 }
 
 fn operand(tokens: &mut Tokens) -> Result<Operand> {
-    if tokens.peek().starts_with(|c: char| c == '-' || c.is_ascii_digit()) {
+    if tokens
+        .peek()
+        .starts_with(|c: char| c == '-' || c.is_ascii_digit())
+    {
         return tokens.integer().map(Operand::Bits);
     }
     Ok(match tokens.next()? {
         "{" => Operand::List(tokens.list("}", operand)?),
         "(" => Operand::List(tokens.list(")", operand)?),
-        "[" => Operand::Address(Box::new(tokens.list("]", operand)?.pop().ok_or("an empty address")?)),
+        "[" => Operand::Address(Box::new(
+            tokens.list("]", operand)?.pop().ok_or("an empty address")?,
+        )),
         "!" => Operand::Not(tokens.next()?.into()),
-        name if tokens.eat("|") => Operand::List(vec![Operand::Name(name.into(), 0), operand(tokens)?]),
-        name if tokens.eat("+") || tokens.peek() == "-" => Operand::Name(name.into(), tokens.integer()?),
+        name if tokens.eat("|") => {
+            Operand::List(vec![Operand::Name(name.into(), 0), operand(tokens)?])
+        }
+        name if tokens.eat("+") || tokens.peek() == "-" => {
+            Operand::Name(name.into(), tokens.integer()?)
+        }
         name => Operand::Name(name.into(), 0),
     })
 }

@@ -40,7 +40,9 @@ pub fn counter(name: &CStr) -> Option<u64> {
     let driver = library("libcuda.so.1");
     // SAFETY: this is the symbol's type, and `name` is a C string.
     unsafe {
-        Some(driver.get::<unsafe extern "C" fn(*const c_char) -> u64>("standInCounter").ok()?(name.as_ptr()))
+        Some(driver
+            .get::<unsafe extern "C" fn(*const c_char) -> u64>("standInCounter")
+            .ok()?(name.as_ptr()))
     }
 }
 
@@ -59,7 +61,10 @@ impl Gpu {
         let context = CudaContext::new(ordinal).unwrap();
         // SAFETY: each test orders its own work.
         unsafe { context.disable_event_tracking() };
-        Self { stream: context.new_stream().unwrap(), context }
+        Self {
+            stream: context.new_stream().unwrap(),
+            context,
+        }
     }
 
     pub fn raw(&self) -> sys::CUstream {
@@ -68,9 +73,16 @@ impl Gpu {
 
     /// Compiles `source` and returns its kernel, which is called `kernel`.
     pub fn compile(&self, source: &str, arch: &'static str) -> CudaFunction {
-        let options = CompileOptions { arch: Some(arch), ..Default::default() };
+        let options = CompileOptions {
+            arch: Some(arch),
+            ..Default::default()
+        };
         let ptx = compile_ptx_with_opts(source, options).unwrap_or_else(|error| panic!("{error}"));
-        self.context.load_module(ptx).unwrap().load_function("kernel").unwrap()
+        self.context
+            .load_module(ptx)
+            .unwrap()
+            .load_function("kernel")
+            .unwrap()
     }
 
     pub fn step(&self) -> Step {
@@ -86,14 +98,24 @@ impl Gpu {
         let mut address = 0;
         self.context.bind_to_thread().unwrap();
         call!(cuMemAlloc_v2(&mut address, size_of_val(values)));
-        call!(cuMemcpyHtoDAsync_v2(address, values.as_ptr().cast(), size_of_val(values), self.raw()));
+        call!(cuMemcpyHtoDAsync_v2(
+            address,
+            values.as_ptr().cast(),
+            size_of_val(values),
+            self.raw()
+        ));
         self.stream.synchronize().unwrap();
         address
     }
 
     pub fn download(&self, address: u64) -> Vec<u32> {
         let mut values = vec![0_u32; ELEMENTS];
-        call!(cuMemcpyDtoHAsync_v2(values.as_mut_ptr().cast(), address, BYTES, self.raw()));
+        call!(cuMemcpyDtoHAsync_v2(
+            values.as_mut_ptr().cast(),
+            address,
+            BYTES,
+            self.raw()
+        ));
         self.stream.synchronize().unwrap();
         values
     }
@@ -115,13 +137,21 @@ impl Step {
         let count = count as u32;
         let mut launch = stream.launch_builder(&self.0);
         // SAFETY: these are the kernel's parameters. Only tests on the stand-in pass bad addresses.
-        unsafe { launch.arg(&to).arg(&from).arg(&count).launch(LaunchConfig::for_num_elems(count)) }.unwrap();
+        unsafe {
+            launch
+                .arg(&to)
+                .arg(&from)
+                .arg(&count)
+                .launch(LaunchConfig::for_num_elems(count))
+        }
+        .unwrap();
     }
 }
 
 /// A starting pattern after so many steps.
 pub fn after(steps: u32) -> Vec<u32> {
-    let element = |i: u32| (0..steps).fold(i * i + 7, |value, _| value.wrapping_mul(3).wrapping_add(i));
+    let element =
+        |i: u32| (0..steps).fold(i * i + 7, |value, _| value.wrapping_mul(3).wrapping_add(i));
     (0..ELEMENTS as u32).map(element).collect()
 }
 
@@ -134,7 +164,8 @@ pub struct SharedFlag {
 
 impl SharedFlag {
     pub fn new() -> Self {
-        let file = File::from(rustix::fs::memfd_create("flag", rustix::fs::MemfdFlags::CLOEXEC).unwrap());
+        let file =
+            File::from(rustix::fs::memfd_create("flag", rustix::fs::MemfdFlags::CLOEXEC).unwrap());
         file.set_len(4096).unwrap();
         Self::register(file)
     }
@@ -146,9 +177,21 @@ impl SharedFlag {
     fn register(file: File) -> Self {
         let (page, mut address) = (MmapRaw::map_raw(&file).unwrap(), 0);
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
-        call!(cuMemHostRegister_v2(page.as_mut_ptr().cast(), page.len(), flags));
-        call!(cuMemHostGetDevicePointer_v2(&mut address, page.as_mut_ptr().cast(), 0));
-        Self { file, page, address }
+        call!(cuMemHostRegister_v2(
+            page.as_mut_ptr().cast(),
+            page.len(),
+            flags
+        ));
+        call!(cuMemHostGetDevicePointer_v2(
+            &mut address,
+            page.as_mut_ptr().cast(),
+            0
+        ));
+        Self {
+            file,
+            page,
+            address,
+        }
     }
 
     pub fn path(&self) -> String {
@@ -164,7 +207,8 @@ impl SharedFlag {
 impl Drop for SharedFlag {
     fn drop(&mut self) {
         // A test that failed may have left a stream waiting, and unregistering waits for the context.
-        self.word().store(i32::MAX as u32, std::sync::atomic::Ordering::Release);
+        self.word()
+            .store(i32::MAX as u32, std::sync::atomic::Ordering::Release);
         status!(cuMemHostUnregister(self.page.as_mut_ptr().cast()));
     }
 }
@@ -172,8 +216,13 @@ impl Drop for SharedFlag {
 /// A command that runs the calling test again, in a process where `message()` returns `message`.
 pub fn again(message: &str) -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());
-    let test = std::thread::current().name().expect("a test's thread has its name").to_owned();
-    command.args([&test, "--exact", "--nocapture", "--test-threads=2"]).env("RINGFOLD_TEST_CHILD", message);
+    let test = std::thread::current()
+        .name()
+        .expect("a test's thread has its name")
+        .to_owned();
+    command
+        .args([&test, "--exact", "--nocapture", "--test-threads=2"])
+        .env("RINGFOLD_TEST_CHILD", message);
     command
 }
 

@@ -32,13 +32,19 @@ fn outcome(ordering: Option<Ordering>) -> u8 {
 
 impl Decoder<'_> {
     pub(super) fn compare(&mut self) -> Decoded {
-        let truth = match if self.name == "set" { Some(self.take_type()?) } else { None } {
+        let truth = match if self.name == "set" {
+            Some(self.take_type()?)
+        } else {
+            None
+        } {
             None => 1,
             Some(Type::Int(_)) => u64::MAX,
             Some(Type::Float(format)) => format.encode(1.0, Rounding::Nearest),
             Some(Type::Pair(_)) => return unknown(),
         };
-        let Some(wanted) = self.take_if(comparison) else { return unknown() };
+        let Some(wanted) = self.take_if(comparison) else {
+            return unknown();
+        };
         let (operands, flush) = (self.take_type()?, self.take("ftz"));
         let (a, b) = (self.argument(1)?.value()?, self.argument(2)?.value()?);
 
@@ -59,7 +65,11 @@ impl Decoder<'_> {
         };
 
         // A second target gets the opposite comparison.
-        let targets = self.argument(0)?.values()?.into_iter().zip([wanted, !wanted]);
+        let targets = self
+            .argument(0)?
+            .values()?
+            .into_iter()
+            .zip([wanted, !wanted]);
         let action = |(target, wanted): (_, u8)| {
             let result = move |outcome: u8, c: u64| {
                 (table >> (2 * u64::from(outcome & wanted != 0) + (c & 1)) & 1) * truth

@@ -28,7 +28,11 @@ impl Decoder<'_> {
             (Type::Int(to), Type::Int(from)) => self.map(move |[a]| to.extend(from.extend(a))),
             (Type::Int(to), Type::Float(from)) => {
                 self.take("sat"); // it saturates in any case
-                let nan = if from == F64 || to.bits == 64 { 1 << (to.bits - 1) } else { 0 };
+                let nan = if from == F64 || to.bits == 64 {
+                    1 << (to.bits - 1)
+                } else {
+                    0
+                };
                 let from = flushing(Mode::plain(from));
                 self.map(move |[a]| match from.read(a) {
                     value if value.is_nan() => to.extend(nan),
@@ -46,7 +50,9 @@ impl Decoder<'_> {
                         Rounding::Down | Rounding::TowardZero if error < 0.0 && exact > 0 => {
                             nearest.next_down()
                         }
-                        Rounding::Up | Rounding::TowardZero if error > 0.0 && exact < 0 => nearest.next_up(),
+                        Rounding::Up | Rounding::TowardZero if error > 0.0 && exact < 0 => {
+                            nearest.next_up()
+                        }
                         Rounding::Down if error < 0.0 => nearest.next_down(),
                         Rounding::Up if error > 0.0 => nearest.next_up(),
                         _ => nearest,
@@ -58,10 +64,16 @@ impl Decoder<'_> {
                 let plain = to.is_plain() && from.is_plain() && rounding_to_whole.is_none();
                 // Naming the commonest formats lets the compiler fold their fields.
                 match (to.format, from.format) {
-                    (F32, F16) if plain => self.map(|[a]| F32.encode(F16.decode(a), Rounding::Nearest)),
+                    (F32, F16) if plain => {
+                        self.map(|[a]| F32.encode(F16.decode(a), Rounding::Nearest))
+                    }
                     (F32, BF16) if plain => self.map(|[a]| a << 16),
-                    (F16, F32) if plain => self.map(|[a]| F16.encode(F32.decode(a), Rounding::Nearest)),
-                    (BF16, F32) if plain => self.map(|[a]| BF16.encode(F32.decode(a), Rounding::Nearest)),
+                    (F16, F32) if plain => {
+                        self.map(|[a]| F16.encode(F32.decode(a), Rounding::Nearest))
+                    }
+                    (BF16, F32) if plain => {
+                        self.map(|[a]| BF16.encode(F32.decode(a), Rounding::Nearest))
+                    }
                     _ => self.map(move |[a]| to.write(whole(from.read(a)))),
                 }
             }
@@ -74,7 +86,8 @@ impl Decoder<'_> {
             (Type::Pair(to), Type::Pair(from)) => {
                 let to = self.take_mode(to);
                 self.map(move |[a]| {
-                    to.write(from.decode(a >> from.bits())) << to.format.bits() | to.write(from.decode(a))
+                    to.write(from.decode(a >> from.bits())) << to.format.bits()
+                        | to.write(from.decode(a))
                 })
             }
             _ => unknown(),

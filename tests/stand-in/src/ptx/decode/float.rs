@@ -24,11 +24,19 @@ enum Limit {
 
 impl Mode {
     pub fn plain(format: Float) -> Self {
-        Self { format, rounding: Rounding::Nearest, flush_below: 0.0, limit: None }
+        Self {
+            format,
+            rounding: Rounding::Nearest,
+            flush_below: 0.0,
+            limit: None,
+        }
     }
 
     pub fn flushing(self, flush: bool) -> Self {
-        Self { flush_below: if flush { self.format.min_normal() } else { 0.0 }, ..self }
+        Self {
+            flush_below: if flush { self.format.min_normal() } else { 0.0 },
+            ..self
+        }
     }
 
     pub fn is_plain(self) -> bool {
@@ -36,7 +44,11 @@ impl Mode {
     }
 
     fn flush(self, value: f64) -> f64 {
-        if value.abs() < self.flush_below { 0.0_f64.copysign(value) } else { value }
+        if value.abs() < self.flush_below {
+            0.0_f64.copysign(value)
+        } else {
+            value
+        }
     }
 
     pub fn read(self, register: u64) -> f64 {
@@ -53,14 +65,26 @@ impl Mode {
         };
         let bits = self.format.encode(value, self.rounding);
         let flushed = self.flush_below > 0.0 && self.read(bits) == 0.0;
-        if flushed { bits & self.format.sign() } else { bits }
+        if flushed {
+            bits & self.format.sign()
+        } else {
+            bits
+        }
     }
 
     /// `a + b`, in a form that `write` rounds correctly.
     fn sum(self, a: f64, b: f64) -> f64 {
-        let sum = if self.rounding == Rounding::Down { -(-a - b) } else { a + b }; // the sign of a zero
+        let sum = if self.rounding == Rounding::Down {
+            -(-a - b)
+        } else {
+            a + b
+        }; // the sign of a zero
         let b_part = sum - a;
-        if self.format == F64 { sum } else { round_to_odd(sum, (a - (sum - b_part)) + (b - b_part)) }
+        if self.format == F64 {
+            sum
+        } else {
+            round_to_odd(sum, (a - (sum - b_part)) + (b - b_part))
+        }
     }
 }
 
@@ -83,7 +107,11 @@ impl Decoder<'_> {
             _ => None,
         });
         let rounding = self.take_rounding("").unwrap_or(Rounding::Nearest);
-        Mode { rounding, limit, ..Mode::plain(format) }
+        Mode {
+            rounding,
+            limit,
+            ..Mode::plain(format)
+        }
     }
 
     pub(super) fn float(&mut self, format: Float, paired: bool) -> Decoded {
@@ -92,9 +120,15 @@ impl Decoder<'_> {
         if format == F64 && mode.rounding != Rounding::Nearest {
             return Err("directed rounding of f64 is not supported".into());
         }
-        let sign = format.sign() | if paired { format.sign() << format.bits() } else { 0 };
+        let sign = format.sign()
+            | if paired {
+                format.sign() << format.bits()
+            } else {
+                0
+            };
         let propagate = matches!(self.name, "min" | "max") && self.take("NaN");
-        let unary = |function: fn(f64) -> f64| self.arithmetic(mode, paired, move |[a]| function(a));
+        let unary =
+            |function: fn(f64) -> f64| self.arithmetic(mode, paired, move |[a]| function(a));
         match self.name {
             // The commonest instructions use the host's own.
             "add" if format == F32 && mode.is_plain() => self.single(|a, b| a + b),
@@ -103,7 +137,9 @@ impl Decoder<'_> {
             "sub" => self.arithmetic(mode, paired, move |[a, b]| mode.sum(a, -b)),
             "mul" => self.arithmetic(mode, paired, |[a, b]| a * b),
             "div" => self.arithmetic(mode, paired, |[a, b]| a / b),
-            "fma" | "mad" if format == F64 => self.arithmetic(mode, paired, |[a, b, c]| a.mul_add(b, c)),
+            "fma" | "mad" if format == F64 => {
+                self.arithmetic(mode, paired, |[a, b, c]| a.mul_add(b, c))
+            }
             "fma" | "mad" => self.arithmetic(mode, paired, move |[a, b, c]| mode.sum(a * b, c)),
             "min" => self.arithmetic(mode, paired, move |[a, b]| minimum(a, b, propagate)),
             "max" => self.arithmetic(mode, paired, move |[a, b]| -minimum(-a, -b, propagate)),
@@ -135,10 +171,12 @@ impl Decoder<'_> {
     }
 
     fn single(&self, function: impl Fn(f32, f32) -> f32 + Send + Sync + 'static) -> Decoded {
-        self.map(move |[a, b]| match function(f32::from_bits(a as u32), f32::from_bits(b as u32)) {
-            result if result.is_nan() => F32.sign() - 1,
-            result => result.to_bits().into(),
-        })
+        self.map(
+            move |[a, b]| match function(f32::from_bits(a as u32), f32::from_bits(b as u32)) {
+                result if result.is_nan() => F32.sign() - 1,
+                result => result.to_bits().into(),
+            },
+        )
     }
 
     fn arithmetic<const N: usize>(
@@ -148,8 +186,13 @@ impl Decoder<'_> {
         function: impl Fn([f64; N]) -> f64 + Send + Sync + 'static,
     ) -> Decoded {
         self.map(move |operands: [u64; N]| {
-            let half = |shift: u32| mode.write(function(operands.map(|a| mode.read(a >> shift)))) << shift;
-            if paired { half(0) | half(mode.format.bits()) } else { half(0) }
+            let half =
+                |shift: u32| mode.write(function(operands.map(|a| mode.read(a >> shift)))) << shift;
+            if paired {
+                half(0) | half(mode.format.bits())
+            } else {
+                half(0)
+            }
         })
     }
 }

@@ -17,14 +17,22 @@ impl Decoder<'_> {
         match name {
             "addc" | "subc" | "madc" => self.with_carry(int),
             "add" | "sub" | "mad" if self.modifiers.contains(&"cc") => self.with_carry(int),
-            "add" if self.take("sat") => self.map(move |[a, b]| int.saturate(int.value(a) + int.value(b))),
-            "sub" if self.take("sat") => self.map(move |[a, b]| int.saturate(int.value(a) - int.value(b))),
+            "add" if self.take("sat") => {
+                self.map(move |[a, b]| int.saturate(int.value(a) + int.value(b)))
+            }
+            "sub" if self.take("sat") => {
+                self.map(move |[a, b]| int.saturate(int.value(a) - int.value(b)))
+            }
             "add" => self.map(|[a, b]| a.wrapping_add(b)),
             "sub" => self.map(|[a, b]| a.wrapping_sub(b)),
             "mul" | "mad" => self.multiply(int),
             // What division by zero gives is left to the machine.
-            "div" => self.map(move |[a, b]| int.value(a).checked_div(int.value(b)).unwrap_or(-1) as u64),
-            "rem" => self.map(move |[a, b]| int.value(a).checked_rem(int.value(b)).unwrap_or(-1) as u64),
+            "div" => {
+                self.map(move |[a, b]| int.value(a).checked_div(int.value(b)).unwrap_or(-1) as u64)
+            }
+            "rem" => {
+                self.map(move |[a, b]| int.value(a).checked_rem(int.value(b)).unwrap_or(-1) as u64)
+            }
             "neg" => self.map(|[a]| a.wrapping_neg()),
             "abs" => self.map(move |[a]| (int.extend(a) as i64).unsigned_abs()),
             "min" => self.map(move |[a, b]| if int.rank(a) < int.rank(b) { a } else { b }),
@@ -37,7 +45,9 @@ impl Decoder<'_> {
             "lop3" => self.map(|[a, b, c, table]| {
                 let pick = |value: u64, set: u64| if set != 0 { value } else { !value };
                 let rows = (0..8).filter(|row| table >> row & 1 == 1);
-                rows.fold(0, |result, row| result | pick(a, row & 4) & pick(b, row & 2) & pick(c, row & 1))
+                rows.fold(0, |result, row| {
+                    result | pick(a, row & 4) & pick(b, row & 2) & pick(c, row & 1)
+                })
             }),
             "shl" => self.map(|[a, n]| a.checked_shl(n as u32).unwrap_or(0)),
             "shr" if int.is_signed() => {
@@ -45,10 +55,17 @@ impl Decoder<'_> {
             }
             "shr" => self.map(move |[a, n]| int.extend(a).checked_shr(n as u32).unwrap_or(0)),
             "shf" => {
-                let (left, clamp) = (self.take_any(&["l", "r"]), self.take_any(&["clamp", "wrap"]));
+                let (left, clamp) = (
+                    self.take_any(&["l", "r"]),
+                    self.take_any(&["clamp", "wrap"]),
+                );
                 let (left, clamp) = (left == Some("l"), clamp == Some("clamp"));
                 self.map(move |[low, high, n]| {
-                    let n = if clamp { (n as u32).min(32) } else { n as u32 % 32 };
+                    let n = if clamp {
+                        (n as u32).min(32)
+                    } else {
+                        n as u32 % 32
+                    };
                     (high << 32 | unsigned.extend(low)) >> if left { 32 - n } else { n }
                 })
             }
@@ -57,10 +74,16 @@ impl Decoder<'_> {
             "brev" => self.map(move |[a]| a.reverse_bits() >> (64 - bits)),
             "bfind" => {
                 let as_shift = self.take("shiftamt");
-                self.map(move |[a]| match if int.value(a) < 0 { !int.extend(a) } else { int.extend(a) } {
-                    0 => u64::MAX,
-                    a if as_shift => bits - 1 - u64::from(a.ilog2()),
-                    a => a.ilog2().into(),
+                self.map(move |[a]| {
+                    match if int.value(a) < 0 {
+                        !int.extend(a)
+                    } else {
+                        int.extend(a)
+                    } {
+                        0 => u64::MAX,
+                        a if as_shift => bits - 1 - u64::from(a.ilog2()),
+                        a => a.ilog2().into(),
+                    }
                 })
             }
             "bfe" => self.map(move |[a, start, len]| match len & 0xff {
@@ -78,7 +101,9 @@ impl Decoder<'_> {
                 (0..4).fold(0, |result, i| {
                     let selector = selectors >> (4 * i);
                     let byte = (bytes >> (8 * (selector & 7))) as i8;
-                    result | u64::from(if selector & 8 == 0 { byte } else { byte >> 7 } as u8) << (8 * i)
+                    result
+                        | u64::from(if selector & 8 == 0 { byte } else { byte >> 7 } as u8)
+                            << (8 * i)
                 })
             }),
             _ => unknown(),
@@ -87,18 +112,25 @@ impl Decoder<'_> {
 
     /// A link of a multi-word sum: `addc` and its kin read the carry, and `.cc` sets it.
     fn with_carry(&mut self, int: Int) -> Decoded {
-        let (reads, sets, subtracts) =
-            (self.name.ends_with('c'), self.take("cc"), self.name.starts_with("sub"));
+        let (reads, sets, subtracts) = (
+            self.name.ends_with('c'),
+            self.take("cc"),
+            self.name.starts_with("sub"),
+        );
         let ([a, b, c], product_shift) = match self.take_any(&["lo", "hi"]) {
-            Some(half) => (self.sources()?, Some(if half == "hi" { int.bits } else { 0 })),
+            Some(half) => (
+                self.sources()?,
+                Some(if half == "hi" { int.bits } else { 0 }),
+            ),
             None => (self.sources().map(|[a, c]| [a, a, c])?, None),
         };
         let (target, unsigned) = (self.argument(0)?.value()?, Int::new(int.bits, false));
         Ok(vec![Action::Compute(Box::new(move |registers, mask| {
             for lane in lanes(mask) {
                 let [a, b, c, carry] = [a, b, c, CARRY].map(|register| registers[register][lane]);
-                let first = product_shift
-                    .map_or(a, |shift| (int.value(a).wrapping_mul(int.value(b)) >> shift) as u64);
+                let first = product_shift.map_or(a, |shift| {
+                    (int.value(a).wrapping_mul(int.value(b)) >> shift) as u64
+                });
                 let second = unsigned.value(c) + i128::from(reads && carry == 1);
                 let total = unsigned.value(first) + if subtracts { -second } else { second };
                 registers[target][lane] = total as u64;

@@ -10,8 +10,8 @@ use crate::ptx::{Action, Result};
 
 /// Modifiers that ask for no more than every access gets here: an order, a scope or a way of caching.
 const ORDERS_AND_HINTS: [&str; 22] = [
-    "weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "sc", "cta", "cluster", "gpu", "gl",
-    "sys", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "noftz", "mmio",
+    "weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "sc", "cta", "cluster", "gpu",
+    "gl", "sys", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "noftz", "mmio",
 ];
 
 fn space(name: &str) -> Option<u64> {
@@ -27,13 +27,22 @@ fn space(name: &str) -> Option<u64> {
 
 impl Decoder<'_> {
     pub(super) fn memory(&mut self) -> Decoded {
-        let is_hint =
-            |m: &str| ORDERS_AND_HINTS.contains(&m) || m.starts_with("L1::") || m.starts_with("L2::");
+        let is_hint = |m: &str| {
+            ORDERS_AND_HINTS.contains(&m) || m.starts_with("L1::") || m.starts_with("L2::")
+        };
         self.modifiers.retain(|modifier| !is_hint(modifier));
         let space = self.take_if(space).unwrap_or(GLOBAL);
-        let keep = if space == GLOBAL { u64::MAX } else { u32::MAX.into() };
+        let keep = if space == GLOBAL {
+            u64::MAX
+        } else {
+            u32::MAX.into()
+        };
         match self.name {
-            "membar" | "fence" => return Ok(vec![Action::Compute(Box::new(|_, _| fence(Ordering::SeqCst)))]),
+            "membar" | "fence" => {
+                return Ok(vec![Action::Compute(Box::new(|_, _| {
+                    fence(Ordering::SeqCst)
+                }))]);
+            }
             "isspacep" => return self.map(move |[a]| (a & SPACE == space).into()),
             _ => {}
         }
@@ -46,12 +55,21 @@ impl Decoder<'_> {
             "st" => (0, Kind::Store(self.vector(1)?)),
             _ => {
                 let address = usize::from(name == "atom");
-                let old = (name == "atom").then(|| self.argument(0)?.value()).transpose()?;
+                let old = (name == "atom")
+                    .then(|| self.argument(0)?.value())
+                    .transpose()?;
                 let first = self.argument(address + 1)?.value()?;
-                let second = self.arguments.get(address + 2).map_or(Ok(first), Argument::value)?;
+                let second = self
+                    .arguments
+                    .get(address + 2)
+                    .map_or(Ok(first), Argument::value)?;
                 (
                     address,
-                    Kind::Atomic { old, operands: [first, second], update: self.update(element, space)? },
+                    Kind::Atomic {
+                        old,
+                        operands: [first, second],
+                        update: self.update(element, space)?,
+                    },
                 )
             }
         };
@@ -60,44 +78,65 @@ impl Decoder<'_> {
         };
         match element.storage() {
             element if element.bits < 8 => unknown(),
-            element => Ok(vec![Action::Access(Access { base, offset, keep, space, element, kind })]),
+            element => Ok(vec![Action::Access(Access {
+                base,
+                offset,
+                keep,
+                space,
+                element,
+                kind,
+            })]),
         }
     }
 
     fn vector(&mut self, index: usize) -> Result<Vec<usize>> {
-        let len = self.take_any(&["v2", "v4", "v8"]).map_or(1, |name| usize::from(name.as_bytes()[1] - b'0'));
+        let len = self
+            .take_any(&["v2", "v4", "v8"])
+            .map_or(1, |name| usize::from(name.as_bytes()[1] - b'0'));
         let values = self.argument(index)?.values()?;
-        if values.len() == len { Ok(values) } else { Err(format!("expected {len} registers")) }
+        if values.len() == len {
+            Ok(values)
+        } else {
+            Err(format!("expected {len} registers"))
+        }
     }
 
     fn update(&mut self, element: Type, space: u64) -> Result<Update> {
-        let operations = ["add", "and", "or", "xor", "exch", "cas", "min", "max", "inc", "dec"];
-        Ok(match (self.take_any(&operations).unwrap_or_default(), element) {
-            ("add", Type::Float(format)) => {
-                let mode = Mode::plain(format).flushing(format == F32 && space != SHARED);
-                Box::new(move |old, a, _| mode.write(mode.read(old) + mode.read(a)))
-            }
-            ("add", Type::Int(_)) => Box::new(|old, a, _| old.wrapping_add(a)),
-            ("and", _) => Box::new(|old, a, _| old & a),
-            ("or", _) => Box::new(|old, a, _| old | a),
-            ("xor", _) => Box::new(|old, a, _| old ^ a),
-            ("exch", _) => Box::new(|_, a, _| a),
-            ("cas", Type::Int(int)) => {
-                Box::new(move |old, a, b| if int.rank(old) == int.rank(a) { b } else { old })
-            }
-            ("min", Type::Int(int)) => {
-                Box::new(move |old, a, _| if int.rank(a) < int.rank(old) { a } else { old })
-            }
-            ("max", Type::Int(int)) => {
-                Box::new(move |old, a, _| if int.rank(a) > int.rank(old) { a } else { old })
-            }
-            ("inc", Type::Int(int)) => {
-                Box::new(move |old, a, _| if old >= int.extend(a) { 0 } else { old + 1 })
-            }
-            ("dec", Type::Int(int)) => {
-                Box::new(move |old, a, _| if old == 0 || old > int.extend(a) { a } else { old - 1 })
-            }
-            _ => return unknown(),
-        })
+        let operations = [
+            "add", "and", "or", "xor", "exch", "cas", "min", "max", "inc", "dec",
+        ];
+        Ok(
+            match (self.take_any(&operations).unwrap_or_default(), element) {
+                ("add", Type::Float(format)) => {
+                    let mode = Mode::plain(format).flushing(format == F32 && space != SHARED);
+                    Box::new(move |old, a, _| mode.write(mode.read(old) + mode.read(a)))
+                }
+                ("add", Type::Int(_)) => Box::new(|old, a, _| old.wrapping_add(a)),
+                ("and", _) => Box::new(|old, a, _| old & a),
+                ("or", _) => Box::new(|old, a, _| old | a),
+                ("xor", _) => Box::new(|old, a, _| old ^ a),
+                ("exch", _) => Box::new(|_, a, _| a),
+                ("cas", Type::Int(int)) => {
+                    Box::new(move |old, a, b| if int.rank(old) == int.rank(a) { b } else { old })
+                }
+                ("min", Type::Int(int)) => {
+                    Box::new(move |old, a, _| if int.rank(a) < int.rank(old) { a } else { old })
+                }
+                ("max", Type::Int(int)) => {
+                    Box::new(move |old, a, _| if int.rank(a) > int.rank(old) { a } else { old })
+                }
+                ("inc", Type::Int(int)) => {
+                    Box::new(move |old, a, _| if old >= int.extend(a) { 0 } else { old + 1 })
+                }
+                ("dec", Type::Int(int)) => Box::new(move |old, a, _| {
+                    if old == 0 || old > int.extend(a) {
+                        a
+                    } else {
+                        old - 1
+                    }
+                }),
+                _ => return unknown(),
+            },
+        )
     }
 }

@@ -46,8 +46,11 @@ type Decoded = Result<Vec<Action>>;
 
 pub fn decode(opcode: &str, arguments: Vec<Argument>) -> Decoded {
     let mut parts = opcode.split('.');
-    let mut decoder =
-        Decoder { name: parts.next().unwrap_or_default(), modifiers: parts.collect(), arguments };
+    let mut decoder = Decoder {
+        name: parts.next().unwrap_or_default(),
+        modifiers: parts.collect(),
+        arguments,
+    };
     let actions = match decoder.name {
         "exit" => vec![Action::Exit],
         "trap" => vec![Action::Trap("the kernel trapped".into())],
@@ -100,7 +103,11 @@ fn write_lanes(target: &mut Lanes, values: &Lanes, mask: Mask) {
 
 impl<'a> Decoder<'a> {
     fn take_if<T>(&mut self, recognise: impl Fn(&'a str) -> Option<T>) -> Option<T> {
-        let (index, found) = self.modifiers.iter().enumerate().find_map(|(i, m)| Some((i, recognise(m)?)))?;
+        let (index, found) = self
+            .modifiers
+            .iter()
+            .enumerate()
+            .find_map(|(i, m)| Some((i, recognise(m)?)))?;
         self.modifiers.remove(index);
         Some(found)
     }
@@ -129,18 +136,34 @@ impl<'a> Decoder<'a> {
     }
 
     fn argument(&self, index: usize) -> Result<&Argument> {
-        self.arguments.get(index).ok_or_else(|| "too few operands".into())
+        self.arguments
+            .get(index)
+            .ok_or_else(|| "too few operands".into())
     }
 
     /// The arguments after the first, which must be `N` registers.
     fn sources<const N: usize>(&self) -> Result<[Register; N]> {
-        let sources: Vec<_> = self.arguments.iter().skip(1).map(Argument::value).collect::<Result<_>>()?;
-        sources.try_into().map_err(|_| format!("expected {} operands", N + 1))
+        let sources: Vec<_> = self
+            .arguments
+            .iter()
+            .skip(1)
+            .map(Argument::value)
+            .collect::<Result<_>>()?;
+        sources
+            .try_into()
+            .map_err(|_| format!("expected {} operands", N + 1))
     }
 
     /// An instruction of the usual form: its first operand is a function of the rest.
-    fn map<const N: usize>(&self, function: impl Fn([u64; N]) -> u64 + Send + Sync + 'static) -> Decoded {
-        Ok(vec![lanewise(self.argument(0)?.value()?, self.sources()?, function)])
+    fn map<const N: usize>(
+        &self,
+        function: impl Fn([u64; N]) -> u64 + Send + Sync + 'static,
+    ) -> Decoded {
+        Ok(vec![lanewise(
+            self.argument(0)?.value()?,
+            self.sources()?,
+            function,
+        )])
     }
 
     fn moves(&mut self) -> Decoded {
@@ -162,7 +185,9 @@ impl<'a> Decoder<'a> {
                 match parts[..] {
                     [a] => Ok(vec![lanewise(*whole, [a], |[a]| a)]),
                     [a, b] => Ok(vec![lanewise(*whole, [a, b], move |parts| pack(&parts))]),
-                    [a, b, c, d] => Ok(vec![lanewise(*whole, [a, b, c, d], move |parts| pack(&parts))]),
+                    [a, b, c, d] => Ok(vec![lanewise(*whole, [a, b, c, d], move |parts| {
+                        pack(&parts)
+                    })]),
                     _ => unknown(),
                 }
             }

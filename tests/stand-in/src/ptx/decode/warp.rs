@@ -5,7 +5,8 @@ use crate::ptx::{Action, Lanes, Mask, WARP, mask_where};
 
 impl Decoder<'_> {
     pub(super) fn warp(&mut self) -> Decoded {
-        self.modifiers.retain(|modifier| !["sync", "aligned", "cta", "b32", "pred"].contains(modifier));
+        self.modifiers
+            .retain(|modifier| !["sync", "aligned", "cta", "b32", "pred"].contains(modifier));
         let name = self.name;
         match name {
             "bar" if self.take("warp") => Ok(vec![Action::Converge]),
@@ -32,16 +33,25 @@ impl Decoder<'_> {
             Some(_) => |lane, b, segment| lane & segment | b & !segment,
             None => return unknown(),
         };
-        let (upwards, targets, [a, b, c, _members]) =
-            (mode == Some("up"), self.argument(0)?.values()?, self.sources()?);
+        let (upwards, targets, [a, b, c, _members]) = (
+            mode == Some("up"),
+            self.argument(0)?.values()?,
+            self.sources()?,
+        );
         let exchange = move |registers: &mut [Lanes], mask| {
             let mut results = [registers[a], [0; WARP]];
             for lane in 0..WARP {
                 let (b, c) = (registers[b][lane] as i64 & 31, registers[c][lane] as i64);
                 let segment = c >> 8 & 31;
-                let (from, limit) =
-                    (source(lane as i64, b, segment), lane as i64 & segment | c & 31 & !segment);
-                if if upwards { from >= limit } else { from <= limit } {
+                let (from, limit) = (
+                    source(lane as i64, b, segment),
+                    lane as i64 & segment | c & 31 & !segment,
+                );
+                if if upwards {
+                    from >= limit
+                } else {
+                    from <= limit
+                } {
                     (results[0][lane], results[1][lane]) = (registers[a][from as usize], 1);
                 }
             }
@@ -68,8 +78,9 @@ impl Decoder<'_> {
         };
         let count = move |registers: &mut [Lanes], mask: Mask| {
             let ayes = mask_where(&registers[predicate], wanted);
-            let results =
-                registers[members].map(|members| members as Mask & mask).map(|v| tally(ayes & v, v).into());
+            let results = registers[members]
+                .map(|members| members as Mask & mask)
+                .map(|v| tally(ayes & v, v).into());
             write_lanes(&mut registers[target], &results, mask);
         };
         Ok(vec![Action::Converge, Action::Compute(Box::new(count))])
