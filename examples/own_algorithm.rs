@@ -9,7 +9,7 @@ use common::{Outcome, noise};
 use ringfold::plan::{Flaw, Form, Place, Plan, Proof, Step, Topology, check};
 use ringfold::{Collective, Communicator, Operation, Sum};
 
-/// The ranks stand in a grid. Each folds its row, and then the rows' folds down its column.
+/// The ranks stand in a grid. Each reductions its row, and then the rows' reduces down its column.
 ///
 /// That takes two rounds and about 2·√p messages from a rank, where one shot takes one and p − 1.
 fn grid(rank: usize, size: usize) -> Vec<Step> {
@@ -17,7 +17,7 @@ fn grid(rank: usize, size: usize) -> Vec<Step> {
     let row = Vec::from_iter((0..size).filter(|other| other / width == rank / width));
     let column = Vec::from_iter((0..size).filter(|other| other % width == rank % width));
 
-    // Everyone in the line sends what it has at `from` to the others, and folds all in the line's order.
+    // Everyone in the line sends what it has at `from` to the others, and reduces all in the line's order.
     let exchange = |line: &[usize], from: Place, form: Form, to: Place| {
         let others = line.iter().copied().filter(|&other| other != rank);
         let add = |sum: Step, &other: &usize| match other == rank {

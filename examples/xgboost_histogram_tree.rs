@@ -74,7 +74,7 @@ struct Split {
 
 impl Plain for Split {}
 
-/// The first of the best. It does not commute, but ranks hold features in order, and keep it in the fold.
+/// The first of the best. It does not commute, but ranks hold features in order, and keep it in the reduction.
 fn better(first: Split, second: Split) -> Split {
     if second.gain > first.gain {
         second

@@ -1,4 +1,4 @@
-// What each operator computes on each type, to the same bits as src/host/fold. It follows step.cu.
+// What each operator computes on each type, to the same bits as src/host/reduce. It follows step.cu.
 //
 // A format says how an `Element` in memory becomes a `Value` in a register, and back.
 
@@ -36,7 +36,7 @@ struct Bf16 {
     }
 };
 
-// The conversions of src/element/fp8.rs, which explains them. Narrowing saturates.
+// The conversions of src/types/element/fp8.rs, which explains them. Narrowing saturates.
 template <int MANTISSA_BITS, int BIAS, u32 LARGEST> struct Fp8 {
     typedef u8 Element;
     typedef float Value;

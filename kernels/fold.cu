@@ -1,4 +1,4 @@
-// Folds up to eight sources into up to eight sinks in one pass. It follows arithmetic.cu and a
+// Reduces up to eight sources into up to eight sinks in one pass. It follows arithmetic.cu and a
 // definition of `A`, the arithmetic to use.
 
 typedef A::Element Element;
@@ -86,7 +86,7 @@ template <class B, int N, int ALIGNMENT> struct Lanes {
         return digit || last;
     }
 
-    // Folds the packs `from..to`. Subtrees merge as a binary counter carries, which is the same tree as
+    // Reduces the packs `from..to`. Subtrees merge as a binary counter carries, which is the same tree as
     // splitting the sources at the largest power of two.
     static INLINE void fold(const Step& step, u32 from, u32 to) {
 #pragma unroll 1

@@ -1,5 +1,5 @@
 // What every kernel shares: the arguments of one step, and the headers that guard it.
-// The structs mirror those in src/cuda/launch.rs and src/cuda/watch.rs.
+// The structs mirror those in src/cuda/launch.rs and src/cuda/watchdog.rs.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -29,7 +29,7 @@ struct Header {
 };
 
 // Pinned memory in which a rank's kernels and its host tell each other of a failure.
-struct Board {
+struct ControlBlock {
     u32 failed;
     u32 peer;
     u64 number;
@@ -44,7 +44,7 @@ struct Step {
     u64 signature[2];
     u64 number;          // the call's number as the host counts, which is without replays
     const u32* replays;  // how many captured calls have run on these queues
-    Board* board;        // null if the step involves no other rank
+    ControlBlock* board;        // null if the step involves no other rank
     u64 factors[FAN];    // for each source, the bits of an element or its address
     u32 place;
     u32 count;           // elements; for a copy, bytes

@@ -39,42 +39,57 @@ extern crate self as ringfold;
 struct Readme;
 
 mod algo;
-mod call;
+mod bootstrap;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
 mod comm;
+mod control;
 #[cfg(feature = "cuda")]
 pub mod cuda;
-mod element;
-mod error;
 mod host;
-mod job;
-mod link;
 pub mod log;
-mod mismatch;
-mod names;
 mod os;
 pub mod plan;
-mod trace;
-mod world;
+mod runtime;
+mod timeline;
+mod transport;
+mod types;
 
-pub use algo::{Scenario, Selection};
-pub use call::{Algorithm, Call, Collective, Composite, Extent, Memory};
+pub use algo::Scenario;
+pub use bootstrap::config::Config;
+pub use bootstrap::id::{Meeting, UniqueId};
+pub use bootstrap::launch::Launch;
+pub use bootstrap::peer_info::Member;
 pub use comm::{
-    Buffer, BufferMut, Buffers, Communicator, IntoBuffers, JoinMonitor, Joining, Monitor,
-    Operation, Pending, Resizable, Untyped, Value, View,
+    Buffer, BufferMut, Communicator, IntoBuffers, Joining, Monitor, Operation, Pending, Resizable,
+    Value, View, raw,
 };
-pub use element::{
-    BitAnd, BitOr, BitXor, Bitwise, Custom, CustomReduction, Element, ElementType, F8E4M3, F8E5M2,
-    Factor, FactorValue, Form, Format, HostFunction, Max, Mean, Min, Number, Operator, Plain,
-    PreMulSum, Product, Reducer, Reduction, Scalar, Sum,
-};
-pub use error::{Error, Result};
 #[cfg(fuzzing)]
-pub use world::fuzzing;
-pub use world::{
-    Config, Family, InterfaceFilter, Launch, MAX_RANKS, Meeting, Member, Token, UniqueId,
+pub use control::fuzzing;
+pub use types::call::{Algorithm, Collective, Memory};
+pub use types::element::{
+    BitAnd, BitOr, BitXor, Custom, Element, F8E4M3, F8E5M2, Max, Mean, Min, Operator, Plain,
+    PreMulSum, Product, Reducer, Sum,
 };
+pub use types::error::{Error, Result};
+pub use {bytemuck, half};
 #[cfg(feature = "cuda")]
 pub use {cuda::Stream, cudarc};
+
+pub mod config {
+    //! The types of the fields of a [`Config`](crate::Config), and the library's limits.
+    pub use crate::bootstrap::config::{Family, InterfaceFilter, Token};
+    pub use crate::control::MAX_RANKS;
+}
+
+pub mod element {
+    //! Classes of element types, for generic code that calls a reduction.
+    pub use crate::types::element::{Bitwise, Number, Scalar};
+}
+
+pub mod error {
+    //! The details that an [`Error`](crate::Error) carries.
+    pub use crate::types::call::{Call, Composite, Extent};
+    pub use crate::types::cause::{CudaError, CudaErrorKind, SystemError};
+}

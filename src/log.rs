@@ -10,8 +10,8 @@ pub use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 
-use crate::error::{Error, Result};
-use crate::names::position;
+use crate::types::error::{Error, Result};
+use crate::types::names::position;
 
 const LEVELS: [(&str, LevelFilter); 6] = [
     ("off", LevelFilter::OFF),

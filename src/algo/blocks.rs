@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::Seat;
+use super::Position;
 use crate::plan::Form::{Partial, Term};
 use crate::plan::Place::{Input, Output, Scratch};
 use crate::plan::{Place, Step};
@@ -20,7 +20,7 @@ pub(super) struct Merge {
 }
 
 /// The merges that a rank's block goes through, narrowest first.
-pub(super) fn merges(me: Seat) -> impl DoubleEndedIterator<Item = Merge> {
+pub(super) fn merges(me: Position) -> impl DoubleEndedIterator<Item = Merge> {
     (0..me.size.next_power_of_two().ilog2()).filter_map(move |level| {
         let width = 1 << level;
         let block = |start: usize| start..me.size.min(start + width);
@@ -36,13 +36,13 @@ pub(super) fn merges(me: Seat) -> impl DoubleEndedIterator<Item = Merge> {
 }
 
 impl Merge {
-    /// Where this rank has the fold of its own block.
+    /// Where this rank has the reduction of its own block.
     pub fn our_sum(&self) -> Place {
         if self.ours.len() == 1 { Input } else { Scratch }
     }
 
-    /// Adds the other block's fold, which `peer` sends, to ours, with the lower block on the left.
-    pub fn fold(&self, chunk: usize, peer: usize) -> Step {
+    /// Adds the other block's reduction, which `peer` sends, to ours, with the lower block on the left.
+    pub fn reduce(&self, chunk: usize, peer: usize) -> Step {
         let form = if self.theirs.len() == 1 {
             Term
         } else {

@@ -3,20 +3,20 @@
 //! It moves as few bytes as the ring, in one round in place of p − 1, and needs a link between every two
 //! ranks. Each rank starts with the rank after it, so that no receiver is everyone's first.
 
-use super::Seat;
+use super::Position;
 use crate::plan::Form::{Complete, Term};
 use crate::plan::Place::{Input, Output};
 use crate::plan::Step;
 
-/// Every rank sends each chunk to its owner, who folds all terms in one pass.
+/// Every rank sends each chunk to its owner, who reduces all terms in one pass.
 ///
 /// Cost: α + (p − 1)/p · n·(β + γ). Order: in halves.
-pub(super) fn reduce(me: Seat, owners: &[usize]) -> Vec<Step> {
+pub(super) fn reduce(me: Position, owners: &[usize]) -> Vec<Step> {
     let steps = me
         .chunks_by(owners, |owner| me.distance_to(owner + me.size - 1))
         .map(|(chunk, owner)| {
             if owner == me.rank {
-                fold_of(chunk, 0..me.size, me).write(Output)
+                reduction_of(chunk, 0..me.size, me).write(Output)
             } else {
                 send(chunk, owner)
             }
@@ -27,7 +27,7 @@ pub(super) fn reduce(me: Seat, owners: &[usize]) -> Vec<Step> {
 /// Each owner sends its chunk to everyone.
 ///
 /// Cost: α + (p − 1)/p · n·β.
-pub(super) fn spread(me: Seat, owners: &[usize]) -> Vec<Step> {
+pub(super) fn broadcast(me: Position, owners: &[usize]) -> Vec<Step> {
     let steps = me
         .chunks_by(owners, |owner| me.distance_from(owner))
         .map(|(chunk, owner)| {
@@ -40,18 +40,18 @@ pub(super) fn spread(me: Seat, owners: &[usize]) -> Vec<Step> {
     steps.collect()
 }
 
-/// All-reduce in a single round: every rank sends everything to everyone, and each folds for itself.
+/// All-reduce in a single round: every rank sends everything to everyone, and each reductions for itself.
 ///
 /// Cost: α + (p − 1)·n·(β + γ). Order: in halves.
-pub(super) fn one_shot(me: Seat) -> Vec<Step> {
+pub(super) fn one_shot(me: Position) -> Vec<Step> {
     vec![
         Step::on(0).read(Input).send_all(me.others()),
-        fold_of(0, 0..me.size, me).write(Output),
+        reduction_of(0, 0..me.size, me).write(Output),
     ]
 }
 
 /// Cost: α + (p − 1)/p · n·β. All sends come before all receives, which makes it safe in place.
-pub(super) fn all_to_all(me: Seat) -> Vec<Step> {
+pub(super) fn all_to_all(me: Position) -> Vec<Step> {
     let chunk = |from: usize, to: usize| from * me.size + to;
     let sends = me.others().map(|peer| send(chunk(me.rank, peer), peer));
     let receives = me
@@ -65,7 +65,7 @@ pub(super) fn all_to_all(me: Seat) -> Vec<Step> {
 }
 
 /// Cost: α + (p − 1)/p · n·β.
-pub(super) fn gather(me: Seat, root: usize) -> Vec<Step> {
+pub(super) fn gather(me: Position, root: usize) -> Vec<Step> {
     if me.rank != root {
         return vec![send(me.rank, root)];
     }
@@ -76,7 +76,7 @@ pub(super) fn gather(me: Seat, root: usize) -> Vec<Step> {
 }
 
 /// Cost: α + (p − 1)/p · n·β.
-pub(super) fn scatter(me: Seat, root: usize) -> Vec<Step> {
+pub(super) fn scatter(me: Position, root: usize) -> Vec<Step> {
     if me.rank != root {
         return vec![receive(me.rank, root)];
     }
@@ -87,7 +87,7 @@ pub(super) fn scatter(me: Seat, root: usize) -> Vec<Step> {
 }
 
 /// The same steps, with each receive a tile behind the sends before it. Over a network this keeps every
-/// connection busy while a rank folds, or waits for the slowest.
+/// connection busy while a rank reduces, or waits for the slowest.
 pub(super) fn pipelined(steps: Vec<Step>) -> Vec<Step> {
     let (mut lag, mut has_sent) = (0, false);
     let delay = |step: Step| {
@@ -102,8 +102,12 @@ pub(super) fn pipelined(steps: Vec<Step>) -> Vec<Step> {
     steps.into_iter().map(delay).collect()
 }
 
-/// The fold of the inputs of `ranks`, of which this rank is one.
-pub(super) fn fold_of(chunk: usize, ranks: impl IntoIterator<Item = usize>, me: Seat) -> Step {
+/// The reduction of the inputs of `ranks`, of which this rank is one.
+pub(super) fn reduction_of(
+    chunk: usize,
+    ranks: impl IntoIterator<Item = usize>,
+    me: Position,
+) -> Step {
     let add = |step: Step, rank| {
         if rank == me.rank {
             step.read(Input)

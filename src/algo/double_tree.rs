@@ -3,19 +3,19 @@
 //! A leaf sends and receives half as much as an inner node. The second tree is the first shifted by one
 //! rank, so every inner node of one is a leaf of the other, and all links are equally busy.
 
-use super::Seat;
+use super::Position;
 use crate::plan::Form::{Complete, Partial, Term};
 use crate::plan::Place::{Input, Output};
 use crate::plan::Step;
 
-/// Cost: 2·⌊log₂ p⌋·α + 2·n·β + n·γ. Order: each node folds (left + itself) + right.
-pub(super) fn all_reduce(me: Seat) -> Vec<Step> {
+/// Cost: 2·⌊log₂ p⌋·α + 2·n·β + n·γ. Order: each node reduces (left + itself) + right.
+pub(super) fn all_reduce(me: Position) -> Vec<Step> {
     (0..2).flat_map(|chunk| one_tree(me, chunk)).collect()
 }
 
 /// Nodes are numbered from 1 in order, so the odd ones are the leaves. A message is received one tile
 /// after it is sent, on every edge of both trees, which keeps the trees in step on a queue that they share.
-fn one_tree(me: Seat, chunk: usize) -> [Step; 2] {
+fn one_tree(me: Position, chunk: usize) -> [Step; 2] {
     let rank = |node: usize| (node - 1 + chunk) % me.size;
     let node = me.distance_from(chunk) + 1;
     let ancestors = ancestors(node, me.size);

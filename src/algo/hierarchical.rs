@@ -1,19 +1,19 @@
-//! Two levels: fold within each host, cross the network once, and share within each host again.
+//! Two levels: reduce within each host, cross the network once, and share within each host again.
 //!
 //! For every chunk, each host has one *keeper*, the only rank there that sends or receives that chunk
 //! over the network. Order: in halves within each host, then in halves over the hosts.
 
-use super::Seat;
-use super::direct::{fold_of, receive, send};
-use crate::call::Collective;
+use super::Position;
+use super::direct::{receive, reduction_of, send};
 use crate::plan::Form::{Complete, Partial, Term};
 use crate::plan::Place::{Input, Output, Peer, Scratch};
 use crate::plan::{Form, Place, Step, Topology};
+use crate::types::call::Collective;
 
 /// Direct exchange on both levels, for a chunk per rank. The ranks of a host share the keeping.
 ///
 /// Cost between h hosts: α + (h − 1)/h · n·β for each host.
-pub(super) fn reduce(me: Seat, topology: &Topology) -> Vec<Step> {
+pub(super) fn reduce(me: Position, topology: &Topology) -> Vec<Step> {
     let home = Home::of(me, topology);
     let mut steps = Vec::new();
     for batch in home.batches().rev() {
@@ -45,7 +45,7 @@ pub(super) fn reduce(me: Seat, topology: &Topology) -> Vec<Step> {
 }
 
 /// The way back: from each owner to its keepers, and from them to their neighbours.
-pub(super) fn spread(me: Seat, topology: &Topology) -> Vec<Step> {
+pub(super) fn broadcast(me: Position, topology: &Topology) -> Vec<Step> {
     let home = Home::of(me, topology);
     let mut steps = Vec::new();
     for batch in home.batches() {
@@ -76,13 +76,13 @@ pub(super) fn spread(me: Seat, topology: &Topology) -> Vec<Step> {
 }
 
 /// For a single chunk: one leader for each host, and `between` runs among the leaders as if they were
-/// the whole world. It is given the leader's seat and the root's host, and may use no lag.
+/// the whole world. It is given the leader's position and the root's host, and may use no lag.
 pub(super) fn through_leaders(
     collective: Collective,
-    me: Seat,
+    me: Position,
     root: usize,
     topology: &Topology,
-    between: impl FnOnce(Seat, usize) -> Vec<Step>,
+    between: impl FnOnce(Position, usize) -> Vec<Step>,
 ) -> Vec<Step> {
     let home = Home::of(me, topology);
     let hosts = topology.hosts();
@@ -108,7 +108,7 @@ pub(super) fn through_leaders(
 
     let mut steps = Vec::from_iter(home.fold(0).filter(|_| folds));
     for outer in between(
-        Seat {
+        Position {
             rank: home.host,
             size: hosts.len(),
         },
@@ -140,14 +140,14 @@ pub(super) fn through_leaders(
 
 /// A rank's own host.
 struct Home<'a> {
-    me: Seat,
+    me: Position,
     topology: &'a Topology,
     host: usize,
     ranks: &'a [usize],
 }
 
 impl<'a> Home<'a> {
-    fn of(me: Seat, topology: &'a Topology) -> Self {
+    fn of(me: Position, topology: &'a Topology) -> Self {
         let host = topology.host_of(me.rank);
         Self {
             me,
@@ -177,13 +177,13 @@ impl<'a> Home<'a> {
             .flat_map(|owners| owners.chunks(self.ranks.len()))
     }
 
-    /// The keeper's step that folds this host's terms. A rank alone on its host needs none.
+    /// The keeper's step that reduces this host's terms. A rank alone on its host needs none.
     fn fold(&self, chunk: usize) -> Option<Step> {
         (self.ranks.len() > 1)
-            .then(|| fold_of(chunk, self.ranks.iter().copied(), self.me).write(Scratch))
+            .then(|| reduction_of(chunk, self.ranks.iter().copied(), self.me).write(Scratch))
     }
 
-    /// Where that leaves the host's fold.
+    /// Where that leaves the host's reduction.
     fn sum(&self) -> Place {
         if self.ranks.len() > 1 { Scratch } else { Input }
     }
@@ -195,7 +195,7 @@ fn keeper(topology: &Topology, ranks: &[usize], chunk: usize) -> usize {
     ranks[position % ranks.len()]
 }
 
-/// What the fold of one host's terms is.
+/// What the reduction of one host's terms is.
 fn form_of(ranks: &[usize]) -> Form {
     if ranks.len() > 1 { Partial } else { Term }
 }

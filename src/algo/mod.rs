@@ -1,12 +1,12 @@
 //! The algorithms, one to a file, and the selector that chooses among them.
 //!
-//! Most are written as two halves. `reduce` brings each chunk's fold to the chunk's owner, and `spread`
+//! Most are written as two halves. `reduce` brings each chunk's reduction to the chunk's owner, and `broadcast`
 //! takes each chunk from its owner's output to every rank. With an owner for each rank those are
 //! reduce-scatter and all-gather; with the root as the only owner, reduce and broadcast; and one after
 //! the other, all-reduce.
 //!
 //! In the costs, p is the number of ranks and n the size of the whole buffer; α is the time of a message,
-//! β of moving a byte, and γ of folding one.
+//! β of moving a byte, and γ of reducing one.
 
 mod blocks;
 mod direct;
@@ -24,10 +24,10 @@ mod tree;
 pub use scenario::{Scenario, Selection};
 pub(crate) use select::{Need, Selector, out_of_order};
 
-use crate::call::{Algorithm, Collective};
 use crate::plan::{Plan, Step, Topology};
+use crate::types::call::{Algorithm, Collective};
 
-/// An algorithm as it is applied: to all ranks, or between hosts after each has folded its own.
+/// An algorithm as it is applied: to all ranks, or between hosts after each has reduced its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Choice {
     pub algorithm: Algorithm,
@@ -67,7 +67,7 @@ impl Choice {
         root: usize,
         topology: &Topology,
     ) -> Option<Plan> {
-        let me = Seat {
+        let me = Position {
             rank,
             size: topology.size(),
         };
@@ -112,7 +112,7 @@ pub(crate) fn point_to_point(from: usize, to: usize, rank: usize) -> Plan {
 /// The number of chunks, and the steps.
 type Draft = (usize, Vec<Step>);
 
-fn flat(algorithm: Algorithm, collective: Collective, me: Seat, root: usize) -> Option<Draft> {
+fn flat(algorithm: Algorithm, collective: Collective, me: Position, root: usize) -> Option<Draft> {
     use {Algorithm::*, Collective::*};
     let everyone = Vec::from_iter(0..me.size);
     let owners = if collective.is_rooted() {
@@ -120,18 +120,19 @@ fn flat(algorithm: Algorithm, collective: Collective, me: Seat, root: usize) -> 
     } else {
         &everyone
     };
-    let halves = |reduce, spread| from_halves(collective, me, owners, reduce, spread);
+    let halves = |reduce, broadcast| from_halves(collective, me, owners, reduce, broadcast);
     match (algorithm, collective) {
-        (Ring, _) => halves(ring::reduce(me, owners), ring::spread(me, owners)),
+        (Ring, _) => halves(ring::reduce(me, owners), ring::broadcast(me, owners)),
         (Direct, AllToAll) => Some((me.size * me.size, direct::all_to_all(me))),
         (Direct, Gather) => Some((me.size, direct::gather(me, root))),
         (Direct, Scatter) => Some((me.size, direct::scatter(me, root))),
-        (Direct, _) => halves(direct::reduce(me, owners), direct::spread(me, owners)),
+        (Direct, _) => halves(direct::reduce(me, owners), direct::broadcast(me, owners)),
         (Tree, AllReduce | Barrier) => Some((1, tree::all_reduce(me))),
-        (Tree, Reduce | Broadcast) => halves(tree::reduce(me, root), tree::spread(me, root)),
-        (HalvingDoubling, AllReduce | ReduceScatter | AllGather) => {
-            halves(halving_doubling::reduce(me), halving_doubling::spread(me))
-        }
+        (Tree, Reduce | Broadcast) => halves(tree::reduce(me, root), tree::broadcast(me, root)),
+        (HalvingDoubling, AllReduce | ReduceScatter | AllGather) => halves(
+            halving_doubling::reduce(me),
+            halving_doubling::broadcast(me),
+        ),
         (OneShot, AllReduce | Barrier) => Some((1, direct::one_shot(me))),
         (Doubling, AllReduce | Barrier) => Some((1, doubling::all_reduce(me))),
         (DoubleTree, AllReduce) => Some((2, double_tree::all_reduce(me))),
@@ -142,7 +143,7 @@ fn flat(algorithm: Algorithm, collective: Collective, me: Seat, root: usize) -> 
 fn layered(
     outer: Algorithm,
     collective: Collective,
-    me: Seat,
+    me: Position,
     root: usize,
     topology: &Topology,
 ) -> Option<Draft> {
@@ -150,14 +151,24 @@ fn layered(
     match (outer, collective) {
         _ if !topology.is_layered() => None,
         (Direct, AllReduce | ReduceScatter | AllGather) => {
-            let (reduce, spread) = (
+            let (reduce, broadcast) = (
                 hierarchical::reduce(me, topology),
-                hierarchical::spread(me, topology),
+                hierarchical::broadcast(me, topology),
             );
-            from_halves(collective, me, &Vec::from_iter(0..me.size), reduce, spread)
+            from_halves(
+                collective,
+                me,
+                &Vec::from_iter(0..me.size),
+                reduce,
+                broadcast,
+            )
         }
         (Doubling, AllReduce | Barrier) | (Tree | Ring, Reduce | Broadcast) => {
-            let between = |seat, root| flat(outer, collective, seat, root).unwrap_or_default().1;
+            let between = |position, root| {
+                flat(outer, collective, position, root)
+                    .unwrap_or_default()
+                    .1
+            };
             Some((
                 1,
                 hierarchical::through_leaders(collective, me, root, topology, between),
@@ -169,20 +180,20 @@ fn layered(
 
 fn from_halves(
     collective: Collective,
-    me: Seat,
+    me: Position,
     owners: &[usize],
     reduce: Vec<Step>,
-    spread: Vec<Step>,
+    broadcast: Vec<Step>,
 ) -> Option<Draft> {
     let own_input = owners
         .iter()
         .position(|&owner| owner == me.rank)
         .map(direct::keep);
     let steps = match collective {
-        Collective::AllReduce => [reduce, spread].concat(),
+        Collective::AllReduce => [reduce, broadcast].concat(),
         Collective::ReduceScatter | Collective::Reduce => reduce,
         Collective::AllGather | Collective::Broadcast => {
-            own_input.into_iter().chain(spread).collect()
+            own_input.into_iter().chain(broadcast).collect()
         }
         _ => return None,
     };
@@ -191,12 +202,12 @@ fn from_halves(
 
 /// A rank's position among `size` ranks that stand in a circle.
 #[derive(Clone, Copy)]
-struct Seat {
+struct Position {
     rank: usize,
     size: usize,
 }
 
-impl Seat {
+impl Position {
     fn next(self) -> usize {
         (self.rank + 1) % self.size
     }

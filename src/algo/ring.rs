@@ -3,7 +3,7 @@
 //! With a chunk for each rank, all links are busy at once and no algorithm moves fewer bytes. With a
 //! single chunk it is a chain, which tiles turn into a pipeline.
 
-use super::Seat;
+use super::Position;
 use crate::plan::Form::{Complete, Partial, Term};
 use crate::plan::Place::{Input, Output};
 use crate::plan::Step;
@@ -12,7 +12,7 @@ use crate::plan::Step;
 /// rest, complete, at its owner.
 ///
 /// Cost: (p − 1)·α + (p − 1)/p · n·(β + γ). Order: owner + 1, owner + 2, …, owner.
-pub(super) fn reduce(me: Seat, owners: &[usize]) -> Vec<Step> {
+pub(super) fn reduce(me: Position, owners: &[usize]) -> Vec<Step> {
     let hops_so_far = |owner: usize| me.distance_from(owner + 1);
     let steps = me.chunks_by(owners, hops_so_far).map(|(chunk, owner)| {
         let sum = match hops_so_far(owner) {
@@ -32,7 +32,7 @@ pub(super) fn reduce(me: Seat, owners: &[usize]) -> Vec<Step> {
 /// Each chunk sets out from its owner, leaves a copy at each rank, and stops one short of home.
 ///
 /// Cost: (p − 1)·α + (p − 1)/p · n·β.
-pub(super) fn spread(me: Seat, owners: &[usize]) -> Vec<Step> {
+pub(super) fn broadcast(me: Position, owners: &[usize]) -> Vec<Step> {
     let steps = me
         .chunks_by(owners, |owner| me.distance_from(owner))
         .map(|(chunk, owner)| {

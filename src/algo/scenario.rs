@@ -2,10 +2,10 @@
 
 use super::select::Why;
 use super::{Choice, Need, Selector};
-use crate::call::{Algorithm, Collective, Memory};
-use crate::element::{Element, Format, Operator, Reduction};
-use crate::error::{Error, Result};
 use crate::plan::{Plan, Topology};
+use crate::types::call::{Algorithm, Collective, Memory};
+use crate::types::element::{Element, Format, Operator, Reduction};
+use crate::types::error::{Error, Result};
 
 /// A call and a world: all that the choice of an algorithm depends on.
 ///
@@ -30,7 +30,7 @@ pub struct Scenario {
     pub bytes: usize,
     /// The type of its elements.
     pub format: Format,
-    /// How they are folded, if the collective reduces.
+    /// How they are reduced, if the collective reduces.
     pub reduction: Reduction,
     /// The root, if the collective has one.
     pub root: usize,

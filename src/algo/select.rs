@@ -1,11 +1,11 @@
 //! The selector: a pure function of what every rank knows about the call and the world.
 
 use super::Choice;
-use crate::call::Algorithm::{self, *};
-use crate::call::Collective::{self, *};
-use crate::call::Memory;
-use crate::error::{Error, Result};
 use crate::plan::Topology;
+use crate::types::call::Algorithm::{self, *};
+use crate::types::call::Collective::{self, *};
+use crate::types::call::Memory;
+use crate::types::error::{Error, Result};
 
 const KIB: usize = 1024;
 
@@ -26,7 +26,7 @@ pub(crate) struct Need {
     /// The size of the whole buffer, or 0 where not every rank knows it.
     pub bytes: usize,
     pub memory: Memory,
-    /// Whether another order of folding could give other bits.
+    /// Whether another order of reducing could give other bits.
     pub order_shows: bool,
     pub commutes: bool,
 }
@@ -35,7 +35,7 @@ pub(crate) struct Selector {
     pub topology: Topology,
     /// Whether some machine has more ranks than cores. Waiting then costs a switch of processes, and
     /// the total of all ranks' work counts, not the longest path.
-    crowded: bool,
+    oversubscribed: bool,
     /// For each collective, the algorithm that the settings force on it.
     forced: Vec<Option<Algorithm>>,
 }
@@ -44,7 +44,7 @@ impl Selector {
     /// An algorithm that is `forced` on a collective which it cannot carry out is ignored.
     pub fn new(
         topology: Topology,
-        crowded: bool,
+        oversubscribed: bool,
         forced: impl Fn(Collective) -> Option<Algorithm>,
     ) -> Self {
         let pair = Topology::one_host(2);
@@ -54,7 +54,7 @@ impl Selector {
         };
         Self {
             topology,
-            crowded,
+            oversubscribed,
             forced: Collective::ALL.iter().map(applicable).collect(),
         }
     }
@@ -69,7 +69,7 @@ impl Selector {
             }
             return Ok(flat((forced, "the settings force it")));
         }
-        // Hosts need not hold consecutive ranks, so folding them first may break the order of ranks. It
+        // Hosts need not hold consecutive ranks, so reducing them first may break the order of ranks. It
         // would also differ from the order of a reduction whose algorithm is forced.
         let may_layer = need.commutes && !(need.order_shows && self.forces_a_reduction());
         Ok(if self.topology.is_layered() && may_layer {
@@ -93,10 +93,10 @@ impl Selector {
     fn within_host(&self, need: Need) -> (Algorithm, Why) {
         let ranks = self.topology.size();
         // One shot saves a round, and moves about p/2 times the bytes. The dearer a round, the more that is
-        // worth: among crowded ranks it takes switches of processes, and on a GPU launches.
+        // worth: among oversubscribed ranks it takes switches of processes, and on a GPU launches.
         let (most_ranks, round_bytes) = match need.memory {
             Memory::Device => (8, 1024 * KIB),
-            _ if self.crowded => (16, 128 * KIB),
+            _ if self.oversubscribed => (16, 128 * KIB),
             _ => (16, 32 * KIB),
         };
         match need.collective {
@@ -107,13 +107,20 @@ impl Selector {
             AllReduce | Barrier if ranks > 8 && need.bytes <= 32 * KIB => {
                 (Doubling, FEWEST_MESSAGES)
             }
-            Broadcast if need.memory == Memory::Host && (self.crowded || need.bytes >= 4 * KIB) => {
+            Broadcast
+                if need.memory == Memory::Host
+                    && (self.oversubscribed || need.bytes >= 4 * KIB) =>
+            {
                 (
                     Direct,
                     "on one host all can read a long message where the root puts it, and in a crowd rounds are dear",
                 )
             }
-            Reduce if self.crowded && need.memory == Memory::Host && need.bytes <= 256 * KIB => {
+            Reduce
+                if self.oversubscribed
+                    && need.memory == Memory::Host
+                    && need.bytes <= 256 * KIB =>
+            {
                 (Direct, FEWEST_SWITCHES)
             }
             Broadcast | Reduce if ranks > 8 => {
@@ -144,14 +151,14 @@ impl Selector {
                 )
             }
             ReduceScatter | AllGather
-                if self.crowded && ranks > 3 && (1..=64 * KIB).contains(&need.bytes) =>
+                if self.oversubscribed && ranks > 3 && (1..=64 * KIB).contains(&need.bytes) =>
             {
                 (
                     HalvingDoubling,
                     "ranks outnumber cores, so the fewest packets win",
                 )
             }
-            Reduce if self.crowded && ranks <= 8 && need.bytes <= 256 * KIB => {
+            Reduce if self.oversubscribed && ranks <= 8 && need.bytes <= 256 * KIB => {
                 (Direct, FEWEST_SWITCHES)
             }
             Broadcast | Reduce if need.bytes >= 256 * KIB * ranks && !need.order_shows => {

@@ -1,6 +1,6 @@
 use super::*;
-use crate::call::Memory;
 use crate::plan::{Flaw, Form, Place, Proof, check};
+use crate::types::call::Memory;
 
 fn plans(
     choice: Choice,
@@ -131,12 +131,12 @@ fn the_selector_keeps_one_order_of_summation_for_every_size() {
         .chain(apart)
         .chain(layered_worlds(3..=9))
     {
-        for (crowded, commutes, memory) in [
+        for (oversubscribed, commutes, memory) in [
             (false, true, Memory::Host),
             (true, false, Memory::Host),
             (true, true, Memory::Device),
         ] {
-            let selector = Selector::new(topology.clone(), crowded, |_| None);
+            let selector = Selector::new(topology.clone(), oversubscribed, |_| None);
             for &collective in Collective::ALL
                 .iter()
                 .filter(|&&c| c != Collective::SendReceive)

@@ -4,21 +4,21 @@
 
 use std::ops::Range;
 
-use super::Seat;
+use super::Position;
 use super::blocks::{Merge, merges};
 use super::direct::receive;
 use crate::plan::Place::Output;
 use crate::plan::Step;
 
 /// Cost: ⌈log₂ p⌉·(α + n·(β + γ)). Order: in halves.
-pub(super) fn reduce(me: Seat, root: usize) -> Vec<Step> {
+pub(super) fn reduce(me: Position, root: usize) -> Vec<Step> {
     merges(me)
         .filter_map(|merge| up(me, &merge, 0, root))
         .collect()
 }
 
 /// Cost: ⌈log₂ p⌉·(α + n·β).
-pub(super) fn spread(me: Seat, root: usize) -> Vec<Step> {
+pub(super) fn broadcast(me: Position, root: usize) -> Vec<Step> {
     merges(me)
         .rev()
         .filter_map(|merge| down(me, &merge, 0, root))
@@ -27,22 +27,22 @@ pub(super) fn spread(me: Seat, root: usize) -> Vec<Step> {
 
 /// Up to rank 0 and down again. The deeper a rank, the further its way down lags behind its way up, so
 /// tiles flow in both directions at once.
-pub(super) fn all_reduce(me: Seat) -> Vec<Step> {
+pub(super) fn all_reduce(me: Position) -> Vec<Step> {
     let depth = me.rank.count_ones() as usize;
-    let down = spread(me, 0).into_iter().map(|step| step.lag(2 * depth));
+    let down = broadcast(me, 0).into_iter().map(|step| step.lag(2 * depth));
     reduce(me, 0).into_iter().chain(down).collect()
 }
 
 /// This rank's part in a merge on the way to `root`, if it has one.
-pub(super) fn up(me: Seat, merge: &Merge, chunk: usize, root: usize) -> Option<Step> {
+pub(super) fn up(me: Position, merge: &Merge, chunk: usize, root: usize) -> Option<Step> {
     Some(match edge(me, merge, root)? {
-        Edge::Child(child) => merge.fold(chunk, child),
+        Edge::Child(child) => merge.reduce(chunk, child),
         Edge::Parent(parent) => Step::on(chunk).read(merge.our_sum()).send(parent),
     })
 }
 
 /// This rank's part in a merge on the way from `root`, if it has one.
-pub(super) fn down(me: Seat, merge: &Merge, chunk: usize, root: usize) -> Option<Step> {
+pub(super) fn down(me: Position, merge: &Merge, chunk: usize, root: usize) -> Option<Step> {
     Some(match edge(me, merge, root)? {
         Edge::Child(child) => Step::on(chunk).read(Output).send(child),
         Edge::Parent(parent) => receive(chunk, parent),
@@ -54,12 +54,12 @@ enum Edge {
     Child(usize),
 }
 
-/// The speakers of two merging blocks are joined by an edge. The one that shares the root's bit for this
+/// The leaders of two merging blocks are joined by an edge. The one that shares the root's bit for this
 /// width is the parent, and goes on to speak for both.
-fn edge(me: Seat, merge: &Merge, root: usize) -> Option<Edge> {
-    let peer = speaker(&merge.theirs, root);
+fn edge(me: Position, merge: &Merge, root: usize) -> Option<Edge> {
+    let peer = leader(&merge.theirs, root);
     let we_lead = (me.rank ^ root) & merge.width == 0;
-    (speaker(&merge.ours, root) == me.rank).then_some(if we_lead {
+    (leader(&merge.ours, root) == me.rank).then_some(if we_lead {
         Edge::Child(peer)
     } else {
         Edge::Parent(peer)
@@ -67,7 +67,7 @@ fn edge(me: Seat, merge: &Merge, root: usize) -> Option<Edge> {
 }
 
 /// The rank in `block` whose low bits are the root's, as far as the block has such a rank.
-fn speaker(block: &Range<usize>, root: usize) -> usize {
+fn leader(block: &Range<usize>, root: usize) -> usize {
     let bits = (0..block.len().next_power_of_two().ilog2())
         .rev()
         .map(|level| root & (1 << level));

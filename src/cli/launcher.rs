@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::{Failure, Result, complain};
 use crate::UniqueId;
-use crate::os::{self, Crew};
+use crate::os::{self, ProcessGroup};
 
 /// How long the other ranks have to report a failure in their own words.
 const GRACE: Duration = Duration::from_secs(2);
@@ -29,7 +29,7 @@ enum Event {
 pub fn launch(ranks: usize, command: impl Fn(usize) -> Result<Command>) -> Result<u8> {
     let (report, events) = channel();
     let interrupts = report.clone();
-    let crew = Crew::new(move |status| _ = interrupts.send(Event::Interrupted { status }))
+    let group = ProcessGroup::new(move |status| _ = interrupts.send(Event::Interrupted { status }))
         .map_err(Failure::doing("prepare to start ranks"))?;
     let id = UniqueId::local()?.to_string();
     for rank in 0..ranks {
@@ -40,7 +40,7 @@ pub fn launch(ranks: usize, command: impl Fn(usize) -> Result<Command>) -> Resul
         command
             .env("RINGFOLD_RANK", rank.to_string())
             .env("RINGFOLD_LOCAL_RANK", rank.to_string());
-        start(&crew, &mut command, rank, report.clone()).map_err(|error| Failure {
+        start(&group, &mut command, rank, report.clone()).map_err(|error| Failure {
             // As a shell has it.
             status: if error.kind() == io::ErrorKind::NotFound {
                 127
@@ -57,17 +57,22 @@ pub fn launch(ranks: usize, command: impl Fn(usize) -> Result<Command>) -> Resul
         events,
         running: ranks,
     }
-    .until_all_end(&crew))
+    .until_all_end(&group))
 }
 
-fn start(crew: &Crew, command: &mut Command, rank: usize, report: Sender<Event>) -> io::Result<()> {
+fn start(
+    group: &ProcessGroup,
+    command: &mut Command,
+    rank: usize,
+    report: Sender<Event>,
+) -> io::Result<()> {
     // Rank 0 gets the input. A terminal belongs to the launcher, which passes on what is typed.
     command.stdin(match rank {
         0 if !io::stdin().is_terminal() => Stdio::inherit(),
         0 if os::owns_terminal() => Stdio::piped(),
         _ => Stdio::null(),
     });
-    let mut child = crew.spawn(command)?;
+    let mut child = group.spawn(command)?;
     if let Some(mut input) = child.stdin.take() {
         std::thread::Builder::new().spawn(move || io::copy(&mut io::stdin(), &mut input))?;
     }
@@ -86,7 +91,7 @@ struct Watch {
 }
 
 impl Watch {
-    fn until_all_end(mut self, crew: &Crew) -> u8 {
+    fn until_all_end(mut self, group: &ProcessGroup) -> u8 {
         let status = loop {
             match self.next(Duration::MAX) {
                 None => return 0,
@@ -103,7 +108,7 @@ impl Watch {
                             "ending the ranks that still run ({})",
                             self.running
                         ));
-                        crew.terminate();
+                        group.terminate();
                     }
                     break status;
                 }
@@ -114,7 +119,7 @@ impl Watch {
                 "killing the ranks that still run ({})",
                 self.running
             ));
-            crew.kill();
+            group.kill();
             self.all_end_within(LAST_CALL);
         }
         status

@@ -14,7 +14,7 @@ use std::process::Command;
 
 use clap::Parser;
 
-use crate::names::bytes;
+use crate::types::names::bytes;
 
 /// All-reduce and its family over shared memory, TCP and CUDA.
 #[derive(Parser)]

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::process::Command;
 
 use super::{Result, launcher, number};
-use crate::MAX_RANKS;
+use crate::config::MAX_RANKS;
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::{Failure, Result, duration, print};
-use crate::trace::{MEETING, SUFFIX};
+use crate::timeline::{MEETING, SUFFIX};
 
 /// A rank is late if it comes this many microseconds after the one before it.
 const LATE: f64 = 100.0;

@@ -1,11 +1,11 @@
 //! Calls on buffers whose lengths only their owners know. The ranks first announce them.
 
 use super::buffer::sealed::Pass;
-use super::composite::{Audience, Label};
+use super::composite::{Label, RootSet};
 use super::{Buffer, BufferMut, Buffers, Communicator, Operation};
-use crate::call::Composite;
-use crate::element::Element;
-use crate::error::{Error, Result};
+use crate::types::call::Composite;
+use crate::types::element::Element;
+use crate::types::error::{Error, Result};
 
 /// A buffer that a call can give the length it needs: a `Vec`, or cudarc's `CudaSlice`.
 pub trait Resizable: BufferMut {
@@ -18,7 +18,7 @@ impl<T: Element> Resizable for Vec<T> {
     fn refit(&mut self, len: usize) -> Result<()> {
         self.try_reserve_exact(len.saturating_sub(self.len()))
             .map_err(|error| {
-                Error::System(format!("could not allocate {len} × {}: {error}", T::FORMAT))
+                Error::System(format!("could not allocate {len} × {}: {error}", T::FORMAT).into())
             })?;
         // SAFETY: an `Element` admits any bytes or is `bool`, so zeros are one.
         self.resize(len, unsafe { std::mem::zeroed() });
@@ -54,17 +54,17 @@ impl Communicator {
         roots: &[usize],
     ) -> Result<Vec<usize>> {
         let composite = Composite::Concatenate;
-        let (audience, view) = (self.audience(composite, roots)?, input.view(Pass));
+        let (root_set, view) = (self.root_set(composite, roots)?, input.view(Pass));
         let (len, format, memory) = (view.len, view.format, view.memory);
-        if audience.has(self.rank()) && output.view(Pass).memory != memory {
+        if root_set.has(self.rank()) && output.view(Pass).memory != memory {
             return Err(Error::Invalid(format!(
                 "{composite}: the input is in {memory} memory, but the output is not"
             )));
         }
         self.check_reach(input)?;
-        let label = Label::of(composite).agreeing_on((format, memory, &audience));
+        let label = Label::of(composite).agreeing_on((format, memory, &root_set));
         let lengths = self.announce(label, Some(len), format.size())?.lengths;
-        self.gather_announced(composite, input, output, &lengths, &audience)?;
+        self.gather_announced(composite, input, output, &lengths, &root_set)?;
         Ok(lengths)
     }
 
@@ -72,7 +72,7 @@ impl Communicator {
     /// buffers take it on. It may be up to [`Config::message_limit`](crate::Config) bytes.
     pub fn broadcast_resizing(&mut self, buffer: &mut impl Resizable, root: usize) -> Result<()> {
         let composite = Composite::BroadcastResizing;
-        let (root_only, view) = (self.audience(composite, &[root])?, buffer.view(Pass));
+        let (root_only, view) = (self.root_set(composite, &[root])?, buffer.view(Pass));
         let (len, format) = (if self.rank() == root { view.len } else { 0 }, view.format);
         self.check_reach(buffer)?;
         let label = Label::of(composite).agreeing_on((format, view.memory, root_only));
@@ -92,7 +92,7 @@ impl Communicator {
 
     /// Tells every rank how many elements of `size` bytes each has; `None` stands for a value that could not
     /// be serialised. All ranks judge the same announcements, so an error leaves them in step.
-    pub(super) fn announce(
+    pub(crate) fn announce(
         &mut self,
         label: Label,
         len: Option<usize>,
@@ -120,16 +120,16 @@ impl Communicator {
         })
     }
 
-    pub(super) fn gather_announced<A: Buffer + ?Sized>(
+    pub(crate) fn gather_announced<A: Buffer + ?Sized>(
         &mut self,
         composite: Composite,
         input: &A,
         output: &mut impl Resizable<Element = A::Element>,
         lengths: &[usize],
-        audience: &Audience,
+        root_set: &RootSet,
     ) -> Result<()> {
         let label = Label::of(composite);
-        if audience.has(self.rank()) {
+        if root_set.has(self.rank()) {
             self.refit(
                 output,
                 lengths
@@ -137,13 +137,13 @@ impl Communicator {
                     .fold(0, |total, &len| len.saturating_add(total)),
             )?;
         }
-        if audience.ranks().len() == self.size() {
+        if root_set.ranks().len() == self.size() {
             return self.continue_within(
                 label,
                 Operation::all_gather_uneven((input, output), lengths),
             );
         }
-        audience.ranks().iter().try_for_each(|&root| {
+        root_set.ranks().iter().try_for_each(|&root| {
             let output = (root == self.rank()).then_some(&mut *output);
             self.continue_within(
                 label,
@@ -152,7 +152,7 @@ impl Communicator {
         })
     }
 
-    pub(super) fn broadcast_announced(
+    pub(crate) fn broadcast_announced(
         &mut self,
         composite: Composite,
         buffer: &mut impl Resizable,
@@ -166,22 +166,22 @@ impl Communicator {
     }
 
     /// A rank that is out of memory cannot do its part, so that ends the communicator.
-    pub(super) fn refit(&self, buffer: &mut impl Resizable, len: usize) -> Result<()> {
+    pub(crate) fn refit(&self, buffer: &mut impl Resizable, len: usize) -> Result<()> {
         buffer.refit(len).map_err(|error| self.world.fail(error))
     }
 }
 
 /// Announced in place of a length.
-pub(super) const UNSERIALISABLE: u64 = u64::MAX;
+pub(crate) const UNSERIALISABLE: u64 = u64::MAX;
 
-pub(super) struct Announced {
+pub(crate) struct Announced {
     pub lengths: Vec<usize>,
     pub limit: Limit,
 }
 
 /// The lowest of the ranks' message limits, and whose it is.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Limit {
+pub(crate) struct Limit {
     bytes: u64,
     rank: usize,
 }

@@ -3,8 +3,8 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use crate::call::Memory;
-use crate::element::{Element, Format};
+use crate::types::call::Memory;
+use crate::types::element::{Element, Format};
 use sealed::Pass;
 
 /// Memory that a call can read: a slice, array, vector or boxed slice, or one of cudarc's slices or views.
@@ -12,7 +12,8 @@ use sealed::Pass;
 /// A shared reference never becomes an output:
 ///
 /// ```compile_fail,E0061
-/// # use ringfold::{Buffer, Buffers};
+/// # use ringfold::Buffer;
+/// # use ringfold::raw::Buffers;
 /// Buffers::in_place([1.0_f32; 4].view());
 /// ```
 pub trait Buffer: sealed::Sealed {
@@ -74,13 +75,13 @@ pub struct View<'a> {
     pub(crate) format: Format,
     pub(crate) memory: Memory,
     #[cfg(feature = "cuda")]
-    pub(super) owner: Option<crate::cuda::Owner>,
+    pub(crate) owner: Option<crate::cuda::Owner>,
     borrow: PhantomData<&'a ()>,
 }
 
 impl View<'_> {
     #[inline]
-    pub(super) fn new(address: usize, len: usize, format: Format, memory: Memory) -> Self {
+    pub(crate) fn new(address: usize, len: usize, format: Format, memory: Memory) -> Self {
         Self {
             address,
             len,
@@ -105,7 +106,7 @@ impl View<'_> {
     }
 
     #[inline]
-    pub(super) fn overlaps(&self, other: &View) -> bool {
+    pub(crate) fn overlaps(&self, other: &View) -> bool {
         let (ours, theirs) = (self.bytes(), other.bytes());
         ours.start.max(theirs.start) < ours.end.min(theirs.end)
     }
@@ -138,7 +139,7 @@ impl<'a> Buffers<'a> {
     }
 
     #[inline]
-    pub(super) fn touch_a_device(&self) -> bool {
+    pub(crate) fn touch_a_device(&self) -> bool {
         self.input
             .iter()
             .chain(&self.output)
@@ -180,7 +181,7 @@ pub trait IntoBuffers<'a> {
 }
 
 /// The elements of [`Buffers`]. The reducers that take them are [`Operator`](crate::Operator) and
-/// [`Reduction`](crate::Reduction), which are checked at run time.
+/// [`Reduction`](crate::raw::Reduction), which are checked at run time.
 #[derive(Debug)]
 pub enum Untyped {}
 

@@ -4,12 +4,12 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use super::{Communicator, Operation};
-use crate::call::{Composite, Extent};
-use crate::error::{Error, Result};
+use crate::types::call::{Composite, Extent};
+use crate::types::error::{Error, Result};
 
 /// What each part of a composite call adds to its signature, so that it matches no part of another.
 #[derive(Clone, Copy)]
-pub(super) struct Label {
+pub(crate) struct Label {
     pub composite: Composite,
     digest: Option<u64>,
 }
@@ -36,9 +36,9 @@ impl Label {
 
 /// The ranks that get a call's result, in order.
 #[derive(Serialize)]
-pub(super) struct Audience(Vec<usize>);
+pub(crate) struct RootSet(Vec<usize>);
 
-impl Audience {
+impl RootSet {
     pub fn ranks(&self) -> &[usize] {
         &self.0
     }
@@ -51,24 +51,24 @@ impl Audience {
 impl Communicator {
     /// Runs a later part of a composite call. Any error ends the communicator, since the other ranks would
     /// take this rank's next call for the rest of this one.
-    pub(super) fn continue_within(&mut self, label: Label, operation: Operation) -> Result<()> {
+    pub(crate) fn continue_within(&mut self, label: Label, operation: Operation) -> Result<()> {
         self.run_within(label, operation)
             .map_err(|error| self.world.fail(error))
     }
 
     /// Runs the first part of a composite call.
-    pub(super) fn run_within(&mut self, label: Label, operation: Operation) -> Result<()> {
+    pub(crate) fn run_within(&mut self, label: Label, operation: Operation) -> Result<()> {
         self.run_adjusted(operation, |job| {
             job.call.within = Some(label.composite);
             job.call.extent = label.digest.map_or(job.call.extent, Extent::Digest);
         })
     }
 
-    pub(super) fn everyone(&self) -> Audience {
-        Audience((0..self.size()).collect())
+    pub(crate) fn everyone(&self) -> RootSet {
+        RootSet((0..self.size()).collect())
     }
 
-    pub(super) fn audience(&self, composite: Composite, roots: &[usize]) -> Result<Audience> {
+    pub(crate) fn root_set(&self, composite: Composite, roots: &[usize]) -> Result<RootSet> {
         let mut ranks = roots.to_vec();
         ranks.sort_unstable();
         let problem = match (
@@ -80,7 +80,7 @@ impl Communicator {
                 format!("there is no rank {last} among {} ranks", self.size())
             }
             (_, Some(twice)) => format!("rank {} is listed twice", twice[0]),
-            _ => return Ok(Audience(ranks)),
+            _ => return Ok(RootSet(ranks)),
         };
         Err(Error::Invalid(format!("{composite}: {problem}")))
     }

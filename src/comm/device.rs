@@ -7,12 +7,13 @@ use smallvec::SmallVec;
 
 use super::buffer::sealed::Sealed;
 use super::{Buffer, BufferMut, Buffers, Communicator, Operation, Resizable, View};
-use crate::call::Memory;
-use crate::cuda::{self, Batch, Executor, Hold, KeepContext, Owner, Piece, Stream, Watch};
-use crate::element::Element;
-use crate::error::{Error, Result};
-use crate::job::Job;
-use crate::world::World;
+use crate::control::World;
+use crate::cuda::{self, Batch, Executor, Hold, KeepContext, Owner, Piece, Stream, Watchdog};
+use crate::plan::job::Job;
+use crate::types::call::Memory;
+use crate::types::cause::CudaErrorKind;
+use crate::types::element::Element;
+use crate::types::error::{Error, Result};
 
 macro_rules! device_buffers {
     ($($type:ty $(: $mutable:ident)?,)*) => {$(
@@ -44,11 +45,15 @@ impl<T: Element + DeviceRepr + ValidAsZeroBits> Resizable for CudaSlice<T> {
     /// Replaces it with a new slice on the same stream, unless it has the length already.
     fn refit(&mut self, len: usize) -> Result<()> {
         let _restore = KeepContext::new();
-        let refusal = |error| {
-            Error::Cuda(format!(
-                "could not allocate {len} × {} on the GPU: {error}",
-                T::FORMAT
-            ))
+        let refusal = |error: cudarc::driver::DriverError| {
+            Error::cuda(
+                CudaErrorKind::Driver,
+                Some(error.0 as u32),
+                format!(
+                    "could not allocate {len} × {} on the GPU: {error}",
+                    T::FORMAT
+                ),
+            )
         };
         if self.len() != len {
             // Zeros, because a call that fails leaves the slice unwritten.
@@ -92,7 +97,7 @@ impl Operation<'_> {
 }
 
 /// A communicator's GPU.
-pub(super) struct Gpu {
+pub(crate) struct Gpu {
     /// Or the error that a call on device buffers gets.
     executor: Result<Box<Executor>>,
     stream: Option<Stream>,
@@ -101,7 +106,7 @@ pub(super) struct Gpu {
 impl Gpu {
     /// Sets the GPU up if every rank has one. If that fails, it fails for all of them.
     pub fn new(world: &Arc<World>) -> Result<Self> {
-        let blame = |error| Executor::blame(world, error);
+        let blame = |error| world.fail(error);
         let lacking = world
             .members()
             .iter()
@@ -151,7 +156,7 @@ impl Gpu {
         GpuMonitor(
             self.executor
                 .as_ref()
-                .map_or(Weak::new(), |executor| Arc::downgrade(executor.watch())),
+                .map_or(Weak::new(), |executor| Arc::downgrade(executor.watchdog())),
         )
     }
 
@@ -299,7 +304,7 @@ impl Gpu {
 
 /// The streams that a call uses, of which the first does the work, and its claims on cudarc's buffers.
 #[derive(Default)]
-pub(super) struct DeviceScope {
+pub(crate) struct DeviceScope {
     streams: SmallVec<[Stream; 2]>,
     holds: SmallVec<[Hold; 2]>,
 }
@@ -325,7 +330,7 @@ impl DeviceScope {
 }
 
 /// One communicator's device jobs in a group, of which there may be none.
-pub(super) struct DeviceWork<'g, 'a> {
+pub(crate) struct DeviceWork<'g, 'a> {
     batch: Option<Batch<'g, 'a>>,
     _scope: DeviceScope,
 }
@@ -392,15 +397,15 @@ impl<'a> DeviceWork<'_, 'a> {
 
 /// A [`Monitor`](super::Monitor)'s view of the GPU. It keeps none of the GPU's memory.
 #[derive(Clone)]
-pub(super) struct GpuMonitor(Weak<Watch>);
+pub(crate) struct GpuMonitor(Weak<Watchdog>);
 
 impl GpuMonitor {
     pub fn check(&self) -> Result<()> {
-        self.0.upgrade().map_or(Ok(()), |watch| watch.check())
+        self.0.upgrade().map_or(Ok(()), |watchdog| watchdog.check())
     }
 
     /// Gives healthy queued work a moment to finish.
     pub fn linger(&self) {
-        self.0.upgrade().inspect(|watch| watch.linger());
+        self.0.upgrade().inspect(|watchdog| watchdog.linger());
     }
 }

@@ -2,11 +2,11 @@
 
 use super::device::DeviceWork;
 use super::{Communicator, Operation};
-use crate::call::Memory;
-use crate::error::{Error, Result};
+use crate::control::World;
 use crate::host::{self, Run, Task};
-use crate::job::{Job, Strand};
-use crate::world::World;
+use crate::plan::job::{Job, OrderingQueue};
+use crate::types::call::Memory;
+use crate::types::error::{Error, Result};
 
 impl Communicator {
     /// Runs operations so that they progress together: no order of sends and receives within a group can
@@ -45,7 +45,7 @@ impl Communicator {
     }
 }
 
-pub(super) fn run_groups(
+pub(crate) fn run_groups(
     groups: Vec<(&mut Communicator, Vec<Operation>)>,
     adjust: impl Fn(&mut Job),
 ) -> Result<()> {
@@ -85,7 +85,7 @@ pub(super) fn run_groups(
         let mut runs = Vec::new();
         for mut job in jobs
             .drain(..)
-            .filter(|job| job.strand != Strand::Receive(world.rank()))
+            .filter(|job| job.ordering_queue != OrderingQueue::Receive(world.rank()))
         {
             if job.call.memory == Memory::Host || !on_device.is_captured() {
                 number(world, &mut job);
@@ -102,28 +102,32 @@ pub(super) fn run_groups(
             }
         }
         enqueued.push(on_device);
-        runs.sort_by_key(Run::strand);
+        runs.sort_by_key(Run::ordering_queue);
         started.push((&mut **host, runs));
     }
-    let mut strands: Vec<(_, Vec<&mut [Run]>)> = started
+    let mut ordering_queues: Vec<(_, Vec<&mut [Run]>)> = started
         .iter_mut()
         .map(|(host, runs)| {
             (
                 host,
-                runs.chunk_by_mut(|a, b| a.strand() == b.strand()).collect(),
+                runs.chunk_by_mut(|a, b| a.ordering_queue() == b.ordering_queue())
+                    .collect(),
             )
         })
         .collect();
-    if strands.iter().all(|(_, strands)| strands.is_empty()) {
+    if ordering_queues
+        .iter()
+        .all(|(_, ordering_queues)| ordering_queues.is_empty())
+    {
         DeviceWork::submit(&mut enqueued, || {
-            strands
+            ordering_queues
                 .iter_mut()
                 .for_each(|(host, _)| host.heed_interrupt())
         })?;
     } else {
-        let tasks = strands
+        let tasks = ordering_queues
             .iter_mut()
-            .map(|(host, strands)| Task::new(host, strands));
+            .map(|(host, ordering_queues)| Task::new(host, ordering_queues));
         DeviceWork::submit_beside(&mut enqueued, || host::drive(&mut Vec::from_iter(tasks)))?;
     }
     started
@@ -134,23 +138,25 @@ pub(super) fn run_groups(
 
 /// Gives a collective its place among the communicator's collectives.
 #[inline]
-pub(super) fn number(world: &World, job: &mut Job) {
-    if job.strand == Strand::Collective {
-        (job.sequence, job.past) = world.begin(job.call);
+pub(crate) fn number(world: &World, job: &mut Job) {
+    if job.ordering_queue == OrderingQueue::Collective {
+        (job.sequence, job.history_hash) = world.begin(job.call);
     }
 }
 
 /// Makes each send to this rank itself a copy to the output of its receive, which has nothing left to do.
 #[inline]
-pub(super) fn join_local_pairs(jobs: &mut [Job], rank: usize) -> Result<()> {
-    let is_local =
-        |job: &Job| job.strand == Strand::Send(rank) || job.strand == Strand::Receive(rank);
+pub(crate) fn join_local_pairs(jobs: &mut [Job], rank: usize) -> Result<()> {
+    let is_local = |job: &Job| {
+        job.ordering_queue == OrderingQueue::Send(rank)
+            || job.ordering_queue == OrderingQueue::Receive(rank)
+    };
     if !jobs.iter().any(is_local) {
         return Ok(());
     }
     let local = jobs.iter_mut().filter(|job| is_local(job));
     let (sends, receives): (Vec<_>, Vec<_>) =
-        local.partition(|job| job.strand == Strand::Send(rank));
+        local.partition(|job| job.ordering_queue == OrderingQueue::Send(rank));
     if sends.len() != receives.len() {
         return Err(Error::Invalid(format!(
             "rank {rank} sends to itself {} times and receives from itself {} times; each send needs its receive \
@@ -172,7 +178,7 @@ pub(super) fn join_local_pairs(jobs: &mut [Job], rank: usize) -> Result<()> {
                 "rank {rank} sends to itself between buffers that overlap"
             )));
         }
-        (send.strand, send.output) = (Strand::Local, receive.output);
+        (send.ordering_queue, send.output) = (OrderingQueue::Local, receive.output);
     }
     Ok(())
 }

@@ -8,8 +8,8 @@ use std::task::Poll;
 use std::thread::JoinHandle;
 
 use super::{Communicator, Monitor};
-use crate::error::{Error, Result};
-use crate::world::{Config, Meeting, UniqueId};
+use crate::control::{Config, Meeting, UniqueId};
+use crate::types::error::{Error, Result};
 
 impl Communicator {
     /// Begins to [`join`](Self::join), and returns at once. One thread can begin several ranks.
@@ -43,8 +43,8 @@ impl Communicator {
     /// # Ok::<(), ringfold::Error>(())
     /// ```
     pub fn join_all(configs: &[Config]) -> Result<Vec<Self>> {
-        if !(1..=crate::world::MAX_RANKS).contains(&configs.len()) {
-            let (most, given) = (crate::world::MAX_RANKS, configs.len());
+        if !(1..=crate::control::MAX_RANKS).contains(&configs.len()) {
+            let (most, given) = (crate::control::MAX_RANKS, configs.len());
             return Err(Error::Invalid(format!(
                 "a world has from 1 to {most} ranks, not {given}"
             )));

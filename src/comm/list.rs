@@ -5,19 +5,19 @@
 
 use std::ops::Range;
 
-use super::composite::{Audience, Label};
+use super::composite::{Label, RootSet};
 use super::device::DeviceScope;
 use super::{Buffers, Communicator, IntoBuffers, Operation, View};
-use crate::call::{Algorithm, Collective, Composite, Memory};
-use crate::element::{Format, Reducer, Reduction};
-use crate::error::{Error, Result};
+use crate::types::call::{Algorithm, Collective, Composite, Memory};
+use crate::types::element::{Format, Reducer, Reduction};
+use crate::types::error::{Error, Result};
 
 /// The most bytes that are packed into one message: few enough to stay in a core's cache.
 const BUCKET_BYTES: usize = 512 << 10;
 
 /// Where host tensors are packed. It is allocated when first needed.
 #[derive(Default)]
-pub(super) struct Bucket(Vec<u128>);
+pub(crate) struct Bucket(Vec<u128>);
 
 impl Communicator {
     /// [`all_reduce`](Self::all_reduce) on each of `tensors`, with the same bits as separate calls, and in
@@ -59,7 +59,7 @@ impl Communicator {
         self.reduce_tensors(
             tensors,
             reducer.reduction(),
-            self.audience(Composite::ReduceList, roots)?,
+            self.root_set(Composite::ReduceList, roots)?,
         )
     }
 
@@ -67,17 +67,17 @@ impl Communicator {
         &mut self,
         buffers: Vec<Buffers>,
         reduction: Reduction,
-        audience: Audience,
+        root_set: RootSet,
     ) -> Result<()> {
         self.world.check()?;
         // SAFETY: the buffers are borrowed for this call, which the scope does not outlive.
         let scope = unsafe { self.gpu.scope(&buffers) }?;
         // A rank that is not a root checks its arguments as it would in a reduce to one that is.
-        let receives = audience.has(self.rank());
+        let receives = root_set.has(self.rank());
         let root = if receives {
             self.rank()
         } else {
-            audience.ranks()[0]
+            root_set.ranks()[0]
         };
         let check = |(at, buffers)| {
             self.tensor(buffers, &reduction, root)
@@ -91,7 +91,7 @@ impl Communicator {
         check_apart(&tensors)?;
 
         let shapes = Vec::from_iter(tensors.iter().map(|tensor| (tensor.kind, tensor.len)));
-        let label = Label::of(Composite::ReduceList).agreeing_on((shapes, &audience));
+        let label = Label::of(Composite::ReduceList).agreeing_on((shapes, &root_set));
         tensors.retain(|tensor| tensor.len > 0);
         if tensors.is_empty() {
             // Nothing else would show that another rank's list is different.
@@ -101,7 +101,7 @@ impl Communicator {
             comm: self,
             label,
             reduction,
-            audience,
+            root_set,
             scope,
             has_begun: false,
         };
@@ -210,7 +210,7 @@ struct List<'c> {
     comm: &'c mut Communicator,
     label: Label,
     reduction: Reduction,
-    audience: Audience,
+    root_set: RootSet,
     scope: DeviceScope,
     has_begun: bool,
 }
@@ -218,7 +218,7 @@ struct List<'c> {
 impl List<'_> {
     fn packs(&self, tensor: &Tensor) -> bool {
         let config = self.comm.config();
-        // Some algorithms, which run only when forced, fold an element in an order that depends on its position.
+        // Some algorithms, which run only when forced, reduce an element in an order that depends on its position.
         let position_shows = config
             .forced(Collective::AllReduce)
             .is_some_and(Algorithm::has_its_own_order)
@@ -262,7 +262,7 @@ impl List<'_> {
 
     fn reduce_large(&mut self, tensor: &Tensor) -> Result<()> {
         // With several roots but not all, the other ranks discard their results in the bucket.
-        let discards = (2..self.comm.size()).contains(&self.audience.ranks().len());
+        let discards = (2..self.comm.size()).contains(&self.root_set.ranks().len());
         let piece = if discards {
             BUCKET_BYTES / tensor.kind.1.size()
         } else {
@@ -284,7 +284,7 @@ impl List<'_> {
         // SAFETY: each address is that of `len` elements of a tensor that is borrowed for this call, or
         // of the bucket, where `len` elements fit.
         let view = |address| unsafe { View::from_raw(address, len, format, memory) };
-        let operation = if let &[root] = self.audience.ranks() {
+        let operation = if let &[root] = self.root_set.ranks() {
             Operation::reduce(
                 Buffers::new(Some(view(input)), output.map(view)),
                 &self.reduction,

@@ -1,21 +1,16 @@
 //! The public API.
 
 mod announced;
-mod background;
-mod buffer;
+pub(crate) mod buffer;
 mod composite;
-mod courier;
 #[cfg_attr(not(feature = "cuda"), path = "no_device.rs")]
 mod device;
 mod group;
 mod joining;
 mod list;
-mod operation;
-mod pending;
-mod planner;
-mod recent;
+pub(crate) mod operation;
+pub mod raw;
 mod regroup;
-mod shape;
 mod single;
 mod start;
 mod values;
@@ -24,20 +19,20 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+pub use crate::runtime::pending::Pending;
 pub use announced::Resizable;
-pub use buffer::{Buffer, BufferMut, Buffers, IntoBuffers, Untyped, View};
-pub use joining::{JoinMonitor, Joining};
+pub use buffer::{Buffer, BufferMut, Buffers, IntoBuffers, View};
+pub use joining::Joining;
 pub use operation::Operation;
-pub use pending::Pending;
 pub use values::Value;
 
-use crate::error::Result;
+use crate::control::{Config, Launch, Meeting, Member, World};
 use crate::host;
-use crate::world::{Config, Launch, Meeting, Member, World};
-use background::Background;
+use crate::runtime::background::Background;
+use crate::runtime::call_cache::CallCache;
+use crate::runtime::planner::Planner;
+use crate::types::error::{Error, Result};
 use device::{Gpu, GpuMonitor};
-use planner::Planner;
-use recent::Recent;
 
 /// One rank's membership of a group of ranks that make the same calls in the same order.
 ///
@@ -46,9 +41,9 @@ use recent::Recent;
 /// leaves the group. What it has sent is still delivered.
 pub struct Communicator {
     /// Its runs borrow the planner's plans, so it is dropped first.
-    recent: Recent,
+    recent: CallCache,
     planner: Planner,
-    host: host::Executor,
+    pub(crate) host: host::Executor,
     gpu: Gpu,
     world: Arc<World>,
     background: Background,
@@ -94,10 +89,10 @@ impl Communicator {
 
     fn new(world: World) -> Result<Self> {
         let (planner, world) = (Planner::new(&world), Arc::new(world));
-        let gpu = Gpu::new(&world)?;
+        let gpu = Gpu::new(&world).map_err(Error::while_joining)?;
         let host = host::Executor::new(Arc::clone(&world), planner.topology());
         Ok(Self {
-            recent: Recent::new(),
+            recent: CallCache::new(),
             planner,
             host,
             gpu,
@@ -108,10 +103,10 @@ impl Communicator {
     }
 
     /// What started work makes its calls on: the same rank, with the host executor of another thread.
-    fn twin(host: host::Executor) -> Self {
+    pub(crate) fn twin(host: host::Executor) -> Self {
         let (world, background) = (Arc::clone(host.world()), Background::of_twin());
         Self {
-            recent: Recent::new(),
+            recent: CallCache::new(),
             planner: Planner::new(&world),
             host,
             gpu: Gpu::of_twin(),

@@ -4,16 +4,21 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::{Buffers, Operation};
-use crate::call::Memory;
-use crate::error::{Error, Result};
-use crate::job::Job;
-use crate::world::World;
+use crate::control::World;
+use crate::plan::job::Job;
+use crate::types::call::Memory;
+use crate::types::cause::CudaErrorKind;
+use crate::types::error::{Error, Result};
 
 fn unsupported() -> Error {
-    Error::Cuda("this build of Ringfold cannot use a GPU; turn on its feature `cuda`".into())
+    Error::cuda(
+        CudaErrorKind::NoGpu,
+        None,
+        "this build of Ringfold cannot use a GPU; turn on its feature `cuda`",
+    )
 }
 
-pub(super) struct Gpu;
+pub(crate) struct Gpu;
 
 impl Gpu {
     pub fn new(world: &Arc<World>) -> Result<Self> {
@@ -76,7 +81,7 @@ impl Gpu {
     }
 }
 
-pub(super) struct DeviceScope;
+pub(crate) struct DeviceScope;
 
 impl DeviceScope {
     pub fn direct<'a>(&self, operation: Operation<'a>) -> Operation<'a> {
@@ -84,7 +89,7 @@ impl DeviceScope {
     }
 }
 
-pub(super) struct DeviceWork<'g, 'a>(PhantomData<(&'g (), &'a ())>);
+pub(crate) struct DeviceWork<'g, 'a>(PhantomData<(&'g (), &'a ())>);
 
 impl<'a> DeviceWork<'_, 'a> {
     pub fn is_captured(&self) -> bool {
@@ -107,7 +112,7 @@ impl<'a> DeviceWork<'_, 'a> {
 }
 
 #[derive(Clone)]
-pub(super) struct GpuMonitor;
+pub(crate) struct GpuMonitor;
 
 impl GpuMonitor {
     pub fn check(&self) -> Result<()> {

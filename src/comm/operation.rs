@@ -1,10 +1,10 @@
 //! Operations: calls as values, and the one list from which both they and the communicator's methods come.
 
 use super::{Buffers, Communicator, IntoBuffers};
-use crate::call::Collective::{self, *};
-use crate::element::{Reducer, Reduction};
-use crate::error::Result;
 use crate::plan::Proof;
+use crate::types::call::Collective::{self, *};
+use crate::types::element::{Reducer, Reduction};
+use crate::types::error::Result;
 
 /// A call that has not been made yet, for [`Communicator::run`] or [`Communicator::group`].
 ///
@@ -12,20 +12,20 @@ use crate::plan::Proof;
 #[derive(Debug)]
 #[must_use = "an operation does nothing until a communicator runs it"]
 pub struct Operation<'a> {
-    pub(super) collective: Collective,
-    pub(super) buffers: Buffers<'a>,
-    pub(super) reduction: Option<Reduction>,
-    pub(super) partner: Partner,
-    pub(super) tag: u16,
-    pub(super) counts: Counts<'a>,
-    pub(super) proof: Option<&'a Proof>,
+    pub(crate) collective: Collective,
+    pub(crate) buffers: Buffers<'a>,
+    pub(crate) reduction: Option<Reduction>,
+    pub(crate) partner: Partner,
+    pub(crate) tag: u16,
+    pub(crate) counts: Counts<'a>,
+    pub(crate) proof: Option<&'a Proof>,
     #[cfg(feature = "cuda")]
-    pub(super) stream: Option<crate::cuda::Stream>,
+    pub(crate) stream: Option<crate::cuda::Stream>,
 }
 
 /// The rank that a call names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Partner {
+pub(crate) enum Partner {
     Nobody,
     Root(usize),
     To(usize),
@@ -34,7 +34,7 @@ pub(super) enum Partner {
 
 /// The lengths of the ranks' parts.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Counts<'a> {
+pub(crate) enum Counts<'a> {
     Even,
     Uneven(&'a [usize]),
     Exchanged {
@@ -119,10 +119,10 @@ macro_rules! calls {
 }
 
 calls! {
-    /// Every rank gets the element-wise fold of all ranks' inputs.
+    /// Every rank gets the element-wise reduction of all ranks' inputs.
     all_reduce(reducer: impl Reducer<B::Element>) = AllReduce { reduction: Some(reducer.reduction()) }
 
-    /// The root gets the element-wise fold of all ranks' inputs. The other ranks need no output.
+    /// The root gets the element-wise reduction of all ranks' inputs. The other ranks need no output.
     reduce(reducer: impl Reducer<B::Element>, root: usize) = Reduce {
         reduction: Some(reducer.reduction()), partner: Partner::Root(root)
     }
@@ -130,7 +130,7 @@ calls! {
     /// Every rank gets the root's input. The other ranks need no input.
     broadcast(root: usize) = Broadcast { partner: Partner::Root(root) }
 
-    /// The input has an equal part for each rank. Rank `r` gets the fold of all ranks' parts `r`.
+    /// The input has an equal part for each rank. Rank `r` gets the reduction of all ranks' parts `r`.
     reduce_scatter(reducer: impl Reducer<B::Element>) = ReduceScatter { reduction: Some(reducer.reduction()) }
 
     /// [`reduce_scatter`](Self::reduce_scatter) with `counts[r]` elements in part `r`. Every rank passes

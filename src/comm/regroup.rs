@@ -6,9 +6,9 @@ use crossbeam::channel::{self, RecvTimeoutError};
 
 use super::composite::Label;
 use super::{Communicator, Operation};
-use crate::call::Composite;
-use crate::error::{Error, Result};
-use crate::world::{CANCEL_TICK, Config};
+use crate::control::{CANCEL_TICK, Config};
+use crate::types::call::Composite;
+use crate::types::error::{Error, Result};
 
 /// Any two ranks form their subgroups in the same order, so all can share one topic. Splits count from 1.
 const SUBGROUPS: u64 = 0;

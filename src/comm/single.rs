@@ -1,11 +1,11 @@
 //! Running one operation on host buffers, with nothing allocated, locked or moved.
 
 use super::group::{join_local_pairs, number, run_groups};
-use super::recent::Key;
 use super::{Communicator, Operation};
-use crate::error::Result;
 use crate::host::{self, Executor, Run, Task};
-use crate::job::{Job, Strand};
+use crate::plan::job::{Job, OrderingQueue};
+use crate::runtime::call_cache::Key;
+use crate::types::error::Result;
 
 impl Communicator {
     /// Runs one operation. On host buffers it is complete on return; on device buffers it is enqueued.
@@ -17,8 +17,8 @@ impl Communicator {
         self.run_on_host(&operation)
     }
 
-    /// [`run`](Self::run), with a last say in the job's signature and strand.
-    pub(super) fn run_adjusted(
+    /// [`run`](Self::run), with a last say in the job's signature and ordering queue.
+    pub(crate) fn run_adjusted(
         &mut self,
         operation: Operation,
         adjust: impl Fn(&mut Job),
@@ -54,7 +54,7 @@ impl Communicator {
         let job = &mut run.job;
         self.planner.bind(operation, job)?;
         adjust(job);
-        if job.strand != Strand::Collective {
+        if job.ordering_queue != OrderingQueue::Collective {
             join_local_pairs(std::slice::from_mut(job), self.world.rank())?;
         }
         // SAFETY: the job is this communicator's, and its buffers are as for the run below.
@@ -88,7 +88,8 @@ fn finish(executor: &mut Executor, run: &mut Run) -> Result<()> {
 mod tests {
     use half::f16;
 
-    use crate::{Algorithm, Communicator, Config, Factor, Reduction, UniqueId};
+    use crate::raw::{Factor, Reduction};
+    use crate::{Algorithm, Communicator, Config, UniqueId};
 
     /// The ring's operands differ in width: the input holds `f16`, and messages scaled sums in `f32`.
     #[test]

@@ -4,12 +4,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::background::panicked;
 use super::group::join_local_pairs;
 use super::{Buffer, BufferMut, Communicator, Operation, Pending};
-use crate::call::Memory;
-use crate::error::{Error, Result};
-use crate::job::{Job, Strand};
+use crate::plan::job::{Job, OrderingQueue};
+use crate::runtime::background::panicked;
+use crate::types::call::Memory;
+use crate::types::error::{Error, Result};
 
 impl Communicator {
     /// Makes collective calls on host buffers in the background, while the caller computes.
@@ -87,8 +87,9 @@ impl Communicator {
                 .iter_mut()
                 .map(|operation| self.planner.job(operation));
             let mut jobs: Vec<Job> = jobs.collect::<Result<_>>()?;
-            let is_misplaced =
-                |job: &&Job| job.strand == Strand::Collective || job.call.memory != Memory::Host;
+            let is_misplaced = |job: &&Job| {
+                job.ordering_queue == OrderingQueue::Collective || job.call.memory != Memory::Host
+            };
             if let Some(Job { call, .. }) = jobs.iter().find(is_misplaced) {
                 let problem =
                     format!("start_transfers takes sends and receives of host buffers, not {call}");

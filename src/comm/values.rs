@@ -6,12 +6,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::announced::{Limit, UNSERIALISABLE};
-use super::composite::{Audience, Label};
+use super::composite::{Label, RootSet};
 use super::{Communicator, Operation};
-use crate::call::{Composite, Extent};
-use crate::error::{Error, Result};
-use crate::job::{Job, Strand};
-use crate::world::World;
+use crate::control::World;
+use crate::plan::job::{Job, OrderingQueue};
+use crate::types::call::{Composite, Extent};
+use crate::types::error::{Error, Result};
 
 /// What the calls on values take: anything that serde can write, and read back without a description of
 /// its shape (so no `untagged` or `flatten`).
@@ -34,8 +34,8 @@ impl Communicator {
     /// # Ok::<(), ringfold::Error>(())
     /// ```
     pub fn broadcast_value<T: Value>(&mut self, value: &mut T, root: usize) -> Result<()> {
-        let (composite, _witness) = (Composite::BroadcastValue, self.witness());
-        let label = label::<T>(composite, &self.audience(composite, &[root])?);
+        let (composite, _panic_guard) = (Composite::BroadcastValue, self.panic_guard());
+        let label = label::<T>(composite, &self.root_set(composite, &[root])?);
         let bytes = if self.rank() == root {
             encode(value)
         } else {
@@ -64,12 +64,12 @@ impl Communicator {
         value: &T,
         roots: &[usize],
     ) -> Result<Option<Vec<T>>> {
-        let (composite, _witness) = (Composite::GatherValues, self.witness());
-        let (audience, ours, mut all) =
-            (self.audience(composite, roots)?, encode(value), Vec::new());
+        let (composite, _panic_guard) = (Composite::GatherValues, self.panic_guard());
+        let (root_set, ours, mut all) =
+            (self.root_set(composite, roots)?, encode(value), Vec::new());
         let lengths = self
             .announce(
-                label::<T>(composite, &audience),
+                label::<T>(composite, &root_set),
                 ours.as_ref().map(Vec::len),
                 1,
             )?
@@ -79,19 +79,19 @@ impl Communicator {
             &ours.unwrap_or_default(),
             &mut all,
             &lengths,
-            &audience,
+            &root_set,
         )?;
         let mut rest = &all[..];
         let next = |(rank, &len): (usize, &usize)| {
             decode(composite, rank, rest.split_off(..len).unwrap_or_default())
         };
-        audience
+        root_set
             .has(self.rank())
             .then(|| lengths.iter().enumerate().map(next).collect())
             .transpose()
     }
 
-    /// The fold of all ranks' values, which need have no fixed size: quantile sketches, vocabularies.
+    /// The reduction of all ranks' values, which need have no fixed size: quantile sketches, vocabularies.
     ///
     /// `combine` must be associative. Its left operand always comes from lower ranks than its right, in
     /// the grouping of every other reduction: `((0+1)+(2+3))+((4+5)+6)`. The values meet in a binomial tree,
@@ -121,10 +121,10 @@ impl Communicator {
         mut combine: impl FnMut(T, T) -> T,
         roots: &[usize],
     ) -> Result<Option<T>> {
-        let (rank, _witness) = (self.rank(), self.witness());
-        let audience = self.audience(REDUCE, roots)?;
+        let (rank, _panic_guard) = (self.rank(), self.panic_guard());
+        let root_set = self.root_set(REDUCE, roots)?;
         let limit = self
-            .announce(label::<T>(REDUCE, &audience), Some(0), 1)?
+            .announce(label::<T>(REDUCE, &root_set), Some(0), 1)?
             .limit;
 
         // Up the tree. A failure travels in place of the value, so that it reaches every rank.
@@ -132,64 +132,64 @@ impl Communicator {
         for distance in (0..self.size().next_power_of_two().ilog2()).map(|round| 1 << round) {
             held = match held {
                 Some(ours) if rank & distance != 0 => self
-                    .hand_down(Parcel::of(ours, rank, limit), rank - distance)
+                    .hand_down(Message::of(ours, rank, limit), rank - distance)
                     .map(|()| None)?,
                 Some(ours) if rank + distance < self.size() => {
                     let theirs = self.take_over(rank + distance, limit)?.open();
                     Some(ours.and_then(|ours| Ok(combine(ours, theirs?))))
                 }
-                idle => self.hand_down(Parcel::default(), rank).map(|()| idle)?,
+                idle => self.hand_down(Message::default(), rank).map(|()| idle)?,
             };
         }
 
         // And back. Rank 0 reads the result from the same bytes as the others do.
-        let mut parcel =
-            held.map_or_else(Parcel::default, |result| Parcel::of(result, rank, limit));
+        let mut message =
+            held.map_or_else(Message::default, |result| Message::of(result, rank, limit));
         let label = Label::of(REDUCE);
-        self.continue_within(label, Operation::broadcast(&mut parcel.heading, 0))?;
-        self.make_room(&mut parcel, limit)?;
-        if audience.ranks() != [0] {
-            self.continue_within(label, Operation::broadcast(&mut parcel.bytes, 0))?;
+        self.continue_within(label, Operation::broadcast(&mut message.heading, 0))?;
+        self.make_room(&mut message, limit)?;
+        if root_set.ranks() != [0] {
+            self.continue_within(label, Operation::broadcast(&mut message.bytes, 0))?;
         }
-        parcel.verdict(limit)?;
-        audience
+        message.verdict(limit)?;
+        root_set
             .has(rank)
-            .then(|| decode(REDUCE, 0, &parcel.bytes))
+            .then(|| decode(REDUCE, 0, &message.bytes))
             .transpose()
     }
 
     /// This rank's part in a round of the tree, as a sender; or, if `to` is itself, as a bystander.
-    fn hand_down(&mut self, parcel: Parcel, to: usize) -> Result<()> {
+    fn hand_down(&mut self, message: Message, to: usize) -> Result<()> {
         let (heading, bytes) = if to == self.rank() {
             (&[][..], &[][..])
         } else {
-            (&parcel.heading[..], &parcel.bytes[..])
+            (&message.heading[..], &message.bytes[..])
         };
         self.run_adjusted(Operation::send(heading, to), among_collectives)?;
         self.run_adjusted(Operation::send(bytes, to), among_collectives)
     }
 
-    fn take_over(&mut self, from: usize, limit: Limit) -> Result<Parcel> {
-        let mut parcel = Parcel::default();
+    fn take_over(&mut self, from: usize, limit: Limit) -> Result<Message> {
+        let mut message = Message::default();
         self.run_adjusted(
-            Operation::receive(&mut parcel.heading, from),
+            Operation::receive(&mut message.heading, from),
             among_collectives,
         )?;
-        self.make_room(&mut parcel, limit)?;
+        self.make_room(&mut message, limit)?;
         self.run_adjusted(
-            Operation::receive(&mut parcel.bytes, from),
+            Operation::receive(&mut message.bytes, from),
             among_collectives,
         )?;
-        Ok(parcel)
+        Ok(message)
     }
 
-    fn make_room(&self, parcel: &mut Parcel, limit: Limit) -> Result<()> {
-        let len = parcel.verdict(limit).unwrap_or(0);
-        self.refit(&mut parcel.bytes, len)
+    fn make_room(&self, message: &mut Message, limit: Limit) -> Result<()> {
+        let len = message.verdict(limit).unwrap_or(0);
+        self.refit(&mut message.bytes, len)
     }
 
-    fn witness(&self) -> Witness {
-        Witness((!std::thread::panicking()).then(|| Arc::clone(&self.world)))
+    fn panic_guard(&self) -> PanicGuard {
+        PanicGuard((!std::thread::panicking()).then(|| Arc::clone(&self.world)))
     }
 }
 
@@ -198,8 +198,8 @@ const REDUCE: Composite = Composite::ReduceValue;
 /// Makes a send or receive this rank's part in a collective, in which several pairs transfer at once. It
 /// then uses the collectives' queues, and cannot meet the caller's own sends.
 fn among_collectives(job: &mut Job) {
-    (job.strand, job.call.extent, job.call.within) =
-        (Strand::Collective, Extent::Pairwise, Some(REDUCE));
+    (job.ordering_queue, job.call.extent, job.call.within) =
+        (OrderingQueue::Collective, Extent::Pairwise, Some(REDUCE));
 }
 
 /// The rank that is to blame for a failure, and what it announces in place of a length that will do.
@@ -207,13 +207,13 @@ type Heading = [u64; 2];
 
 /// A partial result on its way. If its heading is not admitted it has no bytes, and stands for that error.
 #[derive(Default)]
-struct Parcel {
+struct Message {
     /// The rank that made it, and its length.
     heading: Heading,
     bytes: Vec<u8>,
 }
 
-impl Parcel {
+impl Message {
     fn of<T: Value>(value: Result<T, Heading>, rank: usize, limit: Limit) -> Self {
         let bytes = match value {
             Ok(value) => encode(&value),
@@ -230,14 +230,14 @@ impl Parcel {
                 .as_ref()
                 .map_or(UNSERIALISABLE, |bytes| bytes.len() as u64),
         ];
-        let mut parcel = Self {
+        let mut message = Self {
             heading,
             bytes: Vec::new(),
         };
-        if parcel.verdict(limit).is_ok() {
-            parcel.bytes = bytes.unwrap_or_default();
+        if message.verdict(limit).is_ok() {
+            message.bytes = bytes.unwrap_or_default();
         }
-        parcel
+        message
     }
 
     /// Its length, or the error that it stands for.
@@ -262,9 +262,9 @@ impl Parcel {
 const UNREADABLE: u64 = UNSERIALISABLE - 1;
 
 /// Ends the world if the caller's code panics in the middle of a call, so that no rank waits for the rest.
-struct Witness(Option<Arc<World>>);
+struct PanicGuard(Option<Arc<World>>);
 
-impl Drop for Witness {
+impl Drop for PanicGuard {
     fn drop(&mut self) {
         if let Some(world) = self.0.as_ref().filter(|_| std::thread::panicking()) {
             world.fail(Error::Lost {
@@ -277,7 +277,7 @@ impl Drop for Witness {
 
 /// The bytes do not say what type they are, so the signature does. It leaves out the type's modules, which
 /// may differ between programs that share it.
-fn label<T>(composite: Composite, ranks: &Audience) -> Label {
+fn label<T>(composite: Composite, ranks: &RootSet) -> Label {
     let before_module =
         |part: &'static str| part.trim_end_matches(|c: char| c.is_alphanumeric() || c == '_');
     let (modules, last) = std::any::type_name::<T>()

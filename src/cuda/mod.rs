@@ -22,45 +22,26 @@
 
 // A step on a stream is: wait for flags, run one short kernel or copy, write flags. `run` turns a job
 // into such steps over the queues of `link`, and `submit` decides when each may be enqueued. Two threads
-// that never call CUDA stand by: `relay` serves sockets, and `watch` ends waits that are hopeless.
+// that never call CUDA stand by: `proxy` serves sockets, and `watchdog` ends waits that are hopeless.
 // Ranks that are all in one process first try to meet at a `table`, and do without the queues.
 
-mod cache;
-mod connect;
-mod device;
+mod backoff;
 mod driver;
-mod executor;
-mod implicit;
-mod kernels;
-mod launch;
-mod link;
-mod loan;
-mod memory;
-mod nvrtc;
-mod pace;
-mod pass;
-mod query;
-mod relay;
-mod route;
-mod run;
-mod signal;
-mod stream;
-mod submit;
-mod table;
-mod watch;
+mod exec;
+mod jit;
+mod transport;
+mod watchdog;
 
-pub(crate) use driver::KeepContext;
-#[cfg(feature = "cli")]
-pub(crate) use driver::means_no_gpu;
-pub(crate) use executor::Executor;
-pub use implicit::{implied_device, mapped_address};
-pub use kernels::{KernelReport, precompile};
-pub(crate) use launch::Piece;
-pub use query::{
+pub(crate) use driver::api::KeepContext;
+pub use driver::implicit::{implied_device, mapped_address};
+pub use driver::query::{
     DeviceInfo, Installation, Location, allocate, current_device, describe, device_count, free,
     is_driver_loaded, locate,
 };
-pub use stream::Stream;
-pub(crate) use stream::{Hold, Owner};
-pub(crate) use submit::{Batch, submit};
-pub(crate) use watch::Watch;
+pub use driver::stream::Stream;
+pub(crate) use driver::stream::{Hold, Owner};
+pub(crate) use exec::executor::Executor;
+pub(crate) use exec::launch::Piece;
+pub(crate) use exec::submit::{Batch, submit};
+pub use jit::programs::{KernelReport, precompile};
+pub(crate) use watchdog::Watchdog;

@@ -5,15 +5,15 @@
 use std::time::{Duration, Instant};
 
 use super::links::Links;
-use super::patience::Patience;
 use super::run::Stop;
-use super::{Executor, Run, lane};
-use crate::call::Call;
-use crate::error::{Error, Result};
-use crate::job::{Job, Strand};
-use crate::link::Link;
+use super::{Executor, Run, channel};
+use crate::control::Stall;
 use crate::os::{self, Handle, Interest};
-use crate::world::Stall;
+use crate::plan::job::{Job, OrderingQueue};
+use crate::transport::Link;
+use crate::transport::backoff::Backoff;
+use crate::types::call::Call;
+use crate::types::error::{Error, Result};
 
 /// The longest sleep. Between sleeps the world gets to judge the wait.
 pub(crate) const NAP: Duration = Duration::from_millis(100);
@@ -21,8 +21,8 @@ pub(crate) const NAP: Duration = Duration::from_millis(100);
 /// One communicator's share of the set.
 pub(crate) struct Task<'t, 'a> {
     executor: &'t mut Executor,
-    /// For each strand, the runs that are still to do.
-    strands: &'t mut [&'t mut [Run<'a>]],
+    /// For each ordering queue, the runs that are still to do.
+    ordering_queues: &'t mut [&'t mut [Run<'a>]],
     /// The last job to finish, to name while its messages wait in a backlog.
     last: Option<&'t Job<'a>>,
     /// Says when to stop short of the end.
@@ -41,7 +41,7 @@ enum State {
 /// Runs all tasks to their ends, and returns the first error among them.
 #[inline(always)]
 pub(crate) fn drive(tasks: &mut [Task]) -> Result<()> {
-    let mut patience = Patience::new(
+    let mut backoff = Backoff::new(
         tasks
             .iter()
             .map(|task| task.executor.crowd)
@@ -56,10 +56,10 @@ pub(crate) fn drive(tasks: &mut [Task]) -> Result<()> {
             return failed.map_or(Ok(()), |task| Err(task.failure()));
         }
         if progressed {
-            patience.renew();
+            backoff.renew();
             stillness = None;
-        } else if !patience.wait(|| holds_up_a_peer(tasks)) && sleep(tasks, &mut stillness) {
-            patience.renew();
+        } else if !backoff.wait(|| holds_up_a_peer(tasks)) && sleep(tasks, &mut stillness) {
+            backoff.renew();
         }
     }
 }
@@ -81,13 +81,13 @@ fn poll(tasks: &mut [Task]) -> bool {
 #[inline]
 fn holds_up_a_peer(tasks: &mut [Task]) -> bool {
     tasks.iter_mut().any(|task| {
-        let (mut runs, crowded) = (
-            task.strands
+        let (mut runs, oversubscribed) = (
+            task.ordering_queues
                 .iter_mut()
-                .filter_map(|strand| strand.first_mut()),
-            task.executor.is_crowded(),
+                .filter_map(|ordering_queue| ordering_queue.first_mut()),
+            task.executor.is_oversubscribed(),
         );
-        os::current_core().map_or(crowded, |core| {
+        os::current_core().map_or(oversubscribed, |core| {
             runs.any(|run| run.awaits_neighbour(task.executor, core))
         })
     })
@@ -105,7 +105,7 @@ fn sleep(tasks: &mut [Task], stillness: &mut Option<Stillness>) -> bool {
     let all_traffic = |tasks: &[Task]| {
         tasks
             .iter()
-            .flat_map(|task| &task.executor.lanes)
+            .flat_map(|task| &task.executor.channels)
             .map(Links::traffic)
             .sum()
     };
@@ -125,11 +125,11 @@ fn sleep(tasks: &mut [Task], stillness: &mut Option<Stillness>) -> bool {
         .zip(&waits)
         .filter(|(task, _)| task.state == State::Running)
     {
-        if let Err(error) = task.doze(waits, since, &mut interests) {
+        if let Err(error) = task.park(waits, since, &mut interests) {
             task.fail(error);
         }
     }
-    // What a peer did before it could see that we doze must be caught by one more look. If that moves any
+    // What a peer did before it could see that we park must be caught by one more look. If that moves any
     // byte, the next may come on another socket.
     let progressed = poll(tasks);
     if progressed {
@@ -139,10 +139,10 @@ fn sleep(tasks: &mut [Task], stillness: &mut Option<Stillness>) -> bool {
     }
     for (task, waits) in tasks.iter_mut().zip(&waits) {
         for wait in waits {
-            task.executor.lanes[wait.lane]
+            task.executor.channels[wait.channel]
                 .get(wait.peer)
                 .into_iter()
-                .for_each(Link::rise);
+                .for_each(Link::unpark);
         }
     }
     progressed
@@ -151,7 +151,7 @@ fn sleep(tasks: &mut [Task], stillness: &mut Option<Stillness>) -> bool {
 /// A link that holds a task up, and the call that waits for it.
 #[derive(PartialEq)]
 struct Wait {
-    lane: usize,
+    channel: usize,
     peer: usize,
     /// `None` while the link is still being made.
     interest: Option<Interest>,
@@ -160,12 +160,12 @@ struct Wait {
 }
 
 impl<'t, 'a> Task<'t, 'a> {
-    /// Each of `strands` holds the runs of one strand, in order.
+    /// Each of `ordering_queues` holds the runs of one ordering queue, in order.
     #[inline]
-    pub fn new(executor: &'t mut Executor, strands: &'t mut [&'t mut [Run<'a>]]) -> Self {
+    pub fn new(executor: &'t mut Executor, ordering_queues: &'t mut [&'t mut [Run<'a>]]) -> Self {
         Self {
             executor,
-            strands,
+            ordering_queues,
             last: None,
             enough: None,
             state: State::Running,
@@ -173,21 +173,23 @@ impl<'t, 'a> Task<'t, 'a> {
     }
 
     /// Makes the task end as soon as `enough` holds; its runs can be resumed in another. Whoever makes
-    /// that hold from outside rings the executor's alarm.
+    /// that hold from outside rings the executor's waker.
     pub fn until(mut self, enough: &'t dyn Fn(&Task) -> bool) -> Self {
         self.enough = Some(enough);
         self
     }
 
-    /// Given the `names` of its strands, those that are done and have no message in a backlog.
-    pub fn delivered(&self, names: &[Strand]) -> impl Iterator<Item = Strand> {
+    /// Given the `names` of its ordering queues, those that are done and have no message in a backlog.
+    pub fn delivered(&self, names: &[OrderingQueue]) -> impl Iterator<Item = OrderingQueue> {
         let is_backlogged = |name| match name {
-            Strand::Send(peer) => self.executor.lanes[lane(name)].backlogged().contains(&peer),
+            OrderingQueue::Send(peer) => self.executor.channels[channel(name)]
+                .backlogged()
+                .contains(&peer),
             _ => false,
         };
         let done = names
             .iter()
-            .zip(&*self.strands)
+            .zip(&*self.ordering_queues)
             .filter(|(_, runs)| runs.is_empty());
         done.map(|(&name, _)| name)
             .filter(move |&name| !is_backlogged(name))
@@ -197,22 +199,24 @@ impl<'t, 'a> Task<'t, 'a> {
     #[inline(always)]
     fn poll(&mut self, progressed: &mut bool) -> State {
         let mut done = true;
-        for strand in self.strands.iter_mut() {
-            while let Some(run) = strand.first_mut() {
+        for ordering_queue in self.ordering_queues.iter_mut() {
+            while let Some(run) = ordering_queue.first_mut() {
                 match run.poll(self.executor, progressed) {
-                    Ok(()) => self.last = strand.split_off_first_mut().map(|run| &run.job),
+                    Ok(()) => self.last = ordering_queue.split_off_first_mut().map(|run| &run.job),
                     Err(Stop::At(_)) => break,
                     Err(Stop::Failed) => return State::Failed,
                 }
             }
-            done &= strand.is_empty();
+            done &= ordering_queue.is_empty();
         }
-        let Executor { world, lanes, .. } = &mut *self.executor;
-        for links in lanes
+        let Executor {
+            world, channels, ..
+        } = &mut *self.executor;
+        for links in channels
             .iter_mut()
             .filter(|links| !links.backlogged().is_empty())
         {
-            if let Err((peer, error)) = links.settle() {
+            if let Err((peer, error)) = links.flush() {
                 world.broken(peer, error);
                 return State::Failed;
             }
@@ -244,7 +248,7 @@ impl<'t, 'a> Task<'t, 'a> {
     #[cold]
     fn end_loans(&mut self) {
         self.executor
-            .lanes
+            .channels
             .iter_mut()
             .for_each(|links| links.end_loans());
     }
@@ -254,10 +258,11 @@ impl<'t, 'a> Task<'t, 'a> {
         if self.state != State::Running {
             return waits;
         }
-        let wait = |job: &Job, lane, peer, interest| {
-            let collective = (job.strand == Strand::Collective).then_some(job.sequence);
+        let wait = |job: &Job, channel, peer, interest| {
+            let collective =
+                (job.ordering_queue == OrderingQueue::Collective).then_some(job.sequence);
             Wait {
-                lane,
+                channel,
                 peer,
                 interest,
                 call: job.call,
@@ -265,28 +270,33 @@ impl<'t, 'a> Task<'t, 'a> {
             }
         };
         let mut latest = self.last;
-        for run in self.strands.iter().filter_map(|strand| strand.first()) {
-            let (lane, peer) = (lane(run.strand()), run.obstacle.peer);
-            let made = self.executor.lanes[lane].get(peer).is_some();
+        for run in self
+            .ordering_queues
+            .iter()
+            .filter_map(|ordering_queue| ordering_queue.first())
+        {
+            let (channel, peer) = (channel(run.ordering_queue()), run.obstacle.peer);
+            let made = self.executor.channels[channel].get(peer).is_some();
             waits.push(wait(
                 &run.job,
-                lane,
+                channel,
                 peer,
                 made.then_some(run.obstacle.interest),
             ));
             latest = Some(&run.job);
         }
-        for (lane, links) in self.executor.lanes.iter().enumerate() {
+        for (channel, links) in self.executor.channels.iter().enumerate() {
             let backlogs = links.backlogged().iter();
             waits.extend(
-                backlogs.filter_map(|&peer| Some(wait(latest?, lane, peer, Some(Interest::Write)))),
+                backlogs
+                    .filter_map(|&peer| Some(wait(latest?, channel, peer, Some(Interest::Write)))),
             );
         }
         waits
     }
 
     /// Lets the world judge each wait, and adds what will end it to `interests`.
-    fn doze(
+    fn park(
         &mut self,
         waits: &[Wait],
         since: Instant,
@@ -297,15 +307,15 @@ impl<'t, 'a> Task<'t, 'a> {
         }
         let Executor {
             world,
-            alarm,
-            lanes,
+            waker,
+            channels,
             ..
         } = &mut *self.executor;
-        alarm.clear();
+        waker.clear();
         world.check()?;
-        interests.push((alarm.handle(), Interest::Read));
+        interests.push((waker.handle(), Interest::Read));
         for &Wait {
-            lane,
+            channel,
             peer,
             interest,
             call,
@@ -318,9 +328,9 @@ impl<'t, 'a> Task<'t, 'a> {
                 call,
                 since,
             })?;
-            if let Some((link, interest)) = lanes[lane].get(peer).zip(interest) {
+            if let Some((link, interest)) = channels[channel].get(peer).zip(interest) {
                 interests.push(
-                    link.doze(interest)
+                    link.park(interest)
                         .map_err(|error| world.broken(peer, error))?,
                 );
             }

@@ -1,31 +1,31 @@
-//! The links of one lane, each made when a plan first needs it.
+//! The links of one channel, each made when a plan first needs it.
 
 use std::io;
 use std::sync::atomic::{Ordering, fence};
 
-use super::Lane;
-use crate::error::Result;
-use crate::link::{Bulletin, Header, Link, Page, SharedLink};
+use super::Channel;
+use crate::control::World;
 use crate::plan::{Place, QUEUE_DEPTH};
-use crate::world::World;
+use crate::transport::{Header, Link, MulticastBuffer, Page, SharedLink};
+use crate::types::error::Result;
 
 /// From so many readers on, writing a message once always wins.
 const MANY_READERS: usize = 7;
 
 pub(super) struct Links {
-    lane: u8,
+    channel: u8,
     slot_bytes: usize,
     ends: Box<[End]>,
     /// The peers whose links still owe them something.
-    unsettled: Vec<usize>,
+    unflushed: Vec<usize>,
     /// Made for the first long message to several ranks of this host. Without one, each gets a copy.
-    bulletin: Option<io::Result<Bulletin>>,
+    multicast_buffer: Option<io::Result<MulticastBuffer>>,
 }
 
 #[derive(Default)]
 struct End {
     link: Option<Box<Link>>,
-    unsettled: bool,
+    unflushed: bool,
 }
 
 impl End {
@@ -36,13 +36,13 @@ impl End {
 }
 
 impl Links {
-    pub fn new(lane: u8, ranks: usize, slot_bytes: usize) -> Self {
+    pub fn new(channel: u8, ranks: usize, slot_bytes: usize) -> Self {
         Self {
-            lane,
+            channel,
             slot_bytes,
             ends: (0..ranks).map(|_| End::default()).collect(),
-            unsettled: Vec::with_capacity(ranks),
-            bulletin: None,
+            unflushed: Vec::with_capacity(ranks),
+            multicast_buffer: None,
         }
     }
 
@@ -52,12 +52,12 @@ impl Links {
         self.ends[peer].link.as_deref_mut()
     }
 
-    /// The same, to send or release on: it will be settled.
+    /// The same, to send or release on: it will be flushed.
     #[inline(always)]
     pub fn touch(&mut self, peer: usize) -> Option<&mut Link> {
         let end = &mut self.ends[peer];
-        if !std::mem::replace(&mut end.unsettled, true) {
-            self.unsettled.push(peer);
+        if !std::mem::replace(&mut end.unflushed, true) {
+            self.unflushed.push(peer);
         }
         end.link.as_deref_mut()
     }
@@ -66,17 +66,18 @@ impl Links {
     #[cold]
     pub fn open(&mut self, world: &World, peer: usize) -> Result<bool> {
         if self.ends[peer].link.is_none()
-            && let Some(wire) = world.wire(peer, self.lane, Link::segment_bytes(self.slot_bytes))?
+            && let Some(wire) =
+                world.wire(peer, self.channel, Link::segment_bytes(self.slot_bytes))?
         {
             let in_one_process =
-                self.lane == Lane::Collectives as u8 && super::in_one_process(world, peer);
+                self.channel == Channel::Collectives as u8 && super::in_one_process(world, peer);
             let link = Link::new(wire, self.slot_bytes, world.rank() < peer, in_one_process);
             self.ends[peer].link = Some(Box::new(link.map_err(|error| world.broken(peer, error))?));
         }
         Ok(self.ends[peer].link.is_some())
     }
 
-    /// A page of the bulletin for a message to `sinks`, if that beats a slot for each. The error is a peer
+    /// A page of the multicast buffer for a message to `sinks`, if that beats a slot for each. The error is a peer
     /// to wait for, since a page will then come free; its queue is as full as any plan may count on.
     ///
     /// A slot that has just been read is cheaper to write than a page that others have read. So with few
@@ -90,7 +91,7 @@ impl Links {
     ) -> Result<Option<Page>, usize> {
         let Self {
             ends,
-            bulletin,
+            multicast_buffer,
             slot_bytes,
             ..
         } = self;
@@ -107,14 +108,16 @@ impl Links {
         {
             return Ok(None);
         }
-        let Ok(bulletin) = bulletin.get_or_insert_with(|| Bulletin::new(*slot_bytes)) else {
+        let Ok(multicast_buffer) =
+            multicast_buffer.get_or_insert_with(|| MulticastBuffer::new(*slot_bytes))
+        else {
             return Ok(None);
         };
         if peers()
             .filter(|&peer| {
                 ends[peer]
                     .reader()
-                    .is_some_and(|link| link.invite(bulletin))
+                    .is_some_and(|link| link.invite(multicast_buffer))
             })
             .count()
             < 2
@@ -126,7 +129,7 @@ impl Links {
                 .reader()
                 .is_some_and(|link| link.is_released(mark))
         };
-        if let Some(page) = bulletin.free_page(bytes, is_released) {
+        if let Some(page) = multicast_buffer.free_page(bytes, is_released) {
             return Ok(Some(page));
         }
         let is_full = |&peer: &usize| {
@@ -139,10 +142,10 @@ impl Links {
 
     /// Whether a message to `peer` goes by the page that `page_for` gave.
     #[inline(always)]
-    pub fn reads_bulletin(&mut self, peer: usize) -> bool {
+    pub fn reads_multicast_buffer(&mut self, peer: usize) -> bool {
         self.ends[peer]
             .reader()
-            .is_some_and(|link| link.reads_bulletin())
+            .is_some_and(|link| link.reads_multicast_buffer())
     }
 
     /// Sends such a message.
@@ -152,37 +155,37 @@ impl Links {
             .and_then(Link::reader)
             .ok_or(io::ErrorKind::NotConnected)?;
         let mark = link.post(header, page)?;
-        self.bulletin
+        self.multicast_buffer
             .iter_mut()
             .flatten()
-            .for_each(|bulletin| bulletin.add_reader(page, (peer, mark)));
+            .for_each(|multicast_buffer| multicast_buffer.add_reader(page, (peer, mark)));
         Ok(())
     }
 
     /// Wakes sleeping peers and flushes backlogs, or says whose link has broken.
     #[inline(always)]
-    pub fn settle(&mut self) -> Result<(), (usize, io::Error)> {
+    pub fn flush(&mut self) -> Result<(), (usize, io::Error)> {
         fence(Ordering::SeqCst);
-        for at in (0..self.unsettled.len()).rev() {
-            let peer = self.unsettled[at];
+        for at in (0..self.unflushed.len()).rev() {
+            let peer = self.unflushed[at];
             let end = &mut self.ends[peer];
             if end
                 .link
                 .as_deref_mut()
-                .map_or(Ok(true), Link::settle)
+                .map_or(Ok(true), Link::flush)
                 .map_err(|error| (peer, error))?
             {
-                end.unsettled = false;
-                self.unsettled.swap_remove(at);
+                end.unflushed = false;
+                self.unflushed.swap_remove(at);
             }
         }
         Ok(())
     }
 
-    /// The peers that are still owed something: after `settle`, those with a backlog.
+    /// The peers that are still owed something: after `flush`, those with a backlog.
     #[inline(always)]
     pub fn backlogged(&self) -> &[usize] {
-        &self.unsettled
+        &self.unflushed
     }
 
     /// A peer that has not released all our loans.

@@ -1,12 +1,11 @@
 //! The host executor: runs plans on ordinary memory, on the caller's thread.
 
-mod crew;
 mod drive;
-pub(crate) mod fold;
 mod links;
-mod patience;
+pub(crate) mod reduce;
 mod run;
 mod step;
+mod thread_pool;
 mod tiles;
 
 use std::cell::OnceCell;
@@ -16,20 +15,20 @@ pub(crate) use drive::{NAP, Task, drive};
 pub(crate) use run::Run;
 pub(crate) use tiles::Tiles;
 
-use crate::error::Result;
-use crate::job::{Job, Strand};
-use crate::os::Alarm;
+use crate::control::World;
+use crate::os::Waker;
 use crate::plan::Topology;
-use crate::world::World;
-use crew::Crew;
-use fold::Operand;
+use crate::plan::job::{Job, OrderingQueue};
+use crate::types::error::Result;
 use links::Links;
+use reduce::Operand;
+use thread_pool::ThreadPool;
 
 /// What one rank keeps from call to call.
 pub(crate) struct Executor {
     world: Arc<World>,
     /// Wakes the thread that drives this executor.
-    alarm: Arc<Alarm>,
+    waker: Arc<Waker>,
     /// Asked during a long wait whether to abort.
     pub interrupt: Option<Box<dyn FnMut() -> bool + Send>>,
     /// The ranks that take turns on a core.
@@ -38,49 +37,49 @@ pub(crate) struct Executor {
     has_siblings: bool,
     tiles: Tiles,
     /// The links of collectives, and those of sends and receives.
-    lanes: [Links; 2],
+    channels: [Links; 2],
     /// How many sends to, and receives from, each peer have begun.
     sends: Box<[u64]>,
     receives: Box<[u64]>,
     workspace: Workspace,
     /// Hired by the first run that could use it.
-    crew: OnceCell<Option<Arc<Crew>>>,
+    thread_pool: OnceCell<Option<Arc<ThreadPool>>>,
 }
 
 impl Executor {
     pub fn new(world: Arc<World>, topology: &Topology) -> Self {
-        Self::with(Arc::clone(world.alarm()), world, Tiles::of(topology))
+        Self::with(Arc::clone(world.waker()), world, Tiles::of(topology))
     }
 
-    /// An executor for another thread. It can run only what uses a lane that is swapped into it.
+    /// An executor for another thread. It can run only what uses a channel that is swapped into it.
     pub fn sibling(&self) -> Result<Self> {
         Ok(Self::with(
-            self.world.new_alarm()?,
+            self.world.new_waker()?,
             Arc::clone(&self.world),
             self.tiles,
         ))
     }
 
-    fn with(alarm: Arc<Alarm>, world: Arc<World>, tiles: Tiles) -> Self {
+    fn with(waker: Arc<Waker>, world: Arc<World>, tiles: Tiles) -> Self {
         let ranks = world.size();
-        crew::limit_to(world.occupancy().cores());
+        thread_pool::limit_to(world.occupancy().cores());
         Self {
-            alarm,
+            waker,
             interrupt: None,
             crowd: world.occupancy().crowd() as u32,
             has_siblings: (0..ranks).any(|peer| in_one_process(&world, peer)),
             world,
             tiles,
-            lanes: [0, 1].map(|lane| Links::new(lane, ranks, tiles.slot_bytes)),
+            channels: [0, 1].map(|channel| Links::new(channel, ranks, tiles.slot_bytes)),
             sends: vec![0; ranks].into(),
             receives: vec![0; ranks].into(),
             workspace: Workspace::default(),
-            crew: OnceCell::new(),
+            thread_pool: OnceCell::new(),
         }
     }
 
     #[inline(always)]
-    fn is_crowded(&self) -> bool {
+    fn is_oversubscribed(&self) -> bool {
         self.crowd > 1
     }
 
@@ -88,28 +87,28 @@ impl Executor {
         &self.world
     }
 
-    pub fn alarm(&self) -> &Arc<Alarm> {
-        &self.alarm
+    pub fn waker(&self) -> &Arc<Waker> {
+        &self.waker
     }
 
     /// Takes on helpers whether or not there are cores for them. The result says how often they were called on.
     #[cfg(test)]
     pub fn hire(&mut self, helpers: usize) -> impl Fn() -> usize + use<> {
-        let crew = Arc::new(Crew::of(helpers).unwrap());
-        self.crew = Some(Arc::clone(&crew)).into();
-        move || crew.calls.load(std::sync::atomic::Ordering::Relaxed)
+        let thread_pool = Arc::new(ThreadPool::of(helpers).unwrap());
+        self.thread_pool = Some(Arc::clone(&thread_pool)).into();
+        move || thread_pool.calls.load(std::sync::atomic::Ordering::Relaxed)
     }
 
-    /// Trades a lane with a sibling.
-    pub fn swap_lane(&mut self, other: &mut Self, lane: Lane) {
+    /// Trades a channel with a sibling.
+    pub fn swap_channel(&mut self, other: &mut Self, channel: Channel) {
         if !Arc::ptr_eq(&self.world, &other.world) {
             return self.world.abort(); // Started work has replaced the communicator that it was lent.
         }
         std::mem::swap(
-            &mut self.lanes[lane as usize],
-            &mut other.lanes[lane as usize],
+            &mut self.channels[channel as usize],
+            &mut other.channels[channel as usize],
         );
-        if lane == Lane::Transfers {
+        if channel == Channel::Transfers {
             std::mem::swap(&mut self.sends, &mut other.sends);
             std::mem::swap(&mut self.receives, &mut other.receives);
         }
@@ -125,10 +124,10 @@ impl Executor {
     /// The sequence number that a job's messages carry.
     #[inline]
     fn number(&mut self, job: &Job) -> u64 {
-        let counter = match job.strand {
-            Strand::Send(peer) => &mut self.sends[peer],
-            Strand::Receive(peer) => &mut self.receives[peer],
-            Strand::Collective | Strand::Local => return job.sequence,
+        let counter = match job.ordering_queue {
+            OrderingQueue::Send(peer) => &mut self.sends[peer],
+            OrderingQueue::Receive(peer) => &mut self.receives[peer],
+            OrderingQueue::Collective | OrderingQueue::Local => return job.sequence,
         };
         *counter += 1;
         *counter - 1
@@ -137,18 +136,18 @@ impl Executor {
 
 /// A set of links, one to each peer.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Lane {
+pub(crate) enum Channel {
     Collectives,
     /// Sends and receives.
     Transfers,
 }
 
 #[inline]
-fn lane(strand: Strand) -> usize {
-    (if strand == Strand::Collective {
-        Lane::Collectives
+fn channel(ordering_queue: OrderingQueue) -> usize {
+    (if ordering_queue == OrderingQueue::Collective {
+        Channel::Collectives
     } else {
-        Lane::Transfers
+        Channel::Transfers
     }) as usize
 }
 
@@ -162,19 +161,19 @@ struct Workspace {
     operands: Vec<Operand>,
     targets: Vec<*mut u8>,
     /// Its spare capacity is one tile to stage messages for sockets in, and then a plan's scratch tiles.
-    tiles: Vec<Line>,
+    tiles: Vec<CacheLine>,
 }
 
 // SAFETY: the pointers are written and used within one step, and mean nothing between steps.
 unsafe impl Send for Workspace {}
 
 #[repr(C, align(64))]
-struct Line([u8; 64]);
+struct CacheLine([u8; 64]);
 
 impl Workspace {
     /// Makes room for `bytes` of tiles. The memory is not touched until a step writes it.
     #[inline]
     fn reserve(&mut self, bytes: usize) {
-        self.tiles.reserve_exact(bytes / size_of::<Line>());
+        self.tiles.reserve_exact(bytes / size_of::<CacheLine>());
     }
 }

@@ -3,18 +3,18 @@
 use std::sync::Arc;
 
 use super::Executor;
-use super::crew::Crew;
-use super::fold::Folder;
 use super::links::Links;
-use super::step::Turn;
-use crate::element::Operator;
-use crate::error::Result;
-use crate::job::{Job, Strand, Tiling};
-use crate::link::Header;
+use super::reduce::HostReducer;
+use super::step::StepOnTile;
+use super::thread_pool::ThreadPool;
+use crate::control::World;
 use crate::os::Interest;
+use crate::plan::job::{Job, OrderingQueue, Tiling};
 use crate::plan::{Cursor, Form, Place};
-use crate::trace::Span;
-use crate::world::World;
+use crate::timeline::Span;
+use crate::transport::Header;
+use crate::types::element::Operator;
+use crate::types::error::Result;
 
 /// Buffers this large do not stay in the last cache, so their outputs are written past it. One core then waits
 /// for memory so much that helpers gain more than they cost.
@@ -28,10 +28,10 @@ const PART_BYTES: usize = 128 << 10;
 
 pub(crate) struct Run<'a> {
     pub job: Job<'a>,
-    pub(super) folder: Option<Folder>,
+    pub(super) reducer: Option<HostReducer>,
     pub(super) streaming: bool,
     /// Who helps with the long tiles.
-    pub(super) crew: Option<Arc<Crew>>,
+    pub(super) thread_pool: Option<Arc<ThreadPool>>,
     /// Whether tiles may be lent to ranks in this process, and borrowed from them.
     pub(super) lending: bool,
     /// Whether a step waits a moment for its messages. A peer in step with us sends one sooner than we could
@@ -82,9 +82,9 @@ impl<'a> Run<'a> {
     pub fn blank() -> Self {
         Self {
             job: Job::blank(),
-            folder: None,
+            reducer: None,
             streaming: false,
-            crew: None,
+            thread_pool: None,
             lending: false,
             lingers: false,
             tile_bytes: 0,
@@ -114,7 +114,7 @@ impl<'a> Run<'a> {
     pub unsafe fn start(&mut self, executor: &mut Executor) -> Result<()> {
         let (job, ranks) = (&mut self.job, executor.world.size());
         if let Some(reduction) = &job.reduction {
-            self.folder = Some(Folder::new(job.call.format, reduction, ranks)?);
+            self.reducer = Some(HostReducer::new(job.call.format, reduction, ranks)?);
         }
         self.widths = [
             job.width(Form::Term),
@@ -123,20 +123,24 @@ impl<'a> Run<'a> {
         ];
         self.words = job.call.to_words();
         self.tiling = executor.tiles.cut(job);
-        (self.tile_bytes, self.lingers) = (executor.tiles.slot_bytes, !executor.is_crowded());
+        (self.tile_bytes, self.lingers) =
+            (executor.tiles.slot_bytes, !executor.is_oversubscribed());
         if self.tiling.tiles > 1 {
             self.streaming = job.bytes(self.tiling, ranks) >= STREAMING_BYTES;
             // A custom reducer is the caller's code, which need not expect other threads.
             let is_builtin = job.call.operator != Some(Operator::Custom);
             let has_parts = self.tiling.len * job.width(Form::Partial) > PART_BYTES;
             if self.streaming && has_parts && is_builtin {
-                self.crew
-                    .clone_from(executor.crew.get_or_init(|| Crew::hire().map(Arc::new)));
+                self.thread_pool.clone_from(
+                    executor
+                        .thread_pool
+                        .get_or_init(|| ThreadPool::hire().map(Arc::new)),
+                );
             }
         }
         // Both ends of a link reach the same verdict, since it rests on nothing but their common call.
         self.lending = executor.has_siblings
-            && job.strand == Strand::Collective
+            && job.ordering_queue == OrderingQueue::Collective
             && job.call.operator != Some(Operator::Custom);
         executor
             .workspace
@@ -152,23 +156,23 @@ impl<'a> Run<'a> {
     /// As for [`start`](Self::start), which was given this same executor.
     #[inline(always)]
     pub unsafe fn restart(&mut self, executor: &mut Executor) {
-        (self.cursor, self.lingers) = (Cursor::default(), !executor.is_crowded());
-        (self.job.sequence, self.job.past) = match self.job.strand {
-            Strand::Collective => executor.world.begin_signed(self.words),
+        (self.cursor, self.lingers) = (Cursor::default(), !executor.is_oversubscribed());
+        (self.job.sequence, self.job.history_hash) = match self.job.ordering_queue {
+            OrderingQueue::Collective => executor.world.begin_signed(self.words),
             _ => (executor.number(&self.job), 0),
         };
     }
 
     /// Whether it waits for a rank that needs this `core` to go on. Where that is not known, it takes
-    /// it to be so if the machine is crowded.
+    /// it to be so if the machine is oversubscribed.
     pub(super) fn awaits_neighbour(&mut self, executor: &mut Executor, core: u32) -> bool {
-        let crowded = executor.is_crowded();
-        let links = &mut executor.lanes[super::lane(self.job.strand)];
+        let oversubscribed = executor.is_oversubscribed();
+        let links = &mut executor.channels[super::channel(self.job.ordering_queue)];
         let mut is_neighbour = |peer, interest| {
             links
                 .get(peer)
                 .and_then(|link| link.needs_core(core, interest))
-                .unwrap_or(crowded)
+                .unwrap_or(oversubscribed)
         };
         match self.obstacle {
             // What the next steps wait for counts too: a neighbour can do its part while we wait for others.
@@ -200,8 +204,8 @@ impl<'a> Run<'a> {
     }
 
     #[inline]
-    pub fn strand(&self) -> Strand {
-        self.job.strand
+    pub fn ordering_queue(&self) -> OrderingQueue {
+        self.job.ordering_queue
     }
 
     #[inline(always)]
@@ -222,21 +226,21 @@ impl<'a> Run<'a> {
     ) -> Result<(), Stop> {
         let Executor {
             world,
-            lanes,
+            channels,
             workspace,
             crowd,
             ..
         } = executor;
-        let links = &mut lanes[super::lane(self.job.strand)];
+        let links = &mut channels[super::channel(self.job.ordering_queue)];
         while let Some((step, index)) = self.cursor.current(self.job.plan, self.tiling.tiles) {
             if let Some(tile) = self.job.tile(self.tiling, step.chunk, index) {
                 let header = Header::new(
-                    (self.job.sequence, self.job.past),
+                    (self.job.sequence, self.job.history_hash),
                     step.chunk,
                     index,
                     self.job.signature(self.words, tile),
                 );
-                match (Turn {
+                match (StepOnTile {
                     run: self,
                     world,
                     step,

@@ -1,21 +1,21 @@
-//! One step on one tile: receive, fold and send, in a single pass over the data.
+//! One step on one tile: receive, reduce and send, in a single pass over the data.
 
 use smallvec::SmallVec;
 
 use super::Workspace;
-use super::crew::Crew;
-use super::fold::{self, Operand};
 use super::links::Links;
+use super::reduce::{self, Operand};
 use super::run::{Obstacle, Run, Stop};
-use crate::call::Collective;
-use crate::job::{Strand, Tile};
-use crate::link::{Fault, Header, Link};
+use super::thread_pool::ThreadPool;
+use crate::control::World;
 use crate::os::Interest;
+use crate::plan::job::{OrderingQueue, Tile};
 use crate::plan::{Form, Place, Source, Step};
-use crate::world::World;
+use crate::transport::{Fault, Header, Link};
+use crate::types::call::Collective;
 
 /// A step and the tile that it is to run on.
-pub(super) struct Turn<'t> {
+pub(super) struct StepOnTile<'t> {
     pub run: &'t Run<'t>,
     pub world: &'t World,
     pub step: &'t Step,
@@ -28,7 +28,7 @@ pub(super) struct Turn<'t> {
 const LENDING_BYTES: usize = 16 << 10;
 
 /// From this size on, a copy for each reader costs more than finding out which page they have read.
-const BULLETIN_BYTES: usize = 4 << 10;
+const MULTICAST_BYTES: usize = 4 << 10;
 
 /// The form of a step's result, whether that is a mere copy, and whether it is written past the cache.
 type How = (Form, bool, bool);
@@ -40,7 +40,7 @@ const NO_OPERAND: Operand = Operand {
 };
 const NO_SINK: *mut u8 = std::ptr::null_mut();
 
-impl Turn<'_> {
+impl StepOnTile<'_> {
     /// Runs the step, or changes nothing if it would have to wait.
     ///
     /// Every arm does the same. The commonest shapes get a copy of their own in which the compiler can
@@ -98,7 +98,7 @@ impl Turn<'_> {
                 }));
             }
         }
-        let page = match sinks.len() > 1 && bytes >= BULLETIN_BYTES {
+        let page = match sinks.len() > 1 && bytes >= MULTICAST_BYTES {
             true => links
                 .page_for(
                     sinks,
@@ -150,7 +150,7 @@ impl Turn<'_> {
                 {
                     None
                 }
-                Place::Peer(peer) if page.is_some() && links.reads_bulletin(peer) => None,
+                Place::Peer(peer) if page.is_some() && links.reads_multicast_buffer(peer) => None,
                 Place::Peer(peer) => {
                     let in_place = |source: &Source| {
                         source.place == sink && run.width(source.form) == run.width(form)
@@ -188,12 +188,12 @@ impl Turn<'_> {
         // their form. A target overlaps an operand only by being equal to it, at the same width: the
         // output and the input in place, scratch, a reused slot, or a message that has landed.
         unsafe {
-            match &run.crew {
+            match &run.thread_pool {
                 _ if bytes == 0 => {}
-                Some(crew)
+                Some(thread_pool)
                     if !copies || targets.iter().any(|&to| to.cast_const() != operands[0].ptr) =>
                 {
-                    self.share(crew, operands, targets, (form, copies, streaming));
+                    self.share(thread_pool, operands, targets, (form, copies, streaming));
                 }
                 _ => self.compute(operands, targets, tile.count, (form, copies, streaming)),
             }
@@ -207,7 +207,7 @@ impl Turn<'_> {
         for &sink in sinks {
             let Place::Peer(peer) = sink else { continue };
             if let Some(page) = page
-                && links.reads_bulletin(peer)
+                && links.reads_multicast_buffer(peer)
             {
                 links
                     .post(peer, &self.header, page)
@@ -237,18 +237,20 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// Folds or copies `count` elements.
+    /// Reduces or copies `count` elements.
     ///
     /// # Safety
-    /// As for [`Folder::fold`](fold::Folder::fold), and a target overlaps an operand only at the same width.
+    /// As for [`HostReducer::reduce`](reduce::HostReducer::reduce), and a target overlaps an operand only at the same width.
     #[inline(always)]
     unsafe fn compute(&self, operands: &[Operand], targets: &[*mut u8], count: usize, how: How) {
         let (form, copies, streaming) = how;
         // SAFETY: the caller's promise.
         unsafe {
-            match &self.run.folder {
-                Some(folder) if !copies => folder.fold(operands, targets, count, form, streaming),
-                _ => fold::copy(
+            match &self.run.reducer {
+                Some(reducer) if !copies => {
+                    reducer.reduce(operands, targets, count, form, streaming)
+                }
+                _ => reduce::copy(
                     operands[0].ptr,
                     targets,
                     count * self.run.width(form),
@@ -258,13 +260,19 @@ impl Turn<'_> {
         }
     }
 
-    /// [`compute`](Self::compute) on the whole tile, in parts that the crew shares.
+    /// [`compute`](Self::compute) on the whole tile, in parts that the thread pool shares.
     ///
     /// # Safety
     /// The same.
     #[inline(never)]
-    unsafe fn share(&self, crew: &Crew, operands: &[Operand], targets: &[*mut u8], how: How) {
-        struct Tile<'t>(&'t Turn<'t>, &'t [Operand], &'t [*mut u8]);
+    unsafe fn share(
+        &self,
+        thread_pool: &ThreadPool,
+        operands: &[Operand],
+        targets: &[*mut u8],
+        how: How,
+    ) {
+        struct Tile<'t>(&'t StepOnTile<'t>, &'t [Operand], &'t [*mut u8]);
         // SAFETY: the threads only read the turn, and each uses its own part of what the pointers reach.
         unsafe impl Sync for Tile<'_> {}
 
@@ -272,7 +280,7 @@ impl Turn<'_> {
             &Tile(self, operands, targets),
             self.run.job.call.format.size(),
         );
-        crew.share(self.tile.count, self.run.part_len(), |start, count| {
+        thread_pool.share(self.tile.count, self.run.part_len(), |start, count| {
             let &Tile(turn, operands, targets) = tile;
             let operands = SmallVec::<[_; 8]>::from_iter(operands.iter().map(|operand| {
                 let width = if operand.own_input {
@@ -314,7 +322,7 @@ impl Turn<'_> {
             picked_up.map_err(|error| self.fail(peer, error.into()))?;
         }
         // In place, the output overwrites the input. That is harmless where it puts the same bytes there, or
-        // a fold that cannot have been made before the one reader of this input had read it.
+        // a reduction that cannot have been made before the one reader of this input had read it.
         let input_lasts = match run.job.call.collective {
             Collective::AllToAll => run.job.input != run.job.output,
             folds if folds.reduces() => {
@@ -397,8 +405,8 @@ fn fail(world: &World, run: &Run, peer: usize, expected: Header, fault: Fault) -
     match fault {
         Fault::Broken(error) => world.broken(peer, error),
         Fault::Unexpected(theirs) => {
-            let collective = job.strand == Strand::Collective;
-            crate::mismatch::explain(
+            let collective = job.ordering_queue == OrderingQueue::Collective;
+            crate::control::mismatch::explain(
                 world,
                 peer,
                 job.call,

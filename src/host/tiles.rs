@@ -1,8 +1,8 @@
 //! How long tiles are. Both ends of a link must cut alike, so this rests only on what all ranks know.
 
-use crate::call::{Collective, Extent};
-use crate::job::{Job, Tiling};
+use crate::plan::job::{Job, Tiling};
 use crate::plan::{Form, QUEUE_DEPTH, Topology};
+use crate::types::call::{Collective, Extent};
 
 /// Large enough to hide the cost of a message in shared memory, and small enough to stay in a core's cache.
 const TILE_BYTES: usize = 256 << 10;

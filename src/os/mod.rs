@@ -3,17 +3,16 @@
 //! Everything that can be waited for has a [`Handle`], so one [`wait`] covers any mix of links. Each
 //! system supplies the same names from a module of its own.
 
-#[cfg(any(not(target_os = "linux"), ringfold_posix))]
-mod alarm;
-mod bundle;
 #[cfg(test)]
 mod tests;
 #[cfg(unix)]
 mod unix;
+#[cfg(any(not(target_os = "linux"), ringfold_posix))]
+mod waker;
 #[cfg(windows)]
 mod windows;
 
-pub(crate) use bundle::Bundle;
+pub(crate) use crate::transport::tcp::striped::StripedSockets;
 #[cfg(unix)]
 pub(crate) use unix::*;
 #[cfg(windows)]
@@ -33,14 +32,14 @@ pub(crate) enum Interest {
 
 /// One end of the raw material of a link.
 #[derive(Debug)]
-pub(crate) enum Wire {
+pub(crate) enum Connection {
     /// Memory that both ends have mapped. A byte written on `bell` wakes the other end.
     Shared { segment: Segment, bell: Socket },
     /// One TCP connection, or several.
-    Tcp(Bundle),
+    Tcp(StripedSockets),
 }
 
-impl Wire {
+impl Connection {
     /// One wire out of two to the same peer. Only TCP gains by that.
     pub(crate) fn join(mut self, other: Self) -> Self {
         if let (Self::Tcp(ours), Self::Tcp(theirs)) = (&mut self, other) {
@@ -62,11 +61,11 @@ impl Drop for Socket {
 }
 
 #[cfg(test)]
-impl Wire {
+impl Connection {
     /// Both ends of a shared wire.
     pub(crate) fn shared_pair(bytes: usize) -> std::io::Result<(Self, Self)> {
-        let (ours, ticket) = Segment::create_with_ticket(bytes)?;
-        let theirs = Segment::attach(ticket, bytes)?;
+        let (ours, segment_handle) = Segment::create_with_handle(bytes)?;
+        let theirs = Segment::attach(segment_handle, bytes)?;
         let (near, far) = Socket::pair()?;
         Ok((
             Self::Shared {
@@ -83,7 +82,7 @@ impl Wire {
     /// Both ends of so many TCP connections over loopback.
     pub(crate) fn tcp_pair(sockets: usize) -> std::io::Result<(Self, Self)> {
         let (near, far) = Socket::tcp_pair()?;
-        let (mut near, mut far) = (Bundle::from(near), Bundle::from(far));
+        let (mut near, mut far) = (StripedSockets::from(near), StripedSockets::from(far));
         for _ in 1..sockets {
             let more = Socket::tcp_pair()?;
             near.join(more.0.into());

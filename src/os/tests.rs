@@ -7,13 +7,14 @@ const LONG: Duration = Duration::from_secs(10);
 
 #[test]
 fn a_segment_sent_through_a_socket_is_the_same_memory() {
-    let ((near, far), (ours, ticket)) = (
+    let ((near, far), (ours, segment_handle)) = (
         Socket::pair().unwrap(),
-        Segment::create_with_ticket(5000).unwrap(),
+        Segment::create_with_handle(5000).unwrap(),
     );
-    near.write_with_ticket(b"x", ticket).unwrap();
+    near.write_with_segment(b"x", segment_handle).unwrap();
     wait(&[(far.handle(), Interest::Read)], LONG);
-    let theirs = Segment::attach(far.read_with_ticket(&mut [0]).unwrap().1.unwrap(), 5000).unwrap();
+    let theirs =
+        Segment::attach(far.read_with_segment(&mut [0]).unwrap().1.unwrap(), 5000).unwrap();
     assert_eq!([ours.len(), theirs.len()], [5000; 2]);
     // SAFETY: both mappings are alive and 5000 bytes long, and only this thread uses them.
     let seen = unsafe {
@@ -25,20 +26,20 @@ fn a_segment_sent_through_a_socket_is_the_same_memory() {
 
 #[test]
 fn more_than_a_segment_holds_cannot_be_attached() {
-    assert!(Segment::attach(Segment::create_with_ticket(5000).unwrap().1, 1 << 20).is_err());
+    assert!(Segment::attach(Segment::create_with_handle(5000).unwrap().1, 1 << 20).is_err());
 }
 
 #[test]
-fn an_alarm_is_readable_from_ring_until_clear() {
-    let alarm = Alarm::new().unwrap();
+fn an_waker_is_readable_from_ring_until_clear() {
+    let waker = Waker::new().unwrap();
     let sleeps = |timeout| {
         let started = Instant::now();
-        wait(&[(alarm.handle(), Interest::Read)], timeout);
+        wait(&[(waker.handle(), Interest::Read)], timeout);
         started.elapsed() >= timeout / 2
     };
-    alarm.ring();
+    waker.ring();
     assert!(!sleeps(LONG) && !sleeps(LONG));
-    alarm.clear();
+    waker.clear();
     assert!(sleeps(Duration::from_millis(20)));
 }
 

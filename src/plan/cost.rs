@@ -1,7 +1,7 @@
 //! The cost model: plays plans against a clock.
 //!
 //! A message of b bytes keeps its sender busy for gap + b·β, and can be used α + b·β after it was begun.
-//! Each operand after a fold's first costs γ a byte. Ranks take their steps in the executors' order, so
+//! Each operand after a reduction's first costs γ a byte. Ranks take their steps in the executors' order, so
 //! the gain from pipelining tiles is not put in: it comes out. With no gap, and one tile, the results are
 //! the textbook's formulas.
 //!
@@ -32,7 +32,7 @@ pub struct Machine {
     pub local: Link,
     /// Between hosts.
     pub network: Link,
-    /// γ: the seconds that it takes to fold in a byte.
+    /// γ: the seconds that it takes to reduce in a byte.
     pub fold: f64,
 }
 
@@ -77,7 +77,7 @@ pub struct Load {
     pub chunk: usize,
     /// The tiles that a chunk is cut into.
     pub tiles: usize,
-    /// The bytes of an element as a term, as a partial fold, and complete.
+    /// The bytes of an element as a term, as a partial sum, and complete.
     pub widths: [usize; 3],
 }
 
@@ -371,7 +371,7 @@ impl Setting<'_> {
         clock.now
     }
 
-    /// Waits for a step's operands, and folds them. `arrival` is given a peer and a message's time in flight.
+    /// Waits for a step's operands, and reduces them. `arrival` is given a peer and a message's time in flight.
     fn fold(
         &self,
         rank: usize,

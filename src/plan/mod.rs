@@ -24,6 +24,7 @@
 mod check;
 pub mod cost;
 mod cursor;
+pub(crate) mod job;
 mod order;
 mod step;
 mod topology;
@@ -36,7 +37,8 @@ pub use order::Order;
 pub use step::{Place, Source, Step};
 pub use topology::Topology;
 
-pub use crate::element::Form;
+pub use crate::algo::Selection;
+pub use crate::types::element::Form;
 
 /// How many messages a queue between two ranks is sure to hold. The checker assumes no more.
 pub const QUEUE_DEPTH: usize = 4;
@@ -124,7 +126,7 @@ impl Plan {
         &self.steps
     }
 
-    /// Whether each chunk of the input is read by one step, which folds it or takes it to one place. The
+    /// Whether each chunk of the input is read by one step, which reduces it or takes it to one place. The
     /// checker proves that the result holds it, so the result cannot exist before that place has read it.
     pub(crate) fn passes_each_input_once(&self) -> bool {
         self.passes_each_input_once

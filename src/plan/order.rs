@@ -4,17 +4,17 @@ use std::collections::HashMap;
 
 use super::Topology;
 
-/// The order in which a plan folds the ranks' inputs.
+/// The order in which a plan reduces the ranks' inputs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Order {
-    /// Every chunk is folded in halves over all ranks: `((0+1)+(2+3))+((4+5)+6)`.
+    /// Every chunk is reduced in halves over all ranks: `((0+1)+(2+3))+((4+5)+6)`.
     pub flat: bool,
-    /// Every chunk is folded in halves within each host, and then in halves over the hosts.
+    /// Every chunk is reduced in halves within each host, and then in halves over the hosts.
     pub hosts_first: bool,
     /// Lower ranks always stand to the left, as a reducer that does not commute requires.
     pub by_rank: bool,
-    /// Each chunk's fold, written out. Empty for a collective that only moves data.
+    /// Each chunk's reduction, written out. Empty for a collective that only moves data.
     pub chunks: Vec<String>,
 }
 
@@ -37,7 +37,7 @@ impl Sums {
         }
     }
 
-    /// The fold of one or more expressions, in halves.
+    /// The reduction of one or more expressions, in halves.
     pub fn fold(&mut self, terms: &[Sum]) -> Sum {
         if let [only] = terms {
             return *only;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::element::Form;
+use crate::types::element::Form;
 
 /// Where a step takes its chunk from, or puts it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -11,7 +11,7 @@ pub enum Place {
     Input,
     /// The caller's output. It takes only complete values.
     Output,
-    /// The executor's own memory, for a partial fold.
+    /// The executor's own memory, for a partial sum.
     Scratch,
     /// The queue from, or to, another rank.
     Peer(usize),
@@ -38,9 +38,9 @@ pub struct Source {
     pub form: Form,
 }
 
-/// Folds ordered sources into sinks: receive, reduce and send, in one pass over one chunk.
+/// Reduces ordered sources into sinks: receive, reduce and send, in one pass over one chunk.
 ///
-/// More than two sources are folded in halves: split at the largest power of two below their number,
+/// More than two sources are reduced in halves: split at the largest power of two below their number,
 /// and recurse.
 ///
 /// ```
@@ -55,7 +55,7 @@ pub struct Source {
 pub struct Step {
     /// The chunk that it works on.
     pub chunk: usize,
-    /// The operands, in the order of the fold.
+    /// The operands, in the order of the reduction.
     pub sources: Vec<Source>,
     /// Where the result goes.
     pub sinks: Vec<Place>,

@@ -1,8 +1,8 @@
 //! Lists of tensors.
 
+use ringfold::raw::Buffers;
 use ringfold::{
-    Algorithm, Buffers, Communicator, Custom, Element, Error, IntoBuffers, Memory, Operator, Sum,
-    View,
+    Algorithm, Communicator, Custom, Element, Error, IntoBuffers, Memory, Operator, Sum, View,
 };
 
 use crate::common::ranks::{Links, Ranks};

@@ -1,9 +1,7 @@
 //! One call of any collective on any type, checked against the reference, in any kind of memory.
 
-use ringfold::{
-    Algorithm, Buffers, Collective, Communicator, Factor, Format, Memory, Operation, Operator,
-    Reduction, View,
-};
+use ringfold::raw::{Buffers, Factor, Format, Reduction};
+use ringfold::{Algorithm, Collective, Communicator, Memory, Operation, Operator, View};
 
 use super::reference::{Sample, for_each_type, hash};
 

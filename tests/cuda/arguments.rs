@@ -2,9 +2,8 @@
 
 use ringfold::cuda::{self, Location};
 use ringfold::cudarc::driver::CudaContext;
-use ringfold::{
-    Buffers, Communicator, Config, Custom, Element, Memory, Operator, Sum, UniqueId, View,
-};
+use ringfold::raw::Buffers;
+use ringfold::{Communicator, Config, Custom, Element, Memory, Operator, Sum, UniqueId, View};
 
 use crate::common::ranks::{Links, Ranks};
 use crate::support::{Gpu, alone, assert_says, calls_in_flight, paths};

@@ -1,10 +1,8 @@
 //! Results: against the independent reference, and against the host bit for bit.
 
 use ringfold::cudarc::driver::CudaContext;
-use ringfold::{
-    Algorithm, Buffers, Collective, Custom, ElementType, Factor, Format, Memory, Operator, Plain,
-    Reduction, View,
-};
+use ringfold::raw::{Buffers, ElementType, Factor, Format, Reduction};
+use ringfold::{Algorithm, Collective, Custom, Memory, Operator, Plain, View};
 
 use crate::common::matrix::{Arena, Case, Kind, algorithms, cases, collectives};
 use crate::common::ranks::{Links, Ranks};

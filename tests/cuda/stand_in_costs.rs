@@ -5,10 +5,8 @@ use std::time::{Duration, Instant};
 
 use ringfold::cudarc::driver::sys;
 use ringfold::plan::QUEUE_DEPTH;
-use ringfold::{
-    Buffers, Collective, Communicator, Element, Factor, Memory, Operation, Operator, Reduction,
-    Sum, View,
-};
+use ringfold::raw::{Buffers, Factor, Reduction};
+use ringfold::{Collective, Communicator, Element, Memory, Operation, Operator, Sum, View};
 
 use crate::common::matrix::{Arena, Case, Kind};
 use crate::common::ranks::{Links, PATIENCE, Ranks};

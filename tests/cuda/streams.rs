@@ -1,7 +1,8 @@
 //! Which stream a call is ordered on, and what waits for what.
 
 use ringfold::cudarc::driver::{CudaContext, result};
-use ringfold::{Buffers, Element, Memory, Operation, Operator, Stream, Sum, View};
+use ringfold::raw::Buffers;
+use ringfold::{Element, Memory, Operation, Operator, Stream, Sum, View};
 
 use crate::common::reference::{assert_same, reduced, samples};
 use crate::support::{Gpu, paths};

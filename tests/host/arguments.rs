@@ -1,6 +1,7 @@
 //! The forms that buffers take, and wrong arguments: refused before anything is sent.
 
-use ringfold::{Buffers, Element, Error, Memory, Operation, Operator, Sum, View};
+use ringfold::raw::Buffers;
+use ringfold::{Element, Error, Memory, Operation, Operator, Sum, View};
 
 use crate::common::ranks::{Links, Ranks};
 

@@ -6,7 +6,8 @@
 
 use std::os::fd::AsFd;
 
-use ringfold::{Buffers, Element, Memory, Operator, View};
+use ringfold::raw::Buffers;
+use ringfold::{Element, Memory, Operator, View};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 

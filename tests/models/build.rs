@@ -1,7 +1,7 @@
-//! Copies the real `src/link/slots.rs` with loom's types for the standard ones, a ring short enough to lap,
+//! Copies the real `src/transport/shm/queue.rs` with loom's types for the standard ones, a ring short enough to lap,
 //! and each ordered operation numbered so that a test can weaken it.
 
-const SOURCE: &str = "../../src/link/slots.rs";
+const SOURCE: &str = "../../src/transport/shm/queue.rs";
 
 fn main() {
     println!("cargo::rerun-if-changed={SOURCE}");
@@ -30,5 +30,5 @@ fn main() {
         copy += &(line + "\n");
     }
     copy += &format!("pub const SITES: &[&str] = &{sites:?};\n");
-    std::fs::write(std::env::var("OUT_DIR").unwrap() + "/slots.rs", copy).unwrap();
+    std::fs::write(std::env::var("OUT_DIR").unwrap() + "/queue.rs", copy).unwrap();
 }

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 use std::mem::MaybeUninit;
 
-use ringfold::{ElementType, Format};
+use ringfold::raw::{ElementType, Format};
 
 use crate::status::{Failure, Outcome};
 

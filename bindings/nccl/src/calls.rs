@@ -2,7 +2,8 @@
 
 use std::ffi::{c_int, c_void};
 
-use ringfold::{Buffers, Format, Memory, Operation, View};
+use ringfold::raw::{Buffers, Format};
+use ringfold::{Memory, Operation, View};
 
 use crate::abi::{self, CallConfig, RawStream};
 use crate::handle::{Comm, Handle, Place};

@@ -3,7 +3,8 @@
 use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
 
-use ringfold::{Communicator, Error, JoinMonitor, Operation};
+use ringfold::raw::JoinMonitor;
+use ringfold::{Communicator, Error, Operation};
 
 use crate::handle::Handle;
 use crate::status::{Failure, Outcome, Progress};

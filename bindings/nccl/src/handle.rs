@@ -11,7 +11,8 @@ use std::task::Poll;
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
-use ringfold::{Communicator, JoinMonitor, Joining};
+use ringfold::raw::JoinMonitor;
+use ringfold::{Communicator, Joining};
 
 use crate::abi::given;
 use crate::exit;

@@ -6,7 +6,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use ringfold::{CustomReduction, Factor, Format, Operator, Reduction};
+use ringfold::Operator;
+use ringfold::raw::{CustomReduction, Factor, Format, Reduction};
 
 use crate::abi::{self, Out};
 use crate::gpu;

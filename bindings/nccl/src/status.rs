@@ -65,6 +65,7 @@ impl From<Error> for Failure {
             Error::Mismatch { .. } | Error::Disagreement { .. } => Code::InvalidUsage,
             // `ncclTimeout` is newer than the version that we report, and older clients cannot hold it.
             Error::Lost { .. } | Error::Aborted { .. } | Error::Timeout { .. } => Code::RemoteError,
+            Error::Failed { .. } => Code::InvalidUsage,
             Error::Join(_) | Error::System(_) => Code::SystemError,
             Error::Cuda(_) => Code::UnhandledCudaError,
             _ => Code::InternalError,

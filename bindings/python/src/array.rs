@@ -10,7 +10,8 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyMemoryView;
 use pyo3::{ffi, intern};
 use ringfold::cuda::{self, Location};
-use ringfold::{ElementType, Format, Memory, View};
+use ringfold::raw::{ElementType, Format};
+use ringfold::{Memory, View};
 
 use crate::errors::{Translate, refusal};
 

@@ -1,7 +1,8 @@
 //! A call that owns its arrays, so that it can be made here or on another thread.
 
 use pyo3::prelude::*;
-use ringfold::{Buffers, Operation, Operator, Stream};
+use ringfold::raw::Buffers;
+use ringfold::{Operation, Operator, Stream};
 
 use crate::array::Array;
 use crate::errors::{Translate, refusal};

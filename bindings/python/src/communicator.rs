@@ -72,7 +72,7 @@ impl Communicator {
         Self::adopt(py, detached(py, || attended(Duration::MAX, None, join))?)
     }
 
-    /// Every rank gets the element-wise fold of all ranks' arrays: in `out`, or else in place.
+    /// Every rank gets the element-wise reduction of all ranks' arrays: in `out`, or else in place.
     #[pyo3(signature = (array, out = None, *, op = "sum", stream = None, background = false))]
     fn all_reduce(
         &self,
@@ -119,7 +119,7 @@ impl Communicator {
         self.make(py, &calls, reduce)
     }
 
-    /// The root gets the fold of all ranks' arrays: in `out`, or else in place. The others only read.
+    /// The root gets the reduction of all ranks' arrays: in `out`, or else in place. The others only read.
     #[pyo3(signature = (array, out = None, *, root = 0, op = "sum", stream = None, background = false))]
     fn reduce(
         &self,
@@ -161,7 +161,7 @@ impl Communicator {
         self.run(array.py(), Kind::Broadcast(root), arrays, background)
     }
 
-    /// `array` has a part for each rank, equal or of `counts` elements. Rank r gets the fold of parts r.
+    /// `array` has a part for each rank, equal or of `counts` elements. Rank r gets the reduction of parts r.
     #[pyo3(signature = (array, out, *, counts = None, op = "sum", stream = None, background = false))]
     fn reduce_scatter(
         &self,

@@ -4,7 +4,8 @@ use std::ffi::c_void;
 
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
-use ringfold::{ElementType, Memory};
+use ringfold::Memory;
+use ringfold::raw::ElementType;
 
 use crate::array::{Element, Span, scattered, unsupported};
 use crate::errors::refusal;

@@ -53,7 +53,7 @@ pub fn attended<T: Send>(
     std::thread::scope(|scope| {
         std::thread::Builder::new()
             .spawn_scoped(scope, move || _ = report.send(work(cancel)))
-            .map_err(|error| Error::System(format!("could not start a thread: {error}")))?;
+            .map_err(|error| Error::System(format!("could not start a thread: {error}").into()))?;
         loop {
             match outcome.recv_timeout(TICK) {
                 Ok(outcome) => return outcome,

@@ -4,8 +4,9 @@ use std::fmt;
 
 use super::options::{Choice, Options, all_operators, all_types};
 use crate::Collective::{self, *};
+use crate::Operator;
 use crate::cli::{Failure, Result};
-use crate::{Format, Operator};
+use crate::raw::Format;
 
 /// A collective, with even parts or uneven ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,10 +65,10 @@ pub struct Case {
     pub count: usize,
 }
 
-/// Consecutive elements of one rank's input, or of the fold of all inputs.
+/// Consecutive elements of one rank's input, or of the reduction of all inputs.
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
-    /// `None` for the fold.
+    /// `None` for the reduction.
     pub rank: Option<usize>,
     pub start: usize,
     pub len: usize,

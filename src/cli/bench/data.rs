@@ -1,14 +1,15 @@
-//! Inputs, and the results that they must give, worked out here with none of the library's folds.
+//! Inputs, and the results that they must give, worked out here with none of the library's reduces.
 //!
 //! Every value depends on its rank, its position and a seed. Floats are whole numbers so small that no
-//! order of folding can round, so results are compared bit for bit.
+//! order of reducing can round, so results are compared bit for bit.
 
 use half::{bf16, f16};
 
 use super::case::{Case, Span};
-use crate::ElementType::*;
 use crate::Operator::{self, *};
-use crate::{F8E4M3, F8E5M2, Factor, Format, Reduction};
+use crate::raw::ElementType::*;
+use crate::raw::{Factor, Format, Reduction};
+use crate::{F8E4M3, F8E5M2};
 
 /// Inputs repeat after this many elements, so that gigabytes are checked at the speed of memory. It is a
 /// prime, so that no tile put in the wrong place lands on its own values.

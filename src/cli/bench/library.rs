@@ -4,7 +4,8 @@ use super::case::Case;
 use super::seat::{Seat, Work};
 use crate::Collective::*;
 use crate::cli::{Failure, Result};
-use crate::{Buffers, Communicator, Config, Operation, Operator, Reduction, UniqueId, View};
+use crate::raw::{Buffers, Reduction};
+use crate::{Communicator, Config, Operation, Operator, UniqueId, View};
 
 /// The communicators of the ranks that one thread drives.
 pub trait Library {

@@ -28,7 +28,8 @@ use report::Report;
 use team::Team;
 
 use super::{Failure, Invocation, Result, launcher};
-use crate::{Algorithm, Config, Launch, MAX_RANKS};
+use crate::config::MAX_RANKS;
+use crate::{Algorithm, Config, Launch};
 
 pub fn main(options: Options, invocation: &Invocation) -> Result<u8> {
     let launch = Launch::from_env()?;

@@ -8,8 +8,9 @@ use super::case::Case;
 use super::library::Library;
 use super::seat::{Seat, Work};
 use crate::Collective::*;
+use crate::Operator;
 use crate::cli::{Failure, Result};
-use crate::{ElementType, Operator};
+use crate::raw::ElementType;
 
 type Comm = *mut c_void;
 /// A buffer or a stream.

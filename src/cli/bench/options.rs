@@ -6,7 +6,9 @@ use clap::ValueEnum;
 
 use super::case::Pattern;
 use crate::cli::{Failure, Result, bytes, number};
-use crate::{Algorithm, ElementType, MAX_RANKS, Operator};
+use crate::config::MAX_RANKS;
+use crate::raw::ElementType;
+use crate::{Algorithm, Operator};
 
 const MANY: usize = 1_000_000_000;
 

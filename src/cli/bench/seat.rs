@@ -6,8 +6,9 @@ use std::ops::Range;
 use super::case::{Case, Role, Span};
 use super::data::{self, Data};
 use super::gpu::Gpu;
+use crate::Memory;
 use crate::cli::{Failure, Result};
-use crate::{ElementType, Memory, Reduction};
+use crate::raw::{ElementType, Reduction};
 
 /// The alignment of each buffer, before `-u`.
 const ALIGN: usize = 4096;

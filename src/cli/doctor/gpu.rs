@@ -13,8 +13,10 @@ pub fn examine(config: &Config) -> Vec<Finding> {
     } = cuda::describe();
     let mut findings = vec![match driver {
         Ok((major, minor)) => Finding::good("driver", format!("CUDA {major}.{minor}")),
-        Err(error) if cuda::means_no_gpu(&error) => {
-            explained(Finding::note, "driver", &error, SEE_GPUS)
+        Err(ref error @ crate::Error::Cuda(ref cause))
+            if cause.kind() == crate::error::CudaErrorKind::NoGpu =>
+        {
+            explained(Finding::note, "driver", error, SEE_GPUS)
         }
         Err(error) => explained(
             Finding::problem,

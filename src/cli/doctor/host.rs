@@ -2,7 +2,7 @@
 
 use super::Finding;
 use crate::Config;
-use crate::world::{own_addresses, pass_a_segment};
+use crate::control::{own_addresses, pass_a_segment};
 
 /// The settings, or the defaults if they are bad, and all findings.
 pub fn examine() -> (Config, Vec<Finding>) {
@@ -42,7 +42,7 @@ fn variables_set() -> String {
 }
 
 fn processor() -> Finding {
-    let sets = Vec::from_iter(crate::host::fold::instruction_sets());
+    let sets = Vec::from_iter(crate::host::reduce::instruction_sets());
     let cpus = crate::os::allowed_cpus().len();
     let fact = format!(
         "{}, {cpus} usable; folds use {} instructions",

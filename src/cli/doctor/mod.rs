@@ -9,7 +9,7 @@ mod pairs;
 use serde::{Deserialize, Serialize};
 
 use super::{Result, print};
-use crate::world::name_ranks;
+use crate::control::name_ranks;
 use crate::{Communicator, Config, Launch};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,13 +6,12 @@ mod text;
 use std::path::PathBuf;
 
 use super::{Failure, Result, bytes, number, print, save};
-use crate::job::{Job, Layout, Parts};
+use crate::plan::Selection;
 use crate::plan::cost::{self, Cost, Link, Load, Machine};
+use crate::plan::job::{Job, Layout, Parts};
 use crate::plan::{Form, Plan, Topology};
-use crate::{
-    Algorithm, Collective, Config, ElementType, Format, Memory, Operator, Reduction, Scenario,
-    Selection,
-};
+use crate::raw::{ElementType, Format, Reduction};
+use crate::{Algorithm, Collective, Config, Memory, Operator, Scenario};
 
 /// The most ranks that the cost model is asked about.
 const MOST_RANKS: usize = 4096;
@@ -172,7 +171,7 @@ impl Options {
             },
             format,
             reduction: match self.op {
-                Operator::PreMulSum => Reduction::PreMulSum(crate::Factor::from_bytes(
+                Operator::PreMulSum => Reduction::PreMulSum(crate::raw::Factor::from_bytes(
                     format,
                     &vec![0; format.size()],
                 )?),

@@ -1,6 +1,6 @@
 //! Plans as SVG: a column for each rank, a row for each round, and a box for each chunk.
 //!
-//! A box is as full as the share of the ranks' terms that it holds, so a fold can be watched growing.
+//! A box is as full as the share of the ranks' terms that it holds, so a reduction can be watched growing.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 

@@ -2,9 +2,11 @@
 
 use super::plan_of;
 use crate::cli::{duration, size};
+use crate::config::MAX_RANKS;
+use crate::plan::Selection;
 use crate::plan::cost::{self, Cost, Load};
 use crate::plan::{Order, Step, check};
-use crate::{Algorithm, Collective, MAX_RANKS, Memory, Scenario, Selection};
+use crate::{Algorithm, Collective, Memory, Scenario};
 
 /// The most ranks that the checker is run on. Its time and memory grow with their square, or faster.
 const MOST_CHECKED: usize = 128;

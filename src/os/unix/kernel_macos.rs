@@ -45,7 +45,7 @@ pub(super) fn disinherit(descriptor: &OwnedFd) -> io::Result<()> {
     Ok(fcntl_setfd(descriptor, FdFlags::CLOEXEC)?)
 }
 
-/// macOS cannot tie a process to its parent, so a crew rests on its guard alone.
+/// macOS cannot tie a process to its parent, so a group rests on its guard alone.
 #[cfg(feature = "cli")]
 pub(super) fn die_with_parent(_: &mut std::process::Command) {}
 

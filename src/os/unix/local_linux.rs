@@ -1,4 +1,4 @@
-//! `memfd` segments, abstract socket names and `eventfd` alarms. None of them makes a file.
+//! `memfd` segments, abstract socket names and `eventfd` wakers. None of them makes a file.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -42,15 +42,15 @@ fn address(name: u64) -> io::Result<SocketAddrUnix> {
 
 /// Wakes a thread in [`wait`](super::wait). It is readable from `ring` until `clear`.
 #[derive(Debug)]
-pub(crate) struct Alarm(Private);
+pub(crate) struct Waker(Private);
 
-impl Alarm {
+impl Waker {
     pub(crate) fn new() -> io::Result<Self> {
         Private::open(|| Ok(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)).map(Self)
     }
 
     pub(crate) fn ring(&self) {
-        // This fails only when the counter is full, and then the alarm is ringing already.
+        // This fails only when the counter is full, and then the waker is ringing already.
         let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
     }
 

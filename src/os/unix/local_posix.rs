@@ -17,7 +17,7 @@ use rustix::shm;
 
 use super::fork::Private;
 use super::{process_tag, user_id};
-pub(crate) use crate::os::alarm::Alarm;
+pub(crate) use crate::os::waker::Waker;
 
 const OWNER_ONLY: Mode = Mode::RUSR.union(Mode::WUSR);
 

@@ -1,11 +1,9 @@
 //! Linux and macOS. What they do not share is in two modules, each of which has two versions:
 //!
 //! - `kernel`: flags and calls that are spelled differently.
-//! - `local`: how segments, local names and alarms are made. The portable version is the one that macOS
+//! - `local`: how segments, local names and wakers are made. The portable version is the one that macOS
 //!   uses; `--cfg ringfold_posix` selects it on Linux too, so that it can be tested there.
 
-#[cfg(feature = "cli")]
-mod crew;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 mod fork;
@@ -16,18 +14,20 @@ mod kernel;
 #[cfg_attr(any(not(target_os = "linux"), ringfold_posix), path = "local_posix.rs")]
 mod local;
 mod machine;
+#[cfg(feature = "cli")]
+mod process_group;
 mod segment;
 mod socket;
 #[cfg(test)]
 mod tests;
 mod wait;
 
-#[cfg(feature = "cli")]
-pub(crate) use crew::{Crew, describe_exit, owns_terminal};
 pub(crate) use fork::{is_this_process, process_tag};
 pub(crate) use kernel::{allowed_cpus, current_core, machine_id};
-pub(crate) use local::Alarm;
+pub(crate) use local::Waker;
 pub(crate) use machine::{host_name, is_exhausted, launcher_pid, raise_descriptor_limit, user_id};
-pub(crate) use segment::{Segment, Ticket};
+#[cfg(feature = "cli")]
+pub(crate) use process_group::{ProcessGroup, describe_exit, owns_terminal};
+pub(crate) use segment::{Segment, SegmentHandle};
 pub(crate) use socket::{Listener, Socket};
 pub(crate) use wait::{Handle, Poller, wait};

@@ -11,30 +11,30 @@ pub(crate) struct Segment(MmapRaw);
 
 /// The right to map a segment. It can be sent over a local socket.
 #[derive(Debug)]
-pub(crate) struct Ticket(pub(super) OwnedFd);
+pub(crate) struct SegmentHandle(pub(super) OwnedFd);
 
-impl Ticket {
+impl SegmentHandle {
     pub(crate) fn try_clone(&self) -> io::Result<Self> {
         self.0.try_clone().map(Self)
     }
 }
 
 impl Segment {
-    /// A segment, and the ticket with which a peer attaches it.
-    pub(crate) fn create_with_ticket(bytes: usize) -> io::Result<(Self, Ticket)> {
+    /// A segment, and the segment handle with which a peer attaches it.
+    pub(crate) fn create_with_handle(bytes: usize) -> io::Result<(Self, SegmentHandle)> {
         let file = super::local::anonymous_file(bytes as u64)?;
-        Ok((Self::map(&file, bytes)?, Ticket(file)))
+        Ok((Self::map(&file, bytes)?, SegmentHandle(file)))
     }
 
     /// Maps the first `bytes` of a peer's segment, which some systems have rounded up to whole pages.
-    pub(crate) fn attach(ticket: Ticket, bytes: usize) -> io::Result<Self> {
-        if (rustix::fs::fstat(&ticket.0)?.st_size as u64) < bytes as u64 {
+    pub(crate) fn attach(segment_handle: SegmentHandle, bytes: usize) -> io::Result<Self> {
+        if (rustix::fs::fstat(&segment_handle.0)?.st_size as u64) < bytes as u64 {
             return Err(io::Error::new(
                 io::ErrorKind::InvalidData,
                 "the segment is too short",
             ));
         }
-        Self::map(&ticket.0, bytes)
+        Self::map(&segment_handle.0, bytes)
     }
 
     fn map(file: &OwnedFd, bytes: usize) -> io::Result<Self> {

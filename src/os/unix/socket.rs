@@ -14,7 +14,7 @@ use socket2::SockRef;
 
 use super::fork::Private;
 use super::kernel::{self, NO_INHERITANCE, NO_SIGNAL};
-use super::{Handle, Ticket, local};
+use super::{Handle, SegmentHandle, local};
 
 const BACKLOG: i32 = 4096;
 
@@ -79,10 +79,14 @@ impl Socket {
         })?)
     }
 
-    /// Writes on a local socket, with a ticket that travels beside the first byte.
-    pub(crate) fn write_with_ticket(&self, bytes: &[u8], ticket: Ticket) -> io::Result<usize> {
+    /// Writes on a local socket, with a segment handle that travels beside the first byte.
+    pub(crate) fn write_with_segment(
+        &self,
+        bytes: &[u8],
+        segment_handle: SegmentHandle,
+    ) -> io::Result<usize> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let descriptors = [ticket.0.as_fd()];
+        let descriptors = [segment_handle.0.as_fd()];
         let mut extra = SendAncillaryBuffer::new(&mut space);
         extra.push(SendAncillaryMessage::ScmRights(&descriptors));
         let bytes = [IoSlice::new(bytes)];
@@ -91,27 +95,29 @@ impl Socket {
         })?)
     }
 
-    /// Reads, and returns the ticket that came beside the bytes, if one did.
-    pub(crate) fn read_with_ticket(
+    /// Reads, and returns the segment handle that came beside the bytes, if one did.
+    pub(crate) fn read_with_segment(
         &self,
         buffer: &mut [u8],
-    ) -> io::Result<(usize, Option<Ticket>)> {
+    ) -> io::Result<(usize, Option<SegmentHandle>)> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut extra = RecvAncillaryBuffer::new(&mut space);
         let buffers = &mut [IoSliceMut::new(buffer)];
         let got =
             retry_on_intr(|| net::recvmsg(&self.descriptor, buffers, &mut extra, NO_INHERITANCE))?;
-        let ticket = extra.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next().map(Ticket),
+        let segment_handle = extra.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => {
+                descriptors.next().map(SegmentHandle)
+            }
             _ => None,
         });
-        ticket
-            .as_ref()
-            .map_or(Ok(()), |ticket| kernel::disinherit(&ticket.0))?;
-        if ticket.is_none() && got.flags.contains(ReturnFlags::CTRUNC) {
+        segment_handle.as_ref().map_or(Ok(()), |segment_handle| {
+            kernel::disinherit(&segment_handle.0)
+        })?;
+        if segment_handle.is_none() && got.flags.contains(ReturnFlags::CTRUNC) {
             return Err(Errno::MFILE.into());
         }
-        Ok((got.bytes, ticket))
+        Ok((got.bytes, segment_handle))
     }
 
     #[inline]

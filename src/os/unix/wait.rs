@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::fork::Private;
 use crate::os::Interest;
 
-/// Names a socket or an alarm to [`wait`]. It does not keep it open.
+/// Names a socket or a waker to [`wait`]. It does not keep it open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Handle(RawFd);
 

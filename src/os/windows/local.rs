@@ -2,7 +2,7 @@
 //!
 //! All three come from *notices*: tiny named sections that only their user can open, and that vanish with
 //! their processes. A listener posts its port under its name. A dialler posts a mailbox under that name and
-//! its own port, and a connection without one is refused. A ticket is duplicated straight into the peer's
+//! its own port, and a connection without one is refused. A segment handle is duplicated straight into the peer's
 //! process, and the mailbox tells the peer its number there.
 
 use std::io::{self, ErrorKind};
@@ -17,7 +17,7 @@ use windows_sys::Win32::System::Memory::{FILE_MAP_ALL_ACCESS, OpenFileMappingW};
 use windows_sys::Win32::System::Threading::{GetCurrentProcess, OpenProcess, PROCESS_DUP_HANDLE};
 
 use super::segment::create_section;
-use super::{Segment, Ticket, check, own, user, wide};
+use super::{Segment, SegmentHandle, check, own, user, wide};
 
 const EMPTY: u64 = 0;
 /// In a tray whose owner will take nothing more.
@@ -27,7 +27,7 @@ const CLOSED: u64 = u64::MAX;
 struct Words {
     /// The poster's process id above its port, or `EMPTY`.
     poster: AtomicU64,
-    /// In a mailbox, the ticket that waits for the dialler and the one that waits for the listener's end.
+    /// In a mailbox, the segment handle that waits for the dialler and the one that waits for the listener's end.
     trays: [AtomicU64; 2],
 }
 
@@ -157,11 +157,11 @@ impl Mailbox {
         ))
     }
 
-    /// Fails if the peer has closed its end, or has yet to take the last ticket.
-    pub(super) fn send(&self, ticket: Ticket) -> io::Result<()> {
+    /// Fails if the peer has closed its end, or has yet to take the last segment handle.
+    pub(super) fn send(&self, segment_handle: SegmentHandle) -> io::Result<()> {
         let (peer, ours, mut theirs) = (
             self.peer.as_raw_handle(),
-            ticket.0.as_raw_handle(),
+            segment_handle.0.as_raw_handle(),
             null_mut(),
         );
         // SAFETY: both handles are open, and the result goes to a live pointer.
@@ -198,15 +198,15 @@ impl Mailbox {
         Ok(())
     }
 
-    pub(super) fn receive(&self) -> Option<Ticket> {
+    pub(super) fn receive(&self) -> Option<SegmentHandle> {
         self.exchange(EMPTY)
     }
 
-    fn exchange(&self, word: u64) -> Option<Ticket> {
+    fn exchange(&self, word: u64) -> Option<SegmentHandle> {
         let found = self.notice.words().trays[self.side].swap(word, SeqCst);
         // SAFETY: only this user can write to the tray, and `send` puts there only a handle that it made
         // in this process for us. The swap takes it out once.
-        (found != EMPTY).then(|| unsafe { own(found as HANDLE) }.ok().map(Ticket))?
+        (found != EMPTY).then(|| unsafe { own(found as HANDLE) }.ok().map(SegmentHandle))?
     }
 }
 

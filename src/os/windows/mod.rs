@@ -1,11 +1,11 @@
 //! Windows: sections backed by the paging file, TCP over loopback as the local socket, and `WSAPoll`.
 
-#[cfg(feature = "cli")]
-mod crew;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 mod local;
 mod machine;
+#[cfg(feature = "cli")]
+mod process_group;
 mod segment;
 mod socket;
 mod user;
@@ -17,14 +17,14 @@ use std::os::windows::io::{FromRawHandle, OwnedHandle};
 use windows_sys::Win32::Foundation::HANDLE;
 use windows_sys::core::BOOL;
 
-pub(crate) use super::alarm::Alarm;
-#[cfg(feature = "cli")]
-pub(crate) use crew::{Crew, describe_exit, owns_terminal};
+pub(crate) use super::waker::Waker;
 pub(crate) use machine::{
     allowed_cpus, current_core, host_name, is_exhausted, launcher_pid, machine_id,
 };
 pub(crate) use machine::{is_this_process, process_tag, raise_descriptor_limit};
-pub(crate) use segment::{Segment, Ticket};
+#[cfg(feature = "cli")]
+pub(crate) use process_group::{ProcessGroup, describe_exit, owns_terminal};
+pub(crate) use segment::{Segment, SegmentHandle};
 pub(crate) use socket::{Listener, Socket};
 pub(crate) use user::user_id;
 pub(crate) use wait::{Handle, Poller, wait};

@@ -26,24 +26,24 @@ unsafe impl Sync for Segment {}
 
 /// The right to map a segment. It can be sent over a local socket.
 #[derive(Debug)]
-pub(crate) struct Ticket(pub(super) OwnedHandle);
+pub(crate) struct SegmentHandle(pub(super) OwnedHandle);
 
-impl Ticket {
+impl SegmentHandle {
     pub(crate) fn try_clone(&self) -> io::Result<Self> {
         self.0.try_clone().map(Self)
     }
 }
 
 impl Segment {
-    /// A segment, and the ticket with which a peer attaches it.
-    pub(crate) fn create_with_ticket(bytes: usize) -> io::Result<(Self, Ticket)> {
+    /// A segment, and the segment handle with which a peer attaches it.
+    pub(crate) fn create_with_handle(bytes: usize) -> io::Result<(Self, SegmentHandle)> {
         let section = create_section(None, bytes as u64)?;
-        Ok((Self::map(&section, bytes)?, Ticket(section)))
+        Ok((Self::map(&section, bytes)?, SegmentHandle(section)))
     }
 
     /// Maps the first `bytes` of a peer's segment, which some systems have rounded up to whole pages.
-    pub(crate) fn attach(ticket: Ticket, bytes: usize) -> io::Result<Self> {
-        Self::map(&ticket.0, bytes)
+    pub(crate) fn attach(segment_handle: SegmentHandle, bytes: usize) -> io::Result<Self> {
+        Self::map(&segment_handle.0, bytes)
     }
 
     pub(super) fn map(section: &OwnedHandle, bytes: usize) -> io::Result<Self> {

@@ -14,7 +14,7 @@ use windows_sys::Win32::Networking::WinSock::{
 
 use super::local::{Mailbox, Name};
 use super::wait::Watchable;
-use super::{Handle, Ticket, wait};
+use super::{Handle, SegmentHandle, wait};
 use crate::os::Interest;
 
 /// A non-blocking stream.
@@ -106,20 +106,24 @@ impl Socket {
         self.stream.send_vectored(buffers)
     }
 
-    /// Writes on a local socket, with a ticket that arrives no later than the first byte.
-    pub(crate) fn write_with_ticket(&self, bytes: &[u8], ticket: Ticket) -> io::Result<usize> {
+    /// Writes on a local socket, with a segment handle that arrives no later than the first byte.
+    pub(crate) fn write_with_segment(
+        &self,
+        bytes: &[u8],
+        segment_handle: SegmentHandle,
+    ) -> io::Result<usize> {
         self.mailbox
             .as_ref()
             .ok_or(ErrorKind::Unsupported)?
-            .send(ticket)?;
+            .send(segment_handle)?;
         self.write(bytes)
     }
 
-    /// Reads, and returns the ticket that came beside the bytes, if one did.
-    pub(crate) fn read_with_ticket(
+    /// Reads, and returns the segment handle that came beside the bytes, if one did.
+    pub(crate) fn read_with_segment(
         &self,
         buffer: &mut [u8],
-    ) -> io::Result<(usize, Option<Ticket>)> {
+    ) -> io::Result<(usize, Option<SegmentHandle>)> {
         Ok((
             self.read(buffer)?,
             self.mailbox.as_ref().and_then(Mailbox::receive),

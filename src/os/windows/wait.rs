@@ -15,7 +15,7 @@ use windows_sys::Win32::Networking::WinSock::{POLLRDNORM, POLLWRNORM, SOCKET, WS
 
 use crate::os::{Interest, milliseconds};
 
-/// Names a socket or an alarm to [`wait`]. It does not keep it open.
+/// Names a socket or a waker to [`wait`]. It does not keep it open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Handle(SOCKET);
 

@@ -1,8 +1,8 @@
 //! What each collective means: who starts with a chunk, and who must end with it.
 
 use super::Flaw;
-use crate::call::Collective::{self, *};
 use crate::plan::Plan;
+use crate::types::call::Collective::{self, *};
 
 pub(super) struct Goal {
     collective: Collective,

@@ -76,7 +76,7 @@ impl<'a> Machine<'a> {
         }
     }
 
-    /// Runs every trial, and returns each chunk's fold if the collective has one.
+    /// Runs every trial, and returns each chunk's reduction if the collective has one.
     pub fn run(mut self) -> Result<(Sums, Vec<Sum>), Flaw> {
         let mut progressed = true;
         while std::mem::take(&mut progressed) {

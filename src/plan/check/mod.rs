@@ -10,7 +10,7 @@ mod machine;
 use sha2::{Digest, Sha256};
 
 use super::{Order, Place, Plan, QUEUE_DEPTH, Step, Topology};
-use crate::call::Collective;
+use crate::types::call::Collective;
 use goal::Goal;
 use machine::{Machine, Trial};
 
@@ -58,7 +58,7 @@ pub struct Proof {
 }
 
 impl Proof {
-    /// The order in which the plans fold.
+    /// The order in which the plans reduce.
     pub fn order(&self) -> &Order {
         &self.order
     }
@@ -71,7 +71,7 @@ impl Proof {
 
 /// Proves that `plans`, one for each rank, carry out `collective`.
 ///
-/// The proof covers: the right result, with the same order of folding on every rank and tile; in place
+/// The proof covers: the right result, with the same order of reducing on every rank and tile; in place
 /// and out of place; chunks of one tile, of more tiles than a queue holds, and of uneven lengths; calls
 /// that follow each other; and no deadlock with queues of [`QUEUE_DEPTH`] slots. A collective with no
 /// root ignores `root`.

@@ -6,8 +6,12 @@
 mod checked;
 
 #[allow(dead_code, unused_unsafe, clippy::undocumented_unsafe_blocks)]
-mod slots {
-    include!(concat!(env!("OUT_DIR"), "/slots.rs"));
+mod queue {
+    include!(concat!(env!("OUT_DIR"), "/queue.rs"));
+}
+
+mod transport {
+    pub type Header = u32;
 }
 
 mod plan {
@@ -20,16 +24,14 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use checked::cell::UnsafeCell;
 use loom::sync::atomic::fence;
-use slots::{Board, End, INLINE_BYTES, Payload, SITES, SLOTS};
-
-type Header = u32;
+use queue::{ControlBlock, End, INLINE_BYTES, Payload, SITES, SLOTS};
 
 const SHORT: usize = INLINE_BYTES;
 const LONG: usize = INLINE_BYTES + 1;
 
 #[derive(Default)]
 struct Segment {
-    board: Board,
+    control: ControlBlock,
     slots: [UnsafeCell<u32>; SLOTS],
     /// Each end's socket. It is no loom type, so that it orders nothing and cannot hide a weak ordering.
     bells: [std::sync::atomic::AtomicBool; 2],
@@ -44,23 +46,23 @@ struct Rank {
 }
 
 impl Rank {
-    fn wait<T>(&mut self, mut look: impl FnMut(&mut End, &Board) -> Option<T>) -> T {
-        let Segment { board, bells, .. } = &*Arc::clone(&self.segment);
+    fn wait<T>(&mut self, mut look: impl FnMut(&mut End, &ControlBlock) -> Option<T>) -> T {
+        let Segment { control, bells, .. } = &*Arc::clone(&self.segment);
         loop {
-            if let Some(found) = look(&mut self.end, board) {
+            if let Some(found) = look(&mut self.end, control) {
                 return found;
             }
             if !self.sleeps {
                 loom::thread::yield_now();
                 continue;
             }
-            self.end.doze(board);
-            let found = look(&mut self.end, board);
+            self.end.park(control);
+            let found = look(&mut self.end, control);
             // If the bell never rings, loom gives up on this loop and fails the model.
             while found.is_none() && !bells[self.side].swap(false, Relaxed) {
                 loom::thread::yield_now();
             }
-            self.end.rise(board);
+            self.end.unpark(control);
             if let Some(found) = found {
                 return found;
             }
@@ -71,7 +73,7 @@ impl Rank {
     fn settle(&self) {
         if self.sleeps {
             fence(checked::site(SITES.len(), SeqCst));
-            if self.end.must_wake(&self.segment.board) {
+            if self.end.must_wake(&self.segment.control) {
                 self.segment.bells[1 - self.side].store(true, Relaxed);
             }
         }
@@ -79,29 +81,29 @@ impl Rank {
 
     fn locate(&self, payload: Payload) -> &UnsafeCell<u32> {
         match payload {
-            // SAFETY: `UnsafeCell::cast` gave the address of a cell in the board, which `self` keeps alive.
+            // SAFETY: `UnsafeCell::cast` gave the address of a cell in the control, which `self` keeps alive.
             Payload::Inline(address) => unsafe { &*address.cast() },
             Payload::Slot(slot) => &self.segment.slots[usize::from(slot)],
         }
     }
 
     fn send(&mut self, number: u32, bytes: usize) {
-        self.wait(|end, board| end.has_room(board, bytes).then_some(()));
+        self.wait(|end, control| end.has_room(control, bytes).then_some(()));
         let payload = self
             .end
-            .claim(&self.segment.board, bytes, true)
+            .claim(&self.segment.control, bytes, true)
             .expect("the pool is empty");
         self.locate(payload).write(!number);
-        self.end.publish(&self.segment.board, &number);
+        self.end.publish(&self.segment.control, &number);
         self.settle();
     }
 
     /// Receives a message, and runs `meanwhile` before it lets go.
     fn receive(&mut self, number: u32, meanwhile: impl FnOnce(&mut Self)) {
-        let (header, payload) = self.wait(|end, board| end.peek(board));
+        let (header, payload) = self.wait(|end, control| end.peek(control));
         assert_eq!((header, self.locate(payload).read()), (number, !number));
         meanwhile(self);
-        self.end.release(&self.segment.board);
+        self.end.release(&self.segment.control);
         self.settle();
     }
 }

@@ -1,0 +1,349 @@
+//! How ranks name the place where they meet.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::config::{Config, Family};
+use super::handshake::{Secret, field};
+use super::listener::{self, Endpoint, Listeners, Scope};
+use super::rendezvous::RendezvousServer;
+use crate::os;
+use crate::types::error::{Error, Result};
+
+/// The start of every id. Its last byte changes with the layout of the rest.
+const MAGIC: &[u8; 4] = b"RFI1";
+
+/// Where the ranks of a new communicator meet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Meeting {
+    /// Wherever the id says.
+    Id(UniqueId),
+    /// At `host:port`, where rank 0 listens. Beyond loopback this needs [`Config::token`].
+    Address(String),
+}
+
+impl From<UniqueId> for Meeting {
+    fn from(id: UniqueId) -> Self {
+        Self::Id(id)
+    }
+}
+
+impl From<&UniqueId> for Meeting {
+    fn from(id: &UniqueId) -> Self {
+        Self::Id(*id)
+    }
+}
+
+impl From<&str> for Meeting {
+    fn from(address: &str) -> Self {
+        Self::Address(address.to_owned())
+    }
+}
+
+impl From<String> for Meeting {
+    fn from(address: String) -> Self {
+        Self::Address(address)
+    }
+}
+
+impl From<SocketAddr> for Meeting {
+    fn from(address: SocketAddr) -> Self {
+        Self::Address(address.to_string())
+    }
+}
+
+/// 128 bytes that let ranks find and trust each other. One process makes an id and passes it to all ranks.
+///
+/// The maker need not be a rank, but must live until all have joined: a thread of its own introduces them,
+/// once. The bytes and the `Display` form hold the job's secret; `Debug` does not show it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct UniqueId([u8; Self::BYTES]);
+
+impl UniqueId {
+    /// The length of an id.
+    pub const BYTES: usize = 128;
+
+    /// An id for ranks on any hosts, made with the settings in the environment.
+    pub fn new() -> Result<Self> {
+        Self::with_config(&Config::from_env()?)
+    }
+
+    /// An id for ranks on any hosts.
+    pub fn with_config(config: &Config) -> Result<Self> {
+        Self::host(Scope::Network, config)
+    }
+
+    /// An id for ranks that are all on this host. Nothing listens beyond loopback.
+    pub fn local() -> Result<Self> {
+        Self::host(Scope::Host, &Config::default())
+    }
+
+    /// The id that stands for [`Meeting::Address`]. Every process derives it alike, and it holds no secret.
+    pub fn from_address(address: &str) -> Result<Self> {
+        let (host, port) = split_address(address)?;
+        RendezvousAddress::Address { host, port }
+            .to_id()
+            .ok_or_else(|| {
+                Error::Invalid(format!(
+                    "the host name in {address:?} is too long for an id; use its IP address"
+                ))
+            })
+    }
+
+    /// The id that this user's processes on this host derive from the name of their job.
+    pub(crate) fn for_job(name: &str) -> Self {
+        let digest = Sha256::digest(format!("{} {name}", os::user_id()));
+        RendezvousAddress::Job {
+            identity: u64::from_le_bytes(field(&digest, 0)),
+        }
+        .to_id()
+        .expect("a number fits")
+    }
+
+    /// The id with these bytes. They are checked when it is used.
+    pub const fn from_bytes(bytes: [u8; Self::BYTES]) -> Self {
+        Self(bytes)
+    }
+
+    /// The bytes to pass to the other ranks.
+    pub const fn to_bytes(self) -> [u8; Self::BYTES] {
+        self.0
+    }
+
+    fn host(scope: Scope, config: &Config) -> Result<Self> {
+        let (mut listeners, secret) = (Listeners::new()?, Secret::random()?);
+        listeners
+            .listen_locally()
+            .map_err(Error::system("listen for ranks"))?;
+        if scope == Scope::Network {
+            listeners.listen(scope, config)?;
+        }
+        let with_addresses = |count: usize| {
+            let addresses = listeners.addresses[..count].to_vec();
+            RendezvousAddress::Maker {
+                identity: listeners.identity,
+                secret,
+                scope,
+                addresses,
+            }
+            .to_id()
+        };
+        let id = (0..=listeners.addresses.len())
+            .rev()
+            .find_map(with_addresses)
+            .expect("no addresses always fit");
+        RendezvousServer::start(listeners, secret, false, config.patience()?)?.detach();
+        Ok(id)
+    }
+}
+
+impl fmt::Display for UniqueId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+    }
+}
+
+impl fmt::Debug for UniqueId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("UniqueId(hidden)")
+    }
+}
+
+impl FromStr for UniqueId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        // The text is a secret, so errors do not quote it.
+        let digits: Option<Vec<_>> = text
+            .trim()
+            .chars()
+            .map(|digit| digit.to_digit(16))
+            .collect();
+        let wrong = |what| {
+            Error::Invalid(format!(
+                "an id is {} hexadecimal digits, but {what}",
+                2 * Self::BYTES
+            ))
+        };
+        match digits.ok_or_else(|| wrong("this has other characters".to_owned()))? {
+            digits if digits.len() != 2 * Self::BYTES => {
+                Err(wrong(format!("this has {}", digits.len())))
+            }
+            digits => Ok(Self(std::array::from_fn(|at| {
+                (digits[2 * at] << 4 | digits[2 * at + 1]) as u8
+            }))),
+        }
+    }
+}
+
+/// What an id says.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum RendezvousAddress {
+    /// The id's maker is listening already.
+    Maker {
+        identity: u64,
+        secret: Secret,
+        scope: Scope,
+        addresses: Vec<SocketAddr>,
+    },
+    /// Rank 0 will listen on this port.
+    Address { host: String, port: u16 },
+    /// Rank 0 will listen on a local socket. The name can be guessed, so only its own user may come.
+    Job { identity: u64 },
+}
+
+impl RendezvousAddress {
+    pub fn of(meeting: &Meeting) -> Result<Self> {
+        match meeting {
+            Meeting::Id(id) => Self::decode(&id.0).ok_or_else(|| {
+                Error::Invalid(
+                    "the id is damaged, or was not made by this release of Ringfold".into(),
+                )
+            }),
+            Meeting::Address(address) => {
+                split_address(address).map(|(host, port)| Self::Address { host, port })
+            }
+        }
+    }
+
+    fn to_id(&self) -> Option<UniqueId> {
+        let mut bytes = [0; UniqueId::BYTES];
+        let (magic, rest) = bytes.split_at_mut(MAGIC.len());
+        magic.copy_from_slice(MAGIC);
+        postcard::to_slice(self, rest).ok()?;
+        Some(UniqueId(bytes))
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        postcard::from_bytes(bytes.strip_prefix(MAGIC)?).ok()
+    }
+
+    pub fn scope(&self) -> Scope {
+        match self {
+            Self::Maker { scope, .. } => *scope,
+            // A name that resolves to loopback here may be a real address to the other ranks.
+            Self::Address { host, .. } if !is_loopback(host) => Scope::Network,
+            Self::Address { .. } | Self::Job { .. } => Scope::Host,
+        }
+    }
+
+    pub fn identity(&self) -> u64 {
+        match self {
+            Self::Maker { identity, .. } | Self::Job { identity } => *identity,
+            Self::Address { .. } => 0,
+        }
+    }
+
+    pub fn secret(&self, config: &Config) -> Result<Secret> {
+        let token = config.token.as_ref().map_or("", |token| &token.0);
+        match self {
+            Self::Maker { secret, .. } => Ok(*secret),
+            Self::Address { host, .. } if token.is_empty() && !is_loopback(host) => {
+                Err(Error::Invalid(format!(
+                    "meeting at {host}, beyond loopback, needs a secret; make one with `openssl rand -hex 16` \
+                 and set RINGFOLD_TOKEN to it on every rank"
+                )))
+            }
+            _ => Ok(Secret::from_token(token)),
+        }
+    }
+
+    /// Where the rendezvous may be reached.
+    pub fn endpoints(&self, config: &Config) -> Result<Vec<Endpoint>> {
+        let tcp = |addresses: &[SocketAddr]| addresses.iter().copied().map(Endpoint::Tcp).collect();
+        Ok(match self {
+            Self::Maker { addresses, .. } => [vec![Endpoint::Local], tcp(addresses)].concat(),
+            Self::Address { host, port } => tcp(&resolve(host, *port, config.family)?),
+            Self::Job { .. } => vec![Endpoint::Local],
+        })
+    }
+
+    /// The listeners of the rendezvous, if opening it falls to rank 0.
+    pub fn open(&self, config: &Config) -> Result<Option<Listeners>> {
+        let mut listeners = Listeners {
+            identity: self.identity(),
+            ..Listeners::default()
+        };
+        let (place, opened) = match self {
+            Self::Maker { .. } => return Ok(None),
+            Self::Job { .. } => (
+                "this job's local socket".to_owned(),
+                listeners.listen_locally(),
+            ),
+            Self::Address { host, port } => {
+                let listener = match self.scope() {
+                    Scope::Host => {
+                        listener::first_that_binds(&resolve(host, *port, config.family)?, false)
+                    }
+                    Scope::Network => listener::listen_everywhere(config.family, *port),
+                };
+                (
+                    format!("port {port}"),
+                    listener.map(|listener| listeners.listeners.push(listener)),
+                )
+            }
+        };
+        opened
+            .map(|()| Some(listeners))
+            .map_err(|error| match error.kind() {
+                std::io::ErrorKind::AddrInUse => Error::Join(format!(
+                    "{place} is in use: by another program, another job, or a second rank 0"
+                )),
+                _ => Error::Join(format!("rank 0 cannot listen on {place}: {error}")),
+            })
+    }
+}
+
+fn is_loopback(host: &str) -> bool {
+    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
+}
+
+fn resolve(host: &str, port: u16, family: Option<Family>) -> Result<Vec<SocketAddr>> {
+    if host == "localhost" {
+        return Ok(listener::loopback(family, port));
+    }
+    let found = (host, port).to_socket_addrs();
+    let found =
+        found.map_err(|error| Error::Join(format!("cannot find the host {host:?}: {error}")))?;
+    let usable: Vec<_> = found
+        .filter(|address| Family::admits(family, address.ip()))
+        .collect();
+    if usable.is_empty() {
+        return Err(Error::Join(format!(
+            "{host} has no address in the family of RINGFOLD_SOCKET_FAMILY"
+        )));
+    }
+    Ok(usable)
+}
+
+fn split_address(address: &str) -> Result<(String, u16)> {
+    let text = address.trim().to_lowercase();
+    let parts = text
+        .strip_prefix("tcp://")
+        .unwrap_or(&text)
+        .rsplit_once(':')
+        .and_then(|(host, port)| {
+            let bracketed = host
+                .strip_prefix('[')
+                .and_then(|host| host.strip_suffix(']'));
+            let host = bracketed.or((!host.contains(':')).then_some(host))?.trim();
+            let port = port.trim().parse().ok().filter(|&port| port != 0)?;
+            (!host.is_empty()).then(|| (host.to_owned(), port))
+        });
+    parts.ok_or_else(|| {
+        // An id or a token in the wrong place must not end up in a log.
+        let may_be_secret = text.len() >= 16 && !text.contains([':', '.']);
+        let shown = if may_be_secret {
+            "the address".to_owned()
+        } else {
+            format!("{address:?}")
+        };
+        Error::Invalid(format!(
+            "{shown} is not host:port or [IPv6]:port with a port from 1 to 65535"
+        ))
+    })
+}

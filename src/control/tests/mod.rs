@@ -1,0 +1,167 @@
+//! Worlds whose ranks are threads, connected over local sockets and loopback.
+
+use std::net::{SocketAddr, TcpListener};
+use std::thread;
+use std::time::Instant;
+
+use super::*;
+use crate::os::Interest;
+use crate::types::call::{Algorithm, Collective, Extent, Memory};
+use crate::types::element::{ElementType, Format};
+
+static NEVER: AtomicBool = AtomicBool::new(false);
+const SECOND: Duration = Duration::from_secs(1);
+
+fn config(shared_memory: bool) -> Config {
+    Config {
+        shared_memory,
+        timeout: 20 * SECOND,
+        ..Config::default()
+    }
+}
+
+fn impatient() -> Config {
+    Config {
+        timeout: SECOND,
+        ..Config::default()
+    }
+}
+
+fn each<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    thread::scope(|scope| {
+        let work = &work;
+        let threads: Vec<_> = (0..count)
+            .map(|index| scope.spawn(move || work(index)))
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
+    })
+}
+
+fn worlds_with(size: usize, config: impl Fn(usize) -> Config + Sync) -> Vec<World> {
+    let id = UniqueId::local().unwrap();
+    each(size, |rank| {
+        World::join(id, rank, size, &config(rank), &NEVER).unwrap()
+    })
+}
+
+fn worlds(size: usize, config: &Config) -> Vec<World> {
+    worlds_with(size, |_| config.clone())
+}
+
+fn free_address() -> SocketAddr {
+    TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
+}
+
+fn call(count: u64) -> Call {
+    Call {
+        within: None,
+        collective: Collective::AllGather,
+        extent: Extent::Count(count),
+        format: Format {
+            kind: ElementType::F32,
+            size: 4,
+        },
+        operator: None,
+        root: 0,
+        algorithm: Algorithm::Ring,
+        memory: Memory::Host,
+    }
+}
+
+/// Sleeps on the world's waker until `look` finds something. Only the waker wakes it in time.
+fn until<T>(world: &World, mut look: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + 10 * SECOND;
+    loop {
+        world.waker().clear();
+        if let Some(found) = look() {
+            return found;
+        }
+        os::wait(&[(world.waker().handle(), Interest::Read)], 10 * SECOND);
+        assert!(
+            Instant::now() < deadline,
+            "rank {} waited in vain",
+            world.rank()
+        );
+    }
+}
+
+fn wire(world: &World, peer: usize, channel: u8) -> Connection {
+    until(world, || world.wire(peer, channel, 4096).unwrap())
+}
+
+fn write_byte(wire: &Connection, byte: u8) {
+    let written = match wire {
+        Connection::Shared { bell, .. } => bell.write(&[byte]),
+        Connection::Tcp(sockets) => sockets.write(&[byte]),
+    };
+    assert_eq!(written.unwrap(), 1);
+}
+
+fn read_byte(wire: &Connection) -> u8 {
+    let mut byte = [0];
+    let read = match wire {
+        Connection::Shared { bell, .. } => {
+            os::wait(&[(bell.handle(), Interest::Read)], 10 * SECOND);
+            bell.read(&mut byte)
+        }
+        Connection::Tcp(sockets) => {
+            os::wait(&[sockets.awaited(Interest::Read)], 10 * SECOND);
+            sockets.read(&mut byte)
+        }
+    };
+    assert_eq!(read.unwrap(), 1);
+    byte[0]
+}
+
+fn failure(world: &World) -> Error {
+    until(world, || world.check().err())
+}
+
+/// Waits for `peer` as an executor would, until the world fails.
+fn wait_in_vain(world: &World, peer: usize, collective: Option<u64>, call: Call) -> Error {
+    let stall = Stall {
+        peer,
+        collective,
+        call,
+        since: Instant::now(),
+    };
+    loop {
+        if let Err(error) = world.stalled(&stall) {
+            return error;
+        }
+        assert!(stall.since.elapsed() < 10 * SECOND);
+        thread::sleep(SECOND / 50);
+    }
+}
+
+/// Every rank sends its number to every other, on wires of the kind that their hosts call for.
+fn greet_all(world: &World) {
+    let peers = || (0..world.size()).filter(|&peer| peer != world.rank());
+    let wires: Vec<_> = peers().map(|peer| wire(world, peer, 0)).collect();
+    wires
+        .iter()
+        .for_each(|wire| write_byte(wire, world.rank() as u8));
+    for (peer, wire) in peers().zip(&wires) {
+        let same_host = world.members()[peer].host == world.members()[world.rank()].host;
+        assert_eq!(
+            (read_byte(wire), matches!(wire, Connection::Shared { .. })),
+            (peer as u8, same_host)
+        );
+    }
+}
+
+/// Ends a rank as a kill would: its connections close with no goodbye.
+fn kill(world: &World) {
+    world.shared.request(Request::Vanish);
+    world.leave();
+}
+
+mod failing;
+mod joining;
+mod regrouping;

@@ -1,0 +1,284 @@
+//! The loop that every built-in reduction shares.
+
+use std::mem::MaybeUninit;
+
+use super::Operand;
+use super::arithmetic::{Arithmetic, Constants};
+use super::floats::{unzip_halves, zip_halves};
+use super::vector::Vector;
+use crate::types::element::Form;
+
+/// Fewer bytes than this never fill a block of vectors.
+pub(super) const BLOCK_BYTES: usize = 128;
+
+/// How many subtrees can wait for their right-hand neighbour: enough for 65,536 operands.
+const DEPTH: usize = 15;
+
+/// The arguments of one reduction.
+pub(super) struct Job<'a> {
+    pub operands: &'a [Operand],
+    pub sinks: &'a [*mut u8],
+    pub result: Form,
+    pub constants: &'a Constants,
+}
+
+/// Reduces the elements `start..end` in blocks of `N` vectors. If `N` is 1 there may be any number of them,
+/// and those that do not fill a vector go by falling powers of two.
+///
+/// The commonest job, the sum of two plain operands into one or two sinks, gets its own copy of the loop. There the compiler
+/// can see what the operands are, so it keeps them in registers and drops every test on them.
+///
+/// # Safety
+///
+/// As for [`sweep`].
+#[inline(always)]
+pub(super) unsafe fn run<V: Vector, A: Arithmetic, const N: usize>(
+    job: &Job,
+    start: usize,
+    end: usize,
+    streaming: bool,
+) {
+    if const { A::IS_COMMON && V::BYTES > 8 }
+        && let [left, right] = job.operands
+        && is_plain::<A>(job, left)
+        && is_plain::<A>(job, right)
+        && let (&[first] | &[first, _], [.., last]) = (job.sinks, job.sinks)
+        && !streaming
+    {
+        let plain = |ptr| Operand {
+            ptr,
+            form: Form::Complete,
+            own_input: false,
+        };
+        let (operands, constants) = (&[plain(left.ptr), plain(right.ptr)], &{ *job.constants });
+        let sinks = &[first, *last][..job.sinks.len()];
+        // SAFETY: the caller's promise; the new operands are read as the old ones would be.
+        unsafe {
+            sweep::<V, A, N>(
+                &Job {
+                    operands,
+                    sinks,
+                    constants,
+                    ..*job
+                },
+                start,
+                end,
+                false,
+            )
+        }
+    } else {
+        // SAFETY: the caller's promise.
+        unsafe { sweep::<V, A, N>(job, start, end, streaming) }
+    }
+}
+
+/// Whether the operand is element-sized and needs no scaling.
+#[inline(always)]
+fn is_plain<A: Arithmetic>(job: &Job, operand: &Operand) -> bool {
+    if operand.own_input {
+        !job.constants.scales_input()
+    } else {
+        A::SIZE == A::LANE || !job.constants.is_wide(operand.form)
+    }
+}
+
+/// # Safety
+///
+/// As for [`step`], for the elements `start..end`. Unless `N` is 1, they are a whole number of blocks.
+#[inline(always)]
+unsafe fn sweep<V: Vector, A: Arithmetic, const N: usize>(
+    job: &Job,
+    start: usize,
+    end: usize,
+    streaming: bool,
+) {
+    let full = V::BYTES / A::LANE;
+    // Unless something is stored wide, the order of the lanes is free, and `bf16`s need not cross between them.
+    let is_narrow = |operand: &Operand| operand.own_input || !job.constants.is_wide(operand.form);
+    let zipped = const { A::IS_UPPER_HALF && N > 1 }
+        && !job.constants.is_wide(job.result)
+        && job.operands.iter().all(is_narrow);
+    let mut at = start;
+    while at < end {
+        let lanes = if N > 1 || end - at >= full {
+            full
+        } else {
+            1 << (end - at).ilog2()
+        };
+        // SAFETY: the caller's promise. `lanes` is a power of two that fits a vector and what is left,
+        // and a whole block keeps the sink's alignment.
+        unsafe { step::<V, A, N>(job, at, lanes, streaming, zipped) };
+        at += N * lanes;
+    }
+}
+
+/// Reduces `N` vectors of `lanes` elements from element `at` on. It reads every operand before it writes a sink.
+///
+/// Operands are taken in pairs, and subtrees merge as the digits of a binary counter carry: pair `p`
+/// completes one subtree for each trailing one of `p`, and the last pair takes in all that still wait.
+/// That is the same tree as splitting at the largest power of two.
+///
+/// # Safety
+///
+/// The CPU has `V`. The job's operands and sinks hold these elements. `lanes` is a power of two that fits
+/// a vector. If `streaming`, element `at` of the first sink is aligned for [`Vector::stream`]. If `zipped`,
+/// `N` is even, the vectors are full, and operands and sinks hold `bf16`s.
+#[inline(always)]
+unsafe fn step<V: Vector, A: Arithmetic, const N: usize>(
+    job: &Job,
+    at: usize,
+    lanes: usize,
+    streaming: bool,
+    zipped: bool,
+) {
+    let mut waiting = [const { MaybeUninit::<[V; N]>::uninit() }; DEPTH];
+    let mut depth = 0;
+    let mut next = 0;
+    let mut value = loop {
+        // SAFETY: the caller's promise.
+        let mut value = unsafe { load::<V, A, N>(job, &job.operands[next], at, lanes, zipped) };
+        if let Some(right) = job.operands.get(next + 1) {
+            // SAFETY: the caller's promise.
+            value = combine::<V, A, N>(value, unsafe {
+                load::<V, A, N>(job, right, at, lanes, zipped)
+            });
+        }
+        if job.operands.len() <= 2 {
+            break value;
+        }
+        let last = next + 2 >= job.operands.len();
+        let remaining = if last {
+            0
+        } else {
+            depth - (next / 2).trailing_ones() as usize
+        };
+        while depth > remaining {
+            depth -= 1;
+            // SAFETY: every entry below `depth` has been written.
+            value =
+                combine::<V, A, N>(unsafe { waiting.get_unchecked(depth).assume_init() }, value);
+        }
+        if last {
+            break value;
+        }
+        waiting[depth].write(value);
+        depth += 1;
+        next += 2;
+    };
+
+    A::finish(&mut value, job.result, job.constants);
+    // SAFETY: the caller's promise, for the width that the result's form has.
+    unsafe {
+        if zipped {
+            for i in 0..N / 2 {
+                value[i] = zip_halves(value[2 * i], value[2 * i + 1]);
+            }
+            store(
+                &value[..N / 2],
+                job.sinks,
+                at * A::SIZE,
+                V::BYTES,
+                streaming,
+            );
+        } else if A::SIZE == A::LANE || job.constants.is_wide(job.result) {
+            store(&value, job.sinks, at * A::LANE, lanes * A::LANE, streaming);
+        } else {
+            for vector in &mut value {
+                *vector = A::narrow(*vector);
+            }
+            store(&value, job.sinks, at * A::SIZE, lanes * A::SIZE, streaming);
+        }
+    }
+}
+
+#[inline(always)]
+fn combine<V: Vector, A: Arithmetic, const N: usize>(mut left: [V; N], right: [V; N]) -> [V; N] {
+    for i in 0..N {
+        left[i] = A::combine(left[i], right[i]);
+    }
+    left
+}
+
+/// Reads one operand into accumulators.
+///
+/// # Safety
+///
+/// As for [`step`].
+#[inline(always)]
+unsafe fn load<V: Vector, A: Arithmetic, const N: usize>(
+    job: &Job,
+    operand: &Operand,
+    at: usize,
+    lanes: usize,
+    zipped: bool,
+) -> [V; N] {
+    // SAFETY: the caller's promise, for the width that this operand has.
+    let mut value = unsafe {
+        if zipped {
+            let from = operand.ptr.add(at * A::SIZE);
+            let mut value = [V::load(from, V::BYTES); N];
+            for i in 0..N / 2 {
+                [value[2 * i], value[2 * i + 1]] =
+                    unzip_halves(V::load(from.add(i * V::BYTES), V::BYTES));
+            }
+            value
+        } else if A::SIZE == A::LANE || (!operand.own_input && job.constants.is_wide(operand.form))
+        {
+            let mut value: [V; N] = read(operand.ptr.add(at * A::LANE), lanes * A::LANE);
+            for vector in &mut value {
+                *vector = A::admit(*vector);
+            }
+            value
+        } else {
+            let mut value: [V; N] = read(operand.ptr.add(at * A::SIZE), lanes * A::SIZE);
+            for vector in &mut value {
+                *vector = A::widen(*vector);
+            }
+            value
+        }
+    };
+    A::prepare(&mut value, operand.own_input, job.constants);
+    value
+}
+
+/// # Safety
+///
+/// As for [`Vector::load`], for `N` neighbouring runs of `bytes`.
+#[inline(always)]
+unsafe fn read<V: Vector, const N: usize>(from: *const u8, bytes: usize) -> [V; N] {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let mut value = [V::load(from, bytes); N];
+        for (i, vector) in value.iter_mut().enumerate().skip(1) {
+            *vector = V::load(from.add(i * bytes), bytes);
+        }
+        value
+    }
+}
+
+/// # Safety
+///
+/// As for [`Vector::store`], for neighbouring runs of `bytes` at `offset` in each sink; if
+/// `streaming`, as for [`Vector::stream`] in the first.
+#[inline(always)]
+unsafe fn store<V: Vector>(
+    value: &[V],
+    mut sinks: &[*mut u8],
+    offset: usize,
+    bytes: usize,
+    streaming: bool,
+) {
+    if streaming && let [first, rest @ ..] = sinks {
+        for (i, vector) in value.iter().enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe { vector.stream(first.add(offset + i * bytes), bytes) };
+        }
+        sinks = rest;
+    }
+    for &sink in sinks {
+        for (i, vector) in value.iter().enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe { vector.store(sink.add(offset + i * bytes), bytes) };
+        }
+    }
+}

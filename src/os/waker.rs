@@ -1,0 +1,38 @@
+//! A waker made of two sockets, for the systems that have no `eventfd`.
+
+use std::io;
+
+use super::{Handle, Socket};
+
+/// Wakes a thread in [`wait`](super::wait). It is readable from `ring` until `clear`.
+#[derive(Debug)]
+pub(crate) struct Waker {
+    button: Socket,
+    bell: Socket,
+}
+
+impl Waker {
+    pub(crate) fn new() -> io::Result<Self> {
+        Socket::pair().map(|(button, bell)| Self { button, bell })
+    }
+
+    pub(crate) fn ring(&self) {
+        // This fails only when the socket is full, and then the waker is ringing already.
+        let _ = self.button.write(&[1]);
+    }
+
+    /// Clear first and look for news afterwards, so that no ring is missed.
+    pub(crate) fn clear(&self) {
+        let mut rings = [0; 256];
+        while self
+            .bell
+            .read(&mut rings)
+            .is_ok_and(|count| count == rings.len())
+        {}
+    }
+
+    #[inline]
+    pub(crate) fn handle(&self) -> Handle {
+        self.bell.handle()
+    }
+}

@@ -1,0 +1,256 @@
+//! A job: a plan bound to buffers. This is what the communicator hands to either executor.
+
+use std::ops::Range;
+
+use crate::plan::{self, Place, Plan, Source};
+use crate::types::call::{Algorithm, Call, Collective, Extent, Memory};
+use crate::types::element::{Element, Form, Operator, Reduction};
+
+#[derive(Clone)]
+pub(crate) struct Job<'a> {
+    pub call: Call,
+    pub ordering_queue: OrderingQueue,
+    /// The number of a collective among the communicator's collectives. Executors number sends and
+    /// receives themselves, for each peer.
+    pub sequence: u64,
+    /// For a collective, a digest of those before it. Its messages carry that, so a rank that only sent in a
+    /// call on which the ranks differed finds out with the next message that it needs.
+    pub history_hash: u32,
+    pub plan: &'a Plan,
+    /// Addresses in the memory that `call` names; 0 for a buffer that this rank does not have.
+    pub input: usize,
+    pub output: usize,
+    pub layout: Layout,
+    pub reduction: Option<Reduction>,
+}
+
+/// Jobs on one ordering queue use the same queues, so they run one after another. Strands progress together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum OrderingQueue {
+    Send(usize),
+    Collective,
+    Receive(usize),
+    /// A send to oneself, joined with its receive.
+    Local,
+}
+
+/// Where the chunks lie in the two buffers.
+#[derive(Clone, Debug)]
+pub(crate) enum Layout {
+    /// Both buffers have this many elements, and are cut alike into the plan's chunks.
+    Whole(usize),
+    /// The input has a part for each rank, and the output is one part.
+    Scattered(Parts),
+    /// The output has a part for each rank, and the input is one part.
+    Gathered(Parts),
+    /// Both have a part for each rank.
+    Exchanged {
+        rank: usize,
+        ranks: usize,
+        input: Parts,
+        output: Parts,
+    },
+}
+
+/// Consecutive parts of a buffer, one for each rank.
+#[derive(Clone, Debug)]
+pub(crate) enum Parts {
+    /// Each has this many elements.
+    Even(usize),
+    /// Where each starts, and then where the last ends.
+    Uneven(Box<[usize]>),
+}
+
+impl Parts {
+    #[inline]
+    pub fn of(&self, rank: usize) -> Range<usize> {
+        match self {
+            Self::Even(len) => rank * len..(rank + 1) * len,
+            Self::Uneven(starts) => starts[rank]..starts[rank + 1],
+        }
+    }
+
+    #[inline]
+    fn longest(&self) -> usize {
+        match self {
+            Self::Even(len) => *len,
+            Self::Uneven(starts) => starts
+                .windows(2)
+                .map(|pair| pair[1] - pair[0])
+                .max()
+                .unwrap_or(0),
+        }
+    }
+}
+
+/// One tile of one chunk.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tile {
+    /// Its addresses in the input and the output. Each means something only if the plan uses it.
+    pub input: usize,
+    pub output: usize,
+    /// Its length in elements.
+    pub count: usize,
+    /// The length of the whole chunk.
+    pub chunk_len: usize,
+}
+
+/// How a job's chunks are cut into tiles.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tiling {
+    /// The elements in the longest chunk.
+    pub longest: usize,
+    /// The elements in a full tile.
+    pub len: usize,
+    /// The tiles in the longest chunk.
+    pub tiles: usize,
+}
+
+impl Job<'_> {
+    /// A job with nothing to do, to be filled in.
+    #[inline(always)]
+    pub fn blank() -> Self {
+        let call = Call {
+            collective: Collective::Barrier,
+            extent: Extent::Count(0),
+            format: u8::FORMAT,
+            operator: None,
+            root: 0,
+            algorithm: Algorithm::Direct,
+            memory: Memory::Host,
+            within: None,
+        };
+        let (ordering_queue, layout) = (OrderingQueue::Collective, Layout::Whole(0));
+        Self {
+            call,
+            ordering_queue,
+            sequence: 0,
+            history_hash: 0,
+            plan: &plan::NOTHING,
+            input: 0,
+            output: 0,
+            layout,
+            reduction: None,
+        }
+    }
+
+    /// Whether a step with these sources and a result in this form passes its operand's bytes on, with no
+    /// arithmetic or conversion between.
+    #[inline(always)]
+    pub fn copies(&self, sources: &[Source], result: Form) -> bool {
+        match (sources, self.call.operator) {
+            (_, None) => true,
+            ([only], Some(operator)) => {
+                only.form == result && (operator, only.place) != (Operator::PreMulSum, Place::Input)
+            }
+            _ => false,
+        }
+    }
+
+    /// The bytes per element of a value in `form`, in a slot or in scratch memory.
+    #[inline]
+    pub fn width(&self, form: Form) -> usize {
+        self.reduction
+            .as_ref()
+            .map_or(self.call.format.size(), |reduction| {
+                reduction.width(self.call.format, form)
+            })
+    }
+
+    /// Whether a value in `form` is wider than an element.
+    #[cfg(feature = "cuda")]
+    pub fn is_wide(&self, form: Form) -> bool {
+        self.width(form) > self.call.format.size()
+    }
+
+    /// What this rank's input is to be multiplied by.
+    #[cfg(feature = "cuda")]
+    pub fn factor(&self) -> Option<crate::types::element::FactorValue> {
+        if let Some(Reduction::PreMulSum(factor)) = &self.reduction {
+            Some(factor.value())
+        } else {
+            None
+        }
+    }
+
+    /// Tiles that fit `slot_bytes` in any form. Both ends of a queue must pass the same figure.
+    #[inline(always)]
+    pub fn tiling(&self, slot_bytes: usize) -> Tiling {
+        let longest = match &self.layout {
+            Layout::Whole(count) if self.plan.chunks() == 1 => *count,
+            // Rounding up keeps every chunk as well aligned as the buffer.
+            Layout::Whole(count) => count.div_ceil(self.plan.chunks()).next_multiple_of(16),
+            Layout::Scattered(parts) | Layout::Gathered(parts) => parts.longest(),
+            Layout::Exchanged { input, output, .. } => input.longest().max(output.longest()),
+        };
+        let width = self.width(Form::Partial);
+        if longest * width <= slot_bytes {
+            return Tiling {
+                longest,
+                len: longest,
+                tiles: 1,
+            };
+        }
+        let len = slot_bytes / width;
+        Tiling {
+            longest,
+            len,
+            tiles: longest.div_ceil(len),
+        }
+    }
+
+    /// About the size of the larger buffer, among `ranks`.
+    #[inline]
+    pub fn bytes(&self, tiling: Tiling, ranks: usize) -> usize {
+        tiling.longest * self.plan.chunks().min(ranks) * self.call.format.size()
+    }
+
+    /// A tile of a chunk, or `None` past its end. An empty chunk has one empty tile, so that its two ends
+    /// still compare their calls.
+    #[inline(always)]
+    pub fn tile(&self, tiling: Tiling, chunk: usize, tile: usize) -> Option<Tile> {
+        let (input, output, chunk_len) = match &self.layout {
+            Layout::Whole(count) => {
+                let start = (chunk * tiling.longest).min(*count);
+                (start, start, tiling.longest.min(count - start))
+            }
+            Layout::Scattered(parts) => (parts.of(chunk).start, 0, parts.of(chunk).len()),
+            Layout::Gathered(parts) => (0, parts.of(chunk).start, parts.of(chunk).len()),
+            Layout::Exchanged {
+                rank,
+                ranks,
+                input,
+                output,
+            } => {
+                let (from, to) = (chunk / ranks, chunk % ranks);
+                let (sent, received) = (input.of(to), output.of(from));
+                (
+                    sent.start,
+                    received.start,
+                    if from == *rank {
+                        sent.len()
+                    } else {
+                        received.len()
+                    },
+                )
+            }
+        };
+        let (done, size) = (tile * tiling.len, self.call.format.size());
+        (tile == 0 || done < chunk_len).then(|| Tile {
+            input: self.input + (input + done) * size,
+            output: self.output + (output + done) * size,
+            count: tiling.len.min(chunk_len - done),
+            chunk_len,
+        })
+    }
+
+    /// The signature that the messages of a chunk carry, given the call's own `words`. Where only the two
+    /// ends may know a chunk's length, that is a part of it.
+    #[inline]
+    pub fn signature(&self, words: [u64; 2], tile: Tile) -> [u64; 2] {
+        match self.call.extent {
+            Extent::Pairwise | Extent::Plans(_) => [words[0], words[1] ^ tile.chunk_len as u64],
+            _ => words,
+        }
+    }
+}

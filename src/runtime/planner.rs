@@ -1,0 +1,196 @@
+//! From an operation to a job: selects the algorithm, and finds its plan or builds it once.
+
+use std::cell::OnceCell;
+
+use super::shape;
+use crate::algo::{self, Choice, Need, Selector};
+use crate::comm::operation::{Operation, Partner};
+use crate::control::World;
+use crate::host::reduce::HostReducer;
+use crate::plan::job::{Job, OrderingQueue};
+use crate::plan::{self, Plan, Proof, Topology};
+use crate::types::call::{Algorithm, Collective, Memory};
+use crate::types::element::{Format, Reduction};
+use crate::types::error::{Error, Result};
+
+/// A plan for each root or peer, each built when first needed.
+type PlanCache = OnceCell<Box<[OnceCell<Box<Plan>>]>>;
+
+pub(crate) struct Planner {
+    rank: usize,
+    selector: Selector,
+    /// A plan cache for each collective and choice.
+    collectives: Box<[PlanCache]>,
+    sends: PlanCache,
+    receives: PlanCache,
+}
+
+impl Planner {
+    pub fn new(world: &World) -> Self {
+        let topology = Topology::new(world.members().iter().map(|member| member.host));
+        let plan_caches = Collective::ALL.len() * Algorithm::ALL.len() * 2;
+        Self {
+            rank: world.rank(),
+            selector: Selector::new(topology, world.any_oversubscribed(), |collective| {
+                world.config().forced(collective)
+            }),
+            collectives: (0..plan_caches).map(|_| PlanCache::new()).collect(),
+            sends: PlanCache::new(),
+            receives: PlanCache::new(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn topology(&self) -> &Topology {
+        &self.selector.topology
+    }
+
+    /// Checks the operation and binds it. Nothing has been sent or numbered if this fails.
+    pub fn job<'a>(&'a self, operation: &mut Operation<'a>) -> Result<Job<'a>> {
+        let mut job = Job::blank();
+        self.bind(operation, &mut job).map(|()| job)
+    }
+
+    /// The same, filling in a blank job where it lies.
+    #[inline(always)]
+    pub fn bind<'a>(&'a self, operation: &Operation<'a>, job: &mut Job<'a>) -> Result<()> {
+        let total = shape::fit(operation, self.rank, self.topology().size(), job)?;
+        let (collective, format, memory) = (operation.collective, job.call.format, job.call.memory);
+        let bytes = total.unwrap_or(0).saturating_mul(format.size());
+        let mut need = Need {
+            collective,
+            bytes,
+            memory,
+            order_shows: false,
+            commutes: true,
+        };
+        if let Some(reduction) = &operation.reduction {
+            match reduction {
+                // Copied in parts: one wide load of what narrow stores have just written would stall.
+                &Reduction::Builtin(operator) => job.reduction = Some(Reduction::Builtin(operator)),
+                special => job.reduction = Some(self.checked(special, format, memory)?),
+            }
+            reduction.check(format)?;
+            (need.order_shows, need.commutes) =
+                (reduction.order_shows(format), reduction.commutes());
+            job.call.operator = Some(reduction.operator());
+        }
+        let root = if let Partner::Root(root) = operation.partner {
+            root
+        } else {
+            0
+        };
+        (job.call.collective, job.call.root) = (collective, root as u16 | operation.tag);
+        (job.ordering_queue, (job.call.algorithm, job.plan)) =
+            match (operation.partner, operation.proof) {
+                (Partner::To(peer), None) => (
+                    OrderingQueue::Send(peer),
+                    self.direct(&self.sends, self.rank, peer),
+                ),
+                (Partner::From(peer), None) => (
+                    OrderingQueue::Receive(peer),
+                    self.direct(&self.receives, peer, self.rank),
+                ),
+                (_, Some(proof)) => {
+                    job.call.extent = job.call.extent.with_plans(proof.digest);
+                    (OrderingQueue::Collective, self.proved(proof, need, root)?)
+                }
+                (_, None) => (OrderingQueue::Collective, self.selected(need, root)?),
+            };
+        if total == Some(0) && job.ordering_queue == OrderingQueue::Collective {
+            job.plan = &plan::NOTHING;
+        }
+        Ok(())
+    }
+
+    /// A reduction with a factor or a function, if the host can use those where it has to.
+    fn checked(&self, reduction: &Reduction, format: Format, memory: Memory) -> Result<Reduction> {
+        if memory == Memory::Host {
+            HostReducer::new(format, reduction, self.topology().size())?;
+        }
+        Ok(reduction.clone())
+    }
+
+    #[inline(always)]
+    fn selected(&self, need: Need, root: usize) -> Result<(Algorithm, &Plan)> {
+        let (
+            choice @ Choice {
+                algorithm,
+                between_hosts,
+            },
+            why,
+        ) = self.selector.choose(need)?;
+        let plan_cache = (need.collective as usize * Algorithm::ALL.len() + algorithm as usize) * 2
+            + usize::from(between_hosts);
+        let build = || {
+            let Need {
+                collective,
+                bytes,
+                memory,
+                ..
+            } = need;
+            tracing::info!(rank = self.rank, bytes, %memory, "{collective} by {choice}, because {why}");
+            let plan = choice.plan(need.collective, self.rank, root, self.topology());
+            plan.expect("the selector chooses only what can carry the collective out")
+        };
+        Ok((
+            choice.name(),
+            self.take(&self.collectives[plan_cache], root, build),
+        ))
+    }
+
+    #[inline(always)]
+    fn direct<'a>(
+        &self,
+        plan_cache: &'a PlanCache,
+        from: usize,
+        to: usize,
+    ) -> (Algorithm, &'a Plan) {
+        let peer = if from == self.rank { to } else { from };
+        (
+            Algorithm::Direct,
+            self.take(plan_cache, peer, || {
+                algo::point_to_point(from, to, self.rank)
+            }),
+        )
+    }
+
+    #[inline(always)]
+    fn take<'a>(
+        &self,
+        plan_cache: &'a PlanCache,
+        rank: usize,
+        build: impl FnOnce() -> Plan,
+    ) -> &'a Plan {
+        let plan_cache = plan_cache.get_or_init(|| {
+            (0..self.topology().size())
+                .map(|_| OnceCell::new())
+                .collect()
+        });
+        plan_cache[rank].get_or_init(|| Box::new(build()))
+    }
+
+    fn proved<'a>(
+        &self,
+        proof: &'a Proof,
+        need: Need,
+        root: usize,
+    ) -> Result<(Algorithm, &'a Plan)> {
+        let describe =
+            |collective: Collective, root: usize, ranks: usize| match collective.is_rooted() {
+                true => format!("{collective} among {ranks} ranks with root {root}"),
+                false => format!("{collective} among {ranks} ranks"),
+            };
+        let proved = describe(proof.collective, proof.root, proof.plans.len());
+        let called = describe(need.collective, root, self.topology().size());
+        if proved != called {
+            return Err(Error::Invalid(format!(
+                "the plans are for {proved}, but the call is {called}"
+            )));
+        }
+        if !need.commutes && !proof.order().by_rank {
+            return Err(algo::out_of_order(Algorithm::Custom));
+        }
+        Ok((Algorithm::Custom, &proof.plans[self.rank]))
+    }
+}

@@ -1,0 +1,268 @@
+//! Checks an operation's arguments against each other, and works out where its chunks lie.
+
+use crate::comm::buffer::View;
+use crate::comm::operation::{Counts, Operation, Partner};
+use crate::plan::job::{Job, Layout, Parts};
+use crate::types::call::Collective::*;
+use crate::types::call::Extent;
+use crate::types::error::{Error, Result};
+
+/// Gives a blank job the operation's buffers, once they are known to fit it. Returns the elements in the
+/// whole buffer, where every rank knows that.
+#[inline(always)]
+pub(crate) fn fit(
+    operation: &Operation,
+    rank: usize,
+    ranks: usize,
+    job: &mut Job,
+) -> Result<Option<usize>> {
+    let arguments = Arguments {
+        operation,
+        rank,
+        ranks,
+    };
+    if let Partner::Root(named) | Partner::To(named) | Partner::From(named) = operation.partner
+        && named >= ranks
+    {
+        return Err(arguments.invalid(format_args!("there is no rank {named} among {ranks} ranks")));
+    }
+    let (input, output) = arguments.sides()?;
+    let Some(either) = input.or(output) else {
+        return Ok(None);
+    };
+    (job.call.format, job.call.memory) = (either.format, either.memory);
+    (job.input, job.output) = (
+        input.map_or(0, |view| view.address),
+        output.map_or(0, |view| view.address),
+    );
+
+    // How far into the larger buffer the smaller starts, in place.
+    let mut own_offset = 0;
+    let in_place = operation.buffers.in_place;
+    let mut whole = Some(either);
+    match operation.collective {
+        ReduceScatter | Scatter => {
+            let parts =
+                arguments.parts(&mut job.call.extent, ("input", input), ("output", output))?;
+            own_offset = input.map_or(0, |_| parts.of(rank).start * either.format.size());
+            job.output += if in_place { own_offset } else { 0 };
+            (job.layout, whole) = (Layout::Scattered(parts), input);
+        }
+        AllGather | Gather => {
+            let parts =
+                arguments.parts(&mut job.call.extent, ("output", output), ("input", input))?;
+            own_offset = output.map_or(0, |_| parts.of(rank).start * either.format.size());
+            job.input += if in_place { own_offset } else { 0 };
+            (job.layout, whole) = (Layout::Gathered(parts), output);
+        }
+        AllToAll => arguments.exchange(job, either, output.unwrap_or(either))?,
+        _ => {
+            arguments.expect("output", output.unwrap_or(either).len, either.len)?;
+            (job.call.extent, job.layout) =
+                (Extent::Count(either.len as u64), Layout::Whole(either.len));
+        }
+    }
+    if let (Some(input), Some(output), false) = (input, output, in_place) {
+        arguments.pair(input, output, own_offset)?;
+    }
+    let total = whole.map_or(either.len.saturating_mul(ranks), |view| view.len);
+    Ok((job.call.extent != Extent::Pairwise).then_some(total))
+}
+
+struct Arguments<'o, 'a> {
+    operation: &'o Operation<'a>,
+    rank: usize,
+    ranks: usize,
+}
+
+/// A buffer's name, and the buffer if this rank uses it.
+type Side<'o, 'a> = (&'static str, Option<&'o View<'a>>);
+
+impl<'o, 'a> Arguments<'o, 'a> {
+    /// The input and the output, each only if this rank uses it.
+    #[inline(always)]
+    fn sides(&self) -> Result<(Option<&'o View<'a>>, Option<&'o View<'a>>)> {
+        let Operation {
+            collective,
+            partner,
+            buffers,
+            ..
+        } = self.operation;
+        let is_root = *partner == Partner::Root(self.rank);
+        let (reads, writes) = match (collective, partner) {
+            (Barrier, _) => (false, false),
+            (_, Partner::To(_)) => (true, false),
+            (_, Partner::From(_)) => (false, true),
+            (Broadcast | Scatter, _) => (is_root, true),
+            (Reduce | Gather, _) => (true, is_root),
+            _ => (true, true),
+        };
+        let side = |used: bool, view: &'o Option<View<'a>>, name: &str| match view {
+            None if used => {
+                Err(self.invalid(format_args!("rank {} needs an {name} buffer", self.rank)))
+            }
+            view => Ok(view.as_ref().filter(|_| used)),
+        };
+        let input = if buffers.in_place {
+            &buffers.output
+        } else {
+            &buffers.input
+        };
+        Ok((
+            side(reads, input, "input")?,
+            side(writes, &buffers.output, "output")?,
+        ))
+    }
+
+    /// The parts of `whole`, of which `own` is this rank's.
+    #[inline(always)]
+    fn parts(
+        &self,
+        extent: &mut Extent,
+        (whole_name, whole): Side,
+        (own_name, own): Side,
+    ) -> Result<Parts> {
+        let own_len = own
+            .filter(|_| !self.operation.buffers.in_place || whole.is_none())
+            .map(|view| view.len);
+        let Counts::Uneven(counts) = self.operation.counts else {
+            let len = own_len.map_or_else(
+                || self.even_part(whole_name, whole.map_or(0, |view| view.len)),
+                Ok,
+            )?;
+            let total = len.saturating_mul(self.ranks);
+            self.expect(whole_name, whole.map_or(total, |view| view.len), total)?;
+            *extent = Extent::Count(len as u64);
+            return Ok(Parts::Even(len));
+        };
+        *extent = if self.operation.collective.is_rooted() {
+            Extent::Pairwise
+        } else {
+            Extent::Digest(digest(counts))
+        };
+        // Away from the root a rank meets only its own part, so the others' lengths do not matter.
+        let Some(whole) = whole else {
+            return Ok(Parts::Even(own_len.unwrap_or(0)));
+        };
+        let parts = self.uneven(counts, whole_name, whole.len)?;
+        self.expect(
+            own_name,
+            own_len.unwrap_or(counts[self.rank]),
+            counts[self.rank],
+        )?;
+        Ok(parts)
+    }
+
+    #[inline(always)]
+    fn exchange(&self, job: &mut Job, input: &View, output: &View) -> Result<()> {
+        let (input, output) = if let Counts::Exchanged { sent, received } = self.operation.counts {
+            if input.overlaps(output) {
+                return Err(self.invalid(format_args!(
+                    "with uneven parts, the input and the output may not overlap"
+                )));
+            }
+            let parts = (
+                self.uneven(sent, "input", input.len)?,
+                self.uneven(received, "output", output.len)?,
+            );
+            self.expect(
+                "part received from this rank itself",
+                received[self.rank],
+                sent[self.rank],
+            )?;
+            job.call.extent = Extent::Pairwise;
+            parts
+        } else {
+            let len = self.even_part("input", input.len)?;
+            self.expect("output", output.len, input.len)?;
+            job.call.extent = Extent::Count(len as u64);
+            (Parts::Even(len), Parts::Even(len))
+        };
+        job.layout = Layout::Exchanged {
+            rank: self.rank,
+            ranks: self.ranks,
+            input,
+            output,
+        };
+        Ok(())
+    }
+
+    /// Two separate buffers must be alike, and either apart or exactly in place.
+    #[inline(always)]
+    fn pair(&self, input: &View, output: &View, own_offset: usize) -> Result<()> {
+        if (input.format, input.memory) != (output.format, output.memory) {
+            return Err(self.invalid(format_args!(
+                "the input is {} in {} memory, but the output is {} in {} memory",
+                input.format, input.memory, output.format, output.memory
+            )));
+        }
+        let (larger, smaller) = if matches!(self.operation.collective, AllGather | Gather) {
+            (output, input)
+        } else {
+            (input, output)
+        };
+        if input.overlaps(output) && smaller.address != larger.address + own_offset {
+            return Err(self.invalid(format_args!(
+                "the input {:#x?} and the output {:#x?} overlap, but not as they would in place",
+                input.bytes(),
+                output.bytes()
+            )));
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn even_part(&self, name: &str, len: usize) -> Result<usize> {
+        if len.is_multiple_of(self.ranks) {
+            return Ok(len / self.ranks);
+        }
+        Err(self.invalid(format_args!(
+            "the {name} has {len} elements, which do not divide among {} ranks",
+            self.ranks
+        )))
+    }
+
+    fn uneven(&self, counts: &[usize], name: &str, len: usize) -> Result<Parts> {
+        self.expect("list of counts", counts.len(), self.ranks)?;
+        let ends = counts.iter().scan(0_usize, |end, &count| {
+            *end = end.saturating_add(count);
+            Some(*end)
+        });
+        let starts: Box<[usize]> = [0].into_iter().chain(ends).collect();
+        self.expect(name, len, starts[self.ranks])?;
+        Ok(Parts::Uneven(starts))
+    }
+
+    #[inline(always)]
+    fn expect(&self, name: &str, actual: usize, expected: usize) -> Result<()> {
+        if actual == expected {
+            Ok(())
+        } else {
+            Err(self.wrong_length(name, actual, expected))
+        }
+    }
+
+    #[cold]
+    fn wrong_length(&self, name: &str, actual: usize, expected: usize) -> Error {
+        Error::Length {
+            what: format!("{}: the {name}", self.operation.collective),
+            expected,
+            actual,
+        }
+    }
+
+    #[cold]
+    fn invalid(&self, problem: std::fmt::Arguments) -> Error {
+        Error::Invalid(format!("{}: {problem}", self.operation.collective))
+    }
+}
+
+/// Lists that differ in one place always get different digests; others do all but once in 2^64.
+fn digest(counts: &[usize]) -> u64 {
+    counts.iter().fold(0, |digest: u64, &count| {
+        let mixed = (digest ^ count as u64)
+            .wrapping_add(1)
+            .wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        mixed ^ (mixed >> 32)
+    })
+}

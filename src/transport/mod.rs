@@ -1,0 +1,251 @@
+//! Links: a bounded queue of messages in each direction between two ranks.
+//!
+//! No call here blocks. A queue always has room for [`QUEUE_DEPTH`](crate::plan::QUEUE_DEPTH) messages
+//! whatever the peer does, which is what the checker's proof of no deadlock rests on.
+
+pub(crate) mod backoff;
+pub(crate) mod shm;
+pub(crate) mod tcp;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+
+use crate::os::{Connection, Handle, Interest};
+pub(crate) use shm::link::SharedLink;
+pub(crate) use shm::multicast::{MulticastBuffer, Page};
+use tcp::link::TcpLink;
+
+/// The call at which the number in a header first wraps. It comes early, so that every long test meets it.
+const FIRST_WRAP: u32 = 1000;
+
+/// What stands before every payload. It has no length: a receiver whose own header is equal knows it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Header {
+    /// The low bits of the call's number, less `FIRST_WRAP`.
+    pub sequence: u32,
+    /// The message's place in the plan, mixed with a digest of the earlier calls.
+    pub place: u32,
+    /// The call's signature.
+    pub signature: [u64; 2],
+}
+
+impl Header {
+    #[inline(always)]
+    pub fn new(
+        (sequence, history_hash): (u64, u32),
+        chunk: usize,
+        tile: usize,
+        signature: [u64; 2],
+    ) -> Self {
+        Self {
+            sequence: (sequence as u32).wrapping_sub(FIRST_WRAP),
+            place: (tile as u32).wrapping_add((chunk as u32).rotate_left(16)) ^ history_hash,
+            signature,
+        }
+    }
+}
+
+/// Why a message cannot be had.
+#[derive(Debug)]
+pub(crate) enum Fault {
+    /// The next message is not the expected one. Its payload has not been touched.
+    Unexpected(Header),
+    /// The peer is gone.
+    Broken(io::Error),
+}
+
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Self {
+        Self::Broken(error)
+    }
+}
+
+pub(crate) enum Link {
+    Shared(SharedLink),
+    Tcp(TcpLink),
+}
+
+impl Link {
+    /// The size of the segment that a shared link needs for payloads of `slot_bytes`.
+    pub fn segment_bytes(slot_bytes: usize) -> usize {
+        shm::link::segment_bytes(slot_bytes)
+    }
+
+    /// One end of a link for payloads of up to `slot_bytes`. Exactly one of the two is the `lower`. Only ends
+    /// `in_one_process` lend.
+    pub fn new(
+        wire: Connection,
+        slot_bytes: usize,
+        lower: bool,
+        in_one_process: bool,
+    ) -> io::Result<Self> {
+        Ok(match wire {
+            Connection::Shared { segment, bell } => Self::Shared(SharedLink::new(
+                segment,
+                bell,
+                slot_bytes,
+                lower,
+                in_one_process,
+            )?),
+            Connection::Tcp(sockets) => Self::Tcp(TcpLink::new(sockets)),
+        })
+    }
+
+    /// Whether a message of `bytes` can be sent now.
+    #[inline(always)]
+    pub fn has_room(&mut self, bytes: usize) -> bool {
+        match self {
+            Self::Shared(link) => link.has_room(bytes),
+            Self::Tcp(link) => link.has_room(),
+        }
+    }
+
+    /// Where to build the next message, if the link has slots that can be written in place. With `reuse`,
+    /// that may be the slot of the message being received, whose cache lines this core already owns.
+    #[inline(always)]
+    pub fn claim(&mut self, bytes: usize, reuse: bool) -> io::Result<Option<*mut u8>> {
+        match self {
+            Self::Shared(link) => link.claim(bytes, reuse).map(Some),
+            Self::Tcp(_) => Ok(None),
+        }
+    }
+
+    /// Sends the message in the claimed slot or, if the link gave none, the `bytes` at `payload`. If it
+    /// `is_followed` at once by another, it may wait for that, or for `flush`.
+    ///
+    /// # Safety
+    /// `has_room` and `claim` came first, for the same `bytes`. If `claim` gave no slot, `payload` is
+    /// readable for that many bytes.
+    #[inline(always)]
+    pub unsafe fn send(
+        &mut self,
+        header: &Header,
+        (payload, bytes): (*const u8, usize),
+        is_followed: impl FnOnce() -> bool,
+    ) -> io::Result<()> {
+        match self {
+            Self::Shared(link) => {
+                link.publish(header, bytes);
+                Ok(())
+            }
+            Self::Tcp(link) => {
+                // SAFETY: the caller vouches for the payload, since a TCP link never gives a slot.
+                link.send(
+                    header,
+                    unsafe { raw_slice(payload.cast_mut(), bytes).as_ref() },
+                    is_followed(),
+                )
+            }
+        }
+    }
+
+    /// The link's side of [loans](loan), if it can make and take them.
+    #[inline(always)]
+    pub fn lender(&mut self) -> Option<&mut SharedLink> {
+        match self {
+            Self::Shared(link) if link.lends() => Some(link),
+            _ => None,
+        }
+    }
+
+    /// The link's side of [multicast buffers](multicast buffer), if its peer could read one. Threads lend instead.
+    #[inline(always)]
+    pub fn reader(&mut self) -> Option<&mut SharedLink> {
+        match self {
+            Self::Shared(link) if !link.lends() => Some(link),
+            _ => None,
+        }
+    }
+
+    /// The payload of the next message, once it has come whole. It stays valid, and further calls return
+    /// it again, until `release`; but if the link has a `lender`, it may be read only after its `pick_up`.
+    /// A link may put it straight at `landing`.
+    ///
+    /// # Safety
+    /// `landing` is writable for `bytes`, and nothing else uses that memory until `release`.
+    #[inline(always)]
+    pub unsafe fn receive(
+        &mut self,
+        expected: &Header,
+        bytes: usize,
+        landing: Option<*mut u8>,
+    ) -> Result<Option<*const u8>, Fault> {
+        match self {
+            Self::Shared(link) => link.receive(expected, bytes),
+            Self::Tcp(link) => {
+                // SAFETY: the caller vouches for the landing place.
+                let landing = landing.map(|at| unsafe { raw_slice(at, bytes).as_mut() });
+                link.receive(expected, bytes, landing)
+            }
+        }
+    }
+
+    /// Lets go of the message that `receive` returned.
+    #[inline(always)]
+    pub fn release(&mut self) {
+        match self {
+            Self::Shared(link) => link.release(),
+            Self::Tcp(link) => link.release(),
+        }
+    }
+
+    /// Does what the link still owes its peer, and says whether that is now all done. It must follow a
+    /// `SeqCst` fence, and come before the caller waits or leaves.
+    #[inline(always)]
+    pub fn flush(&mut self) -> io::Result<bool> {
+        match self {
+            Self::Shared(link) => {
+                link.wake_peer();
+                Ok(true)
+            }
+            Self::Tcp(link) => link.flush(),
+        }
+    }
+
+    /// Asks to be woken when the link becomes ready for `interest`, and says what to wait on. The caller
+    /// must try once more before it sleeps. Fails if the peer had gone before the last try.
+    pub fn park(&mut self, interest: Interest) -> io::Result<(Handle, Interest)> {
+        match self {
+            Self::Shared(link) => Ok((link.park()?, Interest::Read)),
+            Self::Tcp(link) => Ok(link.awaited(interest)),
+        }
+    }
+
+    /// Undoes `park`.
+    pub fn unpark(&mut self) {
+        if let Self::Shared(link) = self {
+            link.unpark();
+        }
+    }
+
+    /// Tells the peer which `core` this end runs on, and says whether the link cannot become ready for
+    /// `interest` until the peer gets that core, if that is known.
+    pub fn needs_core(&mut self, core: u32, interest: Interest) -> Option<bool> {
+        let Self::Shared(link) = self else {
+            return None;
+        };
+        let shares_core = link.shares_core(core);
+        if interest == Interest::Read && link.has_message() {
+            Some(false)
+        } else {
+            shares_core
+        }
+    }
+
+    /// A figure that changes whenever part of a message moves.
+    pub fn traffic(&self) -> u64 {
+        if let Self::Tcp(link) = self {
+            link.traffic()
+        } else {
+            0
+        }
+    }
+}
+
+/// An empty buffer may have no address at all, which a slice must.
+fn raw_slice(start: *mut u8, bytes: usize) -> std::ptr::NonNull<[u8]> {
+    let start = std::ptr::NonNull::new(start).unwrap_or(std::ptr::NonNull::dangling());
+    std::ptr::NonNull::slice_from_raw_parts(start, bytes)
+}

@@ -1,0 +1,268 @@
+//! The protocol of a shared-memory link: two rings of cells, and one pool of slots for both directions.
+//!
+//! A cell holds a message's stamp, its header and, if it is short, its payload, so that one cache line
+//! carries all of a tiny message. A longer payload goes in a slot, and the slot goes with it: the
+//! receiver owns it from then on and uses it for its own next message. Writing lines that one has just
+//! read costs no traffic between cores, so that halves the cache misses of an exchange.
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+
+use crate::plan::QUEUE_DEPTH;
+use crate::transport::Header;
+
+const CELLS: usize = 32;
+
+/// The longest payload that travels in its cell.
+pub(crate) const INLINE_BYTES: usize = 224;
+
+/// What stands before it there.
+pub(crate) const PREFIX_BYTES: usize = 32;
+
+/// Enough for a full queue each way while the other end keeps a spare.
+pub(crate) const SLOTS: usize = 2 * QUEUE_DEPTH + 1;
+
+const NO_SLOT: u8 = u8::MAX;
+
+/// Keeps a word away from its neighbours' cache lines, and from the lines that are fetched with them.
+#[repr(C, align(128))]
+struct Apart<T>(T);
+
+#[repr(C, align(128))]
+struct Cell {
+    /// Its low byte counts the messages up to the last one written here, and the next names that one's slot.
+    /// The rest says how many messages the sender had released, which mostly saves a look at `released`.
+    stamp: AtomicU64,
+    header: UnsafeCell<Header>,
+    payload: UnsafeCell<[u8; INLINE_BYTES]>,
+}
+
+#[repr(C)]
+struct Ring {
+    cells: [Cell; CELLS],
+    /// How many messages the receiver has released.
+    released: Apart<AtomicU64>,
+    /// Whether the sender on this ring is asleep, for a message or for room.
+    asleep: Apart<AtomicU32>,
+    /// One more than the core on which that sender last waited, as a hint.
+    core: Apart<AtomicU32>,
+}
+
+/// What the two ends share, besides the slots. All zeros is its starting state.
+#[repr(C)]
+pub(crate) struct ControlBlock {
+    rings: [Ring; 2],
+    /// A bit for each slot that is not in the pool.
+    taken: Apart<AtomicU32>,
+}
+
+/// Where a payload is.
+#[derive(Clone, Copy)]
+pub(crate) enum Payload {
+    Inline(*mut u8),
+    Slot(u8),
+}
+
+/// One end's private state. Every method takes the same `ControlBlock`, which the other end shares.
+#[derive(Default)]
+pub(crate) struct End {
+    side: usize,
+    /// Counts of messages. We look how many the peer has released only when the ring seems full.
+    sent: u64,
+    acknowledged: u64,
+    received: u64,
+    /// A bit for each of the last messages sent, the latest lowest: whether it had a slot.
+    had_slot: u64,
+    /// The slot of the message being built.
+    claimed: Option<u8>,
+    /// The slot of the message being read, and whether it is still ours to keep.
+    held: Option<(u8, bool)>,
+    spare: Option<u8>,
+}
+
+impl End {
+    pub fn new(lower: bool) -> Self {
+        Self {
+            side: lower.into(),
+            ..Self::default()
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_room(&mut self, control: &ControlBlock, bytes: usize) -> bool {
+        let fits = |end: &Self| {
+            let open = end.sent.saturating_sub(end.acknowledged);
+            let slots = || (end.had_slot & ((1 << open) - 1)).count_ones() as usize;
+            open < QUEUE_DEPTH as u64
+                || open < CELLS as u64 && (bytes <= INLINE_BYTES || slots() < QUEUE_DEPTH)
+        };
+        fits(self) || {
+            self.refresh(control);
+            fits(self)
+        }
+    }
+
+    /// How many messages the peer has yet to release.
+    pub fn unreleased(&mut self, control: &ControlBlock) -> u64 {
+        self.refresh(control);
+        self.sent.saturating_sub(self.acknowledged)
+    }
+
+    /// Whether this end has a slot that it has lately read, and so can write cheaply.
+    pub fn has_spare(&self) -> bool {
+        self.spare.is_some()
+    }
+
+    /// Names the last message sent, for `is_released`.
+    pub fn mark(&self) -> u64 {
+        self.sent
+    }
+
+    pub fn is_released(&mut self, control: &ControlBlock, mark: u64) -> bool {
+        if mark > self.acknowledged {
+            self.refresh(control);
+        }
+        mark <= self.acknowledged
+    }
+
+    #[inline(always)]
+    fn refresh(&mut self, control: &ControlBlock) {
+        self.acknowledged = control.rings[self.side].released.0.load(Acquire);
+    }
+
+    /// Where to write the next payload, after `has_room`. `None` only if the peer has broken the protocol.
+    #[inline(always)]
+    pub fn claim(&mut self, control: &ControlBlock, bytes: usize, reuse: bool) -> Option<Payload> {
+        if bytes <= INLINE_BYTES {
+            return Some(Payload::Inline(self.outgoing(control).payload.get().cast()));
+        }
+        self.claimed = match &mut self.held {
+            Some((slot, ours)) if reuse && *ours => {
+                *ours = false;
+                Some(*slot)
+            }
+            _ => self.spare.take().or_else(|| take_from_pool(control)),
+        };
+        self.claimed.map(Payload::Slot)
+    }
+
+    #[inline(always)]
+    pub fn publish(&mut self, control: &ControlBlock, header: &Header) {
+        let (cell, slot) = (self.outgoing(control), self.claimed.take());
+        // SAFETY: `has_room` saw, with an Acquire load, that the receiver has released this cell, and it
+        // reads the cell again only after the Release store of the stamp below.
+        unsafe { cell.header.get().write(*header) };
+        (self.sent, self.had_slot) = (
+            self.sent + 1,
+            self.had_slot << 1 | u64::from(slot.is_some()),
+        );
+        let stamp = self.received << 16
+            | u64::from(u16::from_le_bytes([
+                self.sent as u8,
+                slot.unwrap_or(NO_SLOT),
+            ]));
+        cell.stamp.store(stamp, Release);
+    }
+
+    /// The next message, if it has come. A slot's number is as the peer wrote it, so it needs checking.
+    #[inline(always)]
+    pub fn peek(&mut self, control: &ControlBlock) -> Option<(Header, Payload)> {
+        let cell = self.incoming(control);
+        let stamp = cell.stamp.load(Acquire);
+        if stamp as u8 != (self.received + 1) as u8 {
+            return None;
+        }
+        self.acknowledged = self.acknowledged.max(stamp >> 16);
+        // SAFETY: the Acquire load of the stamp pairs with the Release store in `publish`, so the header
+        // is written, and the sender leaves the cell alone until `release`. Any bytes are a valid header.
+        let header = unsafe { cell.header.get().read() };
+        let slot = Some((stamp >> 8) as u8).filter(|&slot| slot != NO_SLOT);
+        self.held = slot.map(|slot| (slot, true));
+        Some((
+            header,
+            slot.map_or(Payload::Inline(cell.payload.get().cast()), Payload::Slot),
+        ))
+    }
+
+    #[inline(always)]
+    pub fn release(&mut self, control: &ControlBlock) {
+        let held = self.held.take();
+        // The slot goes back before the sender learns that it has room, so the pool is never found empty.
+        if let Some((slot, true)) = held
+            && let Some(older) = self.spare.replace(slot)
+        {
+            control.taken.0.fetch_and(!(1 << older), Release);
+        }
+        self.received += 1;
+        control.rings[1 - self.side]
+            .released
+            .0
+            .store(self.received, Release);
+    }
+
+    /// Announces sleep. With the fence that the peer makes between a `publish` or `release` and its
+    /// `must_wake`, either the peer sees the flag or our next look sees what it did.
+    pub fn park(&self, control: &ControlBlock) {
+        control.rings[self.side].asleep.0.store(1, Relaxed);
+        fence(SeqCst);
+    }
+
+    pub fn unpark(&self, control: &ControlBlock) {
+        control.rings[self.side].asleep.0.store(0, Relaxed);
+    }
+
+    /// Notes that this end is on `core`, and says whether the peer is too, if it has ever told us.
+    pub fn shares_core(&self, control: &ControlBlock, core: u32) -> Option<bool> {
+        let (ours, theirs) = (
+            &control.rings[self.side].core.0,
+            &control.rings[1 - self.side].core.0,
+        );
+        if ours.load(Relaxed) != core + 1 {
+            ours.store(core + 1, Relaxed);
+        }
+        theirs
+            .load(Relaxed)
+            .checked_sub(1)
+            .map(|theirs| theirs == core)
+    }
+
+    /// Whether the peer is asleep and we are the first to notice.
+    #[inline(always)]
+    pub fn must_wake(&self, control: &ControlBlock) -> bool {
+        let asleep = &control.rings[1 - self.side].asleep.0;
+        asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0
+    }
+
+    /// Where the next message is, or will be. Only for prefetching.
+    #[inline(always)]
+    pub fn next_incoming(&self, control: &ControlBlock) -> *const u8 {
+        std::ptr::from_ref(self.incoming(control)).cast()
+    }
+
+    #[inline(always)]
+    pub fn next_outgoing(&self, control: &ControlBlock) -> *const u8 {
+        std::ptr::from_ref(self.outgoing(control)).cast()
+    }
+
+    #[inline(always)]
+    fn incoming<'b>(&self, control: &'b ControlBlock) -> &'b Cell {
+        &control.rings[1 - self.side].cells[self.received as usize % CELLS]
+    }
+
+    #[inline(always)]
+    fn outgoing<'b>(&self, control: &'b ControlBlock) -> &'b Cell {
+        &control.rings[self.side].cells[self.sent as usize % CELLS]
+    }
+}
+
+fn take_from_pool(control: &ControlBlock) -> Option<u8> {
+    let take_lowest =
+        |taken: u32| (taken.trailing_ones() < SLOTS as u32).then(|| taken | (taken + 1));
+    control
+        .taken
+        .0
+        .fetch_update(AcqRel, Acquire, take_lowest)
+        .ok()
+        .map(|taken| taken.trailing_ones() as u8)
+}

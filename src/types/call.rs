@@ -1,0 +1,274 @@
+//! A call's signature: what all ranks that take part in it must agree on.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::types::element::{ElementType, Format, Operator};
+use crate::types::names::named_enum;
+
+named_enum! {
+    /// A pattern of communication.
+    Collective, "a collective" {
+        /// Every rank gets the reduction of all inputs.
+        AllReduce = "all_reduce",
+        /// Rank `r` gets part `r` of the reduction of all inputs.
+        ReduceScatter = "reduce_scatter",
+        /// Every rank gets all inputs, in rank order.
+        AllGather = "all_gather",
+        /// Every rank gets the root's input.
+        Broadcast = "broadcast",
+        /// The root gets the reduction of all inputs.
+        Reduce = "reduce",
+        /// Rank `r` gets part `r` of every input, in rank order.
+        AllToAll = "all_to_all",
+        /// The root gets all inputs, in rank order.
+        Gather = "gather",
+        /// Rank `r` gets part `r` of the root's input.
+        Scatter = "scatter",
+        /// No rank returns before every rank has called.
+        Barrier = "barrier",
+        /// One rank sends and another receives.
+        SendReceive = "send_receive",
+    }
+}
+
+impl Collective {
+    /// Whether it reduces the ranks' inputs with an operator.
+    pub const fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::ReduceScatter | Self::Reduce)
+    }
+
+    /// Whether one rank plays a part of its own.
+    pub const fn is_rooted(self) -> bool {
+        matches!(
+            self,
+            Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter
+        )
+    }
+}
+
+named_enum! {
+    /// A call that consists of several collectives.
+    Composite, "a composite call" {
+        /// Dividing a communicator by colour.
+        Split = "split",
+        /// Reducing a list of tensors.
+        ReduceList = "reduce_list",
+        /// Joining buffers whose lengths only their owners know.
+        Concatenate = "concatenate",
+        /// Broadcasting a buffer whose length only the root knows.
+        BroadcastResizing = "broadcast_resizing",
+        /// Broadcasting a serialisable value.
+        BroadcastValue = "broadcast_value",
+        /// Gathering serialisable values.
+        GatherValues = "gather_values",
+        /// Reducing serialisable values.
+        ReduceValue = "reduce_value",
+    }
+}
+
+named_enum! {
+    /// A way to carry out a collective.
+    Algorithm, "an algorithm" {
+        /// Chunks travel round a ring; for broadcast and reduce, along a chain.
+        Ring = "ring",
+        /// A pipelined binomial tree.
+        Tree = "tree",
+        /// Each chunk goes straight to the rank that needs it.
+        Direct = "direct",
+        /// Every rank sends all that it has to every other, and each reductions for itself.
+        OneShot = "one-shot",
+        /// Recursive doubling: partners at distance 1, 2, 4, … swap all that they have.
+        Doubling = "doubling",
+        /// Recursive halving to scatter the reduction, recursive doubling to gather it.
+        HalvingDoubling = "halving-doubling",
+        /// Two binary trees, each carrying half; a leaf of one is inside the other.
+        DoubleTree = "double-tree",
+        /// Within each host first, then between hosts.
+        Hierarchical = "hierarchical",
+        /// Plans that the caller wrote.
+        Custom = "custom",
+    }
+}
+
+impl Algorithm {
+    /// Whether it reduces each chunk in an order of its own, and not in halves by rank.
+    pub(crate) fn has_its_own_order(self) -> bool {
+        matches!(self, Self::Ring | Self::DoubleTree)
+    }
+}
+
+named_enum! {
+    /// Where a call's buffers live.
+    Memory, "a kind of memory" {
+        /// Ordinary memory.
+        Host = "host",
+        /// A CUDA device's memory.
+        Device = "device",
+    }
+}
+
+/// How much data a call moves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Extent {
+    /// Elements in the whole buffer or, where a buffer has a part for each rank, in one part.
+    Count(u64),
+    /// A digest of several lengths, or of a composite call's arguments, that every rank knows.
+    Digest(u64),
+    /// Lengths that only the two ends of each message know.
+    Pairwise,
+    /// A digest of the caller's own plans, and of what the call would have here without them.
+    Plans(u64),
+}
+
+impl Extent {
+    /// The extent of a call that runs plans with this `digest`. Plans are proved only as a whole, so ranks
+    /// that took theirs from different sets must not accept each other's messages.
+    pub(crate) fn with_plans(self, digest: u64) -> Self {
+        let (kind, value) = self.to_words();
+        Self::Plans(
+            digest.wrapping_add(kind) ^ value.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32),
+        )
+    }
+
+    #[inline]
+    fn to_words(self) -> (u64, u64) {
+        match self {
+            Self::Count(count) => (0, count),
+            Self::Digest(digest) => (1, digest),
+            Self::Pairwise => (2, 0),
+            Self::Plans(digest) => (3, digest),
+        }
+    }
+}
+
+/// The signature of a call. Every message carries it, and its receiver compares it with its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Call {
+    /// The collective.
+    pub collective: Collective,
+    /// The number of elements.
+    pub extent: Extent,
+    /// Their type.
+    pub format: Format,
+    /// The operator, if the collective reduces.
+    pub operator: Option<Operator>,
+    /// The root if the collective has one, the tag of a send or receive, and else 0.
+    pub root: u16,
+    /// The algorithm whose plan runs.
+    pub algorithm: Algorithm,
+    /// Where the buffers live.
+    pub memory: Memory,
+    /// The composite call that it is a part of, if any.
+    pub within: Option<Composite>,
+}
+
+impl Call {
+    /// This call as text that tells it from `other`. The algorithm is named only if nothing else does that.
+    pub(crate) fn beside(&self, other: &Self) -> String {
+        let plain = self.to_string();
+        if plain == other.to_string() {
+            format!("{self:#}")
+        } else {
+            plain
+        }
+    }
+
+    /// The signature as it travels. Equal calls, and only those, give equal words.
+    #[inline]
+    pub(crate) fn to_words(self) -> [u64; 2] {
+        let (extent_kind, extent) = self.extent.to_words();
+        let fields = self.collective as u64
+            | self.within.map_or(0xf, |composite| composite as u64) << 4
+            | (self.format.kind as u64) << 8
+            | self.operator.map_or(0xff, |operator| operator as u64) << 16
+            | (self.algorithm as u64) << 24
+            | (self.memory as u64) << 28
+            | extent_kind << 30
+            | u64::from(self.format.size) << 32
+            | u64::from(self.root) << 48;
+        [fields, extent]
+    }
+
+    /// The inverse of `to_words`; `None` for words that no call gives.
+    pub(crate) fn from_words([fields, extent]: [u64; 2]) -> Option<Self> {
+        let byte = |shift: u32| (fields >> shift) as u8;
+        Some(Self {
+            collective: Collective::from_code(byte(0) & 15)?,
+            within: if byte(0) >> 4 == 0xf {
+                None
+            } else {
+                Some(Composite::from_code(byte(0) >> 4)?)
+            },
+            extent: [
+                Extent::Count(extent),
+                Extent::Digest(extent),
+                Extent::Pairwise,
+                Extent::Plans(extent),
+            ][usize::from(byte(30) & 3)],
+            format: Format {
+                kind: ElementType::from_code(byte(8))?,
+                size: (fields >> 32) as u16,
+            },
+            operator: if byte(16) == 0xff {
+                None
+            } else {
+                Some(Operator::from_code(byte(16))?)
+            },
+            root: (fields >> 48) as u16,
+            algorithm: Algorithm::from_code(byte(24) & 15)?,
+            memory: Memory::from_code(byte(28) & 3)?,
+        })
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(composite) = self.within {
+            write!(f, "{composite}")?;
+            if let Extent::Digest(digest) = self.extent {
+                write!(
+                    f,
+                    " (on types, lengths and roots with digest {digest:016x})"
+                )?;
+            }
+            f.write_str(", in its step ")?;
+        }
+        write!(f, "{}(", self.collective)?;
+        match self.extent {
+            Extent::Plans(digest) => write!(
+                f,
+                "{} in plans and lengths with digest {digest:016x}",
+                self.format
+            )?,
+            _ if self.collective == Collective::Barrier => {}
+            Extent::Count(count) => write!(f, "{count} × {}", self.format)?,
+            Extent::Digest(_) if self.within.is_some() => write!(f, "{}", self.format)?,
+            Extent::Digest(digest) => {
+                write!(f, "{} in lengths with digest {digest:016x}", self.format)?
+            }
+            Extent::Pairwise => write!(f, "uneven × {}", self.format)?,
+        }
+        if let Some(operator) = self.operator {
+            write!(f, ", {operator}")?;
+        }
+        if self.collective.is_rooted() {
+            write!(f, ", root {}", self.root)?;
+        } else if self.root != 0 {
+            write!(f, ", tag {}", self.root)?;
+        }
+        f.write_str(if self.memory == Memory::Device {
+            ") on the GPU"
+        } else {
+            ")"
+        })?;
+        // The algorithm follows from the rest, so it is shown only on request.
+        if f.alternate() {
+            write!(f, " by {}", self.algorithm)
+        } else {
+            Ok(())
+        }
+    }
+}
