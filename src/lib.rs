@@ -30,8 +30,8 @@
 //!
 //! Each algorithm is a pure function that yields a plan, which a checker proves: see [`plan`].
 
-// Unit tests share code with the integration tests, which know the crate by this name.
-#[cfg(test)]
+// The command, and the code that unit tests share with integration tests, name the crate as outsiders do.
+#[cfg(any(test, feature = "cli"))]
 extern crate self as ringfold;
 
 #[cfg(doctest)]

@@ -6,6 +6,7 @@ mod composite;
 #[cfg_attr(not(feature = "cuda"), path = "no_device.rs")]
 mod device;
 mod group;
+mod inspect;
 mod joining;
 mod list;
 pub(crate) mod operation;

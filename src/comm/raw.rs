@@ -7,3 +7,17 @@ pub use super::joining::JoinMonitor;
 pub use crate::types::element::{
     CustomReduction, ElementType, Factor, FactorValue, Format, HostFunction, Reduction,
 };
+pub use crate::types::names::bytes as parse_bytes;
+
+pub mod host {
+    //! What this host offers, as `ringfold doctor` reports it.
+    pub use crate::comm::inspect::{
+        advertised_addresses, allowed_cpus, host_name, instruction_sets, try_shared_memory,
+    };
+}
+
+#[cfg(feature = "cli")]
+pub mod process {
+    //! What a launcher needs from the operating system.
+    pub use crate::os::process_group::{ProcessGroup, describe_exit, owns_terminal};
+}

@@ -60,7 +60,7 @@ pub(crate) fn position(
 }
 
 /// Parses a size such as `4096`, `64k`, `1.5 MiB` or `1GB`. Units are powers of 1024, as in nccl-tests.
-pub(crate) fn bytes(text: &str) -> Result<usize, String> {
+pub fn bytes(text: &str) -> Result<usize, String> {
     let text = text.trim().to_lowercase().replace('_', "");
     let (digits, unit) = text.split_at(
         text.find(|c: char| !c.is_ascii_digit() && c != '.')

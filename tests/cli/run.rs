@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use crate::{RINGFOLD, figures, outcome, printed, ringfold};
+use crate::{Outcome, RINGFOLD, figures, outcome, printed, ringfold, scratch};
 
 fn script(ranks: usize, text: &str) -> Command {
     let mut command = ringfold(&format!("run -n {ranks} -- sh -c"));
@@ -61,6 +61,73 @@ fn each_rank_learns_its_place_and_all_share_a_new_id() {
     lines.sort_unstable();
     assert_eq!(lines, [0, 1, 2].map(|rank| format!("{rank} {rank} 3 {id}")));
     assert!(id.parse::<ringfold::UniqueId>().is_ok() && !run().contains(id));
+}
+
+#[test]
+fn torchruns_variables_are_set_too() {
+    let names = "$RANK $LOCAL_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $MASTER_ADDR $OMP_NUM_THREADS $MASTER_PORT";
+    let mut command = script(2, &format!("echo {names}"));
+    let output = printed(command.env("RANK", "9").env("OMP_NUM_THREADS", "7"));
+    let port: u16 = output.split_whitespace().last().unwrap().parse().unwrap();
+    let mut lines = Vec::from_iter(output.lines());
+    lines.sort_unstable();
+    assert_ne!(port, 0);
+    assert_eq!(
+        lines,
+        [0, 1].map(|rank| format!("{rank} {rank} 2 2 127.0.0.1 7 {port}"))
+    );
+}
+
+/// Two ranks in a directory of their own. `await FILE` waits until the file names a process that has ended.
+fn recovering(flags: &str, name: &str, text: &str) -> Outcome {
+    let directory = scratch(name);
+    _ = std::fs::remove_dir_all(&directory);
+    std::fs::create_dir(&directory).unwrap();
+    let wait = "await() { until [ -s $1 ] && ! kill -0 $(cat $1) 2>/dev/null; do sleep 0.02; done; sleep 0.3; }";
+    let mut command = ringfold(&format!("run -n 2 {flags} -- sh -c"));
+    outcome(
+        command
+            .arg(format!("{wait}; {text}"))
+            .current_dir(directory),
+    )
+}
+
+#[test]
+fn survivors_may_finish_the_job() {
+    let job = |ending: &str| {
+        let text = format!("[ $RANK = 0 ] && echo $$ >lost && kill -KILL $$; await lost; {ending}");
+        recovering("--keep-going", "survivors", &text)
+    };
+    let finished = job("echo finished");
+    assert_eq!(
+        (finished.status, &finished.out[..]),
+        (Some(0), "finished\n")
+    );
+    assert_eq!(
+        finished.err,
+        "ringfold: rank 0 was killed by SIGKILL; the others go on\n"
+    );
+    assert_eq!(job("exit 3").status, Some(137));
+}
+
+#[test]
+fn a_failure_after_a_rank_has_finished_fails_the_job() {
+    let text = "[ $RANK = 0 ] && echo $$ >done && exit; await done; exit 3";
+    let ended = recovering("--keep-going --max-restarts 2", "late-failure", text);
+    assert_eq!(
+        (ended.status, &ended.err[..]),
+        (Some(3), "ringfold: rank 1 exited with status 3\n")
+    );
+}
+
+#[test]
+fn a_failed_rank_is_started_again_as_often_as_allowed() {
+    let text = "[ $RANK = 0 ] && await done && exit; echo $RINGFOLD_RESTARTS; \
+                [ $RINGFOLD_RESTARTS = 2 ] || exit 5; echo $$ >done";
+    let enough = recovering("--max-restarts 2", "restarts", text);
+    assert_eq!((enough.status, &enough.out[..]), (Some(0), "0\n1\n2\n"));
+    let too_few = recovering("--max-restarts 1", "restarts", text);
+    assert_eq!((too_few.status, &too_few.out[..]), (Some(5), "0\n1\n"));
 }
 
 #[test]

@@ -36,7 +36,7 @@ pub fn main(options: Options, invocation: &Invocation) -> Result<u8> {
     let bench = Bench::new(options, launch.as_ref())?;
     let Some(launch) = launch else {
         report::check_files(&bench.options)?;
-        return launcher::launch(bench.processes(), |process| {
+        return launcher::launch(bench.processes(), Default::default(), &|process| {
             let mut command = invocation.again()?;
             command.envs(bench.nccl_settings(process));
             if bench.against.is_some() {

@@ -2,7 +2,7 @@
 
 use super::Finding;
 use crate::Config;
-use crate::control::{own_addresses, pass_a_segment};
+use ringfold::raw::host;
 
 /// The settings, or the defaults if they are bad, and all findings.
 pub fn examine() -> (Config, Vec<Finding>) {
@@ -42,20 +42,27 @@ fn variables_set() -> String {
 }
 
 fn processor() -> Finding {
-    let sets = Vec::from_iter(crate::host::reduce::instruction_sets());
-    let cpus = crate::os::allowed_cpus().len();
+    let sets = host::instruction_sets();
+    let allowed = host::allowed_cpus();
+    // The standard library reads the control group's quota.
+    let usable = std::thread::available_parallelism().map_or(allowed, usize::from);
     let fact = format!(
-        "{}, {cpus} usable; folds use {} instructions",
+        "{}, {usable} usable; reductions use {} instructions",
         std::env::consts::ARCH,
         sets[0]
     );
-    match sets.len() {
-        1 => Finding::note(
-            "CPU",
-            fact,
-            "folds are faster with AVX2 or NEON; a virtual machine may be hiding them",
-        ),
-        _ => Finding::good("CPU", fact),
+    if usable < allowed {
+        let fact =
+            format!("{fact}; a CPU quota allows fewer than the {allowed} that it may run on");
+        let remedy =
+            "run no more ranks than the quota has CPUs, or raise the container's CPU limit";
+        Finding::note("CPU", fact, remedy)
+    } else if sets.len() == 1 {
+        let remedy =
+            "reductions are faster with AVX2 or NEON; a virtual machine may be hiding them";
+        Finding::note("CPU", fact, remedy)
+    } else {
+        Finding::good("CPU", fact)
     }
 }
 
@@ -68,7 +75,7 @@ fn shared_memory(config: &Config) -> Finding {
             "unset RINGFOLD_SHM_DISABLE",
         );
     }
-    match pass_a_segment() {
+    match host::try_shared_memory() {
         Ok(()) => Finding::good(TOPIC, "a segment can be made, passed on and attached"),
         Err(error) => Finding::problem(
             TOPIC,
@@ -80,7 +87,7 @@ fn shared_memory(config: &Config) -> Finding {
 
 fn interfaces(config: &Config) -> Finding {
     const TOPIC: &str = "interfaces";
-    let addresses = match own_addresses(config) {
+    let addresses = match host::advertised_addresses(config) {
         Ok(addresses) => addresses,
         Err(error) => {
             let remedy = "make RINGFOLD_SOCKET_IFNAME and RINGFOLD_SOCKET_FAMILY fit one of them, or unset both";

@@ -8,8 +8,8 @@ mod pairs;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Result, print};
-use crate::control::name_ranks;
+use super::failure::Result;
+use super::output::{print, printable};
 use crate::{Communicator, Config, Launch};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,7 +67,12 @@ pub fn main() -> Result<u8> {
             "unset the launcher's variables, or set them all",
         ));
     });
-    let alone = |findings| vec![(format!("host {}", crate::os::host_name()), findings)];
+    let alone = |findings| {
+        vec![(
+            format!("host {}", ringfold::raw::host::host_name()),
+            findings,
+        )]
+    };
     let sections = match launch.ok().flatten().filter(|launch| launch.size > 1) {
         None => alone(findings),
         Some(launch) => match examine_world(launch, &config, &findings) {
@@ -127,8 +132,16 @@ fn examine_world(
     Ok(Some(hosts.chain([("links".to_owned(), links)]).collect()))
 }
 
+/// Such as `rank 3` or `ranks 0, 1, 2`.
+fn name_ranks(ranks: Vec<usize>) -> String {
+    let numbers = Vec::from_iter(ranks.iter().map(usize::to_string));
+    let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
+    format!("{noun} {}", numbers.join(", "))
+}
+
+/// Names and findings come from other ranks, so no control character of theirs reaches the terminal.
 fn render((heading, findings): &Section) -> String {
-    let mut text = format!("{heading}\n");
+    let mut lines = vec![heading.clone()];
     for Finding {
         grade,
         topic,
@@ -141,8 +154,24 @@ fn render((heading, findings): &Section) -> String {
             Grade::Note => "note",
             Grade::Problem => "PROBLEM",
         };
-        text += &format!("  {grade:<9}{topic:<15}{fact}\n");
-        text.extend(remedy.iter().map(|remedy| format!("{:26}→ {remedy}\n", "")));
+        lines.push(format!("  {grade:<9}{topic:<15}{fact}"));
+        lines.extend(remedy.iter().map(|remedy| format!("{:26}→ {remedy}", "")));
     }
-    text + "\n"
+    String::from_iter(lines.iter().map(|line| printable(line) + "\n")) + "\n"
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peers_name_cannot_control_the_terminal() {
+        let name = "evil\x1b[2J\r\n\u{9b}";
+        let report = render(&(name.into(), vec![Finding::note(name, name, name)]));
+        assert_eq!(
+            report.matches(char::is_control).collect::<String>(),
+            "\n".repeat(4)
+        );
+        assert_eq!(report.matches(r"evil\u{1b}[2J\r\n").count(), 4, "{report}");
+    }
 }

@@ -1,7 +1,7 @@
 //! The parts of what `ringfold explain` prints.
 
 use super::plan_of;
-use crate::cli::{duration, size};
+use crate::cli::units::{counted, duration, size};
 use crate::config::MAX_RANKS;
 use crate::plan::Selection;
 use crate::plan::cost::{self, Cost, Load};
@@ -215,10 +215,6 @@ pub fn comparison(scenario: &Scenario, rows: &[(Algorithm, bool, Cost)]) -> Stri
 
 fn field(name: &str, value: &str) -> String {
     format!("{name:<9}{value}\n")
-}
-
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 fn cut(line: &str) -> String {

@@ -15,7 +15,7 @@ mod kernel;
 mod local;
 mod machine;
 #[cfg(feature = "cli")]
-mod process_group;
+pub(crate) mod process_group;
 mod segment;
 mod socket;
 #[cfg(test)]
@@ -26,8 +26,6 @@ pub(crate) use fork::{is_this_process, process_tag};
 pub(crate) use kernel::{allowed_cpus, current_core, machine_id};
 pub(crate) use local::Waker;
 pub(crate) use machine::{host_name, is_exhausted, launcher_pid, raise_descriptor_limit, user_id};
-#[cfg(feature = "cli")]
-pub(crate) use process_group::{ProcessGroup, describe_exit, owns_terminal};
 pub(crate) use segment::{Segment, SegmentHandle};
 pub(crate) use socket::{Listener, Socket};
 pub(crate) use wait::{Handle, Poller, wait};

@@ -20,7 +20,7 @@ const RELAYED: [c_int; 4] = [SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT];
 ///
 /// Its leader is a guard that waits on a pipe and then kills the group. The pipe closes however the
 /// launcher dies, and the group holds the ranks' own children too.
-pub(crate) struct ProcessGroup {
+pub struct ProcessGroup {
     group: libc::pid_t,
     relay: signal_hook::iterator::Handle,
     _lifeline: PipeWriter,
@@ -87,7 +87,7 @@ impl Drop for ProcessGroup {
 }
 
 /// A shell's status for a process that has ended, and the same in words.
-pub(crate) fn describe_exit(status: ExitStatus) -> (u8, String) {
+pub fn describe_exit(status: ExitStatus) -> (u8, String) {
     match status.signal() {
         Some(signal) => (
             128 + signal as u8,
@@ -104,7 +104,7 @@ pub(crate) fn describe_exit(status: ExitStatus) -> (u8, String) {
 }
 
 /// Whether standard input is a terminal that this process can read without being stopped for it.
-pub(crate) fn owns_terminal() -> bool {
+pub fn owns_terminal() -> bool {
     // SAFETY: neither call takes a pointer.
     io::stdin().is_terminal() && unsafe { libc::tcgetpgrp(libc::STDIN_FILENO) == libc::getpgrp() }
 }

@@ -5,7 +5,7 @@ pub(crate) mod cuda;
 mod local;
 mod machine;
 #[cfg(feature = "cli")]
-mod process_group;
+pub(crate) mod process_group;
 mod segment;
 mod socket;
 mod user;
@@ -22,8 +22,6 @@ pub(crate) use machine::{
     allowed_cpus, current_core, host_name, is_exhausted, launcher_pid, machine_id,
 };
 pub(crate) use machine::{is_this_process, process_tag, raise_descriptor_limit};
-#[cfg(feature = "cli")]
-pub(crate) use process_group::{ProcessGroup, describe_exit, owns_terminal};
 pub(crate) use segment::{Segment, SegmentHandle};
 pub(crate) use socket::{Listener, Socket};
 pub(crate) use user::user_id;

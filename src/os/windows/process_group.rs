@@ -24,7 +24,7 @@ type Listener = Box<dyn Fn(u8) + Send>;
 static LISTENER: Mutex<Option<Listener>> = Mutex::new(None);
 
 /// A job object, whose processes and their children end when it closes, however the launcher dies.
-pub(crate) struct ProcessGroup(OwnedHandle);
+pub struct ProcessGroup(OwnedHandle);
 
 impl ProcessGroup {
     /// An empty group. The console sends Ctrl-C to its members itself; `interrupted` gets a status for it.
@@ -91,7 +91,7 @@ extern "system" fn on_interrupt(_event: u32) -> BOOL {
 }
 
 /// A status of one byte for a process that has ended, and the same in words.
-pub(crate) fn describe_exit(status: ExitStatus) -> (u8, String) {
+pub fn describe_exit(status: ExitStatus) -> (u8, String) {
     let code = status.code().unwrap_or(1);
     match u8::try_from(code) {
         Ok(code) => (code, format!("exited with status {code}")),
@@ -101,6 +101,6 @@ pub(crate) fn describe_exit(status: ExitStatus) -> (u8, String) {
 }
 
 /// Whether standard input is a console.
-pub(crate) fn owns_terminal() -> bool {
+pub fn owns_terminal() -> bool {
     io::stdin().is_terminal()
 }
