@@ -327,7 +327,10 @@ impl World {
             return Ok(None);
         }
         let take = |channel| match state.wires.insert((peer, channel), ConnectionState::Taken) {
-            Some(ConnectionState::Ready(wire)) => Some(wire),
+            Some(ConnectionState::Ready(wire)) => {
+                self.shared.untaken.fetch_sub(1, Relaxed);
+                Some(wire)
+            }
             _ => None,
         };
         let wire = channels().filter_map(take).reduce(Connection::join);
@@ -345,6 +348,20 @@ impl World {
                 "channel {channel} to rank {peer} was taken already"
             ))),
         }
+    }
+
+    /// The peers that have opened a connection to this rank on `channel` which [`World::wire`] has not
+    /// handed out yet. The waker rings when one is added. While there is none, this takes no lock.
+    #[cfg_attr(not(test), allow(dead_code))]
+    pub(crate) fn offered(&self, channel: u8) -> Vec<usize> {
+        if self.shared.untaken.load(Acquire) == 0 {
+            return Vec::new();
+        }
+        let state = self.shared.lock();
+        let ready = state.wires.iter().filter(|((_, of), connection)| {
+            *of == channel && matches!(connection, ConnectionState::Ready(_))
+        });
+        ready.map(|(&(peer, _), _)| peer).collect()
     }
 
     /// Records the start of a collective, and returns its sequence number and a digest of the collectives

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Acquire, Ordering::Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Acquire, Ordering::Release};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
@@ -160,6 +160,8 @@ pub(crate) struct Shared {
     pub failed: AtomicBool,
     /// Mirrors `Presence::Left`, to be read without the lock.
     pub left: Box<[AtomicBool]>,
+    /// How many connections are ready and have not been taken.
+    pub untaken: AtomicUsize,
     /// Wakes the control thread.
     pub waker: Waker,
     state: Mutex<State>,
@@ -193,6 +195,7 @@ impl Shared {
             failure: OnceLock::new(),
             failed: AtomicBool::new(false),
             left: peer_infos.iter().map(|_| AtomicBool::new(false)).collect(),
+            untaken: AtomicUsize::new(0),
             waker: Waker::new().map_err(Error::system("create an waker"))?,
             state: Mutex::new(state),
             changed: Condvar::new(),

@@ -75,10 +75,12 @@ fn what_was_sent_arrives_after_the_sender_has_left() {
         write_byte(&wire(&world, 1 - sender, 1), 42);
         drop(world);
         until(&worlds[0], || worlds[0].has_left(sender).then_some(()));
+        assert_eq!(worlds[0].offered(1), [sender]);
         assert_eq!(
             read_byte(&worlds[0].wire(sender, 1, 4096).unwrap().unwrap()),
             42
         );
+        assert_eq!(worlds[0].offered(1), []);
         assert_eq!(worlds[0].check(), Ok(()));
         assert!(
             matches!(worlds[0].wire(sender, 0, 4096), Err(Error::Lost { rank, .. }) if rank == sender)

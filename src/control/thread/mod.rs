@@ -223,6 +223,7 @@ impl Control {
                     .or_insert(ConnectionState::Asked)
                 {
                     *slot = ConnectionState::Ready(wire);
+                    self.shared.untaken.fetch_add(1, Release);
                 }
             });
         } else if !self.lines[peer].opened {
