@@ -18,7 +18,7 @@ use clap::Parser;
 
 use failure::{Failure, Result};
 use output::{complain, print, save};
-use units::{bytes, duration, number, size};
+use units::{bytes, duration, number};
 
 /// All-reduce and its family over shared memory, TCP and CUDA.
 #[derive(Parser)]

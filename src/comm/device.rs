@@ -219,11 +219,11 @@ impl Gpu {
     ///
     /// # Safety
     /// The operations outlive the result.
-    pub unsafe fn prepare<'g, 'a>(
+    pub unsafe fn prepare<'g>(
         &'g mut self,
         jobs: &[Job],
         operations: &[Operation],
-    ) -> Result<DeviceWork<'g, 'a>> {
+    ) -> Result<DeviceWork<'g>> {
         let on_device = || {
             jobs.iter()
                 .zip(operations)
@@ -330,12 +330,12 @@ impl DeviceScope {
 }
 
 /// One communicator's device jobs in a group, of which there may be none.
-pub(crate) struct DeviceWork<'g, 'a> {
-    batch: Option<Batch<'g, 'a>>,
+pub(crate) struct DeviceWork<'g> {
+    batch: Option<Batch<'g>>,
     _scope: DeviceScope,
 }
 
-impl<'a> DeviceWork<'_, 'a> {
+impl DeviceWork<'_> {
     /// Whether the jobs are being recorded in a graph.
     pub fn is_captured(&self) -> bool {
         self.batch.as_ref().is_some_and(Batch::is_captured)
@@ -345,7 +345,7 @@ impl<'a> DeviceWork<'_, 'a> {
     ///
     /// # Safety
     /// The planner made the job, from buffers that stay valid until the stream has passed it.
-    pub unsafe fn push(&mut self, job: Job<'a>) -> Result<()> {
+    pub unsafe fn push(&mut self, job: Job) -> Result<()> {
         // SAFETY: the caller's promise; the planner checks lengths and overlap, and gives only proved plans.
         self.batch
             .as_mut()

@@ -41,7 +41,6 @@ use device::{Gpu, GpuMonitor};
 /// [`IntoBuffers`]. Dropping a communicator waits for work that has been [started](Self::start) and
 /// leaves the group. What it has sent is still delivered.
 pub struct Communicator {
-    /// Its runs borrow the planner's plans, so it is dropped first.
     recent: CallCache,
     planner: Planner,
     pub(crate) host: host::Executor,

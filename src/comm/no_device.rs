@@ -45,11 +45,11 @@ impl Gpu {
 
     /// # Safety
     /// It asks nothing.
-    pub unsafe fn prepare<'g, 'a>(
+    pub unsafe fn prepare<'g>(
         &'g mut self,
         jobs: &[Job],
         _: &[Operation],
-    ) -> Result<DeviceWork<'g, 'a>> {
+    ) -> Result<DeviceWork<'g>> {
         if jobs.iter().any(|job| job.call.memory == Memory::Device) {
             return Err(unsupported());
         }
@@ -89,16 +89,16 @@ impl DeviceScope {
     }
 }
 
-pub(crate) struct DeviceWork<'g, 'a>(PhantomData<(&'g (), &'a ())>);
+pub(crate) struct DeviceWork<'g>(PhantomData<&'g ()>);
 
-impl<'a> DeviceWork<'_, 'a> {
+impl DeviceWork<'_> {
     pub fn is_captured(&self) -> bool {
         false
     }
 
     /// # Safety
     /// It asks nothing.
-    pub unsafe fn push(&mut self, _job: Job<'a>) -> Result<()> {
+    pub unsafe fn push(&mut self, _job: Job) -> Result<()> {
         Err(unsupported())
     }
 

@@ -70,9 +70,6 @@ impl Communicator {
         finish(&mut self.host, &mut run)?;
         // A traced run is not kept, so repeated calls need not ask whether there is a timeline.
         if let Some(key) = key.filter(|_| run.span.is_none()) {
-            // SAFETY: an operation with a key has no proof, so the plan is the planner's. That keeps each of
-            // its plans in a box of its own until it is dropped, which is after `recent`.
-            let run = unsafe { std::mem::transmute::<Run<'_>, Run<'static>>(run) };
             self.recent.keep(key, &operation.buffers, run);
         }
         Ok(())

@@ -19,12 +19,12 @@ use crate::types::error::{Error, Result};
 pub(crate) const NAP: Duration = Duration::from_millis(100);
 
 /// One communicator's share of the set.
-pub(crate) struct Task<'t, 'a> {
+pub(crate) struct Task<'t> {
     executor: &'t mut Executor,
     /// For each ordering queue, the runs that are still to do.
-    ordering_queues: &'t mut [&'t mut [Run<'a>]],
+    ordering_queues: &'t mut [&'t mut [Run]],
     /// The last job to finish, to name while its messages wait in a backlog.
-    last: Option<&'t Job<'a>>,
+    last: Option<&'t Job>,
     /// Says when to stop short of the end.
     enough: Option<&'t dyn Fn(&Task) -> bool>,
     state: State,
@@ -159,10 +159,10 @@ struct Wait {
     collective: Option<u64>,
 }
 
-impl<'t, 'a> Task<'t, 'a> {
+impl<'t> Task<'t> {
     /// Each of `ordering_queues` holds the runs of one ordering queue, in order.
     #[inline]
-    pub fn new(executor: &'t mut Executor, ordering_queues: &'t mut [&'t mut [Run<'a>]]) -> Self {
+    pub fn new(executor: &'t mut Executor, ordering_queues: &'t mut [&'t mut [Run]]) -> Self {
         Self {
             executor,
             ordering_queues,
@@ -339,7 +339,7 @@ impl<'t, 'a> Task<'t, 'a> {
     }
 }
 
-impl Drop for Task<'_, '_> {
+impl Drop for Task<'_> {
     /// Only a panic, in a custom reducer, leaves a task unfinished. Its peers must not wait for the rest.
     #[inline]
     fn drop(&mut self) {

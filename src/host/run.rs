@@ -26,8 +26,8 @@ const FORESIGHT: usize = 16;
 /// The part of a tile that a helper takes at a time. Shorter ones lose more between cores than they gain.
 const PART_BYTES: usize = 128 << 10;
 
-pub(crate) struct Run<'a> {
-    pub job: Job<'a>,
+pub(crate) struct Run {
+    pub job: Job,
     pub(super) reducer: Option<HostReducer>,
     pub(super) streaming: bool,
     /// Who helps with the long tiles.
@@ -64,10 +64,10 @@ pub(super) enum Stop {
     Failed,
 }
 
-impl<'a> Run<'a> {
+impl Run {
     /// # Safety
     /// As for [`start`](Self::start).
-    pub unsafe fn new(executor: &mut Executor, job: Job<'a>) -> Result<Self> {
+    pub unsafe fn new(executor: &mut Executor, job: Job) -> Result<Self> {
         let mut run = Self {
             job,
             ..Self::blank()
@@ -180,7 +180,7 @@ impl<'a> Run<'a> {
                 interest: Interest::Read,
                 ..
             } => {
-                let steps = self.cursor.ahead(self.job.plan).iter().take(FORESIGHT);
+                let steps = self.cursor.ahead(&self.job.plan).iter().take(FORESIGHT);
                 let peers = steps
                     .flat_map(|step| &step.sources)
                     .filter_map(|source| source.place.peer());
@@ -194,13 +194,16 @@ impl<'a> Run<'a> {
 
     /// Whether the step after the current one waits for no message, and sends to `peer`.
     pub(super) fn sends_next_to(&self, peer: usize) -> bool {
-        self.cursor.ahead(self.job.plan).get(1).is_some_and(|step| {
-            step.writes(Place::Peer(peer))
-                && step
-                    .sources
-                    .iter()
-                    .all(|source| source.place.peer().is_none())
-        })
+        self.cursor
+            .ahead(&self.job.plan)
+            .get(1)
+            .is_some_and(|step| {
+                step.writes(Place::Peer(peer))
+                    && step
+                        .sources
+                        .iter()
+                        .all(|source| source.place.peer().is_none())
+            })
     }
 
     #[inline]
@@ -232,7 +235,7 @@ impl<'a> Run<'a> {
             ..
         } = executor;
         let links = &mut channels[super::channel(self.job.ordering_queue)];
-        while let Some((step, index)) = self.cursor.current(self.job.plan, self.tiling.tiles) {
+        while let Some((step, index)) = self.cursor.current(&self.job.plan, self.tiling.tiles) {
             if let Some(tile) = self.job.tile(self.tiling, step.chunk, index) {
                 let header = Header::new(
                     (self.job.sequence, self.job.history_hash),

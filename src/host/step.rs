@@ -16,7 +16,7 @@ use crate::types::call::Collective;
 
 /// A step and the tile that it is to run on.
 pub(super) struct StepOnTile<'t> {
-    pub run: &'t Run<'t>,
+    pub run: &'t Run,
     pub world: &'t World,
     pub step: &'t Step,
     pub index: usize,

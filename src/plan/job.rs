@@ -1,13 +1,13 @@
 //! A job: a plan bound to buffers. This is what the communicator hands to either executor.
 
-use std::ops::Range;
+use std::sync::Arc;
 
 use crate::plan::{self, Place, Plan, Source};
 use crate::types::call::{Algorithm, Call, Collective, Extent, Memory};
 use crate::types::element::{Element, Form, Operator, Reduction};
 
 #[derive(Clone)]
-pub(crate) struct Job<'a> {
+pub(crate) struct Job {
     pub call: Call,
     pub ordering_queue: OrderingQueue,
     /// The number of a collective among the communicator's collectives. Executors number sends and
@@ -16,7 +16,7 @@ pub(crate) struct Job<'a> {
     /// For a collective, a digest of those before it. Its messages carry that, so a rank that only sent in a
     /// call on which the ranks differed finds out with the next message that it needs.
     pub history_hash: u32,
-    pub plan: &'a Plan,
+    pub plan: Arc<Plan>,
     /// Addresses in the memory that `call` names; 0 for a buffer that this rank does not have.
     pub input: usize,
     pub output: usize,
@@ -52,21 +52,41 @@ pub(crate) enum Layout {
     },
 }
 
-/// Consecutive parts of a buffer, one for each rank.
+/// A part for each rank: consecutive parts of one buffer, or separate buffers.
 #[derive(Clone, Debug)]
 pub(crate) enum Parts {
     /// Each has this many elements.
     Even(usize),
     /// Where each starts, and then where the last ends.
     Uneven(Box<[usize]>),
+    /// Each is a buffer of its own. The job's address for that side is 0, so an offset is an address.
+    #[allow(dead_code)]
+    Separate(Box<[Part]>),
+}
+
+/// Where a chunk lies in a buffer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Part {
+    /// The bytes between the job's address and the chunk.
+    pub offset: usize,
+    /// Its length in elements.
+    pub len: usize,
 }
 
 impl Parts {
+    /// The part of `rank`, where an element has `size` bytes.
     #[inline]
-    pub fn of(&self, rank: usize) -> Range<usize> {
+    pub fn of(&self, rank: usize, size: usize) -> Part {
         match self {
-            Self::Even(len) => rank * len..(rank + 1) * len,
-            Self::Uneven(starts) => starts[rank]..starts[rank + 1],
+            Self::Even(len) => Part {
+                offset: rank * len * size,
+                len: *len,
+            },
+            Self::Uneven(starts) => Part {
+                offset: starts[rank] * size,
+                len: starts[rank + 1] - starts[rank],
+            },
+            Self::Separate(parts) => parts[rank],
         }
     }
 
@@ -79,6 +99,7 @@ impl Parts {
                 .map(|pair| pair[1] - pair[0])
                 .max()
                 .unwrap_or(0),
+            Self::Separate(parts) => parts.iter().map(|part| part.len).max().unwrap_or(0),
         }
     }
 }
@@ -106,7 +127,7 @@ pub(crate) struct Tiling {
     pub tiles: usize,
 }
 
-impl Job<'_> {
+impl Job {
     /// A job with nothing to do, to be filled in.
     #[inline(always)]
     pub fn blank() -> Self {
@@ -126,7 +147,7 @@ impl Job<'_> {
             ordering_queue,
             sequence: 0,
             history_hash: 0,
-            plan: &plan::NOTHING,
+            plan: plan::nothing(),
             input: 0,
             output: 0,
             layout,
@@ -209,13 +230,24 @@ impl Job<'_> {
     /// still compare their calls.
     #[inline(always)]
     pub fn tile(&self, tiling: Tiling, chunk: usize, tile: usize) -> Option<Tile> {
+        let size = self.call.format.size();
         let (input, output, chunk_len) = match &self.layout {
             Layout::Whole(count) => {
                 let start = (chunk * tiling.longest).min(*count);
-                (start, start, tiling.longest.min(count - start))
+                (
+                    start * size,
+                    start * size,
+                    tiling.longest.min(count - start),
+                )
             }
-            Layout::Scattered(parts) => (parts.of(chunk).start, 0, parts.of(chunk).len()),
-            Layout::Gathered(parts) => (0, parts.of(chunk).start, parts.of(chunk).len()),
+            Layout::Scattered(parts) => {
+                let part = parts.of(chunk, size);
+                (part.offset, 0, part.len)
+            }
+            Layout::Gathered(parts) => {
+                let part = parts.of(chunk, size);
+                (0, part.offset, part.len)
+            }
             Layout::Exchanged {
                 rank,
                 ranks,
@@ -223,22 +255,23 @@ impl Job<'_> {
                 output,
             } => {
                 let (from, to) = (chunk / ranks, chunk % ranks);
-                let (sent, received) = (input.of(to), output.of(from));
+                let sent = input.of(to, size);
+                let received = output.of(from, size);
                 (
-                    sent.start,
-                    received.start,
+                    sent.offset,
+                    received.offset,
                     if from == *rank {
-                        sent.len()
+                        sent.len
                     } else {
-                        received.len()
+                        received.len
                     },
                 )
             }
         };
-        let (done, size) = (tile * tiling.len, self.call.format.size());
+        let done = tile * tiling.len;
         (tile == 0 || done < chunk_len).then(|| Tile {
-            input: self.input + (input + done) * size,
-            output: self.output + (output + done) * size,
+            input: self.input + input + done * size,
+            output: self.output + output + done * size,
             count: tiling.len.min(chunk_len - done),
             chunk_len,
         })

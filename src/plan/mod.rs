@@ -30,6 +30,7 @@ mod step;
 mod topology;
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 pub use check::{Flaw, Proof, check};
 pub(crate) use cursor::Cursor;
@@ -57,14 +58,15 @@ pub struct Plan {
 }
 
 /// The plan of a collective of no elements.
-pub(crate) static NOTHING: Plan = Plan {
-    chunks: 1,
-    steps: Vec::new(),
-    scratch_chunks: Vec::new(),
-    scratch_window: 1,
-    longest_lag: 0,
-    passes_each_input_once: true,
-};
+pub(crate) fn nothing() -> Arc<Plan> {
+    thread_local! {
+        // One for each thread, so that ranks do not contend for its reference count.
+        static NOTHING: Arc<Plan> = Arc::new(Plan::new(1, []));
+    }
+    NOTHING
+        .try_with(Arc::clone)
+        .unwrap_or_else(|_| Arc::new(Plan::new(1, [])))
+}
 
 impl Plan {
     /// A plan over `chunks` chunks. A step that only sends what the step before it has just written is

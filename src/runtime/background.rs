@@ -88,9 +88,6 @@ impl Background {
                 progress::serve,
             )?),
         };
-        // SAFETY: a job borrows only its plan. The planner keeps the plans of sends and receives in boxes
-        // until it is dropped, and the communicator has joined the progress thread by then.
-        let jobs = unsafe { std::mem::transmute::<Vec<Job<'_>>, Vec<Job<'static>>>(jobs) };
         self.engaged = true;
         progress_thread.post(host, Request { jobs, finish });
         Ok(())

@@ -88,7 +88,7 @@ impl Key {
 
 struct Entry {
     key: Key,
-    run: Run<'static>,
+    run: Run,
     /// How far into its buffers the job's input and output start.
     offsets: [usize; 2],
 }
@@ -102,7 +102,7 @@ impl CallCache {
 
     /// The finished run of an operation with this key, pointed at `buffers`.
     #[inline(always)]
-    pub fn find(&mut self, key: Key, buffers: &Buffers) -> Option<&mut Run<'static>> {
+    pub fn find(&mut self, key: Key, buffers: &Buffers) -> Option<&mut Run> {
         let Entry { run, offsets, .. } = self.0[key.entry()]
             .as_deref_mut()
             .filter(|entry| entry.key == key)?;
@@ -114,7 +114,7 @@ impl CallCache {
         Some(run)
     }
 
-    pub fn keep(&mut self, key: Key, buffers: &Buffers, run: Run<'static>) {
+    pub fn keep(&mut self, key: Key, buffers: &Buffers, run: Run) {
         // An address that the plan does not use is 0, and goes on meaning nothing.
         let offset = |address: usize, start: usize| address.saturating_sub(start);
         let [input, output] = starts(buffers);

@@ -1,6 +1,8 @@
 //! From an operation to a job: selects the algorithm, and finds its plan or builds it once.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::shape;
 use crate::algo::{self, Choice, Need, Selector};
@@ -14,7 +16,7 @@ use crate::types::element::{Format, Reduction};
 use crate::types::error::{Error, Result};
 
 /// A plan for each root or peer, each built when first needed.
-type PlanCache = OnceCell<Box<[OnceCell<Box<Plan>>]>>;
+type PlanCache = OnceCell<Box<[OnceCell<Arc<Plan>>]>>;
 
 pub(crate) struct Planner {
     rank: usize,
@@ -23,6 +25,8 @@ pub(crate) struct Planner {
     collectives: Box<[PlanCache]>,
     sends: PlanCache,
     receives: PlanCache,
+    /// This rank's plan from each of the caller's proofs, by the proof's digest.
+    proved: RefCell<BTreeMap<u64, Arc<Plan>>>,
 }
 
 impl Planner {
@@ -37,6 +41,7 @@ impl Planner {
             collectives: (0..plan_caches).map(|_| PlanCache::new()).collect(),
             sends: PlanCache::new(),
             receives: PlanCache::new(),
+            proved: RefCell::default(),
         }
     }
 
@@ -46,14 +51,14 @@ impl Planner {
     }
 
     /// Checks the operation and binds it. Nothing has been sent or numbered if this fails.
-    pub fn job<'a>(&'a self, operation: &mut Operation<'a>) -> Result<Job<'a>> {
+    pub fn job(&self, operation: &mut Operation) -> Result<Job> {
         let mut job = Job::blank();
         self.bind(operation, &mut job).map(|()| job)
     }
 
     /// The same, filling in a blank job where it lies.
     #[inline(always)]
-    pub fn bind<'a>(&'a self, operation: &Operation<'a>, job: &mut Job<'a>) -> Result<()> {
+    pub fn bind(&self, operation: &Operation, job: &mut Job) -> Result<()> {
         let total = shape::fit(operation, self.rank, self.topology().size(), job)?;
         let (collective, format, memory) = (operation.collective, job.call.format, job.call.memory);
         let bytes = total.unwrap_or(0).saturating_mul(format.size());
@@ -98,7 +103,7 @@ impl Planner {
                 (_, None) => (OrderingQueue::Collective, self.selected(need, root)?),
             };
         if total == Some(0) && job.ordering_queue == OrderingQueue::Collective {
-            job.plan = &plan::NOTHING;
+            job.plan = plan::nothing();
         }
         Ok(())
     }
@@ -112,7 +117,7 @@ impl Planner {
     }
 
     #[inline(always)]
-    fn selected(&self, need: Need, root: usize) -> Result<(Algorithm, &Plan)> {
+    fn selected(&self, need: Need, root: usize) -> Result<(Algorithm, Arc<Plan>)> {
         let (
             choice @ Choice {
                 algorithm,
@@ -140,12 +145,7 @@ impl Planner {
     }
 
     #[inline(always)]
-    fn direct<'a>(
-        &self,
-        plan_cache: &'a PlanCache,
-        from: usize,
-        to: usize,
-    ) -> (Algorithm, &'a Plan) {
+    fn direct(&self, plan_cache: &PlanCache, from: usize, to: usize) -> (Algorithm, Arc<Plan>) {
         let peer = if from == self.rank { to } else { from };
         (
             Algorithm::Direct,
@@ -156,26 +156,16 @@ impl Planner {
     }
 
     #[inline(always)]
-    fn take<'a>(
-        &self,
-        plan_cache: &'a PlanCache,
-        rank: usize,
-        build: impl FnOnce() -> Plan,
-    ) -> &'a Plan {
+    fn take(&self, plan_cache: &PlanCache, rank: usize, build: impl FnOnce() -> Plan) -> Arc<Plan> {
         let plan_cache = plan_cache.get_or_init(|| {
             (0..self.topology().size())
                 .map(|_| OnceCell::new())
                 .collect()
         });
-        plan_cache[rank].get_or_init(|| Box::new(build()))
+        Arc::clone(plan_cache[rank].get_or_init(|| Arc::new(build())))
     }
 
-    fn proved<'a>(
-        &self,
-        proof: &'a Proof,
-        need: Need,
-        root: usize,
-    ) -> Result<(Algorithm, &'a Plan)> {
+    fn proved(&self, proof: &Proof, need: Need, root: usize) -> Result<(Algorithm, Arc<Plan>)> {
         let describe =
             |collective: Collective, root: usize, ranks: usize| match collective.is_rooted() {
                 true => format!("{collective} among {ranks} ranks with root {root}"),
@@ -191,6 +181,10 @@ impl Planner {
         if !need.commutes && !proof.order().by_rank {
             return Err(algo::out_of_order(Algorithm::Custom));
         }
-        Ok((Algorithm::Custom, &proof.plans[self.rank]))
+        let mut plans = self.proved.borrow_mut();
+        let plan = plans
+            .entry(proof.digest)
+            .or_insert_with(|| Arc::new(proof.plans[self.rank].clone()));
+        Ok((Algorithm::Custom, Arc::clone(plan)))
     }
 }

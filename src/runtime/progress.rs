@@ -16,7 +16,7 @@ pub(crate) type Finish = Box<dyn FnOnce(Result<()>) + Send>;
 
 /// Sends and receives that were started together. Their buffers are theirs until `finish` is called.
 pub(crate) struct Request {
-    pub jobs: Vec<Job<'static>>,
+    pub jobs: Vec<Job>,
     pub finish: Finish,
 }
 
@@ -37,7 +37,7 @@ impl Drop for Report<'_> {
 }
 
 /// The unfinished runs of each ordering queue that has any, in order.
-type Queues<'d> = BTreeMap<OrderingQueue, VecDeque<(Run<'static>, Rc<Report<'d>>)>>;
+type Queues<'d> = BTreeMap<OrderingQueue, VecDeque<(Run, Rc<Report<'d>>)>>;
 
 pub(crate) fn serve(worker_state: &WorkerState<Executor, Request>) {
     let mut queues = Queues::new();

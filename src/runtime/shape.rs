@@ -44,14 +44,14 @@ pub(crate) fn fit(
         ReduceScatter | Scatter => {
             let parts =
                 arguments.parts(&mut job.call.extent, ("input", input), ("output", output))?;
-            own_offset = input.map_or(0, |_| parts.of(rank).start * either.format.size());
+            own_offset = input.map_or(0, |_| parts.of(rank, either.format.size()).offset);
             job.output += if in_place { own_offset } else { 0 };
             (job.layout, whole) = (Layout::Scattered(parts), input);
         }
         AllGather | Gather => {
             let parts =
                 arguments.parts(&mut job.call.extent, ("output", output), ("input", input))?;
-            own_offset = output.map_or(0, |_| parts.of(rank).start * either.format.size());
+            own_offset = output.map_or(0, |_| parts.of(rank, either.format.size()).offset);
             job.input += if in_place { own_offset } else { 0 };
             (job.layout, whole) = (Layout::Gathered(parts), output);
         }

@@ -253,7 +253,7 @@ fn predict(scenario: &Scenario, selection: &Selection, machine: &Machine) -> (Lo
     };
     let reduction = collective.reduces().then(|| scenario.reduction.clone());
     let mut job = Job {
-        plan: &plan,
+        plan: plan.into(),
         layout,
         reduction,
         ..Job::blank()

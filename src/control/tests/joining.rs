@@ -80,7 +80,7 @@ fn what_was_sent_arrives_after_the_sender_has_left() {
             read_byte(&worlds[0].wire(sender, 1, 4096).unwrap().unwrap()),
             42
         );
-        assert_eq!(worlds[0].offered(1), []);
+        assert!(worlds[0].offered(1).is_empty());
         assert_eq!(worlds[0].check(), Ok(()));
         assert!(
             matches!(worlds[0].wire(sender, 0, 4096), Err(Error::Lost { rank, .. }) if rank == sender)

@@ -59,7 +59,7 @@ impl Loan {
 /// A rank that enqueues moves.
 pub(crate) struct Worker<'w> {
     pub executor: &'w Executor,
-    pub job: &'w Job<'w>,
+    pub job: &'w Job,
     pub fold: Function,
     pub stream: &'w Stream,
     /// Each rank's GPU and loan.
@@ -225,7 +225,7 @@ mod tests {
             .for_each(|size| assert_cover(pieces(COUNT, LAUNCH_BYTES / size), size));
         let plan = Plan::new(3, []);
         let job = Job {
-            plan: &plan,
+            plan: plan.into(),
             layout: Layout::Whole(COUNT),
             ..Job::blank()
         };

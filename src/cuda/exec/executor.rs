@@ -21,8 +21,8 @@ use crate::cuda::transport::queue::{CHANNELS, Slot};
 use crate::cuda::transport::signal::Signals;
 use crate::cuda::watchdog::{Watchdog, wait_until};
 use crate::os::Waker;
+use crate::plan::QUEUE_DEPTH;
 use crate::plan::job::{Job, OrderingQueue, Tiling};
-use crate::plan::{NOTHING, QUEUE_DEPTH};
 use crate::types::call::{Algorithm, Collective};
 use crate::types::element::ElementType;
 use crate::types::error::{Error, Result};
@@ -276,9 +276,7 @@ impl Executor {
         let route = match job.ordering_queue {
             // A send that its queue holds need not wait for its receive.
             OrderingQueue::Send(_) if tiling.tiles <= QUEUE_DEPTH => return None,
-            OrderingQueue::Collective
-                if std::ptr::eq(job.plan, &NOTHING) || !FusedPlan::suits(call) =>
-            {
+            OrderingQueue::Collective if job.plan.steps().is_empty() || !FusedPlan::suits(call) => {
                 return None;
             }
             OrderingQueue::Collective => {

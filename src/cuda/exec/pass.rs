@@ -15,7 +15,7 @@ pub(crate) type Sinks = SmallVec<[Sink; FAN]>;
 
 pub(crate) struct Pass<'p> {
     pub executor: &'p Executor,
-    pub job: &'p Job<'p>,
+    pub job: &'p Job,
     pub stream: &'p Stream,
     /// The job's reduction, unless the one operand is only copied.
     pub fold: Option<Function>,

@@ -21,8 +21,8 @@ use crate::types::error::Result;
 /// From this size on, bytes that only move to another GPU or to the host go by a copy engine.
 const COPY_ENGINE_BYTES: usize = 32 << 10;
 
-pub(crate) struct Run<'a> {
-    job: Job<'a>,
+pub(crate) struct Run {
+    job: Job,
     /// Tells it from the executor's other jobs.
     id: u64,
     fold: Function,
@@ -57,16 +57,12 @@ pub(crate) enum Poll {
     Stream,
 }
 
-impl<'a> Run<'a> {
+impl Run {
     /// # Safety
     /// Until the stream has passed the job, its addresses are memory that the GPU can use and that holds
     /// what its layout says; the output is used by nothing else, and the two overlap only as the
     /// collective's form in place has it. The job's plan is one that the checker accepts.
-    pub unsafe fn new(
-        executor: &mut Executor,
-        mut job: Job<'a>,
-        is_captured: bool,
-    ) -> Result<Self> {
+    pub unsafe fn new(executor: &mut Executor, mut job: Job, is_captured: bool) -> Result<Self> {
         let is_local = job.ordering_queue == OrderingQueue::Local
             || executor.watchdog.world.size() == 1 && job.plan.scratch_tiles() == 0;
         let tiling = job.tiling(if is_local {
@@ -156,7 +152,7 @@ impl<'a> Run<'a> {
                 Progress::Declined => self.visit = None,
             }
         }
-        while let Some((step, index)) = self.cursor.current(self.job.plan, self.tiling.tiles) {
+        while let Some((step, index)) = self.cursor.current(&self.job.plan, self.tiling.tiles) {
             let Some(tile) = self.job.tile(self.tiling, step.chunk, index) else {
                 self.cursor.advance();
                 continue;
@@ -246,7 +242,7 @@ pub(crate) fn obstacle(executor: &mut Executor, target: &Target, slot: Slot) -> 
 
 /// One step on one tile.
 struct Turn<'t> {
-    run: &'t Run<'t>,
+    run: &'t Run,
     step: &'t Step,
     index: usize,
     tile: Tile,

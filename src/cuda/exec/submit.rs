@@ -29,24 +29,24 @@ use crate::plan::job::{Job, OrderingQueue};
 use crate::types::error::{Error, Result};
 
 /// One communicator's device jobs in one group.
-pub(crate) struct Batch<'e, 'a> {
+pub(crate) struct Batch<'e> {
     executor: &'e mut Executor,
     target: Target,
     /// The group's other streams. The target waits for them, and they for it.
     others: SmallVec<[Stream; 2]>,
     capture: Option<u64>,
     /// Sends first and receives last.
-    ordering_queues: Vec<VecDeque<Run<'a>>>,
+    ordering_queues: Vec<VecDeque<Run>>,
     /// Whether each ordering queue is finished before the next is begun.
     in_turn: bool,
 }
 
-impl<'e, 'a> Batch<'e, 'a> {
+impl<'e> Batch<'e> {
     /// Checks the jobs and gets their kernels; nothing has been enqueued if it fails.
     /// The first of `streams` does the work.
     pub fn new<'j>(
         executor: &'e mut Executor,
-        jobs: impl IntoIterator<Item = &'j Job<'j>>,
+        jobs: impl IntoIterator<Item = &'j Job>,
         streams: &[Stream],
     ) -> Result<Self> {
         executor.watchdog.check()?;
@@ -100,7 +100,7 @@ impl<'e, 'a> Batch<'e, 'a> {
     ///
     /// # Safety
     /// As for [`Run::new`].
-    pub unsafe fn push(&mut self, job: Job<'a>) -> Result<()> {
+    pub unsafe fn push(&mut self, job: Job) -> Result<()> {
         // SAFETY: the caller's promise.
         let run = unsafe { Run::new(self.executor, job, self.target.is_captured) }?;
         match self

@@ -334,6 +334,12 @@ impl SharedLink {
         self.end.peek(self.mapping.control()).is_some()
     }
 
+    #[inline(always)]
+    pub fn peek(&mut self) -> Option<Header> {
+        let (header, _) = self.end.peek(self.mapping.control())?;
+        Some(header)
+    }
+
     pub fn shares_core(&self, core: u32) -> Option<bool> {
         self.end.shares_core(self.mapping.control(), core)
     }

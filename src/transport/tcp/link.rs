@@ -157,6 +157,20 @@ impl TcpLink {
         ))
     }
 
+    pub fn peek(&mut self) -> io::Result<Option<Header>> {
+        if self.received < HEADER_BYTES {
+            self.inbox.resize(self.inbox.len().max(HEADER_BYTES), 0);
+            let read = moved(
+                self.socket
+                    .read(&mut self.inbox[self.received..HEADER_BYTES]),
+            )?;
+            self.received += read;
+            self.traffic += read as u64;
+        }
+        Ok((self.received >= HEADER_BYTES)
+            .then(|| bytemuck::pod_read_unaligned(&self.inbox[..HEADER_BYTES])))
+    }
+
     pub fn release(&mut self) {
         self.received = 0;
     }
