@@ -1,7 +1,14 @@
-//! Gives the library NCCL's name.
+//! Gives the shared library NCCL's name.
 
 fn main() {
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libnccl.so.2");
-    // Its threads outlive a `dlclose`, so their code must too.
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+    let link = |argument| println!("cargo::rustc-cdylib-link-arg={argument}");
+    match std::env::var("CARGO_CFG_TARGET_OS").as_deref() {
+        Ok("windows") => {}
+        Ok("macos") => link("-Wl,-install_name,@rpath/libnccl.2.dylib"),
+        _ => {
+            link("-Wl,-soname,libnccl.so.2");
+            // The library's threads outlive a `dlclose`, so their code must stay mapped.
+            link("-Wl,-z,nodelete");
+        }
+    }
 }

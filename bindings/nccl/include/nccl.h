@@ -7,11 +7,29 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* NCCL's header includes these, and its clients rely on that. They are left out where there is no toolkit. */
+#if defined(__has_include)
+#if __has_include(<cuda_runtime.h>) && __has_include(<crt/host_config.h>)
+#include <cuda_runtime.h>
+#if defined(__CUDACC__) || !defined(__cplusplus) || CUDART_VERSION < 12000 || __has_include(<nv/target>)
+#include <cuda_fp16.h>
+#if CUDART_VERSION >= 11000
+#include <cuda_bf16.h>
+#endif
+#if defined(__cplusplus) && CUDART_VERSION >= 11080
+#include <cuda_fp8.h>
+#endif
+#endif
+#endif
+#endif
+
 #define NCCL_MAJOR 2
 #define NCCL_MINOR 28
 #define NCCL_PATCH 9
 #define NCCL_SUFFIX ""
-#define NCCL_VERSION(major, minor, patch) ((major) * 10000 + (minor) * 100 + (patch))
+/* Up to 2.8, NCCL's version codes had one digit fewer. */
+#define NCCL_VERSION(major, minor, patch) \
+  ((major) * ((major) <= 2 && (minor) <= 8 ? 1000 : 10000) + (minor) * 100 + (patch))
 #define NCCL_VERSION_CODE 22809
 
 #ifdef __cplusplus
@@ -19,7 +37,9 @@ extern "C" {
 #endif
 
 /* The same type as in CUDA's headers, which may come before or after this one. NULL suits host memory. */
+#ifndef CUDART_VERSION
 typedef struct CUstream_st *cudaStream_t;
+#endif
 
 typedef struct ncclComm *ncclComm_t;
 typedef struct ncclWindow_vidmem *ncclWindow_t;
@@ -91,6 +111,19 @@ typedef struct {
 #define NCCL_SHRINK_ABORT 1
 #define NCCL_WIN_DEFAULT 0
 #define NCCL_WIN_COLL_SYMMETRIC 1
+#define NCCL_WIN_REQUIRED_ALIGNMENT 4096
+#define NCCL_CTA_POLICY_DEFAULT 0
+#define NCCL_CTA_POLICY_EFFICIENCY 1
+#define NCCL_CTA_POLICY_ZERO 2
+
+typedef struct {
+  size_t size;
+  unsigned magic, version;
+  float estimatedTime;
+} ncclSimInfo_t;
+
+#define NCCL_UNDEF_FLOAT (-1.0f)
+#define NCCL_SIM_INFO_INITIALIZER {sizeof(ncclSimInfo_t), 0x74685283, NCCL_VERSION_CODE, NCCL_UNDEF_FLOAT}
 
 /* Errors. The last error is the calling thread's, lasts until its next one, and ignores `comm`. */
 const char *ncclGetErrorString(ncclResult_t result);
@@ -149,6 +182,8 @@ ncclResult_t ncclRecv(void *recv, size_t count, ncclDataType_t type, int peer, n
 /* Calls between these wait for nobody, and progress together at the outermost end. */
 ncclResult_t ncclGroupStart(void);
 ncclResult_t ncclGroupEnd(void);
+/* Not supported: it ends the group without running it, and fails with ncclInvalidUsage. */
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info);
 
 /* A sum in which each rank first multiplies its input by its own scalar. */
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataType_t type,

@@ -59,6 +59,10 @@ pub unsafe fn array<'a, T>(name: &str, start: *const T, len: usize) -> Outcome<&
     Ok(unsafe { std::slice::from_raw_parts(start, len) })
 }
 
+/// The types that `ringfold.h` adds. Their codes leave room for NCCL to add types of its own.
+const RINGFOLD_INT16: c_int = 100;
+const RINGFOLD_UINT16: c_int = 101;
+
 /// The format of an `ncclDataType_t`.
 #[inline(always)]
 pub fn format(datatype: c_int) -> Outcome<Format> {
@@ -66,9 +70,12 @@ pub fn format(datatype: c_int) -> Outcome<Format> {
     const KINDS: [ElementType; 12] = [
         I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16, F8E4M3, F8E5M2,
     ];
-    let format = KINDS
-        .get(datatype as usize)
-        .and_then(|&kind| Format::of(kind));
+    let kind = match datatype {
+        RINGFOLD_INT16 => Some(I16),
+        RINGFOLD_UINT16 => Some(U16),
+        _ => KINDS.get(datatype as usize).copied(),
+    };
+    let format = kind.and_then(Format::of);
     format.ok_or_else(|| Failure::argument(format_args!("{datatype} is not an ncclDataType_t")))
 }
 

@@ -15,11 +15,13 @@ static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
 
 /// Unlike `atexit`, this comes after all of the program's own handlers, which may still communicate.
 #[used]
-#[unsafe(link_section = ".fini_array")]
+#[cfg_attr(target_os = "linux", unsafe(link_section = ".fini_array"))]
 static AT_EXIT: extern "C" fn() = leave_all;
 
 /// Has the communicator left at exit, if it is still open then.
 pub fn remember(handle: &'static Handle) {
+    // A linker takes the hook from the static library only if something refers to it.
+    std::hint::black_box(&AT_EXIT);
     let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
     open.retain(|&known| !known.is_closed());
     open.push(handle);

@@ -22,6 +22,8 @@ type Ending = Box<dyn FnOnce(bool) -> Outcome<Progress>>;
 struct Group {
     /// Each communicator's operations, in the order of first use.
     operations: Vec<(&'static Handle, Vec<Operation<'static>>)>,
+    /// The counts of uneven calls, which `operations` borrow.
+    counts: Vec<Vec<usize>>,
     /// The joinings that its end waits for.
     joinings: Vec<JoinMonitor>,
     endings: Vec<Ending>,
@@ -55,7 +57,7 @@ fn spoil(failure: &Failure) {
 /// Queues an operation in the open group.
 pub fn queue(handle: &'static Handle, operation: Operation<'static>) -> Outcome {
     with(|group| {
-        group.admit(handle.traits.blocking)?;
+        group.admit(handle.attributes.blocking)?;
         if group.makes_communicators {
             return Err(mixed());
         }
@@ -69,6 +71,13 @@ pub fn queue(handle: &'static Handle, operation: Operation<'static>) -> Outcome 
         }
         Ok(())
     })
+}
+
+/// Keeps a list of counts alive until the open group has run. With no group open it is freed now.
+pub fn keep_until_end(counts: Vec<usize>) {
+    if is_open() {
+        with(|group| group.counts.push(counts));
+    }
 }
 
 /// Checks that a communicator may be made now.

@@ -32,11 +32,11 @@ const ABORT_PATIENCE: Duration = Duration::from_secs(2);
 const TURN_TICK: Duration = Duration::from_millis(1);
 
 pub struct Handle {
-    pub traits: Traits,
+    pub attributes: Attributes,
     pub operators: Operators,
     pub finalized: AtomicBool,
     closed: AtomicBool,
-    place: OnceLock<Place>,
+    membership: OnceLock<Membership>,
     /// Reaches the communicator while a call holds `slot`.
     monitor: ArcSwapOption<JoinMonitor>,
     slot: Mutex<Slot>,
@@ -46,7 +46,7 @@ pub struct Handle {
 
 /// What is known of a communicator before it has joined.
 #[derive(Clone, Copy)]
-pub struct Traits {
+pub struct Attributes {
     pub blocking: bool,
     pub device: Option<usize>,
     /// Whether it comes from another. Its maker may poll that one only, so a call waits for the joining.
@@ -54,7 +54,7 @@ pub struct Traits {
 }
 
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct Membership {
     pub rank: usize,
     pub size: usize,
     pub all_have_gpus: bool,
@@ -83,12 +83,12 @@ impl Guard {
 }
 
 impl Handle {
-    pub fn joining(joining: Joining, traits: Traits) -> &'static Self {
-        Self::new(joining.monitor(), Slot::Joining(joining), traits)
+    pub fn joining(joining: Joining, attributes: Attributes) -> &'static Self {
+        Self::new(joining.monitor(), Slot::Joining(joining), attributes)
     }
 
     pub fn ready(communicator: Communicator, blocking: bool) -> &'static Self {
-        let traits = Traits {
+        let attributes = Attributes {
             blocking,
             device: communicator.device(),
             derived: false,
@@ -96,17 +96,17 @@ impl Handle {
         Self::new(
             communicator.monitor().into(),
             Slot::Ready(communicator.into()),
-            traits,
+            attributes,
         )
     }
 
-    fn new(monitor: JoinMonitor, slot: Slot, traits: Traits) -> &'static Self {
+    fn new(monitor: JoinMonitor, slot: Slot, attributes: Attributes) -> &'static Self {
         let handle = Box::leak(Box::new(Self {
-            traits,
+            attributes,
             operators: Operators::default(),
             finalized: false.into(),
             closed: false.into(),
-            place: OnceLock::new(),
+            membership: OnceLock::new(),
             monitor: ArcSwapOption::from_pointee(monitor),
             slot: Mutex::new(slot),
             turns: Default::default(),
@@ -131,21 +131,21 @@ impl Handle {
         }
     }
 
-    /// The handle and its place, if it can take a call now.
+    /// The handle and its membership, if it can take a call now.
     #[inline(always)]
-    pub fn usable(comm: Comm) -> Outcome<(&'static Self, Place)> {
+    pub fn usable(comm: Comm) -> Outcome<(&'static Self, Membership)> {
         let handle = Self::open(comm)?;
-        let place = handle
-            .place
+        let membership = handle
+            .membership
             .get()
             .copied()
             .map_or_else(|| handle.first_use(), Ok)?;
-        Ok((handle, place))
+        Ok((handle, membership))
     }
 
     #[cold]
-    fn first_use(&'static self) -> Outcome<Place> {
-        if !self.traits.derived && self.is_joining() {
+    fn first_use(&'static self) -> Outcome<Membership> {
+        if !self.attributes.derived && self.is_joining() {
             Err(unready())
         } else {
             self.wait()
@@ -160,7 +160,7 @@ impl Handle {
     }
 
     /// Waits until it has joined.
-    pub fn wait(&'static self) -> Outcome<Place> {
+    pub fn wait(&'static self) -> Outcome<Membership> {
         let mut guard = self.lock()?;
         *guard.0 = match std::mem::replace(&mut *guard.0, Slot::Closed) {
             Slot::Joining(joining) => joining
@@ -170,7 +170,7 @@ impl Handle {
             settled => settled,
         };
         let communicator = guard.communicator()?;
-        Ok(*self.place.get_or_init(|| {
+        Ok(*self.membership.get_or_init(|| {
             let (rank, size, device) = (
                 communicator.rank(),
                 communicator.size(),
@@ -183,7 +183,7 @@ impl Handle {
                 host = communicator.host_name(),
                 "joined"
             );
-            Place {
+            Membership {
                 rank,
                 size,
                 all_have_gpus: communicator
@@ -242,7 +242,7 @@ impl Handle {
     /// Whether a non-blocking call has left work to another thread.
     #[inline(always)]
     fn is_busy(&self) -> bool {
-        !self.traits.blocking && self.turns[1].load(Acquire) != self.turns[0].load(Acquire)
+        !self.attributes.blocking && self.turns[1].load(Acquire) != self.turns[0].load(Acquire)
     }
 
     /// Ends the joining, or the communicator, on every rank. The handle stays open.

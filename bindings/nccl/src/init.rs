@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Release;
 use ringfold::{Communicator, Config, Joining, Launch, UniqueId, cuda};
 
 use crate::abi::{self, CommConfig, Id, Out};
-use crate::handle::{Comm, Handle, Traits};
+use crate::handle::{Attributes, Comm, Handle};
 use crate::status::{Failure, Outcome, Progress};
 use crate::{group, settings};
 
@@ -32,14 +32,14 @@ pub fn vacate(out: NewComm) -> Outcome<&'static AtomicPtr<Handle>> {
 pub fn hand_over(
     out: &'static AtomicPtr<Handle>,
     joining: Joining,
-    traits: Traits,
+    attributes: Attributes,
     blocks: bool,
 ) -> Outcome<Progress> {
     let is_grouped = group::is_open();
     if is_grouped && blocks {
         group::wait_for(joining.monitor());
     }
-    let handle = Handle::joining(joining, traits);
+    let handle = Handle::joining(joining, attributes);
     store(out, Some(handle));
     let ended = group::finish(move |goes_ahead| match (goes_ahead, blocks) {
         (false, _) => {
@@ -72,7 +72,7 @@ fn init(
         hand_over(
             out,
             begin(&config)?,
-            Traits {
+            Attributes {
                 blocking,
                 device: config.device,
                 derived: false,

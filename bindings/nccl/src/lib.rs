@@ -40,7 +40,9 @@ macro_rules! raw_api {
 }
 
 mod abi;
-mod calls;
+mod call;
+mod collectives;
+mod create_operators;
 mod exit;
 mod gpu;
 mod group;
@@ -54,4 +56,5 @@ mod queries;
 mod regroup;
 mod settings;
 mod status;
+mod uneven;
 mod unsupported;

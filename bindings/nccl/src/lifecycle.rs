@@ -21,7 +21,7 @@ api!(
         }
         group::finish(move |_| {
             let turn = handle.turn();
-            if handle.traits.blocking {
+            if handle.attributes.blocking {
                 return Ok(turn.take(Communicator::synchronize)?.into());
             }
             // A failure ends the communicator, which is where the caller will look for it.

@@ -1,65 +1,98 @@
-//! Notices a CUDA driver that the program loads after it has made a communicator.
+//! Notices a CUDA driver that the program loads after it has made a communicator without a GPU.
 //!
-//! Asking the loader costs far more than a call on host memory, and takes a lock that all threads share. But
-//! the loader appends each library to a linked list, so while the last entry has no successor, nothing is new.
+//! Such a communicator must refuse CUDA's memory, so every call has to ask whether the driver is loaded.
 
-use std::ffi::{CStr, CString, c_int, c_void};
-use std::ptr::null_mut;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-
-use ringfold::cuda;
-
-/// The start of `struct link_map` in `link.h`.
-#[repr(C)]
-struct Entry {
-    _base_name_and_dynamic_section: [usize; 3],
-    next: AtomicPtr<Entry>,
-}
-
-/// An entry that is never freed, and that neither is the driver's nor follows it. Null at first.
-static SEEN_UP_TO: AtomicPtr<Entry> = AtomicPtr::new(null_mut());
-
-/// [`cuda::is_driver_loaded`], at the cost of two loads while the program has loaded nothing new.
+/// Whether the driver is loaded, so that it has to be asked what memory is at `address`.
+#[cfg(not(target_os = "linux"))]
 #[inline(always)]
-pub fn has_driver() -> bool {
-    let last = SEEN_UP_TO.load(Acquire);
-    // SAFETY: the entry is never freed, and the loader changes this field by storing one aligned word.
-    (last.is_null() || !unsafe { &(*last).next }.load(Relaxed).is_null()) && look_again()
+pub fn may_be_cuda_memory(_address: usize) -> bool {
+    !cfg!(target_os = "macos") && ringfold::cuda::is_driver_loaded()
 }
 
-#[cold]
-fn look_again() -> bool {
-    if cuda::is_driver_loaded() {
-        return true;
-    }
-    // Another thread may load it before the end of the list has been found, so that comes first.
-    let (last, is_loaded) = (keep_last_entry(), cuda::is_driver_loaded());
-    if !is_loaded {
-        SEEN_UP_TO.store(last, Release);
-    }
-    is_loaded
-}
+#[cfg(target_os = "linux")]
+pub use linux::may_be_cuda_memory;
 
-/// The entry of the library that was loaded last, which now stays loaded. Null if it has just gone.
-fn keep_last_entry() -> *mut Entry {
-    unsafe extern "C" fn note(
-        library: *mut libc::dl_phdr_info,
-        _: usize,
-        name: *mut c_void,
-    ) -> c_int {
-        // SAFETY: the loader passes a library with its name, and the pointer that it is given below.
-        unsafe { *name.cast::<CString>() = CStr::from_ptr((*library).dlpi_name).to_owned() };
-        0
+/// Looking a library up by name takes microseconds on Linux, which is more than a short call does.
+#[cfg(target_os = "linux")]
+mod linux {
+    use std::cell::Cell;
+    use std::ffi::{c_int, c_void};
+    use std::sync::atomic::AtomicU64;
+    use std::sync::atomic::Ordering::Relaxed;
+
+    /// An address that a call used while the driver was not loaded, and the coarse time of that call.
+    #[derive(Clone, Copy, PartialEq)]
+    struct HostAddress {
+        address: usize,
+        tick: u64,
     }
-    let (mut name, mut entry) = (CString::default(), null_mut::<Entry>());
-    // SAFETY: `note` gets the type that it expects, `RTLD_NOLOAD` loads nothing, and `dlinfo` stores one pointer.
-    unsafe {
-        libc::dl_iterate_phdr(Some(note), (&raw mut name).cast());
-        let library = libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        if !library.is_null() {
-            libc::dlinfo(library, libc::RTLD_DI_LINKMAP, (&raw mut entry).cast());
+
+    const REMEMBERED: usize = 16;
+
+    thread_local! {
+        static RECENT: [Cell<HostAddress>; REMEMBERED] =
+            const { [const { Cell::new(HostAddress { address: 0, tick: 0 }) }; REMEMBERED] };
+    }
+
+    /// Whether the driver is loaded, so that it has to be asked what memory is at `address`.
+    ///
+    /// Even the loader's counter takes a lock that all threads share. So an address that was the host's is
+    /// trusted until the coarse clock ticks, at most 10 ms later. Starting the driver takes longer than that.
+    #[inline(always)]
+    pub fn may_be_cuda_memory(address: usize) -> bool {
+        let tick = coarse_clock();
+        let current = HostAddress { address, tick };
+        let hash = (address as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let index = (hash >> (u64::BITS - REMEMBERED.ilog2())) as usize;
+        RECENT.with(|recent| {
+            if recent[index].get() == current {
+                return false;
+            }
+            let is_loaded = is_driver_loaded();
+            if !is_loaded {
+                recent[index].set(current);
+            }
+            is_loaded
+        })
+    }
+
+    /// Looks the driver up by name only if the process has loaded a library since the last time.
+    #[inline(never)]
+    fn is_driver_loaded() -> bool {
+        static LOADS_WITHOUT_DRIVER: AtomicU64 = AtomicU64::new(0);
+        // The count is read first. If the driver is loaded in between, the next call sees a new count.
+        let loads = libraries_ever_loaded();
+        if loads == LOADS_WITHOUT_DRIVER.load(Relaxed) {
+            return false;
         }
+        let is_loaded = ringfold::cuda::is_driver_loaded();
+        if !is_loaded {
+            LOADS_WITHOUT_DRIVER.store(loads, Relaxed);
+        }
+        is_loaded
     }
-    entry
+
+    fn libraries_ever_loaded() -> u64 {
+        unsafe extern "C" fn read_counter(
+            library: *mut libc::dl_phdr_info,
+            _size: usize,
+            counter: *mut c_void,
+        ) -> c_int {
+            // SAFETY: the loader passes a valid description, and the pointer that it is given below.
+            unsafe { *counter.cast::<u64>() = (*library).dlpi_adds };
+            1 // Every library's description has the same counter, so the first is enough.
+        }
+        let mut counter = 0_u64;
+        // SAFETY: `read_counter` gets a pointer to the type that it expects.
+        unsafe { libc::dl_iterate_phdr(Some(read_counter), (&raw mut counter).cast()) };
+        counter
+    }
+
+    #[inline(always)]
+    fn coarse_clock() -> u64 {
+        let mut now = libc::timespec::default();
+        // SAFETY: `now` has room for the time, and every Linux has this clock.
+        unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now) };
+        (now.tv_sec as u64) << 32 | now.tv_nsec as u64
+    }
 }

@@ -40,9 +40,9 @@ fn subscribe() -> Result<(), String> {
     let mut writer: Box<dyn Write + Send> = match variable("NCCL_DEBUG_FILE")? {
         None => Box::new(std::io::stdout()),
         Some(pattern) => {
-            let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+            let host = ringfold::raw::host::host_name();
             let path = pattern
-                .replace("%h", host.trim())
+                .replace("%h", &host)
                 .replace("%p", &std::process::id().to_string());
             let file =
                 File::create(&path).map_err(|error| format!("NCCL_DEBUG_FILE: {path}: {error}"))?;

@@ -18,7 +18,10 @@ pub struct Team {
 }
 
 fn device(handle: &Handle) -> c_int {
-    handle.traits.device.map_or(-1, |device| device as c_int)
+    handle
+        .attributes
+        .device
+        .map_or(-1, |device| device as c_int)
 }
 
 api!(
@@ -49,11 +52,16 @@ api!(
 
     /// Fills in rank, size and device. Every capability is false.
     fn ncclCommQueryProperties(comm: Comm, properties: *mut Versioned) {
-        let (handle, place) = Handle::usable(comm)?;
+        let (handle, membership) = Handle::usable(comm)?;
         abi::given("props", (!properties.is_null()).then_some(()))?;
         // SAFETY: NCCL's contract: it points to an `ncclCommProperties_t`.
         let size = unsafe { Versioned::size(properties, "NCCL_COMM_PROPERTIES_INITIALIZER") }?;
-        let known = [place.rank as c_int, place.size as c_int, device(handle), -1];
+        let known = [
+            membership.rank as c_int,
+            membership.size as c_int,
+            device(handle),
+            -1,
+        ];
         let rest = size - size_of::<Versioned>();
         if rest < size_of_val(&known) {
             return Err(Failure::argument(format_args!(
@@ -97,10 +105,10 @@ raw_api!(
     fn ncclTeamWorld(comm: Comm) -> Team {
         let mut team = Team::default();
         status::answer("ncclTeamWorld", || {
-            let (_, place) = Handle::usable(comm)?;
+            let (_, membership) = Handle::usable(comm)?;
             team = Team {
-                size: place.size as c_int,
-                rank: place.rank as c_int,
+                size: membership.size as c_int,
+                rank: membership.rank as c_int,
                 stride: 1,
             };
             Ok(())

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use ringfold::{Communicator, Config, Error, Joining};
 
 use crate::abi::{self, CommConfig};
-use crate::handle::{self, Comm, Handle, Traits};
+use crate::handle::{self, Attributes, Comm, Handle};
 use crate::init::{self, NewComm};
 use crate::status::{Code, Failure, Outcome, Progress};
 use crate::{group, settings};
@@ -15,16 +15,16 @@ const NO_COLOR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
 
 /// What the new communicator will be like. With no config it is like its parent.
-fn inherit(parent: &Handle, config: CommConfig) -> Outcome<Traits> {
+fn inherit(parent: &Handle, config: CommConfig) -> Outcome<Attributes> {
     let asked = if config.is_null() {
-        parent.traits.blocking
+        parent.attributes.blocking
     } else {
         config.blocking()?.unwrap_or(true)
     };
-    group::admit_new_communicator(parent.traits.blocking)?;
-    Ok(Traits {
+    group::admit_new_communicator(parent.attributes.blocking)?;
+    Ok(Attributes {
         blocking: settings::blocking(asked)?,
-        device: parent.traits.device,
+        device: parent.attributes.device,
         derived: true,
     })
 }
@@ -46,7 +46,7 @@ fn derive(
 fn stand_by(parent: &'static Handle) -> Outcome<Progress> {
     let turn = parent.turn();
     let thread = handle::spawn(|| turn.take(|parent| parent.split(None, 0).map(drop)))?;
-    if !parent.traits.blocking {
+    if !parent.attributes.blocking {
         return group::finish(|_| Ok(Progress::Pending)).map(|_| Progress::Pending);
     }
     group::finish(|goes_ahead| match goes_ahead.then(|| thread.join()) {
@@ -63,7 +63,7 @@ api!(
     fn ncclCommSplit(comm: Comm, color: c_int, key: c_int, out: NewComm, config: CommConfig) {
         group::member(|| {
             let (parent, out) = (Handle::usable(comm)?.0, init::vacate(out)?);
-            let traits = inherit(parent, config)?;
+            let attributes = inherit(parent, config)?;
             if color == NO_COLOR {
                 return stand_by(parent);
             }
@@ -72,7 +72,7 @@ api!(
                 let part = parent.split_or_cancel(Some(color), key.into(), config, cancel)?;
                 part.ok_or_else(|| Error::Join("a rank with a colour got no communicator".into()))
             })?;
-            init::hand_over(out, joining, traits, parent.traits.blocking)
+            init::hand_over(out, joining, attributes, parent.attributes.blocking)
         })
     }
 
@@ -85,7 +85,7 @@ api!(
         flags: c_int,
     ) {
         group::member(|| {
-            let ((parent, place), out) = (Handle::usable(comm)?, init::vacate(out)?);
+            let ((parent, membership), out) = (Handle::usable(comm)?, init::vacate(out)?);
             if !(0..=SHRINK_ABORT).contains(&flags) {
                 return Err(Failure::argument(format_args!(
                     "shrinkFlags is {flags}, not 0 or 1"
@@ -101,19 +101,20 @@ api!(
             }?;
             let excluded = excluded
                 .iter()
-                .map(|&rank| abi::rank_among("an excluded rank", rank, place.size));
+                .map(|&rank| abi::rank_among("an excluded rank", rank, membership.size));
             let excluded = excluded.collect::<Outcome<Vec<_>>>()?;
-            if excluded.contains(&place.rank) {
+            if excluded.contains(&membership.rank) {
                 return Err(Failure::argument(format_args!(
                     "rank {} excludes itself",
-                    place.rank
+                    membership.rank
                 )));
             }
-            let traits = inherit(parent, config)?;
+            let attributes = inherit(parent, config)?;
             if flags == SHRINK_ABORT {
                 parent.give_up();
             }
-            let expected = Vec::from_iter((0..place.size).filter(|rank| !excluded.contains(rank)));
+            let expected =
+                Vec::from_iter((0..membership.size).filter(|rank| !excluded.contains(rank)));
             let joining = derive(parent, move |parent, config, cancel| {
                 let (rest, survivors) = parent.shrink_or_cancel(&excluded, config, cancel)?;
                 // The caller works out who is who from its list, so it must not get other ranks than those.
@@ -125,7 +126,7 @@ api!(
                     None => Ok(rest),
                 }
             })?;
-            init::hand_over(out, joining, traits, parent.traits.blocking)
+            init::hand_over(out, joining, attributes, parent.attributes.blocking)
         })
     }
 );

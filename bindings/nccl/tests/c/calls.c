@@ -52,26 +52,28 @@ static void in_place(ncclComm_t comm, int me) {
 
 /* Each code means the right type: no other type of that size gives these results. */
 static void types_and_operators(ncclComm_t comm, int me) {
-#define FOLDS(T, type, op, a, b, c, expected)                      \
+#define REDUCES(T, type, op, a, b, c, expected)                      \
   do {                                                             \
     T inputs[] = {a, b, c}, out[2] = {0, 99};                      \
     OK(ncclAllReduce(inputs + me, out, 1, type, op, comm, NULL));  \
     CHECK(out[0] == (T)(expected) && out[1] == 99);                \
   } while (0)
-  FOLDS(int8_t, ncclInt8, ncclAvg, -100, 1, 1, -32);
-  FOLDS(uint8_t, ncclUint8, ncclMax, 200, 3, 100, 200);
-  FOLDS(int32_t, ncclInt32, ncclProd, -5, 3, 7, -105);
-  FOLDS(int32_t, ncclInt32, ncclMin, -5, 3, -7, -7);
-  FOLDS(uint32_t, ncclUint32, ncclMin, 3000000000u, 3, 7, 3);
-  FOLDS(int64_t, ncclInt64, ncclAvg, -9000000000, 3, 0, -2999999999);
-  FOLDS(uint64_t, ncclUint64, ncclMax, 1ull << 63, 3, 7, 1ull << 63);
-  FOLDS(float, ncclFloat32, ncclAvg, 1, 2, 4.5f, 2.5f);
-  FOLDS(double, ncclFloat64, ncclProd, 0.5, -3, 5, -7.5);
+  REDUCES(int8_t, ncclInt8, ncclAvg, -100, 1, 1, -32);
+  REDUCES(uint8_t, ncclUint8, ncclMax, 200, 3, 100, 200);
+  REDUCES(int16_t, ringfoldInt16, ncclMin, -300, 3, 7, -300);
+  REDUCES(uint16_t, ringfoldUint16, ncclMax, 40000, 3, 7, 40000);
+  REDUCES(int32_t, ncclInt32, ncclProd, -5, 3, 7, -105);
+  REDUCES(int32_t, ncclInt32, ncclMin, -5, 3, -7, -7);
+  REDUCES(uint32_t, ncclUint32, ncclMin, 3000000000u, 3, 7, 3);
+  REDUCES(int64_t, ncclInt64, ncclAvg, -9000000000, 3, 0, -2999999999);
+  REDUCES(uint64_t, ncclUint64, ncclMax, 1ull << 63, 3, 7, 1ull << 63);
+  REDUCES(float, ncclFloat32, ncclAvg, 1, 2, 4.5f, 2.5f);
+  REDUCES(double, ncclFloat64, ncclProd, 0.5, -3, 5, -7.5);
   /* 1 + 1 + 1 = 3 */
-  FOLDS(uint16_t, ncclFloat16, ncclSum, 0x3c00, 0x3c00, 0x3c00, 0x4200);
-  FOLDS(uint16_t, ncclBfloat16, ncclSum, 0x3f80, 0x3f80, 0x3f80, 0x4040);
-  FOLDS(uint8_t, ncclFloat8e4m3, ncclSum, 0x38, 0x38, 0x38, 0x44);
-  FOLDS(uint8_t, ncclFloat8e5m2, ncclSum, 0x3c, 0x3c, 0x3c, 0x42);
+  REDUCES(uint16_t, ncclFloat16, ncclSum, 0x3c00, 0x3c00, 0x3c00, 0x4200);
+  REDUCES(uint16_t, ncclBfloat16, ncclSum, 0x3f80, 0x3f80, 0x3f80, 0x4040);
+  REDUCES(uint8_t, ncclFloat8e4m3, ncclSum, 0x38, 0x38, 0x38, 0x44);
+  REDUCES(uint8_t, ncclFloat8e5m2, ncclSum, 0x3c, 0x3c, 0x3c, 0x42);
 }
 
 static void premultiplied_sum(ncclComm_t comm, int me) {
@@ -167,11 +169,7 @@ static void extensions(ncclComm_t comm, int me) {
   OK(ringfoldBarrier(comm));
   CHECK(arrived == RANKS);
 
-  size_t counts[RANKS] = {2, 0, 3};
-  int *in = input(me), out[5];
-  OK(ringfoldAllGatherv(me == 1 ? NULL : in, out, counts, ncclInt, comm, NULL));
-  EACH(i, 5) CHECK(out[i] == (i < 2 ? term(0, i) : term(2, i - 2)));
-
+  int out[1];
   ncclRedOp_t op;
   int bits[RANKS] = {0x17, 0x33, 0x75}, expected[] = {0x11, 0x77, 0x51};
   EACH(kind, 3) {
@@ -187,6 +185,87 @@ static void extensions(ncclComm_t comm, int me) {
   OK(ringfoldRedOpCreateHost(&op, append_digits, &base, ncclUint64, 0, comm));
   OK(ncclAllReduce(digits, digits, 2, ncclUint64, op, comm, NULL));
   CHECK(digits[0] == 123 && digits[1] == 987);
+}
+
+static void uneven_collectives(ncclComm_t comm, int me) {
+  const size_t counts[RANKS] = {2, 0, N}, starts[RANKS] = {0, 2, 2};
+  int *in = input(me), *out = input(9);
+  int *own_in = counts[me] ? in : NULL, *own_out = counts[me] ? out : NULL;
+  OK(ringfoldAllGatherv(own_in, out, counts, ncclInt, comm, NULL));
+  EACH(i, 2 + N) CHECK(out[i] == (i < 2 ? term(0, i) : term(2, i - 2)));
+  OK(ringfoldReduceScatterv(in, own_out, counts, ncclInt, ncclSum, comm, NULL));
+  EACH(i, counts[me]) CHECK(out[i] == sum(starts[me] + i));
+  EACH(root, RANKS) {
+    const size_t *known = me == root ? counts : NULL;
+    OK(ringfoldScatterv(me == root ? in : NULL, known, own_out, counts[me], ncclInt, root, comm, NULL));
+    EACH(i, counts[me]) CHECK(out[i] == term(root, starts[me] + i));
+    OK(ringfoldGatherv(own_in, counts[me], me == root ? out : NULL, known, ncclInt, root, comm, NULL));
+    if (me == root) EACH(i, 2 + N) CHECK(out[i] == (i < 2 ? term(0, i) : term(2, i - 2)));
+  }
+
+  /* Rank `from` sends 100 * from * (to + 1) elements to rank `to`, so rank 0 sends nothing. */
+  size_t sent[RANKS], received[RANKS];
+  EACH(peer, RANKS) {
+    sent[peer] = 100 * me * (peer + 1);
+    received[peer] = 100 * peer * (me + 1);
+  }
+  OK(ncclGroupStart());
+  OK(ringfoldAlltoAllv(me ? in : NULL, sent, out, received, ncclInt, comm, NULL));
+  memset(sent, 0xff, sizeof sent); /* The call has copied its counts. */
+  OK(ncclGroupEnd());
+  int *next = out;
+  EACH(from, RANKS) EACH(i, received[from]) CHECK(*next++ == term(from, 50 * from * me * (me + 1) + i));
+
+  int *whole = input(me);
+  OK(ringfoldReduceScatterv(whole, whole + starts[me], counts, ncclInt, ncclSum, comm, NULL));
+  OK(ringfoldAllGatherv(whole + starts[me], whole, counts, ncclInt, comm, NULL));
+  EACH(i, 2 + N) CHECK(whole[i] == sum(i));
+
+  FAILS(ringfoldAllGatherv(in, out, NULL, ncclInt, comm, NULL), ncclInvalidArgument, "counts is NULL");
+  FAILS(ringfoldAlltoAllv(in, sent, out, received, ncclInt, comm, NULL), ncclInvalidArgument, "too large");
+  FAILS(ringfoldGatherv(in, 7, out, counts, ncclInt, me, comm, NULL), ncclInvalidArgument, "has 7 elements");
+}
+
+struct candidate {
+  double cost, rank, index;
+};
+
+static struct candidate candidate(int rank, int i) { return (struct candidate){(i + rank) % RANKS + i, rank, i}; }
+
+static void keep_cheaper(void *left, const void *right, size_t count, void *context) {
+  struct candidate *best = left;
+  const struct candidate *other = right;
+  CHECK(context == keep_cheaper);
+  EACH(i, count) if (other[i].cost < best[i].cost) best[i] = other[i];
+}
+
+static int is_cheapest(struct candidate found, int i) {
+  return found.cost == i && found.rank == (RANKS - i % RANKS) % RANKS && found.index == i;
+}
+
+/* Chunks and tiles end at counts of doubles that 3 does not divide, unless the operator has a record size. */
+static void records_are_never_cut(ncclComm_t comm, int me) {
+  struct candidate *in = malloc(N * sizeof *in), *out = malloc(N * sizeof *out);
+  EACH(i, N) in[i] = candidate(me, i);
+  ncclRedOp_t op;
+  OK(ringfoldRedOpCreateRecord(&op, keep_cheaper, keep_cheaper, sizeof *in, 1, comm));
+  const size_t lengths[] = {1, 1000, N};
+  EACH(k, LENGTH(lengths)) {
+    memset(out, 0, N * sizeof *out);
+    OK(ncclAllReduce(in, out, 3 * lengths[k], ncclDouble, op, comm, NULL));
+    EACH(i, lengths[k]) CHECK(is_cheapest(out[i], i));
+  }
+  OK(ncclReduceScatter(in, out, 1001 * sizeof *in, ncclChar, op, comm, NULL));
+  EACH(i, 1001) CHECK(is_cheapest(out[i], 1001 * me + i));
+  size_t counts[RANKS] = {3 * 5, 3 * 9001, 3 * 2}, starts[RANKS] = {0, 5, 9006};
+  OK(ringfoldReduceScatterv(in, out, counts, ncclDouble, op, comm, NULL));
+  EACH(i, counts[me] / 3) CHECK(is_cheapest(out[i], starts[me] + i));
+
+  counts[1]++;
+  FAILS(ringfoldReduceScatterv(in, out, counts, ncclDouble, op, comm, NULL), ncclInvalidArgument, "whole number");
+  FAILS(ncclAllReduce(in, out, 1000, ncclDouble, op, comm, NULL), ncclInvalidArgument, "records of 24 bytes");
+  FAILS(ringfoldRedOpCreateRecord(&op, keep_cheaper, NULL, 0, 1, comm), ncclInvalidArgument, "1 to 4096");
+  FAILS(ringfoldRedOpCreateRecord(&op, keep_cheaper, NULL, 4097, 1, comm), ncclInvalidArgument, "1 to 4096");
 }
 
 static void hints_and_refusals(ncclComm_t comm, int me) {
@@ -226,6 +305,7 @@ int main(int argc, char **argv) {
       ON_RANKS(collectives),         ON_RANKS(in_place),      ON_RANKS(types_and_operators),
       ON_RANKS(premultiplied_sum),   ON_RANKS(nested_groups), ON_RANKS(misuse_leaves_the_communicator_usable),
       ON_RANKS(ranks_that_disagree), ON_RANKS(extensions),    ON_RANKS(hints_and_refusals),
+      ON_RANKS(uneven_collectives),  ON_RANKS(records_are_never_cut),
   };
   return run(tests, LENGTH(tests), NULL, argc > 1 ? argv[1] : NULL);
 }

@@ -157,6 +157,7 @@ static void the_device_that_init_binds(void) {
   void *other = dlopen("libresolv.so.2", RTLD_NOW);
   OK(ncclBcast(&pageable, 1, ncclInt, 0, early, NULL));
   CHECK(other && !dlclose(other));
+  CHECK(!dlopen("libresolv.so.2", RTLD_NOW | RTLD_NOLOAD)); /* Ringfold has not kept it loaded. */
   load_driver();
   OK(ncclCommInitRank(&late, 1, new_id(), 0));
   CHECK(!ncclCommCuDevice(late, &device) && device == 0 && !current_context());
