@@ -26,13 +26,11 @@ use std::time::Duration;
 pub use crate::bootstrap::config::Config;
 pub use crate::bootstrap::id::{Meeting, UniqueId};
 pub use crate::bootstrap::launch::Launch;
-#[cfg(feature = "cli")]
 pub(crate) use crate::bootstrap::listener::own_addresses;
 pub use crate::bootstrap::peer_info::Member;
 use crate::bootstrap::peer_info::Occupancy;
 #[cfg(any(feature = "cli", feature = "cuda"))]
 pub(crate) use crate::bootstrap::peer_info::name_ranks;
-#[cfg(feature = "cli")]
 pub(crate) use crate::bootstrap::peer_info::pass_a_segment;
 pub(crate) use health::Stall;
 

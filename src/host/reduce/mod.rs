@@ -25,7 +25,6 @@ use kernel::{Kernel, Simd};
 use pass::Job;
 
 /// The names of the sets of vector instructions that this CPU has. Reduces use the first.
-#[cfg(feature = "cli")]
 pub(crate) fn instruction_sets() -> impl Iterator<Item = &'static str> {
     Simd::available().map(|(name, _)| name)
 }
