@@ -81,6 +81,7 @@ pub mod config {
     //! The types of the fields of a [`Config`](crate::Config), and the library's limits.
     pub use crate::bootstrap::config::{Family, InterfaceFilter, Token};
     pub use crate::control::MAX_RANKS;
+    pub use crate::transport::Protection;
 }
 
 pub mod element {

@@ -47,6 +47,9 @@ pub struct Config {
     pub host_id: Option<String>,
     /// `RINGFOLD_TOKEN`: the secret of a job that meets at a `host:port`.
     pub token: Option<Token>,
+    /// `RINGFOLD_ENCRYPTION`: whether data between hosts are encrypted. If not, they carry a checksum. It
+    /// must be equal on all ranks.
+    pub encryption: bool,
     /// The ordinal of this rank's CUDA device.
     pub device: Option<usize>,
     /// Whether GPUs reach each other's memory directly. `RINGFOLD_P2P_DISABLE=1` turns it off.
@@ -74,6 +77,7 @@ impl Default for Config {
             shared_memory: true,
             host_id: None,
             token: None,
+            encryption: true,
             device: None,
             peer_access: true,
             pack_threshold: 32 << 10,
@@ -96,6 +100,7 @@ impl Config {
         "SHM_DISABLE",
         "HOSTID",
         "TOKEN",
+        "ENCRYPTION",
         "P2P_DISABLE",
         "PACK_BYTES",
         "MESSAGE_LIMIT",
@@ -144,6 +149,7 @@ impl Config {
             "SHM_DISABLE" => self.shared_memory = !switch(value)?,
             "HOSTID" => self.host_id = Some(value.to_owned()),
             "TOKEN" => self.token = Some(value.into()),
+            "ENCRYPTION" => self.encryption = switch(value)?,
             "P2P_DISABLE" => self.peer_access = !switch(value)?,
             "PACK_BYTES" => self.pack_threshold = bytes(value)?,
             "MESSAGE_LIMIT" => self.message_limit = bytes(value)?,
@@ -170,7 +176,7 @@ impl Config {
             .or(self.algorithm)
     }
 
-    /// The settings that shape plans, which all ranks must share.
+    /// The settings that all ranks must share.
     pub(crate) fn shared_settings(&self) -> Vec<String> {
         vec![
             format!("Ringfold {}", env!("CARGO_PKG_VERSION")),
@@ -183,6 +189,7 @@ impl Config {
                 self.algorithm_for
             ),
             format!("RINGFOLD_PACK_BYTES={}", self.pack_threshold),
+            format!("RINGFOLD_ENCRYPTION={}", u8::from(self.encryption)),
         ]
     }
 }

@@ -1,18 +1,19 @@
 //! Makes and takes connections, and hands over only those that have proved the secret.
 //!
-//! Until then a caller costs one descriptor and about a hundred bytes. There is room for only so many,
+//! Until then a caller costs one descriptor and a few hundred bytes. There is room for only so many,
 //! and the oldest makes way; a real peer that is turned out dials again.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
+use super::accept::{Caller, Progress};
 use super::dial::{Dial, DialTarget};
-use super::handshake::{
-    self, Greeting, Purpose, REFUSAL, REQUEST_BYTES, Rejection, Request, Secret,
-};
 use super::listener::{Endpoint, Listeners};
+use super::purpose::Purpose;
+use super::secret::Secret;
 use crate::os::{self, Poller, Segment, Socket};
+use crate::transport::Stream;
 use crate::types::error::{Error, Result};
 
 /// The poller's keys below this one are the owner's. This one is the listeners'.
@@ -26,7 +27,7 @@ const STARVED_PAUSE: Duration = Duration::from_millis(50);
 /// A connection that has proved the secret. A wire between ranks on one host comes with its segment.
 pub(crate) struct Authenticated {
     pub purpose: Purpose,
-    pub socket: Socket,
+    pub stream: Stream,
     pub segment: Option<Segment>,
 }
 
@@ -49,20 +50,11 @@ pub(crate) enum Event {
     Fault(Error),
 }
 
-/// Somebody who has been greeted and has yet to prove the secret.
-struct Caller {
-    socket: Socket,
-    greeting: Greeting,
-    request: Request,
-    received: usize,
-    arrived: Instant,
-}
-
 pub(crate) struct Connector {
     pub poller: Poller,
     listeners: Listeners,
     secret: Secret,
-    callers: BTreeMap<usize, Caller>,
+    callers: BTreeMap<usize, (Caller, Instant)>,
     dials: BTreeMap<usize, Dial>,
     last_key: usize,
     /// When to accept again without being told, because connections were left waiting.
@@ -145,7 +137,7 @@ impl Connector {
         });
         let events = events.collect();
         self.callers
-            .retain(|_, caller| caller.arrived + CALLER_PATIENCE > now);
+            .retain(|_, (_, arrived)| *arrived + CALLER_PATIENCE > now);
         Ok(events)
     }
 
@@ -153,7 +145,7 @@ impl Connector {
         let outcome = self
             .dials
             .get_mut(&key)?
-            .advance(&self.secret, &self.poller, key)
+            .advance(&self.poller, key)
             .transpose()?;
         let DialTarget { peer, purpose, .. } = self.dials.remove(&key)?.target;
         let reached = match outcome {
@@ -167,7 +159,7 @@ impl Connector {
             _ => Ok(None),
         };
         Some(
-            match segment.and_then(|segment| self.hand_over(purpose, reached.socket, segment)) {
+            match segment.and_then(|segment| self.hand_over(purpose, reached.stream, segment)) {
                 Ok(connection) => Event::Reached {
                     peer,
                     endpoint: reached.endpoint,
@@ -181,13 +173,13 @@ impl Connector {
     fn hand_over(
         &self,
         purpose: Purpose,
-        socket: Socket,
+        stream: Stream,
         segment: Option<Segment>,
     ) -> io::Result<Authenticated> {
-        self.poller.forget(socket.handle())?;
+        self.poller.forget(stream.socket().handle())?;
         Ok(Authenticated {
             purpose,
-            socket,
+            stream,
             segment,
         })
     }
@@ -219,65 +211,41 @@ impl Connector {
         Ok(())
     }
 
-    fn greet(&mut self, socket: Socket) -> Option<()> {
-        let greeting = handshake::greet(self.listeners.identity, handshake::random().ok()?);
-        socket.write(&greeting).ok()?;
+    fn greet(&mut self, socket: Socket) -> io::Result<()> {
+        let caller = Caller::greet(socket, self.listeners.identity)?;
         self.last_key += 1;
-        self.poller.watch(socket.handle(), self.last_key).ok()?;
+        self.poller.watch(caller.handle(), self.last_key)?;
         if self.callers.len() == MOST_CALLERS {
             self.callers.pop_first();
         }
-        let caller = Caller {
-            socket,
-            greeting,
-            request: [0; _],
-            received: 0,
-            arrived: Instant::now(),
-        };
-        self.callers.insert(self.last_key, caller);
-        Some(())
+        self.callers.insert(self.last_key, (caller, Instant::now()));
+        Ok(())
     }
 
     fn hear_caller(&mut self, key: usize) -> Option<Event> {
-        let mut caller = self.callers.remove(&key)?;
-        while caller.received < REQUEST_BYTES {
-            handshake::check_preamble(&caller.request[..caller.received]).ok()?;
-            match caller.socket.read(&mut caller.request[caller.received..]) {
-                Ok(count @ 1..) => caller.received += count,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    self.callers.insert(key, caller);
-                    return None;
-                }
-                _ => return None,
+        let (caller, arrived) = self.callers.remove(&key)?;
+        let proved = match caller.advance(&[self.secret]) {
+            Progress::Pending(caller) => {
+                self.callers.insert(key, (caller, arrived));
+                return None;
             }
-        }
-        let Caller {
-            socket,
-            greeting,
-            request,
-            ..
-        } = caller;
-        let verdict = handshake::admit(&self.secret, &greeting, &request);
-        if verdict == Err(Rejection::Secret) {
-            let _ = socket.write(&REFUSAL);
-        }
-        let (purpose, reply) = verdict.ok()?;
-        // If the reply cannot be sent, as when too many tickets are in flight, the peer dials again.
-        let segment = match purpose {
-            Purpose::Connection { bytes, .. } if socket.is_local() => {
+            Progress::Refused => return None,
+            Progress::Proved(proved) => proved,
+        };
+        let purpose = *proved.purpose();
+        let (segment, segment_handle) = match purpose {
+            Purpose::Connection { bytes, .. } if proved.is_local() => {
                 match Segment::create_with_handle(bytes as usize) {
-                    Ok((segment, segment_handle)) => socket
-                        .write_with_segment(&reply, segment_handle)
-                        .map(|_| Some(segment))
-                        .ok()?,
+                    Ok(created) => Some(created).unzip(),
                     Err(error) => {
                         return Some(Event::Fault(Error::system("create shared memory")(error)));
                     }
                 }
             }
-            _ => socket.write(&reply).map(|_| None).ok()?,
+            _ => (None, None),
         };
-        self.hand_over(purpose, socket, segment)
+        let stream = proved.accept(segment_handle).ok()?;
+        self.hand_over(purpose, stream, segment)
             .ok()
             .map(Event::Answered)
     }

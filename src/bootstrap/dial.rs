@@ -1,25 +1,29 @@
-//! The dialling side of a connection: trying a listeners's addresses until one proves to be it.
+//! The dialling side of a connection: it tries a listener's addresses until one proves to be that listener.
 //!
-//! Attempts overlap, because an address that swallows packets never says so. The first to bring the
-//! right greeting goes on, and the rest are dropped before they have said anything.
+//! Attempts overlap, because an address that drops packets never reports an error. The first attempt that
+//! brings the right greeting goes on, and the others are closed before they have sent anything.
 
 use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
 use super::handshake::{
-    self, GREETING_BYTES, Greeting, Purpose, REPLY_BYTES, Rejection, Request, Secret, field,
+    self, GREETING_BYTES, REPLY_BYTES, Rejection, Requested, Session, field, least_protection,
 };
 use super::listener::Endpoint;
+use super::purpose::Purpose;
+use super::secret::Secret;
 use crate::os::{self, Poller, SegmentHandle, Socket};
+use crate::transport::Stream;
 
-/// How long an address has to itself before the next is tried too.
+/// How long an address is tried alone before the next is tried too.
 const HEAD_START: Duration = Duration::from_millis(100);
+/// The pause between two passes over the addresses doubles from the first value to the second.
 const FIRST_PAUSE: Duration = Duration::from_micros(500);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
-/// After this long without a greeting, an attempt that may be repeated starts afresh.
+/// After this long without a greeting, a persistent dial closes the attempt and makes a new one.
 const STALE: Duration = Duration::from_secs(5);
 
-/// A listeners, and what we want of it.
+/// A listener, and the connection that we want to it.
 #[derive(Clone, Debug)]
 pub(crate) struct DialTarget {
     pub peer: usize,
@@ -28,51 +32,56 @@ pub(crate) struct DialTarget {
     pub purpose: Purpose,
     /// Whether to keep trying while nothing listens there.
     pub persistent: bool,
+    pub secret: Secret,
+    /// Whether a connection that leaves the host is encrypted. If not, it carries a checksum.
+    pub encrypt: bool,
 }
 
 /// A connection on which both ends have proved the secret.
 pub(crate) struct Reached {
     pub endpoint: Endpoint,
-    pub socket: Socket,
+    pub stream: Stream,
     pub segment_handle: Option<SegmentHandle>,
 }
 
 struct Attempt {
     /// An index into the target's endpoints.
-    way: usize,
+    endpoint: usize,
     socket: Socket,
     started: Instant,
     received: Vec<u8>,
     segment_handle: Option<SegmentHandle>,
-    /// Set once the greeting is in and our request is out.
-    exchange: Option<(Greeting, Request)>,
+    /// Set once the greeting has come and our request has been sent.
+    requested: Option<Requested>,
 }
 
 /// Why an attempt ended.
-enum Setback {
-    /// The listeners is not at this address, or not yet.
+enum Failure {
+    /// The listener is not at this address, or not yet.
     Absent(String),
-    /// The listeners is there, but was too busy.
+    /// The listener is there, but the attempt must be repeated.
     Busy(String),
     /// No attempt can succeed.
     Final(String),
 }
 
-impl From<Rejection> for Setback {
+impl From<Rejection> for Failure {
     fn from(rejection: Rejection) -> Self {
         match rejection {
-            Rejection::Stranger | Rejection::WrongDoor => Self::Absent(rejection.to_string()),
-            Rejection::Version(_) | Rejection::Secret => Self::Final(rejection.to_string()),
+            Rejection::Stranger | Rejection::WrongListener => Self::Absent(rejection.to_string()),
+            _ => Self::Final(rejection.to_string()),
         }
     }
 }
 
-impl Setback {
-    fn of(error: io::Error, greeted: bool) -> Self {
-        match error.kind() {
-            _ if os::is_exhausted(&error) => Self::Final(error.to_string()),
-            kind if greeted || kind == ErrorKind::WouldBlock => Self::Busy(error.to_string()),
-            _ => Self::Absent(error.to_string()),
+impl Failure {
+    fn of(error: io::Error, is_greeted: bool) -> Self {
+        if os::is_exhausted(&error) {
+            Self::Final(error.to_string())
+        } else if is_greeted || error.kind() == ErrorKind::WouldBlock {
+            Self::Busy(error.to_string())
+        } else {
+            Self::Absent(error.to_string())
         }
     }
 }
@@ -87,73 +96,55 @@ pub(crate) struct Dial {
     pause: Duration,
     /// Whether another pass follows this one.
     again: bool,
-    /// What came of each endpoint last time.
+    /// Why each endpoint failed when it was last tried.
     outcomes: Vec<Option<String>>,
 }
 
 impl Dial {
     pub fn new(target: DialTarget) -> Self {
-        let (now, outcomes) = (Instant::now(), vec![None; target.endpoints.len()]);
-        let again = target.persistent;
+        let now = Instant::now();
         Self {
-            target,
             started: now,
             attempts: Vec::new(),
             next: 0,
             due: now,
             pause: FIRST_PAUSE,
-            again,
-            outcomes,
+            again: target.persistent,
+            outcomes: vec![None; target.endpoints.len()],
+            target,
         }
     }
 
-    /// When `advance` must be called even if no socket has news.
+    /// When `advance` must be called even if no socket is ready.
     pub fn due(&self) -> Option<Instant> {
-        (!self.is_greeted() && (self.next < self.target.endpoints.len() || self.again))
-            .then_some(self.due)
+        let has_more = self.next < self.target.endpoints.len() || self.again;
+        (has_more && !self.is_greeted()).then_some(self.due)
     }
 
-    /// Whether our request is out, so that the other end may already count the connection as made.
+    /// Whether our request has been sent, so that the other end may already count the connection as made.
     pub fn is_greeted(&self) -> bool {
         self.attempts
             .iter()
-            .any(|attempt| attempt.exchange.is_some())
-    }
-
-    /// Writes a short frame behind our request, if that is out.
-    pub fn send_early(&self, frame: &[u8]) {
-        let greeted = self
-            .attempts
-            .iter()
-            .filter(|attempt| attempt.exchange.is_some());
-        greeted.for_each(|attempt| _ = attempt.socket.write(frame));
+            .any(|attempt| attempt.requested.is_some())
     }
 
     /// Goes as far as it can without blocking. An error lists what was tried.
-    pub fn advance(
-        &mut self,
-        secret: &Secret,
-        poller: &Poller,
-        key: usize,
-    ) -> Result<Option<Reached>, String> {
-        let mut waiting = std::mem::take(&mut self.attempts).into_iter();
-        while let Some(mut attempt) = waiting.next() {
-            let outcome = attempt.advance(secret, &self.target);
-            if attempt.exchange.is_some() {
-                self.attempts.clear();
-                waiting.by_ref().for_each(drop);
-            }
-            match outcome {
-                Ok(true) => {
-                    let endpoint = self.target.endpoints[attempt.way];
+    pub fn advance(&mut self, poller: &Poller, key: usize) -> Result<Option<Reached>, String> {
+        for mut attempt in std::mem::take(&mut self.attempts) {
+            match attempt.advance(&self.target) {
+                Ok(Some(Session { protection, keys })) => {
                     return Ok(Some(Reached {
-                        endpoint,
-                        socket: attempt.socket,
+                        endpoint: self.target.endpoints[attempt.endpoint],
+                        stream: Stream::new(attempt.socket, protection, &keys),
                         segment_handle: attempt.segment_handle,
                     }));
                 }
-                Ok(false) => self.attempts.push(attempt),
-                Err(setback) => self.note(attempt.way, setback)?,
+                Ok(None) if attempt.requested.is_some() => {
+                    self.attempts = vec![attempt];
+                    return Ok(None);
+                }
+                Ok(None) => self.attempts.push(attempt),
+                Err(failure) => self.note(attempt.endpoint, failure)?,
             }
         }
         while self.due().is_some_and(|due| due <= Instant::now()) {
@@ -167,122 +158,144 @@ impl Dial {
     }
 
     fn try_next(&mut self, poller: &Poller, key: usize) -> Result<(), String> {
-        let (way, now) = (self.next, Instant::now());
-        let Some(&endpoint) = self.target.endpoints.get(way) else {
-            self.attempts
-                .retain(|attempt| !self.target.persistent || now - attempt.started < STALE);
-            (self.next, self.due, self.again) = (0, now + self.pause, self.target.persistent);
-            self.pause = LONGEST_PAUSE.min(self.pause * 2);
+        let index = self.next;
+        let Some(&endpoint) = self.target.endpoints.get(index) else {
+            self.begin_pass();
             return Ok(());
         };
         self.next += 1;
-        if self.attempts.iter().any(|attempt| attempt.way == way) {
+        if self.attempts.iter().any(|it| it.endpoint == index) {
             return Ok(());
         }
-        let socket = match endpoint {
-            Endpoint::Local => Socket::connect_local(self.target.identity),
-            Endpoint::Tcp(address) => Socket::connect_tcp(address),
-        };
-        let socket = socket.and_then(|socket| poller.watch(socket.handle(), key).map(|()| socket));
-        let mut socket = socket.map_err(|error| Setback::of(error, false));
-        // If the listeners may be on another host, anyone here could take its name and proxy our handshake to it.
-        let may_be_remote = endpoint == Endpoint::Local && self.target.endpoints.len() > 1;
-        if may_be_remote && socket.as_ref().is_ok_and(|socket| !socket.is_same_user()) {
-            socket = Err(Setback::Absent("another user holds it".into()));
-        }
-        if endpoint == Endpoint::Local && !matches!(socket, Err(Setback::Absent(_))) {
-            // The listeners is on this host. TCP must not overtake, or the ranks would disagree on that.
+        let socket = self.connect(endpoint, poller, key);
+        let is_local = !matches!(endpoint, Endpoint::Tcp(_));
+        if is_local && !matches!(socket, Err(Failure::Absent(_))) {
+            // The listener is on this host. If TCP overtook this attempt, the ranks would disagree on that.
             self.next = self.target.endpoints.len();
         }
         match socket {
             Ok(socket) => {
-                let received = Vec::new();
+                let now = Instant::now();
                 self.attempts.push(Attempt {
-                    way,
+                    endpoint: index,
                     socket,
                     started: now,
-                    received,
+                    received: Vec::new(),
                     segment_handle: None,
-                    exchange: None,
+                    requested: None,
                 });
                 self.due = now + HEAD_START;
                 Ok(())
             }
-            Err(setback) => self.note(way, setback),
+            Err(failure) => self.note(index, failure),
         }
     }
 
-    fn note(&mut self, way: usize, setback: Setback) -> Result<(), String> {
-        self.again |= matches!(setback, Setback::Busy(_));
-        match setback {
-            Setback::Absent(why) | Setback::Busy(why) => self.outcomes[way] = Some(why),
-            Setback::Final(why) => {
-                return Err(format!("tried {}: {why}", self.target.endpoints[way]));
+    fn begin_pass(&mut self) {
+        let now = Instant::now();
+        if self.target.persistent {
+            self.attempts.retain(|it| now - it.started < STALE);
+        }
+        self.next = 0;
+        self.due = now + self.pause;
+        self.again = self.target.persistent;
+        self.pause = LONGEST_PAUSE.min(self.pause * 2);
+    }
+
+    fn connect(&self, endpoint: Endpoint, poller: &Poller, key: usize) -> Result<Socket, Failure> {
+        let socket = match endpoint {
+            Endpoint::Local => Socket::connect_local(self.target.identity),
+            Endpoint::Tcp(address) => Socket::connect_tcp(address),
+        };
+        let socket = socket
+            .and_then(|socket| poller.watch(socket.handle(), key).map(|()| socket))
+            .map_err(|error| Failure::of(error, false))?;
+        if socket.is_local() && !self.target.secret.admits(&socket) {
+            return Err(Failure::Final(
+                "another user listens there; ranks of different users need a RINGFOLD_TOKEN".into(),
+            ));
+        }
+        // If the listener may be on another host, any user here could take its name and relay our handshake.
+        if socket.is_local() && self.target.endpoints.len() > 1 && !socket.is_same_user() {
+            return Err(Failure::Absent("another user holds it".into()));
+        }
+        Ok(socket)
+    }
+
+    fn note(&mut self, endpoint: usize, failure: Failure) -> Result<(), String> {
+        self.again |= matches!(failure, Failure::Busy(_));
+        match failure {
+            Failure::Absent(why) | Failure::Busy(why) => self.outcomes[endpoint] = Some(why),
+            Failure::Final(why) => {
+                return Err(format!("tried {}: {why}", self.target.endpoints[endpoint]));
             }
         }
         self.due = Instant::now();
         Ok(())
     }
 
-    /// Every address, with what came of it.
+    /// Every address, and why it failed.
     pub fn report(&self) -> String {
-        let line = |(endpoint, outcome): (_, &Option<String>)| {
+        let endpoints = self.target.endpoints.iter();
+        let lines = Vec::from_iter(endpoints.zip(&self.outcomes).map(|(endpoint, outcome)| {
             format!("{endpoint}: {}", outcome.as_deref().unwrap_or("no answer"))
-        };
-        let lines: Vec<_> = self
-            .target
-            .endpoints
-            .iter()
-            .zip(&self.outcomes)
-            .map(line)
-            .collect();
+        }));
         format!("tried {}", lines.join("; "))
     }
 }
 
 impl Attempt {
-    /// Whether the handshake is complete. It reads no byte beyond that.
-    fn advance(&mut self, secret: &Secret, target: &DialTarget) -> Result<bool, Setback> {
-        let (greeting, request) = match self.exchange {
-            Some(exchange) => exchange,
-            None => {
-                let whole = self.fill(GREETING_BYTES);
-                handshake::check_preamble(&self.received)?;
-                if !whole? {
-                    return Ok(false);
-                }
-                let greeting = field(&std::mem::take(&mut self.received), 0);
-                let nonce =
-                    handshake::random().map_err(|error| Setback::Final(error.to_string()))?;
-                let request =
-                    handshake::request(secret, target.identity, &greeting, target.purpose, nonce)?;
-                // An empty send buffer takes so few bytes whole.
-                self.socket
-                    .write(&request)
-                    .map_err(|error| Setback::of(error, true))?;
-                *self.exchange.insert((greeting, request))
+    /// The session, once the handshake is complete. It reads no byte beyond the reply.
+    fn advance(&mut self, target: &DialTarget) -> Result<Option<Session>, Failure> {
+        if self.requested.is_none() {
+            let is_whole = self.fill(GREETING_BYTES);
+            handshake::check_preamble(&self.received)?;
+            if !is_whole? {
+                return Ok(None);
             }
-        };
-        if !self.fill(REPLY_BYTES)? {
-            return Ok(false);
+            self.send_request(target)?;
         }
-        handshake::confirm(secret, &greeting, &request, &field(&self.received, 0))?;
-        Ok(true)
+        if !self.fill(REPLY_BYTES)? {
+            return Ok(None);
+        }
+        let reply = field(&self.received, 0);
+        let session = self.requested.take().map(|it| it.confirm(&reply));
+        Ok(session.transpose()?)
+    }
+
+    fn send_request(&mut self, target: &DialTarget) -> Result<(), Failure> {
+        let greeting = field(&std::mem::take(&mut self.received), 0);
+        handshake::check_greeting(&greeting, target.identity)?;
+        if !target.secret.admits(&self.socket) {
+            return Err(Failure::Absent(
+                "without RINGFOLD_TOKEN only a process of the same user on this host may answer"
+                    .into(),
+            ));
+        }
+        let least = least_protection(&self.socket, target.encrypt);
+        let (requested, request) =
+            Requested::new(&target.secret, &greeting, &target.purpose, least)?;
+        // An empty send buffer takes so few bytes whole.
+        self.socket
+            .write(&request)
+            .map_err(|error| Failure::of(error, true))?;
+        self.requested = Some(requested);
+        Ok(())
     }
 
     /// Whether `length` bytes have been received.
-    fn fill(&mut self, length: usize) -> Result<bool, Setback> {
-        let greeted = self.exchange.is_some();
+    fn fill(&mut self, length: usize) -> Result<bool, Failure> {
+        let is_greeted = self.requested.is_some();
         while self.received.len() < length {
-            let buffer = &mut [0; GREETING_BYTES][..length - self.received.len()];
-            match self.socket.read_with_segment(buffer) {
-                Ok((0, _)) => return Err(Setback::of(io::Error::other("it hung up"), greeted)),
+            let mut buffer = vec![0; length - self.received.len()];
+            match self.socket.read_with_segment(&mut buffer) {
+                Ok((0, _)) => return Err(Failure::of(io::Error::other("it hung up"), is_greeted)),
                 Ok((count, segment_handle)) => {
                     self.received.extend_from_slice(&buffer[..count]);
                     self.segment_handle = self.segment_handle.take().or(segment_handle);
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
-                Err(error) => return Err(Setback::of(error, greeted)),
+                Err(error) => return Err(Failure::of(error, is_greeted)),
             }
         }
         Ok(true)

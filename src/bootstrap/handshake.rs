@@ -1,108 +1,43 @@
-//! How every connection opens: three messages of fixed length, as pure functions of bytes.
+//! How every connection opens: three messages of fixed length. This module does no I/O.
 //!
 //! ```text
-//! greeting   listener → dialler   magic, version, the listeners's identity, nonce
-//! request    dialler → listener   magic, version, nonce, purpose, HMAC(secret, "dial", all so far)
-//! reply      listener → dialler   HMAC(secret, "answer", all so far), or zeros to refuse
+//! greeting   listener → dialler   magic, version, the listener's identity, a nonce
+//! request    dialler → listener   magic, version, Noise message 1 (protection, purpose), a checksum
+//! reply      listener → dialler   Noise message 2 (protection), or zeros to refuse
 //! ```
 //!
-//! Each proof covers the other side's fresh nonce, so none can be replayed, and the listeners's identity, so
-//! none serves at another listeners. The dialler proves itself first: a stranger who connects learns nothing
-//! that depends on the secret.
+//! The greeting is the prologue of the [Noise handshake](super::noise), so a request cannot be replayed or
+//! used at another listener. The dialler proves the secret first, so a stranger who connects learns nothing
+//! that depends on it. Each side names the least protection that it accepts, and the stronger one holds.
 
-use hmac::{Hmac, KeyInit, Mac};
-use sha2::{Digest, Sha256};
+use crc_fast::crc32_iscsi as crc32c;
 
-use crate::types::error::{Error, Result};
+use super::noise::{self, Noise};
+use super::purpose::Purpose;
+use super::secret::{Nonce, Secret};
+use crate::os::Socket;
+use crate::transport::Protection;
+use crate::transport::tcp::stream::Keys;
 
 /// Changes whenever anything that travels between ranks does.
 const WIRE_VERSION: u32 = 3;
 const MAGIC: &[u8; 8] = b"RINGFOLD";
 
+/// The room for a [`Purpose`].
+pub(crate) const PURPOSE_BYTES: usize = 128;
 const PREAMBLE_BYTES: usize = 12;
-const CLAIM_BYTES: usize = PREAMBLE_BYTES + 16 + 12;
+const CHECKSUM_BYTES: usize = 4;
 pub(crate) const GREETING_BYTES: usize = PREAMBLE_BYTES + 8 + 16;
-pub(crate) const REQUEST_BYTES: usize = CLAIM_BYTES + REPLY_BYTES;
-pub(crate) const REPLY_BYTES: usize = 32;
+pub(crate) const REQUEST_BYTES: usize =
+    PREAMBLE_BYTES + noise::OVERHEAD + 1 + PURPOSE_BYTES + CHECKSUM_BYTES;
+pub(crate) const REPLY_BYTES: usize = noise::OVERHEAD + 1;
 
 pub(crate) type Greeting = [u8; GREETING_BYTES];
 pub(crate) type Request = [u8; REQUEST_BYTES];
 pub(crate) type Reply = [u8; REPLY_BYTES];
-pub(crate) type Nonce = [u8; 16];
 
-/// The reply to a request with the wrong proof.
+/// The reply to a request that was made with another secret.
 pub(crate) const REFUSAL: Reply = [0; REPLY_BYTES];
-
-/// Bytes from the system's generator.
-pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes)
-        .map_err(|error| Error::System(format!("could not get random bytes: {error}").into()))?;
-    Ok(bytes)
-}
-
-/// What the ranks of one job know and strangers do not.
-#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Secret([u8; 16]);
-
-impl Secret {
-    pub fn random() -> Result<Self> {
-        random().map(Self)
-    }
-
-    pub fn from_token(token: &str) -> Self {
-        Self(field(&Sha256::digest(token), 0))
-    }
-
-    /// The secret of one world among those that share this one.
-    pub fn salted(self, salt: &Nonce) -> Self {
-        Self(field(
-            &self.mac(&[b"world", salt]).finalize().into_bytes(),
-            0,
-        ))
-    }
-
-    fn mac(&self, parts: &[&[u8]]) -> Hmac<Sha256> {
-        let mut mac = Hmac::new_from_slice(&self.0).expect("HMAC takes a key of any length");
-        parts.iter().for_each(|part| mac.update(part));
-        mac
-    }
-}
-
-/// What a connection is for. `rank` is the dialler's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Purpose {
-    Rendezvous,
-    Control { rank: u16 },
-    Connection { rank: u16, channel: u8, bytes: u64 },
-}
-
-impl Purpose {
-    fn encode(self) -> [u8; 12] {
-        let (kind, channel, rank, bytes) = match self {
-            Self::Rendezvous => (0, 0, 0, 0),
-            Self::Control { rank } => (1, 0, rank, 0),
-            Self::Connection {
-                rank,
-                channel,
-                bytes,
-            } => (2, channel, rank, bytes),
-        };
-        join(&[&[kind, channel], &rank.to_le_bytes(), &bytes.to_le_bytes()])
-    }
-
-    fn decode(bytes: [u8; 12]) -> Option<Self> {
-        let (channel, rank) = (bytes[1], u16::from_le_bytes(field(&bytes, 2)));
-        let wire = Self::Connection {
-            rank,
-            channel,
-            bytes: u64::from_le_bytes(field(&bytes, 4)),
-        };
-        [Self::Rendezvous, Self::Control { rank }, wire]
-            .get(usize::from(bytes[0]))
-            .copied()
-    }
-}
 
 /// Why a handshake went no further.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -114,9 +49,31 @@ pub(crate) enum Rejection {
     )]
     Version(u32),
     #[error("another rank or another job answers there")]
-    WrongDoor,
+    WrongListener,
     #[error("it holds another secret; every rank needs the same id, or the same RINGFOLD_TOKEN")]
     Secret,
+    #[error("the handshake was damaged or forged on its way")]
+    Damaged,
+    #[error("the system gives no random bytes for a key")]
+    NoRandomness,
+}
+
+/// What a finished handshake has agreed.
+pub(crate) struct Session {
+    pub protection: Protection,
+    pub keys: Keys,
+}
+
+/// The least protection that this end accepts on `socket`. Only traffic that stays on the host needs none.
+pub(crate) fn least_protection(socket: &Socket, encrypt: bool) -> Protection {
+    let is_loopback = |peer: std::net::SocketAddr| peer.ip().to_canonical().is_loopback();
+    if socket.is_local() || socket.peer_address().is_ok_and(is_loopback) {
+        Protection::None
+    } else if encrypt {
+        Protection::Encryption
+    } else {
+        Protection::Checksum
+    }
 }
 
 /// The listener's first message.
@@ -134,76 +91,119 @@ pub(crate) fn check_preamble(start: &[u8]) -> Result<(), Rejection> {
     if start.iter().zip(MAGIC).any(|(theirs, ours)| theirs != ours) {
         return Err(Rejection::Stranger);
     }
-    match start
-        .get(..PREAMBLE_BYTES)
-        .map(|preamble| u32::from_le_bytes(field(preamble, MAGIC.len())))
-    {
-        Some(version) if version != WIRE_VERSION => Err(Rejection::Version(version)),
-        _ => Ok(()),
+    let Some(preamble) = start.get(..PREAMBLE_BYTES) else {
+        return Ok(());
+    };
+    match u32::from_le_bytes(field(preamble, MAGIC.len())) {
+        WIRE_VERSION => Ok(()),
+        version => Err(Rejection::Version(version)),
     }
 }
 
-/// The dialler's answer to a greeting from the listeners that it wanted.
-pub(crate) fn request(
-    secret: &Secret,
-    identity: u64,
-    greeting: &Greeting,
-    purpose: Purpose,
-    nonce: Nonce,
-) -> Result<Request, Rejection> {
+/// Checks that a greeting comes from the listener with this `identity`.
+pub(crate) fn check_greeting(greeting: &Greeting, identity: u64) -> Result<(), Rejection> {
     check_preamble(greeting)?;
     if field(greeting, PREAMBLE_BYTES) != identity.to_le_bytes() {
-        return Err(Rejection::WrongDoor);
+        return Err(Rejection::WrongListener);
     }
-    let claim: [u8; CLAIM_BYTES] = join(&[
-        MAGIC,
-        &WIRE_VERSION.to_le_bytes(),
-        &nonce,
-        &purpose.encode(),
-    ]);
-    Ok(join(&[
-        &claim,
-        &secret
-            .mac(&[b"dial", greeting, &claim])
-            .finalize()
-            .into_bytes(),
-    ]))
+    Ok(())
 }
 
-/// The listener's verdict on a request that answers its `greeting`.
-pub(crate) fn admit(
-    secret: &Secret,
-    greeting: &Greeting,
-    request: &Request,
-) -> Result<(Purpose, Reply), Rejection> {
-    check_preamble(request)?;
-    let (claim, proof) = request.split_at(CLAIM_BYTES);
-    secret
-        .mac(&[b"dial", greeting, claim])
-        .verify_slice(proof)
-        .map_err(|_| Rejection::Secret)?;
-    let purpose = Purpose::decode(field(claim, PREAMBLE_BYTES + 16)).ok_or(Rejection::Stranger)?;
-    Ok((
-        purpose,
-        secret
-            .mac(&[b"answer", greeting, request])
-            .finalize()
-            .into_bytes()
-            .into(),
-    ))
+/// The dialler's side, between its request and the reply.
+pub(crate) struct Requested {
+    noise: Noise,
+    least: Protection,
 }
 
-/// The dialler's verdict on the reply.
-pub(crate) fn confirm(
-    secret: &Secret,
-    greeting: &Greeting,
-    request: &Request,
-    reply: &Reply,
-) -> Result<(), Rejection> {
-    secret
-        .mac(&[b"answer", greeting, request])
-        .verify_slice(reply)
-        .map_err(|_| Rejection::Secret)
+impl Requested {
+    /// Answers a greeting that has been checked.
+    pub fn new(
+        secret: &Secret,
+        greeting: &Greeting,
+        purpose: &Purpose,
+        least: Protection,
+    ) -> Result<(Self, Request), Rejection> {
+        let mut payload = [0; 1 + PURPOSE_BYTES];
+        postcard::to_slice(&(least, purpose), &mut payload).expect("every purpose fits");
+        let mut noise = Noise::initiator(secret, greeting);
+        let message = noise.write(&payload).ok_or(Rejection::NoRandomness)?;
+        let preamble = &greeting[..PREAMBLE_BYTES];
+        let request = join(&[preamble, &message, &checksum(greeting, &message)]);
+        Ok((Self { noise, least }, request))
+    }
+
+    pub fn confirm(mut self, reply: &Reply) -> Result<Session, Rejection> {
+        if *reply == REFUSAL {
+            return Err(Rejection::Secret);
+        }
+        let payload = self.noise.read(reply).ok_or(Rejection::Damaged)?;
+        let theirs: Protection = postcard::from_bytes(&payload).map_err(|_| Rejection::Damaged)?;
+        Ok(Session {
+            protection: theirs.max(self.least),
+            keys: self.noise.into_keys(),
+        })
+    }
+}
+
+/// The listener's side, between a valid request and its reply.
+pub(crate) struct Admitted {
+    noise: Noise,
+    /// The least protection that the dialler accepts.
+    least: Protection,
+    pub purpose: Purpose,
+    /// The secret that the dialler holds.
+    pub secret: Secret,
+}
+
+impl Admitted {
+    /// Checks that `request` answers `greeting`, and was made with one of `secrets`.
+    pub fn new<'s>(
+        secrets: impl IntoIterator<Item = &'s Secret>,
+        greeting: &Greeting,
+        request: &Request,
+    ) -> Result<Self, Rejection> {
+        check_preamble(request)?;
+        let (message, theirs) =
+            request[PREAMBLE_BYTES..].split_at(REQUEST_BYTES - PREAMBLE_BYTES - CHECKSUM_BYTES);
+        if theirs != checksum(greeting, message) {
+            return Err(Rejection::Damaged);
+        }
+        for &secret in secrets {
+            let mut noise = Noise::responder(&secret, greeting);
+            if let Some(payload) = noise.read(message) {
+                let (least, purpose) =
+                    postcard::from_bytes(&payload).map_err(|_| Rejection::Stranger)?;
+                return Ok(Self {
+                    noise,
+                    least,
+                    purpose,
+                    secret,
+                });
+            }
+        }
+        Err(Rejection::Secret)
+    }
+
+    /// Whether the dialler has settled for a checksum.
+    pub fn declines_encryption(&self) -> bool {
+        self.least == Protection::Checksum
+    }
+
+    pub fn reply(mut self, least: Protection) -> Result<(Session, Reply), Rejection> {
+        let mut payload = [0];
+        postcard::to_slice(&least, &mut payload).expect("a protection is one byte");
+        let reply = self.noise.write(&payload).ok_or(Rejection::NoRandomness)?;
+        let session = Session {
+            protection: least.max(self.least),
+            keys: self.noise.into_keys(),
+        };
+        Ok((session, field(&reply, 0)))
+    }
+}
+
+/// It tells a damaged request, after which the dialler tries again, from one with a wrong secret.
+fn checksum(greeting: &Greeting, message: &[u8]) -> [u8; CHECKSUM_BYTES] {
+    crc32c(&[greeting, message].concat()).to_le_bytes()
 }
 
 /// The `N` bytes from `start`, which the caller knows to be there.
@@ -219,60 +219,82 @@ fn join<const N: usize>(parts: &[&[u8]]) -> [u8; N] {
 mod tests {
     use super::*;
 
-    const PURPOSE: Purpose = Purpose::Connection {
-        rank: 700,
-        channel: 3,
-        bytes: 1 << 40,
-    };
+    fn ours() -> Secret {
+        Secret::from_token("ours")
+    }
 
-    fn opening() -> (Secret, Greeting, Request) {
-        let (secret, greeting) = (Secret::from_token("ours"), greet(7, [1; 16]));
-        (
-            secret,
-            greeting,
-            request(&secret, 7, &greeting, PURPOSE, [2; 16]).unwrap(),
-        )
+    fn request(greeting: &Greeting, least: Protection) -> (Requested, Request) {
+        Requested::new(&ours(), greeting, &Purpose::Rendezvous, least).unwrap()
+    }
+
+    fn admit(greeting: &Greeting, request: &Request) -> Result<Admitted, Rejection> {
+        Admitted::new(&[Secret::from_token("other"), ours()], greeting, request)
+    }
+
+    /// The same request, with the checksum that it would have after another greeting.
+    fn forged(greeting: &Greeting, mut request: Request) -> Request {
+        let (message, sum) = request.split_at_mut(REQUEST_BYTES - CHECKSUM_BYTES);
+        sum.copy_from_slice(&checksum(greeting, &message[PREAMBLE_BYTES..]));
+        request
     }
 
     #[test]
-    fn both_ends_prove_the_secret() {
-        let (secret, greeting, request) = opening();
-        let (purpose, reply) = admit(&secret, &greeting, &request).unwrap();
-        assert_eq!(
-            (purpose, confirm(&secret, &greeting, &request, &reply)),
-            (PURPOSE, Ok(()))
-        );
-        assert_eq!(
-            admit(&Secret::from_token("theirs"), &greeting, &request),
-            Err(Rejection::Secret)
-        );
-        assert_eq!(
-            confirm(&secret, &greeting, &request, &field(&request, CLAIM_BYTES)),
-            Err(Rejection::Secret)
-        );
+    fn both_ends_get_fresh_keys_and_the_stronger_protection() {
+        use Protection::{Checksum, Encryption, None};
+        let greeting = greet(7, [1; 16]);
+        let mut keys = std::collections::HashSet::new();
+        for (dialler, listener, agreed) in [
+            (None, None, None),
+            (None, Encryption, Encryption),
+            (Checksum, None, Checksum),
+            (Encryption, Checksum, Encryption),
+        ] {
+            let (requested, request) = request(&greeting, dialler);
+            let admitted = admit(&greeting, &request).unwrap();
+            assert_eq!(admitted.purpose, Purpose::Rendezvous);
+            assert_eq!(admitted.secret, ours());
+            let (far, reply) = admitted.reply(listener).unwrap();
+            let near = requested.confirm(&reply).unwrap();
+            assert_eq!([near.protection, far.protection], [agreed; 2]);
+            assert_eq!(near.keys.sending, far.keys.receiving);
+            assert_eq!(near.keys.receiving, far.keys.sending);
+            assert!(keys.insert(near.keys.sending) && keys.insert(near.keys.receiving));
+        }
     }
 
     #[test]
-    fn a_proof_serves_once_at_one_listeners_unchanged() {
-        let (secret, greeting, first) = opening();
-        assert_eq!(
-            admit(&secret, &greet(7, [9; 16]), &first),
-            Err(Rejection::Secret)
-        );
-        assert_eq!(
-            admit(&secret, &greet(8, [1; 16]), &first),
-            Err(Rejection::Secret)
-        );
-        let (_, old_reply) = admit(&secret, &greeting, &first).unwrap();
-        let second = request(&secret, 7, &greeting, PURPOSE, [3; 16]).unwrap();
-        assert_eq!(
-            confirm(&secret, &greeting, &second, &old_reply),
-            Err(Rejection::Secret)
-        );
-        for at in 0..REQUEST_BYTES {
-            let mut changed = first;
+    fn another_secret_is_refused() {
+        let greeting = greet(7, [1; 16]);
+        let (requested, request) = request(&greeting, Protection::None);
+        let verdict = Admitted::new(&[Secret::from_token("theirs")], &greeting, &request);
+        assert_eq!(verdict.err(), Some(Rejection::Secret));
+        assert_eq!(requested.confirm(&REFUSAL).err(), Some(Rejection::Secret));
+    }
+
+    #[test]
+    fn a_message_serves_only_once_and_at_one_listener() {
+        let greeting = greet(7, [1; 16]);
+        let (_, first) = request(&greeting, Protection::None);
+        for other in [greet(7, [9; 16]), greet(8, [1; 16])] {
+            let verdict = admit(&other, &forged(&other, first));
+            assert_eq!(verdict.err(), Some(Rejection::Secret));
+        }
+        let admitted = admit(&greeting, &first).unwrap();
+        let (_, old_reply) = admitted.reply(Protection::None).unwrap();
+        let (second, _) = request(&greeting, Protection::None);
+        assert_eq!(second.confirm(&old_reply).err(), Some(Rejection::Damaged));
+    }
+
+    #[test]
+    fn a_changed_request_is_refused_and_damage_is_told_from_a_wrong_secret() {
+        let greeting = greet(7, [1; 16]);
+        let (_, request) = request(&greeting, Protection::None);
+        for at in PREAMBLE_BYTES..REQUEST_BYTES - CHECKSUM_BYTES {
+            let mut changed = request;
             changed[at] ^= 1;
-            assert!(admit(&secret, &greeting, &changed).is_err(), "byte {at}");
+            assert_eq!(admit(&greeting, &changed).err(), Some(Rejection::Damaged));
+            let verdict = admit(&greeting, &forged(&greeting, changed));
+            assert_eq!(verdict.err(), Some(Rejection::Secret), "byte {at}");
         }
     }
 

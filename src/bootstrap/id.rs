@@ -5,17 +5,16 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use super::config::{Config, Family};
-use super::handshake::{Secret, field};
 use super::listener::{self, Endpoint, Listeners, Scope};
 use super::rendezvous::RendezvousServer;
+use super::secret::{Secret, digest};
 use crate::os;
 use crate::types::error::{Error, Result};
 
 /// The start of every id. Its last byte changes with the layout of the rest.
-const MAGIC: &[u8; 4] = b"RFI1";
+const MAGIC: &[u8; 4] = b"RFI2";
 
 /// Where the ranks of a new communicator meet.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -96,9 +95,10 @@ impl UniqueId {
 
     /// The id that this user's processes on this host derive from the name of their job.
     pub(crate) fn for_job(name: &str) -> Self {
-        let digest = Sha256::digest(format!("{} {name}", os::user_id()));
+        let user = os::user_id().to_string();
+        let name = digest(&[b"job", user.as_bytes(), name.as_bytes()]);
         RendezvousAddress::Job {
-            identity: u64::from_le_bytes(field(&digest, 0)),
+            identity: u64::from_le_bytes(name),
         }
         .to_id()
         .expect("a number fits")
@@ -136,7 +136,7 @@ impl UniqueId {
             .rev()
             .find_map(with_addresses)
             .expect("no addresses always fit");
-        RendezvousServer::start(listeners, secret, false, config.patience()?)?.detach();
+        RendezvousServer::start(listeners, secret, config.patience()?)?.detach();
         Ok(id)
     }
 }
@@ -248,7 +248,8 @@ impl RendezvousAddress {
                  and set RINGFOLD_TOKEN to it on every rank"
                 )))
             }
-            _ => Ok(Secret::from_token(token)),
+            Self::Job { .. } => Ok(Secret::from_token(token).same_user_only()),
+            Self::Address { .. } => Ok(Secret::from_token(token)),
         }
     }
 

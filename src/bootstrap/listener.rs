@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use super::config::{Config, Family};
-use super::handshake::random;
+use super::secret::random;
 use crate::os::Listener;
 use crate::types::error::{Error, Result};
 

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::handshake::Nonce;
 use super::peer_info::PeerInfo;
+use super::secret::Nonce;
 use crate::control::history::Record;
 use crate::control::stall::Status;
-use crate::os::{Poller, Socket};
+use crate::os::Poller;
+use crate::transport::Stream;
 use crate::types::error::Error;
 
 /// The longest frame. A roster of the largest world fits.
@@ -91,23 +92,21 @@ pub(crate) fn decode(bytes: &[u8]) -> io::Result<Option<(Message, usize)>> {
 /// An open control connection, watched by a poller. Sending never blocks: the rest waits for `receive`.
 #[derive(Debug)]
 pub(crate) struct ControlStream {
-    socket: Socket,
+    stream: Stream,
     key: usize,
     incoming: Vec<u8>,
-    outgoing: Vec<u8>,
     watching_writes: bool,
 }
 
 impl ControlStream {
-    pub fn new(socket: Socket, poller: &Poller, key: usize) -> crate::Result<Self> {
+    pub fn new(stream: Stream, poller: &Poller, key: usize) -> crate::Result<Self> {
         poller
-            .watch(socket.handle(), key)
+            .watch(stream.socket().handle(), key)
             .map_err(Error::system("watch a connection"))?;
         Ok(Self {
-            socket,
+            stream,
             key,
             incoming: Vec::new(),
-            outgoing: Vec::new(),
             watching_writes: false,
         })
     }
@@ -116,44 +115,36 @@ impl ControlStream {
     pub fn move_to(self, poller: &Poller, key: usize) -> crate::Result<Self> {
         Ok(Self {
             incoming: self.incoming,
-            outgoing: self.outgoing,
-            ..Self::new(self.socket, poller, key)?
+            ..Self::new(self.stream, poller, key)?
         })
     }
 
     /// Whether everything sent has been handed to the system.
     pub fn is_flushed(&self) -> bool {
-        self.outgoing.is_empty()
+        self.stream.is_flushed()
     }
 
     /// Whether everything sent is sure to reach the peer, even if this end closes now.
     pub fn is_delivered(&self) -> bool {
-        self.is_flushed() && self.socket.delivers_at_once()
+        self.is_flushed() && self.stream.socket().delivers_at_once()
     }
 
     pub fn send(&mut self, poller: &Poller, frame: &[u8]) {
-        self.outgoing.extend_from_slice(frame);
+        _ = self.stream.send(frame);
         self.flush(poller);
     }
 
     /// Sends a short frame and hangs up.
-    pub fn send_last(self, frame: &[u8]) {
-        let _ = self.socket.write(frame);
+    pub fn send_last(mut self, frame: &[u8]) {
+        _ = self.stream.send(frame);
     }
 
     fn flush(&mut self, poller: &Poller) {
-        while !self.outgoing.is_empty() {
-            match self.socket.write(&self.outgoing) {
-                Ok(written) => drop(self.outgoing.drain(..written)),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                // Reading reports the break, after whatever the peer said before it.
-                Err(_) => self.outgoing.clear(),
-            }
-        }
-        let blocked = !self.outgoing.is_empty();
+        // Reading reports a break, after whatever the peer said before it.
+        let blocked = self.stream.flush().is_ok_and(|is_flushed| !is_flushed);
         if blocked != self.watching_writes
             && poller
-                .watch_writes(self.socket.handle(), self.key, blocked)
+                .watch_writes(self.stream.socket().handle(), self.key, blocked)
                 .is_ok()
         {
             self.watching_writes = blocked;
@@ -169,7 +160,7 @@ impl ControlStream {
                 return Ok(Some(message));
             }
             let mut buffer = [0; 4096];
-            match self.socket.read(&mut buffer) {
+            match self.stream.read(&mut buffer) {
                 Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
                 Ok(length) => self.incoming.extend_from_slice(&buffer[..length]),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),

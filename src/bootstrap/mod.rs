@@ -1,5 +1,6 @@
 //! How ranks find each other and connect: ids, launchers, listeners, the handshake and the rendezvous.
 
+pub(crate) mod accept;
 pub(crate) mod config;
 pub(crate) mod connector;
 pub(crate) mod dial;
@@ -8,5 +9,8 @@ pub(crate) mod id;
 pub(crate) mod launch;
 pub(crate) mod listener;
 pub(crate) mod message;
+mod noise;
 pub(crate) mod peer_info;
+pub(crate) mod purpose;
 pub(crate) mod rendezvous;
+pub(crate) mod secret;

@@ -12,13 +12,14 @@ use std::time::{Duration, Instant};
 use super::config::{Config, LONGEST_WAIT};
 use super::connector::{Connector, Event};
 use super::dial::DialTarget;
-use super::handshake::{self, Nonce, Purpose, Secret};
 use super::id::RendezvousAddress;
 use super::listener::Listeners;
 use super::message::{ControlStream, Message, encode};
 use super::peer_info::{self, PeerInfo, name_ranks};
+use super::purpose::Purpose;
+use super::secret::{Nonce, Secret, random};
 use crate::control::{CANCEL_TICK, WARN_AFTER, check_rank, warn};
-use crate::os::Socket;
+use crate::transport::Stream;
 use crate::types::error::{Error, Result};
 
 /// How long a failed rendezvous stays to tell latecomers why.
@@ -38,16 +39,10 @@ pub(crate) struct RendezvousServer {
 impl RendezvousServer {
     /// Runs a rendezvous behind `listeners`. If no rank ever comes, it ends after `patience` or the default
     /// timeout, whichever is longer.
-    pub fn start(
-        listeners: Listeners,
-        secret: Secret,
-        same_user_only: bool,
-        patience: Duration,
-    ) -> Result<Self> {
+    pub fn start(listeners: Listeners, secret: Secret, patience: Duration) -> Result<Self> {
         let dismissed = Arc::new(AtomicBool::new(false));
         let rendezvous = Rendezvous {
             connector: Connector::new(listeners, secret)?,
-            same_user_only,
             dismissed: Arc::clone(&dismissed),
             clients: HashMap::new(),
             last_key: 0,
@@ -146,7 +141,6 @@ struct RendezvousClient {
 
 struct Rendezvous {
     connector: Connector,
-    same_user_only: bool,
     dismissed: Arc<AtomicBool>,
     clients: HashMap<usize, RendezvousClient>,
     last_key: usize,
@@ -174,7 +168,7 @@ impl Rendezvous {
     fn turn(&mut self) -> Result<()> {
         for event in self.connector.poll(TICK)? {
             let outcome = match event {
-                Event::Answered(connection) => self.welcome(connection.purpose, connection.socket),
+                Event::Answered(connection) => self.welcome(connection.purpose, connection.stream),
                 Event::Ready(key) => self.hear(key),
                 Event::Starved(error) | Event::Fault(error) => Err(error),
                 Event::Reached { .. } | Event::Unreachable { .. } => Ok(()),
@@ -202,10 +196,10 @@ impl Rendezvous {
         Ok(())
     }
 
-    fn welcome(&mut self, purpose: Purpose, socket: Socket) -> Result<()> {
-        if purpose == Purpose::Rendezvous && (!self.same_user_only || socket.is_same_user()) {
+    fn welcome(&mut self, purpose: Purpose, stream: Stream) -> Result<()> {
+        if purpose == Purpose::Rendezvous {
             self.last_key += 1;
-            let channel = ControlStream::new(socket, &self.connector.poller, self.last_key)?;
+            let channel = ControlStream::new(stream, &self.connector.poller, self.last_key)?;
             self.clients.insert(
                 self.last_key,
                 RendezvousClient {
@@ -277,7 +271,7 @@ impl Rendezvous {
         self.deadline = self.deadline.min(deadline);
         if let Some(peer_infos) = admitted? {
             self.tell_arrived(&Message::Roster {
-                salt: handshake::random()?,
+                salt: random()?,
                 peer_infos,
             });
             (self.stage, self.deadline) = (Stage::Meshing, now + 2 * WARN_AFTER);
@@ -332,14 +326,14 @@ pub(crate) fn attend(
 ) -> Result<Introduction> {
     let deadline = Instant::now() + peer_info.timeout;
     let mut connector = Connector::new(Listeners::default(), rendezvous_address.secret(config)?)?;
-    let socket = reach(&mut connector, rendezvous_address, rank, config, cancel)?;
+    let stream = reach(&mut connector, rendezvous_address, rank, config, cancel)?;
     // The address that reaches the rendezvous is the likeliest to be reachable itself.
-    let proven = socket.address().ok().map(|address| address.ip());
+    let proven = stream.socket().address().ok().map(|address| address.ip());
     peer_info
         .addresses
         .sort_by_key(|address| Some(address.ip()) != proven);
 
-    let mut channel = ControlStream::new(socket, &connector.poller, 0)?;
+    let mut channel = ControlStream::new(stream, &connector.poller, 0)?;
     let patience = deadline.saturating_duration_since(Instant::now());
     channel.send(
         &connector.poller,
@@ -397,7 +391,7 @@ fn reach(
     rank: usize,
     config: &Config,
     cancel: &AtomicBool,
-) -> Result<Socket> {
+) -> Result<Stream> {
     // An id's maker listens before anyone can know the id, but rank 0 may start last.
     let persistent = !matches!(rendezvous_address, RendezvousAddress::Maker { .. });
     let (identity, endpoints) = (
@@ -410,6 +404,8 @@ fn reach(
         endpoints,
         purpose: Purpose::Rendezvous,
         persistent,
+        secret: rendezvous_address.secret(config)?,
+        encrypt: true,
     });
 
     let started = Instant::now();
@@ -427,14 +423,7 @@ fn reach(
     };
     let report = loop {
         match connector.poll(CANCEL_TICK)?.pop() {
-            Some(Event::Reached { connection, .. }) => {
-                if matches!(rendezvous_address, RendezvousAddress::Job { .. })
-                    && !connection.socket.is_same_user()
-                {
-                    break "another user holds this job's local socket".to_owned();
-                }
-                return Ok(connection.socket);
-            }
+            Some(Event::Reached { connection, .. }) => return Ok(connection.stream),
             Some(Event::Unreachable { report, .. }) => break report,
             Some(Event::Fault(error)) => return Err(error),
             _ if cancel.load(Relaxed) => return Err(Error::Aborted { rank }),

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::shared::Presence;
 use super::stall::{Wait, find_mismatch, find_straggler};
-use super::thread::describe_break;
+use super::thread::{damage, describe_break};
 use super::{WARN_AFTER, World, inherited, warn};
 use crate::types::call::Call;
 use crate::types::error::{Error, Result};
@@ -83,6 +83,9 @@ impl World {
     pub(crate) fn broken(&self, peer: usize, error: io::Error) -> Error {
         if self.is_inherited() {
             return inherited();
+        }
+        if let Some(damage) = damage(self.rank(), peer, &error) {
+            return self.fail(damage);
         }
         self.shared.watch(EXPLAIN_LIMIT, |state| {
             (self.shared.has_failed() || state.is_gone(peer)).then_some(())

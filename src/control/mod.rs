@@ -34,16 +34,17 @@ pub(crate) use crate::bootstrap::peer_info::name_ranks;
 pub(crate) use crate::bootstrap::peer_info::pass_a_segment;
 pub(crate) use health::Stall;
 
-use crate::bootstrap::handshake::Secret;
 use crate::bootstrap::id::RendezvousAddress;
 use crate::bootstrap::listener::{Listeners, Scope};
 use crate::bootstrap::message::{ControlStream, Message};
 use crate::bootstrap::peer_info::PeerInfo;
 use crate::bootstrap::rendezvous::{self, RendezvousServer};
-use crate::bootstrap::{handshake, message, peer_info};
-use crate::os::{self, Connection, Waker};
+use crate::bootstrap::secret::{Secret, random};
+use crate::bootstrap::{message, peer_info};
+use crate::os::{self, Waker};
 use crate::plan::job::Job;
 use crate::timeline::{Span, Timeline};
+use crate::transport::Connection;
 use crate::types::call::Call;
 use crate::types::error::{Error, Result};
 use shared::{ConnectionState, Request, Shared};
@@ -126,10 +127,7 @@ impl World {
             None
         };
         let (peer_info, listeners) = PeerInfo::with_listeners(scope, config)?;
-        let same_user_only = matches!(rendezvous_address, RendezvousAddress::Job { .. });
-        let start = |listeners| {
-            RendezvousServer::start(listeners, secret, same_user_only, peer_info.timeout)
-        };
+        let start = |listeners| RendezvousServer::start(listeners, secret, peer_info.timeout);
         let _host = meeting_listeners.map(start).transpose()?;
 
         let met = rendezvous::attend(&rendezvous_address, (rank, size), peer_info, config, cancel)?;
@@ -185,6 +183,7 @@ impl World {
             peer_infos.clone(),
             listeners,
             access.secret,
+            config.encryption,
         )?;
         let leaders = control.form(rendezvous, interrupt)?;
         let mut world = Self::new(shared, &peer_infos, &leaders, access, config)?;
@@ -209,7 +208,7 @@ impl World {
             let name = if peer_infos.len() > 1 {
                 peer_infos[0].identity
             } else {
-                u64::from_le_bytes(handshake::random()?)
+                u64::from_le_bytes(random()?)
             };
             Timeline::create(
                 directory,

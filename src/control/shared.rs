@@ -10,7 +10,8 @@ use super::history::{History, Record};
 use super::stall::{Status, View, Wait};
 use crate::bootstrap::message::Topic;
 use crate::bootstrap::peer_info::PeerInfo;
-use crate::os::{Connection, Waker};
+use crate::os::Waker;
+use crate::transport::Connection;
 use crate::types::error::{Error, Result};
 
 /// A wait that has not been reported again for this long is over.

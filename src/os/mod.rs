@@ -12,7 +12,6 @@ mod waker;
 #[cfg(windows)]
 mod windows;
 
-pub(crate) use crate::transport::tcp::striped::StripedSockets;
 #[cfg(unix)]
 pub(crate) use unix::*;
 #[cfg(windows)]
@@ -30,25 +29,6 @@ pub(crate) enum Interest {
     Write,
 }
 
-/// One end of the raw material of a link.
-#[derive(Debug)]
-pub(crate) enum Connection {
-    /// Memory that both ends have mapped. A byte written on `bell` wakes the other end.
-    Shared { segment: Segment, bell: Socket },
-    /// One TCP connection, or several.
-    Tcp(StripedSockets),
-}
-
-impl Connection {
-    /// One wire out of two to the same peer. Only TCP gains by that.
-    pub(crate) fn join(mut self, other: Self) -> Self {
-        if let (Self::Tcp(ours), Self::Tcp(theirs)) = (&mut self, other) {
-            ours.join(theirs);
-        }
-        self
-    }
-}
-
 impl Drop for Socket {
     /// Closing a TCP connection with unread bytes resets it, which discards what was written and is still
     /// unsent. So those bytes are read first, but only so many: the peer may go on sending.
@@ -61,40 +41,9 @@ impl Drop for Socket {
 }
 
 #[cfg(test)]
-impl Connection {
-    /// Both ends of a shared wire.
-    pub(crate) fn shared_pair(bytes: usize) -> std::io::Result<(Self, Self)> {
-        let (ours, segment_handle) = Segment::create_with_handle(bytes)?;
-        let theirs = Segment::attach(segment_handle, bytes)?;
-        let (near, far) = Socket::pair()?;
-        Ok((
-            Self::Shared {
-                segment: ours,
-                bell: near,
-            },
-            Self::Shared {
-                segment: theirs,
-                bell: far,
-            },
-        ))
-    }
-
-    /// Both ends of so many TCP connections over loopback.
-    pub(crate) fn tcp_pair(sockets: usize) -> std::io::Result<(Self, Self)> {
-        let (near, far) = Socket::tcp_pair()?;
-        let (mut near, mut far) = (StripedSockets::from(near), StripedSockets::from(far));
-        for _ in 1..sockets {
-            let more = Socket::tcp_pair()?;
-            near.join(more.0.into());
-            far.join(more.1.into());
-        }
-        Ok((Self::Tcp(near), Self::Tcp(far)))
-    }
-}
-
-#[cfg(test)]
 impl Socket {
-    fn tcp_pair() -> std::io::Result<(Self, Self)> {
+    /// Both ends of a TCP connection over loopback.
+    pub(crate) fn tcp_pair() -> std::io::Result<(Self, Self)> {
         let listener = Listener::tcp((std::net::Ipv4Addr::LOCALHOST, 0).into(), false)?;
         let near = Self::connect_tcp(listener.address()?)?;
         wait(

@@ -4,6 +4,7 @@
 //! whatever the peer does, which is what the checker's proof of no deadlock rests on.
 
 pub(crate) mod backoff;
+mod connection;
 pub(crate) mod shm;
 pub(crate) mod tcp;
 #[cfg(test)]
@@ -11,10 +12,13 @@ mod tests;
 
 use std::io;
 
-use crate::os::{Connection, Handle, Interest};
+use crate::os::{Handle, Interest};
+pub(crate) use connection::Connection;
 pub(crate) use shm::link::SharedLink;
 pub(crate) use shm::multicast::{MulticastBuffer, Page};
 use tcp::link::TcpLink;
+pub use tcp::record::Protection;
+pub(crate) use tcp::stream::{Stream, is_damage};
 
 /// The call at which the number in a header first wraps. It comes early, so that every long test meets it.
 const FIRST_WRAP: u32 = 1000;

@@ -73,6 +73,20 @@ pub enum Error {
         cause: String,
     },
 
+    /// Bytes were changed on their way between two ranks. No call has returned them as a result.
+    #[error(
+        "the link from rank {peer} to rank {rank} damaged its data: {detail}; suspect the network cards, \
+         cables, switches and firewalls between them"
+    )]
+    Damaged {
+        /// The rank that received the bytes.
+        rank: usize,
+        /// The rank that sent them.
+        peer: usize,
+        /// The addresses, and the check that failed.
+        detail: String,
+    },
+
     /// A rank is alive but made no progress for the whole timeout.
     #[error("timed out waiting for rank {rank}: {detail}")]
     Timeout {

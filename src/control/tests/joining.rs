@@ -72,12 +72,12 @@ fn what_was_sent_arrives_after_the_sender_has_left() {
     for (sender, shared_memory) in [(0, true), (1, true), (0, false), (1, false)].repeat(10) {
         let mut worlds = worlds(2, &config(shared_memory));
         let world = worlds.remove(sender);
-        write_byte(&wire(&world, 1 - sender, 1), 42);
+        write_byte(&mut wire(&world, 1 - sender, 1), 42);
         drop(world);
         until(&worlds[0], || worlds[0].has_left(sender).then_some(()));
         assert_eq!(worlds[0].offered(1), [sender]);
         assert_eq!(
-            read_byte(&worlds[0].wire(sender, 1, 4096).unwrap().unwrap()),
+            read_byte(&mut worlds[0].wire(sender, 1, 4096).unwrap().unwrap()),
             42
         );
         assert!(worlds[0].offered(1).is_empty());
@@ -153,7 +153,10 @@ fn a_dial_passes_over_a_silent_address_and_a_decoy() {
         doors[1].addresses[0],
     ]
     .map(crate::bootstrap::listener::Endpoint::Tcp);
-    let (identity, purpose) = (doors[1].identity, handshake::Purpose::Rendezvous);
+    let (identity, purpose) = (
+        doors[1].identity,
+        crate::bootstrap::purpose::Purpose::Rendezvous,
+    );
     let mut boards = doors
         .map(|listeners| crate::bootstrap::connector::Connector::new(listeners, secret).unwrap());
     boards[0].dial(crate::bootstrap::dial::DialTarget {
@@ -162,6 +165,8 @@ fn a_dial_passes_over_a_silent_address_and_a_decoy() {
         endpoints: ways.to_vec(),
         purpose,
         persistent: false,
+        secret,
+        encrypt: true,
     });
     let reached = (0..2000)
         .flat_map(|turn| boards[turn % 2].poll(SECOND / 200).unwrap())
@@ -276,7 +281,10 @@ fn strangers_disturb_nothing() {
         let end = (&silent[0])
             .read_to_end(&mut Vec::new())
             .map_err(|error| error.kind());
-        assert_eq!(end, Ok::<_, ErrorKind>(handshake::GREETING_BYTES));
+        assert_eq!(
+            end,
+            Ok::<_, ErrorKind>(crate::bootstrap::handshake::GREETING_BYTES)
+        );
         greet_all(&World::join(address, 1, 2, &with_token("ours"), &NEVER).unwrap());
         first.join().unwrap();
     });

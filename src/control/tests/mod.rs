@@ -95,24 +95,23 @@ fn wire(world: &World, peer: usize, channel: u8) -> Connection {
     until(world, || world.wire(peer, channel, 4096).unwrap())
 }
 
-fn write_byte(wire: &Connection, byte: u8) {
-    let written = match wire {
-        Connection::Shared { bell, .. } => bell.write(&[byte]),
-        Connection::Tcp(sockets) => sockets.write(&[byte]),
-    };
-    assert_eq!(written.unwrap(), 1);
+fn write_byte(wire: &mut Connection, byte: u8) {
+    match wire {
+        Connection::Shared { bell, .. } => assert_eq!(bell.write(&[byte]).unwrap(), 1),
+        Connection::Tcp(stream) => stream.send(&[byte]).unwrap(),
+    }
 }
 
-fn read_byte(wire: &Connection) -> u8 {
+fn read_byte(wire: &mut Connection) -> u8 {
     let mut byte = [0];
     let read = match wire {
         Connection::Shared { bell, .. } => {
             os::wait(&[(bell.handle(), Interest::Read)], 10 * SECOND);
             bell.read(&mut byte)
         }
-        Connection::Tcp(sockets) => {
-            os::wait(&[sockets.awaited(Interest::Read)], 10 * SECOND);
-            sockets.read(&mut byte)
+        Connection::Tcp(stream) => {
+            os::wait(&[stream.awaited(Interest::Read)], 10 * SECOND);
+            stream.read(&mut byte)
         }
     };
     assert_eq!(read.unwrap(), 1);
@@ -143,11 +142,11 @@ fn wait_in_vain(world: &World, peer: usize, collective: Option<u64>, call: Call)
 /// Every rank sends its number to every other, on wires of the kind that their hosts call for.
 fn greet_all(world: &World) {
     let peers = || (0..world.size()).filter(|&peer| peer != world.rank());
-    let wires: Vec<_> = peers().map(|peer| wire(world, peer, 0)).collect();
+    let mut wires: Vec<_> = peers().map(|peer| wire(world, peer, 0)).collect();
     wires
-        .iter()
+        .iter_mut()
         .for_each(|wire| write_byte(wire, world.rank() as u8));
-    for (peer, wire) in peers().zip(&wires) {
+    for (peer, wire) in peers().zip(&mut wires) {
         let same_host = world.members()[peer].host == world.members()[world.rank()].host;
         assert_eq!(
             (read_byte(wire), matches!(wire, Connection::Shared { .. })),

@@ -1,10 +1,12 @@
 //! The control plane's first task: connecting every rank to every other.
 
-use super::{Control, ControlConnection, RENDEZVOUS};
-use crate::bootstrap::dial::DialTarget;
-use crate::bootstrap::handshake::Purpose;
+use std::time::Instant;
+
+use super::{Control, ControlConnection, FAREWELL, RENDEZVOUS};
+use crate::bootstrap::dial::{Dial, DialTarget};
 use crate::bootstrap::message::{ControlStream, Message};
 use crate::bootstrap::peer_info::name_ranks;
+use crate::bootstrap::purpose::Purpose;
 use crate::control::CANCEL_TICK;
 use crate::types::error::{Error, Result};
 
@@ -37,6 +39,8 @@ impl Control {
                 endpoints,
                 purpose,
                 persistent: false,
+                secret: self.secret,
+                encrypt: true,
             });
         }
         loop {
@@ -53,6 +57,7 @@ impl Control {
             }
             if let Some(error) = interrupt(self.is_meshed()).or_else(|| self.overdue()) {
                 self.fail(error.clone());
+                self.finish_handshakes();
                 return Err(self.shared.failure.get().cloned().unwrap_or(error));
             }
             // A failure of the finished world does not stop us from finishing too, if we still can.
@@ -61,10 +66,22 @@ impl Control {
             };
             match self.shared.failure.get() {
                 Some(error) if !self.is_meshed() || self.lines.iter().any(dropped_out) => {
-                    return Err(error.clone());
+                    let error = error.clone();
+                    self.finish_handshakes();
+                    return Err(error);
                 }
                 _ => self.turn(CANCEL_TICK),
             }
+        }
+    }
+
+    /// A peer that has answered our dial counts the connection as made. It must be told why we fail, and
+    /// that takes the keys from its answer.
+    fn finish_handshakes(&mut self) {
+        let deadline = Instant::now() + FAREWELL;
+        self.connector.retain_dials(Dial::is_greeted);
+        while self.connector.dials().any(Dial::is_greeted) && Instant::now() < deadline {
+            self.turn(CANCEL_TICK);
         }
     }
 

@@ -17,11 +17,12 @@ use super::history::Record;
 use super::shared::{ConnectionState, Presence, Request, Shared};
 use crate::bootstrap::connector::{Authenticated, Connector, Event};
 use crate::bootstrap::dial::DialTarget;
-use crate::bootstrap::handshake::{Purpose, Secret};
 use crate::bootstrap::listener::{Endpoint, Listeners};
 use crate::bootstrap::message::{ControlStream, Message, encode};
 use crate::bootstrap::peer_info::PeerInfo;
-use crate::os::Connection;
+use crate::bootstrap::purpose::Purpose;
+use crate::bootstrap::secret::Secret;
+use crate::transport::{Connection, is_damage};
 use crate::types::error::{Error, Result};
 
 /// The poller's keys: each peer's rank, and these.
@@ -54,6 +55,9 @@ pub(super) struct Control {
     rank: usize,
     peer_infos: Vec<PeerInfo>,
     connector: Connector,
+    secret: Secret,
+    /// Whether data connections are encrypted. Control connections always are.
+    encrypts_data: bool,
     lines: Vec<ControlConnection>,
     rendezvous: Option<ControlStream>,
     /// The wires that we have dialled or been dialled for.
@@ -72,6 +76,7 @@ impl Control {
         peer_infos: Vec<PeerInfo>,
         listeners: Listeners,
         secret: Secret,
+        encrypts_data: bool,
     ) -> Result<Self> {
         let connector = Connector::new(listeners, secret)?;
         connector
@@ -88,6 +93,8 @@ impl Control {
             shared,
             peer_infos,
             connector,
+            secret,
+            encrypts_data,
             rendezvous: None,
             wired: HashSet::new(),
             goodbyes: HashMap::new(),
@@ -203,18 +210,12 @@ impl Control {
         peer: usize,
         Authenticated {
             purpose,
-            socket,
+            stream,
             segment,
         }: Authenticated,
     ) -> Result<()> {
         if let Purpose::Connection { channel, .. } = purpose {
-            let wire = match segment {
-                Some(segment) => Connection::Shared {
-                    segment,
-                    bell: socket,
-                },
-                None => Connection::Tcp(socket.into()),
-            };
+            let wire = Connection::new(stream, segment);
             self.wired.insert((peer, channel));
             self.shared.publish(|state| {
                 if let slot @ ConnectionState::Asked = state
@@ -228,8 +229,8 @@ impl Control {
             });
         } else if !self.lines[peer].opened {
             let line = &mut self.lines[peer];
-            (line.opened, line.is_local) = (true, socket.is_local());
-            line.channel = Some(ControlStream::new(socket, &self.connector.poller, peer)?);
+            (line.opened, line.is_local) = (true, stream.socket().is_local());
+            line.channel = Some(ControlStream::new(stream, &self.connector.poller, peer)?);
             self.shared.lock().peers[peer].heard = Instant::now();
             if let Some(error) = self.shared.failure.get().cloned() {
                 self.send(peer, &encode(&Message::Failure(error)));
@@ -288,6 +289,8 @@ impl Control {
                 endpoints,
                 purpose,
                 persistent: true,
+                secret: self.secret,
+                encrypt: self.encrypts_data,
             });
         }
     }
@@ -320,7 +323,12 @@ impl Control {
             match channel.receive(&self.connector.poller) {
                 Ok(Some(message)) => self.obey(peer, message),
                 Ok(None) => break,
-                Err(error) => self.lose(peer, describe_break(&error)),
+                Err(error) => {
+                    if let Some(damage) = damage(self.rank, peer, &error) {
+                        self.fail(damage);
+                    }
+                    self.lose(peer, describe_break(&error));
+                }
             }
         }
     }
@@ -401,12 +409,6 @@ impl Control {
             self.announced = true;
             let failure = Message::Failure(error);
             self.broadcast(&failure);
-            // A peer that has answered our dial counts the connection as made, though we do not yet.
-            let opening = self
-                .connector
-                .dials()
-                .filter(|it| matches!(it.target.purpose, Purpose::Control { .. }));
-            opening.for_each(|dial| dial.send_early(&encode(&failure)));
             self.shared.publish_failure();
         }
     }
@@ -428,6 +430,12 @@ impl Control {
             .chain(channels)
             .for_each(|it| it.send(&self.connector.poller, &frame));
     }
+}
+
+/// The error to report if `rank` has received damaged bytes from `peer`.
+pub(super) fn damage(rank: usize, peer: usize, error: &io::Error) -> Option<Error> {
+    let detail = is_damage(error).then(|| error.to_string())?;
+    Some(Error::Damaged { rank, peer, detail })
 }
 
 /// How a connection's end reads in [`Error::Lost`].

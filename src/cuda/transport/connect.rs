@@ -20,9 +20,10 @@ use crate::cuda::driver::api::lock;
 use crate::cuda::driver::device::{Device, Event};
 use crate::cuda::driver::memory::{DeviceMemory, IpcHandle, Pinned};
 use crate::cuda::exec::direct_access::{DirectAccess, RankState};
-use crate::os::{self, Connection, Handle, Interest, Segment, StripedSockets};
+use crate::os::{self, Handle, Interest, Segment};
 use crate::plan::QUEUE_DEPTH;
 use crate::plan::job::OrderingQueue;
+use crate::transport::{Connection, Stream as Socket};
 use crate::types::error::{Error, Result};
 
 /// The world's channels that are ours. The second carries host slots, or the socket of sends and receives.
@@ -41,7 +42,7 @@ pub(crate) struct Connected {
     pub tables: BTreeMap<OrderingQueue, Arc<DirectAccess>>,
     pub lenders: Vec<Arc<Pinned>>,
     /// The sockets for the proxy to serve: peer, channel and socket.
-    pub sockets: Vec<(usize, usize, StripedSockets)>,
+    pub sockets: Vec<(usize, usize, Socket)>,
     pub slot_bytes: usize,
     pub has_stream_waits: bool,
 }
@@ -51,7 +52,7 @@ pub(crate) struct Connected {
 pub(crate) struct Pool {
     memory: Option<Arc<DeviceMemory>>,
     /// To each process that has mapped it. A byte, or the end, says that the mapping is gone.
-    importers: Vec<StripedSockets>,
+    importers: Vec<Socket>,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -111,11 +112,11 @@ impl Setup<'_> {
         // If joining fails, nobody can say which processes have mapped the pool, so it is never freed.
         let exported =
             std::mem::ManuallyDrop::new(offer.pool.clone().filter(|_| ours.is_exported != 0));
-        let (pages, sockets): (Vec<_>, Vec<_>) = self
+        let (pages, mut sockets): (Vec<_>, Vec<_>) = self
             .wires(&self.peers, WIRES[0], PAGE_BYTES)?
             .into_iter()
             .unzip();
-        let peer_infos = self.swap(&sockets, |_| ours)?;
+        let peer_infos = self.swap(&mut sockets, |_| ours)?;
         let everyone = || peer_infos.iter().chain([&ours]);
         let slot_bytes = everyone()
             .map(|peer_info| peer_info.slot_bytes as usize)
@@ -135,7 +136,7 @@ impl Setup<'_> {
                 .then(|| self.map(&peer_infos[at], siblings[at].as_deref()))
                 .flatten()
         }));
-        let answers = self.swap(&sockets, |at| u8::from(pools[at].is_some()))?;
+        let answers = self.swap(&mut sockets, |at| u8::from(pools[at].is_some()))?;
         pools
             .iter_mut()
             .zip(&answers)
@@ -145,7 +146,7 @@ impl Setup<'_> {
         let offers = self.all_offers(
             &offer,
             &siblings,
-            &sockets,
+            &mut sockets,
             pools.iter().all(Option::is_some),
         )?;
         let (tables, lenders) = (
@@ -263,7 +264,7 @@ impl Setup<'_> {
         &self,
         own: &'o Offer,
         siblings: &'o [Option<Arc<Offer>>],
-        sockets: &[StripedSockets],
+        sockets: &mut [Socket],
         reaches_all: bool,
     ) -> Result<Vec<&'o Offer>> {
         if own.seats.is_empty()
@@ -436,7 +437,7 @@ impl Setup<'_> {
         peers: &[usize],
         channel: u8,
         bytes: usize,
-    ) -> Result<Vec<(Option<Segment>, StripedSockets)>> {
+    ) -> Result<Vec<(Option<Segment>, Socket)>> {
         let mut wires = Vec::from_iter(peers.iter().map(|_| None));
         loop {
             self.world.waker().clear();
@@ -461,44 +462,38 @@ impl Setup<'_> {
     }
 
     /// Sends a message to every peer, and returns theirs.
-    fn swap<T: Pod>(
-        &self,
-        sockets: &[StripedSockets],
-        message: impl Fn(usize) -> T,
-    ) -> Result<Vec<T>> {
-        for (at, socket) in sockets.iter().enumerate() {
-            let message = message(at);
-            let bytes = bytemuck::bytes_of(&message);
-            self.transfer(at, (socket, Interest::Write), bytes.len(), |done| {
-                socket.write(&bytes[done..])
-            })?;
+    fn swap<T: Pod>(&self, sockets: &mut [Socket], message: impl Fn(usize) -> T) -> Result<Vec<T>> {
+        for (at, socket) in sockets.iter_mut().enumerate() {
+            let broken = |error| self.world.broken(self.peers[at], error);
+            socket
+                .send(bytemuck::bytes_of(&message(at)))
+                .map_err(broken)?;
+            while !socket.flush().map_err(broken)? {
+                self.world.waker().clear();
+                self.pause(self.peers[at], Some(socket.awaited(Interest::Write)))?;
+            }
         }
-        let receive = |(at, socket): (usize, &StripedSockets)| {
+        let receive = |(socket, &peer)| {
             let mut message = T::zeroed();
-            let bytes = bytemuck::bytes_of_mut(&mut message);
-            self.transfer(at, (socket, Interest::Read), bytes.len(), |done| {
-                socket.read(&mut bytes[done..])
-            })?;
+            self.receive(peer, socket, bytemuck::bytes_of_mut(&mut message))?;
             Ok(message)
         };
-        sockets.iter().enumerate().map(receive).collect()
+        sockets
+            .iter_mut()
+            .zip(self.peers.iter())
+            .map(receive)
+            .collect()
     }
 
-    fn transfer(
-        &self,
-        at: usize,
-        (socket, interest): (&StripedSockets, Interest),
-        bytes: usize,
-        mut more: impl FnMut(usize) -> io::Result<usize>,
-    ) -> Result<()> {
-        let (peer, mut done) = (self.peers[at], 0);
-        while done < bytes {
+    fn receive(&self, peer: usize, socket: &mut Socket, bytes: &mut [u8]) -> Result<()> {
+        let mut done = 0;
+        while done < bytes.len() {
             self.world.waker().clear();
-            match more(done) {
+            match socket.read(&mut bytes[done..]) {
                 Ok(0) => return Err(self.world.broken(peer, io::ErrorKind::UnexpectedEof.into())),
                 Ok(moved) => done += moved,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    self.pause(peer, Some(socket.awaited(interest)))?
+                    self.pause(peer, Some(socket.awaited(Interest::Read)))?
                 }
                 Err(error) => return Err(self.world.broken(peer, error)),
             }
@@ -530,7 +525,9 @@ impl Drop for Pool {
     /// This rank has dropped its links, and tells its peers so.
     fn drop(&mut self) {
         let (memory, mut importers) = (self.memory.take(), std::mem::take(&mut self.importers));
-        importers.iter().for_each(|socket| drop(socket.write(&[1])));
+        importers
+            .iter_mut()
+            .for_each(|socket| drop(socket.send(&[1])));
         if !await_importers(&mut importers, Duration::from_millis(20)) {
             let free_later = move || {
                 while !await_importers(&mut importers, Duration::from_secs(3600)) {}
@@ -544,11 +541,11 @@ impl Drop for Pool {
 }
 
 /// Says whether all have let go within `limit`, and removes those that have.
-fn await_importers(importers: &mut Vec<StripedSockets>, limit: Duration) -> bool {
+fn await_importers(importers: &mut Vec<Socket>, limit: Duration) -> bool {
     let start = Instant::now();
     loop {
         let is_silent = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
-        importers.retain(|socket| socket.read(&mut [0]).is_err_and(is_silent));
+        importers.retain_mut(|socket| socket.read(&mut [0]).is_err_and(is_silent));
         match (importers.first(), limit.checked_sub(start.elapsed())) {
             (Some(socket), Some(left)) => os::wait(&[socket.awaited(Interest::Read)], left),
             (remaining, _) => return remaining.is_none(),

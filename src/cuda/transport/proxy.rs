@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use super::queue::{Direction, EMPTY, FULL, LENGTH_SHIFT, Link, Path, Slot};
 use crate::cuda::watchdog::Watchdog;
-use crate::os::{self, Handle, Interest, StripedSockets, Waker};
+use crate::os::{self, Handle, Interest, Waker};
 use crate::plan::QUEUE_DEPTH;
-use crate::transport::Header;
+use crate::transport::{Header, Stream};
 
 /// A frame is the slot's index and the payload's length, then the header, then the payload.
 const PREFIX: usize = 8;
@@ -27,9 +27,9 @@ struct Channel<'a> {
     link: &'a Link,
     peer: usize,
     channel: usize,
-    socket: StripedSockets,
-    /// The slot that is being written, its payload's length, and how much of the frame has gone.
-    sending: Option<(Slot, usize, usize)>,
+    socket: Stream,
+    /// The slot whose frame the kernel has not taken whole.
+    sending: Option<Slot>,
     /// The index and the sequence of the last message sent.
     sent: Option<(u8, u32)>,
     prefix: [u8; PREFIX],
@@ -38,12 +38,8 @@ struct Channel<'a> {
     has_ended: bool,
 }
 
-pub(crate) fn serve(
-    watchdog: &Watchdog,
-    sockets: Vec<(usize, usize, StripedSockets)>,
-    waker: &Waker,
-) {
-    let channel = |(peer, channel, socket): (usize, usize, StripedSockets)| {
+pub(crate) fn serve(watchdog: &Watchdog, sockets: Vec<(usize, usize, Stream)>, waker: &Waker) {
+    let channel = |(peer, channel, socket): (usize, usize, Stream)| {
         let link = watchdog.links.0[peer].as_ref()?;
         let (sending, sent, prefix, received, has_ended) = Default::default();
         Some(Channel {
@@ -100,7 +96,7 @@ pub(crate) fn serve(
     }
 }
 
-impl Channel<'_> {
+impl<'a> Channel<'a> {
     fn slot(&self, direction: Direction, index: u8) -> Slot {
         Slot {
             peer: self.peer as u16,
@@ -115,7 +111,7 @@ impl Channel<'_> {
     /// # Safety
     /// The slot's flag gives it to the proxy until the result is dropped, and `bytes` fit a slot.
     #[allow(clippy::mut_from_ref)]
-    unsafe fn frame(&self, slot: Slot, bytes: usize) -> &mut [u8] {
+    unsafe fn frame(&self, slot: Slot, bytes: usize) -> &'a mut [u8] {
         let Path::Socket { slots, .. } = &self.link.path else {
             unreachable!("only such links have channels")
         };
@@ -155,29 +151,22 @@ impl Channel<'_> {
                 return Ok(false);
             };
             let prefix = [u32::from(slot.index), bytes as u32].map(u32::to_le_bytes);
-            // SAFETY: the slot is full.
-            let frame = unsafe { self.frame(slot, 0) };
+            // SAFETY: the slot is full, and the executor sends no more than fits.
+            let frame = unsafe { self.frame(slot, bytes) };
             frame[..PREFIX].copy_from_slice(prefix.as_flattened());
-            (self.sending, self.sent) = (Some((slot, bytes, 0)), Some((slot.index, sequence)));
-        }
-        let Some((slot, bytes, done)) = self.sending.filter(|_| !self.watchdog.is_tainted()) else {
-            return Ok(false);
-        };
-        // SAFETY: the slot is full, and the executor sends no more than fits.
-        let rest = unsafe { &self.frame(slot, bytes)[done..] };
-        match self.socket.write(rest) {
-            Ok(written) if written < rest.len() => {
-                self.sending = Some((slot, bytes, done + written))
-            }
-            Ok(_) => {
-                self.sending = None;
-                self.link.flag(slot).host.store(EMPTY, Release);
-            }
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                interests.push(self.socket.awaited(Interest::Write));
+            if self.watchdog.is_tainted() {
                 return Ok(false);
             }
-            Err(error) => return Err(error),
+            self.socket.send(frame)?;
+            self.sending = Some(slot);
+            self.sent = Some((slot.index, sequence));
+        }
+        if !self.socket.flush()? {
+            interests.push(self.socket.awaited(Interest::Write));
+            return Ok(false);
+        }
+        if let Some(slot) = self.sending.take() {
+            self.link.flag(slot).host.store(EMPTY, Release);
         }
         Ok(true)
     }

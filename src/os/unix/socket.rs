@@ -145,6 +145,12 @@ impl Socket {
     pub(crate) fn address(&self) -> io::Result<SocketAddr> {
         address_of(&self.descriptor)
     }
+
+    /// The other end's address, if it is a TCP socket.
+    pub(crate) fn peer_address(&self) -> io::Result<SocketAddr> {
+        let address = SockRef::from(&self.descriptor).peer_addr()?;
+        address.as_socket().ok_or(io::ErrorKind::Unsupported.into())
+    }
 }
 
 /// A non-blocking listening socket.

@@ -159,6 +159,14 @@ impl Socket {
             address_of(&self.stream)
         }
     }
+
+    /// The other end's address, if it is a TCP socket.
+    pub(crate) fn peer_address(&self) -> io::Result<SocketAddr> {
+        let address = self.stream.peer_addr()?.as_socket();
+        address
+            .filter(|_| !self.is_local())
+            .ok_or(ErrorKind::Unsupported.into())
+    }
 }
 
 /// A non-blocking listening socket.

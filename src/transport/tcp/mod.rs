@@ -1,4 +1,12 @@
 //! Links over TCP, between ranks that share no memory.
+//!
+//! From the top down: a [`link`] carries messages over a [`stream`], which cuts its bytes into
+//! [`record`]s, protects them with a [`cipher`] or a checksum, and writes them to [`striped`] sockets.
 
+mod cipher;
 pub(crate) mod link;
-pub(crate) mod striped;
+pub(crate) mod record;
+pub(crate) mod stream;
+mod striped;
+#[cfg(test)]
+pub(super) mod tests;

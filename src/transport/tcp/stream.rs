@@ -1,0 +1,394 @@
+//! A non-blocking stream of bytes to one peer: encrypted, checksummed or plain, as its handshake agreed.
+//!
+//! Links and control connections both run on it. Sending always succeeds at once, because what the kernel
+//! does not take yet goes into a backlog. Reading returns only bytes that have been verified.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+
+use super::record::{Codec, Damaged, HEADER_BYTES, Key, Layout, Protection};
+use super::striped::StripedSockets;
+use crate::os::{Handle, Interest, Socket};
+
+/// From this size on, a second read costs less than a copy out of a buffer.
+pub(super) const IN_PLACE_BYTES: usize = 16 << 10;
+
+/// The bounds on a read whose record has an unknown length. The upper one holds any record that is too
+/// short to be read in place.
+const LEAST_READ_AHEAD: usize = 2 << 10;
+const MOST_READ_AHEAD: usize = IN_PLACE_BYTES + 256;
+
+/// The keys of a connection's two directions, as one end sees them.
+pub(crate) struct Keys {
+    pub sending: Key,
+    pub receiving: Key,
+}
+
+pub(crate) struct Stream {
+    sockets: StripedSockets,
+    protection: Protection,
+    sender: Sender,
+    /// `None` if the stream is plain.
+    receiver: Option<Receiver>,
+}
+
+impl From<Socket> for Stream {
+    /// A plain stream.
+    fn from(socket: Socket) -> Self {
+        Self {
+            sockets: socket.into(),
+            protection: Protection::None,
+            sender: Sender::default(),
+            receiver: None,
+        }
+    }
+}
+
+impl Stream {
+    pub fn new(socket: Socket, protection: Protection, keys: &Keys) -> Self {
+        let mut stream = Self::from(socket);
+        stream.protection = protection;
+        stream.sender.codec = Codec::new(protection, &keys.sending);
+        stream.receiver = Codec::new(protection, &keys.receiving).map(Receiver::new);
+        stream
+    }
+
+    /// Adds the sockets of another stream to the same peer. Neither stream has been used, and the peer
+    /// joins its ends in the same order.
+    pub fn join(&mut self, other: Self) {
+        self.sockets.join(other.sockets);
+    }
+
+    /// The first of its sockets.
+    pub fn socket(&self) -> &Socket {
+        self.sockets.first()
+    }
+
+    /// The socket of a plain stream that has not been used.
+    pub fn into_socket(self) -> Socket {
+        self.sockets.into_first()
+    }
+
+    /// Keeps a few bytes for the next `send` or `flush`, so that they share its packet.
+    pub fn gather(&mut self, bytes: &[u8]) {
+        self.sender.gathered.extend_from_slice(bytes);
+    }
+
+    pub fn has_gathered(&self) -> bool {
+        !self.sender.gathered.is_empty()
+    }
+
+    /// Sends what was gathered and then `bytes`. It adds at most one entry to the backlog.
+    pub fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.sender.send(&mut self.sockets, bytes)
+    }
+
+    /// Hands all that is unsent to the kernel, and says whether the kernel took it.
+    pub fn flush(&mut self) -> io::Result<bool> {
+        if self.has_gathered() {
+            self.send(&[])?;
+            return Ok(self.is_flushed());
+        }
+        self.sender.flush_backlog(&mut self.sockets)
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.backlog() == 0 && !self.has_gathered()
+    }
+
+    /// The number of sends that the kernel has not yet taken whole.
+    pub fn backlog(&self) -> usize {
+        self.sender.backlog.len()
+    }
+
+    /// Reads like a socket: `WouldBlock` if nothing has come, and 0 at the end. The stream reads ahead, so a
+    /// caller may sleep only after `WouldBlock`.
+    pub fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
+        self.receive(target, false)
+    }
+
+    /// Like `read`, but saves a copy by receiving a long record in `target` and verifying it there. After
+    /// `WouldBlock`, the next call must pass the same `target`.
+    pub fn read_in_place(&mut self, target: &mut [u8]) -> io::Result<usize> {
+        self.receive(target, true)
+    }
+
+    fn receive(&mut self, target: &mut [u8], in_place: bool) -> io::Result<usize> {
+        let Some(receiver) = &mut self.receiver else {
+            return self.sockets.read(target);
+        };
+        let sockets = &mut self.sockets;
+        match receiver.read(|buffer| sockets.read(buffer), target, in_place) {
+            Ok(count) => Ok(count),
+            Err(ReadError::Io(error)) => Err(error),
+            Err(ReadError::Damaged) => Err(self.damage()),
+        }
+    }
+
+    #[cold]
+    fn damage(&self) -> io::Error {
+        let name = |address: io::Result<std::net::SocketAddr>| match address {
+            Ok(address) => address.ip().to_canonical().to_string(),
+            Err(_) => "an unknown address".to_owned(),
+        };
+        let damage = Damage {
+            from: name(self.socket().peer_address()),
+            to: name(self.socket().address()),
+            check: match self.protection {
+                Protection::Encryption => "authentication",
+                _ => "checksum",
+            },
+        };
+        io::Error::new(ErrorKind::InvalidData, damage)
+    }
+
+    /// What to wait on until the next byte can be read or written.
+    pub fn awaited(&self, interest: Interest) -> (Handle, Interest) {
+        self.sockets.awaited(interest)
+    }
+
+    /// The bytes that have passed through the sockets, in both directions.
+    pub fn traffic(&self) -> u64 {
+        self.sockets.traffic()
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stream")
+            .field("sockets", &self.sockets)
+            .field("protection", &self.protection)
+            .finish_non_exhaustive()
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("a record from {from} to {to} failed its {check}")]
+struct Damage {
+    from: String,
+    to: String,
+    check: &'static str,
+}
+
+/// Whether a stream returned `error` because bytes were changed on their way.
+pub(crate) fn is_damage(error: &io::Error) -> bool {
+    error.get_ref().is_some_and(|inner| inner.is::<Damage>())
+}
+
+/// The bytes that a non-blocking call moved: none if it would block, and an error at the stream's end.
+pub(super) fn moved(result: io::Result<usize>) -> io::Result<usize> {
+    match result {
+        Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(0),
+        other => other,
+    }
+}
+
+#[derive(Default)]
+struct Sender {
+    /// `None` if the stream is plain.
+    codec: Option<Codec>,
+    /// Bytes that wait for the next send. They are not yet in a record.
+    gathered: Vec<u8>,
+    /// Encoded bytes that the kernel has not taken.
+    backlog: VecDeque<Unsent>,
+    /// An empty buffer, kept for its capacity.
+    spare: Vec<u8>,
+}
+
+struct Unsent {
+    wire: Vec<u8>,
+    /// How much of it the kernel has taken.
+    sent: usize,
+}
+
+impl Sender {
+    fn send(&mut self, sockets: &mut StripedSockets, bytes: &[u8]) -> io::Result<()> {
+        let is_clear = self.flush_backlog(sockets)?;
+        // What travels is `wire` and then `tail`, which is still in the caller's buffer.
+        let mut wire = std::mem::take(&mut self.spare);
+        let tail = match &mut self.codec {
+            None => {
+                wire.extend_from_slice(&self.gathered);
+                bytes
+            }
+            Some(codec) => {
+                let rest = codec.seal(&self.gathered, &mut wire);
+                wire.extend_from_slice(rest);
+                codec.seal(bytes, &mut wire)
+            }
+        };
+        self.gathered.clear();
+
+        let length = wire.len() + tail.len();
+        let sent = if is_clear && length > 0 {
+            moved(sockets.write(&wire, tail))?
+        } else {
+            0
+        };
+        if sent == length {
+            self.recycle(wire);
+            return Ok(());
+        }
+        let sent_of_wire = sent.min(wire.len());
+        wire.extend_from_slice(&tail[sent - sent_of_wire..]);
+        self.backlog.push_back(Unsent {
+            wire,
+            sent: sent_of_wire,
+        });
+        Ok(())
+    }
+
+    fn flush_backlog(&mut self, sockets: &mut StripedSockets) -> io::Result<bool> {
+        while let Some(first) = self.backlog.front_mut() {
+            first.sent += moved(sockets.write(&first.wire[first.sent..], &[]))?;
+            if first.sent < first.wire.len() {
+                return Ok(false);
+            }
+            let wire = std::mem::take(&mut first.wire);
+            self.backlog.pop_front();
+            self.recycle(wire);
+        }
+        Ok(true)
+    }
+
+    fn recycle(&mut self, mut wire: Vec<u8>) {
+        if wire.capacity() > self.spare.capacity() {
+            wire.clear();
+            self.spare = wire;
+        }
+    }
+}
+
+pub(super) enum ReadError {
+    Io(io::Error),
+    Damaged,
+}
+
+impl From<io::Error> for ReadError {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
+}
+
+impl From<Damaged> for ReadError {
+    fn from(_: Damaged) -> Self {
+        Self::Damaged
+    }
+}
+
+/// Turns records back into bytes.
+pub(super) struct Receiver {
+    codec: Codec,
+    buffer: Vec<u8>,
+    /// The part of `buffer` that has been verified, and that the caller has not read.
+    verified: Range<usize>,
+    /// The part of `buffer` that has come from the socket, and that has not been verified.
+    encoded: Range<usize>,
+    /// How much of a body that is read in place lies in the caller's buffer.
+    landed: usize,
+}
+
+impl Receiver {
+    pub fn new(codec: Codec) -> Self {
+        Self {
+            codec,
+            buffer: Vec::new(),
+            verified: 0..0,
+            encoded: 0..0,
+            landed: 0,
+        }
+    }
+
+    /// Reads verified bytes. `source` reads from the socket.
+    pub fn read(
+        &mut self,
+        mut source: impl FnMut(&mut [u8]) -> io::Result<usize>,
+        target: &mut [u8],
+        in_place: bool,
+    ) -> Result<usize, ReadError> {
+        while self.verified.is_empty() {
+            let layout = self.codec.layout(&self.buffer[self.encoded.clone()])?;
+            let needed = match layout {
+                None => HEADER_BYTES,
+                Some(layout) if self.encoded.len() < layout.prefix => layout.prefix,
+                Some(layout) if self.encoded.len() >= layout.prefix + layout.body => {
+                    self.open_in_buffer(layout)?;
+                    break;
+                }
+                Some(layout)
+                    if in_place && (IN_PLACE_BYTES..=target.len()).contains(&layout.body) =>
+                {
+                    return self.land(source, layout, &mut target[..layout.body]);
+                }
+                Some(_) if self.landed > 0 => {
+                    return Err(io::Error::other("a read in place changed its target").into());
+                }
+                Some(layout) => layout.prefix + layout.body,
+            };
+            match source(self.room_for(needed))? {
+                0 if self.encoded.is_empty() => return Ok(0),
+                0 => return Err(io::Error::from(ErrorKind::UnexpectedEof).into()),
+                count => self.encoded.end += count,
+            }
+        }
+        let count = target.len().min(self.verified.len());
+        target[..count].copy_from_slice(&self.buffer[self.verified.start..][..count]);
+        self.verified.start += count;
+        Ok(count)
+    }
+
+    /// Moves the encoded bytes to the front of the buffer, and returns the room behind them. Together they
+    /// hold at least `needed` bytes.
+    fn room_for(&mut self, needed: usize) -> &mut [u8] {
+        let present = self.encoded.len();
+        if self.encoded.start > 0 {
+            self.buffer.copy_within(self.encoded.clone(), 0);
+            self.encoded = 0..present;
+        }
+        let read_ahead = self.buffer.len().clamp(LEAST_READ_AHEAD, MOST_READ_AHEAD);
+        let end = needed.max(read_ahead);
+        if self.buffer.len() < end {
+            // With room to spare, the next read takes a short record and this long one together.
+            self.buffer.resize(end + 256, 0);
+        }
+        &mut self.buffer[present..end]
+    }
+
+    fn open_in_buffer(&mut self, layout: Layout) -> Result<(), Damaged> {
+        let body = self.encoded.start + layout.prefix;
+        let end = body + layout.body;
+        let record = &mut self.buffer[self.encoded.start..end];
+        let (prefix, bytes) = record.split_at_mut(layout.prefix);
+        self.codec.open(prefix, bytes)?;
+        self.verified = body..end;
+        self.encoded.start = end;
+        Ok(())
+    }
+
+    /// Receives the next record's body in `body`, and verifies it there.
+    fn land(
+        &mut self,
+        mut source: impl FnMut(&mut [u8]) -> io::Result<usize>,
+        layout: Layout,
+        body: &mut [u8],
+    ) -> Result<usize, ReadError> {
+        let prefix = self.encoded.start..self.encoded.start + layout.prefix;
+        let read_ahead = &self.buffer[prefix.end..self.encoded.end];
+        body[..read_ahead.len()].copy_from_slice(read_ahead);
+        self.landed += read_ahead.len();
+        self.encoded.end = prefix.end;
+        while self.landed < body.len() {
+            match source(&mut body[self.landed..])? {
+                0 => return Err(io::Error::from(ErrorKind::UnexpectedEof).into()),
+                count => self.landed += count,
+            }
+        }
+        self.codec.open(&self.buffer[prefix], body)?;
+        self.encoded = 0..0;
+        self.landed = 0;
+        Ok(body.len())
+    }
+}
