@@ -11,6 +11,8 @@ use crate::rig::*;
 
 const TOKEN: &str = "4d1f0c6a9be2478f90a3d57c1e68b2f4";
 const GREETING_BYTES: usize = 36;
+const REQUEST_BYTES: usize = 193;
+const REPLY_BYTES: usize = 49;
 
 /// What each of a puppet's descriptors refers to.
 pub fn descriptors(puppet: &Puppet) -> Vec<String> {
@@ -85,7 +87,7 @@ fn pester(puppet: &Puppet) -> Vec<Box<dyn Stream>> {
         for mut connection in knock() {
             let mut heard = vec![0; GREETING_BYTES];
             connection.read_exact(&mut heard).unwrap();
-            let forgery = [&heard[..12], &[2; 60]].concat();
+            let forgery = [&heard[..12], &[2; REQUEST_BYTES - 12]].concat();
             _ = connection.write_all(if talk.is_empty() { &forgery } else { talk });
             _ = connection.read_to_end(&mut heard);
             assert!(
@@ -198,7 +200,9 @@ fn a_recorded_handshake_holds_no_token_and_cannot_be_replayed() {
     job[0].tell((), Rank::join);
     await_listeners(&job[0], 2);
 
-    let (mut greeting, mut request, mut reply) = ([0; GREETING_BYTES], [0; 72], [0; 32]);
+    let mut greeting = [0; GREETING_BYTES];
+    let mut request = [0; REQUEST_BYTES];
+    let mut reply = [0; REPLY_BYTES];
     let greeted = |greeting: &mut [u8]| {
         let mut connection = TcpStream::connect(port.address()).unwrap();
         connection
@@ -216,7 +220,7 @@ fn a_recorded_handshake_holds_no_token_and_cannot_be_replayed() {
     door.write_all(&request)
         .and_then(|()| door.read_exact(&mut reply))
         .unwrap();
-    assert_ne!(reply, [0; 32], "the real request was refused");
+    assert_ne!(reply, [0; REPLY_BYTES], "the real request was refused");
     assert!(
         !request
             .windows(8)
@@ -224,11 +228,12 @@ fn a_recorded_handshake_holds_no_token_and_cannot_be_replayed() {
     );
 
     let mut again = greeted(&mut greeting);
-    again
-        .write_all(&request)
-        .and_then(|()| again.read_exact(&mut reply))
-        .unwrap();
-    assert_eq!(reply, [0; 32], "the replay was accepted");
+    again.write_all(&request).unwrap();
+    assert_eq!(
+        again.read(&mut reply).unwrap(),
+        0,
+        "the replay was answered"
+    );
 }
 
 #[test]
