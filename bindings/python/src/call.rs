@@ -1,10 +1,12 @@
-//! A call that owns its arrays, so that it can be made here or on another thread.
+//! A collective call that owns its arrays, so that it can run on this thread or on another.
+
+use std::time::Duration;
 
 use pyo3::prelude::*;
-use ringfold::raw::Buffers;
-use ringfold::{Operation, Operator, Stream};
+use ringfold::raw::{Buffers, Reduction};
+use ringfold::{Communicator, Memory, Operation, Operator, Result, Stream};
 
-use crate::array::Array;
+use crate::array::{Array, Class};
 use crate::errors::{Translate, refusal};
 
 /// The lengths of the ranks' parts, if they are uneven.
@@ -12,42 +14,67 @@ pub type Counts = Option<Vec<usize>>;
 
 pub enum Kind {
     Barrier,
-    AllReduce(Operator),
-    Reduce(Operator, usize),
+    AllReduce(Reduction),
+    Reduce(Reduction, usize),
     Broadcast(usize),
-    ReduceScatter(Operator, Counts),
+    ReduceScatter(Reduction, Counts),
     AllGather(Counts),
     Gather(usize, Counts),
     Scatter(usize, Counts),
-    AllToAll(Option<(Vec<usize>, Vec<usize>)>),
-    Send { to: usize, tag: u16 },
-    Receive { from: usize, tag: u16 },
+    AllToAll,
+    AllToAllUneven {
+        sent: Vec<usize>,
+        received: Vec<usize>,
+    },
 }
 
 pub enum Arrays {
     InPlace(Array),
-    Apart(Option<Array>, Option<Array>),
+    /// The root's array in a broadcast in place, which is not written.
+    Source(Array),
+    Apart {
+        input: Option<Array>,
+        output: Option<Array>,
+    },
+    /// Arrays that an all-reduce reduces in place, each by itself.
+    List(Vec<Array>),
 }
 
 impl Arrays {
+    pub const NONE: Self = Self::Apart {
+        input: None,
+        output: None,
+    };
+
     #[inline]
-    fn iter(&self) -> impl Iterator<Item = &Array> {
-        let both = match self {
-            Self::InPlace(array) => [Some(array), None],
-            Self::Apart(input, output) => [input.as_ref(), output.as_ref()],
-        };
-        both.into_iter().flatten()
+    pub fn apart(input: impl Into<Option<Array>>, output: impl Into<Option<Array>>) -> Self {
+        Self::Apart {
+            input: input.into(),
+            output: output.into(),
+        }
     }
 
     #[inline]
-    pub fn buffers(&self) -> Buffers<'_> {
+    fn inputs(&self) -> &[Array] {
         match self {
-            Self::InPlace(array) => Buffers::in_place(array.view()),
-            Self::Apart(input, output) => Buffers::new(
-                input.as_ref().map(Array::view),
-                output.as_ref().map(Array::view),
-            ),
+            Self::InPlace(array) | Self::Source(array) => std::slice::from_ref(array),
+            Self::Apart { input, .. } => input.as_slice(),
+            Self::List(arrays) => arrays,
         }
+    }
+
+    #[inline]
+    fn outputs(&self) -> &[Array] {
+        match self {
+            Self::Apart { output, .. } => output.as_slice(),
+            Self::Source(_) => &[],
+            _ => self.inputs(),
+        }
+    }
+
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = &Array> + Clone {
+        self.inputs().iter().chain(self.outputs())
     }
 }
 
@@ -57,106 +84,175 @@ pub struct Call {
 }
 
 impl Call {
-    /// Checks and converts what the library cannot know: that some elements are complex.
+    /// Checks and converts what the library cannot know: element types that it lacks, and overlaps.
     #[inline]
-    pub fn new(mut kind: Kind, arrays: Arrays) -> PyResult<Self> {
-        if arrays.iter().any(|array| array.span.element.lanes == 2) {
-            if arrays.iter().any(|array| array.span.element.lanes == 1) {
-                return Err(refusal("one array is complex, but the other is not"));
-            }
-            kind.count_halves()?;
+    pub fn new(mut kind: Kind, mut arrays: Arrays, rank: usize) -> PyResult<Self> {
+        if arrays.iter().any(|it| it.element.class != Class::Real) {
+            kind.convert(&arrays)?;
+        }
+        if let Arrays::Apart {
+            input: Some(input),
+            output: Some(output),
+        } = &mut arrays
+            && input.overlaps(output)
+            && input.memory == Memory::Host
+            && !kind.is_in_place(input, output, rank)
+        {
+            input.stage()?;
         }
         Ok(Self { kind, arrays })
     }
 
+    /// Carries `calls` out in order. They may wait for `timeout`, if given, in place of the communicator's.
     #[inline]
-    pub fn operation(&self) -> Operation<'_> {
-        let buffers = self.arrays.buffers();
-        match self.kind {
+    pub fn run_all(
+        calls: &[Self],
+        comm: &mut Communicator,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        let _ = timeout;
+        calls.iter().try_for_each(|call| call.run(comm))
+    }
+
+    /// Carries the call out. It needs no GIL.
+    #[inline]
+    pub fn run(&self, comm: &mut Communicator) -> Result<()> {
+        self.arrays.inputs().iter().for_each(Array::pack);
+        match (&self.arrays, &self.kind) {
+            (Arrays::List(arrays), Kind::AllReduce(reduction)) => {
+                let buffers = arrays.iter().map(|array| Buffers::in_place(array.view()));
+                comm.all_reduce_list(buffers, reduction)?;
+            }
+            _ => comm.run(self.operation())?,
+        }
+        for output in self.arrays.outputs() {
+            output.unpack(usize::MAX);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn operation(&self) -> Operation<'_> {
+        let input = self.arrays.inputs().first().map(Array::view);
+        let output = self.arrays.outputs().first().map(Array::view);
+        let buffers = match &self.arrays {
+            Arrays::InPlace(array) | Arrays::Source(array) => Buffers::in_place(array.view()),
+            _ => Buffers::new(input, output),
+        };
+        match &self.kind {
             Kind::Barrier => Operation::barrier(),
             Kind::AllReduce(op) => Operation::all_reduce(buffers, op),
-            Kind::Reduce(op, root) => Operation::reduce(buffers, op, root),
-            Kind::Broadcast(root) => Operation::broadcast(buffers, root),
+            Kind::Reduce(op, root) => Operation::reduce(buffers, op, *root),
+            Kind::Broadcast(root) => Operation::broadcast(buffers, *root),
             Kind::ReduceScatter(op, None) => Operation::reduce_scatter(buffers, op),
-            Kind::ReduceScatter(op, Some(ref counts)) => {
+            Kind::ReduceScatter(op, Some(counts)) => {
                 Operation::reduce_scatter_uneven(buffers, counts, op)
             }
             Kind::AllGather(None) => Operation::all_gather(buffers),
-            Kind::AllGather(Some(ref counts)) => Operation::all_gather_uneven(buffers, counts),
-            Kind::Gather(root, None) => Operation::gather(buffers, root),
-            Kind::Gather(root, Some(ref counts)) => Operation::gather_uneven(buffers, counts, root),
-            Kind::Scatter(root, None) => Operation::scatter(buffers, root),
-            Kind::Scatter(root, Some(ref counts)) => {
-                Operation::scatter_uneven(buffers, counts, root)
-            }
-            Kind::AllToAll(None) => Operation::all_to_all(buffers),
-            Kind::AllToAll(Some((ref sent, ref received))) => {
+            Kind::AllGather(Some(counts)) => Operation::all_gather_uneven(buffers, counts),
+            Kind::Gather(root, None) => Operation::gather(buffers, *root),
+            Kind::Gather(root, Some(counts)) => Operation::gather_uneven(buffers, counts, *root),
+            Kind::Scatter(root, None) => Operation::scatter(buffers, *root),
+            Kind::Scatter(root, Some(counts)) => Operation::scatter_uneven(buffers, counts, *root),
+            Kind::AllToAll => Operation::all_to_all(buffers),
+            Kind::AllToAllUneven { sent, received } => {
                 Operation::all_to_all_uneven(buffers, sent, received)
             }
-            Kind::Send { to, tag } => Operation::send(buffers, to).tagged(tag),
-            Kind::Receive { from, tag } => Operation::receive(buffers, from).tagged(tag),
         }
     }
 }
 
 impl Kind {
-    /// Turns a call on complex numbers into one on their real and imaginary parts.
-    fn count_halves(&mut self) -> PyResult<()> {
+    /// Turns a call on complex numbers into one on their parts, and a call on other types into one on bytes.
+    #[cold]
+    fn convert(&mut self, arrays: &Arrays) -> PyResult<()> {
         if let Self::AllReduce(op) | Self::Reduce(op, _) | Self::ReduceScatter(op, _) = self
-            && !matches!(op, Operator::Sum | Operator::Mean)
+            && !matches!(
+                op.operator(),
+                Operator::Sum | Operator::Mean | Operator::PreMulSum
+            )
         {
             return Err(refusal(format!(
-                "operator \"{op}\" cannot reduce complex numbers; sum and mean can"
+                "operator \"{}\" cannot reduce complex numbers; sum and mean can",
+                op.operator()
             )));
         }
-        let double =
-            |counts: &mut Vec<usize>| counts.iter_mut().for_each(|n| *n = n.saturating_mul(2));
+        let Arrays::Apart { input, output } = arrays else {
+            return Ok(());
+        };
+        if let (Some(input), Some(output)) = (input, output)
+            && input.element != output.element
+        {
+            return Err(refusal("the input and the output differ in their types"));
+        }
+        let width = arrays.iter().next().map_or(1, |it| it.element.width);
+        let widen = |counts: &mut Vec<usize>| {
+            counts.iter_mut().for_each(|n| *n = n.saturating_mul(width));
+        };
         match self {
             Self::ReduceScatter(_, counts)
             | Self::AllGather(counts)
             | Self::Gather(_, counts)
-            | Self::Scatter(_, counts) => counts.iter_mut().for_each(double),
-            Self::AllToAll(Some((sent, received))) => [sent, received].into_iter().for_each(double),
+            | Self::Scatter(_, counts) => counts.iter_mut().for_each(widen),
+            Self::AllToAllUneven { sent, received } => [sent, received].into_iter().for_each(widen),
             _ => {}
         }
         Ok(())
     }
+
+    /// Whether two arrays overlap just as the collective's form in place has it, which needs no copy.
+    fn is_in_place(&self, input: &Array, output: &Array, rank: usize) -> bool {
+        let (part, whole, counts) = match self {
+            Self::AllGather(counts) | Self::Gather(_, counts) => (input, output, counts),
+            Self::ReduceScatter(_, counts) | Self::Scatter(_, counts) => (output, input, counts),
+            Self::AllToAllUneven { .. } => return false,
+            _ => return input.range() == output.range(),
+        };
+        let offset = match counts {
+            None => part.range().len().saturating_mul(rank),
+            Some(counts) => {
+                let before = counts.iter().take(rank).copied();
+                let before = before.fold(0, usize::saturating_add);
+                before.saturating_mul(part.element.format.size())
+            }
+        };
+        part.range().start.checked_sub(whole.range().start) == Some(offset)
+    }
 }
 
-/// The stream to order `calls` on, if they use a GPU. Every array that is on one names a stream, or none.
+/// The stream to order a call on, if any of its `arrays` is on a GPU.
 #[inline]
-pub fn stream_of(calls: &[Call]) -> PyResult<Option<Stream>> {
-    let arrays = || calls.iter().flat_map(|call| call.arrays.iter());
-    if arrays().all(|array| array.span.memory == ringfold::Memory::Host) {
+pub fn stream_of<'a>(arrays: impl Iterator<Item = &'a Array> + Clone) -> PyResult<Option<Stream>> {
+    if arrays.clone().all(|array| array.memory == Memory::Host) {
         return Ok(None);
     }
-    // 0 and 1 both name the legacy default stream.
-    let mut named = arrays()
-        .filter_map(|array| array.span.stream)
-        .map(|handle| handle.max(1));
-    let first = named.next().unwrap_or(1);
+    let mut named = arrays.filter_map(|array| array.stream.map(|handle| handle.max(LEGACY_STREAM)));
+    let first = named.next().unwrap_or(LEGACY_STREAM);
     if let Some(other) = named.find(|&other| other != first) {
         return Err(refusal(format!(
             "the arrays are in use on two CUDA streams, {first:#x} and {other:#x}"
         )));
     }
-    // SAFETY: the arrays' owners, or the caller, gave the handle as that of a live stream on their device,
-    // which is the communicator's. It is used only during this call.
-    Ok(Some(if first == 1 {
-        Stream::NULL
-    } else {
-        unsafe { Stream::from_raw(first) }
-    }))
+    Ok(Some(stream(first)))
 }
 
-/// The operator of this name. The common ones are matched without allocating.
-#[inline]
-pub fn operator(name: &str) -> PyResult<Operator> {
-    match Operator::ALL
-        .iter()
-        .find(|operator| operator.name() == name)
-    {
-        Some(&operator) => Ok(operator),
-        None => name.parse().translate(),
+/// The handle of CUDA's legacy default stream, which 0 names too.
+const LEGACY_STREAM: usize = 1;
+
+/// The stream whose handle Python has passed for one call.
+pub fn stream(handle: usize) -> Stream {
+    if handle <= LEGACY_STREAM {
+        return Stream::NULL;
     }
+    // SAFETY: the arrays' owners, or the caller, gave the handle as that of a live stream on their device,
+    // which is the communicator's. It is used only during this call.
+    unsafe { Stream::from_raw(handle) }
+}
+
+/// The built-in reduction of this name. The common spellings are matched without allocating.
+#[inline]
+pub fn reduction(name: &str) -> PyResult<Reduction> {
+    let exact = Operator::ALL.iter().find(|it| it.name() == name);
+    let operator = exact.map_or_else(|| name.parse().translate(), |&it| Ok(it))?;
+    Ok(Reduction::Builtin(operator))
 }

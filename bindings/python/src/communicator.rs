@@ -5,17 +5,19 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyBytes, PyString};
-use ringfold::{Config, Meeting, Result, Stream, UniqueId};
+use ringfold::{Config, Result};
 
-use crate::array::{Array, Context};
-use crate::call::{Arrays, Call, Counts, Kind, operator, stream_of};
+use crate::array::Finder;
+use crate::call::{Arrays, Call, Counts, Kind, reduction, stream_of};
 use crate::errors::{Translate, duration, refusal};
+use crate::handle::Handle;
+use crate::joining::{self, Settings};
 use crate::pending::Pending;
-use crate::seat::{Seat, attended, detached};
+use crate::signals::cancellable;
+use crate::transfer::{Direction, Transfer};
 
-/// How long closing waits for calls that the program has given up on.
-const LAST_CALL: Duration = Duration::from_secs(10);
+/// How long unfinished calls may go on after an exception has left a `with` block.
+const AFTER_EXCEPTION: Duration = Duration::from_secs(10);
 
 type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 
@@ -29,13 +31,13 @@ type Started = PyResult<Option<Pending>>;
 /// `device` is the ordinal of this rank's GPU, and `timeout` the seconds that a call may wait.
 #[pyclass(frozen, weakref, module = "ringfold")]
 pub struct Communicator {
-    seat: Seat,
+    pub handle: Handle,
     /// This rank's number, from 0.
     #[pyo3(get)]
-    rank: usize,
+    pub rank: usize,
     /// The number of ranks.
     #[pyo3(get)]
-    size: usize,
+    pub size: usize,
     /// The ordinal of this rank's GPU, if it joined with one.
     #[pyo3(get)]
     device: Option<usize>,
@@ -53,23 +55,19 @@ impl Communicator {
         device: Option<usize>,
         timeout: Option<f64>,
     ) -> PyResult<Py<Self>> {
-        let mut config = Config::from_env().translate()?;
-        config.device = device;
-        config.timeout = timeout.map_or(Ok(config.timeout), duration)?;
-        let place = match (meeting, rank, size) {
-            (Some(meeting), Some(rank), Some(size)) => Some((meeting_of(meeting)?, rank, size)),
-            (None, None, None) => ringfold::Launch::from_env()
-                .translate()?
-                .map(|it| (it.meeting, it.rank, it.size)),
-            _ => return Err(refusal("give all of `meeting`, `rank` and `size`, or none")),
+        let settings = Settings {
+            device,
+            timeout,
+            interfaces: None,
         };
-        let join = |cancel: &AtomicBool| match place {
-            Some((meeting, rank, size)) => {
-                ringfold::Communicator::join_or_cancel(meeting, rank, size, &config, cancel)
+        let comm = match (meeting, rank, size) {
+            (Some(meeting), Some(rank), Some(size)) => {
+                joining::join(meeting, rank, size, &settings)
             }
-            None => ringfold::Communicator::from_launcher(&config),
+            (None, None, None) => joining::join_launched(py, &settings),
+            _ => Err(refusal("give all of `meeting`, `rank` and `size`, or none")),
         };
-        Self::adopt(py, detached(py, || attended(Duration::MAX, None, join))?)
+        Self::adopt(py, comm?)
     }
 
     /// Every rank gets the element-wise reduction of all ranks' arrays: in `out`, or else in place.
@@ -82,11 +80,11 @@ impl Communicator {
         stream: Option<Object>,
         background: bool,
     ) -> Started {
-        let context = self.context(stream, background);
+        let finder = self.reducing(stream, background);
         self.run(
             array.py(),
-            Kind::AllReduce(operator(op)?),
-            maybe_in_place(array, out, &context)?,
+            Kind::AllReduce(reduction(op)?),
+            maybe_in_place(array, out, &finder)?,
             background,
         )
     }
@@ -100,23 +98,15 @@ impl Communicator {
         stream: Option<Object>,
         background: bool,
     ) -> Started {
-        let (py, op, context) = (arrays.py(), operator(op)?, self.context(stream, background));
-        let call = |array: PyResult<Bound<PyAny>>| {
-            Call::new(
-                Kind::AllReduce(op),
-                maybe_in_place(&array?, None, &context)?,
-            )
-        };
-        let calls: Vec<Call> = arrays.try_iter()?.map(call).collect::<PyResult<_>>()?;
-        let reduce = move |comm: &mut ringfold::Communicator, calls: &[Call]| {
-            comm.all_reduce_list(calls.iter().map(|call| call.arrays.buffers()), op)
-        };
-        if background {
-            return self.start(py, calls, |comm, calls| {
-                comm.start(move |comm| reduce(comm, &calls).map(|()| calls))
-            });
-        }
-        self.make(py, &calls, reduce)
+        let finder = self.reducing(stream, background);
+        let list = arrays.try_iter()?.map(|array| finder.output(&array?));
+        let list = Arrays::List(list.collect::<PyResult<_>>()?);
+        self.run(
+            arrays.py(),
+            Kind::AllReduce(reduction(op)?),
+            list,
+            background,
+        )
     }
 
     /// The root gets the reduction of all ranks' arrays: in `out`, or else in place. The others only read.
@@ -130,14 +120,14 @@ impl Communicator {
         stream: Option<Object>,
         background: bool,
     ) -> Started {
-        let context = self.context(stream, background);
+        let finder = self.reducing(stream, background);
         let arrays = match root == self.rank {
-            true => maybe_in_place(array, out, &context)?,
-            false => apart(Some(array), None, &context)?,
+            true => maybe_in_place(array, out, &finder)?,
+            false => apart(Some(array), None, &finder)?,
         };
         self.run(
             array.py(),
-            Kind::Reduce(operator(op)?, root),
+            Kind::Reduce(reduction(op)?, root),
             arrays,
             background,
         )
@@ -153,10 +143,10 @@ impl Communicator {
         stream: Option<Object>,
         background: bool,
     ) -> Started {
-        let context = self.context(stream, background);
+        let finder = self.moving(stream, background);
         let arrays = match out {
-            Some(_) => apart((root == self.rank).then_some(array), out, &context)?,
-            None => maybe_in_place(array, None, &context)?,
+            Some(_) => apart((root == self.rank).then_some(array), out, &finder)?,
+            None => maybe_in_place(array, None, &finder)?,
         };
         self.run(array.py(), Kind::Broadcast(root), arrays, background)
     }
@@ -172,10 +162,10 @@ impl Communicator {
         stream: Option<Object>,
         background: bool,
     ) -> Started {
-        let arrays = apart(Some(array), Some(out), &self.context(stream, background))?;
+        let arrays = apart(Some(array), Some(out), &self.reducing(stream, background))?;
         self.run(
             array.py(),
-            Kind::ReduceScatter(operator(op)?, counts),
+            Kind::ReduceScatter(reduction(op)?, counts),
             arrays,
             background,
         )
@@ -191,7 +181,7 @@ impl Communicator {
         stream: Option<Object>,
         background: bool,
     ) -> Started {
-        let arrays = apart(Some(array), Some(out), &self.context(stream, background))?;
+        let arrays = apart(Some(array), Some(out), &self.moving(stream, background))?;
         self.run(array.py(), Kind::AllGather(counts), arrays, background)
     }
 
@@ -209,7 +199,7 @@ impl Communicator {
         let arrays = apart(
             Some(array),
             out.filter(|_| root == self.rank),
-            &self.context(stream, background),
+            &self.moving(stream, background),
         )?;
         self.run(array.py(), Kind::Gather(root, counts), arrays, background)
     }
@@ -228,7 +218,7 @@ impl Communicator {
         let arrays = apart(
             array.filter(|_| root == self.rank),
             Some(out),
-            &self.context(stream, background),
+            &self.moving(stream, background),
         )?;
         self.run(out.py(), Kind::Scatter(root, counts), arrays, background)
     }
@@ -245,24 +235,23 @@ impl Communicator {
         stream: Option<Object>,
         background: bool,
     ) -> Started {
-        if sent.is_some() != received.is_some() {
-            return Err(refusal(
-                "all_to_all: give both `sent` and `received`, or neither",
-            ));
-        }
-        let arrays = apart(Some(array), Some(out), &self.context(stream, background))?;
-        self.run(
-            array.py(),
-            Kind::AllToAll(sent.zip(received)),
-            arrays,
-            background,
-        )
+        let kind = match (sent, received) {
+            (None, None) => Kind::AllToAll,
+            (Some(sent), Some(received)) => Kind::AllToAllUneven { sent, received },
+            _ => {
+                return Err(refusal(
+                    "all_to_all: give both `sent` and `received`, or neither",
+                ));
+            }
+        };
+        let arrays = apart(Some(array), Some(out), &self.moving(stream, background))?;
+        self.run(array.py(), kind, arrays, background)
     }
 
     /// Returns once every rank has called it. It does not wait for work on a GPU.
     #[pyo3(signature = (*, background = false))]
     fn barrier(&self, py: Python, background: bool) -> Started {
-        self.run(py, Kind::Barrier, Arrays::Apart(None, None), background)
+        self.run(py, Kind::Barrier, Arrays::NONE, background)
     }
 
     /// Sends an array to the rank that receives it next, with the same type, length and tag.
@@ -271,13 +260,13 @@ impl Communicator {
         &self,
         array: Object,
         to: usize,
-        tag: u16,
+        tag: u64,
         stream: Option<Object>,
         background: bool,
     ) -> Started {
         self.transfer(
             array.py(),
-            vec![sending(array, to, tag, &self.context(stream, background))?],
+            vec![sending(array, to, tag, &self.moving(stream, background))?],
             background,
         )
     }
@@ -288,7 +277,7 @@ impl Communicator {
         &self,
         out: Object,
         source: usize,
-        tag: u16,
+        tag: u64,
         stream: Option<Object>,
         background: bool,
     ) -> Started {
@@ -298,7 +287,7 @@ impl Communicator {
                 out,
                 source,
                 tag,
-                &self.context(stream, background),
+                &self.moving(stream, background),
             )?],
             background,
         )
@@ -314,13 +303,13 @@ impl Communicator {
         stream: Option<Object>,
         background: bool,
     ) -> Started {
-        let context = self.context(stream, background);
+        let finder = self.moving(stream, background);
         let sends = sends
             .iter()
-            .map(|(array, to)| sending(array, *to, 0, &context));
+            .map(|(array, to)| sending(array, *to, 0, &finder));
         let receives = receives
             .iter()
-            .map(|(out, from)| receiving(out, *from, 0, &context));
+            .map(|(out, from)| receiving(out, *from, 0, &finder));
         self.transfer(
             py,
             sends.chain(receives).collect::<PyResult<_>>()?,
@@ -359,30 +348,24 @@ impl Communicator {
 
     /// Waits for all calls in the background and on the GPU, whose results are good once this returns.
     fn synchronize(&self, py: Python) -> PyResult<()> {
-        self.seat.with(py, ringfold::Communicator::synchronize)
+        self.handle.with(py, ringfold::Communicator::synchronize)
     }
 
     /// Raises the error that has ended the communicator, if one has. It does not wait.
     fn check(&self) -> PyResult<()> {
-        self.seat.monitor.check().translate()
+        self.handle.monitor.check().translate()
     }
 
     /// Ends the communicator on every rank. Any thread may call it, even during a call.
     fn abort(&self, py: Python) {
-        py.detach(|| self.seat.monitor.abort());
+        py.detach(|| self.handle.monitor.abort());
     }
 
-    /// Leaves the group. Unfinished calls get `timeout` seconds, and are then aborted.
-    ///
-    /// The default is 10, or with a GPU no limit: a call there is unfinished without being abandoned.
+    /// Leaves the group once unfinished calls have ended. After `timeout` seconds they are aborted.
     #[pyo3(signature = (timeout = None))]
     fn close(&self, py: Python, timeout: Option<f64>) -> PyResult<()> {
-        let default = if self.device.is_some() {
-            Duration::MAX
-        } else {
-            LAST_CALL
-        };
-        self.seat.close(py, timeout.map_or(Ok(default), duration)?)
+        self.handle
+            .close(py, timeout.map_or(Ok(Duration::MAX), duration)?)
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
@@ -395,8 +378,7 @@ impl Communicator {
             return self.close(kind.py(), None);
         }
         // The exception that is on its way says more than an abort would.
-        self.close(kind.py(), Some(LAST_CALL.as_secs_f64()))
-            .or(Ok(()))
+        self.handle.close(kind.py(), AFTER_EXCEPTION).or(Ok(()))
     }
 
     fn __repr__(&self) -> String {
@@ -409,13 +391,13 @@ impl Communicator {
 
 impl Communicator {
     /// Wraps a communicator, and has it closed at exit: a rank that ends without leaving counts as lost.
-    fn adopt(py: Python, comm: ringfold::Communicator) -> PyResult<Py<Self>> {
+    pub fn adopt(py: Python, comm: ringfold::Communicator) -> PyResult<Py<Self>> {
         static CLOSE_AT_EXIT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let (rank, size, device) = (comm.rank(), comm.size(), comm.device());
         let this = Py::new(
             py,
             Self {
-                seat: Seat::new(comm),
+                handle: Handle::new(comm),
                 rank,
                 size,
                 device,
@@ -427,74 +409,65 @@ impl Communicator {
         Ok(this)
     }
 
+    /// Finds the arrays of a call that only moves data.
     #[inline]
-    fn context<'a, 'py>(
+    fn moving<'a, 'py>(
         &self,
         stream: Option<Object<'a, 'py>>,
         background: bool,
-    ) -> Context<'a, 'py> {
-        Context {
+    ) -> Finder<'a, 'py> {
+        Finder {
             stream,
             device: self.device,
             background,
+            reduces: false,
+        }
+    }
+
+    /// Finds the arrays of a reduction.
+    #[inline]
+    fn reducing<'a, 'py>(
+        &self,
+        stream: Option<Object<'a, 'py>>,
+        background: bool,
+    ) -> Finder<'a, 'py> {
+        Finder {
+            reduces: true,
+            ..self.moving(stream, background)
         }
     }
 
     /// Makes one collective call.
     #[inline]
     fn run(&self, py: Python, kind: Kind, arrays: Arrays, background: bool) -> Started {
-        let call = Call::new(kind, arrays)?;
+        let call = Call::new(kind, arrays, self.rank)?;
+        let stream = stream_of(call.arrays.iter())?;
         if background {
-            return self.start(py, vec![call], |comm, calls| {
-                comm.start(move |comm| comm.run(calls[0].operation()).map(|()| calls))
-            });
+            refuse_gpu(stream)?;
+            return self.handle.start(py, vec![call], None).map(Some);
         }
-        self.make(py, &[call], |comm, calls| comm.run(calls[0].operation()))
+        self.handle.with(py, |comm| {
+            stream.into_iter().for_each(|it| comm.set_stream(it));
+            call.run(comm).map(|()| None)
+        })
     }
 
     /// Makes sends and receives, together.
-    fn transfer(&self, py: Python, calls: Vec<Call>, background: bool) -> Started {
+    fn transfer(&self, py: Python, transfers: Vec<Transfer>, background: bool) -> Started {
+        let stream = stream_of(transfers.iter().map(|it| &it.array))?;
         if background {
-            return self.start(py, calls, |comm, calls| {
-                comm.start_transfers(calls, |calls| calls.iter().map(Call::operation).collect())
-            });
+            refuse_gpu(stream)?;
+            return self.handle.start_transfers(py, transfers).map(Some);
         }
-        self.make(py, &calls, |comm, calls| match calls {
-            [only] => comm.run(only.operation()),
-            _ => comm.group(calls.iter().map(Call::operation)),
-        })
-    }
-
-    /// Makes `calls` on this thread, and on their stream if they have one.
-    #[inline]
-    fn make(
-        &self,
-        py: Python,
-        calls: &[Call],
-        how: impl FnOnce(&mut ringfold::Communicator, &[Call]) -> Result<()> + Send,
-    ) -> Started {
-        let stream: Option<Stream> = stream_of(calls)?;
-        self.seat.with(py, |comm| {
-            stream
-                .into_iter()
-                .for_each(|stream| comm.set_stream(stream));
-            how(comm, calls).map(|()| None)
-        })
-    }
-
-    fn start(
-        &self,
-        py: Python,
-        calls: Vec<Call>,
-        how: impl FnOnce(&mut ringfold::Communicator, Vec<Call>) -> ringfold::Pending<Vec<Call>> + Send,
-    ) -> Started {
-        if stream_of(&calls)?.is_some() {
-            return Err(refusal(
-                "`background` is for host arrays; a call on a GPU returns once it is enqueued",
-            ));
-        }
-        self.seat.with(py, |comm| {
-            Ok(Some(Pending::new(how(comm, calls), comm.monitor())))
+        self.handle.with(py, |comm| {
+            stream.into_iter().for_each(|it| comm.set_stream(it));
+            transfers.iter().for_each(Transfer::pack);
+            match &transfers[..] {
+                [only] => comm.run(only.operation())?,
+                _ => comm.group(transfers.iter().map(Transfer::operation))?,
+            }
+            transfers.iter().for_each(Transfer::unpack);
+            Ok(None)
         })
     }
 
@@ -503,9 +476,9 @@ impl Communicator {
         py: Python,
         how: impl FnOnce(&mut ringfold::Communicator, &Config, &AtomicBool) -> Result<T> + Send,
     ) -> PyResult<T> {
-        self.seat.with(py, |comm| {
+        self.handle.with(py, |comm| {
             let config = comm.config().clone();
-            attended(Duration::MAX, None, |cancel| how(comm, &config, cancel))
+            cancellable(|| false, |cancel| how(comm, &config, cancel))
         })
     }
 }
@@ -519,46 +492,42 @@ impl Drop for Communicator {
     }
 }
 
-fn meeting_of(meeting: Object) -> PyResult<Meeting> {
-    if let Ok(address) = meeting.cast::<PyString>() {
-        return Ok(address.to_str()?.trim().into());
+fn refuse_gpu(stream: Option<ringfold::Stream>) -> PyResult<()> {
+    match stream {
+        None => Ok(()),
+        Some(_) => Err(refusal(
+            "`background` is for host arrays; a call on a GPU returns once it is enqueued",
+        )),
     }
-    let bytes = meeting
-        .cast::<PyBytes>()
-        .ok()
-        .and_then(|bytes| bytes.as_bytes().try_into().ok());
-    let id = bytes.ok_or_else(|| {
-        refusal("`meeting` is the 128 bytes of a `unique_id()`, or a \"host:port\"")
-    })?;
-    Ok(UniqueId::from_bytes(id).into())
 }
 
 #[inline]
-fn maybe_in_place(array: Object, out: Option<Object>, context: &Context) -> PyResult<Arrays> {
+fn maybe_in_place(array: Object, out: Option<Object>, finder: &Finder) -> PyResult<Arrays> {
     match out {
-        Some(_) => apart(Some(array), out, context),
-        None => Array::writing(array, context).map(Arrays::InPlace),
+        Some(_) => apart(Some(array), out, finder),
+        None => finder.output(array).map(Arrays::InPlace),
     }
 }
 
 #[inline]
-fn apart(array: Option<Object>, out: Option<Object>, context: &Context) -> PyResult<Arrays> {
-    let input = array
-        .map(|array| Array::reading(array, context))
-        .transpose()?;
-    Ok(Arrays::Apart(
-        input,
-        out.map(|out| Array::writing(out, context)).transpose()?,
-    ))
+fn apart(array: Option<Object>, out: Option<Object>, finder: &Finder) -> PyResult<Arrays> {
+    let input = array.map(|array| finder.input(array)).transpose()?;
+    let output = out.map(|out| finder.output(out)).transpose()?;
+    Ok(Arrays::apart(input, output))
 }
 
-fn sending(array: Object, to: usize, tag: u16, context: &Context) -> PyResult<Call> {
-    Call::new(Kind::Send { to, tag }, apart(Some(array), None, context)?)
+fn sending(array: Object, to: usize, tag: u64, finder: &Finder) -> PyResult<Transfer> {
+    Ok(Transfer {
+        array: finder.input(array)?,
+        direction: Direction::To(to),
+        tag,
+    })
 }
 
-fn receiving(out: Object, from: usize, tag: u16, context: &Context) -> PyResult<Call> {
-    Call::new(
-        Kind::Receive { from, tag },
-        apart(None, Some(out), context)?,
-    )
+fn receiving(out: Object, from: usize, tag: u64, finder: &Finder) -> PyResult<Transfer> {
+    Ok(Transfer {
+        array: finder.output(out)?,
+        direction: Direction::From(from),
+        tag,
+    })
 }

@@ -4,22 +4,42 @@ use std::sync::{OnceLock, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
-use ringfold::Monitor;
+use ringfold::{Monitor, Operation};
 
 use crate::call::Call;
 use crate::errors::{Translate, duration};
-use crate::seat::TICK;
+use crate::signals::TICK;
+use crate::transfer::Transfer;
+
+/// What work in the background owns until it has ended.
+pub enum Started {
+    Collectives(Vec<Call>),
+    Transfers(Vec<Transfer>),
+}
+
+impl Started {
+    fn transfers(&self) -> &[Transfer] {
+        match self {
+            Self::Collectives(_) => &[],
+            Self::Transfers(transfers) => transfers,
+        }
+    }
+
+    pub fn operations(&mut self) -> Vec<Operation<'_>> {
+        self.transfers().iter().map(Transfer::operation).collect()
+    }
+}
 
 /// A call that goes on in the background. It keeps its arrays alive, and dropping it stops nothing.
 #[pyclass(frozen, module = "ringfold")]
 pub struct Pending {
-    work: RwLock<Option<ringfold::Pending<Vec<Call>>>>,
+    work: RwLock<Option<ringfold::Pending<Started>>>,
     outcome: OnceLock<ringfold::Result<()>>,
     monitor: Monitor,
 }
 
 impl Pending {
-    pub fn new(work: ringfold::Pending<Vec<Call>>, monitor: Monitor) -> Self {
+    pub fn new(work: ringfold::Pending<Started>, monitor: Monitor) -> Self {
         Self {
             work: RwLock::new(Some(work)),
             outcome: OnceLock::new(),
@@ -44,9 +64,10 @@ impl Pending {
                 .write()
                 .unwrap_or_else(PoisonError::into_inner)
                 .take();
-            work.map(ringfold::Pending::wait)
-                .transpose()
-                .map(|done| calls = done)
+            calls = work.map(ringfold::Pending::wait).transpose()?;
+            let transfers = calls.iter().flat_map(Started::transfers);
+            transfers.for_each(Transfer::unpack);
+            Ok(())
         };
         self.outcome.get_or_init(take).clone()
     }

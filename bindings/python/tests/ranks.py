@@ -40,13 +40,13 @@ def communicators(size, body, statuses=None, timeout=60.0, on_gpus=False):
     processes(size, main, statuses)
 
 
-def groups(size, body, statuses=None):
+def groups(size, body, statuses=None, backend="ringfold"):
     """`body(rank, size)` runs inside a default process group."""
     import torch.distributed as dist
 
     def main(rank):
         place = {"init_method": f"file://{directory}/store", "rank": rank, "world_size": size}
-        dist.init_process_group("ringfold", timeout=timedelta(seconds=60), **place)
+        dist.init_process_group(backend, timeout=timedelta(seconds=60), **place)
         body(rank, size)
         dist.destroy_process_group()
 

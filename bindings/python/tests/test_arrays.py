@@ -116,15 +116,14 @@ def read_only(dtype="f"):
         (read_only(ml_dtypes.bfloat16), "read-only"),
         (OnlyDLPack(read_only()), "read-only"),
         (b"abc", "read-only"),
-        (np.ones(8)[::2], "not contiguous"),
-        (np.ones((2, 3)).T, "not contiguous"),
-        (np.ones(8, ml_dtypes.bfloat16)[::2], "not contiguous"),
-        (OnlyDLPack(np.ones((2, 3)).T), "not contiguous"),
-        (np.ones(2, ">f4"), ">f4 are not supported"),
-        (np.ones(2, object), "object are not supported"),
-        (np.ones(2, "M8[s]"), r"datetime64\[s\] are not supported"),
-        (np.ones(2, "i4,f4"), "are not supported"),
-        (np.ones(2, ml_dtypes.int4), "int4 are not supported"),
+        (np.lib.stride_tricks.as_strided(np.ones(1), (3,), (0,)), "share memory"),
+        (np.ma.array([1.0, 2.0], mask=[0, 1]), "masked"),
+        (np.ones(2, ">f4"), ">f4 can be moved, but not reduced"),
+        (np.ones(2, object), "holds Python objects"),
+        (np.zeros(2, "O,M8[s]"), "holds Python objects"),
+        (np.ones(2, "M8[s]"), r"datetime64\[s\] can be moved"),
+        (np.ones(2, "i4,f4"), "can be moved"),
+        (np.ones(2, ml_dtypes.int4), "int4 can be moved"),
         ([1.0, 2.0], "a list is not an array"),
     ],
 )
@@ -140,7 +139,7 @@ def test_bad_arguments_are_refused_with_the_reason():
     for reason, call in {
         "not an operator": lambda: comm.all_reduce(x, op="plus"),
         "cannot reduce complex": lambda: comm.all_reduce(x.astype("F"), op="max"),
-        "one array is complex": lambda: comm.all_reduce(x, np.ones(2, "F")),
+        "differ in their types": lambda: comm.all_reduce(x, np.ones(2, "F")),
         "but the output is f64": lambda: comm.all_reduce(x, np.ones(4)),
         "has 3 elements, but 4": lambda: comm.all_gather(x, x[:3].copy()),
         "no rank 1": lambda: comm.broadcast(x, root=1, background=True).wait(),
@@ -213,21 +212,77 @@ def test_ctrl_c_interrupts(blocked_in):
     communicators(2, body)
 
 
-def test_a_signal_handler_that_closes_the_communicator_does_not_hang():
+def test_a_signal_handler_runs_after_a_blocked_call_and_may_make_its_own():
     def body(comm):
+        first, second = np.array([comm.rank + 1]), np.array([comm.rank + 10])
         if comm.rank == 0:
-            signal.signal(signal.SIGALRM, lambda *_: comm.close())
+            signal.signal(signal.SIGALRM, lambda *_: comm.all_reduce(second))
             signal.setitimer(signal.ITIMER_REAL, 0.3)
-        with pytest.raises(ringfold.Aborted):
-            comm.receive(np.zeros(1), 1 - comm.rank) if comm.rank == 0 else wait_for_failure(comm)
+        else:
+            time.sleep(1)
+        comm.all_reduce(first)
+        if comm.rank == 1:
+            comm.all_reduce(second)
+        assert (first, second) == (3, 21)
 
     communicators(2, body)
 
 
-def wait_for_failure(comm):
-    while True:
-        comm.check()
-        time.sleep(0.02)
+LAYOUTS = {
+    "Fortran order": np.asfortranarray,
+    "gaps": lambda values: np.repeat(values, 2, axis=-1)[..., ::2],
+    "rows with gaps": lambda values: np.repeat(values, 2, axis=0)[::2],
+    "reversed": lambda values: values[::-1, :, ::-1].copy()[::-1, :, ::-1],
+}
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_arrays_of_any_layout_are_taken_in_c_order(background):
+    def body(comm):
+        def call(name, *arguments):
+            pending = getattr(comm, name)(*arguments, background=background)
+            assert pending.wait() if background else pending is None
+
+        for dtype in ["b", "f", "D", ml_dtypes.bfloat16]:
+            every = [sample(rank, 24, dtype).reshape(2, 3, 4) for rank in range(2)]
+            for lay in LAYOUTS.values():
+                ours = lay(every[comm.rank]) if comm.rank else every[0].copy()
+                call("all_gather", ours, out := lay(np.zeros((4, 3, 4), dtype)))
+                same(out, np.concatenate(every))
+                call(
+                    "exchange",
+                    [(ours, 1 - comm.rank)],
+                    [(out := lay(np.zeros_like(every[0])), 1 - comm.rank)],
+                )
+                same(out, every[1 - comm.rank])
+                call("all_reduce", OnlyDLPack(ours) if dtype == "f" else ours)
+                same(ours, every[0] + every[1])
+
+    communicators(2, body)
+
+
+def test_calls_that_only_move_data_take_any_type():
+    def body(comm):
+        for dtype in [">f4", "M8[s]", "U3", "i2,f8", "g", ml_dtypes.int4]:
+            every = [np.arange(5 * rank, 5 * rank + 2 + rank).astype(dtype) for rank in range(2)]
+            comm.all_gather(every[comm.rank], out := np.zeros(5, dtype), counts=[2, 3])
+            assert (out == np.concatenate(every)).all()
+
+    communicators(2, body)
+
+
+def test_an_output_may_overlap_the_input():
+    def body(comm):
+        count = 1 << 20
+        every = [np.arange(count + 1) * (rank + 1) for rank in range(2)]
+        ours = every[comm.rank].copy()
+        comm.all_reduce(ours[:-1], ours[1:])
+        same(ours[1:], 3 * np.arange(count))
+        ours = every[comm.rank][:-1].copy()
+        comm.all_gather(ours[: count // 2], ours)
+        same(ours, np.concatenate([it[: count // 2] for it in every]))
+
+    communicators(2, body)
 
 
 def test_a_dead_rank_is_named_and_the_others_can_go_on():

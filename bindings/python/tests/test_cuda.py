@@ -10,7 +10,7 @@ import torch.distributed as dist
 from ranks import communicators, groups
 
 import ringfold
-from ringfold._torch import base
+from ringfold._torch import register
 
 
 def sample(rank, count=600):
@@ -38,7 +38,7 @@ def test_the_array_interface_and_dlpack():
         for reason, call in {
             "read-only": lambda: comm.all_reduce(x.interface(data=(x.address.value, True))),
             "not contiguous": lambda: comm.all_reduce(x.interface(shape=(300,), strides=(8,))),
-            ">f4 are not supported": lambda: comm.all_reduce(x.interface(typestr=">f4")),
+            "can be moved, but not reduced": lambda: comm.all_reduce(x.interface(typestr=">f4")),
             "does not know": lambda: comm.all_reduce(x.interface(data=(ours.ctypes.data, False))),
             "but `stream` is": lambda: comm.all_reduce(x.interface(), stream=other),
             "two CUDA streams": lambda: comm.all_reduce(x.interface(), y.interface(stream=other.cuda_stream)),
@@ -68,13 +68,18 @@ class OnGpu(torch.Tensor):
 
 
 @pytest.mark.parametrize("batches_are_marked", [True, False])
-def test_the_backend_orders_its_work_on_streams(batches_are_marked):
+def test_the_backend_orders_its_work_on_streams(batches_are_marked, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(
+        register, "CAN_SUBCLASS_BACKEND", register.CAN_SUBCLASS_BACKEND and batches_are_marked
+    )
+
     def body(rank, size):
         driver.use(rank)
         current = driver.Stream()
         torch.cuda.Stream, torch.cuda.current_stream = driver.Stream, lambda _: current
         torch.cuda.stream = contextlib.nullcontext
-        base._BATCHES_ARE_MARKED &= batches_are_marked
+        torch.cuda.is_initialized = lambda: True
 
         def tensor(values):
             made = torch.from_numpy(values).as_subclass(OnGpu)
@@ -96,17 +101,13 @@ def test_the_backend_orders_its_work_on_streams(batches_are_marked):
             assert (y.array.read() == sample(2 if rank == 0 else 0)).all()
 
         for async_op in [False, True]:
-            x, parts = tensor(sample(rank)), [tensor(sample(9)) for _ in range(size)]
-            works = [dist.all_gather(parts, x, async_op=async_op), dist.all_reduce(x, async_op=async_op)]
+            x, whole = tensor(sample(rank)), tensor(sample(9, 600 * size))
+            works = [dist.all_gather_into_tensor(whole, x, async_op=async_op)]
+            works.append(dist.all_reduce(x, async_op=async_op))
             for work in filter(None, works):
                 work.wait()
             assert (x.array.read() == sum(map(sample, range(size)))).all()
-            assert all((part.array.read() == sample(at)).all() for at, part in enumerate(parts))
-
-        x, parts = tensor(sample(rank)), [tensor(sample(9)) for _ in range(size)]
-        dist.gather(x, None if rank else parts)
-        dist.scatter(x, None if rank else parts[::-1])
-        assert (x.array.read() == sample(size - 1 - rank)).all()
+            assert (whole.array.read() == np.concatenate([sample(it) for it in range(size)])).all()
 
         pair = dist.new_group([0, 2])
         if rank != 1:

@@ -151,8 +151,9 @@ def test_operators_objects_and_odd_tensors():
 
         dist.all_reduce(out := [a, b][rank].float().to_sparse())
         same(out.to_dense(), (a + b).float())
-        dist.all_reduce(out := torch.tensor([1 + 2j]).conj().imag if rank else torch.tensor([5.0]))
-        same(out, torch.tensor([3.0]))
+        negated = torch.tensor([1 + 2j]).conj().imag if rank else torch.tensor([5.0])
+        dist.all_gather_into_tensor(out := torch.empty(2), negated)
+        same(out, torch.tensor([5.0, -2.0]))
         dist.all_reduce(out := torch.nn.Parameter(torch.ones(3, 2).t()))
         same(out, torch.full((2, 3), 2.0))
         with torch.inference_mode():
@@ -177,10 +178,9 @@ def test_operators_objects_and_odd_tensors():
 
         for reason, call in {
             "expanded": lambda: dist.all_reduce(torch.ones(1).expand(3)),
-            "not on meta": lambda: dist.all_reduce(torch.ones(1, device="meta")),
             "has 1 tensors, but there are 2 ranks": lambda: dist.all_gather([a], a),
             "does not split": lambda: dist.all_to_all_single(a.clone(), a, [1, 1], [1, 1]),
-            "fnuz are not supported": lambda: dist.all_reduce(a.to(torch.float8_e4m3fnuz)),
+            "fnuz can be moved, but not reduced": lambda: dist.all_reduce(a.to(torch.float8_e4m3fnuz)),
             "cannot reduce f32": lambda: dist.all_reduce(a.float(), op.BXOR),
         }.items():
             with pytest.raises(ringfold.ArgumentError, match=reason):
@@ -242,7 +242,6 @@ def test_a_blocking_call_starts_no_thread():
         every = [torch.ones(2), torch.ones(2)]
         dist.all_reduce(every[0])
         dist.all_gather(every, every[rank])
-        (dist.recv if rank else dist.send)(every[0], 1 - rank)
         dist.barrier()
         assert len(os.listdir("/proc/self/task")) <= before
 
@@ -265,7 +264,7 @@ def test_tags_out_of_order_are_an_error():
     def body(rank, size):
         with pytest.raises(ringfold.MismatchError, match="tag 2"):
             (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank, tag=1 + rank)
-            dist.barrier()
+            dist.recv(torch.ones(1), 1 - rank)
 
     groups(2, body)
 

@@ -4,8 +4,6 @@
 interface. With PyTorch installed, `torch.distributed.init_process_group("ringfold")` works too.
 """
 
-from typing import Any
-
 from ._errors import Aborted, ArgumentError, Error, MismatchError, RankLost, RankTimeout
 from ._native import Communicator, Pending, __version__, unique_id
 
@@ -26,12 +24,6 @@ __all__ = [
 
 def register_torch_backend() -> None:
     """Makes "ringfold" a backend of `torch.distributed`. Importing PyTorch calls it."""
-    import torch.distributed as dist
+    from ._torch.register import register
 
-    def make_group(*arguments: Any) -> Any:
-        from ._torch.group import ProcessGroup
-
-        return ProcessGroup(*arguments)
-
-    if dist.is_available() and not hasattr(dist.Backend, "RINGFOLD"):
-        dist.Backend.register_backend("ringfold", make_group, devices=["cpu", "cuda"])
+    register()

@@ -16,7 +16,7 @@ def locate(array: Any, stream: Any) -> Region:
     """The memory of `array`, ready for use on `stream`, or on a stream of its own if that is `None`."""
     handle = None if stream is None else _handle(stream)
     if hasattr(array, "__array_interface__"):
-        # NumPy exports types from other packages, such as bfloat16, in no other way.
+        # NumPy exports dates, and types from other packages such as bfloat16, in no other way.
         return _described(array, array.__array_interface__, on_gpu=False, stream=None)
     try:
         interface = None
@@ -69,17 +69,17 @@ def _described(array: Any, interface: dict[str, Any], *, on_gpu: bool, stream: i
     shape, typestr, data = interface["shape"], interface["typestr"], interface.get("data")
     if not isinstance(data, tuple) or interface.get("mask") is not None:
         raise ArgumentError("the array is masked, or does not give its address")
-    order, kind, size = typestr[0], typestr[1], typestr[2:]
-    dtype = str(getattr(array, "dtype", typestr))
-    if order != ">" and not dtype.startswith(("bfloat16", "float8")):
+    order, kind = typestr[0], typestr[1]
+    dtype = getattr(array, "dtype", None)
+    if kind == "O" or getattr(dtype, "hasobject", False):
+        raise ArgumentError("the array holds Python objects; use a method such as `broadcast_object`")
+    size = getattr(dtype, "itemsize", None) or int(typestr[2:].partition("[")[0])
+    name = str(dtype or typestr)
+    if order != ">" and not name.startswith(("bfloat16", "float8")):
         if kind in _KINDS:
-            dtype = f"{_KINDS[kind]}{8 * int(size)}"
+            name = f"{_KINDS[kind]}{8 * size}"
         elif kind == "b":
-            dtype = "bool"
-    region = Region(array, data[0], math.prod(shape), dtype, on_gpu, data[1], stream)
-    strides = interface.get("strides")
-    if strides is not None and 0 not in shape:
-        dense = [int(size) * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        if any(n > 1 and ours != theirs for n, ours, theirs in zip(shape, dense, strides, strict=True)):
-            raise ArgumentError("the array is not contiguous in C order; pass a copy that is")
-    return region
+            name = "bool"
+    strides = interface.get("strides") or [size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    axes = list(zip(shape, strides, strict=True))
+    return Region(array, data[0], axes, name, size, on_gpu=on_gpu, read_only=data[1], stream=stream)

@@ -1,13 +1,13 @@
-from collections.abc import Iterable, Sequence
-from typing import Literal, Self, TypeAlias, final, overload
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, Self, TypeAlias, TypeVar, final, overload
 
 # Anything with the buffer protocol, DLPack or the CUDA array interface. NumPy declares the first only
 # from Python 3.12, so no narrower type admits them all.
 _Array: TypeAlias = object
+_Work = TypeVar("_Work")
 _Counts: TypeAlias = Sequence[int] | None
 _Transfers: TypeAlias = Sequence[tuple[_Array, int]]
 
-__all__ = ["Communicator", "Pending", "Region", "__version__", "command", "unique_id"]
 __version__: str
 
 def unique_id(*, local: bool = False) -> bytes: ...
@@ -19,8 +19,10 @@ class Region:
         cls,
         owner: object,
         address: int,
-        len: int,
+        axes: Sequence[tuple[int, int]],
         dtype: str,
+        itemsize: int,
+        *,
         on_gpu: bool,
         read_only: bool = False,
         stream: int | None = None,
@@ -258,3 +260,40 @@ class Communicator:
     def close(self, timeout: float | None = None) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, kind: object, _value: object, _traceback: object, /) -> None: ...
+
+# The rest serves `ringfold._torch`.
+
+def group_id(local: bool, settings: object) -> bytes: ...
+def join_group(id: bytes, rank: int, size: int, settings: object) -> Communicator: ...
+
+@final
+class BackendCalls:
+    def __new__(
+        cls,
+        comm: Communicator,
+        messages: Communicator,
+        gpu: object,
+        new_work: Callable[[], object],
+        finished: object,
+        sum_sparse: Callable[..., object],
+    ) -> Self: ...
+    def count(self) -> int: ...
+    def returning(self, work: _Work) -> _Work: ...
+    def start_batch(self) -> None: ...
+    def end_batch(self) -> list[Any]: ...
+    # The collectives, sends and receives, as PyTorch calls them.
+    def __getattr__(self, name: str) -> Callable[..., Any]: ...
+
+@final
+class GpuCalls:
+    def enqueue(self, comm: Communicator, handle: int) -> None: ...
+
+@final
+class GroupMethod:
+    def __new__(cls, original: Callable[..., Any]) -> Self: ...
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
+
+@final
+class Untraced:
+    def __new__(cls, function: Callable[..., Any]) -> Self: ...
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...

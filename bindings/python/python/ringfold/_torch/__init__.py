@@ -1,1 +1,12 @@
-"""The backend of `torch.distributed`. It is imported when the first group is made."""
+"""The backend of `torch.distributed`. Its calls are in Rust, in `src/torch/`.
+
+| Module | Its job |
+|---|---|
+| `register` | Tells PyTorch of the backend. It is the only one that `import torch` loads |
+| `backend` | The `c10d` backend: what PyTorch asks of it besides collectives |
+| `group` | Process groups: what PyTorch's own need mended, and a whole one for releases before 2.14 |
+| `rendezvous` | Joins a communicator through PyTorch's store |
+| `work` | What calls on the CPU return |
+| `gpu`, `staging` | Streams, and contiguous copies, for CUDA tensors |
+| `reductions` | Operators, and sparse sums |
+"""

@@ -1,24 +1,28 @@
 """What a call on the CPU returns, and the thread that completes futures."""
 
+import functools
 import queue
 import threading
-import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from .._errors import Error
-from .._native import Pending
-from .call import Call
+from .._native import Pending, Untraced
+from .staging import Staging
 
 
-class Work(dist.Work):
-    """Work that is finished. The others derive from it."""
+class Work(c10d.Work):
+    """Work that has finished. The other kinds derive from it."""
 
     outputs: Sequence[Any] = ()
+    peer = -1
+    """The other rank of a send or a receive."""
+    needs_typed_future = False
+    """Whether the caller may be DDP's built-in fp16 hook. See `typed_future`."""
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
@@ -48,6 +52,15 @@ class Work(dist.Work):
     def synchronize(self) -> None:
         self.wait()
 
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    def _source_rank(self) -> int:
+        return self.peer
+
+    def source_rank(self) -> int:
+        return self._source_rank()
+
 
 FINISHED = Work()
 """What every blocking call returns, so that it builds nothing."""
@@ -56,7 +69,7 @@ FINISHED = Work()
 class Completer:
     """Completes a group's futures in order, on a thread that sleeps while it waits.
 
-    Their callbacks are Python, so they must not run on the thread that moves the data.
+    Their callbacks may be Python, so they must not run on the thread that moves the data.
     """
 
     def __init__(self) -> None:
@@ -73,9 +86,6 @@ class Completer:
                 self._thread.start()
             self._jobs.put(job)
 
-    def is_running(self) -> bool:
-        return self._thread is not None
-
     def _serve(self) -> None:
         while job := self._jobs.get():
             job()
@@ -90,58 +100,49 @@ class Completer:
 
 
 class HostWork(Work):
-    """A call that goes on in the background."""
+    """A call that goes on in the background. The native backend makes it, and sets its attributes."""
 
-    source = -1
-    """The rank that a receive is from."""
-
-    def __init__(
-        self, call: Call, steps: list[Pending], outputs: Sequence[Any], completer: Completer | None
-    ) -> None:
-        """Work that may end out of order has no `completer`."""
-        super().__init__()
-        self._call, self._steps, self.outputs, self._completer = call, steps, outputs, completer
-        self._future: Any = None
-        self._lock = threading.Lock()
+    pending: Pending
+    completer: Completer
+    staging: Staging | None = None
+    _future: Any = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        # To PyTorch, zero means no limit.
-        deadline = time.monotonic() + timeout.total_seconds() if timeout else None
-        for step in self._steps:
-            if not step.wait(None if deadline is None else max(0.0, deadline - time.monotonic())):
-                raise Error(f"the wait timed out after {timeout}; the call goes on")
-        if self._call.copies:
-            with self._lock:
-                self._call.copy_back()
-                self._call.copies = []
+        # To PyTorch, a timeout of zero means none.
+        if not self.pending.wait(timeout.total_seconds() if timeout else None):
+            raise Error(f"the wait timed out after {timeout}; the call goes on")
+        if self.staging is not None:
+            Untraced(self.staging.copy_back)()
         return True
 
     def is_completed(self) -> bool:
-        if not all(step.done() for step in self._steps):
+        if not self.pending.done():
             return False
         try:
             return self.wait()
         except Error:
             return True
 
-    def _source_rank(self) -> int:
-        return self.source
-
     def get_future(self) -> Any:
         if self._future is None:
-            ended = torch.futures.Future()
-            # C++ takes a future's `set_exception` for a value, and DDP crashes on it. An exception that a
-            # callback raises does arrive as an error.
-            self._future = ended.then(lambda ended: ended.value())
-            if self.is_completed():
-                self._settle(ended)
-            elif self._completer is not None:
-                self._completer.submit(lambda: self._settle(ended))
-            else:
-                threading.Thread(target=self._settle, args=(ended,), daemon=True).start()
+            self._future = Untraced(self._new_future)()
         return self._future
 
-    def _settle(self, future: Any) -> None:
+    def _new_future(self) -> Any:
+        ended = torch.futures.Future()
+        # C++ takes a future's `set_exception` for a value, and DDP crashes on it. An exception that a
+        # callback raises does arrive as an error.
+        future = ended.then(torch.futures.Future.value)
+        complete = functools.partial(self._complete, ended)
+        if self.is_completed():
+            Untraced(complete)()
+        elif self.peer < 0:
+            self.completer.submit(complete)
+        else:  # A send or a receive may end after later calls, so it must not hold their futures up.
+            threading.Thread(target=complete, daemon=True).start()
+        return typed_future(future, self.result()) if self.needs_typed_future else future
+
+    def _complete(self, future: Any) -> None:
         try:
             self.wait()
         except Exception as error:
@@ -169,3 +170,27 @@ class Several(Work):
             return [tensor for future in every.value() for tensor in future.wait()]
 
         return torch.futures.collect_all([part.get_future() for part in self._parts]).then(results)
+
+
+def typed_future(future: Any, tensors: list[Any]) -> Any:
+    """A future of `tensors` that ends with `future`, and whose value C++ sees as a list of tensors.
+
+    DDP's built-in fp16 hook insists on that type. Every future that Python makes holds a Python object
+    instead, and only TorchScript can make another.
+    """
+    return _script().find_function("typed")(future, tensors)
+
+
+@functools.cache
+def _script() -> Any:
+    source = """
+def after(future: Future[Any], tensors: List[Tensor]) -> List[Tensor]:
+    wait(future)
+    return tensors
+
+def typed(future: Future[Any], tensors: List[Tensor]) -> Future[List[Tensor]]:
+    return fork(after, future, tensors)
+"""
+    unit = torch._C.CompilationUnit()
+    unit.define(source, {"fork": torch.jit.fork, "wait": torch.jit.wait}.get)
+    return unit

@@ -7,7 +7,7 @@ use pyo3::types::PyCapsule;
 use ringfold::Memory;
 use ringfold::raw::ElementType;
 
-use crate::array::{Element, Span, scattered, unsupported};
+use super::{Axis, Description, Element, Layout};
 use crate::errors::refusal;
 
 /// `DLTensor`, which is also how `DLManagedTensor` begins.
@@ -39,7 +39,7 @@ struct Versioned {
 /// The flags "read-only" and "is a copy": either way, writing would not reach the array.
 const UNWRITABLE: u64 = 0b11;
 
-pub fn read(capsule: &Bound<PyCapsule>) -> PyResult<Span> {
+pub fn read(capsule: &Bound<PyCapsule>) -> PyResult<Description> {
     // SAFETY: a capsule's name gives the type that it points to, which lives as long as it does. Every
     // version begins with its number.
     let (tensor, flags) = unsafe {
@@ -71,24 +71,18 @@ pub fn read(capsule: &Bound<PyCapsule>) -> PyResult<Span> {
             )));
         }
     };
-    let Tensor {
-        code, bits, lanes, ..
-    } = *tensor;
-    let element = element(code, bits).filter(|_| lanes == 1);
-    Ok(Span {
-        address: tensor.data as usize + tensor.byte_offset as usize,
-        len: tensor.len()?,
-        element: element
-            .ok_or_else(|| unsupported(&format!("(DLPack) {code}, {lanes} × {bits} bits")))?,
+    let element = tensor.element()?;
+    Ok(Description {
+        layout: tensor.layout(element.size()),
+        element,
         memory,
-        read_only: flags & UNWRITABLE != 0,
+        is_read_only: flags & UNWRITABLE != 0,
         stream: None,
     })
 }
 
 impl Tensor {
-    /// The number of elements, if they lie end to end in C order.
-    fn len(&self) -> PyResult<usize> {
+    fn layout(&self, size: usize) -> Layout {
         let list = |pointer: *const i64| match self.ndim {
             // SAFETY: `shape`, and `strides` unless it is null, have an entry for each dimension.
             ndim @ 1.. if !pointer.is_null() => unsafe {
@@ -96,35 +90,40 @@ impl Tensor {
             },
             _ => &[],
         };
-        let (shape, strides) = (list(self.shape), list(self.strides));
-        if shape.contains(&0) {
-            return Ok(0);
+        let address = self.data as usize + self.byte_offset as usize;
+        let lengths = list(self.shape).iter().map(|&len| len as usize);
+        if self.strides.is_null() {
+            return Layout::contiguous(address, lengths.fold(size, usize::saturating_mul));
         }
-        let mut len = 1_i64;
-        for (axis, &extent) in shape.iter().enumerate().rev() {
-            if extent != 1 && strides.get(axis).is_some_and(|&stride| stride != len) {
-                return Err(scattered());
-            }
-            len = len.saturating_mul(extent);
-        }
-        Ok(len as usize)
+        let axes = lengths.zip(list(self.strides)).map(|(len, &stride)| Axis {
+            len,
+            stride: stride as isize * size as isize,
+        });
+        Layout::new(address, size, axes)
     }
-}
 
-fn element(code: u8, bits: u8) -> Option<Element> {
-    use ElementType::*;
-    match (code, bits) {
-        (0 | 1, 8 | 16 | 32 | 64) => Element::integer(code == 0, usize::from(bits / 8)),
-        (2, 16) => Element::new(F16, 1),
-        (2, 32) => Element::new(F32, 1),
-        (2, 64) => Element::new(F64, 1),
-        (4, 16) => Element::new(Bf16, 1),
-        (5, 32) => Element::new(F16, 2),
-        (5, 64) => Element::new(F32, 2),
-        (5, 128) => Element::new(F64, 2),
-        (6, 8) => Element::new(Bool, 1),
-        (10, 8) => Element::new(F8E4M3, 1),
-        (12, 8) => Element::new(F8E5M2, 1),
-        _ => None,
+    fn element(&self) -> PyResult<Element> {
+        use ElementType::*;
+        let bits = usize::from(self.bits) * usize::from(self.lanes);
+        if bits == 0 || !bits.is_multiple_of(8) {
+            return Err(refusal(format!(
+                "the array's elements have {bits} bits; pass a view of it as whole bytes"
+            )));
+        }
+        let known = match (self.code, self.bits) {
+            (0 | 1, _) => Element::integer(self.code == 0, usize::from(self.bits / 8)),
+            (2, 16) => Element::real(F16),
+            (2, 32) => Element::real(F32),
+            (2, 64) => Element::real(F64),
+            (4, 16) => Element::real(Bf16),
+            (5, 32) => Element::complex(F16),
+            (5, 64) => Element::complex(F32),
+            (5, 128) => Element::complex(F64),
+            (6, 8) => Element::real(Bool),
+            (10, 8) => Element::real(F8E4M3),
+            (12, 8) => Element::real(F8E5M2),
+            _ => None,
+        };
+        Ok(Element::or_bytes(known, bits / 8))
     }
 }

@@ -1,0 +1,193 @@
+"""The `c10d` backend: what PyTorch asks of it besides collectives, which are in Rust."""
+
+import contextlib
+import functools
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch._C import _distributed_c10d as c10d
+
+from .._errors import ArgumentError, Error, MismatchError, RankLost, RankTimeout
+from .._exit import close_at_exit
+from .._native import BackendCalls, Communicator
+from . import register
+from .gpu import Gpu
+from .reductions import sum_sparse
+from .rendezvous import join
+from .work import FINISHED, Completer, HostWork, Several, Work
+
+CALLS = [
+    *["allreduce", "allreduce_coalesced", "reduce", "broadcast", "barrier", "send", "recv", "recv_anysource"],
+    *["allgather", "allgather_coalesced", "all_gather_single", "all_gather_single_coalesced"],
+    *["reduce_scatter", "reduce_scatter_single", "reduce_scatter_single_coalesced"],
+    *["gather", "gather_single", "scatter", "alltoall", "all_to_all_single"],
+]
+"""The methods that `BackendCalls` has in Rust."""
+
+
+class Member:
+    """One rank's part in a process group. It does not depend on which class PyTorch has us derive from."""
+
+    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
+        self.store = store
+        self.timeout = timeout
+        self.comm = join(store, "cpu", rank, size, timeout, None)
+        self._messages = self.comm.subgroup(list(range(size)))
+        join_on_gpu = functools.partial(_join_on_gpu, store, rank, timeout)
+        self._gpu = Gpu(rank, size, join_on_gpu, register.CAN_SUBCLASS_BACKEND)
+        self._completer = Completer()
+        new_work = type("Work", (HostWork,), {"completer": self._completer})
+        sparse = functools.partial(sum_sparse, size)
+        self.calls = BackendCalls(self.comm, self._messages, self._gpu, new_work, FINISHED, sparse)
+        self._monitored_barriers = 0
+        close_at_exit(self)
+
+    def start_coalescing(self) -> None:
+        self._gpu.is_in_batch = True
+        self.calls.start_batch()
+
+    def end_coalescing(self) -> Work:
+        self._gpu.is_in_batch = False
+        parts = self.calls.end_batch()
+        self._gpu.launch()
+        return self.calls.returning(Several(parts))
+
+    def monitored_barrier(self, timeout: timedelta) -> None:
+        """A barrier that names all the ranks that do not come in time."""
+        self._monitored_barriers += 1
+        self.store.set(f"ringfold/monitored/{self.comm.rank}", str(self._monitored_barriers))
+        try:
+            if not self.comm.barrier(background=True).wait(timeout.total_seconds()):
+                self.abort()
+                raise Error(f"the barrier timed out after {timeout}")
+        except Error as error:
+            late = [rank for rank in range(self.comm.size) if not self._has_come(rank)]
+            if not late or isinstance(error, RankLost | MismatchError):
+                raise
+            ranks = f"Rank{'s' * (len(late) > 1)} {', '.join(map(str, late))}"
+            milliseconds = round(timeout.total_seconds() * 1000)
+            raise RankTimeout(
+                f"{ranks} failed to pass monitoredBarrier in {milliseconds} ms", late[0]
+            ) from error
+
+    def _has_come(self, rank: int) -> bool:
+        key = f"ringfold/monitored/{rank}"
+        return bool(self.store.check([key])) and int(self.store.get(key)) >= self._monitored_barriers
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        raise ArgumentError("a Ringfold group's timeout is fixed; make a `new_group(timeout=...)`")
+
+    def _communicators(self) -> list[Communicator]:
+        return [self.comm, self._messages, *self._gpu.communicators()]
+
+    def error_type(self) -> Any:
+        try:
+            for comm in self._communicators():
+                comm.check()
+        except RankTimeout:
+            return c10d.ErrorType.TIMEOUT
+        except Error:
+            return c10d.ErrorType.COMM_ERROR
+        return c10d.ErrorType.SUCCESS
+
+    def abort(self) -> None:
+        for comm in self._communicators():
+            comm.abort()
+
+    def close(self, timeout: float | None = None) -> None:
+        with contextlib.ExitStack() as closing:  # It closes the last first, and the rest even if one fails.
+            closing.callback(self._completer.close)
+            for comm in self._communicators():
+                closing.callback(comm.close, timeout)
+
+
+def _join_on_gpu(
+    store: Any, rank: int, timeout: timedelta, name: str, ranks: list[int], gpu: int
+) -> Communicator:
+    return join(store, name, ranks.index(rank), len(ranks), timeout, gpu)
+
+
+class Backend(c10d.Backend):
+    """Ringfold as a backend of a `ProcessGroup`, from PyTorch 2.14."""
+
+    supports_splitting = True
+
+    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta, name: str = "ringfold") -> None:
+        super().__init__(rank, size)
+        self._name = name
+        self._options = c10d.Backend.Options(name, timeout)
+        self.member = Member(store, rank, size, timeout)
+        for call in CALLS:
+            # pybind11 takes a built-in function for one of its own, and not for an override. A partial
+            # object hides what it is, and adds no Python frame.
+            setattr(self, call, functools.partial(getattr(self.member.calls, call)))
+
+    def keep_until_shutdown(self) -> None:
+        """The wrapper of `TORCH_DISTRIBUTED_DEBUG=DETAIL` holds only the C++ half of this object."""
+        _kept.add(self)
+
+    def getBackendName(self) -> str:
+        return self._name
+
+    @property
+    def options(self) -> Any:
+        return self._options
+
+    @property
+    def supports_coalescing(self) -> bool:
+        """Only CUDA transfers need their batch marked. Without marks, a batch has a `Work` for each, as on Gloo."""
+        return bool(torch.cuda.is_initialized())
+
+    def start_coalescing(self) -> None:
+        self.member.start_coalescing()
+
+    def end_coalescing(self) -> Work:
+        return self.member.end_coalescing()
+
+    def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
+        timeout = getattr(opts, "timeout", opts)
+        self.member.monitored_barrier(timeout if timeout >= timedelta(0) else self.member.timeout)
+
+    def split(self, store: Any, ranks: list[int], opts: Any) -> Any:
+        if self.rank() not in ranks:
+            return NotAMember(0, 1)
+        return Backend(store, ranks.index(self.rank()), len(ranks), opts._timeout, self._name)
+
+    def merge(self, store: Any, opts: Any, rank: int, size: int) -> Any:
+        return Backend(store, rank, size, opts._timeout, self._name)
+
+    def eager_connect_single_device(self, device: Any) -> None:
+        """The first collective on CUDA tensors connects the GPUs."""
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.member.set_timeout(timeout)
+        self._options._timeout = timeout
+
+    _set_default_timeout = set_timeout
+
+    def get_error(self) -> Any:
+        return self.member.error_type()
+
+    def _set_sequence_number_for_group(self) -> None:
+        """The ranks count their calls from zero, so they have nothing to agree on."""
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.member.calls.count()
+
+    def _wait_for_pending_works(self) -> None:
+        self.member.comm.synchronize()
+
+    def abort(self) -> None:
+        self.member.abort()
+
+    def shutdown(self) -> None:
+        _kept.discard(self)
+        self.member.close()
+
+
+_kept: set[Backend] = set()
+
+
+class NotAMember(c10d.Backend):
+    """What `split` gives a rank that is left out. PyTorch 2.14 would crash on `None`."""

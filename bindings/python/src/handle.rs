@@ -1,0 +1,114 @@
+//! Lends a communicator to one Python thread at a time, without the GIL and within reach of Ctrl-C.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
+use pyo3::prelude::*;
+use ringfold::{Communicator, Error, Monitor, Result};
+
+use crate::call::Call;
+use crate::pending::{Pending, Started};
+use crate::signals::{TICK, cancellable, detached, is_interrupted};
+use crate::transfer::Transfer;
+
+pub struct Handle {
+    /// `None` once it is closed.
+    comm: Mutex<Option<Communicator>>,
+    pub monitor: Monitor,
+}
+
+impl Handle {
+    pub fn new(mut comm: Communicator) -> Self {
+        comm.interrupt_when(is_interrupted);
+        Self {
+            monitor: comm.monitor(),
+            comm: Mutex::new(Some(comm)),
+        }
+    }
+
+    /// Runs `work` on the communicator, once no other thread has it.
+    #[inline]
+    pub fn with<T: Send>(
+        &self,
+        py: Python,
+        work: impl FnOnce(&mut Communicator) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        detached(py, || match self.lock(Duration::MAX)?.as_mut() {
+            Some(comm) => work(comm),
+            None => Err(Error::Invalid("the communicator is closed".into())),
+        })
+    }
+
+    /// Starts collectives in the background. They run in order, after those started earlier.
+    pub fn start(
+        &self,
+        py: Python,
+        calls: Vec<Call>,
+        timeout: Option<Duration>,
+    ) -> PyResult<Pending> {
+        let run = move |comm: &mut Communicator| {
+            Call::run_all(&calls, comm, timeout)?;
+            Ok(Started::Collectives(calls))
+        };
+        self.with(py, |comm| Ok(Pending::new(comm.start(run), comm.monitor())))
+    }
+
+    /// Starts sends and receives in the background, together.
+    pub fn start_transfers(&self, py: Python, transfers: Vec<Transfer>) -> PyResult<Pending> {
+        self.with(py, |comm| {
+            transfers.iter().for_each(Transfer::pack);
+            let work = comm.start_transfers(Started::Transfers(transfers), Started::operations);
+            Ok(Pending::new(work, comm.monitor()))
+        })
+    }
+
+    #[inline]
+    fn lock(&self, patience: Duration) -> Result<MutexGuard<'_, Option<Communicator>>> {
+        self.comm
+            .try_lock()
+            .map_or_else(|| self.queue(patience), Ok)
+    }
+
+    /// Waits for another thread's call to end, and aborts it after `patience`.
+    #[cold]
+    fn queue(&self, patience: Duration) -> Result<MutexGuard<'_, Option<Communicator>>> {
+        let start = Instant::now();
+        loop {
+            // In a forked child, the thread that holds the lock does not exist.
+            let health = self.monitor.check();
+            if let Some(comm) = self.comm.try_lock_for(TICK) {
+                return Ok(comm);
+            }
+            health?;
+            if is_interrupted() || start.elapsed() >= patience {
+                self.monitor.abort();
+            }
+        }
+    }
+
+    /// Leaves the group, after unfinished calls have had `patience` to end.
+    pub fn close(&self, py: Python, patience: Duration) -> PyResult<()> {
+        detached(py, || {
+            let start = Instant::now();
+            let mut comm = match self.lock(patience).map(|mut comm| comm.take()) {
+                Ok(Some(comm)) => comm,
+                Ok(None) => return Ok(()),
+                Err(_) => {
+                    self.monitor.abort();
+                    return Ok(());
+                }
+            };
+            let mut has_aborted = false;
+            let abort_if_due = || {
+                if start.elapsed() >= patience || is_interrupted() {
+                    self.monitor.abort();
+                    has_aborted = true;
+                }
+                false
+            };
+            let outcome = cancellable(abort_if_due, move |_| comm.synchronize());
+            // Any other failure has been raised by the call that met it.
+            if has_aborted { outcome } else { Ok(()) }
+        })
+    }
+}
