@@ -21,7 +21,7 @@ pub(super) struct Merge {
 
 /// The merges that a rank's block goes through, narrowest first.
 pub(super) fn merges(me: Position) -> impl DoubleEndedIterator<Item = Merge> {
-    (0..me.size.next_power_of_two().ilog2()).filter_map(move |level| {
+    (0..me.levels()).filter_map(move |level| {
         let width = 1 << level;
         let block = |start: usize| start..me.size.min(start + width);
         let start = me.rank / width * width;
@@ -36,6 +36,11 @@ pub(super) fn merges(me: Position) -> impl DoubleEndedIterator<Item = Merge> {
 }
 
 impl Merge {
+    /// How many levels of narrower merges there are.
+    pub fn level(&self) -> usize {
+        self.width.ilog2() as usize
+    }
+
     /// Where this rank has the reduction of its own block.
     pub fn our_sum(&self) -> Place {
         if self.ours.len() == 1 { Input } else { Scratch }

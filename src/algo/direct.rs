@@ -30,17 +30,15 @@ pub(super) fn reduce(me: Position, owners: &[usize]) -> Vec<Step> {
 pub(super) fn broadcast(me: Position, owners: &[usize]) -> Vec<Step> {
     let steps = me
         .chunks_by(owners, |owner| me.distance_from(owner))
-        .map(|(chunk, owner)| {
-            if owner == me.rank {
-                Step::on(chunk).read(Output).send_all(me.others())
-            } else {
-                receive(chunk, owner)
-            }
+        .map(|(chunk, owner)| match owners {
+            _ if owner != me.rank => receive(chunk, owner),
+            [_root] => Step::on(chunk).read(Output).multicast(me.others()),
+            _ => Step::on(chunk).read(Output).send_all(me.others()),
         });
     steps.collect()
 }
 
-/// All-reduce in a single round: every rank sends everything to everyone, and each reductions for itself.
+/// All-reduce in a single round: every rank sends everything to everyone, and each reduces for itself.
 ///
 /// Cost: α + (p − 1)·n·(β + γ). Order: in halves.
 pub(super) fn one_shot(me: Position) -> Vec<Step> {
@@ -89,12 +87,10 @@ pub(super) fn scatter(me: Position, root: usize) -> Vec<Step> {
 /// The same steps, with each receive a tile behind the sends before it. Over a network this keeps every
 /// connection busy while a rank reduces, or waits for the slowest.
 pub(super) fn pipelined(steps: Vec<Step>) -> Vec<Step> {
-    let (mut lag, mut has_sent) = (0, false);
+    let mut lag = 0;
+    let mut has_sent = false;
     let delay = |step: Step| {
-        let receives = step
-            .sources
-            .iter()
-            .any(|source| source.place.peer().is_some());
+        let receives = step.senders().next().is_some();
         lag += usize::from(receives && has_sent);
         has_sent = !receives;
         step.lag(lag)

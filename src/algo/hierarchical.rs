@@ -3,8 +3,9 @@
 //! For every chunk, each host has one *keeper*, the only rank there that sends or receives that chunk
 //! over the network. Order: in halves within each host, then in halves over the hosts.
 
-use super::Position;
+use super::blocks::{Merge, merges};
 use super::direct::{receive, reduction_of, send};
+use super::{Position, round, tree};
 use crate::plan::Form::{Complete, Partial, Term};
 use crate::plan::Place::{Input, Output, Peer, Scratch};
 use crate::plan::{Form, Place, Step, Topology};
@@ -26,7 +27,7 @@ pub(super) fn reduce(me: Position, topology: &Topology) -> Vec<Step> {
                 .map(|chunk| send(chunk, home.keeper(chunk))),
         );
         for chunk in kept {
-            steps.extend(home.fold(chunk));
+            steps.extend(home.reduce(chunk));
             steps.extend((chunk != me.rank).then(|| Step::on(chunk).read(home.sum()).send(chunk)));
         }
     }
@@ -75,6 +76,63 @@ pub(super) fn broadcast(me: Position, topology: &Topology) -> Vec<Step> {
     steps
 }
 
+/// Direct exchange within each host, and recursive halving between hosts: each chunk goes up the binomial
+/// tree of hosts that is rooted at its owner's host. A rank needs connections to only log₂ h other hosts.
+///
+/// Cost between h hosts: ⌈log₂ h⌉·α + (h − 1)/h · n·β for each host.
+pub(super) fn reduce_by_halving(me: Position, topology: &Topology) -> Vec<Step> {
+    let home = Home::of(me, topology);
+    let hosts = home.position_among_hosts();
+    let kept = home.kept();
+    let within = (0..me.size).filter_map(|chunk| match home.keeper(chunk) {
+        keeper if keeper == me.rank => home.reduce(chunk),
+        keeper => Some(send(chunk, keeper)),
+    });
+    let halve = |merge: Merge| {
+        let up = |&chunk: &usize| {
+            let step = tree::up(hosts, &merge, chunk, topology.host_of(chunk))?;
+            Some(home.among_ranks(step, true, |host| home.keeper_on(host, chunk)))
+        };
+        round(1 + merge.level(), kept.iter().filter_map(up))
+    };
+    round(0, within)
+        .chain(merges(hosts).flat_map(halve))
+        .collect()
+}
+
+/// The way back: recursive doubling between hosts, and then from each keeper to the ranks of its host.
+pub(super) fn broadcast_by_doubling(me: Position, topology: &Topology) -> Vec<Step> {
+    let home = Home::of(me, topology);
+    let hosts = home.position_among_hosts();
+    let kept = home.kept();
+    let double = |merge: Merge| {
+        let down = |&chunk: &usize| {
+            let step = tree::down(hosts, &merge, chunk, topology.host_of(chunk))?;
+            Some(home.among_ranks(step, false, |host| home.keeper_on(host, chunk)))
+        };
+        round(
+            2 * hosts.levels() - merge.level(),
+            kept.iter().filter_map(down),
+        )
+    };
+    let within = (0..me.size).filter_map(|chunk| match home.keeper(chunk) {
+        keeper if keeper != me.rank => Some(receive(chunk, keeper)),
+        _ => home.share(chunk),
+    });
+    merges(hosts)
+        .rev()
+        .flat_map(double)
+        .chain(round(2 * hosts.levels() + 1, within))
+        .collect()
+}
+
+/// The most chunks in a message of those two: all that the first rank of the smallest host keeps.
+pub(super) fn chunks_per_message(topology: &Topology) -> usize {
+    let sizes = || topology.hosts().iter().map(Vec::len);
+    let smallest = sizes().min().unwrap_or(1);
+    sizes().map(|size| size.div_ceil(smallest)).sum()
+}
+
 /// For a single chunk: one leader for each host, and `between` runs among the leaders as if they were
 /// the whole world. It is given the leader's position and the root's host, and may use no lag.
 pub(super) fn through_leaders(
@@ -93,48 +151,26 @@ pub(super) fn through_leaders(
             hosts[host][0]
         }
     };
-    let (folds, shares) = (
-        collective != Collective::Broadcast,
-        collective != Collective::Reduce,
-    );
+    let reduces = collective != Collective::Broadcast;
+    let shares = collective != Collective::Reduce;
     if leader(home.host) != me.rank {
-        let (up, down) = (send(0, leader(home.host)), receive(0, leader(home.host)));
-        return folds
+        let up = send(0, leader(home.host));
+        let down = receive(0, leader(home.host));
+        return reduces
             .then_some(up)
             .into_iter()
             .chain(shares.then_some(down))
             .collect();
     }
 
-    let mut steps = Vec::from_iter(home.fold(0).filter(|_| folds));
-    for outer in between(
-        Position {
-            rank: home.host,
-            size: hosts.len(),
-        },
-        topology.host_of(root),
-    ) {
-        let step = outer.sources.iter().fold(Step::on(0), |step, source| {
-            match (source.place, source.form) {
-                (Input, _) if folds => step.read(home.sum()),
-                (Peer(host), Term) => step.receive(leader(host), form_of(&hosts[host])),
-                (Peer(host), form) => step.receive(leader(host), form),
-                (place, _) => step.read(place),
-            }
-        });
-        let sinks = outer.sinks.iter().map(|&sink| {
-            if let Peer(host) = sink {
-                Peer(leader(host))
-            } else {
-                sink
-            }
-        });
-        steps.push(sinks.fold(step, Step::write));
-    }
+    let mut steps = Vec::from_iter(home.reduce(0).filter(|_| reduces));
+    let outer = between(home.position_among_hosts(), topology.host_of(root));
     steps.extend(
-        (shares && home.ranks.len() > 1)
-            .then(|| Step::on(0).read(Output).send_all(home.neighbours())),
+        outer
+            .into_iter()
+            .map(|step| home.among_ranks(step, reduces, leader)),
     );
+    steps.extend(home.share(0).filter(|_| shares));
     steps
 }
 
@@ -168,6 +204,58 @@ impl<'a> Home<'a> {
         keeper(self.topology, self.ranks, chunk)
     }
 
+    fn keeper_on(&self, host: usize, chunk: usize) -> usize {
+        keeper(self.topology, &self.topology.hosts()[host], chunk)
+    }
+
+    /// The chunks that this rank keeps.
+    fn kept(&self) -> Vec<usize> {
+        Vec::from_iter((0..self.me.size).filter(|&chunk| self.keeper(chunk) == self.me.rank))
+    }
+
+    fn position_among_hosts(&self) -> Position {
+        Position {
+            rank: self.host,
+            size: self.topology.hosts().len(),
+        }
+    }
+
+    /// Turns a step among hosts into a step among ranks, given the rank that acts for each host. If the
+    /// collective `reduces`, a host's input is the reduction of its ranks' inputs.
+    fn among_ranks(
+        &self,
+        mut step: Step,
+        reduces: bool,
+        rank_for: impl Fn(usize) -> usize,
+    ) -> Step {
+        for source in &mut step.sources {
+            match source.place {
+                Input if reduces => {
+                    source.place = self.sum();
+                    source.form = form_of(self.ranks);
+                }
+                Peer(host) => {
+                    source.place = Peer(rank_for(host));
+                    if source.form == Term {
+                        source.form = form_of(&self.topology.hosts()[host]);
+                    }
+                }
+                _ => {}
+            }
+        }
+        for sink in &mut step.sinks {
+            if let Peer(host) = *sink {
+                *sink = Peer(rank_for(host));
+            }
+        }
+        step
+    }
+
+    /// The step that sends a result to the other ranks of this host, if there are any.
+    fn share(&self, chunk: usize) -> Option<Step> {
+        (self.ranks.len() > 1).then(|| Step::on(chunk).read(Output).send_all(self.neighbours()))
+    }
+
     /// All chunks, this host's first, in batches in which no rank here keeps more than one.
     fn batches(&self) -> impl DoubleEndedIterator<Item = &'a [usize]> {
         let (before, from_here) = self.topology.hosts().split_at(self.host);
@@ -178,7 +266,7 @@ impl<'a> Home<'a> {
     }
 
     /// The keeper's step that reduces this host's terms. A rank alone on its host needs none.
-    fn fold(&self, chunk: usize) -> Option<Step> {
+    fn reduce(&self, chunk: usize) -> Option<Step> {
         (self.ranks.len() > 1)
             .then(|| reduction_of(chunk, self.ranks.iter().copied(), self.me).write(Scratch))
     }

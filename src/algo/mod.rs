@@ -9,9 +9,11 @@
 //! β of moving a byte, and γ of reducing one.
 
 mod blocks;
+mod bruck;
 mod direct;
 mod double_tree;
 mod doubling;
+mod grid;
 mod halving_doubling;
 mod hierarchical;
 mod ring;
@@ -24,7 +26,9 @@ mod tree;
 pub use scenario::{Scenario, Selection};
 pub(crate) use select::{Need, Selector, out_of_order};
 
-use crate::plan::{Plan, Step, Topology};
+use std::collections::HashMap;
+
+use crate::plan::{Place, Plan, Step, Topology};
 use crate::types::call::{Algorithm, Collective};
 
 /// An algorithm as it is applied: to all ranks, or between hosts after each has reduced its own.
@@ -71,22 +75,36 @@ impl Choice {
             rank,
             size: topology.size(),
         };
-        let (chunks, steps) = match self.between_hosts {
+        let Draft { chunks, steps } = match self.between_hosts {
             false => flat(self.algorithm, collective, me, root)?,
             true => layered(self.algorithm, collective, me, root, topology)?,
         };
-        let is_far = self == Self::flat(Algorithm::Direct) && topology.hosts().len() > 1;
-        let steps = if is_far {
-            direct::pipelined(steps)
-        } else {
-            steps
-        };
         // A rank on its own has nobody to send to, whatever the algorithm.
-        Some(if me.size == 1 {
-            Plan::new(1, [direct::keep(0)])
-        } else {
-            Plan::new(chunks, steps)
-        })
+        if me.size == 1 {
+            return Some(Plan::new(1, [direct::keep(0)]));
+        }
+        // Lags hide the latency of a network. On one host they would only push tiles out of the cache.
+        let steps = match (self.algorithm, self.between_hosts, topology.hosts().len()) {
+            (Algorithm::Direct, false, 2..) => direct::pipelined(steps),
+            (Algorithm::HalvingDoubling | Algorithm::Bruck, _, 1) => {
+                Vec::from_iter(steps.into_iter().map(|step| step.lag(0)))
+            }
+            _ => steps,
+        };
+        Some(Plan::new(chunks, steps).with_chunks_per_message(self.chunks_per_message(topology)))
+    }
+
+    /// The most chunks that a message of any rank has.
+    fn chunks_per_message(self, topology: &Topology) -> usize {
+        match self.algorithm {
+            Algorithm::HalvingDoubling if self.between_hosts => {
+                hierarchical::chunks_per_message(topology)
+            }
+            Algorithm::HalvingDoubling => topology.size().div_ceil(2),
+            Algorithm::Bruck => topology.size() / 2,
+            Algorithm::Grid => grid::chunks_per_message(topology.size()),
+            _ => 1,
+        }
     }
 }
 
@@ -109,8 +127,12 @@ pub(crate) fn point_to_point(from: usize, to: usize, rank: usize) -> Plan {
     Plan::new(1, [step])
 }
 
-/// The number of chunks, and the steps.
-type Draft = (usize, Vec<Step>);
+/// What an algorithm yields for one rank.
+#[derive(Default)]
+struct Draft {
+    chunks: usize,
+    steps: Vec<Step>,
+}
 
 fn flat(algorithm: Algorithm, collective: Collective, me: Position, root: usize) -> Option<Draft> {
     use {Algorithm::*, Collective::*};
@@ -121,21 +143,31 @@ fn flat(algorithm: Algorithm, collective: Collective, me: Position, root: usize)
         &everyone
     };
     let halves = |reduce, broadcast| from_halves(collective, me, owners, reduce, broadcast);
+    let whole = |chunks, steps| Some(Draft { chunks, steps });
     match (algorithm, collective) {
         (Ring, _) => halves(ring::reduce(me, owners), ring::broadcast(me, owners)),
-        (Direct, AllToAll) => Some((me.size * me.size, direct::all_to_all(me))),
-        (Direct, Gather) => Some((me.size, direct::gather(me, root))),
-        (Direct, Scatter) => Some((me.size, direct::scatter(me, root))),
+        (Direct, AllToAll) => whole(me.size * me.size, direct::all_to_all(me)),
+        (Direct, Gather) => whole(me.size, direct::gather(me, root)),
+        (Direct, Scatter) => whole(me.size, direct::scatter(me, root)),
         (Direct, _) => halves(direct::reduce(me, owners), direct::broadcast(me, owners)),
-        (Tree, AllReduce | Barrier) => Some((1, tree::all_reduce(me))),
+        (Tree, AllReduce | Barrier) => whole(1, tree::all_reduce(me)),
         (Tree, Reduce | Broadcast) => halves(tree::reduce(me, root), tree::broadcast(me, root)),
         (HalvingDoubling, AllReduce | ReduceScatter | AllGather) => halves(
             halving_doubling::reduce(me),
             halving_doubling::broadcast(me),
         ),
-        (OneShot, AllReduce | Barrier) => Some((1, direct::one_shot(me))),
-        (Doubling, AllReduce | Barrier) => Some((1, doubling::all_reduce(me))),
-        (DoubleTree, AllReduce) => Some((2, double_tree::all_reduce(me))),
+        // Two ranks make a single row.
+        (Grid, AllReduce | ReduceScatter | AllGather) if me.size <= 2 => {
+            flat(Direct, collective, me, root)
+        }
+        (Grid, AllReduce | ReduceScatter | AllGather) => {
+            halves(grid::reduce(me), grid::broadcast(me))
+        }
+        (Bruck, AllGather) => halves(Vec::new(), bruck::broadcast(me)),
+        (Bruck, AllToAll) => whole(me.size * me.size, bruck::all_to_all(me)),
+        (OneShot, AllReduce | Barrier) => whole(1, direct::one_shot(me)),
+        (Doubling, AllReduce | Barrier) => whole(1, doubling::all_reduce(me)),
+        (DoubleTree, AllReduce) => whole(2, double_tree::all_reduce(me)),
         _ => None,
     }
 }
@@ -148,31 +180,33 @@ fn layered(
     topology: &Topology,
 ) -> Option<Draft> {
     use {Algorithm::*, Collective::*};
+    let halves = |reduce, broadcast| {
+        from_halves(
+            collective,
+            me,
+            &Vec::from_iter(0..me.size),
+            reduce,
+            broadcast,
+        )
+    };
     match (outer, collective) {
         _ if !topology.is_layered() => None,
-        (Direct, AllReduce | ReduceScatter | AllGather) => {
-            let (reduce, broadcast) = (
-                hierarchical::reduce(me, topology),
-                hierarchical::broadcast(me, topology),
-            );
-            from_halves(
-                collective,
-                me,
-                &Vec::from_iter(0..me.size),
-                reduce,
-                broadcast,
-            )
-        }
+        (Direct, AllReduce | ReduceScatter | AllGather) => halves(
+            hierarchical::reduce(me, topology),
+            hierarchical::broadcast(me, topology),
+        ),
+        (HalvingDoubling, AllReduce | ReduceScatter | AllGather) => halves(
+            hierarchical::reduce_by_halving(me, topology),
+            hierarchical::broadcast_by_doubling(me, topology),
+        ),
         (Doubling, AllReduce | Barrier) | (Tree | Ring, Reduce | Broadcast) => {
             let between = |position, root| {
                 flat(outer, collective, position, root)
                     .unwrap_or_default()
-                    .1
+                    .steps
             };
-            Some((
-                1,
-                hierarchical::through_leaders(collective, me, root, topology, between),
-            ))
+            let steps = hierarchical::through_leaders(collective, me, root, topology, between);
+            Some(Draft { chunks: 1, steps })
         }
         _ => None,
     }
@@ -197,7 +231,35 @@ fn from_halves(
         }
         _ => return None,
     };
-    Some((owners.len(), steps))
+    Some(Draft {
+        chunks: owners.len(),
+        steps,
+    })
+}
+
+/// Makes round `number` of an algorithm from steps on single chunks that do not depend on each other.
+///
+/// Steps with the same sources and sinks become one step, so that their chunks share a message. Sends come
+/// before receives. Each round lags a tile behind the one before, so that all rounds are under way at once.
+fn round(number: usize, steps: impl Iterator<Item = Step>) -> std::vec::IntoIter<Step> {
+    let mut joined: Vec<Step> = Vec::new();
+    let mut positions = HashMap::<[Vec<Place>; 2], usize>::new();
+    for step in steps {
+        let sources = step.sources.iter().map(|source| source.place).collect();
+        let position = *positions
+            .entry([sources, step.sinks.clone()])
+            .or_insert(joined.len());
+        match joined.get_mut(position) {
+            Some(earlier) => earlier.add_chunks(step.chunks()),
+            None => joined.push(step),
+        }
+    }
+    for step in &mut joined {
+        let receives = step.senders().next().is_some();
+        step.lag = number + usize::from(receives);
+    }
+    joined.sort_by_key(|step| step.lag);
+    joined.into_iter()
 }
 
 /// A rank's position among `size` ranks that stand in a circle.
@@ -208,12 +270,27 @@ struct Position {
 }
 
 impl Position {
+    /// The rank that is `hops` forward from here.
+    fn ahead(self, hops: usize) -> usize {
+        (self.rank + hops) % self.size
+    }
+
+    /// The rank that is `hops` back from here, which is at most once round.
+    fn behind(self, hops: usize) -> usize {
+        self.ahead(self.size - hops)
+    }
+
     fn next(self) -> usize {
-        (self.rank + 1) % self.size
+        self.ahead(1)
     }
 
     fn previous(self) -> usize {
-        (self.rank + self.size - 1) % self.size
+        self.behind(1)
+    }
+
+    /// ⌈log₂ p⌉.
+    fn levels(self) -> usize {
+        self.size.next_power_of_two().ilog2() as usize
     }
 
     /// The hops forward from `rank` to here.
@@ -228,7 +305,7 @@ impl Position {
 
     /// All other ranks, starting with the next.
     fn others(self) -> impl DoubleEndedIterator<Item = usize> {
-        (1..self.size).map(move |hops| (self.rank + hops) % self.size)
+        (1..self.size).map(move |hops| self.ahead(hops))
     }
 
     /// Each chunk with its owner, sorted by a `key` of the owner.

@@ -2,8 +2,10 @@
 
 use super::select::Why;
 use super::{Choice, Need, Selector};
-use crate::plan::{Plan, Topology};
-use crate::types::call::{Algorithm, Collective, Memory};
+use crate::plan::cost::Load;
+use crate::plan::job::{Job, Layout, Parts};
+use crate::plan::{Form, Plan, Tiles, Topology};
+use crate::types::call::{Algorithm, Collective, Extent, Memory};
 use crate::types::element::{Element, Format, Operator, Reduction};
 use crate::types::error::{Error, Result};
 
@@ -58,6 +60,42 @@ impl Scenario {
         }
     }
 
+    /// The data of this call, cut into the chunks of `plan` and into tiles as the host executor would cut
+    /// them. The plan is that of any rank, from a [`Selection`] or a [`Proof`](crate::plan::Proof).
+    pub fn load(&self, plan: &Plan) -> Load {
+        use Collective::*;
+        let count = self.bytes / self.format.size();
+        let part = count / self.topology.size();
+        let has_parts = matches!(
+            self.collective,
+            ReduceScatter | AllGather | AllToAll | Gather | Scatter
+        );
+        let mut job = Job {
+            plan: plan.clone().into(),
+            layout: if has_parts {
+                Layout::Gathered(Parts::Even(part))
+            } else {
+                Layout::Whole(count)
+            },
+            reduction: self.collective.reduces().then(|| self.reduction.clone()),
+            ..Job::blank()
+        };
+        job.call.collective = self.collective;
+        job.call.extent = Extent::Count(count as u64);
+        job.call.format = self.format;
+        let tiling = Tiles::of(&self.topology).cut(&job);
+        Load {
+            elements: if has_parts {
+                part * plan.chunks()
+            } else {
+                count
+            },
+            chunk: tiling.longest,
+            tiles: tiling.tiles,
+            widths: [Form::Term, Form::Partial, Form::Complete].map(|form| job.width(form)),
+        }
+    }
+
     /// What a communicator would run.
     pub fn select(&self) -> Result<Selection<'_>> {
         let Self {
@@ -86,16 +124,15 @@ impl Scenario {
         let mut need = Need {
             collective,
             bytes,
+            element_bytes: self.format.size(),
             memory,
             order_shows: false,
             commutes: true,
         };
         if collective.reduces() {
             self.reduction.check(self.format)?;
-            (need.order_shows, need.commutes) = (
-                self.reduction.order_shows(self.format),
-                self.reduction.commutes(),
-            );
+            need.order_shows = self.reduction.order_shows(self.format);
+            need.commutes = self.reduction.commutes();
         }
         let (choice, why) =
             Selector::new(self.topology.clone(), self.crowded, |_| self.forced).choose(need)?;

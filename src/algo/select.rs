@@ -1,13 +1,16 @@
 //! The selector: a pure function of what every rank knows about the call and the world.
 
 use super::Choice;
-use crate::plan::Topology;
+use crate::plan::{Topology, smallest_slot};
 use crate::types::call::Algorithm::{self, *};
 use crate::types::call::Collective::{self, *};
 use crate::types::call::Memory;
 use crate::types::error::{Error, Result};
 
 const KIB: usize = 1024;
+
+/// Direct exchange needs a link to every peer, so it is for worlds of up to this many ranks, or hosts.
+const MOST_PEERS: usize = 16;
 
 /// Why a rule chooses as it does, worded to follow "because".
 pub(crate) type Why = &'static str;
@@ -16,6 +19,10 @@ const FEWEST_BYTES: Why = "it moves the fewest bytes in the fewest rounds";
 const FEWEST_MESSAGES: Why = "the message is short, so few rounds of one message each win";
 const FEWEST_SWITCHES: Why =
     "ranks outnumber cores, so each further round costs switches of processes";
+const FEWEST_LINKS: Why = "it moves the fewest bytes without a link to each of so many ranks";
+const SHORT_PARTS: Why =
+    "the parts are short, so a few messages of many parts beat a message for each";
+const MANY_CHILDREN: Why = "the root alone would be slow to serve so many ranks";
 const CHAIN: Why = "the message is long enough to fill a chain, in which nobody sends it twice";
 const NO_CHAIN: Why = "a chain would be too slow to fill, or would change the order of the sum";
 
@@ -25,6 +32,8 @@ pub(crate) struct Need {
     pub collective: Collective,
     /// The size of the whole buffer, or 0 where not every rank knows it.
     pub bytes: usize,
+    /// The size of an element.
+    pub element_bytes: usize,
     pub memory: Memory,
     /// Whether another order of reducing could give other bits.
     pub order_shows: bool,
@@ -63,7 +72,9 @@ impl Selector {
     #[inline(always)]
     pub fn choose(&self, need: Need) -> Result<(Choice, Why)> {
         let flat = |(algorithm, why)| (Choice::flat(algorithm), why);
-        if let Some(forced) = self.forced[need.collective as usize] {
+        // Bruck's all-to-all passes parts through ranks that must know their lengths.
+        let is_uneven = need.collective == AllToAll && need.bytes == 0;
+        if let Some(forced) = self.forced[need.collective as usize].filter(|_| !is_uneven) {
             if !need.commutes && forced.has_its_own_order() && self.topology.size() > 1 {
                 return Err(out_of_order(forced));
             }
@@ -88,7 +99,20 @@ impl Selector {
             .any(|(collective, forced)| collective.reduces() && forced.is_some())
     }
 
-    /// Every two ranks have a link of their own, so direct exchange is hard to beat.
+    /// Whether a slot holds an element of each rank's chunk, so that a message may carry many chunks.
+    fn may_join_chunks(&self, need: Need) -> bool {
+        let ranks = self.topology.size();
+        need.element_bytes * ranks <= smallest_slot(ranks)
+    }
+
+    /// Whether the call is an all-to-all whose parts are all of one length, of up to `bytes`.
+    fn has_short_parts(&self, need: Need, bytes: usize) -> bool {
+        need.collective == AllToAll
+            && (1..=bytes * self.topology.size()).contains(&need.bytes)
+            && self.may_join_chunks(need)
+    }
+
+    /// Any two ranks can have a link of their own, so among a few direct exchange is hard to beat.
     #[inline(always)]
     fn within_host(&self, need: Need) -> (Algorithm, Why) {
         let ranks = self.topology.size();
@@ -99,6 +123,7 @@ impl Selector {
             _ if self.oversubscribed => (16, 128 * KIB),
             _ => (16, 32 * KIB),
         };
+        let is_large = ranks > MOST_PEERS && need.memory == Memory::Host;
         match need.collective {
             AllReduce | Barrier if ranks <= most_ranks && need.bytes <= round_bytes / ranks => (
                 OneShot,
@@ -107,13 +132,18 @@ impl Selector {
             AllReduce | Barrier if ranks > 8 && need.bytes <= 32 * KIB => {
                 (Doubling, FEWEST_MESSAGES)
             }
+            AllReduce | ReduceScatter | AllGather if is_large && self.may_join_chunks(need) => {
+                (Grid, FEWEST_LINKS)
+            }
+            AllToAll if is_large && self.has_short_parts(need, KIB) => (Bruck, SHORT_PARTS),
+            Broadcast | Reduce if is_large => (Tree, MANY_CHILDREN),
             Broadcast
                 if need.memory == Memory::Host
                     && (self.oversubscribed || need.bytes >= 4 * KIB) =>
             {
                 (
                     Direct,
-                    "on one host all can read a long message where the root puts it, and in a crowd rounds are dear",
+                    "on one host all ranks can read one copy of the message, in a single round",
                 )
             }
             Reduce
@@ -123,9 +153,7 @@ impl Selector {
             {
                 (Direct, FEWEST_SWITCHES)
             }
-            Broadcast | Reduce if ranks > 8 => {
-                (Tree, "the root alone would be slow to serve so many ranks")
-            }
+            Broadcast | Reduce if ranks > 8 => (Tree, MANY_CHILDREN),
             _ => (
                 Direct,
                 "on one host every pair has its own link, so each chunk can go straight there",
@@ -136,22 +164,17 @@ impl Selector {
     /// Each message costs system calls, and all of a rank's messages share one network port.
     fn over_network(&self, need: Need) -> (Algorithm, Why) {
         let ranks = self.topology.size();
+        let is_large = ranks > MOST_PEERS && self.may_join_chunks(need);
         match need.collective {
             AllReduce | Barrier if need.bytes <= 64 * KIB => (Doubling, FEWEST_MESSAGES),
-            AllReduce if ranks > 16 && need.bytes <= 4 * KIB * ranks => (
-                Tree,
-                "chunks would be too short to be worth a message to each of so many ranks",
-            ),
-            AllReduce | ReduceScatter | AllGather
-                if ranks > 16 && need.bytes >= 1024 * KIB * ranks =>
-            {
-                (
-                    HalvingDoubling,
-                    "it moves the fewest bytes without a connection to each of so many ranks",
-                )
-            }
+            AllGather if is_large => (Bruck, FEWEST_LINKS),
+            AllReduce | ReduceScatter if is_large => (HalvingDoubling, FEWEST_LINKS),
+            AllToAll if ranks > 8 && self.has_short_parts(need, 4 * KIB) => (Bruck, SHORT_PARTS),
             ReduceScatter | AllGather
-                if self.oversubscribed && ranks > 3 && (1..=64 * KIB).contains(&need.bytes) =>
+                if self.oversubscribed
+                    && ranks > 3
+                    && self.may_join_chunks(need)
+                    && (1..=64 * KIB).contains(&need.bytes) =>
             {
                 (
                     HalvingDoubling,
@@ -176,6 +199,16 @@ impl Selector {
                 Choice::layered(Doubling),
                 "the message is short, so rounds over the network count most",
             ),
+            AllReduce | ReduceScatter | AllGather
+                if hosts > MOST_PEERS && self.may_join_chunks(need) =>
+            {
+                (Choice::layered(HalvingDoubling), FEWEST_LINKS)
+            }
+            AllToAll
+                if self.topology.size() > MOST_PEERS && self.has_short_parts(need, 4 * KIB) =>
+            {
+                (Choice::flat(Bruck), SHORT_PARTS)
+            }
             AllReduce | ReduceScatter | AllGather => (
                 Choice::layered(Direct),
                 "each chunk crosses the network once for a host, not for a rank",
@@ -192,7 +225,7 @@ impl Selector {
 #[cold]
 pub(crate) fn out_of_order(algorithm: Algorithm) -> Error {
     Error::Invalid(format!(
-        "the {algorithm} algorithm does not fold in rank order, which this reducer needs; leave the algorithm \
+        "the {algorithm} algorithm does not reduce in rank order, which this reducer needs; leave the algorithm \
          on auto, or declare the reducer commutative"
     ))
 }

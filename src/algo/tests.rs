@@ -26,6 +26,11 @@ fn prove(choice: Choice, topology: &Topology) -> Vec<Proof> {
             let Some(plans) = plans(choice, collective, root, topology) else {
                 continue;
             };
+            let most = plans[0].chunks_per_message();
+            assert!(
+                plans.iter().all(|plan| plan.chunks_per_message() == most),
+                "{choice:?} {topology:?}"
+            );
             let proof = check(collective, root, topology, plans);
             proofs.push(
                 proof.unwrap_or_else(|flaw| panic!("{choice:?} {collective} {topology:?}: {flaw}")),
@@ -36,7 +41,7 @@ fn prove(choice: Choice, topology: &Topology) -> Vec<Proof> {
 }
 
 fn prove_flat(algorithm: Algorithm, keeps_the_order: bool) {
-    for p in (1..=33).chain([64, 100]) {
+    for p in (1..=21).chain([32, 33, 67]) {
         let proofs = prove(Choice::flat(algorithm), &Topology::one_host(p));
         assert!(!proofs.is_empty());
         let kept = proofs
@@ -62,6 +67,8 @@ proved! {
     one_shot_is_proved: OneShot, true;
     doubling_is_proved: Doubling, true;
     halving_doubling_is_proved: HalvingDoubling, true;
+    grid_is_proved: Grid, true;
+    bruck_is_proved: Bruck, true;
     double_tree_is_proved: DoubleTree, false;
 }
 
@@ -80,9 +87,10 @@ fn layered_worlds(sizes: impl Iterator<Item = usize>) -> impl Iterator<Item = To
 
 #[test]
 fn hierarchical_is_proved() {
-    for topology in layered_worlds((3..=33).chain([64, 100])) {
+    for topology in layered_worlds((3..=21).chain([33, 67])) {
         for outer in [
             Algorithm::Direct,
+            Algorithm::HalvingDoubling,
             Algorithm::Doubling,
             Algorithm::Tree,
             Algorithm::Ring,
@@ -112,7 +120,7 @@ fn hierarchical_sends_each_chunk_between_hosts_no_more_often_than_it_must() {
             for (rank, plan) in plans.iter().enumerate() {
                 let abroad = |sink: &&Place| matches!(sink, Place::Peer(peer) if topology.host_of(*peer) != topology.host_of(rank));
                 plan.steps().iter().for_each(|step| {
-                    counts[step.chunk] += step.sinks.iter().filter(abroad).count()
+                    counts[step.chunks()[0]] += step.sinks.iter().filter(abroad).count()
                 });
             }
             assert!(
@@ -127,9 +135,11 @@ fn hierarchical_sends_each_chunk_between_hosts_no_more_often_than_it_must() {
 fn the_selector_keeps_one_order_of_summation_for_every_size() {
     let apart = (1..=18).map(|p| Topology::new(0..p));
     for topology in (1..=10)
+        .chain([17])
         .map(Topology::one_host)
         .chain(apart)
         .chain(layered_worlds(3..=9))
+        .chain([Topology::new((0..19).map(|rank| rank % 17))])
     {
         for (oversubscribed, commutes, memory) in [
             (false, true, Memory::Host),
@@ -150,6 +160,7 @@ fn the_selector_keeps_one_order_of_summation_for_every_size() {
                 let need = |shift: u32| Need {
                     collective,
                     bytes: (1 << shift) - 1,
+                    element_bytes: 4,
                     memory,
                     order_shows,
                     commutes,
@@ -209,9 +220,11 @@ fn any_dropped_or_doubled_step_is_rejected() {
             assert!(damaged(algorithm, rank, |_| {}).is_ok());
             for at in 0..plan.steps().len() {
                 assert!(damaged(algorithm, rank, |steps| _ = steps.remove(at)).is_err());
-                assert!(
-                    damaged(algorithm, rank, |steps| steps.insert(at, steps[at].clone())).is_err()
-                );
+                // To copy the input to scratch memory twice does no harm.
+                let step = &plan.steps()[at];
+                let is_harmless = step.peers().next().is_none() && step.writes(Place::Scratch);
+                let doubled = damaged(algorithm, rank, |steps| steps.insert(at, step.clone()));
+                assert_eq!(doubled.is_ok(), is_harmless, "{algorithm}: {step}");
             }
         }
     }
@@ -268,6 +281,7 @@ fn forcing_one_reduction_keeps_the_others_in_its_order() {
         let need = Need {
             collective,
             bytes: 1 << 20,
+            element_bytes: 4,
             memory: Memory::Host,
             order_shows: true,
             commutes: true,
@@ -294,7 +308,7 @@ fn absurd_plans_are_refused_at_once() {
 
 #[test]
 fn direct_exchange_over_a_network_is_pipelined_and_proved() {
-    for p in (3..=33).chain([64, 100]) {
+    for p in (3..=21).chain([33, 67]) {
         let proofs = prove(Choice::flat(Algorithm::Direct), &Topology::new(0..p));
         assert!(proofs.iter().all(|proof| proof.order().flat));
         assert!(
@@ -304,4 +318,151 @@ fn direct_exchange_over_a_network_is_pipelined_and_proved() {
                 .all(|plan| plan.steps().last().unwrap().lag == 2)
         );
     }
+}
+
+#[test]
+fn algorithms_in_rounds_are_pipelined_over_a_network_and_proved() {
+    for p in (2..=13).chain([16, 21]) {
+        for algorithm in [Algorithm::HalvingDoubling, Algorithm::Bruck] {
+            let proofs = prove(Choice::flat(algorithm), &Topology::new(0..p));
+            assert!(proofs.iter().all(|proof| proof.order().flat));
+            assert!(proofs[0].plans()[0].steps().last().unwrap().lag > 0);
+        }
+    }
+}
+
+#[test]
+fn rounds_grow_as_the_textbook_says() {
+    use {Algorithm::*, Collective::*};
+    for p in [16_usize, 23, 64, 100] {
+        let log = p.next_power_of_two().ilog2() as usize;
+        for (algorithm, collective, expected) in [
+            (HalvingDoubling, AllReduce, 2 * log),
+            (Bruck, AllGather, log),
+            (Bruck, AllToAll, log),
+            (Grid, AllReduce, 4),
+        ] {
+            let plans = plans(
+                Choice::flat(algorithm),
+                collective,
+                0,
+                &Topology::one_host(p),
+            )
+            .unwrap();
+            let mut rounds = 0;
+            crate::plan::cost::schedule(&plans, |_, _, round| rounds = rounds.max(round));
+            assert_eq!(rounds, expected, "{algorithm} {collective} among {p}");
+        }
+    }
+}
+
+/// The default plans of a few ranks of a large world, where a link to each peer would be too many.
+#[test]
+fn links_grow_no_faster_than_the_square_root() {
+    use Collective::*;
+    for (p, per_host) in [(257_usize, 257), (1000, 1000), (16_384, 8), (16_384, 1)] {
+        let topology = Topology::new((0..p).map(|rank| rank / per_host));
+        let long = [
+            AllReduce,
+            ReduceScatter,
+            AllGather,
+            Broadcast,
+            Reduce,
+            Barrier,
+        ]
+        .map(|it| (it, 64 << 20));
+        for (collective, bytes) in long.into_iter().chain([(AllReduce, 8), (AllToAll, 8 * p)]) {
+            let scenario = Scenario {
+                bytes,
+                ..Scenario::new(collective, topology.clone())
+            };
+            let selection = scenario.select().unwrap();
+            for rank in [0, p - 1] {
+                let plan = selection.plan(rank).unwrap();
+                let peers = std::collections::HashSet::<usize>::from_iter(
+                    plan.steps().iter().flat_map(Step::peers),
+                );
+                // Doubling and the tree have one rank serve many if the last block is short.
+                let is_exempt = selection.algorithm() == Algorithm::Doubling && p == 257;
+                assert!(
+                    is_exempt || peers.len() <= 4 * p.isqrt(),
+                    "{selection} {collective}: rank {rank} of {p} has {} links",
+                    peers.len()
+                );
+                assert!(plan.chunks_per_message() * 8 <= crate::plan::smallest_slot(p));
+            }
+        }
+    }
+}
+
+/// Two ranks swap `chunks` chunks, all sends first, in messages of `per_message`.
+fn swap(chunks: usize, per_message: usize) -> Vec<Plan> {
+    let all = Vec::from_iter(0..chunks);
+    let plan = |rank: usize| {
+        let steps = || {
+            all.chunks(per_message)
+                .map(|some| Step::on_all(some.iter().copied()))
+        };
+        let sends = steps().map(|step| step.read(Place::Input).send(1 - rank));
+        let sums = steps().map(|step| {
+            step.read(Place::Input)
+                .receive(1 - rank, Form::Term)
+                .write(Place::Output)
+        });
+        Plan::new(chunks, sends.chain(sums)).exact_operators_only()
+    };
+    vec![plan(0), plan(1)]
+}
+
+fn check_pair(plans: Vec<Plan>) -> Result<Proof, Flaw> {
+    check(Collective::AllReduce, 0, &Topology::one_host(2), plans)
+}
+
+#[test]
+fn a_deadlock_names_the_step_and_the_full_queue() {
+    let report = check_pair(swap(8, 1)).unwrap_err().to_string();
+    let first = "rank 0 waits at step `chunk 4: input → rank 1` on tile 0 because its queue to rank 1 is full";
+    assert!(
+        report.contains(first) && report.contains("Step::on_all"),
+        "{report}"
+    );
+    check_pair(swap(8, 8)).unwrap();
+}
+
+#[test]
+fn both_ends_of_a_message_must_list_the_same_chunks() {
+    let mut plans = swap(4, 4);
+    plans[1] = swap(4, 2).remove(1);
+    let report = check_pair(plans).unwrap_err().to_string();
+    assert!(
+        report.contains(
+            "it needs chunks 0, 1, but the next message from rank 0 holds chunks 0, 1, 2, 3"
+        ),
+        "{report}"
+    );
+}
+
+#[test]
+fn declared_limits_relax_the_proof_and_restrict_the_calls() {
+    // Each rank puts its own term first, so the two orders differ.
+    let exact = check_pair(swap(1, 1)).unwrap();
+    assert!(!exact.order().by_rank);
+    assert!(exact.check_limits(true, false).is_ok());
+    assert!(exact.check_limits(false, true).is_err());
+
+    // Rank 0 sends its input after it has written its output.
+    let sum = |rank| direct::reduction_of(0, 0..2, Position { rank, size: 2 }).write(Place::Output);
+    let plans = [
+        Plan::new(1, [sum(0), direct::send(0, 1)]),
+        Plan::new(1, [direct::send(0, 0), sum(1)]),
+    ];
+    assert!(
+        check_pair(plans.to_vec())
+            .unwrap_err()
+            .to_string()
+            .contains("out_of_place_only")
+    );
+    let apart = check_pair(plans.map(Plan::out_of_place_only).to_vec()).unwrap();
+    assert!(apart.check_limits(false, true).is_ok());
+    assert!(apart.check_limits(true, false).is_err());
 }

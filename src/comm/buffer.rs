@@ -138,6 +138,12 @@ impl<'a> Buffers<'a> {
         }
     }
 
+    /// Whether the call is in place, by either way of saying so.
+    pub(crate) fn overlap(&self) -> bool {
+        let both = self.input.as_ref().zip(self.output.as_ref());
+        self.in_place || both.is_some_and(|(input, output)| input.overlaps(output))
+    }
+
     #[inline]
     pub(crate) fn touch_a_device(&self) -> bool {
         self.input

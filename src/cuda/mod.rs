@@ -25,7 +25,6 @@
 // that never call CUDA stand by: `proxy` serves sockets, and `watchdog` ends waits that are hopeless.
 // Ranks that are all in one process first try to meet at a `table`, and do without the queues.
 
-mod backoff;
 mod driver;
 mod exec;
 mod jit;

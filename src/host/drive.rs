@@ -44,7 +44,7 @@ pub(crate) fn drive(tasks: &mut [Task]) -> Result<()> {
     let mut backoff = Backoff::new(
         tasks
             .iter()
-            .map(|task| task.executor.crowd)
+            .map(|task| task.executor.ranks_per_core)
             .max()
             .unwrap_or(1),
     );
@@ -56,10 +56,10 @@ pub(crate) fn drive(tasks: &mut [Task]) -> Result<()> {
             return failed.map_or(Ok(()), |task| Err(task.failure()));
         }
         if progressed {
-            backoff.renew();
+            backoff.reset();
             stillness = None;
         } else if !backoff.wait(|| holds_up_a_peer(tasks)) && sleep(tasks, &mut stillness) {
-            backoff.renew();
+            backoff.reset();
         }
     }
 }
@@ -70,9 +70,6 @@ fn poll(tasks: &mut [Task]) -> bool {
     let mut progressed = false;
     for task in tasks.iter_mut().filter(|task| task.state == State::Running) {
         task.state = task.poll(&mut progressed);
-        if task.state == State::Failed {
-            task.end_loans();
-        }
     }
     progressed
 }
@@ -241,16 +238,6 @@ impl<'t> Task<'t> {
     fn fail(&mut self, error: Error) {
         self.executor.world.fail(error);
         self.state = State::Failed;
-        self.end_loans();
-    }
-
-    /// The caller gets its buffers back when the task ends, so no peer may go on reading them.
-    #[cold]
-    fn end_loans(&mut self) {
-        self.executor
-            .channels
-            .iter_mut()
-            .for_each(|links| links.end_loans());
     }
 
     fn waits(&mut self) -> Vec<Wait> {

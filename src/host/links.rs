@@ -3,22 +3,21 @@
 use std::io;
 use std::sync::atomic::{Ordering, fence};
 
-use super::Channel;
 use crate::control::World;
-use crate::plan::{Place, QUEUE_DEPTH};
-use crate::transport::{Header, Link, MulticastBuffer, Page, SharedLink};
+use crate::plan::{QUEUE_DEPTH, Step};
+use crate::transport::{Header, Link, MulticastBuffer, Page, Reader, SharedLink};
 use crate::types::error::Result;
 
-/// From so many readers on, writing a message once always wins.
+/// With this many readers, one page always costs less than a slot for each.
 const MANY_READERS: usize = 7;
 
 pub(super) struct Links {
     channel: u8,
     slot_bytes: usize,
     ends: Box<[End]>,
-    /// The peers whose links still owe them something.
+    /// The peers whose links have been used since they were last flushed.
     unflushed: Vec<usize>,
-    /// Made for the first long message to several ranks of this host. Without one, each gets a copy.
+    /// Made for the first long multicast. If that fails, each reader gets a copy.
     multicast_buffer: Option<io::Result<MulticastBuffer>>,
 }
 
@@ -30,8 +29,8 @@ struct End {
 
 impl End {
     #[inline(always)]
-    fn reader(&mut self) -> Option<&mut SharedLink> {
-        self.link.as_deref_mut()?.reader()
+    fn shared(&mut self) -> Option<&mut SharedLink> {
+        self.link.as_deref_mut()?.shared()
     }
 }
 
@@ -41,7 +40,7 @@ impl Links {
             channel,
             slot_bytes,
             ends: (0..ranks).map(|_| End::default()).collect(),
-            unflushed: Vec::with_capacity(ranks),
+            unflushed: Vec::new(),
             multicast_buffer: None,
         }
     }
@@ -69,96 +68,77 @@ impl Links {
             && let Some(wire) =
                 world.wire(peer, self.channel, Link::segment_bytes(self.slot_bytes))?
         {
-            let in_one_process =
-                self.channel == Channel::Collectives as u8 && super::in_one_process(world, peer);
-            let link = Link::new(wire, self.slot_bytes, world.rank() < peer, in_one_process);
+            let link = Link::new(wire, self.slot_bytes, world.rank() < peer);
             self.ends[peer].link = Some(Box::new(link.map_err(|error| world.broken(peer, error))?));
         }
         Ok(self.ends[peer].link.is_some())
     }
 
-    /// A page of the multicast buffer for a message to `sinks`, if that beats a slot for each. The error is a peer
-    /// to wait for, since a page will then come free; its queue is as full as any plan may count on.
+    /// A page of the multicast buffer for a message of `bytes` from `step`, or `None` if each receiver is to
+    /// get a copy.
     ///
-    /// A slot that has just been read is cheaper to write than a page that others have read. So with few
-    /// readers a page wins only if the data go `one_way`, and no slots come back.
+    /// If no page is free, the error is a receiver whose queue is full. The checker has proved that a step
+    /// may wait for such a queue. If there is none, the step must not wait, so it sends copies.
     #[inline(never)]
-    pub fn page_for(
-        &mut self,
-        sinks: &[Place],
-        bytes: usize,
-        one_way: bool,
-    ) -> Result<Option<Page>, usize> {
+    pub fn page_for(&mut self, step: &Step, bytes: usize) -> Result<Option<Page>, usize> {
         let Self {
             ends,
             multicast_buffer,
             slot_bytes,
             ..
         } = self;
-        let peers = || sinks.iter().filter_map(Place::peer);
-        let spares = peers().filter_map(|peer| ends[peer].reader().map(|link| link.has_spare()));
-        let (readers, has_spare) =
-            spares.fold((0, false), |(readers, any), has| (readers + 1, any | has));
-        if readers
-            < if one_way && !has_spare {
-                2
-            } else {
-                MANY_READERS
-            }
-        {
+        let mut count = |test: &mut dyn FnMut(&mut SharedLink) -> bool| {
+            step.receivers()
+                .filter(|&peer| ends[peer].shared().is_some_and(&mut *test))
+                .count()
+        };
+        // A slot that this rank has just read is in its cache, so it is cheaper to write than a page that
+        // other cores have read. That outweighs the further copies for a few readers.
+        let has_spare = count(&mut |link| link.has_spare()) > 0;
+        if count(&mut |_| true) < if has_spare { MANY_READERS } else { 2 } {
             return Ok(None);
         }
-        let Ok(multicast_buffer) =
-            multicast_buffer.get_or_insert_with(|| MulticastBuffer::new(*slot_bytes))
+        let Ok(buffer) = multicast_buffer.get_or_insert_with(|| MulticastBuffer::new(*slot_bytes))
         else {
             return Ok(None);
         };
-        if peers()
-            .filter(|&peer| {
-                ends[peer]
-                    .reader()
-                    .is_some_and(|link| link.invite(multicast_buffer))
-            })
-            .count()
-            < 2
-        {
+        if count(&mut |link| link.offer(buffer)) < 2 {
             return Ok(None);
         }
-        let is_released = |(peer, mark): (usize, u64)| {
-            ends[peer]
-                .reader()
-                .is_some_and(|link| link.is_released(mark))
+        let is_released = |reader: Reader| {
+            ends[reader.peer]
+                .shared()
+                .is_some_and(|link| link.is_released(reader.message))
         };
-        if let Some(page) = multicast_buffer.free_page(bytes, is_released) {
+        if let Some(page) = buffer.free_page(bytes, is_released) {
             return Ok(Some(page));
         }
         let is_full = |&peer: &usize| {
             ends[peer]
-                .reader()
+                .shared()
                 .is_some_and(|link| link.unreleased() >= QUEUE_DEPTH)
         };
-        peers().find(is_full).map_or(Ok(None), Err)
+        step.receivers().find(is_full).map_or(Ok(None), Err)
     }
 
-    /// Whether a message to `peer` goes by the page that `page_for` gave.
+    /// Whether `peer` can read the page that `page_for` gave.
     #[inline(always)]
     pub fn reads_multicast_buffer(&mut self, peer: usize) -> bool {
         self.ends[peer]
-            .reader()
+            .shared()
             .is_some_and(|link| link.reads_multicast_buffer())
     }
 
-    /// Sends such a message.
-    pub fn post(&mut self, peer: usize, header: &Header, page: Page) -> io::Result<()> {
+    /// Sends such a peer a message whose payload is on `page`.
+    pub fn send_page(&mut self, peer: usize, header: &Header, page: Page) -> io::Result<()> {
         let link = self
             .touch(peer)
-            .and_then(Link::reader)
+            .and_then(Link::shared)
             .ok_or(io::ErrorKind::NotConnected)?;
-        let mark = link.post(header, page)?;
-        self.multicast_buffer
-            .iter_mut()
-            .flatten()
-            .for_each(|multicast_buffer| multicast_buffer.add_reader(page, (peer, mark)));
+        let message = link.send_page(header, page)?;
+        if let Some(Ok(buffer)) = &mut self.multicast_buffer {
+            buffer.add_reader(page, Reader { peer, message });
+        }
         Ok(())
     }
 
@@ -182,31 +162,10 @@ impl Links {
         Ok(())
     }
 
-    /// The peers that are still owed something: after `flush`, those with a backlog.
+    /// The peers whose links need a `flush`. After one, those whose sockets have not taken everything.
     #[inline(always)]
     pub fn backlogged(&self) -> &[usize] {
         &self.unflushed
-    }
-
-    /// A peer that has not released all our loans.
-    pub fn borrower(&mut self) -> Option<usize> {
-        (0..self.ends.len()).find(|&peer| {
-            self.get(peer)
-                .and_then(Link::lender)
-                .is_some_and(|link| !link.is_repaid())
-        })
-    }
-
-    /// After a failure: stops reading what peers have lent, and then stops them reading what we have.
-    #[cold]
-    pub fn end_loans(&mut self) {
-        let mut lenders = Vec::from_iter(
-            self.ends
-                .iter_mut()
-                .filter_map(|end| end.link.as_deref_mut()?.lender()),
-        );
-        lenders.iter_mut().for_each(|link| link.put_down());
-        lenders.iter_mut().for_each(|link| link.recall());
     }
 
     /// A figure that changes whenever part of a message moves.

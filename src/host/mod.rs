@@ -6,17 +6,16 @@ pub(crate) mod reduce;
 mod run;
 mod step;
 mod thread_pool;
-mod tiles;
 
 use std::cell::OnceCell;
 use std::sync::Arc;
 
 pub(crate) use drive::{NAP, Task, drive};
 pub(crate) use run::Run;
-pub(crate) use tiles::Tiles;
 
 use crate::control::World;
 use crate::os::Waker;
+pub(crate) use crate::plan::Tiles;
 use crate::plan::Topology;
 use crate::plan::job::{Job, OrderingQueue};
 use crate::types::error::Result;
@@ -31,10 +30,8 @@ pub(crate) struct Executor {
     waker: Arc<Waker>,
     /// Asked during a long wait whether to abort.
     pub interrupt: Option<Box<dyn FnMut() -> bool + Send>>,
-    /// The ranks that take turns on a core.
-    crowd: u32,
-    /// Whether some other rank is a thread of this process.
-    has_siblings: bool,
+    /// How many ranks take turns on each core of this machine.
+    ranks_per_core: u32,
     tiles: Tiles,
     /// The links of collectives, and those of sends and receives.
     channels: [Links; 2],
@@ -42,7 +39,7 @@ pub(crate) struct Executor {
     sends: Box<[u64]>,
     receives: Box<[u64]>,
     workspace: Workspace,
-    /// Hired by the first run that could use it.
+    /// Started by the first run that could use it.
     thread_pool: OnceCell<Option<Arc<ThreadPool>>>,
 }
 
@@ -66,8 +63,7 @@ impl Executor {
         Self {
             waker,
             interrupt: None,
-            crowd: world.occupancy().crowd() as u32,
-            has_siblings: (0..ranks).any(|peer| in_one_process(&world, peer)),
+            ranks_per_core: world.occupancy().crowd() as u32,
             world,
             tiles,
             channels: [0, 1].map(|channel| Links::new(channel, ranks, tiles.slot_bytes)),
@@ -80,7 +76,7 @@ impl Executor {
 
     #[inline(always)]
     fn is_oversubscribed(&self) -> bool {
-        self.crowd > 1
+        self.ranks_per_core > 1
     }
 
     pub fn world(&self) -> &Arc<World> {
@@ -151,10 +147,6 @@ fn channel(ordering_queue: OrderingQueue) -> usize {
     }) as usize
 }
 
-fn in_one_process(world: &World, peer: usize) -> bool {
-    peer != world.rank() && world.members()[peer].process == world.members()[world.rank()].process
-}
-
 /// Memory that steps work in, kept so that a call allocates nothing.
 #[derive(Default)]
 struct Workspace {
@@ -174,6 +166,7 @@ impl Workspace {
     /// Makes room for `bytes` of tiles. The memory is not touched until a step writes it.
     #[inline]
     fn reserve(&mut self, bytes: usize) {
-        self.tiles.reserve_exact(bytes / size_of::<CacheLine>());
+        self.tiles
+            .reserve_exact(bytes.div_ceil(size_of::<CacheLine>()));
     }
 }

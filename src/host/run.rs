@@ -10,18 +10,18 @@ use super::thread_pool::ThreadPool;
 use crate::control::World;
 use crate::os::Interest;
 use crate::plan::job::{Job, OrderingQueue, Tiling};
-use crate::plan::{Cursor, Form, Place};
+use crate::plan::{Cursor, Form, Place, Step};
 use crate::timeline::Span;
 use crate::transport::Header;
 use crate::types::element::Operator;
 use crate::types::error::Result;
 
-/// Buffers this large do not stay in the last cache, so their outputs are written past it. One core then waits
-/// for memory so much that helpers gain more than they cost.
+/// Buffers of this size do not stay in the last-level cache, so their outputs are written past it. A
+/// single core then spends most of its time waiting for memory, so the thread pool helps too.
 const STREAMING_BYTES: usize = 20 << 20;
 
-/// The steps over which a waiter looks for a peer that needs its core.
-const FORESIGHT: usize = 16;
+/// A waiting rank looks this many steps ahead for a peer that runs on its core.
+const LOOKAHEAD: usize = 16;
 
 /// The part of a tile that a helper takes at a time. Shorter ones lose more between cores than they gain.
 const PART_BYTES: usize = 128 << 10;
@@ -30,19 +30,19 @@ pub(crate) struct Run {
     pub job: Job,
     pub(super) reducer: Option<HostReducer>,
     pub(super) streaming: bool,
-    /// Who helps with the long tiles.
+    /// The threads that help with long tiles.
     pub(super) thread_pool: Option<Arc<ThreadPool>>,
-    /// Whether tiles may be lent to ranks in this process, and borrowed from them.
-    pub(super) lending: bool,
-    /// Whether a step waits a moment for its messages. A peer in step with us sends one sooner than we could
-    /// leave the step and come back, so that pays once, where each rank has a core.
-    pub(super) lingers: bool,
-    /// The distance between the workspace's tiles.
-    pub(super) tile_bytes: usize,
+    /// Whether a step spins briefly for its messages before it stops. If the ranks run in step, the message
+    /// comes sooner than we could leave the step and come back. A step does so only on its first try,
+    /// and only where each rank has a core.
+    pub(super) spins_in_step: bool,
+    /// The size of the staging tile, with which the workspace starts, and of each scratch tile after it.
+    staging_bytes: usize,
+    scratch_tile_bytes: usize,
     /// The bytes per element in each `Form`.
     widths: [usize; 3],
     words: [u64; 2],
-    tiling: Tiling,
+    pub(super) tiling: Tiling,
     cursor: Cursor,
     /// What the last poll stopped at.
     pub(super) obstacle: Obstacle,
@@ -62,6 +62,24 @@ pub(super) enum Stop {
     At(Obstacle),
     /// The world has failed, and holds the reason.
     Failed,
+}
+
+impl Stop {
+    #[inline(always)]
+    pub fn for_message(peer: usize) -> Self {
+        Self::At(Obstacle {
+            peer,
+            interest: Interest::Read,
+        })
+    }
+
+    #[inline(always)]
+    pub fn for_room(peer: usize) -> Self {
+        Self::At(Obstacle {
+            peer,
+            interest: Interest::Write,
+        })
+    }
 }
 
 impl Run {
@@ -85,9 +103,9 @@ impl Run {
             reducer: None,
             streaming: false,
             thread_pool: None,
-            lending: false,
-            lingers: false,
-            tile_bytes: 0,
+            spins_in_step: false,
+            staging_bytes: 0,
+            scratch_tile_bytes: 0,
             widths: [0; 3],
             words: [0; 2],
             tiling: Tiling {
@@ -112,7 +130,9 @@ impl Run {
     /// place has it. The job's plan is one that the checker accepts.
     #[inline(always)]
     pub unsafe fn start(&mut self, executor: &mut Executor) -> Result<()> {
-        let (job, ranks) = (&mut self.job, executor.world.size());
+        let job = &mut self.job;
+        let ranks = executor.world.size();
+        job.check_fits(executor.tiles.slot_bytes)?;
         if let Some(reduction) = &job.reduction {
             self.reducer = Some(HostReducer::new(job.call.format, reduction, ranks)?);
         }
@@ -123,8 +143,7 @@ impl Run {
         ];
         self.words = job.call.to_words();
         self.tiling = executor.tiles.cut(job);
-        (self.tile_bytes, self.lingers) =
-            (executor.tiles.slot_bytes, !executor.is_oversubscribed());
+        self.spins_in_step = !executor.is_oversubscribed();
         if self.tiling.tiles > 1 {
             self.streaming = job.bytes(self.tiling, ranks) >= STREAMING_BYTES;
             // A custom reducer is the caller's code, which need not expect other threads.
@@ -138,13 +157,12 @@ impl Run {
                 );
             }
         }
-        // Both ends of a link reach the same verdict, since it rests on nothing but their common call.
-        self.lending = executor.has_siblings
-            && job.ordering_queue == OrderingQueue::Collective
-            && job.call.operator != Some(Operator::Custom);
+        self.staging_bytes = executor.tiles.slot_bytes;
+        self.scratch_tile_bytes = (self.tiling.len * job.width(Form::Partial)).next_multiple_of(64);
+        let scratch_bytes = job.plan.scratch_tiles() * self.scratch_tile_bytes;
         executor
             .workspace
-            .reserve((1 + job.plan.scratch_tiles()) * executor.tiles.slot_bytes);
+            .reserve(self.staging_bytes + scratch_bytes);
         job.sequence = executor.number(job);
         self.span = executor.world.trace(job);
         Ok(())
@@ -156,7 +174,8 @@ impl Run {
     /// As for [`start`](Self::start), which was given this same executor.
     #[inline(always)]
     pub unsafe fn restart(&mut self, executor: &mut Executor) {
-        (self.cursor, self.lingers) = (Cursor::default(), !executor.is_oversubscribed());
+        self.cursor = Cursor::default();
+        self.spins_in_step = !executor.is_oversubscribed();
         (self.job.sequence, self.job.history_hash) = match self.job.ordering_queue {
             OrderingQueue::Collective => executor.world.begin_signed(self.words),
             _ => (executor.number(&self.job), 0),
@@ -180,10 +199,8 @@ impl Run {
                 interest: Interest::Read,
                 ..
             } => {
-                let steps = self.cursor.ahead(&self.job.plan).iter().take(FORESIGHT);
-                let peers = steps
-                    .flat_map(|step| &step.sources)
-                    .filter_map(|source| source.place.peer());
+                let steps = self.cursor.ahead(&self.job.plan).iter().take(LOOKAHEAD);
+                let peers = steps.flat_map(Step::senders);
                 peers.fold(false, |found, peer| {
                     found | is_neighbour(peer, Interest::Read)
                 })
@@ -197,13 +214,7 @@ impl Run {
         self.cursor
             .ahead(&self.job.plan)
             .get(1)
-            .is_some_and(|step| {
-                step.writes(Place::Peer(peer))
-                    && step
-                        .sources
-                        .iter()
-                        .all(|source| source.place.peer().is_none())
-            })
+            .is_some_and(|step| step.writes(Place::Peer(peer)) && step.senders().next().is_none())
     }
 
     #[inline]
@@ -214,6 +225,12 @@ impl Run {
     #[inline(always)]
     pub(super) fn width(&self, form: Form) -> usize {
         self.widths[form as usize]
+    }
+
+    /// How far into the workspace scratch memory has this tile of `chunk`.
+    #[inline]
+    pub(super) fn scratch_offset(&self, chunk: usize, tile: usize) -> usize {
+        self.staging_bytes + self.job.plan.scratch_tile(chunk, tile) * self.scratch_tile_bytes
     }
 
     /// The elements in a helper's part of a tile.
@@ -231,51 +248,49 @@ impl Run {
             world,
             channels,
             workspace,
-            crowd,
+            ranks_per_core,
             ..
         } = executor;
         let links = &mut channels[super::channel(self.job.ordering_queue)];
         while let Some((step, index)) = self.cursor.current(&self.job.plan, self.tiling.tiles) {
-            if let Some(tile) = self.job.tile(self.tiling, step.chunk, index) {
+            let tile = match step.chunks() {
+                &[chunk] => self.job.tile(self.tiling, chunk, index),
+                chunks => self.job.joined_tile(self.tiling, chunks, index),
+            };
+            if let Some(tile) = tile {
                 let header = Header::new(
                     (self.job.sequence, self.job.history_hash),
-                    step.chunk,
+                    step.chunks()[0],
                     index,
                     self.job.signature(self.words, tile),
                 );
-                match (StepOnTile {
+                let step_on_tile = StepOnTile {
                     run: self,
                     world,
                     step,
                     index,
                     tile,
                     header,
-                })
-                .take(links, workspace)
-                {
-                    Ok(()) => (*progressed, self.lingers) = (true, *crowd <= 1),
+                };
+                match step_on_tile.run(links, workspace) {
+                    Ok(()) => {
+                        *progressed = true;
+                        self.spins_in_step = *ranks_per_core <= 1;
+                    }
                     Err(Stop::At(Obstacle { peer, .. }))
                         if links.get(peer).is_none() && self.open(peer, world, links)? =>
                     {
                         continue;
                     }
                     Err(Stop::At(obstacle)) => {
-                        (self.obstacle, self.lingers) = (obstacle, false);
+                        self.obstacle = obstacle;
+                        self.spins_in_step = false;
                         return Err(Stop::At(obstacle));
                     }
                     Err(Stop::Failed) => return Err(Stop::Failed),
                 }
             }
             self.cursor.advance();
-        }
-        if self.lending
-            && let Some(peer) = links.borrower()
-        {
-            self.obstacle = Obstacle {
-                peer,
-                interest: Interest::Write,
-            };
-            return Err(Stop::At(self.obstacle));
         }
         Ok(())
     }
@@ -284,18 +299,10 @@ impl Run {
     /// `wanted` is there now.
     #[cold]
     fn open(&self, wanted: usize, world: &World, links: &mut Links) -> Result<bool, Stop> {
-        for step in self.job.plan.steps() {
-            for peer in step
-                .sources
-                .iter()
-                .map(|source| &source.place)
-                .chain(&step.sinks)
-                .filter_map(Place::peer)
-            {
-                if let Err(error) = links.open(world, peer) {
-                    world.fail(error);
-                    return Err(Stop::Failed);
-                }
+        for peer in self.job.plan.steps().iter().flat_map(Step::peers) {
+            if let Err(error) = links.open(world, peer) {
+                world.fail(error);
+                return Err(Stop::Failed);
             }
         }
         Ok(links.get(wanted).is_some())

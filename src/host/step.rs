@@ -1,18 +1,20 @@
-//! One step on one tile: receive, reduce and send, in a single pass over the data.
+//! One step on one tile: wait for room, receive, reduce, and publish. The data are passed over once.
 
 use smallvec::SmallVec;
 
 use super::Workspace;
 use super::links::Links;
 use super::reduce::{self, Operand};
-use super::run::{Obstacle, Run, Stop};
+use super::run::{Run, Stop};
 use super::thread_pool::ThreadPool;
 use crate::control::World;
-use crate::os::Interest;
 use crate::plan::job::{OrderingQueue, Tile};
 use crate::plan::{Form, Place, Source, Step};
-use crate::transport::{Fault, Header, Link};
-use crate::types::call::Collective;
+use crate::transport::{Fault, Header, Link, Page};
+
+/// A multicast message of this size or more is written once. Below it, a copy for each reader costs
+/// less than finding a page that all have released.
+const MULTICAST_BYTES: usize = 4 << 10;
 
 /// A step and the tile that it is to run on.
 pub(super) struct StepOnTile<'t> {
@@ -20,25 +22,43 @@ pub(super) struct StepOnTile<'t> {
     pub world: &'t World,
     pub step: &'t Step,
     pub index: usize,
+    /// For a step on several chunks, their tiles joined.
     pub tile: Tile,
     pub header: Header,
 }
 
-/// From this size on, a copy costs more than waiting for a loan to come back.
-const LENDING_BYTES: usize = 16 << 10;
+/// What the four phases of a step know about it.
+#[derive(Clone, Copy)]
+struct Pass<'t> {
+    sources: &'t [Source],
+    sinks: &'t [Place],
+    /// The form of the result, and its size.
+    form: Form,
+    bytes: usize,
+    /// Whether the result is the only operand's bytes, unchanged.
+    copies: bool,
+    /// Whether the step has one chunk. Its result then lies in one piece wherever it is stored.
+    is_contiguous: bool,
+    /// The workspace's memory: the staging tile, and then the scratch tiles.
+    workspace: *mut u8,
+}
 
-/// From this size on, a copy for each reader costs more than finding out which page they have read.
-const MULTICAST_BYTES: usize = 4 << 10;
-
-/// The form of a step's result, whether that is a mere copy, and whether it is written past the cache.
-type How = (Form, bool, bool);
+/// Where the result of a step goes.
+struct Destinations<'t> {
+    /// The addresses to write it to. The local sink, if there is one, comes first.
+    targets: &'t mut [*mut u8],
+    /// Where sockets take it from once it is written.
+    payload: *const u8,
+    /// Whether the first target is written past the cache.
+    streaming: bool,
+}
 
 const NO_OPERAND: Operand = Operand {
     ptr: std::ptr::null(),
     form: Form::Term,
     own_input: false,
 };
-const NO_SINK: *mut u8 = std::ptr::null_mut();
+const NO_TARGET: *mut u8 = std::ptr::null_mut();
 
 impl StepOnTile<'_> {
     /// Runs the step, or changes nothing if it would have to wait.
@@ -46,86 +66,121 @@ impl StepOnTile<'_> {
     /// Every arm does the same. The commonest shapes get a copy of their own in which the compiler can
     /// unroll the loops, which halves the cost of a tiny message.
     #[inline(always)]
-    pub fn take(&self, links: &mut Links, workspace: &mut Workspace) -> Result<(), Stop> {
+    pub fn run(&self, links: &mut Links, workspace: &mut Workspace) -> Result<(), Stop> {
         let Workspace {
             operands,
             targets,
             tiles,
         } = workspace;
         let tiles = tiles.as_mut_ptr().cast();
-        match (self.step.sources.as_slice(), self.step.sinks.as_slice()) {
-            (from @ [_], to @ [_]) => {
-                self.pass(from, to, &mut [NO_OPERAND], &mut [NO_SINK], tiles, links)
-            }
-            (from @ [_], to @ [_, _]) => {
-                self.pass(from, to, &mut [NO_OPERAND], &mut [NO_SINK; 2], tiles, links)
-            }
-            (from @ [_, _], to @ [_]) => {
-                self.pass(from, to, &mut [NO_OPERAND; 2], &mut [NO_SINK], tiles, links)
-            }
-            (from, to) => {
+        let step = self.step;
+        match (step.chunks(), &step.sources[..], &step.sinks[..]) {
+            ([_], from @ [_], to @ [_]) => self.run_phases(
+                self.pass(from, to, true, tiles),
+                &mut [NO_OPERAND],
+                &mut [NO_TARGET],
+                links,
+            ),
+            ([_], from @ [_], to @ [_, _]) => self.run_phases(
+                self.pass(from, to, true, tiles),
+                &mut [NO_OPERAND],
+                &mut [NO_TARGET; 2],
+                links,
+            ),
+            ([_], from @ [_, _], to @ [_]) => self.run_phases(
+                self.pass(from, to, true, tiles),
+                &mut [NO_OPERAND; 2],
+                &mut [NO_TARGET],
+                links,
+            ),
+            (chunks, from, to) => {
                 operands.resize(from.len(), NO_OPERAND);
-                targets.resize(to.len(), NO_SINK);
-                self.pass(from, to, operands, targets, tiles, links)
+                targets.resize(to.len(), NO_TARGET);
+                self.run_phases(
+                    self.pass(from, to, chunks.len() == 1, tiles),
+                    operands,
+                    targets,
+                    links,
+                )
             }
         }
     }
 
-    /// `operands` and `targets` have room for an address for each source and sink. `tiles` is the
-    /// workspace's memory.
     #[inline(always)]
-    fn pass(
+    fn pass<'p>(
         &self,
-        sources: &[Source],
-        sinks: &[Place],
+        sources: &'p [Source],
+        sinks: &'p [Place],
+        is_contiguous: bool,
+        workspace: *mut u8,
+    ) -> Pass<'p> {
+        let form = Step::form_of(sources, sinks);
+        Pass {
+            sources,
+            sinks,
+            form,
+            bytes: self.tile.count * self.run.width(form),
+            copies: self.run.job.copies(sources, form),
+            is_contiguous,
+            workspace,
+        }
+    }
+
+    /// `operands` and `targets` have room for an address for each source and sink.
+    #[inline(always)]
+    fn run_phases(
+        &self,
+        pass: Pass,
         operands: &mut [Operand],
         targets: &mut [*mut u8],
-        tiles: *mut u8,
         links: &mut Links,
     ) -> Result<(), Stop> {
-        let Self { run, tile, .. } = *self;
-        let form = Step::form_of(sources, sinks);
-        let (bytes, copies) = (tile.count * run.width(form), run.job.copies(sources, form));
-
-        // Wait for room in every queue, and for every message.
-        for &sink in sinks {
-            if let Place::Peer(peer) = sink
-                && !links.get(peer).is_some_and(|link| link.has_room(bytes))
-            {
-                return Err(Stop::At(Obstacle {
-                    peer,
-                    interest: Interest::Write,
-                }));
+        let page = self.wait_for_room(pass, links)?;
+        self.receive(pass, operands, links)?;
+        let mut destinations = self.claim(pass, operands, targets, page, links)?;
+        // SAFETY: each operand and target is a tile of a buffer that the run's maker vouched for, a tile of
+        // the workspace, or a slot or a page that is ours until `publish`; all hold this tile in their
+        // form. A target overlaps an operand only by being equal to it, at the same width: the output and
+        // the input in place, scratch, a reused slot, or a message that was received into the output.
+        unsafe {
+            match pass.is_contiguous {
+                true => self.reduce(pass, operands, &destinations, self.tile.count),
+                false => self.reduce_each_chunk(pass, operands, &mut destinations),
             }
         }
-        let page = match sinks.len() > 1 && bytes >= MULTICAST_BYTES {
-            true => links
-                .page_for(
-                    sinks,
-                    bytes,
-                    run.job.call.collective == Collective::Broadcast,
-                )
-                .map_err(|peer| {
-                    Stop::At(Obstacle {
-                        peer,
-                        interest: Interest::Write,
-                    })
-                })?,
-            false => None,
-        };
-        for (source, operand) in sources.iter().zip(&mut *operands) {
+        self.publish(pass, destinations.payload, page, links)
+    }
+
+    /// Stops unless every queue to a sink has room. Returns the page that a multicast is to be written on.
+    #[inline(always)]
+    fn wait_for_room(&self, pass: Pass, links: &mut Links) -> Result<Option<Page>, Stop> {
+        for &sink in pass.sinks {
+            if let Place::Peer(peer) = sink
+                && !links
+                    .get(peer)
+                    .is_some_and(|link| link.has_room(pass.bytes))
+            {
+                return Err(Stop::for_room(peer));
+            }
+        }
+        if pass.sinks.len() > 1 && self.step.is_multicast && pass.bytes >= MULTICAST_BYTES {
+            return links
+                .page_for(self.step, pass.bytes)
+                .map_err(Stop::for_room);
+        }
+        Ok(None)
+    }
+
+    /// Finds the address of each operand, and stops if a message has not come.
+    #[inline(always)]
+    fn receive(&self, pass: Pass, operands: &mut [Operand], links: &mut Links) -> Result<(), Stop> {
+        // A socket can put a message that is only copied straight into the output.
+        let is_for_output = pass.is_contiguous && pass.copies && pass.sinks[0] == Place::Output;
+        let landing = is_for_output.then_some(self.tile.output as *mut u8);
+        for (source, operand) in pass.sources.iter().zip(operands) {
             let ptr = match source.place {
-                Place::Peer(peer) => {
-                    let landing =
-                        (copies && sinks[0] == Place::Output).then_some(tile.output as *mut u8);
-                    self.receive(
-                        links.get(peer),
-                        peer,
-                        tile.count * run.width(source.form),
-                        landing,
-                    )?
-                }
-                local => self.address(local, tiles),
+                Place::Peer(peer) => self.receive_from(links, peer, source.form, landing)?,
+                local => self.address(pass, local, self.step.chunks()[0], self.tile),
             };
             *operand = Operand {
                 ptr,
@@ -133,101 +188,256 @@ impl StepOnTile<'_> {
                 own_input: source.place == Place::Input,
             };
         }
+        Ok(())
+    }
 
-        let loan = if run.lending {
-            self.prepare_loans(links, bytes, copies)?
-        } else {
-            None
+    #[inline(always)]
+    fn receive_from(
+        &self,
+        links: &mut Links,
+        peer: usize,
+        form: Form,
+        landing: Option<*mut u8>,
+    ) -> Result<*const u8, Stop> {
+        let bytes = self.tile.count * self.run.width(form);
+        let link = links.get(peer).ok_or(Stop::for_message(peer))?;
+        if self.run.spins_in_step
+            && let Link::Shared(link) = link
+        {
+            link.spin_for_message(bytes);
+        }
+        // SAFETY: the step is about to copy the message to the landing place, which is this tile of the
+        // output. The run's maker has made that ours alone, and the plan no longer needs it as input.
+        match unsafe { link.receive(&self.header, bytes, landing) } {
+            Ok(payload) => payload.ok_or(Stop::for_message(peer)),
+            Err(fault) => Err(self.fail(peer, fault)),
+        }
+    }
+
+    /// Finds where the result is to be written, and claims a slot on each link that has slots.
+    #[inline(always)]
+    fn claim<'d>(
+        &self,
+        pass: Pass,
+        operands: &[Operand],
+        targets: &'d mut [*mut u8],
+        page: Option<Page>,
+        links: &mut Links,
+    ) -> Result<Destinations<'d>, Stop> {
+        let mut found = 0;
+        let mut push = |target| {
+            targets[found] = target;
+            found += 1;
         };
-
-        // Find where the result goes. A socket has no slot, and is given the bytes from where else they
-        // are: the operand of a copy, a local sink, or the staging tile.
-        let (mut found, mut feeds_socket) = (0, false);
-        for &sink in sinks {
-            let target = match sink {
-                Place::Peer(peer)
-                    if loan.is_some() && links.get(peer).and_then(Link::lender).is_some() =>
-                {
-                    None
-                }
-                Place::Peer(peer) if page.is_some() && links.reads_multicast_buffer(peer) => None,
-                Place::Peer(peer) => {
-                    let in_place = |source: &Source| {
-                        source.place == sink && run.width(source.form) == run.width(form)
-                    };
-                    let slot = self.claim(
-                        links.get(peer),
-                        peer,
-                        bytes,
-                        !copies && sources.iter().any(in_place),
-                    )?;
-                    feeds_socket |= slot.is_none();
-                    slot
-                }
-                local => Some(self.address(local, tiles)),
-            };
-            if let Some(target) = target {
-                targets[found] = target;
-                found += 1;
+        let mut feeds_socket = false;
+        for &sink in pass.sinks {
+            match sink {
+                Place::Peer(peer) if page.is_some() && links.reads_multicast_buffer(peer) => {}
+                Place::Peer(peer) => match self.claim_slot(pass, peer, links)? {
+                    Some(slot) => push(slot),
+                    None => feeds_socket = true,
+                },
+                local => push(self.address(pass, local, self.step.chunks()[0], self.tile)),
             }
         }
         if let Some(page) = page {
-            targets[found] = page.address;
-            found += 1;
+            push(page.address);
         }
-        let is_kept = sinks[0].peer().is_none();
-        if feeds_socket && !copies && !is_kept {
-            targets[found] = tiles;
-            found += 1;
-        }
-        let targets = &targets[..found];
-        let streaming = run.streaming && sinks[0] == Place::Output && !feeds_socket;
 
-        // SAFETY: each operand and target is a tile of a buffer that the run's maker vouched for, a tile of
-        // the workspace, or a slot or a page that is ours until it is sent or released below; all hold this tile in
-        // their form. A target overlaps an operand only by being equal to it, at the same width: the
-        // output and the input in place, scratch, a reused slot, or a message that has landed.
-        unsafe {
-            match &run.thread_pool {
-                _ if bytes == 0 => {}
-                Some(thread_pool)
-                    if !copies || targets.iter().any(|&to| to.cast_const() != operands[0].ptr) =>
-                {
-                    self.share(thread_pool, operands, targets, (form, copies, streaming));
-                }
-                _ => self.compute(operands, targets, tile.count, (form, copies, streaming)),
-            }
-        }
-        let payload = match (copies, is_kept) {
-            (true, _) => operands[0].ptr,
-            (false, true) => targets[0],
-            (false, false) => tiles,
+        // A socket has no slot. It takes the bytes from the operand of a copy, or from the local sink. If
+        // neither holds them in one piece, the step writes them to the staging tile too.
+        let is_stored = pass.sinks[0].peer().is_none();
+        let payload = if !feeds_socket || pass.is_contiguous && pass.copies {
+            operands[0].ptr
+        } else if pass.is_contiguous && is_stored {
+            targets[0]
+        } else {
+            push(pass.workspace);
+            pass.workspace
         };
+        Ok(Destinations {
+            targets: &mut targets[..found],
+            payload,
+            streaming: self.run.streaming && pass.sinks[0] == Place::Output && !feeds_socket,
+        })
+    }
 
-        for &sink in sinks {
-            let Place::Peer(peer) = sink else { continue };
-            if let Some(page) = page
-                && links.reads_multicast_buffer(peer)
-            {
-                links
-                    .post(peer, &self.header, page)
-                    .map_err(|error| self.fail(peer, error.into()))?;
-                continue;
+    /// The slot for the message to `peer`, or `None` if its link is a socket.
+    #[inline(always)]
+    fn claim_slot(
+        &self,
+        pass: Pass,
+        peer: usize,
+        links: &mut Links,
+    ) -> Result<Option<*mut u8>, Stop> {
+        // A reduction that answers the peer can overwrite the peer's own message, which is in our cache.
+        let is_overwritable = |source: &Source| {
+            source.place == Place::Peer(peer)
+                && self.run.width(source.form) == self.run.width(pass.form)
+        };
+        let reuse = !pass.copies && pass.sources.iter().any(is_overwritable);
+        let slot = links
+            .get(peer)
+            .map_or(Ok(None), |link| link.claim(pass.bytes, reuse));
+        slot.map_err(|error| self.fail(peer, error.into()))
+    }
+
+    /// Reduces or copies `count` elements, with the thread pool's help if the run has one.
+    ///
+    /// # Safety
+    /// As for [`HostReducer::reduce`](reduce::HostReducer::reduce), and a target overlaps an operand only at the same width.
+    #[inline(always)]
+    unsafe fn reduce(&self, pass: Pass, operands: &[Operand], to: &Destinations, count: usize) {
+        let has_work = || {
+            !pass.copies
+                || to
+                    .targets
+                    .iter()
+                    .any(|&to| to.cast_const() != operands[0].ptr)
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &self.run.thread_pool {
+                _ if count == 0 => {}
+                Some(pool) if has_work() => {
+                    self.reduce_in_parallel(pool, pass, operands, to, count)
+                }
+                _ => self.reduce_here(pass, operands, to.targets, count, to.streaming),
             }
-            let Some(link) = links.touch(peer) else {
+        }
+    }
+
+    /// [`reduce`](Self::reduce) for each of the step's chunks. Messages hold the chunks' tiles one after
+    /// another, and each local place has them apart.
+    ///
+    /// # Safety
+    /// The same, for each tile.
+    #[inline(never)]
+    unsafe fn reduce_each_chunk(
+        &self,
+        pass: Pass,
+        operands: &mut [Operand],
+        to: &mut Destinations,
+    ) {
+        let run = self.run;
+        for &chunk in self.step.chunks() {
+            let Some(tile) = run.job.tile(run.tiling, chunk, self.index) else {
                 continue;
             };
-            let sent = match loan.zip(link.lender()) {
-                Some((tile, link)) => link.lend(&self.header, tile),
-                // SAFETY: the link has room and was claimed above. If it is a socket, `payload` holds the
+            for (source, operand) in pass.sources.iter().zip(&mut *operands) {
+                if source.place.peer().is_none() {
+                    operand.ptr = self.address(pass, source.place, chunk, tile);
+                }
+            }
+            if pass.sinks[0].peer().is_none() {
+                to.targets[0] = self.address(pass, pass.sinks[0], chunk, tile);
+            }
+            // SAFETY: the caller's promise.
+            unsafe { self.reduce(pass, operands, to, tile.count) };
+            self.skip(pass, operands, to.targets, tile.count);
+        }
+    }
+
+    /// # Safety
+    /// As for [`reduce`](Self::reduce).
+    #[inline(never)]
+    unsafe fn reduce_in_parallel(
+        &self,
+        pool: &ThreadPool,
+        pass: Pass,
+        operands: &[Operand],
+        to: &Destinations,
+        count: usize,
+    ) {
+        struct Shared<'t>(
+            &'t StepOnTile<'t>,
+            Pass<'t>,
+            &'t [Operand],
+            &'t Destinations<'t>,
+        );
+        // SAFETY: the threads only read these, and each uses its own part of what the pointers reach.
+        unsafe impl Sync for Shared<'_> {}
+
+        let shared = &Shared(self, pass, operands, to);
+        pool.share(count, self.run.part_len(), |start, count| {
+            let &Shared(step, pass, operands, to) = shared;
+            let mut operands = SmallVec::<[_; 8]>::from_slice(operands);
+            let mut targets = SmallVec::<[_; 8]>::from_slice(to.targets);
+            step.skip(pass, &mut operands, &mut targets, start);
+            // SAFETY: the caller's promise, for elements that no other part has.
+            unsafe { step.reduce_here(pass, &operands, &targets, count, to.streaming) }
+        });
+    }
+
+    /// # Safety
+    /// As for [`reduce`](Self::reduce).
+    #[inline(always)]
+    unsafe fn reduce_here(
+        &self,
+        pass: Pass,
+        operands: &[Operand],
+        targets: &[*mut u8],
+        count: usize,
+        streaming: bool,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &self.run.reducer {
+                Some(reducer) if !pass.copies => {
+                    reducer.reduce(operands, targets, count, pass.form, streaming)
+                }
+                _ => reduce::copy(
+                    operands[0].ptr,
+                    targets,
+                    count * self.run.width(pass.form),
+                    streaming,
+                ),
+            }
+        }
+    }
+
+    /// Moves every address on by `count` elements.
+    fn skip(&self, pass: Pass, operands: &mut [Operand], targets: &mut [*mut u8], count: usize) {
+        for operand in operands {
+            // The input is not yet scaled, so its elements are as wide as complete ones.
+            let form = if operand.own_input {
+                Form::Complete
+            } else {
+                operand.form
+            };
+            operand.ptr = operand.ptr.wrapping_add(count * self.run.width(form));
+        }
+        for target in targets {
+            *target = target.wrapping_add(count * self.run.width(pass.form));
+        }
+    }
+
+    /// Sends the result to every peer among the sinks, and releases the messages that were received.
+    #[inline(always)]
+    fn publish(
+        &self,
+        pass: Pass,
+        payload: *const u8,
+        page: Option<Page>,
+        links: &mut Links,
+    ) -> Result<(), Stop> {
+        for &sink in pass.sinks {
+            let Place::Peer(peer) = sink else { continue };
+            let sent = match page {
+                Some(page) if links.reads_multicast_buffer(peer) => {
+                    links.send_page(peer, &self.header, page)
+                }
+                // SAFETY: the link has room, and `claim` has run. If it is a socket, `payload` holds the
                 // step's bytes.
-                None => unsafe {
-                    link.send(&self.header, (payload, bytes), || run.sends_next_to(peer))
-                },
+                _ => links.touch(peer).map_or(Ok(()), |link| unsafe {
+                    link.send(&self.header, (payload, pass.bytes), || {
+                        self.run.sends_next_to(peer)
+                    })
+                }),
             };
             sent.map_err(|error| self.fail(peer, error.into()))?;
         }
-        for source in sources {
+        for source in pass.sources {
             if let Place::Peer(peer) = source.place
                 && let Some(link) = links.touch(peer)
             {
@@ -237,158 +447,15 @@ impl StepOnTile<'_> {
         Ok(())
     }
 
-    /// Reduces or copies `count` elements.
-    ///
-    /// # Safety
-    /// As for [`HostReducer::reduce`](reduce::HostReducer::reduce), and a target overlaps an operand only at the same width.
+    /// Where a local place has this `tile` of `chunk`.
     #[inline(always)]
-    unsafe fn compute(&self, operands: &[Operand], targets: &[*mut u8], count: usize, how: How) {
-        let (form, copies, streaming) = how;
-        // SAFETY: the caller's promise.
-        unsafe {
-            match &self.run.reducer {
-                Some(reducer) if !copies => {
-                    reducer.reduce(operands, targets, count, form, streaming)
-                }
-                _ => reduce::copy(
-                    operands[0].ptr,
-                    targets,
-                    count * self.run.width(form),
-                    streaming,
-                ),
-            }
-        }
-    }
-
-    /// [`compute`](Self::compute) on the whole tile, in parts that the thread pool shares.
-    ///
-    /// # Safety
-    /// The same.
-    #[inline(never)]
-    unsafe fn share(
-        &self,
-        thread_pool: &ThreadPool,
-        operands: &[Operand],
-        targets: &[*mut u8],
-        how: How,
-    ) {
-        struct Tile<'t>(&'t StepOnTile<'t>, &'t [Operand], &'t [*mut u8]);
-        // SAFETY: the threads only read the turn, and each uses its own part of what the pointers reach.
-        unsafe impl Sync for Tile<'_> {}
-
-        let (tile, size) = (
-            &Tile(self, operands, targets),
-            self.run.job.call.format.size(),
-        );
-        thread_pool.share(self.tile.count, self.run.part_len(), |start, count| {
-            let &Tile(turn, operands, targets) = tile;
-            let operands = SmallVec::<[_; 8]>::from_iter(operands.iter().map(|operand| {
-                let width = if operand.own_input {
-                    size
-                } else {
-                    turn.run.width(operand.form)
-                };
-                Operand {
-                    ptr: operand.ptr.wrapping_add(start * width),
-                    ..*operand
-                }
-            }));
-            let offset = start * turn.run.width(how.0);
-            let targets = SmallVec::<[_; 8]>::from_iter(
-                targets.iter().map(|target| target.wrapping_add(offset)),
-            );
-            // SAFETY: the caller's promise, for elements that no other part has.
-            unsafe { turn.compute(&operands, &targets, count, how) }
-        });
-    }
-
-    /// Picks up the operands that are loans, and finds a tile that holds the step's result and can be lent:
-    /// one that nothing writes before its borrowers have read it.
-    #[inline(never)]
-    fn prepare_loans(
-        &self,
-        links: &mut Links,
-        bytes: usize,
-        copies: bool,
-    ) -> Result<Option<*const u8>, Stop> {
-        let Self {
-            run, step, tile, ..
-        } = *self;
-        for peer in step.sources.iter().filter_map(|source| source.place.peer()) {
-            let picked_up = links
-                .get(peer)
-                .and_then(Link::lender)
-                .map_or(Ok(()), |link| link.pick_up());
-            picked_up.map_err(|error| self.fail(peer, error.into()))?;
-        }
-        // In place, the output overwrites the input. That is harmless where it puts the same bytes there, or
-        // a reduction that cannot have been made before the one reader of this input had read it.
-        let input_lasts = match run.job.call.collective {
-            Collective::AllToAll => run.job.input != run.job.output,
-            folds if folds.reduces() => {
-                tile.input != tile.output || run.job.plan.passes_each_input_once()
-            }
-            _ => true,
-        };
-        Ok(if bytes < LENDING_BYTES {
-            None
-        } else if copies && step.reads(Place::Input) && input_lasts {
-            Some(tile.input as *const u8)
-        } else {
-            // A streamed output is in no cache, so a slot is the quicker way to hand it on.
-            (step.writes(Place::Output) && !run.streaming).then_some(tile.output as *const u8)
-        })
-    }
-
-    #[inline(always)]
-    fn receive(
-        &self,
-        link: Option<&mut Link>,
-        peer: usize,
-        bytes: usize,
-        landing: Option<*mut u8>,
-    ) -> Result<*const u8, Stop> {
-        let absent = Stop::At(Obstacle {
-            peer,
-            interest: Interest::Read,
-        });
-        let Some(link) = link else { return Err(absent) };
-        if self.run.lingers
-            && let Link::Shared(link) = link
-        {
-            link.linger(bytes);
-        }
-        // SAFETY: the step is about to copy the message to the landing place, which is this tile of the
-        // output. The run's maker has made that ours alone, and the plan no longer needs it as input.
-        match unsafe { link.receive(&self.header, bytes, landing) } {
-            Ok(Some(payload)) => Ok(payload),
-            Ok(None) => Err(absent),
-            Err(fault) => Err(self.fail(peer, fault)),
-        }
-    }
-
-    #[inline(always)]
-    fn claim(
-        &self,
-        link: Option<&mut Link>,
-        peer: usize,
-        bytes: usize,
-        reuse: bool,
-    ) -> Result<Option<*mut u8>, Stop> {
-        let Some(link) = link else { return Ok(None) };
-        link.claim(bytes, reuse)
-            .map_err(|error| self.fail(peer, error.into()))
-    }
-
-    #[inline(always)]
-    fn address(&self, local: Place, tiles: *mut u8) -> *mut u8 {
+    fn address(&self, pass: Pass, local: Place, chunk: usize, tile: Tile) -> *mut u8 {
         match local {
-            Place::Input => self.tile.input as *mut u8,
-            Place::Output => self.tile.output as *mut u8,
-            _ => tiles.wrapping_add(
-                (1 + self.run.job.plan.scratch_tile(self.step.chunk, self.index))
-                    * self.run.tile_bytes,
-            ),
+            Place::Input => tile.input as *mut u8,
+            Place::Output => tile.output as *mut u8,
+            _ => pass
+                .workspace
+                .wrapping_add(self.run.scratch_offset(chunk, self.index)),
         }
     }
 

@@ -89,10 +89,26 @@ impl Load {
         widths: [0; 3],
     };
 
-    fn bytes(&self, chunk: usize, form: Form) -> usize {
-        self.chunk
-            .min(self.elements.saturating_sub(chunk * self.chunk))
-            * self.widths[form as usize]
+    /// A load of `elements` elements of `element_bytes` each, cut evenly into the chunks of `plan`, and
+    /// each chunk into `tiles` tiles. Partial sums are as wide as elements.
+    ///
+    /// For an all-to-all, `elements` counts the inputs of all ranks together.
+    pub fn new(plan: &Plan, elements: usize, element_bytes: usize, tiles: usize) -> Self {
+        Self {
+            elements,
+            chunk: elements.div_ceil(plan.chunks().max(1)),
+            tiles: tiles.max(1),
+            widths: [element_bytes; 3],
+        }
+    }
+
+    /// The bytes in all of a step's chunks.
+    fn bytes(&self, step: &Step, form: Form) -> usize {
+        let len = |&chunk: &usize| {
+            self.chunk
+                .min(self.elements.saturating_sub(chunk * self.chunk))
+        };
+        step.chunks().iter().map(len).sum::<usize>() * self.widths[form as usize]
     }
 }
 
@@ -129,7 +145,7 @@ pub fn estimate(
         operands += plan
             .steps()
             .iter()
-            .map(|step| step.sources.len() + step.sinks.len())
+            .map(|step| step.sources.len() + step.sinks.len() + step.chunks().len() / 4)
             .sum::<usize>();
         (operands <= MOST_OPERANDS).then_some(plan)
     };
@@ -249,21 +265,21 @@ struct Traffic {
 
 impl Traffic {
     fn of(topology: &Topology, rank: usize, plan: &Plan, load: &Load) -> Self {
-        let is_abroad = |peer| topology.host_of(peer) != topology.host_of(rank);
+        let is_remote = |peer| topology.host_of(peer) != topology.host_of(rank);
         let mut traffic = Self::default();
         for step in plan.steps() {
-            for peer in step.sinks.iter().filter_map(Place::peer) {
-                let bytes = load.bytes(step.chunk, step.form());
+            for peer in step.receivers() {
+                let bytes = load.bytes(step, step.form());
                 traffic.messages += 1;
                 traffic.bytes += bytes;
-                traffic.exported += if is_abroad(peer) { bytes } else { 0 };
+                traffic.exported += if is_remote(peer) { bytes } else { 0 };
             }
             let imports = step
                 .sources
                 .iter()
-                .filter(|source| source.place.peer().is_some_and(is_abroad));
+                .filter(|source| source.place.peer().is_some_and(is_remote));
             traffic.imported += imports
-                .map(|source| load.bytes(step.chunk, source.form))
+                .map(|source| load.bytes(step, source.form))
                 .sum::<usize>();
         }
         traffic
@@ -329,7 +345,7 @@ impl Setting<'_> {
         while let Some(rank) = ready.pop_front() {
             let (cursor, clock) = &mut ranks[rank];
             while let Some((step, _)) = cursor.current(&plans[rank], tiles) {
-                let mut senders = step.sources.iter().filter_map(|source| source.place.peer());
+                let mut senders = step.senders();
                 awaited[rank] = senders
                     .find(|&peer| arrivals.get(&(peer, rank)).is_none_or(VecDeque::is_empty));
                 if awaited[rank].is_some() {
@@ -340,7 +356,7 @@ impl Setting<'_> {
                         .get_mut(&(peer, rank))
                         .and_then(VecDeque::pop_front)
                 };
-                self.fold(rank, step, clock, arrival);
+                self.reduce(rank, step, clock, arrival);
                 visit(rank, step, clock.now);
                 self.send(rank, step, clock, |peer, arrival| {
                     arrivals.entry((rank, peer)).or_default().push_back(arrival);
@@ -360,7 +376,7 @@ impl Setting<'_> {
     fn mirror(&self, rank: usize, plan: &Plan, tiles: usize, waits: bool) -> f64 {
         let (mut cursor, mut clock, mut sent) = (Cursor::default(), Clock::default(), 0.0);
         while let Some((step, _)) = cursor.current(plan, tiles) {
-            self.fold(rank, step, &mut clock, |_, flight| {
+            self.reduce(rank, step, &mut clock, |_, flight| {
                 waits.then_some(sent + flight)
             });
             let mut sends = false;
@@ -372,7 +388,7 @@ impl Setting<'_> {
     }
 
     /// Waits for a step's operands, and reduces them. `arrival` is given a peer and a message's time in flight.
-    fn fold(
+    fn reduce(
         &self,
         rank: usize,
         step: &Step,
@@ -402,7 +418,7 @@ impl Setting<'_> {
 
     /// Sends a step's result, and tells `post` when it reaches each peer.
     fn send(&self, rank: usize, step: &Step, clock: &mut Clock, mut post: impl FnMut(usize, f64)) {
-        for peer in step.sinks.iter().filter_map(Place::peer) {
+        for peer in step.receivers() {
             let (busy, flight) = self.message(rank, peer, self.tile_bytes(step, step.form()));
             clock.now += busy;
             post(peer, clock.now + flight);
@@ -423,7 +439,7 @@ impl Setting<'_> {
     }
 
     fn tile_bytes(&self, step: &Step, form: Form) -> f64 {
-        self.load.bytes(step.chunk, form) as f64 / self.load.tiles.max(1) as f64
+        self.load.bytes(step, form) as f64 / self.load.tiles.max(1) as f64
     }
 }
 
@@ -460,10 +476,8 @@ mod tests {
 
     fn load(plans: &[Plan], tiles: usize, widths: [usize; 3]) -> Load {
         Load {
-            elements: N,
-            chunk: N / plans[0].chunks(),
-            tiles,
             widths,
+            ..Load::new(&plans[0], N, 1, tiles)
         }
     }
 
@@ -494,6 +508,12 @@ mod tests {
                 Direct,
                 2,
                 2.0 * ALPHA + share * (2.0 * BETA + GAMMA),
+            ),
+            (
+                AllReduce,
+                HalvingDoubling,
+                6,
+                6.0 * ALPHA + share * (2.0 * BETA + GAMMA),
             ),
             (AllReduce, Doubling, 3, 3.0 * (ALPHA + n * (BETA + GAMMA))),
             (AllReduce, OneShot, 1, ALPHA + 7.0 * n * (BETA + GAMMA)),

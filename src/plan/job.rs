@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::plan::{self, Place, Plan, Source};
 use crate::types::call::{Algorithm, Call, Collective, Extent, Memory};
 use crate::types::element::{Element, Form, Operator, Reduction};
+use crate::types::error::{Error, Result};
 
 #[derive(Clone)]
 pub(crate) struct Job {
@@ -24,7 +25,8 @@ pub(crate) struct Job {
     pub reduction: Option<Reduction>,
 }
 
-/// Jobs on one ordering queue use the same queues, so they run one after another. Strands progress together.
+/// Jobs on one ordering queue use the same queues, so they run one after another. Jobs on different
+/// ordering queues make progress side by side.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum OrderingQueue {
     Send(usize),
@@ -194,7 +196,23 @@ impl Job {
         }
     }
 
-    /// Tiles that fit `slot_bytes` in any form. Both ends of a queue must pass the same figure.
+    /// Refuses a plan whose messages cannot be cut short enough for a slot of `slot_bytes`.
+    #[inline]
+    pub fn check_fits(&self, slot_bytes: usize) -> Result<()> {
+        let chunks = self.plan.chunks_per_message();
+        let width = self.width(Form::Partial);
+        if chunks * width <= slot_bytes {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!(
+            "{}: a message of the {} plan carries {chunks} chunks, and a slot of {slot_bytes} bytes cannot \
+             hold an element of {width} bytes from each; use another algorithm",
+            self.call.collective, self.call.algorithm
+        )))
+    }
+
+    /// Tiles so short that every message fits `slot_bytes`, in any form, if `check_fits` passes. Both ends
+    /// of a queue must pass the same figure.
     #[inline(always)]
     pub fn tiling(&self, slot_bytes: usize) -> Tiling {
         let longest = match &self.layout {
@@ -204,7 +222,7 @@ impl Job {
             Layout::Scattered(parts) | Layout::Gathered(parts) => parts.longest(),
             Layout::Exchanged { input, output, .. } => input.longest().max(output.longest()),
         };
-        let width = self.width(Form::Partial);
+        let width = self.width(Form::Partial) * self.plan.chunks_per_message();
         if longest * width <= slot_bytes {
             return Tiling {
                 longest,
@@ -212,7 +230,11 @@ impl Job {
                 tiles: 1,
             };
         }
-        let len = slot_bytes / width;
+        let len = match slot_bytes / width {
+            // Rounding down keeps every tile as well aligned as its chunk.
+            len @ 16.. if self.plan.chunks_per_message() > 1 => len / 16 * 16,
+            len => len.max(1),
+        };
         Tiling {
             longest,
             len,
@@ -274,6 +296,24 @@ impl Job {
             output: self.output + output + done * size,
             count: tiling.len.min(chunk_len - done),
             chunk_len,
+        })
+    }
+
+    /// What a message of several `chunks` holds of this tile, or `None` past the end of all of them.
+    ///
+    /// The result has the first piece's addresses and the elements of all pieces. In place of a chunk's
+    /// length it has a digest of their lengths, for [`signature`](Self::signature).
+    pub fn joined_tile(&self, tiling: Tiling, chunks: &[usize], tile: usize) -> Option<Tile> {
+        let pieces = chunks
+            .iter()
+            .filter_map(|&chunk| self.tile(tiling, chunk, tile));
+        pieces.reduce(|joined, piece| Tile {
+            count: joined.count + piece.count,
+            chunk_len: joined
+                .chunk_len
+                .wrapping_mul(0x9e37_79b1)
+                .wrapping_add(piece.chunk_len),
+            ..joined
         })
     }
 

@@ -20,6 +20,9 @@
 //! An executor cuts chunks into *tiles* that fit a queue's slot. It runs all steps on the first tile,
 //! then on the second, and so on, always in that order; a step with a [lag](Step::lag) works that many
 //! tiles behind the others. So the order of the messages on each queue follows from the plan alone.
+//!
+//! A message holds the same tile of each of its step's chunks. Tiles are cut short enough that the
+//! message with the most chunks fits a slot.
 
 mod check;
 pub mod cost;
@@ -27,6 +30,7 @@ mod cursor;
 pub(crate) mod job;
 mod order;
 mod step;
+mod tiles;
 mod topology;
 
 use std::collections::HashSet;
@@ -36,6 +40,7 @@ pub use check::{Flaw, Proof, check};
 pub(crate) use cursor::Cursor;
 pub use order::Order;
 pub use step::{Place, Source, Step};
+pub(crate) use tiles::Tiles;
 pub use topology::Topology;
 
 pub use crate::algo::Selection;
@@ -43,6 +48,12 @@ pub use crate::types::element::Form;
 
 /// How many messages a queue between two ranks is sure to hold. The checker assumes no more.
 pub const QUEUE_DEPTH: usize = 4;
+
+/// The smallest slot that the built-in plans count on among `ranks` ranks. A message may have a chunk
+/// for every rank, and the slot must hold an element of each.
+pub(crate) fn smallest_slot(ranks: usize) -> usize {
+    (ranks.next_power_of_two() * size_of::<u64>()).max(16 << 10)
+}
 
 /// One rank's steps in one collective.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,7 +65,16 @@ pub struct Plan {
     /// How many tiles of one chunk can be in scratch memory at once.
     scratch_window: usize,
     longest_lag: usize,
-    passes_each_input_once: bool,
+    /// The most chunks in a message of any rank. It sets the length of tiles, so all ranks need the same.
+    chunks_per_message: usize,
+    limits: Limits,
+}
+
+/// The calls that a plan has declared itself unfit for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Limits {
+    pub out_of_place_only: bool,
+    pub exact_operators_only: bool,
 }
 
 /// The plan of a collective of no elements.
@@ -75,7 +95,10 @@ impl Plan {
         let mut fused: Vec<Step> = Vec::new();
         for step in steps {
             match fused.last_mut() {
-                Some(last) if step.only_forwards(last) => last.sinks.extend(step.sinks),
+                Some(last) if step.only_forwards(last) => {
+                    last.is_multicast |= step.is_multicast;
+                    last.sinks.extend(step.sinks);
+                }
                 _ => fused.push(step),
             }
         }
@@ -91,29 +114,63 @@ impl Plan {
                 .iter()
                 .filter(|step| step.reads(Place::Scratch) || step.writes(Place::Scratch))
         };
-        let mut scratch_chunks: Vec<usize> = in_scratch().map(|step| step.chunk).collect();
+        let mut scratch_chunks: Vec<usize> = in_scratch().flat_map(Step::chunks).copied().collect();
         scratch_chunks.sort_unstable();
         scratch_chunks.dedup();
         let lags = || in_scratch().map(|step| step.lag);
         let scratch_window =
             (lags().max().unwrap_or(0) - lags().min().unwrap_or(0)).saturating_add(1);
         let longest_lag = fused.iter().map(|step| step.lag).max().unwrap_or(0);
-        let mut read = HashSet::new();
-        let is_only_use = |step: &Step| {
-            read.insert(step.chunk) && (step.sources.len() > 1 || step.sinks.len() == 1)
-        };
-        let passes_each_input_once = fused
-            .iter()
-            .filter(|step| step.reads(Place::Input))
-            .all(is_only_use);
+        let messages = fused.iter().filter(|step| step.peers().next().is_some());
+        let chunks_per_message = messages.map(|step| step.chunks.len()).fold(1, usize::max);
         Self {
             chunks,
             steps: fused,
             scratch_chunks,
             scratch_window,
             longest_lag,
-            passes_each_input_once,
+            chunks_per_message,
+            limits: Limits::default(),
         }
+    }
+
+    /// Declares that the plan needs an output that is separate from its input.
+    ///
+    /// The checker then lets it read an input chunk after it has written that chunk's output, and a
+    /// call in place is refused.
+    #[must_use]
+    pub fn out_of_place_only(mut self) -> Self {
+        self.limits.out_of_place_only = true;
+        self
+    }
+
+    /// Declares that the plan is only for reductions whose result does not depend on their order: those
+    /// of integers, and minimum and maximum.
+    ///
+    /// The checker then lets ranks reduce a chunk in different orders. A sum or a product of floats is
+    /// refused, because the ranks could get different bits, and so is a custom reducer.
+    #[must_use]
+    pub fn exact_operators_only(mut self) -> Self {
+        self.limits.exact_operators_only = true;
+        self
+    }
+
+    /// Notes that another rank's messages may have up to this many `chunks`.
+    pub(crate) fn with_chunks_per_message(mut self, chunks: usize) -> Self {
+        self.chunks_per_message = self.chunks_per_message.max(chunks);
+        self
+    }
+
+    /// The same plan with a step for each chunk, for the CUDA executor.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn one_chunk_per_message(&self) -> Self {
+        let split = |step: &Step| {
+            Vec::from_iter(step.chunks.iter().map(|&chunk| Step {
+                chunks: [chunk].into(),
+                ..step.clone()
+            }))
+        };
+        Self::new(self.chunks, self.steps.iter().flat_map(split))
     }
 
     /// The number of chunks.
@@ -128,10 +185,11 @@ impl Plan {
         &self.steps
     }
 
-    /// Whether each chunk of the input is read by one step, which reduces it or takes it to one place. The
-    /// checker proves that the result holds it, so the result cannot exist before that place has read it.
-    pub(crate) fn passes_each_input_once(&self) -> bool {
-        self.passes_each_input_once
+    /// The most chunks that one message carries. In a [`Proof`] and in a built-in algorithm, the figure
+    /// covers the plans of all ranks.
+    #[inline]
+    pub fn chunks_per_message(&self) -> usize {
+        self.chunks_per_message
     }
 
     /// How many tiles of scratch memory the plan needs.
@@ -151,16 +209,20 @@ impl Plan {
 fn drop_unread_scratch(steps: &mut [Step]) {
     let mut read_later = HashSet::new();
     for step in steps.iter_mut().rev() {
-        let keeps_its_form = step.sources.len() > 1;
-        if step.writes(Place::Scratch)
-            && !read_later.remove(&step.chunk)
-            && step.sinks.len() > 1
-            && keeps_its_form
-        {
-            step.sinks.retain(|&sink| sink != Place::Scratch);
+        if step.writes(Place::Scratch) {
+            let readers = step
+                .chunks
+                .iter()
+                .filter(|chunk| read_later.remove(*chunk))
+                .count();
+            // A single operand would travel in another form if it did not pass through scratch memory.
+            let keeps_its_form = step.sources.len() > 1;
+            if readers == 0 && step.sinks.len() > 1 && keeps_its_form {
+                step.sinks.retain(|&sink| sink != Place::Scratch);
+            }
         }
         if step.reads(Place::Scratch) {
-            read_later.insert(step.chunk);
+            read_later.extend(step.chunks.iter().copied());
         }
     }
 }

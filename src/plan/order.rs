@@ -14,7 +14,8 @@ pub struct Order {
     pub hosts_first: bool,
     /// Lower ranks always stand to the left, as a reducer that does not commute requires.
     pub by_rank: bool,
-    /// Each chunk's reduction, written out. Empty for a collective that only moves data.
+    /// Each chunk's reduction, written out. Empty for a collective that only moves data. Where ranks
+    /// may differ, it is that of one rank.
     pub chunks: Vec<String>,
 }
 
@@ -38,12 +39,12 @@ impl Sums {
     }
 
     /// The reduction of one or more expressions, in halves.
-    pub fn fold(&mut self, terms: &[Sum]) -> Sum {
+    pub fn reduce(&mut self, terms: &[Sum]) -> Sum {
         if let [only] = terms {
             return *only;
         }
         let (left, right) = terms.split_at(terms.len().next_power_of_two() / 2);
-        let pair = (self.fold(left), self.fold(right));
+        let pair = (self.reduce(left), self.reduce(right));
         *self.numbers.entry(pair).or_insert_with(|| {
             self.operands.push(pair);
             self.ranks + self.operands.len() - 1
@@ -81,19 +82,20 @@ impl Sums {
     }
 
     /// Classifies the results of all chunks.
-    pub fn order(&mut self, results: &[Sum], topology: &Topology) -> Order {
-        let flat = self.fold(&Vec::from_iter(0..self.ranks));
+    pub fn order(&mut self, results: &[Vec<Sum>], topology: &Topology) -> Order {
+        let all = || results.iter().flatten();
+        let flat = self.reduce(&Vec::from_iter(0..self.ranks));
         let hosts: Vec<Sum> = topology
             .hosts()
             .iter()
-            .map(|ranks| self.fold(ranks))
+            .map(|ranks| self.reduce(ranks))
             .collect();
-        let hosts_first = self.fold(&hosts);
+        let hosts_first = self.reduce(&hosts);
         Order {
-            flat: results.iter().all(|&sum| sum == flat),
-            hosts_first: results.iter().all(|&sum| sum == hosts_first),
-            by_rank: results.iter().all(|&sum| self.terms(sum).is_sorted()),
-            chunks: results.iter().map(|&sum| self.text(sum)).collect(),
+            flat: all().all(|&sum| sum == flat),
+            hosts_first: all().all(|&sum| sum == hosts_first),
+            by_rank: all().all(|&sum| self.terms(sum).is_sorted()),
+            chunks: results.iter().map(|sums| self.text(sums[0])).collect(),
         }
     }
 }

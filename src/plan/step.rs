@@ -1,6 +1,8 @@
-//! A step, and the words that algorithms are written in.
+//! A step, and the builder methods that algorithms are written with.
 
 use std::fmt;
+
+use smallvec::SmallVec;
 
 use crate::types::element::Form;
 
@@ -38,7 +40,11 @@ pub struct Source {
     pub form: Form,
 }
 
-/// Reduces ordered sources into sinks: receive, reduce and send, in one pass over one chunk.
+/// Reduces ordered sources into sinks: receive, reduce and send, in one pass over a chunk.
+///
+/// A step may work on several chunks. It then treats each of them in the same way, and they travel
+/// together: the step takes one message from each peer among its sources, and sends one to each peer
+/// among its sinks. The two ends of a message must list the same chunks in the same order.
 ///
 /// More than two sources are reduced in halves: split at the largest power of two below their number,
 /// and recurse.
@@ -48,30 +54,50 @@ pub struct Source {
 ///
 /// let step = Step::on(2).receive(0, Form::Partial).read(Place::Input).send(3);
 /// assert_eq!(step.to_string(), "chunk 2: rank 0 + input → rank 3");
+/// let step = Step::on_all([1, 3]).read(Place::Input).send(1);
+/// assert_eq!(step.to_string(), "chunks 1, 3: input → rank 1");
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 #[non_exhaustive]
 pub struct Step {
-    /// The chunk that it works on.
-    pub chunk: usize,
+    pub(super) chunks: SmallVec<[usize; 1]>,
     /// The operands, in the order of the reduction.
     pub sources: Vec<Source>,
     /// Where the result goes.
     pub sinks: Vec<Place>,
     /// How many tiles it runs behind a step with no lag.
     pub lag: usize,
+    /// Whether the peers among its sinks may all read one copy of the result.
+    pub is_multicast: bool,
 }
 
 impl Step {
     /// A step on `chunk`, with no sources or sinks yet.
     pub fn on(chunk: usize) -> Self {
+        Self::on_all([chunk])
+    }
+
+    /// A step on several chunks, which travel in one message.
+    pub fn on_all(chunks: impl IntoIterator<Item = usize>) -> Self {
         Self {
-            chunk,
+            chunks: chunks.into_iter().collect(),
             sources: Vec::new(),
             sinks: Vec::new(),
             lag: 0,
+            is_multicast: false,
         }
+    }
+
+    /// The chunks that it works on, in the order in which they travel.
+    #[inline(always)]
+    pub fn chunks(&self) -> &[usize] {
+        &self.chunks
+    }
+
+    /// Makes the step work on `chunks` too.
+    pub(crate) fn add_chunks(&mut self, chunks: &[usize]) {
+        self.chunks.extend_from_slice(chunks);
     }
 
     /// Adds a local operand.
@@ -110,6 +136,16 @@ impl Step {
         peers.into_iter().fold(self, Self::send)
     }
 
+    /// Sends the result to each of `peers`, and lets those on this host all read one copy of it.
+    ///
+    /// Each peer still gets a message on its own queue, so the checker's rules are those of
+    /// [`send_all`](Self::send_all). This is faster where data flow one way, as in a broadcast. In an
+    /// exchange it is not: there a rank answers in the slot that it has just read.
+    pub fn multicast(mut self, peers: impl IntoIterator<Item = usize>) -> Self {
+        self.is_multicast = true;
+        self.send_all(peers)
+    }
+
     /// Makes the step run `tiles` behind, so that the rank need not wait for an answer to one tile
     /// before it starts on the next.
     pub fn lag(self, tiles: usize) -> Self {
@@ -132,6 +168,23 @@ impl Step {
         }
     }
 
+    /// The ranks that it receives from.
+    #[inline(always)]
+    pub(crate) fn senders(&self) -> impl Iterator<Item = usize> {
+        self.sources.iter().filter_map(|source| source.place.peer())
+    }
+
+    /// The ranks that it sends to.
+    #[inline(always)]
+    pub(crate) fn receivers(&self) -> impl Iterator<Item = usize> {
+        self.sinks.iter().filter_map(Place::peer)
+    }
+
+    /// The ranks that it receives from or sends to.
+    pub(crate) fn peers(&self) -> impl Iterator<Item = usize> {
+        self.senders().chain(self.receivers())
+    }
+
     pub(crate) fn reads(&self, place: Place) -> bool {
         self.sources.iter().any(|source| source.place == place)
     }
@@ -145,7 +198,8 @@ impl Step {
         let stored = |source: &Source| {
             !matches!(source.place, Place::Peer(_)) && earlier.writes(source.place)
         };
-        (self.chunk, self.lag) == (earlier.chunk, earlier.lag)
+        self.chunks == earlier.chunks
+            && self.lag == earlier.lag
             && matches!(self.sources.as_slice(), [only] if stored(only))
             && self
                 .sinks
@@ -173,17 +227,42 @@ impl fmt::Display for Step {
             .map(|source| source.place.to_string())
             .collect();
         let sinks: Vec<String> = self.sinks.iter().map(Place::to_string).collect();
+        let chunks = ChunkList(&self.chunks);
         write!(
             f,
-            "chunk {}: {} → {}",
-            self.chunk,
+            "{chunks}: {} → {}",
             sources.join(" + "),
             sinks.join(", ")
         )?;
+        if self.is_multicast {
+            f.write_str(" (multicast)")?;
+        }
         if self.lag > 0 {
-            write!(f, " (lag {})", self.lag)
-        } else {
-            Ok(())
+            write!(f, " (lag {})", self.lag)?;
+        }
+        Ok(())
+    }
+}
+
+/// Prints chunks' numbers. It leaves out the middle of a long list.
+pub(super) struct ChunkList<'a>(pub &'a [usize]);
+
+impl fmt::Display for ChunkList<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            [] => f.write_str("no chunk"),
+            [only] => write!(f, "chunk {only}"),
+            all @ [first, second, third, .., last] if all.len() > 8 => {
+                write!(
+                    f,
+                    "{} chunks {first}, {second}, {third}, …, {last}",
+                    all.len()
+                )
+            }
+            all => {
+                let numbers = Vec::from_iter(all.iter().map(usize::to_string));
+                write!(f, "chunks {}", numbers.join(", "))
+            }
         }
     }
 }

@@ -65,6 +65,7 @@ impl Planner {
         let mut need = Need {
             collective,
             bytes,
+            element_bytes: format.size(),
             memory,
             order_shows: false,
             commutes: true,
@@ -98,6 +99,7 @@ impl Planner {
                 ),
                 (_, Some(proof)) => {
                     job.call.extent = job.call.extent.with_plans(proof.digest);
+                    proof.check_limits(operation.buffers.overlap(), need.order_shows)?;
                     (OrderingQueue::Collective, self.proved(proof, need, root)?)
                 }
                 (_, None) => (OrderingQueue::Collective, self.selected(need, root)?),

@@ -29,6 +29,9 @@ pub(crate) struct Backoff {
     crowd: u32,
     spins: u32,
     yielding_since: Option<Instant>,
+    /// When the wait began, and how long it had lasted at its last review.
+    started: Option<Instant>,
+    reviewed: Duration,
 }
 
 impl Backoff {
@@ -38,11 +41,13 @@ impl Backoff {
             crowd,
             spins: 0,
             yielding_since: None,
+            started: None,
+            reviewed: Duration::ZERO,
         }
     }
 
     #[inline]
-    pub fn renew(&mut self) {
+    pub fn reset(&mut self) {
         *self = Self::new(self.crowd);
     }
 
@@ -93,5 +98,79 @@ impl Backoff {
             ));
         }
         true
+    }
+}
+
+/// Waiting for what cannot wake the thread, such as a GPU.
+#[cfg(feature = "cuda")]
+impl Backoff {
+    /// The longest sleep between two polls.
+    const LONGEST_SLEEP: Duration = Duration::from_millis(4);
+    /// How often a long wait is due for review.
+    const REVIEW: Duration = Duration::from_millis(50);
+
+    /// Begins a wait that will use [`pause`](Self::pause).
+    pub fn polling() -> Self {
+        Self {
+            started: Some(Instant::now()),
+            ..Self::new(1)
+        }
+    }
+
+    /// When the wait began.
+    pub fn since(&self) -> Instant {
+        self.started.unwrap_or_else(Instant::now)
+    }
+
+    /// Lets some time pass, and says whether the wait is due for review. Once it is time to sleep, each
+    /// sleep is a small part of the time that the wait has lasted.
+    pub fn pause(&mut self) -> bool {
+        let waited = self.started.get_or_insert_with(Instant::now).elapsed();
+        if !self.wait(|| false) {
+            std::thread::sleep((waited / 32).min(Self::LONGEST_SLEEP));
+        }
+        let is_due = waited > self.reviewed + Self::REVIEW;
+        if is_due {
+            self.reviewed = waited;
+        }
+        is_due
+    }
+}
+
+/// How long a receiver spins before its first poll of a shared-memory queue, in eighths of a spin.
+///
+/// A sender takes the cache line of its next message ahead of time, so that the message costs one trip
+/// between cores. A poll that comes too soon takes the line back, and the message then costs three trips.
+/// So a receiver learns how soon the messages of a peer that runs in step with it come, and waits that long.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct PollDelay(u16);
+
+impl PollDelay {
+    const EIGHTHS: u16 = 8;
+    /// The longest delay is a few trips between distant cores.
+    const LONGEST: u16 = 48 * Self::EIGHTHS;
+    /// If the first poll finds no message, the delay grows by this much. If it finds one, the delay shrinks by 1.
+    const GROWTH: u16 = 3;
+    /// These polls take about as long as a short message and its answer between distant cores.
+    const POLLS: usize = 32;
+
+    /// Waits for the delay, and then polls for a moment or until the message `has_come`.
+    #[inline(always)]
+    pub fn spin_until(&mut self, mut has_come: impl FnMut() -> bool) {
+        for _ in 0..self.0 / Self::EIGHTHS {
+            std::hint::spin_loop();
+        }
+        for polls in 0..Self::POLLS {
+            if has_come() {
+                self.0 = match polls {
+                    0 => self.0.saturating_sub(1),
+                    _ => (self.0 + Self::GROWTH).min(Self::LONGEST),
+                };
+                return;
+            }
+            std::hint::spin_loop();
+        }
+        // The peer is not in step, so a delay gains nothing.
+        self.0 /= 2;
     }
 }

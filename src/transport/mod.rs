@@ -15,7 +15,7 @@ use std::io;
 use crate::os::{Handle, Interest};
 pub(crate) use connection::Connection;
 pub(crate) use shm::link::SharedLink;
-pub(crate) use shm::multicast::{MulticastBuffer, Page};
+pub(crate) use shm::multicast::{MulticastBuffer, Page, Reader};
 use tcp::link::TcpLink;
 pub use tcp::record::Protection;
 pub(crate) use tcp::stream::{Stream, is_damage};
@@ -74,25 +74,15 @@ pub(crate) enum Link {
 impl Link {
     /// The size of the segment that a shared link needs for payloads of `slot_bytes`.
     pub fn segment_bytes(slot_bytes: usize) -> usize {
-        shm::link::segment_bytes(slot_bytes)
+        shm::mapping::segment_bytes(slot_bytes)
     }
 
-    /// One end of a link for payloads of up to `slot_bytes`. Exactly one of the two is the `lower`. Only ends
-    /// `in_one_process` lend.
-    pub fn new(
-        wire: Connection,
-        slot_bytes: usize,
-        lower: bool,
-        in_one_process: bool,
-    ) -> io::Result<Self> {
+    /// One end of a link for payloads of up to `slot_bytes`. Exactly one of the two is the `lower`.
+    pub fn new(wire: Connection, slot_bytes: usize, lower: bool) -> io::Result<Self> {
         Ok(match wire {
-            Connection::Shared { segment, bell } => Self::Shared(SharedLink::new(
-                segment,
-                bell,
-                slot_bytes,
-                lower,
-                in_one_process,
-            )?),
+            Connection::Shared { segment, bell } => {
+                Self::Shared(SharedLink::new(segment, bell, slot_bytes, lower)?)
+            }
             Connection::Tcp(sockets) => Self::Tcp(TcpLink::new(sockets)),
         })
     }
@@ -145,27 +135,17 @@ impl Link {
         }
     }
 
-    /// The link's side of [loans](loan), if it can make and take them.
+    /// The link, if it is through shared memory.
     #[inline(always)]
-    pub fn lender(&mut self) -> Option<&mut SharedLink> {
+    pub fn shared(&mut self) -> Option<&mut SharedLink> {
         match self {
-            Self::Shared(link) if link.lends() => Some(link),
-            _ => None,
-        }
-    }
-
-    /// The link's side of [multicast buffers](multicast buffer), if its peer could read one. Threads lend instead.
-    #[inline(always)]
-    pub fn reader(&mut self) -> Option<&mut SharedLink> {
-        match self {
-            Self::Shared(link) if !link.lends() => Some(link),
-            _ => None,
+            Self::Shared(link) => Some(link),
+            Self::Tcp(_) => None,
         }
     }
 
     /// The payload of the next message, once it has come whole. It stays valid, and further calls return
-    /// it again, until `release`; but if the link has a `lender`, it may be read only after its `pick_up`.
-    /// A link may put it straight at `landing`.
+    /// it again, until `release`. A link may put it straight at `landing`.
     ///
     /// # Safety
     /// `landing` is writable for `bytes`, and nothing else uses that memory until `release`.
@@ -242,7 +222,7 @@ impl Link {
             return None;
         };
         let shares_core = link.shares_core(core);
-        if interest == Interest::Read && link.has_message() {
+        if interest == Interest::Read && link.peek().is_some() {
             Some(false)
         } else {
             shares_core

@@ -12,8 +12,8 @@ fn pairs() -> [[Link; 2]; 3] {
     .map(Result::unwrap)
     .map(|(near, far)| {
         [
-            Link::new(near, SLOT_BYTES, true, false).unwrap(),
-            Link::new(far, SLOT_BYTES, false, false).unwrap(),
+            Link::new(near, SLOT_BYTES, true).unwrap(),
+            Link::new(far, SLOT_BYTES, false).unwrap(),
         ]
     })
 }
@@ -125,17 +125,18 @@ fn another_header_is_reported_even_if_its_payload_is_shorter() {
 fn a_page_is_read_where_it_lies_and_is_free_once_it_is_released() {
     let [[mut a, mut b], ..] = pairs();
     let mut multicast_buffer = MulticastBuffer::new(SLOT_BYTES).unwrap();
-    assert!(!a.reader().unwrap().invite(&multicast_buffer));
+    assert!(!a.shared().unwrap().offer(&multicast_buffer));
     send(&mut a, 0, 5000);
     receive([&mut b, &mut a], 0, 5000).unwrap();
-    assert!(a.reader().unwrap().invite(&multicast_buffer));
+    assert!(a.shared().unwrap().offer(&multicast_buffer));
 
     // The writer fills every page.
     let mut read = 0;
     for number in 0..700 {
         let page = loop {
-            match multicast_buffer.free_page(300, |(_, mark)| a.reader().unwrap().is_released(mark))
-            {
+            match multicast_buffer.free_page(300, |reader| {
+                a.shared().unwrap().is_released(reader.message)
+            }) {
                 Some(page) => break page,
                 None => assert_eq!(number - read, 2 * QUEUE_DEPTH),
             }
@@ -147,13 +148,14 @@ fn a_page_is_read_where_it_lies_and_is_free_once_it_is_released() {
         assert!(a.has_room(300));
         // SAFETY: the page is free, and holds that many bytes.
         unsafe { page.address.copy_from(payload.as_ptr(), 300) };
-        multicast_buffer.add_reader(page, (1, a.reader().unwrap().post(&header, page).unwrap()));
+        let message = a.shared().unwrap().send_page(&header, page).unwrap();
+        multicast_buffer.add_reader(page, Reader { peer: 1, message });
     }
 
     (read..700).for_each(|number| receive([&mut b, &mut a], number, 300).unwrap());
-    a.reader()
+    a.shared()
         .unwrap()
-        .post(
+        .send_page(
             &message(0, 300).0,
             Page {
                 number: 99,
@@ -165,28 +167,4 @@ fn a_page_is_read_where_it_lies_and_is_free_once_it_is_released() {
         receive([&mut b, &mut a], 0, 300),
         Err(Fault::Broken(_))
     ));
-}
-
-#[test]
-fn a_loan_is_read_in_place_until_it_is_recalled() {
-    let (near, far) = Connection::shared_pair(Link::segment_bytes(SLOT_BYTES)).unwrap();
-    let [mut a, mut b] = [(near, true), (far, false)]
-        .map(|(wire, lower)| Link::new(wire, SLOT_BYTES, lower, true).unwrap());
-    let (header, payload) = message(0, 5000);
-    for recalled in [false, true] {
-        assert!(a.has_room(payload.len()));
-        a.lender().unwrap().lend(&header, payload.as_ptr()).unwrap();
-        // SAFETY: there is no landing place.
-        assert_eq!(
-            unsafe { b.receive(&header, payload.len(), None) }.unwrap(),
-            Some(payload.as_ptr())
-        );
-        assert!(!a.lender().unwrap().is_repaid());
-        if recalled {
-            a.lender().unwrap().recall();
-        }
-        assert_eq!(b.lender().unwrap().pick_up().is_err(), recalled);
-        b.release();
-        assert!(a.lender().unwrap().is_repaid());
-    }
 }

@@ -77,7 +77,7 @@ named_enum! {
         Tree = "tree",
         /// Each chunk goes straight to the rank that needs it.
         Direct = "direct",
-        /// Every rank sends all that it has to every other, and each reductions for itself.
+        /// Every rank sends all that it has to every other, and each reduces for itself.
         OneShot = "one-shot",
         /// Recursive doubling: partners at distance 1, 2, 4, … swap all that they have.
         Doubling = "doubling",
@@ -89,6 +89,10 @@ named_enum! {
         Hierarchical = "hierarchical",
         /// Plans that the caller wrote.
         Custom = "custom",
+        /// Direct exchange along the rows of a square grid, and then along its columns.
+        Grid = "grid",
+        /// Bruck's all-gather and all-to-all: messages to the ranks at distance 1, 2, 4, …
+        Bruck = "bruck",
     }
 }
 

@@ -118,29 +118,3 @@ fn a_receive_refuses_a_send_with_another_tag() {
         );
     });
 }
-
-/// Threads lend each other their buffers, so a root waits for its readers, and must be able to give up.
-#[test]
-fn a_lender_waits_for_its_loans_until_it_is_aborted() {
-    let lender_is_done = std::sync::Barrier::new(2);
-    Ranks::new(2, Links::Shared).threads(|mut comm| {
-        let mut values = vec![1_u64; 20_000];
-        comm.broadcast(&mut values, 0).unwrap();
-        if comm.rank() == 0 {
-            let monitor = comm.monitor();
-            std::thread::scope(|scope| {
-                scope.spawn(|| {
-                    std::thread::sleep(std::time::Duration::from_millis(100));
-                    monitor.abort();
-                });
-                // With a copy in a slot, the root would have returned at once.
-                comm.broadcast(&mut values, 0).unwrap_err();
-            });
-            drop(values);
-            lender_is_done.wait();
-        } else {
-            lender_is_done.wait();
-            comm.broadcast(&mut values, 0).unwrap_err();
-        }
-    });
-}

@@ -178,3 +178,23 @@ fn any_length_and_alignment() {
             .threads(|mut comm| cases.iter().for_each(|case| case.check(&mut comm, &Host)));
     }
 }
+
+/// Worlds large enough for the grid, Bruck's all-to-all and halving between hosts to be the defaults.
+#[test]
+fn many_ranks_by_the_default_algorithms() {
+    for (links, size) in scaled(vec![(Links::Shared, 19), (Links::Tcp, 17)], vec![]) {
+        let kinds = [Kind::of::<half::f16>(), Kind::of::<u64>()];
+        let short = |collective| Case::new(collective, kinds[1], Operator::Sum, 5, 3);
+        let mut cases = long_cases(size, 0);
+        cases.extend(collectives().map(short));
+        cases.push(Case::new(
+            ringfold::Collective::AllReduce,
+            kinds[0],
+            Operator::PreMulSum,
+            70_001,
+            1,
+        ));
+        Ranks::new(size, links)
+            .threads(|mut comm| cases.iter().for_each(|case| case.check(&mut comm, &Host)));
+    }
+}

@@ -8,8 +8,7 @@ use std::path::PathBuf;
 use super::{Failure, Result, bytes, number, print, save};
 use crate::plan::Selection;
 use crate::plan::cost::{self, Cost, Link, Load, Machine};
-use crate::plan::job::{Job, Layout, Parts};
-use crate::plan::{Form, Plan, Topology};
+use crate::plan::{Plan, Topology};
 use crate::raw::{ElementType, Format, Reduction};
 use crate::{Algorithm, Collective, Config, Memory, Operator, Scenario};
 
@@ -238,35 +237,8 @@ fn plan_of(selection: &Selection, rank: usize) -> Plan {
 
 /// Cuts the buffer as the host executor would, and asks the model.
 fn predict(scenario: &Scenario, selection: &Selection, machine: &Machine) -> (Load, Cost) {
-    let Scenario {
-        collective,
-        topology,
-        format,
-        ..
-    } = scenario;
-    let (plan, count) = (plan_of(selection, 0), scenario.bytes / format.size());
-    let (layout, elements) = match count / topology.size() {
-        part if has_parts(*collective) => {
-            (Layout::Gathered(Parts::Even(part)), part * plan.chunks())
-        }
-        _ => (Layout::Whole(count), count),
-    };
-    let reduction = collective.reduces().then(|| scenario.reduction.clone());
-    let mut job = Job {
-        plan: plan.into(),
-        layout,
-        reduction,
-        ..Job::blank()
-    };
-    job.call.format = *format;
-    let tiling = crate::host::Tiles::of(topology).cut(&job);
-    let widths = [Form::Term, Form::Partial, Form::Complete].map(|form| job.width(form));
-    let load = Load {
-        elements,
-        chunk: tiling.longest,
-        tiles: tiling.tiles,
-        widths,
-    };
+    let topology = &scenario.topology;
+    let load = scenario.load(&plan_of(selection, 0));
     (
         load,
         cost::estimate(topology, |rank| plan_of(selection, rank), &load, machine),

@@ -42,42 +42,41 @@ impl Story {
         let mut queues = HashMap::<(usize, usize), VecDeque<(Spot, usize)>>::new();
         let mut stored = HashMap::<(usize, usize, Place), usize>::new();
         cost::schedule(plans, |rank, step, round| {
-            let here = Spot {
-                rank,
-                round,
-                chunk: step.chunk,
-            };
-            let history = story.terms[rank].entry(step.chunk).or_default();
-            let mut terms = 0;
-            for source in &step.sources {
-                terms += match source.place {
-                    Place::Input => {
-                        history.entry(0).or_insert(1);
-                        1
-                    }
-                    Place::Peer(peer) => {
-                        let sent = queues.get_mut(&(peer, rank)).and_then(VecDeque::pop_front);
-                        let (there, terms) = sent.expect("a message is sent before it is received");
-                        story.messages.push((there, here, terms == whole));
-                        terms
-                    }
-                    place => stored[&(rank, step.chunk, place)],
-                };
-            }
-            history
-                .entry(round)
-                .and_modify(|held| *held = terms.max(*held))
-                .or_insert(terms);
-            for &sink in &step.sinks {
-                match sink {
-                    Place::Peer(peer) => queues
-                        .entry((rank, peer))
-                        .or_default()
-                        .push_back((here, terms)),
-                    place => _ = stored.insert((rank, step.chunk, place), terms),
+            for &chunk in step.chunks() {
+                let here = Spot { rank, round, chunk };
+                let history = story.terms[rank].entry(chunk).or_default();
+                let mut terms = 0;
+                for source in &step.sources {
+                    terms += match source.place {
+                        Place::Input => {
+                            history.entry(0).or_insert(1);
+                            1
+                        }
+                        Place::Peer(peer) => {
+                            let sent = queues.get_mut(&(peer, rank)).and_then(VecDeque::pop_front);
+                            let (there, terms) =
+                                sent.expect("a message is sent before it is received");
+                            story.messages.push((there, here, terms == whole));
+                            terms
+                        }
+                        place => stored[&(rank, chunk, place)],
+                    };
                 }
+                history
+                    .entry(round)
+                    .and_modify(|held| *held = terms.max(*held))
+                    .or_insert(terms);
+                for &sink in &step.sinks {
+                    match sink {
+                        Place::Peer(peer) => queues
+                            .entry((rank, peer))
+                            .or_default()
+                            .push_back((here, terms)),
+                        place => _ = stored.insert((rank, chunk, place), terms),
+                    }
+                }
+                story.rounds = story.rounds.max(round);
             }
-            story.rounds = story.rounds.max(round);
         });
         story
     }

@@ -18,11 +18,11 @@ use super::direct_buffers::{Loan, Worker};
 use super::executor::Executor;
 use super::fused_plan::{FusedPlan, Move};
 use super::launch::FAN;
-use crate::cuda::backoff::Backoff;
 use crate::cuda::driver::api::lock;
 use crate::cuda::driver::device::{Device, Event, Function, Reach};
 use crate::cuda::driver::stream::Stream;
 use crate::plan::job::Job;
+use crate::transport::backoff::Backoff;
 use crate::types::error::Result;
 
 /// What one rank shows the others at one table.
@@ -305,7 +305,7 @@ impl Drop for DirectCall {
                 .within(|| seat.done.hold(&stream, 0))
                 .is_err()
             {
-                let mut wait = Backoff::start();
+                let mut wait = Backoff::polling();
                 while seat.done.is_reached() == Ok(false) {
                     wait.pause();
                 }

@@ -10,7 +10,6 @@ use super::fused_plan::FusedPlan;
 use super::launch::{Launcher, Piece};
 use super::pass::spare_tiles;
 use crate::control::World;
-use crate::cuda::backoff::Backoff;
 use crate::cuda::driver::api::{OutsideCapture, call};
 use crate::cuda::driver::device::{Device, Event, Function};
 use crate::cuda::driver::memory::DeviceMemory;
@@ -23,6 +22,7 @@ use crate::cuda::watchdog::{Watchdog, wait_until};
 use crate::os::Waker;
 use crate::plan::QUEUE_DEPTH;
 use crate::plan::job::{Job, OrderingQueue, Tiling};
+use crate::transport::backoff::Backoff;
 use crate::types::call::{Algorithm, Collective};
 use crate::types::element::ElementType;
 use crate::types::error::{Error, Result};
@@ -188,7 +188,7 @@ impl Executor {
     /// Waits for all that has been enqueued, and says whether its results are good. During a long wait
     /// it calls `meanwhile` now and again. The driver's own wait would keep a core busy.
     pub fn synchronize(&self, mut meanwhile: impl FnMut()) -> Result<()> {
-        let mut wait = Backoff::start();
+        let mut wait = Backoff::polling();
         while !self
             .watchdog
             .last

@@ -73,7 +73,7 @@ fn follow(plans: &[Plan], chunk: usize) -> Option<Move> {
             .iter()
             .enumerate()
             .flat_map(|(rank, plan)| plan.steps().iter().map(move |s| (rank, s)));
-        all.filter(move |(_, step)| step.chunk == chunk)
+        all.filter(move |(_, step)| step.chunks() == [chunk])
     };
     let (worker, busiest) =
         steps().min_by_key(|(_, step)| Reverse((step.sources.len(), step.sinks.len())))?;

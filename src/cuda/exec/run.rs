@@ -63,6 +63,11 @@ impl Run {
     /// what its layout says; the output is used by nothing else, and the two overlap only as the
     /// collective's form in place has it. The job's plan is one that the checker accepts.
     pub unsafe fn new(executor: &mut Executor, mut job: Job, is_captured: bool) -> Result<Self> {
+        if job.plan.steps().iter().any(|step| step.chunks().len() > 1)
+            || job.plan.chunks_per_message() > 1
+        {
+            job.plan = job.plan.one_chunk_per_message().into();
+        }
         let is_local = job.ordering_queue == OrderingQueue::Local
             || executor.watchdog.world.size() == 1 && job.plan.scratch_tiles() == 0;
         let tiling = job.tiling(if is_local {
@@ -153,7 +158,7 @@ impl Run {
             }
         }
         while let Some((step, index)) = self.cursor.current(&self.job.plan, self.tiling.tiles) {
-            let Some(tile) = self.job.tile(self.tiling, step.chunk, index) else {
+            let Some(tile) = self.job.tile(self.tiling, step.chunks()[0], index) else {
                 self.cursor.advance();
                 continue;
             };
@@ -338,7 +343,7 @@ impl Turn<'_> {
             Place::Input => (tile.input as u64, None, true),
             Place::Output => (tile.output as u64, None, true),
             Place::Scratch => (
-                executor.scratch(job.plan.scratch_tile(step.chunk, self.index)),
+                executor.scratch(job.plan.scratch_tile(step.chunks()[0], self.index)),
                 None,
                 true,
             ),
@@ -404,7 +409,7 @@ impl Turn<'_> {
         let job = &self.run.job;
         let header = Header::new(
             (job.sequence, job.history_hash),
-            self.step.chunk,
+            self.step.chunks()[0],
             self.index,
             job.signature(self.run.words, self.tile),
         );

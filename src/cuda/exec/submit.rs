@@ -20,12 +20,12 @@ use smallvec::SmallVec;
 
 use super::executor::Executor;
 use super::run::{Poll, Run, Target, obstacle};
-use crate::cuda::backoff::Backoff;
 use crate::cuda::driver::api::KeepContext;
 use crate::cuda::driver::device::Event;
 use crate::cuda::driver::stream::Stream;
 use crate::cuda::transport::queue::{Direction, Slot};
 use crate::plan::job::{Job, OrderingQueue};
+use crate::transport::backoff::Backoff;
 use crate::types::error::{Error, Result};
 
 /// One communicator's device jobs in one group.
@@ -291,8 +291,8 @@ pub(crate) fn submit(
                     .for_each(|batch| _ = settle(batch, Err(error.clone())));
             }
         }
-        let wait = wait.get_or_insert_with(Backoff::start);
-        report_since = wait.pause().then_some(wait.since);
+        let wait = wait.get_or_insert_with(Backoff::polling);
+        report_since = wait.pause().then_some(wait.since());
     }
     for batch in batches.iter_mut() {
         let ended = bind(batch).and_then(|()| batch.end()).map(|()| true);

@@ -34,10 +34,12 @@ impl Goal {
             }
         };
         // Every chunk needs a step, so this also bounds the checker's memory by the size of the plans.
-        let steps: usize = plans.iter().map(|plan| plan.steps().len()).sum();
-        if chunks > steps.max(ranks * ranks) {
+        let steps = || plans.iter().flat_map(Plan::steps);
+        let named: usize = steps().map(|step| step.chunks().len()).sum();
+        if chunks > named.max(ranks * ranks) {
             return shape(format!(
-                "there are {chunks} chunks, but only {steps} steps in all"
+                "there are {chunks} chunks, but only {} steps in all",
+                steps().count()
             ));
         }
         match plans.iter().position(|plan| plan.chunks() != chunks) {
@@ -55,7 +57,7 @@ impl Goal {
     }
 
     /// Whether a result combines all ranks' inputs. A barrier is an all-reduce of nothing.
-    pub fn folds(&self) -> bool {
+    pub fn reduces(&self) -> bool {
         self.collective.reduces() || self.collective == Barrier
     }
 

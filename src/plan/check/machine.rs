@@ -1,10 +1,12 @@
 //! All ranks and their queues, run on symbols.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
+use super::deadlock::{self, Blocked};
 use super::{Flaw, Goal};
 use crate::plan::order::{Sum, Sums};
-use crate::plan::{Cursor, Form, Place, Plan, QUEUE_DEPTH, Source, Step};
+use crate::plan::step::ChunkList;
+use crate::plan::{Cursor, Form, Limits, Order, Place, Plan, QUEUE_DEPTH, Source, Step, Topology};
 
 /// One call of the collective. The machine runs several, one after another, with no pause between them.
 pub(super) struct Trial {
@@ -38,46 +40,53 @@ struct Value {
     form: Form,
 }
 
+/// What one step sent to one peer.
+struct Message<'a> {
+    /// All chunks of that step.
+    chunks: &'a [usize],
+    /// A value for each of them that has the tile.
+    values: Vec<Value>,
+}
+
 #[derive(Default)]
-struct Rank {
+struct Rank<'a> {
     call: usize,
     cursor: Cursor,
     output: HashMap<Tile, Value>,
     scratch: HashMap<usize, Value>,
     overwritten: HashSet<Tile>,
-    /// Why the rank cannot go on.
-    waits: Option<(&'static str, usize)>,
+    blocked: Option<Blocked<'a>>,
 }
 
 pub(super) struct Machine<'a> {
     goal: &'a Goal,
     plans: &'a [Plan],
     trials: &'a [Trial],
-    ranks: Vec<Rank>,
-    /// The queue from `a` to `b` is number `a * ranks + b`.
-    queues: Vec<VecDeque<Value>>,
+    limits: Limits,
+    ranks: Vec<Rank<'a>>,
+    /// The queue from each sender to each receiver.
+    queues: BTreeMap<(usize, usize), VecDeque<Message<'a>>>,
     sums: Sums,
-    /// The result that each chunk has had so far.
-    results: Vec<Option<Sum>>,
+    /// The different results that each chunk has had so far.
+    results: Vec<Vec<Sum>>,
 }
 
 impl<'a> Machine<'a> {
-    pub fn new(goal: &'a Goal, plans: &'a [Plan], trials: &'a [Trial]) -> Self {
-        let ranks = plans.iter().map(|_| Rank::default()).collect();
-        let queues = vec![VecDeque::new(); goal.ranks * goal.ranks];
+    pub fn new(goal: &'a Goal, plans: &'a [Plan], trials: &'a [Trial], limits: Limits) -> Self {
         Self {
             goal,
             plans,
             trials,
-            ranks,
-            queues,
+            limits,
+            ranks: plans.iter().map(|_| Rank::default()).collect(),
+            queues: BTreeMap::new(),
             sums: Sums::new(goal.ranks),
-            results: vec![None; goal.chunks],
+            results: vec![Vec::new(); goal.chunks],
         }
     }
 
-    /// Runs every trial, and returns each chunk's reduction if the collective has one.
-    pub fn run(mut self) -> Result<(Sums, Vec<Sum>), Flaw> {
+    /// Runs every trial, and returns the order in which the plans reduced.
+    pub fn run(mut self, topology: &Topology) -> Result<Order, Flaw> {
         let mut progressed = true;
         while std::mem::take(&mut progressed) {
             for rank in 0..self.goal.ranks {
@@ -86,38 +95,23 @@ impl<'a> Machine<'a> {
                 }
             }
         }
-        let waits = self.ranks.iter().enumerate().filter_map(|(rank, state)| {
-            state
-                .waits
-                .map(|(what, peer)| format!("rank {rank} waits to {what} rank {peer}"))
-        });
-        let waits: Vec<String> = waits.collect();
-        if !waits.is_empty() {
-            return Err(Flaw::Deadlock(waits.join(", ")));
+        let blocked = Vec::from_iter(self.ranks.iter().map(|rank| rank.blocked));
+        if let Some(report) = deadlock::explain(&blocked) {
+            return Err(Flaw::Deadlock(report));
         }
-        if let Some((queue, value)) = self
-            .queues
-            .iter()
-            .enumerate()
-            .find_map(|(at, q)| Some((at, q.front()?)))
-        {
-            let problem = format!(
-                "it never receives what rank {} sent",
-                queue / self.goal.ranks
-            );
-            return Err(Flaw::Result {
-                rank: queue % self.goal.ranks,
-                chunk: value.of.chunk,
-                problem,
-            });
+        for (&(sender, receiver), queue) in &self.queues {
+            if let Some(message) = queue.front() {
+                return Err(Flaw::Result {
+                    rank: receiver,
+                    chunk: message.chunks[0],
+                    problem: format!("it never receives what rank {sender} sent"),
+                });
+            }
         }
-        let results = self
-            .results
-            .into_iter()
-            .flatten()
-            .filter(|_| self.goal.folds())
-            .collect();
-        Ok((self.sums, results))
+        if !self.goal.reduces() {
+            self.results.clear();
+        }
+        Ok(self.sums.order(&self.results, topology))
     }
 
     /// Takes one step on `rank`, if it can.
@@ -137,92 +131,118 @@ impl<'a> Machine<'a> {
             };
             return Ok(true);
         };
-        if tile < trial.tiles_of(step.chunk) {
-            self.ranks[rank].waits = self.obstacle(rank, step);
-            if self.ranks[rank].waits.is_some() {
+        let chunks = step
+            .chunks()
+            .iter()
+            .filter(|&&chunk| tile < trial.tiles_of(chunk));
+        if chunks.clone().next().is_some() {
+            self.ranks[rank].blocked = self.obstacle(rank, step, tile);
+            if self.ranks[rank].blocked.is_some() {
                 return Ok(false);
             }
-            self.execute(
-                rank,
-                step,
-                Tile {
-                    call,
-                    chunk: step.chunk,
-                    tile,
-                },
-            )
-            .map_err(|problem| Flaw::Step {
-                rank,
-                step: Box::new(step.clone()),
-                problem,
-            })?;
+            let tiles = chunks.map(|&chunk| Tile { call, chunk, tile });
+            self.execute(rank, step, tiles)
+                .map_err(|problem| Flaw::Step {
+                    rank,
+                    step: Box::new(step.clone()),
+                    problem,
+                })?;
         }
         self.ranks[rank].cursor.advance();
         Ok(true)
     }
 
     /// A step runs only when all its messages have come and all its queues have room.
-    fn obstacle(&self, rank: usize, step: &Step) -> Option<(&'static str, usize)> {
-        let length = |from: usize, to: usize| self.queues[from * self.goal.ranks + to].len();
-        let empty = step.sources.iter().find_map(|source| match source.place {
-            Place::Peer(peer) if length(peer, rank) == 0 => Some(("receive from", peer)),
-            _ => None,
-        });
-        empty.or(step.sinks.iter().find_map(|&sink| match sink {
-            Place::Peer(peer) if length(rank, peer) == QUEUE_DEPTH => Some(("send to", peer)),
-            _ => None,
-        }))
+    fn obstacle(&self, rank: usize, step: &'a Step, tile: usize) -> Option<Blocked<'a>> {
+        let length = |from, to| self.queues.get(&(from, to)).map_or(0, VecDeque::len);
+        let empty = step.senders().find(|&peer| length(peer, rank) == 0);
+        let full = || {
+            step.receivers()
+                .find(|&peer| length(rank, peer) == QUEUE_DEPTH)
+        };
+        Some(Blocked {
+            step,
+            tile,
+            peer: empty.or_else(full)?,
+            is_full: empty.is_none(),
+        })
     }
 
-    fn execute(&mut self, rank: usize, step: &Step, of: Tile) -> Result<(), String> {
-        let operands = step
-            .sources
-            .iter()
-            .map(|&source| self.take(rank, source, of, step.sources.len() > 1));
-        let operands: Vec<Sum> = operands.collect::<Result<_, _>>()?;
-        if self.goal.folds() && step.reads(Place::Output) && step.form() != Form::Complete {
+    /// Runs a step on one tile of each of its chunks.
+    fn execute(
+        &mut self,
+        rank: usize,
+        step: &'a Step,
+        tiles: impl Iterator<Item = Tile>,
+    ) -> Result<(), String> {
+        if self.goal.reduces() && step.reads(Place::Output) && step.form() != Form::Complete {
             return Err("a complete value cannot become partial again".into());
         }
-        let value = Value {
-            of,
-            sum: self.sums.fold(&operands),
-            form: step.form(),
-        };
-        let state = &mut self.ranks[rank];
-        for &sink in &step.sinks {
-            match sink {
-                Place::Peer(peer) => self.queues[rank * self.goal.ranks + peer].push_back(value),
-                Place::Scratch => {
-                    _ = state
-                        .scratch
-                        .insert(self.plans[rank].scratch_tile(of.chunk, of.tile), value)
-                }
-                _ if state.output.insert(of, value).is_some() => {
-                    return Err("it writes the output twice".into());
-                }
-                _ if self.trials[of.call].in_place => {
-                    state.overwritten.insert(Tile {
-                        chunk: self.goal.overwritten_by(of.chunk),
-                        ..of
-                    });
-                }
-                _ => {}
-            }
+        let messages = step
+            .sources
+            .iter()
+            .map(|source| self.receive(rank, step, source.place));
+        let messages: Vec<Vec<Value>> = messages.collect::<Result<_, _>>()?;
+
+        let mut values = Vec::new();
+        for (position, of) in tiles.enumerate() {
+            let operand = |(&source, message): (&Source, &Vec<Value>)| {
+                let value = match source.place {
+                    Place::Peer(_) => message.get(position).copied(),
+                    local => self.load(rank, local, of)?,
+                };
+                self.check_operand(step, source, value, of)
+            };
+            let operands = step.sources.iter().zip(&messages).map(operand);
+            let operands: Vec<Sum> = operands.collect::<Result<_, _>>()?;
+            let value = Value {
+                of,
+                sum: self.sums.reduce(&operands),
+                form: step.form(),
+            };
+            self.store(rank, step, value)?;
+            values.push(value);
+        }
+
+        for peer in step.receivers() {
+            let message = Message {
+                chunks: step.chunks(),
+                values: values.clone(),
+            };
+            self.queues
+                .entry((rank, peer))
+                .or_default()
+                .push_back(message);
         }
         Ok(())
     }
 
-    fn take(
-        &mut self,
-        rank: usize,
-        Source { place, form }: Source,
-        of: Tile,
-        folded: bool,
-    ) -> Result<Sum, String> {
+    /// The values in the next message from `place`. A local place has none.
+    fn receive(&mut self, rank: usize, step: &Step, place: Place) -> Result<Vec<Value>, String> {
+        let queue = place
+            .peer()
+            .and_then(|peer| self.queues.get_mut(&(peer, rank)));
+        match queue.and_then(VecDeque::pop_front) {
+            None => Ok(Vec::new()),
+            Some(message) if message.chunks == step.chunks() => Ok(message.values),
+            Some(message) => Err(format!(
+                "it needs {}, but the next message from {place} holds {}",
+                ChunkList(step.chunks()),
+                ChunkList(message.chunks)
+            )),
+        }
+    }
+
+    /// What a local place holds where the tile `of` belongs.
+    fn load(&self, rank: usize, local: Place, of: Tile) -> Result<Option<Value>, String> {
         let state = &self.ranks[rank];
-        let value = match place {
+        Ok(match local {
             Place::Input if state.overwritten.contains(&of) => {
-                return Err("in place, the output has already overwritten this input".into());
+                return Err(
+                    "in place, the output has already overwritten this input; if the plan \
+                            is not meant to run in place, declare it `out_of_place_only`"
+                        .into(),
+                );
             }
             Place::Input => Some(Value {
                 of,
@@ -230,12 +250,21 @@ impl<'a> Machine<'a> {
                 form: Form::Term,
             }),
             Place::Output => state.output.get(&of).copied(),
-            Place::Scratch => state
+            _ => state
                 .scratch
                 .get(&self.plans[rank].scratch_tile(of.chunk, of.tile))
                 .copied(),
-            Place::Peer(peer) => self.queues[peer * self.goal.ranks + rank].pop_front(),
-        };
+        })
+    }
+
+    /// Checks that `value` is the tile that the step needs, in the form that it expects.
+    fn check_operand(
+        &self,
+        step: &Step,
+        Source { place, form }: Source,
+        value: Option<Value>,
+        of: Tile,
+    ) -> Result<Sum, String> {
         let value = value.ok_or_else(|| format!("nothing has been written to {place}"))?;
         if value.of != of {
             let name = |t: Tile| format!("tile {} of chunk {} in call {}", t.tile, t.chunk, t.call);
@@ -244,60 +273,87 @@ impl<'a> Machine<'a> {
                 name(of),
                 name(value.of)
             ))
-        } else if self.goal.folds() && value.form != form {
+        } else if self.goal.reduces() && value.form != form {
             Err(format!(
                 "it takes the value from {place} as {form:?}, but that is {:?}",
                 value.form
             ))
-        } else if folded && form == Form::Complete {
+        } else if step.sources.len() > 1 && form == Form::Complete {
             Err(format!(
-                "it folds the value from {place}, which is already complete"
+                "it reduces the value from {place}, which is already complete"
             ))
         } else {
             Ok(value.sum)
         }
     }
 
+    /// Writes `value` to the step's local sink, if it has one.
+    fn store(&mut self, rank: usize, step: &Step, value: Value) -> Result<(), String> {
+        let state = &mut self.ranks[rank];
+        let of = value.of;
+        if step.writes(Place::Scratch) {
+            state
+                .scratch
+                .insert(self.plans[rank].scratch_tile(of.chunk, of.tile), value);
+        } else if step.writes(Place::Output) {
+            if state.output.insert(of, value).is_some() {
+                return Err("it writes the output twice".into());
+            }
+            if self.trials[of.call].in_place {
+                let chunk = self.goal.overwritten_by(of.chunk);
+                state.overwritten.insert(Tile { chunk, ..of });
+            }
+        }
+        Ok(())
+    }
+
     /// At the end of a call: every tile is there, holds each input once, and equals all other copies.
     fn check_outputs(&mut self, rank: usize) -> Result<(), Flaw> {
         let call = self.ranks[rank].call;
         for chunk in (0..self.goal.chunks).filter(|&chunk| self.goal.has_output(rank, chunk)) {
-            let wrong = |problem: String| {
-                Err(Flaw::Result {
-                    rank,
-                    chunk,
-                    problem,
-                })
+            let wrong = |problem: String| Flaw::Result {
+                rank,
+                chunk,
+                problem,
             };
             for tile in 0..self.trials[call].tiles_of(chunk) {
-                let Some(&Value { sum, .. }) =
-                    self.ranks[rank].output.get(&Tile { call, chunk, tile })
-                else {
-                    return wrong("the output is never written".into());
-                };
-                if self.results[chunk] == Some(sum) {
-                    continue;
-                }
-                let terms = self.sums.terms(sum);
-                let times = |r: usize| terms.iter().filter(|&&term| term == r).count();
-                let owed = |r: usize| usize::from(self.goal.has_input(r, chunk));
-                if let Some(r) =
-                    (0..self.goal.ranks).max_by_key(|&r| (times(r) > owed(r), times(r) < owed(r)))
-                    && times(r) != owed(r)
-                {
-                    return wrong(format!(
-                        "the output holds the input of rank {r} {} times",
-                        times(r)
-                    ));
-                }
-                if let Some(other) = self.results[chunk].replace(sum) {
-                    let (here, there) = (self.sums.text(sum), self.sums.text(other));
-                    return wrong(format!(
-                        "it is folded as {here}, but elsewhere as {there}, so bits may differ"
-                    ));
+                let value = self.ranks[rank].output.get(&Tile { call, chunk, tile });
+                let sum = value
+                    .ok_or_else(|| wrong("the output is never written".into()))?
+                    .sum;
+                if !self.results[chunk].contains(&sum) {
+                    self.check_result(chunk, sum).map_err(wrong)?;
+                    self.results[chunk].push(sum);
                 }
             }
         }
         Ok(())
+    }
+
+    /// Checks a result that `chunk` has not had before.
+    fn check_result(&self, chunk: usize, sum: Sum) -> Result<(), String> {
+        let mut times = vec![0; self.goal.ranks];
+        for rank in self.sums.terms(sum) {
+            times[rank] += 1;
+        }
+        let wanted = |rank| usize::from(self.goal.has_input(rank, chunk));
+        // The list of terms is cut short if it has too many, so a surplus is the surer finding.
+        let surplus = (0..times.len()).find(|&rank| times[rank] > wanted(rank));
+        let lack = || (0..times.len()).find(|&rank| times[rank] < wanted(rank));
+        if let Some(rank) = surplus.or_else(lack) {
+            return Err(format!(
+                "the output holds the input of rank {rank} {} times",
+                times[rank]
+            ));
+        }
+        match self.results[chunk].first() {
+            Some(&other) if !self.limits.exact_operators_only => Err(format!(
+                "it is reduced as {}, but elsewhere as {}, so bits may differ; if the plan is not meant for \
+                 sums of floats, declare it `exact_operators_only`",
+                self.sums.text(sum),
+                self.sums.text(other)
+            )),
+            _ => Ok(()),
+        }
     }
 }

@@ -4,13 +4,18 @@
 //! network: what one schedule computes, every schedule computes, and if one finishes, all do. A single
 //! symbolic run therefore speaks for every timing.
 
+mod deadlock;
 mod goal;
 mod machine;
 
+use std::collections::HashSet;
+use std::hash::Hash;
+
 use sha2::{Digest, Sha256};
 
-use super::{Order, Place, Plan, QUEUE_DEPTH, Step, Topology};
+use super::{Limits, Order, Place, Plan, QUEUE_DEPTH, Step, Topology};
 use crate::types::call::Collective;
+use crate::types::error::Error;
 use goal::Goal;
 use machine::{Machine, Trial};
 
@@ -55,6 +60,7 @@ pub struct Proof {
     /// Of all the plans. It goes into the signature of a call that runs them.
     pub(crate) digest: u64,
     order: Order,
+    limits: Limits,
 }
 
 impl Proof {
@@ -63,9 +69,41 @@ impl Proof {
         &self.order
     }
 
+    /// The collective that the plans carry out.
+    pub fn collective(&self) -> Collective {
+        self.collective
+    }
+
+    /// The root, if the collective has one.
+    pub fn root(&self) -> usize {
+        self.root
+    }
+
+    /// Whether a call may be in place: false if a plan is [out of place only](Plan::out_of_place_only).
+    pub fn works_in_place(&self) -> bool {
+        !self.limits.out_of_place_only
+    }
+
+    /// Whether a plan is [for exact operators only](Plan::exact_operators_only).
+    pub fn needs_exact_operator(&self) -> bool {
+        self.limits.exact_operators_only
+    }
+
     /// The plan of each rank.
     pub fn plans(&self) -> &[Plan] {
         &self.plans
+    }
+
+    /// Refuses a call that the plans have declared themselves unfit for.
+    pub(crate) fn check_limits(&self, in_place: bool, order_shows: bool) -> Result<(), Error> {
+        let problem = if in_place && self.limits.out_of_place_only {
+            "these plans are proved only out of place; give the call a separate output buffer"
+        } else if order_shows && self.limits.exact_operators_only {
+            "these plans are proved only for exact operators: those on integers, and minimum and maximum"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Invalid(format!("{}: {problem}", self.collective)))
     }
 }
 
@@ -75,6 +113,9 @@ impl Proof {
 /// and out of place; chunks of one tile, of more tiles than a queue holds, and of uneven lengths; calls
 /// that follow each other; and no deadlock with queues of [`QUEUE_DEPTH`] slots. A collective with no
 /// root ignores `root`.
+///
+/// If any plan is [for exact operators only](Plan::exact_operators_only) or
+/// [out of place only](Plan::out_of_place_only), that holds for the whole proof.
 pub fn check(
     collective: Collective,
     root: usize,
@@ -93,6 +134,20 @@ pub fn check(
             }
         }
     }
+    let limits = Limits {
+        out_of_place_only: plans.iter().any(|plan| plan.limits.out_of_place_only),
+        exact_operators_only: plans.iter().any(|plan| plan.limits.exact_operators_only),
+    };
+    let in_place = !limits.out_of_place_only;
+    let most_chunks = plans
+        .iter()
+        .map(Plan::chunks_per_message)
+        .fold(1, usize::max);
+    let plans = Vec::from_iter(
+        plans
+            .into_iter()
+            .map(|plan| plan.with_chunks_per_message(most_chunks)),
+    );
     let lag = plans.iter().map(|plan| plan.longest_lag).max().unwrap_or(0);
     let many = lag + 2 * QUEUE_DEPTH + 1;
     let trials = [
@@ -104,13 +159,13 @@ pub fn check(
         Trial {
             tiles: many,
             uneven: false,
-            in_place: true,
+            in_place,
         },
         // The parts of an uneven all-to-all do not line up, so it has no form in place.
         Trial {
             tiles: many,
             uneven: true,
-            in_place: collective != Collective::AllToAll,
+            in_place: in_place && collective != Collective::AllToAll,
         },
         Trial {
             tiles: 2,
@@ -118,14 +173,14 @@ pub fn check(
             in_place: false,
         },
     ];
-    let (mut sums, results) = Machine::new(&goal, &plans, &trials).run()?;
-    let order = sums.order(&results, topology);
+    let order = Machine::new(&goal, &plans, &trials, limits).run(topology)?;
     Ok(Proof {
         collective,
         root,
         digest: digest(&plans),
         plans,
         order,
+        limits,
     })
 }
 
@@ -136,7 +191,8 @@ fn digest(plans: &[Plan]) -> u64 {
         hash.update(format!("{} chunks\n", plan.chunks()));
         for step in plan.steps() {
             hash.update(format!(
-                "{step} {:?}\n",
+                "{step} {:?} {:?}\n",
+                step.chunks(),
                 Vec::from_iter(step.sources.iter().map(|it| it.form as u8))
             ));
         }
@@ -148,35 +204,38 @@ fn digest(plans: &[Plan]) -> u64 {
 fn malformed(goal: &Goal, rank: usize, step: &Step) -> Option<&'static str> {
     let sources = || step.sources.iter().map(|source| source.place);
     let uses = |place| step.reads(place) || step.writes(place);
-    let repeats = |places: Vec<Place>| {
-        places
-            .iter()
-            .collect::<std::collections::HashSet<_>>()
-            .len()
-            < places.len()
-    };
     let stranger = |place| matches!(place, Place::Peer(peer) if peer == rank || peer >= goal.ranks);
-    Some(if step.chunk >= goal.chunks {
+    let chunks = || step.chunks().iter().copied();
+    Some(if step.chunks().is_empty() {
+        "a step needs a chunk"
+    } else if chunks().any(|chunk| chunk >= goal.chunks) {
         "there is no such chunk"
+    } else if repeats(chunks()) {
+        "it names one chunk twice"
     } else if step.sources.is_empty() || step.sinks.is_empty() {
         "a step needs a source and a sink"
     } else if step.lag > 1024 {
         "a lag may be 1024 tiles at most"
     } else if sources().chain(step.sinks.iter().copied()).any(stranger) {
         "a peer must be another rank of the world"
-    } else if repeats(sources().collect()) || repeats(step.sinks.clone()) {
+    } else if repeats(sources()) || repeats(step.sinks.iter()) {
         "it names one place twice"
     } else if step.writes(Place::Input) {
         "the input is never written"
     } else if step.writes(Place::Output) && step.writes(Place::Scratch) {
         "a value is either complete, for the output, or partial, for scratch"
-    } else if step.sources.len() > 1 && !goal.folds() {
-        "this collective has no operator to fold with"
-    } else if uses(Place::Input) && !goal.has_input(rank, step.chunk) {
+    } else if step.sources.len() > 1 && !goal.reduces() {
+        "this collective has no operator to reduce with"
+    } else if uses(Place::Input) && !chunks().all(|chunk| goal.has_input(rank, chunk)) {
         "this rank's input has no such chunk"
-    } else if uses(Place::Output) && !goal.has_output(rank, step.chunk) {
+    } else if uses(Place::Output) && !chunks().all(|chunk| goal.has_output(rank, chunk)) {
         "this rank's output has no such chunk"
     } else {
         return None;
     })
+}
+
+fn repeats(mut items: impl Iterator<Item: Eq + Hash>) -> bool {
+    let mut seen = HashSet::new();
+    !items.all(|item| seen.insert(item))
 }

@@ -1,8 +1,9 @@
 //! Links through shared memory, between ranks on one host.
+//!
+//! `queue` is the protocol, `mapping` lays it out in a segment, and `link` adds waiting and waking.
 
 pub(crate) mod link;
-pub(crate) mod loan;
+pub(crate) mod mapping;
 pub(crate) mod multicast;
-pub(crate) mod poll_delay;
-pub(crate) mod prefetch;
-pub(crate) mod queue;
+mod prefetch;
+mod queue;

@@ -114,16 +114,16 @@ impl End {
         self.spare.is_some()
     }
 
-    /// Names the last message sent, for `is_released`.
-    pub fn mark(&self) -> u64 {
+    /// The number of the last message sent, for `is_released`.
+    pub fn last_sent(&self) -> u64 {
         self.sent
     }
 
-    pub fn is_released(&mut self, control: &ControlBlock, mark: u64) -> bool {
-        if mark > self.acknowledged {
+    pub fn is_released(&mut self, control: &ControlBlock, message: u64) -> bool {
+        if message > self.acknowledged {
             self.refresh(control);
         }
-        mark <= self.acknowledged
+        message <= self.acknowledged
     }
 
     #[inline(always)]

@@ -1,12 +1,12 @@
-//! How long tiles are. Both ends of a link must cut alike, so this rests only on what all ranks know.
+//! How long the tiles of host buffers are. Both ends of a link must cut alike, so this rests only on what all ranks know.
 
 use crate::plan::job::{Job, Tiling};
-use crate::plan::{Form, QUEUE_DEPTH, Topology};
+use crate::plan::{Form, QUEUE_DEPTH, Topology, smallest_slot};
 use crate::types::call::{Collective, Extent};
 
 /// Large enough to hide the cost of a message in shared memory, and small enough to stay in a core's cache.
 const TILE_BYTES: usize = 256 << 10;
-const SMALLEST_SLOT: usize = 16 << 10;
+const SHORTEST_CUT: usize = 16 << 10;
 
 /// The sizes of one world's tiles.
 #[derive(Clone, Copy)]
@@ -35,7 +35,7 @@ impl Tiles {
             .min((64 << 20) / hosts.next_power_of_two());
         let shortest = TILE_BYTES / if hosts > 1 { 2 } else { 4 };
         Self {
-            slot_bytes: share.clamp(SMALLEST_SLOT, most),
+            slot_bytes: share.min(most).max(smallest_slot(topology.size())),
             shortest,
             ranks: topology.size(),
         }
@@ -45,7 +45,10 @@ impl Tiles {
     pub fn cut(self, job: &Job) -> Tiling {
         let plain = job.tiling(self.slot_bytes.min(TILE_BYTES));
         let chunk_bytes = plain.longest * job.width(Form::Partial);
-        if chunk_bytes <= SMALLEST_SLOT || !matches!(job.call.extent, Extent::Count(_)) {
+        if job.plan.chunks_per_message() > 1 {
+            return job.tiling(self.slot_bytes);
+        }
+        if chunk_bytes <= SHORTEST_CUT || !matches!(job.call.extent, Extent::Count(_)) {
             return plain;
         }
         let wanted = match job.call.collective {
@@ -62,7 +65,7 @@ impl Tiles {
             chunk_bytes
                 .div_ceil(tiles)
                 .next_multiple_of(4096)
-                .clamp(SMALLEST_SLOT, self.slot_bytes),
+                .clamp(SHORTEST_CUT, self.slot_bytes),
         )
     }
 }
