@@ -32,6 +32,20 @@ conda_prefix() {
     echo "$prefix"
 }
 
+# wheels NAME REQUIREMENT...: unpacks wheels once, and prints where they are.
+wheels() (
+    folder=$cache/$1
+    shift
+    exec 4>"$folder.lock"
+    flock 4
+    if [ "$(cat "$folder/.packages" 2>/dev/null)" != "$*" ]; then
+        rm -rf "$folder"
+        python3 -m pip install --quiet --only-binary :all: --target "$folder" "$@" >&2
+        echo "$*" >"$folder/.packages"
+    fi
+    echo "$folder"
+)
+
 # Reads cargo's JSON messages, and prints the path of the last program called $1.
 executable() {
     grep -E "\"executable\":\"[^\"]*/$1-[0-9a-f]+(\.exe)?\"" | tail -1 | sed -E 's/.*"executable":"([^"]*)".*/\1/'
