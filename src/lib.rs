@@ -38,6 +38,15 @@ extern crate self as ringfold;
 #[doc = include_str!("../README.md")]
 struct Readme;
 
+/// Declares a function of [`nccl`] without exporting its name, which could clash with NCCL's own.
+#[cfg(all(feature = "cli", feature = "cuda"))]
+macro_rules! c_function {
+    ($(#[$doc:meta])* fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block) => {
+        $(#[$doc])*
+        pub unsafe extern "C" fn $name($($argument: $type),*) -> $result $body
+    };
+}
+
 mod algo;
 mod bootstrap;
 #[cfg(feature = "cli")]
@@ -49,6 +58,9 @@ mod control;
 pub mod cuda;
 mod host;
 pub mod log;
+#[cfg(all(feature = "cli", feature = "cuda"))]
+#[doc(hidden)]
+pub mod nccl;
 mod os;
 pub mod plan;
 mod runtime;

@@ -29,10 +29,16 @@ pub fn from_env() -> Result<()> {
     if value.trim().is_empty() {
         return Ok(());
     }
-    let at = position(&value, "a level", &LEVELS.map(|(name, _)| name))
-        .map_err(|error| Error::Invalid(format!("RINGFOLD_LOG: {error}")))?;
-    start(LEVELS[at].1, std::io::stderr());
+    let level =
+        parse_level(&value).map_err(|error| Error::Invalid(format!("RINGFOLD_LOG: {error}")))?;
+    start(level, std::io::stderr());
     Ok(())
+}
+
+/// The level that a value of `RINGFOLD_LOG` names.
+pub fn parse_level(text: &str) -> Result<LevelFilter> {
+    let index = position(text, "a level", &LEVELS.map(|(name, _)| name))?;
+    Ok(LEVELS[index].1)
 }
 
 /// Writes the events of Ringfold and its bindings, from `level` up, to `writer`, a line at a time.

@@ -14,7 +14,7 @@ pub static OURS: LazyLock<PathBuf> = LazyLock::new(|| {
         .with_file_name("deps")
         .join(format!("{DLL_PREFIX}nccl{DLL_SUFFIX}"));
     if last_change(&library)
-        < last_change(Path::new("bindings/nccl/src")).max(last_change(Path::new("src/comm")))
+        < last_change(Path::new("src/nccl")).max(last_change(Path::new("src/comm")))
     {
         let profile = if cfg!(debug_assertions) {
             "dev"

@@ -131,6 +131,19 @@ const char *ncclGetLastError(ncclComm_t comm);
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError);
 ncclResult_t ncclGetVersion(int *version);
 
+/* From NCCL 2.32. It applies to the ids and communicators that the process makes afterwards. Without this call
+ * Ringfold encrypts too, with keys from the id. NCCL_ENCRYPTION_MODE_NONE leaves only a checksum. */
+typedef enum { NCCL_ENCRYPTION_MODE_NONE, NCCL_ENCRYPTION_MODE_PSK } ncclEncryptionMode_t;
+typedef struct {
+  size_t size;
+  unsigned magic, version;
+  int mode;
+  const char *psk; /* At least 32 bytes, and the same on every rank. */
+} ncclEncryptionConfig_t;
+#define NCCL_ENCRYPTION_CONFIG_INITIALIZER \
+  {sizeof(ncclEncryptionConfig_t), 0xcafebeef, NCCL_VERSION_CODE, NCCL_ENCRYPTION_MODE_NONE, NULL}
+ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t *config);
+
 /* Making communicators. One process makes an id and passes it to all ranks. A config may be NULL. */
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id);
 ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId id, int rank);

@@ -283,8 +283,8 @@ static void hints_and_refusals(ncclComm_t comm, int me) {
   int (*query)(ncclComm_t, void *) = dlsym(RTLD_DEFAULT, "ncclCommQueryProperties");
   OK(query(comm, &properties));
   CHECK(properties.rank == me && properties.ranks == RANKS && !memcmp(properties.rest, "\0\0\0\0\0\0\0\0X", 9));
-  int (*encrypt)(void *) = dlsym(RTLD_DEFAULT, "pncclSetEncryption");
-  FAILS(encrypt(NULL), ncclInvalidUsage, "does not support encryption");
+  int (*suspend)(void *, int) = dlsym(RTLD_DEFAULT, "pncclCommSuspend");
+  FAILS(suspend(comm, 1), ncclInvalidUsage, "does not support suspending");
 #if NCCL_VERSION_CODE >= 23200
   int total;
   ncclCollConfig_t config = NCCL_COLLCONFIG_INITIALIZER;

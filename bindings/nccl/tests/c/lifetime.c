@@ -342,6 +342,79 @@ static void configuration_file_and_log(void) {
   CHECK(strstr(text, "NCCL version 2.28.9+ringfold") && strstr(text, "joined") && strstr(text, "no group"));
 }
 
+/* The library reads its files once, so each case needs a process of its own. */
+static void write_settings(const char *text) {
+  char path[32];
+  int file = memfd_create("settings", 0);
+  CHECK(write(file, text, strlen(text)) == (ssize_t)strlen(text));
+  sprintf(path, "/dev/fd/%d", file);
+  setenv("NCCL_CONF_FILE", path, 1);
+  unsetenv("NCCL_SOCKET_IFNAME");
+}
+
+static void a_file_in_the_manner_of_a_shell_is_obeyed(void) {
+  ncclUniqueId id;
+  int version;
+  write_settings("export NCCL_SOCKET_IFNAME=\"=from-the-file\" # ours\r\nRINGFOLD_NCCL_VERSION=2.30.1\r\n");
+  CHECK(ncclGetUniqueId(&id) && strstr(ncclGetLastError(NULL), "from-the-file"));
+  CHECK(!ncclGetVersion(&version) && version == 23001);
+}
+
+static void the_environment_outranks_a_file(void) {
+  ncclUniqueId id;
+  write_settings("NCCL_SOCKET_IFNAME==theirs\nRINGFOLD_SOCKET_IFNAME==ours\n");
+  CHECK(ncclGetUniqueId(&id) && strstr(ncclGetLastError(NULL), "ours"));
+  setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+  OK(ncclGetUniqueId(&id));
+}
+
+static void a_bad_value_names_its_line(void) {
+  ncclUniqueId id;
+  write_settings("NCCL_SOCKET_IFNAME=lo\n\nRINGFOLD_SOCKETS=many\n");
+  FAILS(ncclGetUniqueId(&id), ncclInvalidArgument, "line 3: RINGFOLD_SOCKETS");
+}
+
+static void a_bad_line_is_named(void) {
+  ncclUniqueId id;
+  write_settings("NCCL_SOCKET_IFNAME=lo\nNCCL_SHM_DISABLE 1\n");
+  FAILS(ncclGetUniqueId(&id), ncclInvalidArgument, "line 2: expected NAME=value");
+}
+
+static void set_key(const char *key) {
+  ncclEncryptionConfig_t config = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
+  config.mode = key ? NCCL_ENCRYPTION_MODE_PSK : NCCL_ENCRYPTION_MODE_NONE;
+  config.psk = key;
+  OK(ncclSetEncryption(&config));
+}
+
+/* Two ranks join, each after its own call of ncclSetEncryption. */
+static ncclResult_t join_with_keys(const char *first, const char *second) {
+  ncclComm_t comms[2];
+  set_key(first);
+  ncclUniqueId id = new_id();
+  OK(ncclGroupStart());
+  OK(ncclCommInitRank(&comms[0], 2, id, 0));
+  set_key(second);
+  OK(ncclCommInitRank(&comms[1], 2, id, 1));
+  return ncclGroupEnd();
+}
+
+static void encryption(void) {
+  const char *key = "0123456789abcdef0123456789abcdef", *other = "0123456789abcdef0123456789abcde\xff";
+  ncclEncryptionConfig_t config = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
+  FAILS(ncclSetEncryption(NULL), ncclInvalidArgument, "config is NULL");
+  config.mode = NCCL_ENCRYPTION_MODE_PSK;
+  FAILS(ncclSetEncryption(&config), ncclInvalidArgument, "config.psk is NULL");
+  config.psk = "short";
+  FAILS(ncclSetEncryption(&config), ncclInvalidArgument, "at least 32");
+  config.mode = 2;
+  FAILS(ncclSetEncryption(&config), ncclInvalidArgument, "config.mode is 2");
+
+  OK(join_with_keys(key, key));
+  OK(join_with_keys(NULL, NULL));
+  CHECK(join_with_keys(NULL, other));
+}
+
 int main(int argc, char **argv) {
   static const struct test tests[] = {
       ALONE(one_thread_drives_all_ranks), ALONE(non_blocking),
@@ -350,6 +423,9 @@ int main(int argc, char **argv) {
       ALONE(abort_from_another_thread),   ALONE(abort_at_rest_still_delivers),
       ALONE(variables),                   ALONE(configuration_file_and_log),
       ALONE(exit_without_destroying),     ALONE(a_failed_init_ends_its_group),
+      ALONE(a_bad_value_names_its_line),  ALONE(a_file_in_the_manner_of_a_shell_is_obeyed),
+      ALONE(a_bad_line_is_named),         ALONE(the_environment_outranks_a_file),
+      ALONE(encryption),
   };
   return run(tests, LENGTH(tests), NULL, argc > 1 ? argv[1] : NULL);
 }

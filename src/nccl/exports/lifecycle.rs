@@ -4,9 +4,9 @@ use std::sync::atomic::Ordering::AcqRel;
 
 use ringfold::Communicator;
 
-use crate::group;
-use crate::handle::{self, Comm, Handle};
-use crate::status::{Failure, Progress};
+use crate::nccl::group;
+use crate::nccl::handle::{self, Comm, Handle};
+use crate::nccl::status::{Failure, Progress};
 
 api!(
     fn ncclCommFinalize(comm: Comm) {
@@ -20,12 +20,12 @@ api!(
             ));
         }
         group::finish(move |_| {
-            let turn = handle.turn();
+            let turn = handle.in_turn();
             if handle.attributes.blocking {
-                return Ok(turn.take(Communicator::synchronize)?.into());
+                return Ok(turn.run(Communicator::synchronize)?.into());
             }
             // A failure ends the communicator, which is where the caller will look for it.
-            handle::spawn(|| turn.take(Communicator::synchronize)).map(|_| Progress::Pending)
+            handle::spawn(|| turn.run(Communicator::synchronize)).map(|_| Progress::Pending)
         })
     }
 

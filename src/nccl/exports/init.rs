@@ -6,10 +6,11 @@ use std::sync::atomic::Ordering::Release;
 
 use ringfold::{Communicator, Config, Joining, Launch, UniqueId, cuda};
 
-use crate::abi::{self, CommConfig, Id, Out};
-use crate::handle::{Attributes, Comm, Handle};
-use crate::status::{Failure, Outcome, Progress};
-use crate::{group, settings};
+use crate::nccl::abi::{self, CommConfig, EncryptionConfig, Id, Out};
+use crate::nccl::group;
+use crate::nccl::handle::{Attributes, Comm, Handle};
+use crate::nccl::settings::{self, variables};
+use crate::nccl::status::{Failure, Outcome, Progress};
 
 /// `ncclComm_t *`. Another thread may read it while the call that fills it is still waiting, to abort that.
 pub type NewComm = Option<&'static AtomicPtr<Handle>>;
@@ -23,8 +24,8 @@ fn store(out: &AtomicPtr<Handle>, comm: Comm) {
     );
 }
 
-/// Empties the place for a new communicator.
-pub fn vacate(out: NewComm) -> Outcome<&'static AtomicPtr<Handle>> {
+/// Sets the caller's variable for the new communicator to NULL.
+pub fn clear(out: NewComm) -> Outcome<&'static AtomicPtr<Handle>> {
     abi::given("the pointer to the new communicator", out).inspect(|out| store(out, None))
 }
 
@@ -43,17 +44,20 @@ pub fn hand_over(
     store(out, Some(handle));
     let ended = group::finish(move |goes_ahead| match (goes_ahead, blocks) {
         (false, _) => {
-            handle.give_up();
+            handle.interrupt();
             Ok(Progress::Done)
         }
         (true, false) => Ok(Progress::Pending),
-        (true, true) => handle.wait().map(|_| Progress::Done).inspect_err(|_| {
-            // At the end of a group the place may be gone, and the caller has the handle to abort.
-            if !is_grouped {
-                store(out, None);
-                let _ = handle.abort();
-            }
-        }),
+        (true, true) => handle
+            .wait_until_joined()
+            .map(|_| Progress::Done)
+            .inspect_err(|_| {
+                // At the end of a group `out` may no longer exist. The caller has the handle, and can abort it.
+                if !is_grouped {
+                    store(out, None);
+                    let _ = handle.abort();
+                }
+            }),
     })?;
     Ok(if blocks { ended } else { Progress::Pending })
 }
@@ -64,7 +68,7 @@ fn init(
     begin: impl FnOnce(&Config) -> Outcome<Joining>,
 ) -> Outcome<Progress> {
     group::member(|| {
-        let out = vacate(out)?;
+        let out = clear(out)?;
         let blocking = settings::blocking(config.blocking()?.unwrap_or(true))?;
         let mut config = settings::config()?;
         config.device = cuda::implied_device()?;
@@ -75,7 +79,7 @@ fn init(
             Attributes {
                 blocking,
                 device: config.device,
-                derived: false,
+                has_parent: false,
             },
             blocking,
         )
@@ -94,11 +98,18 @@ fn join(id: Id, rank: c_int, size: c_int, config: &Config) -> Outcome<Joining> {
 }
 
 api!(
+    fn ncclSetEncryption(config: EncryptionConfig) {
+        settings::set_encryption(config.read()?);
+        Ok(())
+    }
+
     fn ncclGetUniqueId(out: Out<Id>) {
-        let (out, config) = (abi::given("uniqueId", out)?, settings::config()?);
-        let id = match settings::variable("NCCL_COMM_ID")? {
-            Some(address) => UniqueId::from_address(&address)
-                .map_err(|error| Failure::argument(format_args!("NCCL_COMM_ID: {error}")))?,
+        let out = abi::given("uniqueId", out)?;
+        let config = settings::config()?;
+        let id = match variables::find("NCCL_COMM_ID")? {
+            Some(address) => {
+                UniqueId::from_address(&address.value).map_err(|error| address.error(error))?
+            }
             None => UniqueId::with_config(&config)?,
         };
         out.write(Id(id.to_bytes()));
@@ -149,14 +160,12 @@ api!(
     fn ncclCommInitAll(out: *const AtomicPtr<Handle>, count: c_int, devices: *const c_int) {
         group::member(|| {
             let count = abi::natural("ndev", count)?;
-            // SAFETY: NCCL's contract: there is room for `count` handles, and a list that is given is as long.
-            let (out, listed) = unsafe {
-                (
-                    abi::array("comm", out, count)?,
-                    abi::array("devlist", devices, count).ok(),
-                )
-            };
-            let (config, available) = (settings::config()?, cuda::device_count()?);
+            // SAFETY: NCCL's contract: there is room for `count` handles.
+            let out = unsafe { abi::array("comm", out, count) }?;
+            // SAFETY: NCCL's contract: the list is NULL, or has `count` devices.
+            let listed = unsafe { abi::array("devlist", devices, count) }.ok();
+            let config = settings::config()?;
+            let available = cuda::device_count()?;
             let configs = (0..count).map(|rank| {
                 let device =
                     listed.map_or(Ok(rank), |listed| abi::natural("a device", listed[rank]))?;
@@ -171,9 +180,7 @@ api!(
             });
             let ranks = Communicator::join_all(&configs.collect::<Outcome<Vec<_>>>()?)?;
             for (out, communicator) in out.iter().zip(ranks) {
-                let handle = Handle::ready(communicator, true);
-                store(out, Some(handle));
-                handle.wait()?;
+                store(out, Some(Handle::ready(communicator.into())));
             }
             Ok(())
         })

@@ -4,11 +4,11 @@ use std::ffi::c_int;
 
 use ringfold::Operation;
 
-use crate::abi::{self, RawStream};
-use crate::call::{Call, Pointer, Regions, submit};
-use crate::group;
-use crate::handle::Comm;
-use crate::status::Outcome;
+use crate::nccl::abi::{self, RawStream};
+use crate::nccl::call::{Call, Pointer, Regions, submit};
+use crate::nccl::group;
+use crate::nccl::handle::Comm;
+use crate::nccl::status::Outcome;
 
 /// A copy of the caller's list of counts, in the operation's elements. If a group is open when it is dropped,
 /// the group keeps the list alive, because a queued operation borrows it.

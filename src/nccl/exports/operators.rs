@@ -5,11 +5,11 @@ use std::ffi::{c_int, c_void};
 use ringfold::Operator;
 use ringfold::raw::{CustomReduction, Factor, Format, Reduction};
 
-use crate::abi::{self, Out};
-use crate::gpu;
-use crate::handle::{Comm, Handle};
-use crate::operators::Operand;
-use crate::status::{Failure, Outcome};
+use crate::nccl::abi::{self, Out};
+use crate::nccl::gpu;
+use crate::nccl::handle::{Comm, Handle};
+use crate::nccl::operators::Operand;
+use crate::nccl::status::{Failure, Outcome};
 
 /// `ringfoldBitwise_t`.
 const BITWISE: [Operator; 3] = [Operator::BitAnd, Operator::BitOr, Operator::BitXor];

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Mutex, PoisonError};
 
-use crate::handle::Handle;
+use crate::nccl::handle::Handle;
 
 static OPEN: Mutex<Vec<&'static Handle>> = Mutex::new(Vec::new());
 static HAS_BEGUN: AtomicBool = AtomicBool::new(false);

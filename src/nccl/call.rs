@@ -5,11 +5,11 @@ use std::ffi::{c_int, c_void};
 use ringfold::raw::{Buffers, Format};
 use ringfold::{Memory, Operation, View};
 
-use crate::abi::{self, RawStream};
-use crate::handle::{Comm, Handle, Membership};
-use crate::operators::CallOperator;
-use crate::status::{Failure, Outcome};
-use crate::{gpu, group, loader};
+use crate::nccl::abi::{self, RawStream};
+use crate::nccl::handle::{Comm, Handle, Membership};
+use crate::nccl::operators::CallOperator;
+use crate::nccl::status::{Failure, Outcome};
+use crate::nccl::{gpu, group, loader};
 
 pub type Pointer = *const c_void;
 

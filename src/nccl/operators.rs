@@ -9,8 +9,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use ringfold::Operator;
 use ringfold::raw::{Format, Reduction};
 
-use crate::abi::{self, Out};
-use crate::status::{Failure, Outcome};
+use crate::nccl::abi::{self, Out};
+use crate::nccl::status::{Failure, Outcome};
 
 const BUILT_IN: [Operator; 5] = [
     Operator::Sum,

@@ -1,11 +1,12 @@
 //! NCCL's enums and structs, and the checks on plain arguments.
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::mem::MaybeUninit;
 
 use ringfold::raw::{ElementType, Format};
 
-use crate::status::{Failure, Outcome};
+use crate::nccl::settings::Encryption;
+use crate::nccl::status::{Failure, Outcome};
 
 /// Where a result goes, if the caller gave a place.
 pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
@@ -157,5 +158,44 @@ impl CallConfig {
                 "Ringfold does not support config.launchCompletionEvent",
             )),
         }
+    }
+}
+
+/// A pointer from C to an `ncclEncryptionConfig_t` of any version, or null.
+#[repr(transparent)]
+pub struct EncryptionConfig(*const Versioned);
+
+impl EncryptionConfig {
+    /// NCCL refuses a shorter pre-shared key.
+    const SHORTEST_KEY: usize = 32;
+
+    pub fn read(&self) -> Outcome<Encryption> {
+        const INITIALIZER: &str = "NCCL_ENCRYPTION_CONFIG_INITIALIZER";
+        // SAFETY: only C makes one, and every version has the mode here.
+        let mode = unsafe { Versioned::field::<c_int>(self.0, INITIALIZER, 16) }?;
+        match given("config", mode)? {
+            0 => return Ok(Encryption::Off),
+            1 => {}
+            other => {
+                return Err(Failure::argument(format_args!(
+                    "config.mode is {other}, not an ncclEncryptionMode_t"
+                )));
+            }
+        }
+        // SAFETY: only C makes one, and every version has the key here.
+        let key = unsafe { Versioned::field::<*const c_char>(self.0, INITIALIZER, 24) }?;
+        let key = given("config.psk", key.filter(|key| !key.is_null()))?;
+        // SAFETY: NCCL's contract: the key is a string that ends in a zero. It is copied at once.
+        let key = unsafe { CStr::from_ptr(key) }.to_bytes();
+        if key.len() < Self::SHORTEST_KEY {
+            return Err(Failure::argument(format_args!(
+                "config.psk has {} bytes, but needs at least {}",
+                key.len(),
+                Self::SHORTEST_KEY
+            )));
+        }
+        // Escaping leaves ordinary text as it is, and keeps keys that are not text distinct.
+        let token = key.escape_ascii().to_string();
+        Ok(Encryption::PreSharedKey(token.as_str().into()))
     }
 }

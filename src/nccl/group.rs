@@ -6,16 +6,17 @@ use std::mem::ManuallyDrop;
 use ringfold::raw::JoinMonitor;
 use ringfold::{Communicator, Error, Operation};
 
-use crate::handle::Handle;
-use crate::status::{Failure, Outcome, Progress};
+use crate::nccl::handle::Handle;
+use crate::nccl::status::{Failure, Outcome, Progress};
 
 thread_local! {
     static DEPTH: Cell<usize> = const { Cell::new(0) };
-    /// It holds nothing between groups, and without a destructor it still works in handlers run at exit.
+    /// It has no destructor, so it still works in handlers that run at exit. Between groups it is empty.
     static GROUP: RefCell<ManuallyDrop<Option<Group>>> = const { RefCell::new(ManuallyDrop::new(None)) };
 }
 
-/// The end of a call, which may wait for other ranks. It is told whether the group is going ahead.
+/// The part of a call that may wait for other ranks, and so is put off until the group's end. Its argument
+/// is false if the group has failed.
 type Ending = Box<dyn FnOnce(bool) -> Outcome<Progress>>;
 
 #[derive(Default)]
@@ -44,11 +45,11 @@ fn with<T>(change: impl FnOnce(&mut Group) -> T) -> T {
 /// Runs a call that can be part of a group. If it fails, so does the group.
 #[inline(always)]
 pub fn member<T>(call: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
-    call().inspect_err(spoil)
+    call().inspect_err(fail_open_group)
 }
 
 #[cold]
-fn spoil(failure: &Failure) {
+fn fail_open_group(failure: &Failure) {
     if is_open() {
         with(|group| _ = group.failure.get_or_insert_with(|| failure.clone()));
     }
@@ -96,7 +97,7 @@ pub fn admit_new_communicator(blocking: bool) -> Outcome {
     })
 }
 
-/// Has the open group wait for a joining along with its others, so that one that fails ends them all.
+/// Makes the open group wait for a joining. The group waits for all at once, so it notices any that fails.
 pub fn wait_for(joining: JoinMonitor) {
     with(|group| group.joinings.push(joining));
 }
@@ -108,6 +109,15 @@ pub fn finish(ending: impl FnOnce(bool) -> Outcome<Progress> + 'static) -> Outco
     }
     with(|group| group.endings.push(Box::new(ending)));
     Ok(Progress::Done)
+}
+
+pub fn start() {
+    DEPTH.set(DEPTH.get() + 1);
+}
+
+/// Closes one level, and runs the group if that was the outermost.
+pub fn end() -> Outcome<Progress> {
+    close()?.map_or(Ok(Progress::Done), Group::run)
 }
 
 /// Closes one level, and yields the group if that was the outermost.
@@ -126,7 +136,7 @@ fn close() -> Outcome<Option<Group>> {
 
 /// Closes one level of a group that must not run.
 pub fn abandon(failure: Failure) -> Outcome {
-    spoil(&failure);
+    fail_open_group(&failure);
     close()?.map(Group::run).transpose()?;
     Err(failure)
 }
@@ -143,13 +153,14 @@ impl Group {
 
     fn run(self) -> Outcome<Progress> {
         let launched = self.failure.map_or_else(|| launch(self.operations), Err);
-        let launched = launched.and_then(|()| Ok(JoinMonitor::wait_for_all(&self.joinings)?));
-        self.endings
-            .into_iter()
-            .fold(launched.map(Progress::from), |so_far, ending| {
-                let ended = ending(so_far.is_ok());
-                Ok(so_far?.max(ended?))
-            })
+        let joined = launched.and_then(|()| Ok(JoinMonitor::wait_for_all(&self.joinings)?));
+        // Every ending runs, even after a failure, and the first failure is the group's.
+        let mut outcome = joined.map(Progress::from);
+        for ending in self.endings {
+            let ended = ending(outcome.is_ok());
+            outcome = outcome.and_then(|so_far| Ok(so_far.max(ended?)));
+        }
+        outcome
     }
 }
 
@@ -174,14 +185,3 @@ pub fn launch(groups: Vec<(&'static Handle, Vec<Operation<'static>>)>) -> Outcom
 fn mixed() -> Failure {
     Failure::usage("one group cannot both make communicators and communicate")
 }
-
-api!(
-    fn ncclGroupStart() {
-        DEPTH.set(DEPTH.get() + 1);
-        Ok(())
-    }
-
-    fn ncclGroupEnd() {
-        close()?.map_or(Ok(Progress::Done), Group::run)
-    }
-);

@@ -5,11 +5,11 @@ use std::sync::atomic::AtomicBool;
 
 use ringfold::{Communicator, Config, Error, Joining};
 
-use crate::abi::{self, CommConfig};
-use crate::handle::{self, Attributes, Comm, Handle};
-use crate::init::{self, NewComm};
-use crate::status::{Code, Failure, Outcome, Progress};
-use crate::{group, settings};
+use crate::nccl::abi::{self, CommConfig};
+use crate::nccl::exports::init::{self, NewComm};
+use crate::nccl::handle::{self, Attributes, Comm, Handle};
+use crate::nccl::status::{Code, Failure, Outcome, Progress};
+use crate::nccl::{group, settings};
 
 const NO_COLOR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
@@ -25,7 +25,7 @@ fn inherit(parent: &Handle, config: CommConfig) -> Outcome<Attributes> {
     Ok(Attributes {
         blocking: settings::blocking(asked)?,
         device: parent.attributes.device,
-        derived: true,
+        has_parent: true,
     })
 }
 
@@ -36,16 +36,16 @@ fn derive(
     + Send
     + 'static,
 ) -> Outcome<Joining> {
-    let turn = parent.turn();
+    let turn = parent.in_turn();
     Ok(Joining::spawn(|cancel| {
-        turn.take(|parent| make(parent, &parent.config().clone(), cancel))
+        turn.run(|parent| make(parent, &parent.config().clone(), cancel))
     })?)
 }
 
 /// Takes part in a split without getting a communicator.
-fn stand_by(parent: &'static Handle) -> Outcome<Progress> {
-    let turn = parent.turn();
-    let thread = handle::spawn(|| turn.take(|parent| parent.split(None, 0).map(drop)))?;
+fn split_without_color(parent: &'static Handle) -> Outcome<Progress> {
+    let turn = parent.in_turn();
+    let thread = handle::spawn(|| turn.run(|parent| parent.split(None, 0).map(drop)))?;
     if !parent.attributes.blocking {
         return group::finish(|_| Ok(Progress::Pending)).map(|_| Progress::Pending);
     }
@@ -62,10 +62,11 @@ fn stand_by(parent: &'static Handle) -> Outcome<Progress> {
 api!(
     fn ncclCommSplit(comm: Comm, color: c_int, key: c_int, out: NewComm, config: CommConfig) {
         group::member(|| {
-            let (parent, out) = (Handle::usable(comm)?.0, init::vacate(out)?);
+            let (parent, _) = Handle::usable(comm)?;
+            let out = init::clear(out)?;
             let attributes = inherit(parent, config)?;
             if color == NO_COLOR {
-                return stand_by(parent);
+                return split_without_color(parent);
             }
             let color = abi::natural("color", color)?;
             let joining = derive(parent, move |parent, config, cancel| {
@@ -85,7 +86,8 @@ api!(
         flags: c_int,
     ) {
         group::member(|| {
-            let ((parent, membership), out) = (Handle::usable(comm)?, init::vacate(out)?);
+            let (parent, membership) = Handle::usable(comm)?;
+            let out = init::clear(out)?;
             if !(0..=SHRINK_ABORT).contains(&flags) {
                 return Err(Failure::argument(format_args!(
                     "shrinkFlags is {flags}, not 0 or 1"
@@ -111,7 +113,7 @@ api!(
             }
             let attributes = inherit(parent, config)?;
             if flags == SHRINK_ABORT {
-                parent.give_up();
+                parent.interrupt();
             }
             let expected =
                 Vec::from_iter((0..membership.size).filter(|rank| !excluded.contains(rank)));

@@ -1,12 +1,12 @@
 //! Questions about the library and a communicator, and the hints that need no action.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
-use crate::abi::{self, Out, Versioned, put};
-use crate::handle::{Comm, Handle};
-use crate::settings;
-use crate::status::{self, Code, Failure};
+use crate::nccl::abi::{self, Out, Versioned, put};
+use crate::nccl::handle::{Comm, Handle};
+use crate::nccl::settings::variables;
+use crate::nccl::status::{self, Code, Failure};
 
 /// `ncclTeam_t`.
 #[derive(Default)]
@@ -17,6 +17,19 @@ pub struct Team {
     stride: c_int,
 }
 
+/// What each `ncclResult_t` means.
+const MEANINGS: [&CStr; 9] = [
+    c"no error",
+    c"unhandled cuda error (ncclGetLastError has the cause)",
+    c"unhandled system error (ncclGetLastError has the cause)",
+    c"internal error (a bug in Ringfold; ncclGetLastError has the details)",
+    c"invalid argument (ncclGetLastError has the cause)",
+    c"invalid usage (ncclGetLastError has the cause)",
+    c"a rank was lost, aborted or timed out (ncclGetLastError names it)",
+    c"operation in progress",
+    c"timeout",
+];
+
 fn device(handle: &Handle) -> c_int {
     handle
         .attributes
@@ -26,7 +39,7 @@ fn device(handle: &Handle) -> c_int {
 
 api!(
     fn ncclGetVersion(out: Out<c_int>) {
-        put("version", out, settings::version()?)
+        put("version", out, variables::version()?)
     }
 
     fn ncclCommCount(comm: Comm, out: Out<c_int>) {
@@ -101,7 +114,20 @@ api!(
     }
 );
 
-raw_api!(
+c_function!(
+    fn ncclGetErrorString(code: c_int) -> *const c_char {
+        let meaning = MEANINGS.get(code as usize);
+        meaning.unwrap_or(&c"unknown result code").as_ptr()
+    }
+);
+
+c_function!(
+    fn ncclGetLastError(_comm: *const c_void) -> *const c_char {
+        status::last_error()
+    }
+);
+
+c_function!(
     fn ncclTeamWorld(comm: Comm) -> Team {
         let mut team = Team::default();
         status::answer("ncclTeamWorld", || {
@@ -115,7 +141,9 @@ raw_api!(
         });
         team
     }
+);
 
+c_function!(
     fn ncclTeamRankToWorld(comm: Comm, team: Team, rank: c_int) -> c_int {
         let mut in_world = -1;
         status::answer("ncclTeamRankToWorld", || {

@@ -4,9 +4,9 @@
 
 use std::ffi::c_int;
 
-use crate::group;
-use crate::queries::Team;
-use crate::status::{self, Failure};
+use crate::nccl::exports::queries::Team;
+use crate::nccl::group;
+use crate::nccl::status::{self, Failure};
 
 fn refusal(feature: &str) -> Failure {
     Failure::usage(format_args!("Ringfold does not support {feature}"))
@@ -29,7 +29,6 @@ refuse! {
     "growing a communicator; make a new one": ncclCommGetUniqueId ncclCommGrow;
     "revoking a communicator; shrink it with NCCL_SHRINK_ABORT, or abort it": ncclCommRevoke;
     "suspending a communicator, nor its memory statistics": ncclCommSuspend ncclCommResume ncclCommMemStats;
-    "encryption": ncclSetEncryption;
     "NCCL's parameter registry":
         ncclParamBind ncclParamGet ncclParamGetAllParameterKeys ncclParamGetParameter ncclParamGetStr
         ncclParamGetI8 ncclParamGetI16 ncclParamGetI32 ncclParamGetI64
@@ -46,7 +45,7 @@ api!(
 /// For functions that have no result code: they set the last error, and return a value that means "none".
 macro_rules! refuse_without_code {
     ($($feature:literal: $($name:ident)* -> $type:ty = $none:expr;)*) => {$($(
-        raw_api!(fn $name() -> $type {
+        c_function!(fn $name() -> $type {
             status::answer::<()>(stringify!($name), || Err(refusal($feature)));
             $none
         });

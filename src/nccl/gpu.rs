@@ -1,12 +1,10 @@
-//! Where a pointer points, and memory on a GPU.
-
-use std::ffi::c_void;
+//! Asks the CUDA driver what memory a pointer points to.
 
 use ringfold::Memory;
 use ringfold::cuda::{self, Location, Stream};
 
-use crate::abi::{self, Out, RawStream};
-use crate::status::{Failure, Outcome};
+use crate::nccl::abi::RawStream;
+use crate::nccl::status::{Failure, Outcome};
 
 pub fn stream(raw: RawStream) -> Stream {
     // SAFETY: NCCL's contract: the stream is on the communicator's device, and lives until the call or its
@@ -45,20 +43,3 @@ pub fn scalar_address(device: Option<usize>, address: usize) -> Outcome<u64> {
         )),
     }
 }
-
-api!(
-    fn ncclMemAlloc(out: Out<*mut c_void>, size: usize) {
-        let out = abi::given("ptr", out)?.write(std::ptr::null_mut());
-        if size > 0 {
-            *out = cuda::allocate(cuda::current_device()?.unwrap_or(0), size)? as *mut c_void;
-        }
-        Ok(())
-    }
-
-    fn ncclMemFree(pointer: *mut c_void) {
-        if !pointer.is_null() {
-            cuda::free(pointer as usize)?;
-        }
-        Ok(())
-    }
-);

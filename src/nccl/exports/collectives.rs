@@ -4,11 +4,11 @@ use std::ffi::c_int;
 
 use ringfold::Operation;
 
-use crate::abi::{CallConfig, RawStream};
-use crate::call::{Call, Pointer, submit};
-use crate::group;
-use crate::handle::Comm;
-use crate::status::Outcome;
+use crate::nccl::abi::{CallConfig, RawStream};
+use crate::nccl::call::{Call, Pointer, submit};
+use crate::nccl::group;
+use crate::nccl::handle::Comm;
+use crate::nccl::status::Outcome;
 
 /// Exports each collective twice: plain, and with a config as its last argument.
 macro_rules! collectives {

@@ -1,7 +1,7 @@
 //! Result codes, and the message behind the last one.
 
 use std::cell::RefCell;
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use ringfold::Error;
@@ -48,7 +48,7 @@ impl Failure {
         // At exit a thread's storage may be gone before the program's last call.
         let _ = LAST_ERROR.try_with(|last| {
             if *last.borrow() != text {
-                crate::log::start();
+                crate::nccl::settings::log::start();
                 tracing::warn!("{call}: {message}");
                 last.replace(text);
             }
@@ -62,10 +62,11 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let code = match error {
             Error::Invalid(_) | Error::Length { .. } => Code::InvalidArgument,
-            Error::Mismatch { .. } | Error::Disagreement { .. } => Code::InvalidUsage,
+            Error::Mismatch { .. } | Error::Disagreement { .. } | Error::Failed { .. } => {
+                Code::InvalidUsage
+            }
             // `ncclTimeout` is newer than the version that we report, and older clients cannot hold it.
             Error::Lost { .. } | Error::Aborted { .. } | Error::Timeout { .. } => Code::RemoteError,
-            Error::Failed { .. } => Code::InvalidUsage,
             Error::Join(_) | Error::System(_) => Code::SystemError,
             Error::Cuda(_) => Code::UnhandledCudaError,
             _ => Code::InternalError,
@@ -110,33 +111,11 @@ thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
 }
 
-const MEANINGS: [&CStr; 9] = [
-    c"no error",
-    c"unhandled cuda error (ncclGetLastError has the cause)",
-    c"unhandled system error (ncclGetLastError has the cause)",
-    c"internal error (a bug in Ringfold; ncclGetLastError has the details)",
-    c"invalid argument (ncclGetLastError has the cause)",
-    c"invalid usage (ncclGetLastError has the cause)",
-    c"a rank was lost, aborted or timed out (ncclGetLastError names it)",
-    c"operation in progress",
-    c"timeout",
-];
-
-raw_api!(
-    fn ncclGetErrorString(code: c_int) -> *const c_char {
-        MEANINGS
-            .get(code as usize)
-            .unwrap_or(&c"unknown result code")
-            .as_ptr()
-    }
-
-    /// The text lasts until this thread's next error.
-    fn ncclGetLastError(_comm: *const c_void) -> *const c_char {
-        LAST_ERROR
-            .try_with(|last| last.borrow().as_ptr())
-            .unwrap_or(c"".as_ptr())
-    }
-);
+/// The text lasts until this thread's next error.
+pub fn last_error() -> *const c_char {
+    let text = LAST_ERROR.try_with(|last| last.borrow().as_ptr());
+    text.unwrap_or(c"".as_ptr())
+}
 
 #[cfg(test)]
 mod tests {
