@@ -74,8 +74,9 @@ pub use bootstrap::id::{Meeting, UniqueId};
 pub use bootstrap::launch::Launch;
 pub use bootstrap::peer_info::Member;
 pub use comm::{
-    Buffer, BufferMut, Communicator, IntoBuffers, Joining, Monitor, Operation, Pending, Resizable,
-    Value, View, raw,
+    Any, Buffer, BufferMut, Communicator, Container, IntoBuffers, Joining, Messenger, Monitor,
+    Operation, Pending, Resizable, Scope, Separate, Status, Value, View, raw, wait_any,
+    wait_any_within,
 };
 #[cfg(fuzzing)]
 pub use control::fuzzing;
@@ -99,6 +100,11 @@ pub mod config {
 pub mod element {
     //! Classes of element types, for generic code that calls a reduction.
     pub use crate::types::element::{Bitwise, Number, Scalar};
+}
+
+pub mod traits {
+    //! Bounds of the calls' arguments, for generic code that passes them on.
+    pub use crate::comm::{Filter, Waitable, WithOutput};
 }
 
 pub mod error {

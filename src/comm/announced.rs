@@ -16,13 +16,9 @@ pub trait Resizable: BufferMut {
 
 impl<T: Element> Resizable for Vec<T> {
     fn refit(&mut self, len: usize) -> Result<()> {
-        self.try_reserve_exact(len.saturating_sub(self.len()))
-            .map_err(|error| {
-                Error::System(format!("could not allocate {len} × {}: {error}", T::FORMAT).into())
-            })?;
-        // SAFETY: an `Element` admits any bytes or is `bool`, so zeros are one.
-        self.resize(len, unsafe { std::mem::zeroed() });
-        Ok(())
+        crate::runtime::buffers::resize(self, len).map_err(|error| {
+            Error::System(format!("could not allocate {len} × {}: {error}", T::FORMAT).into())
+        })
     }
 }
 

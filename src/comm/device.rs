@@ -187,9 +187,8 @@ impl Gpu {
     ) -> Result<()> {
         let executor = self.executor.as_ref().map_err(Error::clone)?;
         let owners = || {
-            [&buffers.output, &buffers.input]
-                .into_iter()
-                .filter_map(|view| view.as_ref()?.owner.as_ref())
+            let outputs_first = buffers.sides().into_iter().rev().flatten();
+            outputs_first.filter_map(|view| view.owner.as_ref())
         };
         // SAFETY: the caller's promise.
         let own = |owner: &Owner| unsafe { owner.stream() };

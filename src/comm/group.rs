@@ -1,17 +1,27 @@
 //! Running a group of operations, or the groups of several communicators at once.
 
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
 use super::device::DeviceWork;
 use super::{Communicator, Operation};
 use crate::control::World;
-use crate::host::{self, Run, Task};
+use crate::host::{self, Executor, Run, Task};
 use crate::plan::job::{Job, OrderingQueue};
+use crate::runtime::buffers::View;
+use crate::runtime::messages::{BorrowGuard, Engine, Started, Transfer};
+use crate::runtime::operation::Partner;
+use crate::runtime::transfers;
+use crate::runtime::worker::Worker;
 use crate::types::call::Memory;
 use crate::types::error::{Error, Result};
 
 impl Communicator {
     /// Runs operations so that they progress together: no order of sends and receives within a group can
-    /// deadlock, whatever their size. Collectives keep their order, and so do the sends to each peer and
-    /// the receives from each. If any operation's arguments are wrong, none runs.
+    /// deadlock, whatever their size. Collectives keep their order, and so do sends and receives. If any
+    /// operation's arguments are wrong, none runs. A send whose buffer a receive of the group overwrites sends
+    /// what the buffer held before.
     ///
     /// ```
     /// # use ringfold::{Communicator, Operation};
@@ -46,42 +56,132 @@ impl Communicator {
 }
 
 pub(crate) fn run_groups(
-    groups: Vec<(&mut Communicator, Vec<Operation>)>,
+    mut groups: Vec<(&mut Communicator, Vec<Operation>)>,
     adjust: impl Fn(&mut Job),
 ) -> Result<()> {
-    let mut bound = Vec::new();
-    for (
-        Communicator {
-            world,
-            planner,
-            host,
-            gpu,
-            background,
-            ..
-        },
-        mut operations,
-    ) in groups
-    {
-        world.check()?;
-        let mut jobs: Vec<Job> = operations
-            .iter_mut()
-            .map(|operation| planner.job(operation))
-            .collect::<Result<_>>()?;
-        join_local_pairs(&mut jobs, world.rank())?;
-        jobs.iter_mut().for_each(&adjust);
-        // SAFETY: `bound` drops the operations last.
-        let on_device = unsafe { gpu.prepare(&jobs, &operations) }?;
-        bound.push((&**world, host, on_device, jobs, background, operations));
+    let mut members = Vec::with_capacity(groups.len());
+    for (comm, operations) in &mut groups {
+        members.push(Member::new(comm, operations, &adjust)?);
     }
 
-    let mut diverted = Vec::new();
-    for (_, host, _, jobs, background, _) in &mut bound {
-        // SAFETY: the jobs are that communicator's, and `bound` outlives the guard.
-        diverted.push(unsafe { background.make_way(host, jobs) }?);
+    // Messages go first, and their engine's thread serves them if the jobs take long.
+    let mut messages = SmallVec::<[Started; 1]>::new();
+    let mut outcome = Ok(());
+    for member in members.iter().filter(|member| !member.transfers.is_empty()) {
+        // SAFETY: `groups` borrows the buffers until the loop below has ended each, or a guard has ended its
+        // communicator. `transfers::of` has checked the ranks.
+        match unsafe { member.engine.start(&member.transfers) } {
+            Ok(started) => messages.push(started),
+            Err(error) => outcome = outcome.and(Err(error)),
+        }
+    }
+    let engines = SmallVec::<[_; 1]>::from_iter(messages.iter().map(|it| &**it.engine()));
+    let guards = SmallVec::<[_; 1]>::from_iter(engines.iter().copied().map(BorrowGuard));
+    if outcome.is_ok() && members.iter().any(|member| !member.jobs.is_empty()) {
+        outcome = run_jobs(&mut members);
+    }
+    let others = if engines.len() > 1 { &engines[..] } else { &[] };
+    for started in &messages {
+        if outcome.is_err() {
+            started.cancel_unfinished_receives();
+        }
+        outcome = outcome.and(started.block(others));
+    }
+    guards.into_iter().for_each(BorrowGuard::disarm);
+    outcome
+}
+
+/// One communicator's group, once it has been checked.
+struct Member<'c> {
+    world: &'c World,
+    host: &'c mut Executor,
+    worker: Option<&'c mut Worker<Communicator>>,
+    engine: &'c Arc<Engine>,
+    /// Its sends and receives of host buffers.
+    transfers: SmallVec<[Transfer; 4]>,
+    /// Its other operations.
+    jobs: Vec<Job>,
+    on_device: DeviceWork<'c>,
+}
+
+impl<'c> Member<'c> {
+    fn new(
+        comm: &'c mut Communicator,
+        operations: &'c mut [Operation],
+        adjust: impl Fn(&mut Job),
+    ) -> Result<Self> {
+        comm.world.check()?;
+        operations.sort_by_key(Operation::is_message);
+        let planned = operations.partition_point(|operation| !operation.is_message());
+        let (planned, messages) = operations.split_at(planned);
+        check_apart(planned, messages)?;
+        let transfers = messages.iter().map(|it| transfers::of(it, &comm.world));
+        let transfers = transfers.collect::<Result<_>>()?;
+        let jobs = planned.iter().map(|operation| comm.planner.job(operation));
+        let mut jobs = jobs.collect::<Result<Vec<_>>>()?;
+        join_local_pairs(&mut jobs, comm.world.rank())?;
+        jobs.iter_mut().for_each(adjust);
+        Ok(Self {
+            // SAFETY: the member borrows the operations.
+            on_device: unsafe { comm.gpu.prepare(&jobs, planned) }?,
+            world: &comm.world,
+            host: &mut comm.host,
+            worker: comm.worker.as_mut(),
+            engine: &comm.messenger.0,
+            transfers,
+            jobs,
+        })
+    }
+}
+
+/// Messages run beside a group's collectives, so neither may write what the other uses.
+fn check_apart(planned: &[Operation], messages: &[Operation]) -> Result<()> {
+    for message in messages {
+        let is_receive = !matches!(message.partner, Partner::To(_));
+        let Some(view) = message.buffers.input().or(message.buffers.output.as_ref()) else {
+            continue;
+        };
+        let overlaps = |views: &[View]| {
+            views
+                .iter()
+                .any(|it| it.memory == view.memory && it.overlaps(view))
+        };
+        let conflicts = |operation: &&Operation| {
+            let [inputs, outputs] = operation.buffers.sides();
+            overlaps(outputs) || is_receive && overlaps(inputs)
+        };
+        if let Some(operation) = planned.iter().filter(|_| view.is_raw).find(conflicts) {
+            return Err(Error::Invalid(format!(
+                "in one group, the buffer {:#x?} of a send or receive overlaps a buffer of {}, and one of them \
+                 writes it",
+                view.bytes(),
+                operation.collective
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// Runs the members' jobs on the host, and enqueues those on a GPU.
+fn run_jobs(members: &mut [Member]) -> Result<()> {
+    for member in members.iter_mut() {
+        let is_collective = |job: &Job| job.ordering_queue == OrderingQueue::Collective;
+        if let Some(worker) = &mut member.worker
+            && member.jobs.iter().any(is_collective)
+        {
+            worker.finish(member.host)?;
+        }
     }
 
     let (mut started, mut enqueued, mut spans) = (Vec::new(), Vec::new(), Vec::new());
-    for (world, host, on_device, jobs, ..) in &mut bound {
+    for Member {
+        world,
+        host,
+        on_device,
+        jobs,
+        ..
+    } in members
+    {
         let mut runs = Vec::new();
         for mut job in jobs
             .drain(..)
@@ -94,7 +194,7 @@ pub(crate) fn run_groups(
                 spans.extend(world.trace(&job));
             }
             match job.call.memory {
-                // SAFETY: as in `run`; `bound` holds the operations, and so their buffers, until the end.
+                // SAFETY: as in `run`; the member borrows the operations, and so their buffers, until the end.
                 Memory::Host => runs.push(unsafe { Run::new(host, job) }?),
                 // SAFETY: as above. After that, cudarc frees a slice only behind its stream, and the maker
                 // of a raw view vouches for it.
@@ -130,10 +230,7 @@ pub(crate) fn run_groups(
             .map(|(host, ordering_queues)| Task::new(host, ordering_queues));
         DeviceWork::submit_beside(&mut enqueued, || host::drive(&mut Vec::from_iter(tasks)))?;
     }
-    started
-        .iter_mut()
-        .zip(diverted)
-        .try_for_each(|((host, _), diverted)| diverted.map_or(Ok(()), |it| it.wait(host)))
+    Ok(())
 }
 
 /// Gives a collective its place among the communicator's collectives.
@@ -144,9 +241,8 @@ pub(crate) fn number(world: &World, job: &mut Job) {
     }
 }
 
-/// Makes each send to this rank itself a copy to the output of its receive, which has nothing left to do.
-#[inline]
-pub(crate) fn join_local_pairs(jobs: &mut [Job], rank: usize) -> Result<()> {
+/// Makes each send on a GPU to this rank itself a copy to the output of its receive, which has nothing left to do.
+fn join_local_pairs(jobs: &mut [Job], rank: usize) -> Result<()> {
     let is_local = |job: &Job| {
         job.ordering_queue == OrderingQueue::Send(rank)
             || job.ordering_queue == OrderingQueue::Receive(rank)

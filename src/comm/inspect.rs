@@ -9,8 +9,8 @@ use crate::{Config, control, host, os};
 
 impl Communicator {
     /// The algorithm that [`run`](Self::run) would use for this operation. Nothing is sent.
-    pub fn algorithm_for<'a>(&'a self, mut operation: Operation<'a>) -> Result<Algorithm> {
-        Ok(self.planner.job(&mut operation)?.call.algorithm)
+    pub fn algorithm_for<'a>(&'a self, operation: Operation<'a>) -> Result<Algorithm> {
+        Ok(self.planner.job(&operation)?.call.algorithm)
     }
 }
 

@@ -8,6 +8,7 @@ use std::ops::Range;
 use super::composite::{Label, RootSet};
 use super::device::DeviceScope;
 use super::{Buffers, Communicator, IntoBuffers, Operation, View};
+use crate::runtime::buffers::{Use, find_conflict};
 use crate::types::call::{Algorithm, Collective, Composite, Memory};
 use crate::types::element::{Format, Reducer, Reduction};
 use crate::types::error::{Error, Result};
@@ -127,14 +128,10 @@ impl Communicator {
     }
 
     fn tensor(&self, buffers: Buffers, reduction: &Reduction, root: usize) -> Result<Tensor> {
-        let mut operation = Operation::reduce(buffers, reduction, root);
-        let job = self.planner.job(&mut operation)?;
+        let operation = Operation::reduce(buffers, reduction, root);
+        let job = self.planner.job(&operation)?;
         let (kind, input, output) = ((job.call.memory, job.call.format), job.input, job.output);
-        let len = operation
-            .buffers
-            .input
-            .or(operation.buffers.output)
-            .map_or(0, |view| view.len);
+        let len = operation.buffers.input().map_or(0, |view| view.len);
         Ok(Tensor {
             kind,
             len,
@@ -317,41 +314,26 @@ fn placed(tensors: &[Tensor], start: usize) -> impl Iterator<Item = (&Tensor, us
 
 /// Refuses an output that overlaps another tensor: the result would depend on how they are packed.
 fn check_apart(tensors: &[Tensor]) -> Result<()> {
-    let mut spans = Vec::with_capacity(tensors.len());
-    for (at, tensor) in tensors
-        .iter()
-        .enumerate()
-        .filter(|(_, tensor)| tensor.len > 0)
-    {
-        let span = |start: usize, is_written| {
-            (
-                tensor.kind.0 as u8,
-                start,
-                start + tensor.bytes(),
+    let mut uses = Vec::with_capacity(tensors.len());
+    let mut owners = Vec::with_capacity(tensors.len());
+    for (at, tensor) in tensors.iter().enumerate() {
+        let input = Some(tensor.input).filter(|&input| Some(input) != tensor.output);
+        for (start, is_written) in [(tensor.output, true), (input, false)] {
+            uses.extend(start.map(|start| Use {
+                memory: tensor.kind.0,
+                bytes: start..start + tensor.bytes(),
                 is_written,
-                at,
-            )
-        };
-        spans.extend(tensor.output.map(|output| span(output, true)));
-        spans.extend((tensor.output != Some(tensor.input)).then(|| span(tensor.input, false)));
-    }
-    spans.sort_unstable();
-    for spans in spans.chunk_by(|a, b| a.0 == b.0) {
-        // The end and the owner of the span that reaches farthest so far: among all, and among outputs.
-        let (mut any, mut written) = ((0, 0), (0, 0));
-        for &(_, start, end, is_written, at) in spans {
-            let (reach, other) = if is_written { any } else { written };
-            if start < reach {
-                return Err(in_tensor(
-                    at,
-                    Error::Invalid(format!("it overlaps tensor {other}")),
-                ));
-            }
-            any = any.max((end, at));
-            written = if is_written { (end, at) } else { written };
+            }));
         }
+        owners.resize(uses.len(), at);
     }
-    Ok(())
+    match find_conflict(&uses) {
+        None => Ok(()),
+        Some((earlier, later)) => Err(Error::Invalid(format!(
+            "tensor {} of the list: it overlaps tensor {}",
+            owners[later], owners[earlier]
+        ))),
+    }
 }
 
 fn in_tensor(at: usize, error: Error) -> Error {

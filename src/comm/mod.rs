@@ -1,7 +1,7 @@
 //! The public API.
 
 mod announced;
-pub(crate) mod buffer;
+mod buffer;
 mod composite;
 #[cfg_attr(not(feature = "cuda"), path = "no_device.rs")]
 mod device;
@@ -9,44 +9,59 @@ mod group;
 mod inspect;
 mod joining;
 mod list;
-pub(crate) mod operation;
+mod messenger;
+mod operation;
+mod pending;
 pub mod raw;
 mod regroup;
 mod single;
 mod start;
+mod value;
 mod values;
 
 use std::fmt;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-pub use crate::runtime::pending::Pending;
+pub use crate::runtime::messages::Status;
+pub use crate::runtime::operation::Operation;
 pub use announced::Resizable;
-pub use buffer::{Buffer, BufferMut, Buffers, IntoBuffers, View};
+pub use buffer::{Buffer, BufferMut, Buffers, Container, IntoBuffers, Separate, View, WithOutput};
 pub use joining::Joining;
-pub use operation::Operation;
-pub use values::Value;
+pub use messenger::Messenger;
+pub use operation::{Any, Filter};
+pub use pending::{Pending, Waitable, wait_any, wait_any_within};
+pub use start::Scope;
+pub use value::Value;
 
 use crate::control::{Config, Launch, Meeting, Member, World};
-use crate::host;
-use crate::runtime::background::Background;
+use crate::host::{self, Tiles};
 use crate::runtime::call_cache::CallCache;
+use crate::runtime::messages::Engine;
 use crate::runtime::planner::Planner;
+use crate::runtime::worker::{self, Runner, Twin, Work, Worker};
 use crate::types::error::{Error, Result};
 use device::{Gpu, GpuMonitor};
 
 /// One rank's membership of a group of ranks that make the same calls in the same order.
 ///
 /// Every call takes its buffers as one argument: `&mut buffer` in place, or `(&input, &mut output)`; see
-/// [`IntoBuffers`]. Dropping a communicator waits for work that has been [started](Self::start) and
-/// leaves the group. What it has sent is still delivered.
+/// [`IntoBuffers`]. It also has the methods of its [`Messenger`].
+///
+/// Dropping a communicator cancels the receives that have no message, waits for all other work that has been
+/// [started](Self::start), and leaves the group. What it has sent is still delivered.
 pub struct Communicator {
-    recent: CallCache,
+    call_cache: CallCache,
     planner: Planner,
-    pub(crate) host: host::Executor,
+    host: host::Executor,
     gpu: Gpu,
     world: Arc<World>,
-    background: Background,
+    messenger: Messenger,
+    /// Made when work is first started.
+    worker: Option<Worker<Self>>,
+    /// Whether this is the twin on which started work makes its calls.
+    is_twin: bool,
     bucket: list::Bucket,
 }
 
@@ -88,32 +103,76 @@ impl Communicator {
     }
 
     fn new(world: World) -> Result<Self> {
-        let (planner, world) = (Planner::new(&world), Arc::new(world));
+        let planner = Planner::new(&world);
+        let world = Arc::new(world);
         let gpu = Gpu::new(&world).map_err(Error::while_joining)?;
         let host = host::Executor::new(Arc::clone(&world), planner.topology());
-        Ok(Self {
-            recent: CallCache::new(),
-            planner,
-            host,
-            gpu,
-            world,
-            background: Background::default(),
-            bucket: list::Bucket::default(),
-        })
+        let slot_bytes = Tiles::of(planner.topology()).slot_bytes;
+        let messenger = Messenger(Arc::new(Engine::new(world, slot_bytes)));
+        Ok(Self::from_parts(planner, host, gpu, messenger))
     }
 
-    /// What started work makes its calls on: the same rank, with the host executor of another thread.
-    pub(crate) fn twin(host: host::Executor) -> Self {
-        let (world, background) = (Arc::clone(host.world()), Background::of_twin());
+    fn from_parts(
+        planner: Planner,
+        mut host: host::Executor,
+        gpu: Gpu,
+        messenger: Messenger,
+    ) -> Self {
+        let engine = Arc::clone(&messenger.0);
+        host.interrupt = Some(Box::new(move || {
+            engine.serve_senders();
+            engine.is_interrupted()
+        }));
         Self {
-            recent: CallCache::new(),
-            planner: Planner::new(&world),
+            call_cache: CallCache::new(),
+            planner,
+            world: Arc::clone(host.world()),
             host,
-            gpu: Gpu::of_twin(),
-            world,
-            background,
+            gpu,
+            messenger,
+            worker: None,
+            is_twin: false,
             bucket: list::Bucket::default(),
         }
+    }
+
+    /// Queues work for the twin: the same rank, with a host executor of its own.
+    fn queue_work(&mut self, work: Work<Self>) -> Result<Arc<dyn Runner>> {
+        self.world.check_process()?;
+        if self.is_twin {
+            return Err(worker::nested());
+        }
+        let worker = match &mut self.worker {
+            Some(worker) => worker,
+            none => {
+                let planner = Planner::new(&self.world);
+                let messenger = self.messenger.clone();
+                let mut twin =
+                    Self::from_parts(planner, self.host.sibling()?, Gpu::of_twin(), messenger);
+                twin.is_twin = true;
+                none.insert(Worker::new(twin)?)
+            }
+        };
+        worker.start(&mut self.host, work)?;
+        Ok(worker.runner())
+    }
+
+    fn runner(&self) -> Option<Arc<dyn Runner>> {
+        self.worker.as_ref().map(Worker::runner)
+    }
+
+    /// Waits for started collectives, so that a blocking one comes after them.
+    #[inline(always)]
+    fn finish_collectives(&mut self) -> Result<()> {
+        match &mut self.worker {
+            Some(worker) if worker.has_links() => worker.finish(&mut self.host),
+            _ => Ok(()),
+        }
+    }
+
+    /// A handle with which any thread can send and receive, even while this one is in a collective.
+    pub fn messenger(&self) -> Messenger {
+        self.messenger.clone()
     }
 
     /// This rank's number, from 0.
@@ -157,15 +216,19 @@ impl Communicator {
     /// one has. Results on a GPU are good only once this has succeeded.
     pub fn synchronize(&mut self) -> Result<()> {
         self.world.check_process()?;
-        self.background.finish(&mut self.host)?;
+        self.finish_collectives()?;
+        self.messenger.0.finish_all()?;
         self.gpu.synchronize(|| self.host.heed_interrupt())?;
         self.world.check()
     }
 
     /// Lets a call that is blocked be interrupted, as by Ctrl-C in an interpreter. The blocked thread
     /// calls `is_wanted` about ten times a second, and `true` [aborts](Monitor::abort) the communicator.
-    pub fn interrupt_when(&mut self, is_wanted: impl FnMut() -> bool + Send + 'static) {
-        self.host.interrupt = Some(Box::new(is_wanted));
+    pub fn interrupt_when(&mut self, mut is_wanted: impl FnMut() -> bool + Send + 'static) {
+        // The worker thread and its twin's calls belong to no caller, so they ask nothing.
+        let is_worker = || std::thread::current().name() == Some(worker::THREAD_NAME);
+        let engine = &self.messenger.0;
+        engine.set_interrupt(Box::new(move || !is_worker() && is_wanted()));
     }
 
     /// A handle with which another thread can watch or abort the communicator.
@@ -177,14 +240,41 @@ impl Communicator {
     }
 }
 
+impl Deref for Communicator {
+    type Target = Messenger;
+
+    #[inline]
+    fn deref(&self) -> &Messenger {
+        &self.messenger
+    }
+}
+
+impl Twin for Communicator {
+    fn executor(&mut self) -> &mut host::Executor {
+        &mut self.host
+    }
+}
+
 impl Drop for Communicator {
     fn drop(&mut self) {
-        if self.background.is_of_twin() {
+        if self.is_twin {
             return; // The communicator that it stands for may still have work on its GPU to deliver.
         }
-        self.background.stop(&self.world);
+        if std::thread::panicking() {
+            self.world.leave();
+        }
+        match self.worker.take() {
+            // A forked child has the handle, but no thread behind it.
+            worker if self.world.is_inherited() => std::mem::forget(worker),
+            worker => worker.into_iter().for_each(Worker::stop),
+        }
+        let engine = &self.messenger.0;
+        engine.cancel_receives();
+        _ = engine.finish_all();
+        engine.stop();
         self.gpu.close(&self.world);
         self.world.leave();
+        engine.disconnect();
     }
 }
 

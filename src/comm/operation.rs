@@ -1,46 +1,50 @@
 //! Operations: calls as values, and the one list from which both they and the communicator's methods come.
 
-use super::{Buffers, Communicator, IntoBuffers};
+use super::Communicator;
+use super::buffer::{Buffers, IntoBuffers, WithOutput};
 use crate::plan::Proof;
+use crate::runtime::messages::Status;
+use crate::runtime::operation::{Counts, Operation, Partner};
 use crate::types::call::Collective::{self, *};
-use crate::types::element::{Reducer, Reduction};
+use crate::types::element::Reducer;
 use crate::types::error::Result;
 
-/// A call that has not been made yet, for [`Communicator::run`] or [`Communicator::group`].
-///
-/// Each constructor has the name, the arguments and the meaning of a method of [`Communicator`].
-#[derive(Debug)]
-#[must_use = "an operation does nothing until a communicator runs it"]
-pub struct Operation<'a> {
-    pub(crate) collective: Collective,
-    pub(crate) buffers: Buffers<'a>,
-    pub(crate) reduction: Option<Reduction>,
-    pub(crate) partner: Partner,
-    pub(crate) tag: u16,
-    pub(crate) counts: Counts<'a>,
-    pub(crate) proof: Option<&'a Proof>,
-    #[cfg(feature = "cuda")]
-    pub(crate) stream: Option<crate::cuda::Stream>,
-}
-
-/// The rank that a call names.
+/// In a receive or a probe, any source or any tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Partner {
-    Nobody,
-    Root(usize),
-    To(usize),
-    From(usize),
+pub struct Any;
+
+/// The source or the tag that a receive accepts: a number, or [`Any`]. With an `Option`, `None` is any.
+pub trait Filter<T> {
+    /// The one value that it accepts, unless it accepts any.
+    fn only(self) -> Option<T>;
 }
 
-/// The lengths of the ranks' parts.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Counts<'a> {
-    Even,
-    Uneven(&'a [usize]),
-    Exchanged {
-        sent: &'a [usize],
-        received: &'a [usize],
-    },
+impl<T> Filter<T> for Any {
+    #[inline]
+    fn only(self) -> Option<T> {
+        None
+    }
+}
+
+impl<T> Filter<T> for Option<T> {
+    #[inline]
+    fn only(self) -> Option<T> {
+        self
+    }
+}
+
+impl Filter<usize> for usize {
+    #[inline]
+    fn only(self) -> Option<usize> {
+        Some(self)
+    }
+}
+
+impl Filter<u64> for u64 {
+    #[inline]
+    fn only(self) -> Option<u64> {
+        Some(self)
+    }
 }
 
 impl<'a> Operation<'a> {
@@ -53,18 +57,37 @@ impl<'a> Operation<'a> {
         }
     }
 
-    /// Marks a send or a receive; the default is 0. A receive still takes the next send from its peer, and
-    /// a different tag there is a [mismatch](crate::Error::Mismatch). Collectives have no tag.
+    /// Gives it a tag; the default is 0.
+    ///
+    /// A receive of a host buffer takes only a message with its tag. For a collective, and for a send or a receive
+    /// on a GPU, the tag is a part of the call: if another rank's differs, that is a
+    /// [mismatch](crate::Error::Mismatch).
     #[inline]
-    pub fn tagged(self, tag: u16) -> Self {
-        Self {
-            tag: if self.collective == SendReceive {
-                tag
-            } else {
-                0
-            },
-            ..self
+    pub fn tagged(mut self, tag: u64) -> Self {
+        if let Partner::Matching { any_tag, .. } = &mut self.partner {
+            *any_tag = false;
         }
+        self.tag = tag;
+        self
+    }
+
+    /// See [`Messenger::receive_message`](crate::Messenger::receive_message). It fills in `status`.
+    #[inline]
+    pub fn receive_message(
+        room: impl WithOutput<'a>,
+        from: impl Filter<usize>,
+        tag: impl Filter<u64>,
+        status: &'a mut Status,
+    ) -> Self {
+        let tag = tag.only();
+        let mut operation = Self::new(SendReceive, room.into_buffers());
+        operation.tag = tag.unwrap_or(0);
+        operation.partner = Partner::Matching {
+            from: from.only(),
+            any_tag: tag.is_none(),
+            status: std::ptr::from_mut(status) as usize,
+        };
+        operation
     }
 
     #[inline]
@@ -98,12 +121,12 @@ impl Communicator {
 
 /// Declares each call twice: as a constructor of `Operation`, and as a method that runs it at once.
 macro_rules! calls {
-    ($($(#[$doc:meta])* $name:ident($($argument:ident: $type:ty),*) = $collective:ident { $($field:ident: $value:expr),* })*) => {
+    ($($(#[$doc:meta])* $name:ident<$form:ident>($($argument:ident: $type:ty),*) = $collective:ident { $($field:ident: $value:expr),* })*) => {
         impl<'a> Operation<'a> {$(
             #[doc = concat!("See [`Communicator::", stringify!($name), "`].")]
             #[inline]
             #[allow(clippy::needless_update)]
-            pub fn $name<B: IntoBuffers<'a>>(buffers: B, $($argument: $type),*) -> Self {
+            pub fn $name<B: $form<'a>>(buffers: B, $($argument: $type),*) -> Self {
                 Self { $($field: $value,)* ..Self::new($collective, buffers.into_buffers()) }
             }
         )*}
@@ -111,7 +134,7 @@ macro_rules! calls {
         impl Communicator {$(
             $(#[$doc])*
             #[inline]
-            pub fn $name<'a, B: IntoBuffers<'a>>(&mut self, buffers: B, $($argument: $type),*) -> Result<()> {
+            pub fn $name<'a, B: $form<'a>>(&mut self, buffers: B, $($argument: $type),*) -> Result<()> {
                 self.run(Operation::$name(buffers, $($argument),*))
             }
         )*}
@@ -120,65 +143,65 @@ macro_rules! calls {
 
 calls! {
     /// Every rank gets the element-wise reduction of all ranks' inputs.
-    all_reduce(reducer: impl Reducer<B::Element>) = AllReduce { reduction: Some(reducer.reduction()) }
+    all_reduce<WithOutput>(reducer: impl Reducer<B::Element>) = AllReduce { reduction: Some(reducer.reduction()) }
 
     /// The root gets the element-wise reduction of all ranks' inputs. The other ranks need no output.
-    reduce(reducer: impl Reducer<B::Element>, root: usize) = Reduce {
+    reduce<IntoBuffers>(reducer: impl Reducer<B::Element>, root: usize) = Reduce {
         reduction: Some(reducer.reduction()), partner: Partner::Root(root)
     }
 
     /// Every rank gets the root's input. The other ranks need no input.
-    broadcast(root: usize) = Broadcast { partner: Partner::Root(root) }
+    broadcast<WithOutput>(root: usize) = Broadcast { partner: Partner::Root(root) }
 
     /// The input has an equal part for each rank. Rank `r` gets the reduction of all ranks' parts `r`.
-    reduce_scatter(reducer: impl Reducer<B::Element>) = ReduceScatter { reduction: Some(reducer.reduction()) }
+    reduce_scatter<WithOutput>(reducer: impl Reducer<B::Element>) = ReduceScatter { reduction: Some(reducer.reduction()) }
 
     /// [`reduce_scatter`](Self::reduce_scatter) with `counts[r]` elements in part `r`. Every rank passes
     /// the same counts.
-    reduce_scatter_uneven(counts: &'a [usize], reducer: impl Reducer<B::Element>) = ReduceScatter {
+    reduce_scatter_uneven<WithOutput>(counts: &'a [usize], reducer: impl Reducer<B::Element>) = ReduceScatter {
         reduction: Some(reducer.reduction()), counts: Counts::Uneven(counts)
     }
 
     /// The output has an equal part for each rank. Part `r` gets the input of rank `r`.
-    all_gather() = AllGather {}
+    all_gather<WithOutput>() = AllGather {}
 
     /// [`all_gather`](Self::all_gather) with `counts[r]` elements in part `r`. Every rank passes the same
     /// counts.
-    all_gather_uneven(counts: &'a [usize]) = AllGather { counts: Counts::Uneven(counts) }
+    all_gather_uneven<WithOutput>(counts: &'a [usize]) = AllGather { counts: Counts::Uneven(counts) }
 
     /// The root's output has an equal part for each rank. Part `r` gets the input of rank `r`.
-    gather(root: usize) = Gather { partner: Partner::Root(root) }
+    gather<IntoBuffers>(root: usize) = Gather { partner: Partner::Root(root) }
 
     /// [`gather`](Self::gather) with `counts[r]` elements in part `r`. Only the root's counts are read.
-    gather_uneven(counts: &'a [usize], root: usize) = Gather {
+    gather_uneven<IntoBuffers>(counts: &'a [usize], root: usize) = Gather {
         partner: Partner::Root(root), counts: Counts::Uneven(counts)
     }
 
     /// The root's input has an equal part for each rank. Rank `r` gets part `r`.
-    scatter(root: usize) = Scatter { partner: Partner::Root(root) }
+    scatter<WithOutput>(root: usize) = Scatter { partner: Partner::Root(root) }
 
     /// [`scatter`](Self::scatter) with `counts[r]` elements in part `r`. Only the root's counts are read.
-    scatter_uneven(counts: &'a [usize], root: usize) = Scatter {
+    scatter_uneven<WithOutput>(counts: &'a [usize], root: usize) = Scatter {
         partner: Partner::Root(root), counts: Counts::Uneven(counts)
     }
 
     /// Both buffers have an equal part for each rank. Part `r` of the input goes to rank `r`, and part `r`
     /// of the output comes from it.
-    all_to_all() = AllToAll {}
+    all_to_all<WithOutput>() = AllToAll {}
 
     /// [`all_to_all`](Self::all_to_all) with `sent[r]` elements going to rank `r` and `received[r]` coming
     /// from it. It has no form in place.
-    all_to_all_uneven(sent: &'a [usize], received: &'a [usize]) = AllToAll {
+    all_to_all_uneven<WithOutput>(sent: &'a [usize], received: &'a [usize]) = AllToAll {
         counts: Counts::Exchanged { sent, received }
     }
 
     /// Sends a buffer to the rank that [receives](Self::receive) it, with the same type and length.
     ///
     /// Sends from one rank to another arrive in order, apart from collectives. A long send waits for its
-    /// receive, so ranks that both send and receive, and a rank that sends to itself, use a
-    /// [group](Self::group).
-    send(to: usize) = SendReceive { partner: Partner::To(to) }
+    /// receive, so ranks that both send and receive use a [group](Self::group). [`Messenger`](crate::Messenger)
+    /// has the forms with tags, any source and unknown lengths.
+    send<IntoBuffers>(to: usize) = SendReceive { partner: Partner::To(to) }
 
-    /// Fills a buffer with the next [send](Self::send) from a rank.
-    receive(from: usize) = SendReceive { partner: Partner::From(from) }
+    /// Fills a buffer with the next [send](Self::send) from a rank, which must have the same type and length.
+    receive<WithOutput>(from: usize) = SendReceive { partner: Partner::From(from) }
 }

@@ -73,7 +73,7 @@ impl Communicator {
         config: &Config,
         cancel: &AtomicBool,
     ) -> Result<Self> {
-        self.background.finish_collectives(&mut self.host)?;
+        self.finish_collectives()?;
         Self::new(
             self.world
                 .subset(ranks, SUBGROUPS, config, cancel)

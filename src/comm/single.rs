@@ -1,9 +1,9 @@
 //! Running one operation on host buffers, with nothing allocated, locked or moved.
 
-use super::group::{join_local_pairs, number, run_groups};
+use super::group::{number, run_groups};
 use super::{Communicator, Operation};
 use crate::host::{self, Executor, Run, Task};
-use crate::plan::job::{Job, OrderingQueue};
+use crate::plan::job::Job;
 use crate::runtime::call_cache::Key;
 use crate::types::error::Result;
 
@@ -11,6 +11,9 @@ impl Communicator {
     /// Runs one operation. On host buffers it is complete on return; on device buffers it is enqueued.
     #[inline]
     pub fn run(&mut self, operation: Operation) -> Result<()> {
+        if operation.is_message() {
+            return self.messenger.transfer(operation);
+        }
         if operation.buffers.touch_a_device() {
             return self.run_adjusted(operation, |_| {});
         }
@@ -32,8 +35,13 @@ impl Communicator {
 
     fn run_on_host(&mut self, operation: &Operation) -> Result<()> {
         self.world.check()?;
-        let key = Key::of(operation).filter(|_| !self.background.is_engaged());
-        let Some(run) = key.and_then(|key| self.recent.find(key, &operation.buffers)) else {
+        let has_links = self
+            .worker
+            .as_ref()
+            .is_none_or(|worker| !worker.has_links());
+        let key = Key::of(operation);
+        let cached = key.filter(|_| has_links);
+        let Some(run) = cached.and_then(|key| self.call_cache.find(key, &operation.buffers)) else {
             return self.run_afresh(operation, key, &|_| {});
         };
         // SAFETY: `operation` borrows the buffers until the run has ended, and they have the types, lengths
@@ -54,15 +62,7 @@ impl Communicator {
         let job = &mut run.job;
         self.planner.bind(operation, job)?;
         adjust(job);
-        if job.ordering_queue != OrderingQueue::Collective {
-            join_local_pairs(std::slice::from_mut(job), self.world.rank())?;
-        }
-        // SAFETY: the job is this communicator's, and its buffers are as for the run below.
-        if self.background.is_engaged()
-            && unsafe { self.background.intercept(&mut self.host, job) }?
-        {
-            return Ok(());
-        }
+        self.finish_collectives()?;
         number(&self.world, job);
         // SAFETY: `operation` borrows the buffers until after the run, the planner checked their lengths
         // and overlap, and every plan that it hands out is one that the checker accepts.
@@ -70,7 +70,7 @@ impl Communicator {
         finish(&mut self.host, &mut run)?;
         // A traced run is not kept, so repeated calls need not ask whether there is a timeline.
         if let Some(key) = key.filter(|_| run.span.is_none()) {
-            self.recent.keep(key, &operation.buffers, run);
+            self.call_cache.keep(key, &operation.buffers, run);
         }
         Ok(())
     }

@@ -1,25 +1,29 @@
-//! Calls that return at once, and go on in the background.
+//! Work that goes on in the background: collectives, and a scope in which work may borrow its buffers.
 
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::group::join_local_pairs;
-use super::{Buffer, BufferMut, Communicator, Operation, Pending};
-use crate::plan::job::{Job, OrderingQueue};
-use crate::runtime::background::panicked;
-use crate::types::call::Memory;
+use super::Communicator;
+use super::buffer::{Buffer, BufferMut};
+use super::messenger::Messenger;
+use super::pending::Pending;
+use crate::runtime::anchored::Anchored;
+use crate::runtime::messages::{BorrowGuard, Started};
+use crate::runtime::operation::Operation;
+use crate::runtime::promise::promise;
+use crate::runtime::worker::{Runner, Work, panicked};
 use crate::types::error::{Error, Result};
 
 impl Communicator {
-    /// Makes collective calls on host buffers in the background, while the caller computes.
+    /// Makes calls on host buffers in the background, while the caller computes.
     ///
-    /// `work` runs on the communicator's worker thread, after all work started before it and before any
-    /// collective that is called later. It matches blocking calls on other ranks. The buffers move into it,
-    /// and come back through the handle. If it panics, the communicator ends on every rank.
-    ///
-    /// Sends and receives are not ordered with collectives, so they have
-    /// [calls of their own](Self::start_send), and `work` may not make any.
+    /// `work` runs after all work started before it, and before any collective that is called later. It runs on
+    /// the communicator's worker thread, or on a thread that waits for it before that one has begun. It matches
+    /// blocking calls on other ranks. The buffers move into it, and come back through the handle. If it panics,
+    /// the communicator ends on every rank.
     ///
     /// ```
     /// # let mut comm = ringfold::Communicator::from_env()?;
@@ -33,103 +37,204 @@ impl Communicator {
         &mut self,
         work: impl FnOnce(&mut Self) -> Result<T> + Send + 'static,
     ) -> Pending<T> {
-        let ((pending, promise), world) = (Pending::new(), Arc::clone(&self.world));
-        let work = Box::new(move |comm: &mut Self| {
-            let outcome = catch_unwind(AssertUnwindSafe(|| work(comm)));
-            promise.keep(outcome.unwrap_or_else(|payload| Err(panicked(&world, &*payload))));
-        });
-        self.background
-            .start_work(&mut self.host, work)
-            .map_or_else(Pending::refused, |()| pending)
+        // SAFETY: the work borrows nothing.
+        let started = unsafe { self.start_borrowing(work) };
+        started.unwrap_or_else(Pending::refused)
     }
 
-    /// [`send`](Self::send) in the background. The handle gives the buffer back.
-    ///
-    /// Started sends and receives progress together, with each other and with whatever is called later.
-    /// Only the sends to one peer keep their order, as do the receives from one peer, started or not.
-    pub fn start_send<B: Buffer + Send + 'static>(&mut self, buffer: B, to: usize) -> Pending<B> {
-        self.start_transfers(buffer, |buffer| vec![Operation::send(&*buffer, to)])
-    }
-
-    /// [`receive`](Self::receive) in the background, like [`start_send`](Self::start_send).
-    pub fn start_receive<B: BufferMut + Send + 'static>(
+    /// # Safety
+    /// What `work` and its result borrow stays borrowed until this communicator's worker has finished.
+    unsafe fn start_borrowing<'w, T: Send + 'w>(
         &mut self,
-        buffer: B,
-        from: usize,
-    ) -> Pending<B> {
-        self.start_transfers(buffer, |buffer| vec![Operation::receive(buffer, from)])
+        work: impl FnOnce(&mut Self) -> Result<T> + Send + 'w,
+    ) -> Result<Pending<T>> {
+        let (promise, outcome) = promise();
+        let work: Box<dyn FnOnce(&mut Self) + Send + 'w> = Box::new(move |twin| {
+            let result = catch_unwind(AssertUnwindSafe(|| work(twin)));
+            promise.keep(result.unwrap_or_else(|payload| Err(panicked(&twin.world, &*payload))));
+        });
+        // SAFETY: only the lifetime changes, and the caller vouches for that.
+        let work: Work<Self> = unsafe { std::mem::transmute(work) };
+        Ok(Pending::collectives(outcome, self.queue_work(work)?))
     }
 
-    /// A [group](Self::group) of sends and receives in the background, like [`start_send`](Self::start_send).
-    /// `buffers` is anything that owns their memory, and `transfers` lists them.
+    /// Runs `body` in a scope whose background work may borrow buffers, so that they need not be copied or moved.
+    /// It returns once all that work has ended.
+    ///
+    /// Within the scope, dropping a handle cancels nothing. If `body` returns an error, unfinished receives are
+    /// cancelled; if it panics, the communicator ends.
     ///
     /// ```
-    /// # use ringfold::Operation;
     /// # let mut comm = ringfold::Communicator::from_env()?;
-    /// let peer = comm.size() - 1 - comm.rank();
-    /// let pending = comm.start_transfers((vec![7_u8; 100], vec![0_u8; 100]), |(ours, theirs)| {
-    ///     vec![Operation::send(&*ours, peer), Operation::receive(theirs, peer)]
-    /// });
-    /// assert_eq!(pending.wait()?.1, [7; 100]);
+    /// let next = (comm.rank() + 1) % comm.size();
+    /// let previous = (comm.rank() + comm.size() - 1) % comm.size();
+    /// let mut grid = vec![comm.rank() as f64; 1000];
+    /// let (halo, own) = grid.split_at_mut(10);
+    /// let sum = comm.scope(|scope| {
+    ///     _ = scope.start_receive(halo, previous);
+    ///     _ = scope.start_send(&own[980..], next);
+    ///     Ok(own.iter().sum::<f64>()) // Compute on the interior meanwhile.
+    /// })?;
+    /// assert_eq!((grid[0], sum), (previous as f64, 990.0 * comm.rank() as f64));
     /// # Ok::<(), ringfold::Error>(())
     /// ```
-    pub fn start_transfers<B: Send + 'static>(
+    ///
+    /// A buffer that work borrows must outlive the scope:
+    ///
+    /// ```compile_fail,E0597
+    /// # let mut comm = ringfold::Communicator::from_env()?;
+    /// comm.scope(|scope| {
+    ///     let mut local = [0_u8; 4];
+    ///     _ = scope.start_receive(&mut local, 0);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), ringfold::Error>(())
+    /// ```
+    pub fn scope<'env, R>(
         &mut self,
-        buffers: B,
-        transfers: impl FnOnce(&mut B) -> Vec<Operation<'_>>,
-    ) -> Pending<B> {
-        let ((pending, promise), buffers) = (Pending::new(), Anchored::new(buffers));
-        // SAFETY: `buffers` is not touched again until the operations and their jobs are finished with.
-        let mut operations = transfers(unsafe { &mut *buffers.0.as_ptr() });
-        let start = || {
-            self.world.check()?;
-            let jobs = operations
-                .iter_mut()
-                .map(|operation| self.planner.job(operation));
-            let mut jobs: Vec<Job> = jobs.collect::<Result<_>>()?;
-            let is_misplaced = |job: &&Job| {
-                job.ordering_queue == OrderingQueue::Collective || job.call.memory != Memory::Host
-            };
-            if let Some(Job { call, .. }) = jobs.iter().find(is_misplaced) {
-                let problem =
-                    format!("start_transfers takes sends and receives of host buffers, not {call}");
-                return Err(Error::Invalid(problem));
-            }
-            join_local_pairs(&mut jobs, self.world.rank())?;
-            let finish = Box::new(move |outcome: Result<()>| {
-                promise.keep(outcome.map(|()| buffers.release()))
-            });
-            // SAFETY: the jobs come from this communicator's planner. Their memory is borrowed from
-            // `buffers` or for ever, since `transfers` suits any lifetime, and `finish` owns `buffers`.
-            unsafe {
-                self.background
-                    .start_transfers(&mut self.host, jobs, finish)
-            }
+        body: impl for<'scope> FnOnce(&mut Scope<'_, 'scope, 'env>) -> Result<R>,
+    ) -> Result<R> {
+        let mut scope = Scope {
+            messenger: self.messenger(),
+            comm: self,
+            transfers: Vec::new(),
+            runners: Vec::new(),
+            refusal: None,
+            lifetimes: PhantomData,
         };
-        start().map_or_else(Pending::refused, |()| pending)
+        let result = body(&mut scope);
+        let finished = scope.finish(result.is_err());
+        result.and_then(|result| finished.map(|()| result))
     }
 }
 
-/// A box that can be moved while its contents are borrowed.
-struct Anchored<B>(NonNull<B>);
+/// Starts work that borrows its buffers; see [`Communicator::scope`]. It has the communicator's other methods too.
+pub struct Scope<'comm, 'scope, 'env: 'scope> {
+    comm: &'comm mut Communicator,
+    /// The scope keeps its own references to the work, because `body` could swap the communicator for another.
+    messenger: Messenger,
+    transfers: Vec<Started>,
+    runners: Vec<Arc<dyn Runner>>,
+    /// The first work that could not be started. Its handle may have been dropped.
+    refusal: Option<Error>,
+    /// Neither lifetime may shrink, as in `std::thread::Scope`.
+    lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
+}
 
-// SAFETY: it owns its `B`, as a `Box` does.
-unsafe impl<B: Send> Send for Anchored<B> {}
-
-impl<B> Anchored<B> {
-    fn new(contents: B) -> Self {
-        Self(Box::leak(Box::new(contents)).into())
+impl<'scope> Scope<'_, 'scope, '_> {
+    /// [`Communicator::start`] for work that borrows.
+    pub fn start<T: Send + 'scope>(
+        &mut self,
+        work: impl FnOnce(&mut Communicator) -> Result<T> + Send + 'scope,
+    ) -> Pending<T> {
+        // SAFETY: the scope waits for this communicator's worker before the borrows end.
+        let started = unsafe { self.comm.start_borrowing(work) };
+        if let Some(runner) = self.comm.runner()
+            && !self.runners.iter().any(|known| Arc::ptr_eq(known, &runner))
+        {
+            self.runners.push(runner);
+        }
+        started.unwrap_or_else(|error| self.refuse(error))
     }
 
-    fn release(self) -> B {
-        // SAFETY: the pointer came from a box, and `drop` will not free it again.
-        *unsafe { Box::from_raw(std::mem::ManuallyDrop::new(self).0.as_ptr()) }
+    /// [`Messenger::start_send`] for a borrowed buffer.
+    pub fn start_send<B: Buffer + ?Sized>(&mut self, buffer: &'scope B, to: usize) -> Pending<()> {
+        self.start_group([Operation::send(buffer, to)])
+    }
+
+    /// [`Messenger::start_receive`] for a borrowed buffer. The handle gives the borrow back.
+    pub fn start_receive<B: BufferMut + ?Sized>(
+        &mut self,
+        buffer: &'scope mut B,
+        from: usize,
+    ) -> Pending<&'scope mut B> {
+        let buffer = Anchored::new(buffer);
+        // SAFETY: the handle gives the borrow back only when the engine has let go of the transfer.
+        let operation = Operation::receive(&mut **unsafe { buffer.borrow() }, from);
+        self.start_keeping([operation], buffer)
+    }
+
+    /// A [group](Communicator::group) of sends and receives in the background. They may have tags and any source.
+    pub fn start_group(
+        &mut self,
+        operations: impl IntoIterator<Item = Operation<'scope>>,
+    ) -> Pending<()> {
+        self.start_keeping(operations, Anchored::new(()))
+    }
+
+    fn start_keeping<T>(
+        &mut self,
+        operations: impl IntoIterator<Item = Operation<'scope>>,
+        result: Anchored<T>,
+    ) -> Pending<T> {
+        // SAFETY: the scope takes the outcome, or ends the communicator, before the borrows end.
+        let started = match unsafe { self.messenger.start_borrowing(operations) } {
+            Ok(started) => started,
+            Err(error) => return self.refuse(error),
+        };
+        if self.transfers.len() == self.transfers.capacity() && self.transfers.len() >= 64 {
+            // A loop within one scope must not keep every transfer that it has waited for.
+            self.transfers.retain(Started::has_outcome_to_take);
+            self.transfers.reserve(self.transfers.len());
+        }
+        self.transfers.push(started.clone());
+        Pending::scoped(started, result)
+    }
+
+    fn refuse<T>(&mut self, error: Error) -> Pending<T> {
+        self.refusal.get_or_insert_with(|| error.clone());
+        Pending::refused(error)
+    }
+
+    fn finish(&mut self, has_failed: bool) -> Result<()> {
+        let mut result = self.refusal.take().map_or(Ok(()), Err);
+        if has_failed || result.is_err() {
+            let youngest_first = self.transfers.iter().rev();
+            youngest_first.for_each(Started::cancel_unfinished_receives);
+        }
+        // Each stays in its list until it is done, for `drop` to see if the user's interrupt panics.
+        for runner in &self.runners {
+            runner.finish(&mut || self.comm.host.heed_interrupt());
+        }
+        for started in &self.transfers {
+            result = result.and(started.block(&[]));
+        }
+        if !self.runners.is_empty() {
+            result = result.and(self.comm.world.check());
+        }
+        self.transfers.clear();
+        self.runners.clear();
+        result
     }
 }
 
-impl<B> Drop for Anchored<B> {
+impl Drop for Scope<'_, '_, '_> {
+    /// Only a panic leaves work unfinished. Ending the communicator ends that work soon.
     fn drop(&mut self) {
-        // SAFETY: the pointer came from a box, which `release` has not taken.
-        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+        if !self.transfers.is_empty() || !self.runners.is_empty() {
+            drop(BorrowGuard(&self.messenger.0));
+            self.transfers.iter().for_each(|it| _ = it.take_outcome());
+            self.runners.iter().for_each(|it| it.finish(&mut || {}));
+        }
+    }
+}
+
+impl Deref for Scope<'_, '_, '_> {
+    type Target = Communicator;
+
+    fn deref(&self) -> &Communicator {
+        self.comm
+    }
+}
+
+impl DerefMut for Scope<'_, '_, '_> {
+    fn deref_mut(&mut self) -> &mut Communicator {
+        self.comm
+    }
+}
+
+impl fmt::Debug for Scope<'_, '_, '_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Scope").field(&self.comm).finish()
     }
 }

@@ -2,26 +2,14 @@
 
 use std::sync::Arc;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-
 use super::announced::{Limit, UNSERIALISABLE};
 use super::composite::{Label, RootSet};
+use super::value::{self, Value};
 use super::{Communicator, Operation};
 use crate::control::World;
 use crate::plan::job::{Job, OrderingQueue};
 use crate::types::call::{Composite, Extent};
 use crate::types::error::{Error, Result};
-
-/// What the calls on values take: anything that serde can write, and read back without a description of
-/// its shape (so no `untagged` or `flatten`).
-///
-/// A value may take up to [`Config::message_limit`](crate::Config) bytes. If one is longer or cannot be
-/// serialised, every rank gets the same error and the communicator stays usable. Its type must have the
-/// same name on every rank.
-pub trait Value: Serialize + DeserializeOwned {}
-
-impl<T: Serialize + DeserializeOwned> Value for T {}
 
 impl Communicator {
     /// Sets every rank's `value` to the root's: a string, a model, a table of settings.
@@ -275,16 +263,9 @@ impl Drop for PanicGuard {
     }
 }
 
-/// The bytes do not say what type they are, so the signature does. It leaves out the type's modules, which
-/// may differ between programs that share it.
+/// The bytes do not say what type they are, so the signature does.
 fn label<T>(composite: Composite, ranks: &RootSet) -> Label {
-    let before_module =
-        |part: &'static str| part.trim_end_matches(|c: char| c.is_alphanumeric() || c == '_');
-    let (modules, last) = std::any::type_name::<T>()
-        .rsplit_once("::")
-        .unwrap_or(("", std::any::type_name::<T>()));
-    let name = String::from_iter(modules.split("::").map(before_module).chain([last]));
-    Label::of(composite).agreeing_on((name, ranks))
+    Label::of(composite).agreeing_on((String::from_iter(value::type_name::<T>()), ranks))
 }
 
 fn encode(value: &impl Value) -> Option<Vec<u8>> {
@@ -294,10 +275,7 @@ fn encode(value: &impl Value) -> Option<Vec<u8>> {
 }
 
 fn decode<T: Value>(composite: Composite, from: usize, bytes: &[u8]) -> Result<T> {
-    match postcard::take_from_bytes(bytes) {
-        Ok((value, [])) => Ok(value),
-        _ => Err(unreadable(composite, from)),
-    }
+    value::decode(bytes).ok_or_else(|| unreadable(composite, from))
 }
 
 fn unreadable(composite: Composite, from: usize) -> Error {

@@ -349,7 +349,6 @@ impl World {
 
     /// The peers that have opened a connection to this rank on `channel` which [`World::wire`] has not
     /// handed out yet. The waker rings when one is added. While there is none, this takes no lock.
-    #[cfg_attr(not(test), allow(dead_code))]
     pub(crate) fn offered(&self, channel: u8) -> Vec<usize> {
         if self.shared.untaken.load(Acquire) == 0 {
             return Vec::new();

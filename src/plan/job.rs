@@ -62,7 +62,6 @@ pub(crate) enum Parts {
     /// Where each starts, and then where the last ends.
     Uneven(Box<[usize]>),
     /// Each is a buffer of its own. The job's address for that side is 0, so an offset is an address.
-    #[allow(dead_code)]
     Separate(Box<[Part]>),
 }
 
@@ -322,7 +321,9 @@ impl Job {
     #[inline]
     pub fn signature(&self, words: [u64; 2], tile: Tile) -> [u64; 2] {
         match self.call.extent {
-            Extent::Pairwise | Extent::Plans(_) => [words[0], words[1] ^ tile.chunk_len as u64],
+            Extent::Pairwise | Extent::Plans(_) | Extent::TaggedDigest(_) => {
+                [words[0], words[1] ^ tile.chunk_len as u64]
+            }
             _ => words,
         }
     }

@@ -1,8 +1,8 @@
 //! Runs that a communicator has made lately. Programs repeat their calls, and checking and planning a
 //! tiny one takes longer than carrying it out.
 
-use crate::comm::buffer::{Buffers, View};
-use crate::comm::operation::{Counts, Operation, Partner};
+use super::buffers::{Buffers, View};
+use super::operation::{Counts, Operation, Partner};
 use crate::host::Run;
 use crate::types::element::Reduction;
 
@@ -15,7 +15,7 @@ pub(crate) struct Key {
     /// The collective, the kind of partner, the operator, and whether it is in place.
     what: u32,
     partner: usize,
-    tag: u16,
+    tag: u64,
     input: (u32, usize),
     output: (u32, usize),
     /// How far the output starts after the input if they overlap, and else a distance that no buffer spans.
@@ -28,7 +28,7 @@ impl Key {
     pub fn of(operation: &Operation) -> Option<Self> {
         let Operation {
             collective,
-            buffers,
+            buffers: buffers @ Buffers { separate: None, .. },
             reduction,
             partner,
             counts: Counts::Even,
@@ -46,8 +46,7 @@ impl Key {
         let (role, partner) = match *partner {
             Partner::Nobody => (0, 0),
             Partner::Root(rank) => (1, rank),
-            Partner::To(rank) => (2, rank),
-            Partner::From(rank) => (3, rank),
+            _ => return None,
         };
         let side = |view: &Option<View>| {
             view.as_ref().map_or((0, 0), |view| {
@@ -132,13 +131,6 @@ impl CallCache {
 
 #[inline(always)]
 fn starts(buffers: &Buffers) -> [usize; 2] {
-    let start = |view: &Option<View>| view.as_ref().map_or(0, |view| view.address);
-    [
-        start(if buffers.in_place {
-            &buffers.output
-        } else {
-            &buffers.input
-        }),
-        start(&buffers.output),
-    ]
+    let views = [buffers.input(), buffers.output.as_ref()];
+    views.map(|view| view.map_or(0, |view| view.address))
 }

@@ -4,9 +4,9 @@ use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::operation::{Operation, Partner};
 use super::shape;
 use crate::algo::{self, Choice, Need, Selector};
-use crate::comm::operation::{Operation, Partner};
 use crate::control::World;
 use crate::host::reduce::HostReducer;
 use crate::plan::job::{Job, OrderingQueue};
@@ -51,7 +51,7 @@ impl Planner {
     }
 
     /// Checks the operation and binds it. Nothing has been sent or numbered if this fails.
-    pub fn job(&self, operation: &mut Operation) -> Result<Job> {
+    pub fn job(&self, operation: &Operation) -> Result<Job> {
         let mut job = Job::blank();
         self.bind(operation, &mut job).map(|()| job)
     }
@@ -86,7 +86,8 @@ impl Planner {
         } else {
             0
         };
-        (job.call.collective, job.call.root) = (collective, root as u16 | operation.tag);
+        job.call.collective = collective;
+        job.call.root = root as u16;
         (job.ordering_queue, (job.call.algorithm, job.plan)) =
             match (operation.partner, operation.proof) {
                 (Partner::To(peer), None) => (
@@ -106,6 +107,9 @@ impl Planner {
             };
         if total == Some(0) && job.ordering_queue == OrderingQueue::Collective {
             job.plan = plan::nothing();
+        }
+        if operation.tag != 0 {
+            job.call.extent = job.call.extent.with_tag(operation.tag);
         }
         Ok(())
     }

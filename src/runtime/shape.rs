@@ -1,8 +1,8 @@
 //! Checks an operation's arguments against each other, and works out where its chunks lie.
 
-use crate::comm::buffer::View;
-use crate::comm::operation::{Counts, Operation, Partner};
-use crate::plan::job::{Job, Layout, Parts};
+use super::buffers::{SeparateParts, Use, View, find_conflict};
+use super::operation::{Counts, Operation, Partner};
+use crate::plan::job::{Job, Layout, Part, Parts};
 use crate::types::call::Collective::*;
 use crate::types::call::Extent;
 use crate::types::error::{Error, Result};
@@ -21,7 +21,12 @@ pub(crate) fn fit(
         rank,
         ranks,
     };
-    if let Partner::Root(named) | Partner::To(named) | Partner::From(named) = operation.partner
+    if let Partner::Matching { .. } = operation.partner {
+        return Err(arguments.invalid(format_args!(
+            "a receive of unknown source or length needs one buffer in host memory"
+        )));
+    }
+    if let Some(named) = operation.partner.rank()
         && named >= ranks
     {
         return Err(arguments.invalid(format_args!("there is no rank {named} among {ranks} ranks")));
@@ -65,6 +70,9 @@ pub(crate) fn fit(
     if let (Some(input), Some(output), false) = (input, output, in_place) {
         arguments.pair(input, output, own_offset)?;
     }
+    if let Some(separate) = &operation.buffers.separate {
+        arguments.separate(separate, job, input.is_some(), output.is_some())?;
+    }
     let total = whole.map_or(either.len.saturating_mul(ranks), |view| view.len);
     Ok((job.call.extent != Extent::Pairwise).then_some(total))
 }
@@ -97,20 +105,15 @@ impl<'o, 'a> Arguments<'o, 'a> {
             (Reduce | Gather, _) => (true, is_root),
             _ => (true, true),
         };
-        let side = |used: bool, view: &'o Option<View<'a>>, name: &str| match view {
+        let side = |used: bool, view: Option<&'o View<'a>>, name: &str| match view {
             None if used => {
                 Err(self.invalid(format_args!("rank {} needs an {name} buffer", self.rank)))
             }
-            view => Ok(view.as_ref().filter(|_| used)),
-        };
-        let input = if buffers.in_place {
-            &buffers.output
-        } else {
-            &buffers.input
+            view => Ok(view.filter(|_| used)),
         };
         Ok((
-            side(reads, input, "input")?,
-            side(writes, &buffers.output, "output")?,
+            side(reads, buffers.input(), "input")?,
+            side(writes, buffers.output.as_ref(), "output")?,
         ))
     }
 
@@ -156,7 +159,7 @@ impl<'o, 'a> Arguments<'o, 'a> {
     #[inline(always)]
     fn exchange(&self, job: &mut Job, input: &View, output: &View) -> Result<()> {
         let (input, output) = if let Counts::Exchanged { sent, received } = self.operation.counts {
-            if input.overlaps(output) {
+            if self.overlap(input, output) {
                 return Err(self.invalid(format_args!(
                     "with uneven parts, the input and the output may not overlap"
                 )));
@@ -187,6 +190,99 @@ impl<'o, 'a> Arguments<'o, 'a> {
         Ok(())
     }
 
+    /// Whether the two sides overlap. Where a side has separate parts, `separate` finds that out.
+    #[inline(always)]
+    fn overlap(&self, input: &View, output: &View) -> bool {
+        self.operation.buffers.separate.is_none() && input.overlaps(output)
+    }
+
+    /// Points the job's layout at the separate parts of each side that this rank `reads` or `writes`.
+    #[inline(never)]
+    fn separate(
+        &self,
+        separate: &SeparateParts,
+        job: &mut Job,
+        reads: bool,
+        writes: bool,
+    ) -> Result<()> {
+        let (input_parts, output_parts) = match &mut job.layout {
+            Layout::Whole(_) => (None, None),
+            Layout::Scattered(parts) => (Some(parts), None),
+            Layout::Gathered(parts) => (None, Some(parts)),
+            Layout::Exchanged { input, output, .. } => (Some(input), Some(output)),
+        };
+        let sides = [
+            ("input", reads, &separate.inputs, input_parts),
+            ("output", writes, &separate.outputs, output_parts),
+        ];
+        for (name, is_used, views, parts) in sides {
+            match parts {
+                _ if views.is_empty() => {}
+                None => return Err(self.invalid(format_args!("the {name} must be one buffer"))),
+                Some(parts) if is_used => *parts = self.locate(name, views, parts)?,
+                Some(_) => {}
+            }
+        }
+        self.check_parts_apart(reads, writes)
+    }
+
+    /// The addresses of `views`, which must be alike and have the lengths of `parts`.
+    fn locate(&self, name: &str, views: &[View], parts: &Parts) -> Result<Parts> {
+        self.expect(
+            &format!("list of the {name}'s parts"),
+            views.len(),
+            self.ranks,
+        )?;
+        let first = &views[0];
+        let locate = |(rank, view): (usize, &View)| {
+            if (view.format, view.memory) != (first.format, first.memory) {
+                return Err(self.invalid(format_args!(
+                    "part 0 of the {name} is {} in {} memory, but part {rank} is {} in {} memory",
+                    first.format, first.memory, view.format, view.memory
+                )));
+            }
+            let len = parts.of(rank, 1).len;
+            if view.len != len {
+                return Err(self.wrong_length(&format!("{name}'s part {rank}"), view.len, len));
+            }
+            let offset = view.address;
+            Ok(Part { offset, len })
+        };
+        let parts = views.iter().enumerate().map(locate);
+        Ok(Parts::Separate(parts.collect::<Result<_>>()?))
+    }
+
+    /// No output may overlap another buffer, except that this rank's own part may be the call's other side.
+    fn check_parts_apart(&self, reads: bool, writes: bool) -> Result<()> {
+        let [inputs, outputs] = self.operation.buffers.sides();
+        let own = |views: &[View]| views.get(self.rank).map(View::bytes);
+        let in_place = match self.operation.collective {
+            AllGather | Gather => own(outputs),
+            ReduceScatter | Scatter => outputs
+                .first()
+                .map(View::bytes)
+                .filter(|it| own(inputs).as_ref() == Some(it)),
+            _ => None,
+        };
+        let own_input = if inputs.len() == 1 { 0 } else { self.rank };
+        let inputs = inputs.iter().enumerate();
+        let inputs = inputs
+            .filter(|&(at, view)| reads && (at != own_input || Some(view.bytes()) != in_place));
+        let read = inputs.map(|(_, view)| (view, false));
+        let written = outputs.iter().filter(|_| writes).map(|view| (view, true));
+        let uses = Vec::from_iter(
+            read.chain(written)
+                .map(|(view, is_written)| Use::of(view, is_written)),
+        );
+        match find_conflict(&uses) {
+            None => Ok(()),
+            Some((first, second)) => Err(self.invalid(format_args!(
+                "the buffers {:#x?} and {:#x?} overlap, but not as they would in place",
+                uses[first].bytes, uses[second].bytes
+            ))),
+        }
+    }
+
     /// Two separate buffers must be alike, and either apart or exactly in place.
     #[inline(always)]
     fn pair(&self, input: &View, output: &View, own_offset: usize) -> Result<()> {
@@ -201,7 +297,7 @@ impl<'o, 'a> Arguments<'o, 'a> {
         } else {
             (input, output)
         };
-        if input.overlaps(output) && smaller.address != larger.address + own_offset {
+        if self.overlap(input, output) && smaller.address != larger.address + own_offset {
             return Err(self.invalid(format_args!(
                 "the input {:#x?} and the output {:#x?} overlap, but not as they would in place",
                 input.bytes(),

@@ -169,7 +169,6 @@ impl Link {
     /// The header of the next message, once that has come, for a receiver that does not know what to expect.
     /// The message stays in the link until it has been received and released.
     #[inline(always)]
-    #[allow(dead_code)]
     pub fn peek(&mut self) -> io::Result<Option<Header>> {
         match self {
             Self::Shared(link) => Ok(link.peek()),

@@ -115,6 +115,7 @@ named_enum! {
 
 /// How much data a call moves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Extent {
     /// Elements in the whole buffer or, where a buffer has a part for each rank, in one part.
     Count(u64),
@@ -124,16 +125,35 @@ pub enum Extent {
     Pairwise,
     /// A digest of the caller's own plans, and of what the call would have here without them.
     Plans(u64),
+    /// A count, for a call that has a tag.
+    Tagged {
+        /// As for [`Extent::Count`].
+        count: u64,
+        /// The tag, which is not 0.
+        tag: u64,
+    },
+    /// A digest of a tag and of the extent that the call would have without it.
+    TaggedDigest(u64),
 }
 
 impl Extent {
     /// The extent of a call that runs plans with this `digest`. Plans are proved only as a whole, so ranks
     /// that took theirs from different sets must not accept each other's messages.
     pub(crate) fn with_plans(self, digest: u64) -> Self {
+        Self::Plans(self.mixed_with(digest))
+    }
+
+    /// The extent of a call with this tag. Its words have room for a count and a tag of 32 bits each.
+    pub(crate) fn with_tag(self, tag: u64) -> Self {
+        match self {
+            Self::Count(count) if (count | tag) >> 32 == 0 => Self::Tagged { count, tag },
+            _ => Self::TaggedDigest(self.mixed_with(tag)),
+        }
+    }
+
+    fn mixed_with(self, word: u64) -> u64 {
         let (kind, value) = self.to_words();
-        Self::Plans(
-            digest.wrapping_add(kind) ^ value.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32),
-        )
+        word.wrapping_add(kind) ^ value.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32)
     }
 
     #[inline]
@@ -143,6 +163,8 @@ impl Extent {
             Self::Digest(digest) => (1, digest),
             Self::Pairwise => (2, 0),
             Self::Plans(digest) => (3, digest),
+            Self::Tagged { count, tag } => (4, count | tag << 32),
+            Self::TaggedDigest(digest) => (5, digest),
         }
     }
 }
@@ -159,7 +181,7 @@ pub struct Call {
     pub format: Format,
     /// The operator, if the collective reduces.
     pub operator: Option<Operator>,
-    /// The root if the collective has one, the tag of a send or receive, and else 0.
+    /// The root if the collective has one, and else 0.
     pub root: u16,
     /// The algorithm whose plan runs.
     pub algorithm: Algorithm,
@@ -170,6 +192,20 @@ pub struct Call {
 }
 
 impl Call {
+    /// A send or a receive of a host buffer.
+    pub(crate) fn send_receive(extent: Extent, format: Format) -> Self {
+        Self {
+            collective: Collective::SendReceive,
+            extent,
+            format,
+            operator: None,
+            root: 0,
+            algorithm: Algorithm::Direct,
+            memory: Memory::Host,
+            within: None,
+        }
+    }
+
     /// This call as text that tells it from `other`. The algorithm is named only if nothing else does that.
     pub(crate) fn beside(&self, other: &Self) -> String {
         let plain = self.to_string();
@@ -190,7 +226,7 @@ impl Call {
             | self.operator.map_or(0xff, |operator| operator as u64) << 16
             | (self.algorithm as u64) << 24
             | (self.memory as u64) << 28
-            | extent_kind << 30
+            | extent_kind << 29
             | u64::from(self.format.size) << 32
             | u64::from(self.root) << 48;
         [fields, extent]
@@ -206,12 +242,18 @@ impl Call {
             } else {
                 Some(Composite::from_code(byte(0) >> 4)?)
             },
-            extent: [
-                Extent::Count(extent),
-                Extent::Digest(extent),
-                Extent::Pairwise,
-                Extent::Plans(extent),
-            ][usize::from(byte(30) & 3)],
+            extent: match byte(29) & 7 {
+                0 => Extent::Count(extent),
+                1 => Extent::Digest(extent),
+                2 => Extent::Pairwise,
+                3 => Extent::Plans(extent),
+                4 => Extent::Tagged {
+                    count: extent & u64::from(u32::MAX),
+                    tag: extent >> 32,
+                },
+                5 => Extent::TaggedDigest(extent),
+                _ => return None,
+            },
             format: Format {
                 kind: ElementType::from_code(byte(8))?,
                 size: (fields >> 32) as u16,
@@ -223,7 +265,7 @@ impl Call {
             },
             root: (fields >> 48) as u16,
             algorithm: Algorithm::from_code(byte(24) & 15)?,
-            memory: Memory::from_code(byte(28) & 3)?,
+            memory: Memory::from_code(byte(28) & 1)?,
         })
     }
 }
@@ -247,6 +289,15 @@ impl fmt::Display for Call {
                 "{} in plans and lengths with digest {digest:016x}",
                 self.format
             )?,
+            Extent::TaggedDigest(digest) => write!(
+                f,
+                "{} in lengths and a tag with digest {digest:016x}",
+                self.format
+            )?,
+            Extent::Tagged { tag, .. } if self.collective == Collective::Barrier => {
+                write!(f, "tag {tag}")?
+            }
+            Extent::Tagged { count, tag } => write!(f, "{count} × {}, tag {tag}", self.format)?,
             _ if self.collective == Collective::Barrier => {}
             Extent::Count(count) => write!(f, "{count} × {}", self.format)?,
             Extent::Digest(_) if self.within.is_some() => write!(f, "{}", self.format)?,
@@ -260,8 +311,6 @@ impl fmt::Display for Call {
         }
         if self.collective.is_rooted() {
             write!(f, ", root {}", self.root)?;
-        } else if self.root != 0 {
-            write!(f, ", tag {}", self.root)?;
         }
         f.write_str(if self.memory == Memory::Device {
             ") on the GPU"

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::call::Call;
+use super::call::{Call, Collective};
 use super::cause::{CudaError, CudaErrorKind, SystemError};
 
 /// The result of anything in this crate that can fail.
@@ -33,17 +33,12 @@ pub enum Error {
         actual: usize,
     },
 
-    /// Two ranks made different calls.
-    #[error(
-        "call #{sequence} differs between ranks: rank {rank} called {}, but rank {peer} called {}; every \
-         rank must make the same calls in the same order",
-        ours.beside(theirs),
-        theirs.beside(ours)
-    )]
+    /// Two ranks made different calls, or a receive does not fit the message that it matched.
+    #[error("{}", describe_mismatch(*sequence, (*rank, ours), (*peer, theirs)))]
     Mismatch {
         /// The call's number, from 0: among collectives, or among the sends from one rank to another.
         sequence: u64,
-        /// The rank that noticed.
+        /// The rank that noticed. Of a send and a receive, it is the receiver.
         rank: usize,
         /// Its call.
         ours: Box<Call>,
@@ -123,6 +118,30 @@ pub enum Error {
         /// What was wrong.
         source: Box<Error>,
     },
+
+    /// A started receive was cancelled before it had a message, as when its communicator is dropped.
+    #[error("the receive was cancelled before a message came")]
+    Cancelled,
+}
+
+fn describe_mismatch(
+    sequence: u64,
+    (rank, ours): (usize, &Call),
+    (peer, theirs): (usize, &Call),
+) -> String {
+    let is_transfer =
+        |call: &Call| call.collective == Collective::SendReceive && call.within.is_none();
+    let (our_text, their_text) = (ours.beside(theirs), theirs.beside(ours));
+    if is_transfer(ours) && is_transfer(theirs) {
+        return format!(
+            "message #{sequence} from rank {peer} to rank {rank} does not fit its receive: rank {peer} sent it by \
+             {their_text}, but rank {rank} received it by {our_text}"
+        );
+    }
+    format!(
+        "call #{sequence} differs between ranks: rank {rank} called {our_text}, but rank {peer} called \
+         {their_text}; every rank must make the same calls in the same order"
+    )
 }
 
 impl Error {
@@ -130,7 +149,7 @@ impl Error {
     /// communicator can still be used.
     pub fn is_fatal(&self) -> bool {
         match self {
-            Self::Invalid(_) | Self::Length { .. } => false,
+            Self::Invalid(_) | Self::Length { .. } | Self::Cancelled => false,
             Self::System(error) => error.failed_rank.is_some(),
             Self::Cuda(error) => error.failed_rank.is_some(),
             _ => true,
@@ -140,7 +159,7 @@ impl Error {
     /// The same error, marked as the one with which `rank` ends its communicator.
     pub(crate) fn into_fatal(mut self, rank: usize) -> Self {
         match &mut self {
-            Self::Invalid(_) | Self::Length { .. } => {
+            Self::Invalid(_) | Self::Length { .. } | Self::Cancelled => {
                 let source = Box::new(self);
                 return Self::Failed { rank, source };
             }

@@ -14,6 +14,8 @@ mod device;
 #[cfg(feature = "cuda")]
 mod examples;
 mod lists;
+mod matching;
+mod messages;
 mod regroup;
 mod started;
 mod values;

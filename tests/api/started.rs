@@ -174,7 +174,7 @@ fn work_with_leaked_handles_ends_before_the_communicator_does() {
             std::mem::forget(start_sum(&mut comm, 300_000));
             std::mem::forget(comm.start_send(message(0, LONG), 1));
         } else {
-            std::thread::sleep(Duration::from_millis(20));
+            comm.probe(0, 0).unwrap();
             let pending = (
                 start_sum(&mut comm, 300_000),
                 comm.start_receive(vec![0; LONG], 0),
@@ -262,11 +262,7 @@ fn a_panic_in_started_work_is_an_error_on_every_rank() {
 #[test]
 fn misuse_is_refused_and_leaves_the_communicator_usable() {
     Ranks::new(2, Links::Shared).threads(|mut comm| {
-        let (rank, peer) = (comm.rank(), 1 - comm.rank());
-        assert_fails(
-            comm.start(move |comm| comm.send(&[1_u8], peer)).wait(),
-            "use start_send",
-        );
+        let rank = comm.rank();
         assert_fails(
             comm.start(|comm| comm.start(Communicator::barrier).wait())
                 .wait(),
@@ -277,7 +273,7 @@ fn misuse_is_refused_and_leaves_the_communicator_usable() {
             "no rank 2",
         );
         assert_fails(comm.start_send([1_u8], 2).wait(), "no rank 2");
-        assert_fails(comm.start_send([1_u8], rank).wait(), "in the same group");
+        assert_fails(comm.receive(&mut [1_u8], rank), "in the same group");
         assert_fails(
             comm.start_transfers((), |_| vec![Operation::barrier()])
                 .wait(),

@@ -119,13 +119,9 @@ fn wrong_arguments_are_named_and_leave_the_communicator_usable() {
                 ),
                 (comm.send(&input, 7), "there is no rank 7"),
                 (comm.reduce(&input, Sum, 0), "rank 0 needs an output buffer"),
-                (comm.send(&input, 0), "needs its receive in the same group"),
                 (
-                    comm.group([
-                        Operation::send(&input, 0),
-                        Operation::receive(&mut output, 0),
-                    ]),
-                    "6 × u32",
+                    comm.receive(&mut output, 0),
+                    "its receive in the same group",
                 ),
                 (
                     comm.group([

@@ -97,24 +97,3 @@ fn no_rank_leaves_a_barrier_before_all_have_come() {
         assert_eq!(seen.into_inner().unwrap(), vec![true; size * size]);
     }
 }
-
-#[test]
-fn a_receive_refuses_a_send_with_another_tag() {
-    Ranks::new(2, Links::Shared).threads(|mut comm| {
-        let mut note = [0_u8; 2];
-        if comm.rank() == 0 {
-            [7, 7, 8].into_iter().for_each(|tag| {
-                comm.run(Operation::send(&[1_u8, 2], 1).tagged(tag))
-                    .unwrap()
-            });
-            return;
-        }
-        let mut receive = || comm.run(Operation::receive(&mut note, 0).tagged(7));
-        assert_eq!((receive(), receive()), (Ok(()), Ok(())));
-        let message = receive().unwrap_err().to_string();
-        assert!(
-            message.contains("tag 7") && message.contains("tag 8"),
-            "{message}"
-        );
-    });
-}

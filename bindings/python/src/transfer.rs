@@ -38,6 +38,6 @@ impl Transfer {
             Direction::To(peer) => Operation::send(Buffers::new(view, None), peer),
             Direction::From(peer) => Operation::receive(Buffers::new(None, view), peer),
         };
-        operation.tagged((self.tag ^ self.tag >> 16) as u16)
+        operation.tagged(self.tag)
     }
 }

@@ -1,0 +1,117 @@
+//! The frames of the message protocol, and how each fits in a link's header.
+//!
+//! | Word of the header | Holds |
+//! |---|---|
+//! | `sequence` | the credit that the frame's sender has returned so far, modulo 2^32 |
+//! | `place` | the kind of frame (8 bits), the element type (8) and the element's size (16) |
+//! | `signature[0]` | a tag, or the number of a message |
+//! | `signature[1]` | a length in elements, or in bytes for `Data` |
+
+use super::transfer::Envelope;
+use crate::transport::Header;
+use crate::types::element::{ElementType, Format};
+
+/// Each of the first three begins a message. Both ends count those, which gives each message its number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Frame {
+    /// A whole message: the payload is in this frame.
+    Whole(Envelope),
+    /// The payload follows in `Data` frames, without waiting for a receive.
+    Eager(Envelope),
+    /// The payload stays with the sender until it gets an `Accept`.
+    Announce(Envelope),
+    /// A receive has matched this announced message.
+    Accept { number: u64 },
+    /// The next bytes of this message.
+    Data { number: u64, bytes: usize },
+    /// The sender has run out of credit, and asks for a `Credit` frame.
+    CreditQuery,
+    /// The answer. Like every frame, it carries the credit that has been returned.
+    Credit,
+}
+
+impl Frame {
+    /// The length of the payload that follows the header.
+    #[inline(always)]
+    pub fn payload_bytes(self) -> usize {
+        match self {
+            Self::Whole(envelope) => envelope.bytes(),
+            Self::Data { bytes, .. } => bytes,
+            _ => 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn encode(self, returned_credit: u32) -> Header {
+        let begin = |kind: u32, Envelope { tag, format, len }| {
+            let place = kind | (format.kind as u32) << 8 | u32::from(format.size) << 16;
+            (place, [tag, len as u64])
+        };
+        let (place, signature) = match self {
+            Self::Whole(envelope) => begin(0, envelope),
+            Self::Eager(envelope) => begin(1, envelope),
+            Self::Announce(envelope) => begin(2, envelope),
+            Self::Accept { number } => (3, [number, 0]),
+            Self::Data { number, bytes } => (4, [number, bytes as u64]),
+            Self::CreditQuery => (5, [0, 0]),
+            Self::Credit => (6, [0, 0]),
+        };
+        Header {
+            sequence: returned_credit,
+            place,
+            signature,
+        }
+    }
+
+    /// `None` for a header that no frame gives, or whose message could not fit in memory.
+    #[inline(always)]
+    pub fn decode(header: &Header) -> Option<Self> {
+        let [number, len] = header.signature;
+        let len = usize::try_from(len).ok()?;
+        let envelope = || {
+            let format = Format {
+                kind: ElementType::from_code((header.place >> 8) as u8)?,
+                size: (header.place >> 16) as u16,
+            };
+            isize::try_from(len.checked_mul(format.size())?).ok()?;
+            Some(Envelope {
+                tag: header.signature[0],
+                format,
+                len,
+            })
+        };
+        Some(match header.place as u8 {
+            0 => Self::Whole(envelope()?),
+            1 => Self::Eager(envelope()?),
+            2 => Self::Announce(envelope()?),
+            3 => Self::Accept { number },
+            4 => Self::Data { number, bytes: len },
+            5 => Self::CreditQuery,
+            6 => Self::Credit,
+            _ => return None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(19), ..Default::default() })]
+
+        #[test]
+        fn any_header_is_refused_or_gives_a_frame_that_encodes_to_the_same(
+            kind in 0_u32..9, element in 0_u32..20, size: u16, first: u64, len: u64, shift in 0..64,
+        ) {
+            let place = kind | element << 8 | u32::from(size) << 16;
+            let header = Header { sequence: 7, place, signature: [first, len >> shift] };
+            if let Some(frame) = Frame::decode(&header) {
+                frame.payload_bytes(); // It would panic on an overflow.
+                prop_assert_eq!(Frame::decode(&frame.encode(7)), Some(frame));
+            }
+        }
+    }
+}

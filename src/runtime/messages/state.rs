@@ -1,0 +1,292 @@
+//! All that the engine's lock protects: the started transfers, the queues of matching, and the peers.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::Waker;
+
+use slab::Slab;
+
+use super::matching::{Message, Posted, Unexpected};
+use super::peer::Peer;
+use super::ranges::Ranges;
+use super::transfer::{Transfer, TransferId};
+use crate::control::World;
+use crate::plan::job::{Job, OrderingQueue};
+use crate::timeline::Span;
+use crate::types::error::{Error, Result};
+
+/// Keeps the buffers of a transfer alive after its handle has been dropped.
+pub(crate) type Owner = Arc<dyn Send + Sync>;
+
+/// The next number in the order in which work finishes in this process. `wait_any` prefers the lowest.
+pub(crate) fn next_finish_order() -> u64 {
+    static FINISHED: AtomicU64 = AtomicU64::new(0);
+    FINISHED.fetch_add(1, Relaxed)
+}
+
+/// A transfer that has been started, and whose outcome has not been taken.
+pub(super) struct Entry {
+    pub serial: u64,
+    pub transfer: Transfer,
+    /// For a receive, the message that it has matched and the address to which the payload goes.
+    pub matched: Option<(Message, usize)>,
+    /// For a send whose buffer a receive overwrites, the copy that is sent in its place.
+    pub copy: Option<Vec<u8>>,
+    pub outcome: Option<Outcome>,
+    pub finish_order: u64,
+    pub waker: Option<Waker>,
+    /// Set when the handle is gone. The entry is then removed as soon as the transfer ends.
+    pub owner: Option<Owner>,
+    span: Option<Box<Span>>,
+}
+
+pub(super) enum Outcome {
+    Done,
+    Failed(Error),
+    /// The receive's message can no longer come, because this rank is gone. That ends the communicator
+    /// only if the caller asks for the outcome.
+    SourceGone(usize),
+}
+
+pub(super) struct State {
+    pub world: Arc<World>,
+    pub slot_bytes: usize,
+    pub is_traced: bool,
+    /// Empty until the first message call.
+    pub peers: Vec<Peer>,
+    /// The ranks that may have something to read or write, in order. This rank is one of them.
+    pub active: Vec<usize>,
+    /// How many other ranks are gone.
+    pub gone: usize,
+    pub entries: Slab<Entry>,
+    started: u64,
+    pub unfinished: usize,
+    /// Counts what a thread must not sleep past: transfers that finish, and links that open or close.
+    pub changes: u64,
+    pub posted: Posted,
+    pub unexpected: Unexpected,
+    /// Where a receive from any source begins to look: after the source that was served last.
+    pub next_source: usize,
+    /// The buffers that came as raw addresses: of unfinished sends, and of receives not known to be done.
+    pub send_ranges: Ranges,
+    pub receive_ranges: Ranges,
+    /// How many entries have a waker.
+    pub awaited: usize,
+    /// Wakers to call and owners to drop. That may run the user's code, so it waits until the lock is free.
+    pub to_wake: Vec<Waker>,
+    pub to_drop: Vec<Owner>,
+    /// Whether anything has happened that a sleeping thread should look at.
+    pub has_news: bool,
+}
+
+impl State {
+    pub fn new(world: Arc<World>, slot_bytes: usize) -> Self {
+        Self {
+            slot_bytes,
+            is_traced: world.config().trace.is_some(),
+            peers: Vec::new(),
+            active: vec![world.rank()],
+            gone: 0,
+            entries: Slab::new(),
+            started: 0,
+            unfinished: 0,
+            changes: 0,
+            posted: Posted::default(),
+            unexpected: Unexpected::default(),
+            next_source: 0,
+            send_ranges: Ranges::default(),
+            receive_ranges: Ranges::default(),
+            awaited: 0,
+            to_wake: Vec::new(),
+            to_drop: Vec::new(),
+            has_news: false,
+            world,
+        }
+    }
+
+    pub fn insert(&mut self, transfer: Transfer) -> TransferId {
+        self.started += 1;
+        self.unfinished += 1;
+        let serial = self.started;
+        let index = self.entries.insert(Entry {
+            serial,
+            transfer,
+            matched: None,
+            copy: None,
+            outcome: None,
+            finish_order: 0,
+            waker: None,
+            owner: None,
+            span: None,
+        });
+        let id = TransferId { serial, index };
+        if let Some(range) = transfer.shared_range() {
+            self.ranges_of(&transfer).insert(range, id);
+        }
+        id
+    }
+
+    /// The entry of a transfer that is unfinished, or whose outcome has not been taken.
+    #[inline]
+    pub fn get(&mut self, id: TransferId) -> Option<&mut Entry> {
+        let entry = self.entries.get_mut(id.index)?;
+        (entry.serial == id.serial).then_some(entry)
+    }
+
+    /// The entry of a transfer that is in one of the engine's queues.
+    #[inline]
+    pub fn entry(&mut self, id: TransferId) -> &mut Entry {
+        &mut self.entries[id.index]
+    }
+
+    #[inline]
+    pub fn is_finished(&mut self, id: TransferId) -> bool {
+        self.get(id).is_none_or(|entry| entry.outcome.is_some())
+    }
+
+    fn ranges_of(&mut self, transfer: &Transfer) -> &mut Ranges {
+        match transfer {
+            Transfer::Send(_) => &mut self.send_ranges,
+            Transfer::Receive(_) => &mut self.receive_ranges,
+        }
+    }
+
+    /// Lets other transfers use this one's buffer.
+    pub fn release_range(&mut self, id: TransferId) {
+        if let Some(&mut Entry { transfer, .. }) = self.get(id)
+            && let Some(range) = transfer.shared_range()
+        {
+            self.ranges_of(&transfer).remove(range, id);
+        }
+    }
+
+    /// Ends a transfer that is in none of the engine's queues any more.
+    pub fn finish(&mut self, id: TransferId, outcome: Outcome) {
+        self.unfinished -= 1;
+        self.changes += 1;
+        self.has_news = true;
+        let entry = &mut self.entries[id.index];
+        entry.outcome = Some(outcome);
+        entry.finish_order = next_finish_order();
+        entry.span = None;
+        if let Some(waker) = entry.waker.take() {
+            self.awaited -= 1;
+            self.to_wake.push(waker);
+        }
+        if entry.owner.is_some() {
+            self.remove(id);
+        } else if matches!(entry.transfer, Transfer::Send(_)) {
+            self.release_range(id);
+        }
+    }
+
+    /// Forgets a finished transfer.
+    pub fn remove(&mut self, id: TransferId) -> Option<Outcome> {
+        self.get(id)?;
+        self.release_range(id);
+        let entry = self.entries.remove(id.index);
+        if let Some(owner) = entry.owner {
+            self.to_drop.push(owner);
+            self.has_news = true;
+        }
+        entry.outcome
+    }
+
+    /// Forgets finished transfers, and returns the first error among them.
+    pub fn take_outcomes(&mut self, ids: &[TransferId]) -> Result<()> {
+        let mut result = Ok(());
+        for &id in ids {
+            match self.remove(id) {
+                Some(Outcome::Failed(error)) => result = result.and(Err(error)),
+                Some(Outcome::SourceGone(source)) => result = Err(self.lose(source)),
+                Some(Outcome::Done) | None => {}
+            }
+        }
+        result
+    }
+
+    /// Has `waker` called when an unfinished transfer ends, and returns the one that it replaces.
+    pub fn set_waker(&mut self, id: TransferId, waker: Option<Waker>) -> Option<Waker> {
+        self.awaited += usize::from(waker.is_some());
+        let old = std::mem::replace(&mut self.entry(id).waker, waker);
+        self.awaited -= usize::from(old.is_some());
+        old
+    }
+
+    /// Ends the communicator, and with it every transfer. Returns the communicator's first error.
+    #[cold]
+    pub fn fail(&mut self, error: Error) -> Error {
+        let error = self.world.fail(error);
+        self.end_all(&error);
+        error
+    }
+
+    /// Ends every transfer if the communicator has ended, and returns its error.
+    #[inline]
+    pub fn check(&mut self) -> Result<()> {
+        self.world
+            .check()
+            .inspect_err(|error| self.end_all(error))?;
+        if self.has_ended() {
+            return Err(closed());
+        }
+        Ok(())
+    }
+
+    /// Ends every transfer with `error`. No link is read or written afterwards.
+    #[cold]
+    pub fn end_all(&mut self, error: &Error) {
+        self.active.clear();
+        self.posted = Posted::default();
+        for id in self.unfinished_ids() {
+            self.entry(id).matched = None;
+            self.finish(id, Outcome::Failed(error.clone()));
+        }
+    }
+
+    pub fn unfinished_ids(&self) -> Vec<TransferId> {
+        let entries = self.entries.iter();
+        let unfinished = entries.filter(|(_, entry)| entry.outcome.is_none());
+        let id = |(index, entry): (usize, &Entry)| TransferId {
+            serial: entry.serial,
+            index,
+        };
+        unfinished.map(id).collect()
+    }
+
+    /// Whether [`end_all`](Self::end_all) has been called. The peers' queues are stale then.
+    #[inline(always)]
+    pub fn has_ended(&self) -> bool {
+        self.active.is_empty()
+    }
+
+    /// Shows a transfer on the timeline from now until it ends.
+    #[cold]
+    pub fn trace(&mut self, id: TransferId, peer: usize) {
+        let transfer = self.entry(id).transfer;
+        let mut job = Job::blank();
+        job.call = transfer.envelope().call();
+        let end = &self.peers[peer];
+        if let Transfer::Send(_) = transfer {
+            job.ordering_queue = OrderingQueue::Send(peer);
+            job.sequence = end.sent + end.queued.len() as u64;
+        } else {
+            job.ordering_queue = OrderingQueue::Receive(peer);
+            job.sequence = end.received;
+        }
+        self.entry(id).span = self.world.trace(&job);
+    }
+}
+
+#[cold]
+pub(super) fn closed() -> Error {
+    Error::Invalid("the communicator is closed".into())
+}
+
+#[cold]
+pub(super) fn nothing_from_itself(rank: usize) -> Error {
+    Error::Invalid(format!(
+        "rank {rank} would wait for a message from itself that it has not sent; send first, or put the send and \
+         its receive in the same group"
+    ))
+}

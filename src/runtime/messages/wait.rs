@@ -1,0 +1,231 @@
+//! The loop in which a caller waits: it polls the links, spins, and then sleeps.
+
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::time::{Duration, Instant};
+
+use super::engine::{Engine, Guard};
+use super::state::State;
+use super::transfer::Envelope;
+use crate::control::Stall;
+use crate::host::NAP;
+use crate::os::{self, Interest};
+use crate::transport::backoff::Backoff;
+use crate::types::error::{Error, Result};
+
+/// A caller that waits for one link also polls all the others on every so many turns.
+const TURNS_PER_FULL_POLL: u32 = 32;
+
+/// A caller whose deadline has passed reads at most about this many more frames from each link.
+const TURNS_PAST_DEADLINE: u32 = 256;
+
+/// When a wait ends early, and what else its thread has to do.
+#[derive(Default)]
+pub(crate) struct Limits<'l> {
+    pub deadline: Option<Instant>,
+    /// Asked about ten times a second.
+    pub give_up: Option<&'l mut dyn FnMut() -> bool>,
+    /// Other engines that this thread is responsible for.
+    pub others: &'l [&'l Engine],
+}
+
+impl Limits<'_> {
+    /// A wait that ends after `timeout`.
+    pub fn within(timeout: Duration) -> Self {
+        Self {
+            deadline: Instant::now().checked_add(timeout),
+            ..Self::default()
+        }
+    }
+
+    /// How long the thread may sleep now; `None` once the deadline has passed.
+    pub fn sleep_time(&self) -> Option<Duration> {
+        let Some(deadline) = self.deadline else {
+            return Some(NAP);
+        };
+        let left = deadline.checked_duration_since(Instant::now());
+        left.filter(|left| !left.is_zero()).map(|it| it.min(NAP))
+    }
+
+    pub fn gives_up(&mut self) -> bool {
+        self.give_up.as_mut().is_some_and(|give_up| give_up())
+    }
+}
+
+/// What a caller is still waiting for after one turn.
+pub(super) struct Blocked {
+    /// The rank without which the wait cannot end, if there is one such rank.
+    pub peer: Option<usize>,
+    pub envelope: Envelope,
+    /// Whether any byte moved during the turn.
+    pub has_moved: bool,
+}
+
+impl Engine {
+    /// Calls `turn` until it breaks; it polls the links that it needs. Returns `None` if a limit ends the wait.
+    #[inline(always)]
+    pub(super) fn wait<'e, R>(
+        &'e self,
+        mut state: Guard<'e>,
+        limits: &mut Limits,
+        mut turn: impl FnMut(&mut State) -> ControlFlow<R, Blocked>,
+    ) -> Result<Option<R>> {
+        let crowd = self.world.occupancy().crowd() as u32;
+        let mut backoff = Backoff::new(crowd);
+        let mut clock = Clock::default();
+        let mut must_sleep = false;
+        for turns in (1..=u32::MAX).cycle() {
+            state.threads().visits += 1;
+            let mut blocked = match turn(&mut state) {
+                Break(result) => {
+                    if clock.since.is_some() && state.awaited > 0 {
+                        state.threads().unpark_progress(); // It has left the futures to this thread.
+                    }
+                    return Ok(Some(result));
+                }
+                Continue(blocked) => blocked,
+            };
+            if !blocked.has_moved {
+                let changes = state.changes;
+                let is_late = limits.deadline.is_some() && limits.sleep_time().is_none();
+                if is_late || must_sleep || turns % TURNS_PER_FULL_POLL == 0 {
+                    state.threads().full_polls += 1;
+                    blocked.has_moved = state.poll_all();
+                }
+                if is_late || must_sleep {
+                    state.review_peers();
+                }
+                // A failure ends the transfers, which the next turn sees.
+                let health = state.check();
+                blocked.has_moved |= state.changes != changes;
+                if !blocked.has_moved {
+                    health?;
+                    if is_late {
+                        break;
+                    }
+                }
+            } else if turns % TURNS_PAST_DEADLINE == 0 && limits.sleep_time().is_none() {
+                break;
+            }
+
+            if must_sleep && !blocked.has_moved {
+                if !self.sleep(state, &blocked, &mut clock, limits) {
+                    return Ok(None);
+                }
+            } else {
+                let needs_core = !blocked.has_moved && state.needs_this_core(blocked.peer, crowd);
+                drop(state);
+                for other in limits.others {
+                    blocked.has_moved |= other.poll_once();
+                }
+                if blocked.has_moved {
+                    backoff.reset();
+                    clock.has_moved = true;
+                }
+                must_sleep = !blocked.has_moved && !backoff.wait(|| needs_core);
+            }
+            state = self.lock();
+        }
+        Ok(None)
+    }
+
+    /// Polls every link once, and says whether any byte moved.
+    pub fn poll_once(&self) -> bool {
+        let mut state = self.lock();
+        state.threads().visits += 1;
+        state.threads().full_polls += 1;
+        state.poll_all()
+    }
+
+    /// Judges the wait, sleeps, and says whether to go on.
+    #[cold]
+    fn sleep(
+        &self,
+        mut state: Guard,
+        blocked: &Blocked,
+        clock: &mut Clock,
+        limits: &mut Limits,
+    ) -> bool {
+        let now = Instant::now();
+        if std::mem::take(&mut clock.has_moved) {
+            clock.since = None;
+        }
+        let since = *clock.since.get_or_insert(now);
+        match self.judge(blocked.peer, blocked.envelope, since) {
+            Ok(()) => state.sleep(limits.sleep_time().unwrap_or_default()),
+            Err(error) => {
+                state.end_all(&error);
+                drop(state);
+            }
+        }
+        let asked = clock.asked.get_or_insert(now);
+        if asked.elapsed() < NAP {
+            return true;
+        }
+        *asked = Instant::now();
+        !limits.gives_up()
+    }
+
+    /// Ends the communicator if a wait for `peer`, or for any rank, has made no progress for too long.
+    pub(super) fn judge(
+        &self,
+        peer: Option<usize>,
+        envelope: Envelope,
+        since: Instant,
+    ) -> Result<()> {
+        let world = &self.world;
+        let call = envelope.call();
+        if let Some(peer) = peer.filter(|&peer| peer != world.rank()) {
+            return world.stalled(&Stall {
+                peer,
+                collective: None,
+                call,
+                since,
+            });
+        }
+        let waited = since.elapsed();
+        if waited < world.config().timeout {
+            return Ok(());
+        }
+        let rank = world.rank();
+        let mut present =
+            (0..world.size()).filter(|&other| other != rank && !world.has_left(other));
+        let source = if peer.is_some() { "itself" } else { "any rank" };
+        Err(world.fail(Error::Timeout {
+            rank: peer.or_else(|| present.next()).unwrap_or(rank),
+            detail: format!(
+                "no progress for {waited:.1?}: rank {rank} waits for {source} in {call}, and no matching message \
+                 has come"
+            ),
+        }))
+    }
+}
+
+/// The times of one wait. None is read before the thread first sleeps.
+#[derive(Default)]
+struct Clock {
+    /// Since when no byte has moved, and whether one has moved since that was set.
+    since: Option<Instant>,
+    has_moved: bool,
+    /// When the caller was last asked whether to give up.
+    asked: Option<Instant>,
+}
+
+impl State {
+    /// Whether `peer`, or any peer, cannot answer until it gets the core that this thread is on.
+    #[inline]
+    fn needs_this_core(&mut self, peer: Option<usize>, crowd: u32) -> bool {
+        let is_oversubscribed = crowd > 1;
+        let Some(core) = os::current_core() else {
+            return is_oversubscribed;
+        };
+        let peers = match &peer {
+            Some(peer) => std::slice::from_ref(peer),
+            None => &self.active[..],
+        };
+        peers.iter().any(|&peer| {
+            let link = self.peers[peer].link();
+            let needs_core = link.and_then(|link| link.needs_core(core, Interest::Read));
+            needs_core.unwrap_or(is_oversubscribed)
+        })
+    }
+}
