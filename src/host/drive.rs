@@ -58,7 +58,10 @@ pub(crate) fn drive(tasks: &mut [Task]) -> Result<()> {
         if progressed {
             backoff.reset();
             stillness = None;
-        } else if !backoff.wait(|| holds_up_a_peer(tasks)) && sleep(tasks, &mut stillness) {
+            continue;
+        }
+        backoff.set_long_messages(tasks.iter().any(Task::has_long_messages));
+        if !backoff.wait(|| holds_up_a_peer(tasks)) && sleep(tasks, &mut stillness) {
             backoff.reset();
         }
     }
@@ -224,6 +227,12 @@ impl<'t> Task<'t> {
         } else {
             State::Running
         }
+    }
+
+    #[inline]
+    fn has_long_messages(&self) -> bool {
+        let mut runs = self.ordering_queues.iter().filter_map(|runs| runs.first());
+        runs.any(Run::has_long_messages)
     }
 
     /// Why it failed. Failing a world again gives the first reason.

@@ -1,103 +1,221 @@
-//! How long a waiter stays awake: it spins, then gives way to other threads, and then must sleep.
+//! The waiting policy: a thread that waits spins, then yields its core, and then sleeps.
+//!
+//! How long each stage lasts depends on who else wants the core:
+//!
+//! | Who | What the waiter does | Why |
+//! |---|---|---|
+//! | nobody | spins, yields, sleeps | a sleeper takes tens of microseconds to wake |
+//! | the awaited rank | yields at once | the message cannot come before that rank has run |
+//! | a thread that computes | spins, and sleeps without yielding | a yield would lose the core for a whole time slice, while a sleeper gets it back when woken |
+//!
+//! The thread learns which case it is in from how long its yields take.
+//!
+//! On a busy machine the scheduler tends to put two ranks on one core: one rank sleeps while the other is
+//! preempted, and the idle core takes the preempted rank over. Each short message then costs a context
+//! switch. So a rank that finds itself on its peer's core moves to another, and for a while it stays awake
+//! through its peer's time slices. Ranks that exchange long messages stay together, and share a cache.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
-/// Looks before the first yield: about as long as a tile takes, or where ranks outnumber cores, a part of
-/// what a switch of processes takes.
-const SPINS: u32 = 256;
-const OVERSUBSCRIBED_SPINS: u32 = 12;
+use crate::os;
 
-/// Being woken takes tens of microseconds, so staying awake for longer than this saves little.
-const WAKEFULNESS: Duration = Duration::from_micros(700);
+/// The polls before the waiter first reads the clock. Together they take less than a context switch.
+const FIRST_SPINS: u32 = 12;
 
-/// Slow yields in close succession that are put down to a peer's passing work, and not to a busy machine.
-const TOLERATED: u32 = 3;
+/// How long a waiter spins where each rank has a core: about as long as a peer needs for a tile.
+const SPIN: Duration = Duration::from_micros(50);
 
-thread_local! {
-    /// A yield to a thread that is busy computing loses the core for a whole time slice, while a sleeper gets
-    /// it back as soon as it is woken. After many such yields, this thread sleeps in place of yielding until
-    /// this time. Sleeping makes short calls several times slower, so the spell starts short, and doubles.
-    static SHY_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
-    /// Slow yields with few quick ones between them, and the quick ones since the last.
-    static SLOW_YIELDS: Cell<u32> = const { Cell::new(0) };
-    static QUICK_YIELDS: Cell<u32> = const { Cell::new(0) };
-}
+/// How long a waiter stays awake. Being woken takes far less, so more would save little.
+const AWAKE: Duration = Duration::from_micros(700);
 
+/// The longest time slice that a scheduler is expected to give another thread.
+const TIME_SLICE: Duration = Duration::from_millis(10);
+
+/// One wait. Make one, call [`wait`](Self::wait) after each poll that finds nothing, and
+/// [`reset`](Self::reset) it after each that makes progress.
 pub(crate) struct Backoff {
-    /// The ranks that take turns on a core.
-    crowd: u32,
+    ranks_per_core: u32,
+    has_long_messages: bool,
     spins: u32,
-    yielding_since: Option<Instant>,
-    /// When the wait began, and how long it had lasted at its last review.
+    /// When the first spins ended.
     started: Option<Instant>,
+    /// How long the wait had lasted at its last review.
+    #[cfg(feature = "cuda")]
     reviewed: Duration,
 }
 
 impl Backoff {
     #[inline]
-    pub fn new(crowd: u32) -> Self {
+    pub fn new(ranks_per_core: u32) -> Self {
         Self {
-            crowd,
+            ranks_per_core,
+            has_long_messages: false,
             spins: 0,
-            yielding_since: None,
             started: None,
+            #[cfg(feature = "cuda")]
             reviewed: Duration::ZERO,
         }
     }
 
     #[inline]
     pub fn reset(&mut self) {
-        *self = Self::new(self.crowd);
+        *self = Self::new(self.ranks_per_core);
     }
 
-    /// Lets a moment pass, or returns false once it is time to sleep. `in_the_way` says whether what we wait
-    /// for needs our core.
+    /// Says whether the awaited messages are so long that a context switch for each does not matter.
     #[inline]
-    pub fn wait(&mut self, mut in_the_way: impl FnMut() -> bool) -> bool {
-        let is_oversubscribed = self.crowd > 1;
-        if self.spins
-            < if is_oversubscribed {
-                OVERSUBSCRIBED_SPINS
-            } else {
-                SPINS
-            }
-            && !(is_oversubscribed && in_the_way())
-        {
+    pub fn set_long_messages(&mut self, are_long: bool) {
+        self.has_long_messages = are_long;
+    }
+
+    /// Lets a moment pass, or returns false once it is time to sleep. `peer_needs_core` says whether the
+    /// awaited rank is known to run on this thread's core.
+    #[inline]
+    pub fn wait(&mut self, mut peer_needs_core: impl FnMut() -> bool) -> bool {
+        let must_yield = match self.ranks_per_core {
+            0 | 1 => HISTORY.with_borrow(History::shares_core),
+            _ => peer_needs_core(),
+        };
+        if self.spins < FIRST_SPINS && !must_yield {
             self.spins += 1;
             std::hint::spin_loop();
             return true;
         }
-        // Two ranks that yield to each other stay on their one core, while a sleeper is woken on an idle one.
-        (is_oversubscribed || !in_the_way()) && self.give_way()
+        let peer_needs_core = self.ranks_per_core <= 1 && peer_needs_core();
+        HISTORY.with_borrow_mut(|history| self.wait_by_the_clock(history, peer_needs_core))
     }
 
-    fn give_way(&mut self) -> bool {
+    fn wait_by_the_clock(&mut self, history: &mut History, peer_needs_core: bool) -> bool {
         let now = Instant::now();
-        if now - *self.yielding_since.get_or_insert(now) >= WAKEFULNESS
-            || SHY_UNTIL.get().is_some_and(|until| now < until)
-        {
+        let waited = now - *self.started.get_or_insert(now);
+        let mut awake = AWAKE;
+        if self.ranks_per_core <= 1 {
+            if !self.has_long_messages {
+                if (peer_needs_core || history.suspects_peer()) && history.leave_core(now) {
+                    self.started = None;
+                    return true;
+                }
+                if history.has_moved_lately(now) {
+                    awake = TIME_SLICE;
+                }
+            }
+            if waited < SPIN && !peer_needs_core && !history.shares_core() {
+                std::hint::spin_loop();
+                return true;
+            }
+        }
+        if waited >= awake || history.avoids_yields(now) {
             return false;
         }
         std::thread::yield_now();
-        let away = now.elapsed();
+        history.note_yield(now, now.elapsed(), self.ranks_per_core);
+        true
+    }
+}
+
+thread_local! {
+    static HISTORY: RefCell<History> = const { RefCell::new(History::NONE) };
+}
+
+/// What a thread has learnt about its core from its earlier waits.
+struct History {
+    /// The yields in a row during which another thread ran briefly, as a rank does that takes turns with us.
+    handovers: u32,
+    /// The yields that lost the core for a time slice, with few others between them.
+    slow_yields: u32,
+    /// The yields since the last slow one.
+    quick_yields: u32,
+    /// Until then the thread sleeps in place of yielding.
+    no_yields_until: Option<Instant>,
+    /// When it last tried to leave its core, and how long it waits after that before it tries again.
+    moved: Option<Instant>,
+    move_interval: Duration,
+}
+
+impl History {
+    const NONE: Self = Self {
+        handovers: 0,
+        slow_yields: 0,
+        quick_yields: 0,
+        no_yields_until: None,
+        moved: None,
+        move_interval: Duration::ZERO,
+    };
+
+    /// A yield that takes longer than this has let another thread run.
+    const HANDOVER: Duration = Duration::from_nanos(1500);
+    /// So many slow yields may be due to a peer's own work. More show that a busy thread shares the core.
+    const TOLERATED_SLOW_YIELDS: u32 = 3;
+    /// The thread counts as having moved lately for this long, and never waits longer between two moves.
+    const MOVE_MEMORY: Duration = Duration::from_secs(2);
+
+    fn note_yield(&mut self, start: Instant, took: Duration, ranks_per_core: u32) {
         // Each other rank on this core may have had a turn.
-        if away < WAKEFULNESS * (self.crowd - 1).max(1) {
-            QUICK_YIELDS.set(QUICK_YIELDS.get().saturating_add(1));
-            return true;
+        if took < AWAKE * ranks_per_core.saturating_sub(1).max(1) {
+            self.quick_yields = self.quick_yields.saturating_add(1);
+            self.handovers = if took > Self::HANDOVER {
+                self.handovers.saturating_add(1)
+            } else {
+                0
+            };
+            return;
         }
-        let slow = if QUICK_YIELDS.replace(0) < 8 {
-            SLOW_YIELDS.get().saturating_add(1)
+        self.slow_yields = if self.quick_yields < 8 {
+            self.slow_yields.saturating_add(1)
         } else {
             1
         };
-        SLOW_YIELDS.set(slow);
-        if let Some(doublings) = slow.checked_sub(TOLERATED + 1) {
-            SHY_UNTIL.set(Some(
-                now + away.min(Duration::from_millis(10)) * (2 << doublings.min(4)),
-            ));
+        self.quick_yields = 0;
+        self.handovers = 0;
+        // Sleeping makes short calls several times slower, so the time without yields starts short, and doubles.
+        if let Some(doublings) = self
+            .slow_yields
+            .checked_sub(Self::TOLERATED_SLOW_YIELDS + 1)
+        {
+            self.no_yields_until = Some(start + took.min(TIME_SLICE) * (2 << doublings.min(4)));
         }
-        true
+    }
+
+    fn avoids_yields(&self, now: Instant) -> bool {
+        self.no_yields_until.is_some_and(|until| now < until)
+    }
+
+    /// Whether another thread has been taking turns with this one.
+    #[inline]
+    fn shares_core(&self) -> bool {
+        self.handovers > 1
+    }
+
+    /// Whether to take that thread for the peer, which over TCP cannot tell us its core. The peer has the
+    /// same evidence and only one of the two should move, so each decides by chance.
+    fn suspects_peer(&self) -> bool {
+        self.handovers > 16 && getrandom::u32().is_ok_and(|number| number % 32 == 0)
+    }
+
+    fn has_moved_lately(&self, now: Instant) -> bool {
+        self.moved
+            .is_some_and(|moved| now - moved < Self::MOVE_MEMORY)
+    }
+
+    /// Moves the thread to another core, unless it has only just tried that. Says whether it moved.
+    fn leave_core(&mut self, now: Instant) -> bool {
+        let since_last = self.moved.map_or(Duration::MAX, |moved| now - moved);
+        if since_last < self.move_interval {
+            return false;
+        }
+        // If the last move helped only briefly, there are too few cores, and moves become rarer.
+        self.move_interval = match since_last < 2 * self.move_interval {
+            true => (2 * self.move_interval).min(Self::MOVE_MEMORY),
+            false => TIME_SLICE / 2,
+        };
+        self.moved = Some(now);
+        let has_moved = os::leave_core();
+        if has_moved {
+            self.handovers = 0;
+            self.no_yields_until = None;
+        }
+        has_moved
     }
 }
 
@@ -172,5 +290,45 @@ impl PollDelay {
         }
         // The peer is not in step, so a delay gains nothing.
         self.0 /= 2;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MICROSECOND: Duration = Duration::from_micros(1);
+
+    #[test]
+    fn a_thread_learns_from_its_yields_who_shares_its_core() {
+        let mut history = History::NONE;
+        let now = Instant::now();
+        let mut yields = |count, took| {
+            (0..count).for_each(|_| history.note_yield(now, took, 1));
+            (
+                history.shares_core(),
+                history.avoids_yields(now + MICROSECOND),
+            )
+        };
+        assert_eq!(yields(9, 5 * MICROSECOND), (true, false));
+        assert_eq!(yields(1, MICROSECOND / 4), (false, false));
+        assert_eq!(yields(3, TIME_SLICE / 2), (false, false));
+        assert_eq!(yields(1, TIME_SLICE / 2), (false, true));
+        assert!(!history.avoids_yields(now + 2 * TIME_SLICE));
+    }
+
+    #[test]
+    fn moves_that_do_not_help_become_rare_and_leave_the_affinity_as_it_was() {
+        let allowed = os::allowed_cpus();
+        let mut history = History::NONE;
+        let start = Instant::now();
+        let mut tries = Vec::new();
+        for millisecond in 0..10_000 {
+            history.leave_core(start + Duration::from_millis(millisecond));
+            tries.extend(history.moved);
+        }
+        tries.dedup();
+        assert!((10..16).contains(&tries.len()), "{}", tries.len());
+        assert_eq!(os::allowed_cpus(), allowed);
     }
 }

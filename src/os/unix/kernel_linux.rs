@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::io::retry_on_intr;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
-use rustix::thread::{CpuSet, sched_getaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 pub(super) const NO_SIGNAL: SendFlags = SendFlags::NOSIGNAL;
 pub(super) const NO_INHERITANCE: RecvFlags = RecvFlags::CMSG_CLOEXEC;
@@ -108,4 +108,29 @@ pub(crate) fn allowed_cpus() -> Vec<u16> {
 pub(crate) fn current_core() -> Option<u32> {
     // SAFETY: the call takes nothing and cannot fail in a harmful way.
     u32::try_from(unsafe { libc::sched_getcpu() }).ok()
+}
+
+/// Moves this thread to another of its allowed CPUs, and says whether there was one. The set of allowed
+/// CPUs is the same afterwards.
+pub(crate) fn leave_core() -> bool {
+    let (Ok(allowed), Some(core)) = (sched_getaffinity(None), current_core()) else {
+        return false;
+    };
+    if allowed.count() < 2 || core as usize >= CpuSet::MAX_CPU {
+        return false;
+    }
+    let mut others = allowed;
+    others.unset(core as usize);
+    if sched_setaffinity(None, &others).is_err() {
+        return false;
+    }
+    // A thread that was limited only by its cpuset must still follow that set when it grows. So ask for all
+    // CPUs first, and for the old ones only if that gives more.
+    let mut all = CpuSet::new();
+    (0..CpuSet::MAX_CPU).for_each(|cpu| all.set(cpu));
+    let widened = sched_setaffinity(None, &all).and_then(|()| sched_getaffinity(None));
+    if widened != Ok(allowed) {
+        _ = sched_setaffinity(None, &allowed);
+    }
+    true
 }

@@ -87,3 +87,8 @@ pub(crate) fn allowed_cpus() -> Vec<u16> {
 pub(crate) fn current_core() -> Option<u32> {
     None
 }
+
+/// Would move this thread to another CPU, but macOS has no call for that.
+pub(crate) fn leave_core() -> bool {
+    false
+}

@@ -90,3 +90,8 @@ pub(crate) fn is_exhausted(error: &io::Error) -> bool {
 pub(crate) fn current_core() -> Option<u32> {
     None
 }
+
+/// Would move this thread to another CPU. On Windows that is left to the scheduler.
+pub(crate) fn leave_core() -> bool {
+    false
+}

@@ -19,7 +19,7 @@ use windows_sys::core::BOOL;
 
 pub(crate) use super::waker::Waker;
 pub(crate) use machine::{
-    allowed_cpus, current_core, host_name, is_exhausted, launcher_pid, machine_id,
+    allowed_cpus, current_core, host_name, is_exhausted, launcher_pid, leave_core, machine_id,
 };
 pub(crate) use machine::{is_this_process, process_tag, raise_descriptor_limit};
 pub(crate) use segment::{Segment, SegmentHandle};
