@@ -84,6 +84,12 @@ impl Scenario {
         job.call.extent = Extent::Count(count as u64);
         job.call.format = self.format;
         let tiling = Tiles::of(&self.topology).cut(&job);
+        // The host sends the term of a pre-multiplied sum unscaled, and a GPU scales it first.
+        let term_width = if self.memory == Memory::Host {
+            self.format.size()
+        } else {
+            job.width(Form::Term)
+        };
         Load {
             elements: if has_parts {
                 part * plan.chunks()
@@ -92,7 +98,7 @@ impl Scenario {
             },
             chunk: tiling.longest,
             tiles: tiling.tiles,
-            widths: [Form::Term, Form::Partial, Form::Complete].map(|form| job.width(form)),
+            widths: [term_width, job.width(Form::Partial), self.format.size()],
         }
     }
 

@@ -20,6 +20,9 @@ use crate::types::error::Result;
 /// single core then spends most of its time waiting for memory, so the thread pool helps too.
 const STREAMING_BYTES: usize = 20 << 20;
 
+/// From this size on, two ranks lose less by taking turns on one core than by passing data between cores.
+const LONG_MESSAGE_BYTES: usize = 64 << 10;
+
 /// A waiting rank looks this many steps ahead for a peer that runs on its core.
 const LOOKAHEAD: usize = 16;
 
@@ -39,6 +42,10 @@ pub(crate) struct Run {
     /// The size of the staging tile, with which the workspace starts, and of each scratch tile after it.
     staging_bytes: usize,
     scratch_tile_bytes: usize,
+    /// What this rank's input is multiplied by, in a pre-multiplied sum.
+    pub(super) factor: Option<u64>,
+    /// Whether a term travels unscaled, followed by its factor. Scaled narrow floats would need an `f32` each.
+    sends_factors: bool,
     /// The bytes per element in each `Form`.
     widths: [usize; 3],
     words: [u64; 2],
@@ -106,6 +113,8 @@ impl Run {
             spins_in_step: false,
             staging_bytes: 0,
             scratch_tile_bytes: 0,
+            factor: None,
+            sends_factors: false,
             widths: [0; 3],
             words: [0; 2],
             tiling: Tiling {
@@ -136,11 +145,10 @@ impl Run {
         if let Some(reduction) = &job.reduction {
             self.reducer = Some(HostReducer::new(job.call.format, reduction, ranks)?);
         }
-        self.widths = [
-            job.width(Form::Term),
-            job.width(Form::Partial),
-            job.width(Form::Complete),
-        ];
+        let size = job.call.format.size();
+        self.factor = self.reducer.as_ref().and_then(HostReducer::factor);
+        self.sends_factors = job.width(Form::Term) > size;
+        self.widths = [size, job.width(Form::Partial), size];
         self.words = job.call.to_words();
         self.tiling = executor.tiles.cut(job);
         self.spins_in_step = !executor.is_oversubscribed();
@@ -225,6 +233,22 @@ impl Run {
     #[inline(always)]
     pub(super) fn width(&self, form: Form) -> usize {
         self.widths[form as usize]
+    }
+
+    #[inline]
+    pub(super) fn has_long_messages(&self) -> bool {
+        self.tiling.len * self.job.plan.chunks_per_message() * self.width(Form::Term)
+            >= LONG_MESSAGE_BYTES
+    }
+
+    /// The size of what follows the elements in a message in `form`: a factor, or nothing.
+    #[inline(always)]
+    pub(super) fn trailer_bytes(&self, form: Form) -> usize {
+        if self.sends_factors && form == Form::Term {
+            size_of::<u64>()
+        } else {
+            0
+        }
     }
 
     /// How far into the workspace scratch memory has this tile of `chunk`.

@@ -32,11 +32,13 @@ pub(super) struct StepOnTile<'t> {
 struct Pass<'t> {
     sources: &'t [Source],
     sinks: &'t [Place],
-    /// The form of the result, and its size.
+    /// The form of the result, and the size of a message that holds it.
     form: Form,
     bytes: usize,
     /// Whether the result is the only operand's bytes, unchanged.
     copies: bool,
+    /// Whether those bytes are an unscaled term, which its factor follows in a message.
+    has_trailer: bool,
     /// Whether the step has one chunk. Its result then lies in one piece wherever it is stored.
     is_contiguous: bool,
     /// The workspace's memory: the staging tile, and then the scratch tiles.
@@ -56,7 +58,7 @@ struct Destinations<'t> {
 const NO_OPERAND: Operand = Operand {
     ptr: std::ptr::null(),
     form: Form::Term,
-    own_input: false,
+    factor: None,
 };
 const NO_TARGET: *mut u8 = std::ptr::null_mut();
 
@@ -115,15 +117,22 @@ impl StepOnTile<'_> {
         workspace: *mut u8,
     ) -> Pass<'p> {
         let form = Step::form_of(sources, sinks);
+        let has_trailer = self.run.trailer_bytes(form) > 0;
         Pass {
             sources,
             sinks,
             form,
-            bytes: self.tile.count * self.run.width(form),
-            copies: self.run.job.copies(sources, form),
+            bytes: self.message_bytes(form),
+            copies: has_trailer || self.run.job.copies(sources, form),
+            has_trailer,
             is_contiguous,
             workspace,
         }
+    }
+
+    #[inline(always)]
+    fn message_bytes(&self, form: Form) -> usize {
+        self.tile.count * self.run.width(form) + self.run.trailer_bytes(form)
     }
 
     /// `operands` and `targets` have room for an address for each source and sink.
@@ -138,6 +147,16 @@ impl StepOnTile<'_> {
         let page = self.wait_for_room(pass, links)?;
         self.receive(pass, operands, links)?;
         let mut destinations = self.claim(pass, operands, targets, page, links)?;
+        if pass.has_trailer {
+            for target in &*destinations.targets {
+                let trailer = target
+                    .wrapping_add(pass.bytes - size_of::<u64>())
+                    .cast::<u64>();
+                // SAFETY: a term has no local sink, so each target is a slot, a page or the staging tile, with
+                // room for the whole message. A copy reuses no slot, so nothing reads these bytes.
+                unsafe { trailer.write_unaligned(operands[0].factor.unwrap_or_default()) };
+            }
+        }
         // SAFETY: each operand and target is a tile of a buffer that the run's maker vouched for, a tile of
         // the workspace, or a slot or a page that is ours until `publish`; all hold this tile in their
         // form. A target overlaps an operand only by being equal to it, at the same width: the output and
@@ -182,10 +201,19 @@ impl StepOnTile<'_> {
                 Place::Peer(peer) => self.receive_from(links, peer, source.form, landing)?,
                 local => self.address(pass, local, self.step.chunks()[0], self.tile),
             };
+            let factor = match source.place {
+                Place::Input => self.run.factor,
+                Place::Peer(_) if self.run.trailer_bytes(source.form) > 0 => {
+                    let trailer = ptr.wrapping_add(self.tile.count * self.run.width(source.form));
+                    // SAFETY: the message that was just received ends with its trailer.
+                    Some(unsafe { trailer.cast::<u64>().read_unaligned() })
+                }
+                _ => None,
+            };
             *operand = Operand {
                 ptr,
                 form: source.form,
-                own_input: source.place == Place::Input,
+                factor,
             };
         }
         Ok(())
@@ -199,7 +227,7 @@ impl StepOnTile<'_> {
         form: Form,
         landing: Option<*mut u8>,
     ) -> Result<*const u8, Stop> {
-        let bytes = self.tile.count * self.run.width(form);
+        let bytes = self.message_bytes(form);
         let link = links.get(peer).ok_or(Stop::for_message(peer))?;
         if self.run.spins_in_step
             && let Link::Shared(link) = link
@@ -247,7 +275,7 @@ impl StepOnTile<'_> {
         // A socket has no slot. It takes the bytes from the operand of a copy, or from the local sink. If
         // neither holds them in one piece, the step writes them to the staging tile too.
         let is_stored = pass.sinks[0].peer().is_none();
-        let payload = if !feeds_socket || pass.is_contiguous && pass.copies {
+        let payload = if !feeds_socket || pass.is_contiguous && pass.copies && !pass.has_trailer {
             operands[0].ptr
         } else if pass.is_contiguous && is_stored {
             targets[0]
@@ -399,13 +427,9 @@ impl StepOnTile<'_> {
     /// Moves every address on by `count` elements.
     fn skip(&self, pass: Pass, operands: &mut [Operand], targets: &mut [*mut u8], count: usize) {
         for operand in operands {
-            // The input is not yet scaled, so its elements are as wide as complete ones.
-            let form = if operand.own_input {
-                Form::Complete
-            } else {
-                operand.form
-            };
-            operand.ptr = operand.ptr.wrapping_add(count * self.run.width(form));
+            operand.ptr = operand
+                .ptr
+                .wrapping_add(count * self.run.width(operand.form));
         }
         for target in targets {
             *target = target.wrapping_add(count * self.run.width(pass.form));

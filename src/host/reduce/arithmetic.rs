@@ -4,7 +4,6 @@ use std::marker::PhantomData;
 
 use half::{bf16, f16};
 
-use super::Operand;
 use super::divide::Divisor;
 use super::floats::Float;
 use super::vector::Vector;
@@ -16,8 +15,8 @@ use crate::types::error::{Error, Result};
 /// The part of a reduction that is data and not code. Numbers are the bits of one lane.
 #[derive(Clone, Copy)]
 pub(super) struct Constants {
-    /// For each [`Form`], whether it is stored as an `f32` that is wider than the element.
-    wide: [bool; 3],
+    /// Whether a partial sum is stored as an `f32` that is wider than the element.
+    has_wide_partials: bool,
     scaling: Scaling,
     /// The number that `scaling` uses, or what [`Least`] flips.
     first: u64,
@@ -40,7 +39,7 @@ enum Scaling {
 
 impl Constants {
     pub const NONE: Self = Self {
-        wide: [false; 3],
+        has_wide_partials: false,
         scaling: Scaling::None,
         first: 0,
         second: 0,
@@ -49,11 +48,7 @@ impl Constants {
     #[inline]
     pub fn new(format: Format, reduction: &Reduction, ranks: usize) -> Result<Self> {
         let mut constants = Self::NONE;
-        if format.kind().is_narrow_float() {
-            for form in [Form::Term, Form::Partial] {
-                constants.wide[form as usize] = reduction.width(format, form) > format.size();
-            }
-        }
+        constants.has_wide_partials = reduction.width(format, Form::Partial) > format.size();
         match reduction {
             Reduction::Builtin(Operator::Mean) => constants.divide_by(ranks.max(1), format),
             Reduction::Builtin(operator @ (Operator::Min | Operator::Max)) => {
@@ -71,11 +66,9 @@ impl Constants {
             signed: kind.is_signed_integer(),
         };
         if !kind.is_float() {
-            (self.scaling, self.first, self.second) = (
-                quotient,
-                ranks as u64,
-                Divisor::magic(ranks as u64, format.size()),
-            );
+            self.scaling = quotient;
+            self.first = ranks as u64;
+            self.second = Divisor::magic(ranks as u64, format.size());
             return;
         }
         let (scaling, number) = if ranks.is_power_of_two() {
@@ -122,19 +115,12 @@ impl Constants {
 
     #[inline(always)]
     pub fn is_wide(&self, form: Form) -> bool {
-        form != Form::Complete && self.wide[form as usize]
+        form == Form::Partial && self.has_wide_partials
     }
 
     #[inline(always)]
-    pub fn scales_input(&self) -> bool {
-        self.scaling == Scaling::Input
-    }
-
-    /// Whether turning this operand into the form `result` changes no byte.
-    #[inline]
-    pub fn leaves_alone(&self, operand: &Operand, result: Form) -> bool {
-        operand.form == result
-            && !(operand.own_input && (self.scales_input() || self.is_wide(result)))
+    pub fn factor(&self) -> Option<u64> {
+        (self.scaling == Scaling::Input).then_some(self.first)
     }
 }
 
@@ -176,7 +162,7 @@ pub(super) trait Arithmetic {
     #[inline(always)]
     fn prepare<V: Vector, const N: usize>(
         _value: &mut [V; N],
-        _own_input: bool,
+        _factor: Option<u64>,
         _constants: &Constants,
     ) {
     }
@@ -225,12 +211,12 @@ impl<const W: usize> Arithmetic for IntegerSum<W> {
     #[inline(always)]
     fn prepare<V: Vector, const N: usize>(
         value: &mut [V; N],
-        own_input: bool,
-        constants: &Constants,
+        factor: Option<u64>,
+        _constants: &Constants,
     ) {
-        if own_input && constants.scales_input() {
+        if let Some(factor) = factor {
             for v in value {
-                *v = v.mul::<W>(v.splat::<W>(constants.first));
+                *v = v.mul::<W>(v.splat::<W>(factor));
             }
         }
     }
@@ -288,7 +274,7 @@ impl<const W: usize, const FLOAT: bool> Arithmetic for Least<W, FLOAT> {
     #[inline(always)]
     fn prepare<V: Vector, const N: usize>(
         value: &mut [V; N],
-        _own_input: bool,
+        _factor: Option<u64>,
         constants: &Constants,
     ) {
         for v in value {
@@ -359,11 +345,11 @@ impl<F: Float> Arithmetic for FloatSum<F> {
     #[inline(always)]
     fn prepare<V: Vector, const N: usize>(
         value: &mut [V; N],
-        own_input: bool,
-        constants: &Constants,
+        factor: Option<u64>,
+        _constants: &Constants,
     ) {
-        if own_input && constants.scales_input() {
-            Self::multiply(value, constants.first);
+        if let Some(factor) = factor {
+            Self::multiply(value, factor);
         }
     }
 

@@ -4,7 +4,6 @@ use super::vector::Vector;
 use crate::types::element::{F8E4M3, F8E5M2, Fp8Layout};
 
 const SIGN: u32 = 1 << 31;
-const INFINITY: u32 = f32::INFINITY.to_bits();
 
 /// A float type. The items mean what those of [`Arithmetic`](super::arithmetic::Arithmetic) do.
 pub(super) trait Float {
@@ -65,7 +64,7 @@ impl Float for Bf16 {
 
     #[inline(always)]
     fn widen<V: Vector>(elements: V) -> V {
-        elements.spread::<2>()
+        elements.spread()
     }
 
     /// Rounding would spoil a NaN with payload in its low half, such as a GPU makes. No other NaN has
@@ -94,42 +93,46 @@ impl<const EXPONENT_BITS: u32> Fp8<EXPONENT_BITS> {
     };
 }
 
-/// The cases are those of the scalar conversions in [`Fp8Layout`], all computed and then chosen among.
 impl<const EXPONENT_BITS: u32> Float for Fp8<EXPONENT_BITS> {
     const SIZE: usize = 1;
 
+    /// Goes by way of `f16`, which the processor converts, subnormals included.
     #[inline(always)]
     fn widen<V: Vector>(elements: V) -> V {
-        let (layout, v) = (Self::LAYOUT, elements.spread::<1>());
-        let magnitude = v.and(word(v, !SIGN));
-        let (code, placed) = (
-            magnitude.shift_right::<4>(24),
-            magnitude.shift_right::<4>(24 - layout.shift()),
-        );
-        let unit = layout.subnormal_unit();
-        let subnormal = code.or(word(v, unit)).add_f32(word(v, unit | SIGN));
-        let normal = placed.add::<4>(word(v, layout.rebias()));
-        let finite = word(v, 1 << layout.mantissa_bits).if_greater::<4>(code, subnormal, normal);
-        code.if_greater::<4>(
-            word(v, layout.largest),
-            placed.or(word(v, INFINITY)),
-            finite,
-        )
-        .or(v.and(word(v, SIGN)))
+        let v = elements.extend_bytes();
+        let half = |bits| v.splat::<2>(bits);
+        if EXPONENT_BITS == 5 {
+            // This type is the upper byte of an `f16`.
+            return v.mul::<2>(half(1 << 8)).widen_f16();
+        }
+        // The sign is now in bits 15 and 14, and the other bits are placed as in an `f16` that is 256 times
+        // too small. Bit 14 must become 1 for NaN and 0 otherwise. NaN is the one code with all ones, so
+        // only there does adding 1 to the code carry into that bit.
+        let placed = v.mul::<2>(half(1 << 7));
+        let small = placed.xor(placed.add::<2>(half(1 << 7)).and(half(1 << 14)));
+        small.widen_f16().mul_f32(word(v, 256_f32.to_bits()))
     }
 
+    /// Lets the processor round: it adds a number whose last place is worth that of the result.
     #[inline(always)]
     fn narrow<V: Vector>(v: V) -> V {
         let layout = Self::LAYOUT;
-        let bits = v
+        let magnitude = v
             .and(word(v, !SIGN))
             .min::<4>(word(v, layout.largest_finite()));
-        // Only the low byte of each case is kept, and that of the unit is zero.
-        let subnormal = bits.add_f32(word(v, layout.subnormal_unit()));
-        let normal = round_off(bits.sub::<4>(word(v, layout.rebias())), layout.shift())
-            .shift_right::<4>(layout.shift());
-        let finite = word(v, layout.smallest_normal()).if_greater::<4>(bits, subnormal, normal);
-        let code = v.if_nan_f32(word(v, Fp8Layout::NAN), finite);
+        // Subnormals have the last place of the smallest normal numbers.
+        let smallest = word(v, layout.smallest_normal());
+        let exponent = magnitude
+            .if_greater::<4>(smallest, magnitude, smallest)
+            .shift_right::<4>(23);
+        // The addend has the code's exponent in its own low bits, and the addition puts the rounded
+        // significand there too. So the low byte of the sum is the code.
+        let in_both_places = (1 << 23) + (1 << layout.mantissa_bits);
+        let offset = (layout.shift() << 23) - (layout.smallest_normal() >> layout.shift());
+        let addend = exponent
+            .mul::<4>(word(v, in_both_places))
+            .add::<4>(word(v, offset));
+        let code = v.if_nan_f32(word(v, Fp8Layout::NAN), magnitude.add_f32(addend));
         code.mul::<4>(word(v, 1 << 24))
             .or(v.and(word(v, SIGN)))
             .collect::<1>()

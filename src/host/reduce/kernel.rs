@@ -105,14 +105,14 @@ fn select<T: InstructionSet>(kind: ElementType, operator: Operator) -> &'static 
         };
     }
 
-    match (operator, kind) {
-        (BitOr, _) | (Sum | Max, E::Bool) => bitwise!(Or),
-        (BitAnd, _) | (Product | Min, E::Bool) => bitwise!(And),
-        (BitXor, _) => bitwise!(Xor),
-        (Min | Max, _) if kind.is_float() => by_size!(Least, true),
-        (Min | Max, _) => by_size!(Least, false),
-        (Product, _) => by_type!(FloatProduct, IntegerProduct),
-        (Sum | Mean | PreMulSum | Custom, _) => by_type!(FloatSum, IntegerSum),
+    match operator.combining(kind) {
+        BitOr => bitwise!(Or),
+        BitAnd => bitwise!(And),
+        BitXor => bitwise!(Xor),
+        Min | Max if kind.is_float() => by_size!(Least, true),
+        Min | Max => by_size!(Least, false),
+        Product => by_type!(FloatProduct, IntegerProduct),
+        _ => by_type!(FloatSum, IntegerSum),
     }
 }
 
@@ -130,15 +130,14 @@ pub(super) struct Kernel {
 
 impl Kernel {
     const fn new<T: InstructionSet, A: Arithmetic>() -> Self {
-        let (pieces, blocks) = (T::pieces::<A>, T::blocks::<A>);
         let block = if A::SIZE < A::LANE {
             T::WIDENED_BLOCK
         } else {
             T::BLOCK
         } / A::LANE;
         Self {
-            pieces,
-            blocks,
+            pieces: T::pieces::<A>,
+            blocks: T::blocks::<A>,
             block,
             size: A::SIZE,
             lanes_per_element: 1,

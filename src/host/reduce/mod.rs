@@ -6,6 +6,7 @@
 mod arithmetic;
 mod custom;
 mod divide;
+mod float_mode;
 mod floats;
 mod kernel;
 mod pass;
@@ -21,10 +22,11 @@ use smallvec::SmallVec;
 use crate::types::element::{Form, Format, HostFunction, Reduction};
 use crate::types::error::{Error, Result};
 use arithmetic::Constants;
+use float_mode::DefaultFloatMode;
 use kernel::{Kernel, Simd};
 use pass::Job;
 
-/// The names of the sets of vector instructions that this CPU has. Reduces use the first.
+/// The names of the sets of vector instructions that this CPU has. Reductions use the first.
 pub(crate) fn instruction_sets() -> impl Iterator<Item = &'static str> {
     Simd::available().map(|(name, _)| name)
 }
@@ -34,8 +36,8 @@ pub(crate) fn instruction_sets() -> impl Iterator<Item = &'static str> {
 pub(crate) struct Operand {
     pub ptr: *const u8,
     pub form: Form,
-    /// It lies in this rank's input buffer, so it is element-sized and not yet scaled.
-    pub own_input: bool,
+    /// What it has yet to be multiplied by, as the bits of an accumulator. See [`HostReducer::factor`].
+    pub factor: Option<u64>,
 }
 
 /// A reduction on one format, ready to run on this CPU.
@@ -64,7 +66,7 @@ impl HostReducer {
         let method = match reduction {
             Reduction::Custom(custom) => Method::Custom(custom.host.clone().ok_or_else(|| {
                 Error::Invalid(
-                    "this custom reducer has only CUDA source, so it cannot fold host buffers"
+                    "this custom reducer has only CUDA source, so it cannot reduce host buffers"
                         .into(),
                 )
             })?),
@@ -76,10 +78,20 @@ impl HostReducer {
         Ok(Self { format, method })
     }
 
+    /// In a pre-multiplied sum, the factor for an operand that holds this rank's input.
+    #[inline]
+    pub fn factor(&self) -> Option<u64> {
+        match &self.method {
+            Method::Builtin(_, constants) => constants.factor(),
+            Method::Custom(_) => None,
+        }
+    }
+
     /// Reduces `count` elements of 1 to 65,536 operands, and writes the value in the form `result` to every sink.
     ///
     /// The operands are split at the largest power of two below their number, and so on within each
-    /// half. A single operand is converted. `streaming` writes `sinks[0]` past the cache.
+    /// half. A single operand is converted. `streaming` writes `sinks[0]` past the cache. The result does
+    /// not depend on the thread's floating-point mode. A term is always as wide as an element.
     ///
     /// # Safety
     ///
@@ -94,10 +106,12 @@ impl HostReducer {
         result: Form,
         streaming: bool,
     ) {
+        let _mode = DefaultFloatMode::enter();
         match &self.method {
             Method::Builtin(kernel, constants) => {
                 if let [only] = operands
-                    && constants.leaves_alone(only, result)
+                    && only.form == result
+                    && only.factor.is_none()
                 {
                     let width = if constants.is_wide(result) {
                         size_of::<f32>()
@@ -193,7 +207,7 @@ unsafe fn copy_long(source: *const u8, sinks: &[*mut u8], bytes: usize, streamin
     let operands = &[Operand {
         ptr: source,
         form: Form::Complete,
-        own_input: false,
+        factor: None,
     }];
     let job = Job {
         operands,

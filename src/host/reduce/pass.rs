@@ -48,9 +48,10 @@ pub(super) unsafe fn run<V: Vector, A: Arithmetic, const N: usize>(
         let plain = |ptr| Operand {
             ptr,
             form: Form::Complete,
-            own_input: false,
+            factor: None,
         };
-        let (operands, constants) = (&[plain(left.ptr), plain(right.ptr)], &{ *job.constants });
+        let operands = &[plain(left.ptr), plain(right.ptr)];
+        let constants = &{ *job.constants };
         let sinks = &[first, *last][..job.sinks.len()];
         // SAFETY: the caller's promise; the new operands are read as the old ones would be.
         unsafe {
@@ -75,11 +76,7 @@ pub(super) unsafe fn run<V: Vector, A: Arithmetic, const N: usize>(
 /// Whether the operand is element-sized and needs no scaling.
 #[inline(always)]
 fn is_plain<A: Arithmetic>(job: &Job, operand: &Operand) -> bool {
-    if operand.own_input {
-        !job.constants.scales_input()
-    } else {
-        A::SIZE == A::LANE || !job.constants.is_wide(operand.form)
-    }
+    operand.factor.is_none() && (A::SIZE == A::LANE || !job.constants.is_wide(operand.form))
 }
 
 /// # Safety
@@ -94,7 +91,7 @@ unsafe fn sweep<V: Vector, A: Arithmetic, const N: usize>(
 ) {
     let full = V::BYTES / A::LANE;
     // Unless something is stored wide, the order of the lanes is free, and `bf16`s need not cross between them.
-    let is_narrow = |operand: &Operand| operand.own_input || !job.constants.is_wide(operand.form);
+    let is_narrow = |operand: &Operand| !job.constants.is_wide(operand.form);
     let zipped = const { A::IS_UPPER_HALF && N > 1 }
         && !job.constants.is_wide(job.result)
         && job.operands.iter().all(is_narrow);
@@ -222,8 +219,7 @@ unsafe fn load<V: Vector, A: Arithmetic, const N: usize>(
                     unzip_halves(V::load(from.add(i * V::BYTES), V::BYTES));
             }
             value
-        } else if A::SIZE == A::LANE || (!operand.own_input && job.constants.is_wide(operand.form))
-        {
+        } else if A::SIZE == A::LANE || job.constants.is_wide(operand.form) {
             let mut value: [V; N] = read(operand.ptr.add(at * A::LANE), lanes * A::LANE);
             for vector in &mut value {
                 *vector = A::admit(*vector);
@@ -237,7 +233,7 @@ unsafe fn load<V: Vector, A: Arithmetic, const N: usize>(
             value
         }
     };
-    A::prepare(&mut value, operand.own_input, job.constants);
+    A::prepare(&mut value, operand.factor, job.constants);
     value
 }
 

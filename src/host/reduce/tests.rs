@@ -17,7 +17,7 @@ struct Buffer {
     start: usize,
     len: usize,
     form: Form,
-    own_input: bool,
+    factor: Option<u64>,
 }
 
 impl Buffer {
@@ -29,15 +29,12 @@ impl Buffer {
             start,
             len,
             form,
-            own_input: false,
+            factor: None,
         }
     }
 
     fn input<T: Element>(values: &[T], shift: usize) -> Self {
-        let mut buffer = Self {
-            own_input: true,
-            ..Self::new(size_of_val(values), Form::Term, shift)
-        };
+        let mut buffer = Self::new(size_of_val(values), Form::Term, shift);
         // SAFETY: the buffer has room for the values, which have no padding.
         unsafe {
             ptr::copy_nonoverlapping(values.as_ptr().cast(), buffer.ptr(), size_of_val(values))
@@ -53,7 +50,7 @@ impl Buffer {
         Operand {
             ptr: self.ptr(),
             form: self.form,
-            own_input: self.own_input,
+            factor: self.factor,
         }
     }
 
@@ -85,7 +82,7 @@ impl Buffer {
     }
 }
 
-/// One reduction, carried out as a plan might: in several reduces, through buffers at random alignments.
+/// One reduction, carried out as a plan might: in several steps, through buffers at random alignments.
 struct Trial {
     simd: Simd,
     format: Format,
@@ -105,8 +102,18 @@ impl Trial {
         [0, self.below(8) * 8, self.below(64)][self.below(3)]
     }
 
+    fn reducer(&self, rank: usize) -> HostReducer {
+        HostReducer::using(
+            self.simd,
+            self.format,
+            &self.reductions[rank],
+            self.reductions.len(),
+        )
+        .unwrap()
+    }
+
     /// Reduces on `rank` into up to three sinks, of which one may be an operand, and returns them.
-    fn fold(&mut self, rank: usize, mut parts: Vec<Buffer>, form: Form) -> Vec<Buffer> {
+    fn reduce(&mut self, rank: usize, mut parts: Vec<Buffer>, form: Form) -> Vec<Buffer> {
         let reduction = self.reductions[rank].clone();
         let len = self.count * reduction.width(self.format, form);
         let operands: Vec<_> = parts.iter_mut().map(Buffer::operand).collect();
@@ -118,13 +125,12 @@ impl Trial {
             let at = self.below(sinks.len());
             sinks[at] = Buffer {
                 form,
-                own_input: false,
+                factor: None,
                 ..parts.swap_remove(reused)
             };
         }
         let pointers: Vec<_> = sinks.iter_mut().map(Buffer::ptr).collect();
-        let reducer =
-            HostReducer::using(self.simd, self.format, &reduction, self.reductions.len()).unwrap();
+        let reducer = self.reducer(rank);
         // SAFETY: each buffer holds `count` elements of its form, and a reused one is at least as wide.
         unsafe { reducer.reduce(&operands, &pointers, self.count, form, self.below(2) == 0) };
         sinks
@@ -146,15 +152,21 @@ impl Trial {
         let operand = |(index, inputs): (usize, &[Vec<T>])| {
             let rank = first + index * run;
             if let [input] = inputs {
-                let input = Buffer::input(input, self.shift());
-                return if rank == here {
+                let input = Buffer {
+                    factor: self.reducer(rank).factor(),
+                    ..Buffer::input(input, self.shift())
+                };
+                // A term that scaling would widen travels unscaled.
+                let is_unscaled =
+                    self.reductions[rank].width(self.format, Form::Term) > self.format.size();
+                return if rank == here || is_unscaled {
                     input
                 } else {
-                    self.fold(rank, vec![input], Form::Term).remove(0)
+                    self.reduce(rank, vec![input], Form::Term).remove(0)
                 };
             }
             let parts = self.operands(inputs, rank, rank);
-            self.fold(rank, parts, Form::Partial).remove(0)
+            self.reduce(rank, parts, Form::Partial).remove(0)
         };
         inputs.chunks(run).enumerate().map(operand).collect()
     }
@@ -189,7 +201,7 @@ fn check<T: Sample>(operator: Operator, inputs: &[Vec<T>], seed: u64) {
         };
         let here = trial.below(ranks);
         let parts = trial.operands(inputs, 0, here);
-        for sink in trial.fold(here, parts, Form::Complete) {
+        for sink in trial.reduce(here, parts, Form::Complete) {
             let context = format_args!(
                 "{operator} of {ranks} × {} with {name}, seed {seed}",
                 T::FORMAT
@@ -288,7 +300,6 @@ fn converted<T: Sample, From: Element>(
             HostReducer::using(simd, T::FORMAT, &Reduction::Builtin(operator), ranks).unwrap();
         let mut buffer = Buffer {
             form: Form::Partial,
-            own_input: false,
             ..Buffer::input(partials, 0)
         };
         // SAFETY: the sink starts at the operand, which is at least as wide.
@@ -389,13 +400,13 @@ fn samples_show_the_order_and_keep_products_finite() {
 }
 
 #[test]
-fn the_most_operands_are_folded_in_order() {
+fn the_most_operands_are_reduced_in_order() {
     for ranks in [4097, 65535, 65536] {
         let mut inputs: Vec<_> = (0..ranks).map(|rank| samples::<f32>(rank, 67, 0)).collect();
         let operand = |input: &mut Vec<f32>| Operand {
             ptr: input.as_ptr().cast(),
             form: Form::Term,
-            own_input: false,
+            factor: None,
         };
         let operands: Vec<_> = inputs.iter_mut().map(operand).collect();
         let expected = reduced(Operator::Sum, ranks, 67, 0);
@@ -454,7 +465,7 @@ fn a_custom_reducer_sees_the_one_order() {
             let parts = trial.operands(&inputs, 0, 0);
             assert!(
                 trial
-                    .fold(0, parts, Form::Complete)
+                    .reduce(0, parts, Form::Complete)
                     .iter()
                     .all(|sink| sink.bytes() == expected)
             );
@@ -486,7 +497,7 @@ fn a_function_on_bytes_gets_aligned_arrays_and_cannot_break_a_bool() {
         .enumerate()
         .map(|(rank, input)| Buffer::input(input, 4 * rank))
         .collect();
-    let sinks = trial.fold(0, parts, Form::Complete);
+    let sinks = trial.reduce(0, parts, Form::Complete);
     assert_eq!(
         sinks[0].values::<bool>(5000),
         reduced::<bool>(Operator::BitOr, 5, 5000, 0)
@@ -535,6 +546,73 @@ fn a_copy_reaches_every_sink_and_nothing_else() {
                     .all(|sink| sink.bytes() == data),
                 "{bytes} bytes, case {case}"
             );
+        }
+    }
+}
+
+/// The other tests use every set that the CPU has. This one says which those were, whether or not output is
+/// captured, and checks that none was overlooked.
+#[test]
+fn the_tests_say_which_instruction_sets_they_cover() {
+    use std::io::Write;
+    let covered = Vec::from_iter(Simd::available().map(|(name, _)| name));
+    let mut expected = Vec::new();
+    #[cfg(target_arch = "x86_64")]
+    {
+        expected.extend(is_x86_feature_detected!("avx512vbmi").then_some("AVX-512"));
+        expected.extend(is_x86_feature_detected!("avx2").then_some("AVX2"));
+    }
+    expected.extend(cfg!(target_arch = "aarch64").then_some("NEON"));
+    expected.push("portable");
+    writeln!(
+        std::io::stderr(),
+        "reductions are tested with: {}",
+        covered.join(", ")
+    )
+    .unwrap();
+    assert_eq!(covered, expected);
+}
+
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[test]
+fn the_thread_s_floating_point_mode_changes_no_bit_and_is_restored() {
+    use float_mode::register;
+    // Flush subnormals, and round towards zero.
+    let unusual = if cfg!(target_arch = "x86_64") {
+        0xe040
+    } else {
+        0x01c0_0000
+    };
+    let tiny = Vec::from_iter((1..300).map(f32::from_bits));
+    let inputs = [0, 1].map(|rank| [tiny.clone(), samples::<f32>(rank, 300, 1)].concat());
+    let expected = Vec::from_iter(inputs[0].iter().zip(&inputs[1]).map(|(a, b)| a + b));
+    let operands = inputs.each_ref().map(|input| Operand {
+        ptr: input.as_ptr().cast(),
+        form: Form::Term,
+        factor: None,
+    });
+    let custom = Custom::commutative(|a: f32, b: f32| a + b).reduction();
+    for reduction in [Reduction::Builtin(Operator::Sum), custom] {
+        for (name, simd) in Simd::available() {
+            let reducer = HostReducer::using(simd, f32::FORMAT, &reduction, 2).unwrap();
+            let mut sums = vec![0.0_f32; expected.len()];
+            let usual = register::read();
+            // SAFETY: nothing but the reduction computes in the unusual mode, and all arrays have one length.
+            let afterwards = unsafe {
+                register::write(usual | unusual);
+                reducer.reduce(
+                    &operands,
+                    &[sums.as_mut_ptr().cast()],
+                    sums.len(),
+                    Form::Complete,
+                    false,
+                );
+                let afterwards = register::read();
+                register::write(usual);
+                afterwards
+            };
+            assert_eq!(afterwards & register::MODE, register::DEFAULT | unusual);
+            assert_same(&sums, &expected, name);
         }
     }
 }

@@ -107,6 +107,20 @@ impl ElementType {
     }
 }
 
+impl Operator {
+    /// The operator that combines two values of `kind` in a reduction by this one. A mean and a
+    /// pre-multiplied sum add, and arithmetic on `bool` is logical.
+    #[inline]
+    pub(crate) const fn combining(self, kind: ElementType) -> Self {
+        match (self, kind) {
+            (Self::Sum | Self::Max, ElementType::Bool) => Self::BitOr,
+            (Self::Product | Self::Min, ElementType::Bool) => Self::BitAnd,
+            (Self::Mean | Self::PreMulSum, _) => Self::Sum,
+            _ => self,
+        }
+    }
+}
+
 impl Format {
     /// The most bytes that an element may have.
     pub const MAX_SIZE: usize = 4096;

@@ -207,11 +207,12 @@ impl Vector for Avx2 {
             _mm256_castpd_si256(_mm256_div_pd(self.f64s(), other.f64s()))
         }
 
-        fn spread<const W: usize>(self) -> Self {
-            match W {
-                1 => _mm256_slli_epi32::<24>(_mm256_cvtepu8_epi32(_mm256_castsi256_si128(self.0))),
-                _ => _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm256_castsi256_si128(self.0))),
-            }
+        fn extend_bytes(self) -> Self {
+            _mm256_castsi128_si256(_mm_cvtepi8_epi16(_mm256_castsi256_si128(self.0)))
+        }
+
+        fn spread(self) -> Self {
+            _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm256_castsi256_si128(self.0)))
         }
 
         fn collect<const W: usize>(self) -> Self {

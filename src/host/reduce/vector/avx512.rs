@@ -66,7 +66,8 @@ const fn byte_moves(width: usize) -> [__m512i; 2] {
     let mut packed = 0;
     while packed < 16 * width {
         let spread = packed / width * 4 + 4 - width + packed % width;
-        (moves[0][spread], moves[1][packed]) = (packed as u8, spread as u8);
+        moves[0][spread] = packed as u8;
+        moves[1][packed] = spread as u8;
         packed += 1;
     }
     // SAFETY: any 64 bytes are a vector.
@@ -221,9 +222,12 @@ impl Vector for Avx512 {
             _mm512_castpd_si512(_mm512_div_pd(self.f64s(), other.f64s()))
         }
 
-        fn spread<const W: usize>(self) -> Self {
-            let tops = if W == 1 { 0x8888_8888_8888_8888 } else { 0xcccc_cccc_cccc_cccc };
-            _mm512_maskz_permutexvar_epi8(tops, const { byte_moves(W)[0] }, self.0)
+        fn extend_bytes(self) -> Self {
+            _mm512_castsi256_si512(_mm256_cvtepi8_epi16(_mm512_castsi512_si128(self.0)))
+        }
+
+        fn spread(self) -> Self {
+            _mm512_maskz_permutexvar_epi8(0xcccc_cccc_cccc_cccc, const { byte_moves(2)[0] }, self.0)
         }
 
         fn collect<const W: usize>(self) -> Self {

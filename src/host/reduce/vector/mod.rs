@@ -121,9 +121,11 @@ pub(super) trait Vector: Copy {
     fn div_f32(self, other: Self) -> Self;
     fn div_f64(self, other: Self) -> Self;
 
-    /// Moves lanes of 1 or 2 bytes from the vector's start to the top of 4-byte lanes, above zeros.
-    fn spread<const W: usize>(self) -> Self;
-    /// The inverse of `spread`: it drops the low bytes.
+    /// Sign-extends bytes at the vector's start to 2-byte lanes, enough of them for `widen_f16`.
+    fn extend_bytes(self) -> Self;
+    /// Moves 2-byte lanes from the vector's start to the top of 4-byte lanes, above zeros.
+    fn spread(self) -> Self;
+    /// Moves the top 1 or 2 bytes of each 4-byte lane to the vector's start.
     fn collect<const W: usize>(self) -> Self;
     /// Converts the `f16`s at the vector's start to `f32`s.
     fn widen_f16(self) -> Self;

@@ -177,9 +177,12 @@ impl Vector for Neon {
             cast(vdivq_f64(cast(self.0), cast(other.0)))
         }
 
-        fn spread<const W: usize>(self) -> Self {
-            let halves = if W == 1 { vzip1q_u8(vdupq_n_u8(0), self.0) } else { self.0 };
-            cast(vzip1q_u16(vdupq_n_u16(0), cast(halves)))
+        fn extend_bytes(self) -> Self {
+            cast(vmovl_s8(vget_low_s8(cast(self.0))))
+        }
+
+        fn spread(self) -> Self {
+            cast(vzip1q_u16(vdupq_n_u16(0), cast(self.0)))
         }
 
         fn collect<const W: usize>(self) -> Self {

@@ -215,8 +215,13 @@ impl Vector for Portable {
     }
 
     #[inline]
-    fn spread<const W: usize>(self) -> Self {
-        Self::build(2, 4, |i| self.lane(i, W) << (32 - 8 * W))
+    fn extend_bytes(self) -> Self {
+        Self::build(2, 2, |i| u64::from(self.lane(i, 1) as i8 as u16))
+    }
+
+    #[inline]
+    fn spread(self) -> Self {
+        Self::build(2, 4, |i| self.lane(i, 2) << 16)
     }
 
     #[inline]
