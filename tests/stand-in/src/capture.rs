@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
 use crate::driver::{Device, Driver, Handle};
-use crate::scheduler::Mark;
+use crate::host_functions;
+use crate::queues::Mark;
 use crate::status::{Result, Status, require};
 use crate::stream::{Record, Role};
-use crate::work::Work;
+use crate::work::{HostFunction, Work};
 
 /// `CUstreamCaptureMode`: whose captures forbid a thread to allocate or synchronise.
 pub const GLOBAL: u32 = 0;
@@ -34,10 +35,24 @@ pub struct Vertex {
     after: BTreeSet<usize>,
 }
 
-pub type Graph = Vec<Vertex>;
+#[derive(Default)]
+pub struct Graph {
+    vertices: Vec<Vertex>,
+    /// Its references to user objects. An instance of the graph shares them, and so does each launch.
+    pub objects: Vec<Arc<UserObject>>,
+}
+
+/// The caller's destructor, which the thread for host functions calls when the last reference is dropped.
+pub struct UserObject(pub HostFunction);
+
+impl Drop for UserObject {
+    fn drop(&mut self) {
+        host_functions::call(self.0, None);
+    }
+}
 
 pub struct Capture {
-    graph: Graph,
+    pub graph: Graph,
     origin: Handle,
     thread: ThreadId,
     mode: u32,
@@ -66,7 +81,7 @@ impl Driver {
         );
         let (thread, invalidated) = (thread::current().id(), Cell::new(false));
         let capture = self.captures.add(Capture {
-            graph: Graph::new(),
+            graph: Graph::default(),
             origin,
             thread,
             mode,
@@ -89,8 +104,8 @@ impl Driver {
             CaptureInvalidated,
             "an earlier error spoilt the capture"
         );
-        let after = std::mem::replace(&mut position.after, [capture.graph.len()].into());
-        capture.graph.push(Vertex {
+        let after = std::mem::replace(&mut position.after, [capture.graph.vertices.len()].into());
+        capture.graph.vertices.push(Vertex {
             node,
             device: stream.device,
             stream: handle,
@@ -126,7 +141,8 @@ impl Driver {
         Ok(())
     }
 
-    pub fn end_capture(&mut self, origin: Handle) -> Result<Graph> {
+    /// The graph takes over the handle of its capture.
+    pub fn end_capture(&mut self, origin: Handle) -> Result<Handle> {
         let Some(end) = self.streams[&origin].capture.clone() else {
             return Err(Status::IllegalState.because("the stream is not capturing"));
         };
@@ -157,16 +173,18 @@ impl Driver {
             "an earlier error spoilt the capture"
         );
         let followed: BTreeSet<_> = graph
+            .vertices
             .iter()
             .flat_map(|vertex| &vertex.after)
             .chain(&end.after)
             .collect();
         require!(
-            followed.len() == graph.len(),
+            followed.len() == graph.vertices.len(),
             CaptureUnjoined,
             "a forked stream has not rejoined"
         );
-        Ok(graph)
+        self.graphs.insert(end.capture, Arc::new(graph));
+        Ok(end.capture)
     }
 
     /// Spoils a capture and returns the error to report.
@@ -201,7 +219,7 @@ impl Driver {
             .map(|(g, end)| (Arc::clone(g), end.clone()))?;
         let start = self.append(stream, Vec::from_iter(previous), Work::Nothing)?;
         let mut ends: Vec<Mark> = Vec::new();
-        for vertex in graph.iter() {
+        for vertex in &graph.vertices {
             let mut after: Vec<_> = vertex
                 .after
                 .iter()
@@ -225,7 +243,14 @@ impl Driver {
             }
             ends.push(end);
         }
-        self.executables.find(executable)?.1 = Some(self.append(stream, ends, Work::Nothing)?);
+        let end = self.append(
+            stream,
+            ends,
+            Work::Retain {
+                _objects: graph.objects.clone(),
+            },
+        )?;
+        self.executables.find(executable)?.1 = Some(end);
         Ok(())
     }
 }

@@ -1,22 +1,41 @@
 //! What tests can count without a clock.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 static COUNTERS: Mutex<BTreeMap<&str, u64>> = Mutex::new(BTreeMap::new());
 
-const TOTALS: [&str; 11] = [
+thread_local! {
+    /// The driver calls that this thread has made.
+    pub static THREAD_CALLS: Cell<u64> = const { Cell::new(0) };
+}
+
+const TOTALS: &[&str] = &[
     "calls",
     "launches",
+    "blocks",
+    "instructions",
+    "stream_memory_operations",
     "kernel_bytes",
-    "races",
+    "peer_kernel_bytes",
+    "peer_store_bytes",
+    "peer_flag_bytes",
+    "pinned_store_bytes",
+    "pinned_flag_bytes",
     "peer_copies",
     "peer_copy_bytes",
-    "peer_kernel_bytes",
     "host_to_device_bytes",
     "device_to_host_bytes",
     "allocations",
     "host_synchronisations",
+    "races",
+    "data_races",
+    "unfenced_reuses",
+    "largest_grid",
+    "stalls",
+    "orderings",
+    "weakened",
 ];
 
 /// Adds to a counter and returns its new value.
@@ -25,6 +44,13 @@ pub fn add(name: &'static str, amount: u64) -> u64 {
     let counter = counters.entry(name).or_default();
     *counter += amount;
     *counter
+}
+
+/// Raises a counter that holds a maximum.
+pub fn raise(name: &'static str, value: u64) {
+    let mut counters = COUNTERS.lock().unwrap();
+    let counter = counters.entry(name).or_default();
+    *counter = value.max(*counter);
 }
 
 /// The value of a total or of an entry point's counter; `None` if `name` can be neither.

@@ -7,10 +7,11 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard};
 use std::time::Duration;
 
-use crate::capture::{Capture, Graph};
+use crate::capture::{Capture, Graph, UserObject};
+use crate::hook::Hook;
 use crate::memory::Memory;
+use crate::queues::{Mark, Queues};
 use crate::races::Races;
-use crate::scheduler::{Mark, Queues};
 use crate::settings::Settings;
 use crate::status::{Result, Status, require};
 use crate::stream::{Event, Stream};
@@ -31,6 +32,8 @@ pub struct Context {
     pub pools: BTreeSet<Device>,
     /// The first fault, which every later call in the context returns.
     pub fault: Option<Status>,
+    /// Whether a load or a free holds the context's lock while it waits for the device.
+    pub is_locked: bool,
 }
 
 pub struct Module {
@@ -51,12 +54,15 @@ pub struct Driver {
     pub memory: Memory,
     pub queues: Queues,
     pub races: Races,
+    pub hook: Option<Hook>,
     pub streams: Table<Stream>,
     pub events: Table<Event>,
     pub modules: Table<Module>,
     pub functions: Table<Function>,
     pub captures: Table<Capture>,
     pub graphs: Table<Arc<Graph>>,
+    /// The caller's own references to each user object.
+    pub user_objects: Table<Vec<Arc<UserObject>>>,
     /// Instantiated graphs, each with the end of its latest launch.
     pub executables: Table<(Arc<Graph>, Option<Mark>)>,
 }
@@ -67,10 +73,15 @@ thread_local! {
         const { RefCell::new(ManuallyDrop::new(Vec::new())) };
 }
 
+/// The top of the calling thread's stack of contexts.
+pub fn current_context() -> Option<Device> {
+    CONTEXT_STACK.with_borrow(|stack| stack.last().copied())
+}
+
 impl Driver {
     /// The calling thread's context, which must be alive and free of faults.
     pub fn current(&self) -> Result<Device> {
-        let Some(device) = CONTEXT_STACK.with_borrow(|stack| stack.last().copied()) else {
+        let Some(device) = current_context() else {
             return Err(Status::InvalidContext.because("this thread has no current context"));
         };
         self.healthy(device)

@@ -5,12 +5,13 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::driver::{Device, Driver};
+use crate::settings::Peers;
 use crate::status::{Fault, Result, Status, require};
 
 /// What fresh memory holds: a NaN in every floating-point type.
@@ -41,9 +42,28 @@ pub struct Region {
     pub host: u64,
     pub len: usize,
     _mapping: Option<MmapRaw>,
+    /// What peers reach in its place if peer access is broken.
+    decoy: OnceLock<Arc<Region>>,
 }
 
 impl Region {
+    /// Zeroed memory at the same address, which the region's own device never sees.
+    fn decoy(&self, home: Device) -> &Arc<Region> {
+        self.decoy.get_or_init(|| {
+            let mapping = MmapOptions::new().len(self.len).map_anon();
+            let mapping = MmapRaw::from(mapping.expect("address space for a decoy"));
+            Arc::new(Region {
+                kind: Kind::Pool,
+                owner: home,
+                address: self.address,
+                host: mapping.as_mut_ptr() as u64,
+                len: self.len,
+                _mapping: Some(mapping),
+                decoy: OnceLock::new(),
+            })
+        })
+    }
+
     /// The device that holds the bytes; `None` for host memory.
     pub fn home(&self) -> Option<Device> {
         match self.kind {
@@ -120,6 +140,7 @@ impl Memory {
                 host,
                 len,
                 _mapping: Some(mapping),
+                decoy: OnceLock::new(),
             }),
         );
         Ok(address)
@@ -142,6 +163,7 @@ impl Memory {
             host,
             len,
             _mapping: None,
+            decoy: OnceLock::new(),
         });
         self.regions
             .extend([(address, region.clone()), (host, region)]);
@@ -199,6 +221,22 @@ impl Memory {
 impl Driver {
     /// The place that a kernel or a stream memory operation on `device` reaches at `address`.
     pub fn reach(
+        &self,
+        device: Device,
+        address: u64,
+        len: usize,
+    ) -> std::result::Result<Place, Fault> {
+        let mut place = self.permitted(device, address, len)?;
+        if let Some(home) = place.region.home()
+            && home != device
+            && self.settings.peers == Peers::Broken
+        {
+            place.region = place.region.decoy(home).clone();
+        }
+        Ok(place)
+    }
+
+    fn permitted(
         &self,
         device: Device,
         address: u64,

@@ -1,6 +1,6 @@
 //! Finds conflicting uses of device memory that no stream, event or flag puts in order.
 //!
-//! Tasks run one at a time, and are numbered as they do. Each carries a clock of the tasks that it is
+//! Tasks are numbered in the order in which they end. Each carries a clock of the tasks that it is
 //! sure to follow. The host is not watched, so it is taken to have seen all that had run when it queued a
 //! task, or when it (or another process) released a wait.
 
@@ -35,30 +35,30 @@ impl Clock {
 
 /// The device addresses that a task reads, and those that it writes.
 #[derive(Default)]
-pub struct Footprint([Vec<Range<u64>>; 2]);
+pub struct Footprint {
+    /// The reads, and then the writes.
+    ranges: [Vec<Range<u64>>; 2],
+    /// Whether the task is a kernel with strong accesses. Two such kernels may order themselves by flags.
+    pub uses_flags: bool,
+}
 
 impl Footprint {
     #[inline]
     pub fn add(&mut self, address: u64, len: u64, writes: bool) {
-        let ranges = &mut self.0[usize::from(writes)];
+        let ranges = &mut self.ranges[usize::from(writes)];
         match ranges.last_mut() {
             Some(last) if last.end == address => last.end += len,
             _ => ranges.push(address..address + len),
         }
     }
 
-    /// The bytes of all accesses, however often each was touched.
-    pub fn bytes(&self) -> u64 {
-        self.0
-            .iter()
-            .flatten()
-            .map(|range| range.end - range.start)
-            .sum()
+    fn is_empty(&self) -> bool {
+        self.ranges.iter().all(Vec::is_empty)
     }
 
     /// Leaves the ranges in order and apart.
     fn merge(&mut self) {
-        for ranges in &mut self.0 {
+        for ranges in &mut self.ranges {
             ranges.sort_unstable_by_key(|range| range.start);
             ranges.dedup_by(|next, kept| {
                 let touches = next.start <= kept.end;
@@ -74,6 +74,9 @@ impl Footprint {
 
     /// An address that both use and one writes.
     fn conflict(&self, other: &Self) -> Option<u64> {
+        if self.uses_flags && other.uses_flags {
+            return None;
+        }
         let overlap = |ours: &[Range<u64>], theirs: &[Range<u64>]| {
             ours.iter().find_map(|range| {
                 let next = theirs.get(theirs.partition_point(|other| other.end <= range.start))?;
@@ -82,7 +85,7 @@ impl Footprint {
         };
         [(1, 1), (1, 0), (0, 1)]
             .into_iter()
-            .find_map(|(ours, theirs)| overlap(&self.0[ours], &other.0[theirs]))
+            .find_map(|(ours, theirs)| overlap(&self.ranges[ours], &other.ranges[theirs]))
     }
 }
 
@@ -128,7 +131,7 @@ impl Races {
         });
         self.latest += 1;
         clock.streams.insert(stream, self.latest);
-        if footprint.bytes() > 0 {
+        if !footprint.is_empty() {
             self.history.push_back((self.latest, stream, footprint));
             self.history
                 .drain(..self.history.len().saturating_sub(HISTORY));

@@ -1,238 +1,71 @@
 //! Runs queued work late, on a background thread, in a seeded random order among queues.
+//!
+//! A kernel runs in short turns and stays first in its queue until it ends, so kernels of different
+//! queues are interleaved. When all kernels spin and all waits are blocked, the thread mostly sleeps.
 
-use std::cell::Cell;
-use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, Condvar, OnceLock, mpsc};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::counters;
-use crate::driver::{self, Device, Driver, Handle, Locked};
-use crate::races::{Clock, Footprint};
+use crate::driver::{self, Device, Locked};
+use crate::ptx::{Grid, Launch, Machine, Turn};
+use crate::queues::{LONG, QueueId, WORK_ARRIVED};
+use crate::races::Footprint;
+use crate::settings::{BLOCKS_PER_MULTIPROCESSOR, THREADS_PER_MULTIPROCESSOR};
 use crate::status::{Fault, Status};
-use crate::work::{HostFunction, Work};
+use crate::work::Work;
+use crate::{exit, host_functions};
 
-/// The end of a task: unset until it has run, and then the time and the task's clock.
-pub type Mark = Arc<OnceLock<(Instant, Clock)>>;
+/// The bounds of one sleep between polls.
+const SHORTEST_SLEEP: Duration = Duration::from_micros(20);
+const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 
-pub fn reached(mark: &Mark) -> bool {
-    mark.get().is_some()
+/// Kernels that spin get this share of the time, so that they still reach their checks of an abort word.
+const SPIN_SHARE: u32 = 10;
+
+/// They poll this often before the first sleep, because a poll of weak memory may be stale.
+const POLLS_BEFORE_SLEEP: u32 = 3;
+
+/// After a hook has fired, they spin at full speed for this long.
+const FULL_SPEED: Duration = Duration::from_millis(200);
+
+struct RunningKernel {
+    grid: Grid,
+    started: Instant,
+    is_idle: bool,
 }
 
-struct Task {
-    work: Work,
-    device: Device,
-    stream: Handle,
-    after: Vec<Mark>,
-    /// What had run when it was queued.
-    clock: Clock,
-    end: Mark,
-    /// How often the host had asked about work when it was queued.
-    asked: u64,
+/// A stretch of time in which nothing has made progress.
+struct Stall {
+    start: Instant,
+    polls: u32,
+    reported: bool,
 }
 
-/// A device and one of its queues. Only the first task of a queue can run.
-type QueueId = (Device, usize);
-
-#[derive(Default)]
-pub struct Queues {
-    /// None is empty. A task stays first in its queue while it runs.
-    queues: BTreeMap<QueueId, VecDeque<Task>>,
-    /// The queue whose host function is running.
-    in_host_function: Option<QueueId>,
-    /// The marks that blocked callers are waiting for.
-    awaited: Vec<Mark>,
-    /// How often the host has queried work or waited for it.
-    asked: u64,
+struct Scheduler {
+    driver: Locked,
+    machine: Machine,
+    kernels: BTreeMap<QueueId, RunningKernel>,
+    stall: Option<Stall>,
+    /// The thread does not sleep for kernels that spin before this time.
+    spins_until: Instant,
 }
 
-static WORK_ARRIVED: Condvar = Condvar::new();
-static WORK_FINISHED: Condvar = Condvar::new();
-const LONG: Duration = Duration::from_secs(60);
-
-thread_local! {
-    pub static IN_HOST_FUNCTION: Cell<bool> = const { Cell::new(false) };
-    /// A queue that this thread's present call has filled past its depth.
-    static OVERFILLED: Cell<Option<QueueId>> = const { Cell::new(None) };
-}
-
-impl Driver {
-    /// Queues `work` to run once the marks in `after` are reached. `stream` picks the queue.
-    pub fn enqueue(
-        &mut self,
-        device: Device,
-        stream: Handle,
-        mut after: Vec<Mark>,
-        work: Work,
-    ) -> Mark {
-        after.retain(|mark| !reached(mark));
-        let (end, clock) = (Mark::default(), self.races.now());
-        let id = (
-            device,
-            stream.checked_rem(self.settings.queues).unwrap_or(stream),
-        );
-        let queue = self.queues.queues.entry(id).or_default();
-        queue.push_back(Task {
-            work,
-            device,
-            stream,
-            after,
-            clock,
-            end: end.clone(),
-            asked: self.queues.asked,
-        });
-        if queue.len() > self.settings.depth {
-            OVERFILLED.set(Some(id));
-        }
-        if queue.len() == 1 {
-            WORK_ARRIVED.notify_one();
-        }
-        end
-    }
-
-    /// The marks that are reached when everything now queued on `device` has run.
-    pub fn outstanding(&self, device: Device) -> Vec<Mark> {
-        let queues = self.queues.queues.range((device, 0)..(device + 1, 0));
-        queues
-            .filter_map(|(_, queue)| Some(queue.back()?.end.clone()))
-            .collect()
-    }
-
-    fn first_tasks(&self) -> impl Iterator<Item = (QueueId, &Task)> {
-        self.queues
-            .queues
-            .iter()
-            .map(|(id, queue)| (*id, &queue[0]))
-    }
-
-    /// Lets all that is queued run, which in the lazy mode it has waited for.
-    pub fn release_held_work(&mut self) {
-        self.queues.asked += 1;
-        if self.settings.lazy {
-            WORK_ARRIVED.notify_one();
-        }
-    }
-
-    fn is_held(&self, task: &Task) -> bool {
-        self.settings.lazy && task.asked == self.queues.asked
-    }
-
-    fn can_run(&self, task: &Task) -> bool {
-        let busy = matches!(task.work, Work::Host(_)) && self.queues.in_host_function.is_some();
-        let unblocked = || task.after.iter().all(reached) && task.work.is_ready(self, task.device);
-        !busy && !self.is_held(task) && (self.contexts[task.device].fault.is_some() || unblocked())
-    }
-
-    fn finish(&mut self, id: QueueId, footprint: Footprint) {
-        let queue = self
-            .queues
-            .queues
-            .get_mut(&id)
-            .expect("a running task is in its queue");
-        let task = queue.pop_front().expect("no queue is empty");
-        if queue.is_empty() {
-            self.queues.queues.remove(&id);
-        }
-        let clock = self.judge(&task, footprint);
-        task.end.get_or_init(|| (Instant::now(), clock));
-        if self.queues.awaited.iter().any(reached) {
-            WORK_FINISHED.notify_all();
-        }
-    }
-
-    /// Reports a race that a task has run into, and returns its clock.
-    fn judge(&mut self, task: &Task, footprint: Footprint) -> Clock {
-        let mut clock = task.clock.clone();
-        task.after
-            .iter()
-            .filter_map(|mark| mark.get())
-            .for_each(|(_, earlier)| clock.join(earlier));
-        if let Work::Wait(flag, _) = &task.work {
-            let written = self.races.flags.get(&flag.address);
-            match written.filter(|(value, _)| flag.load(self, task.device).ok() == Some(*value)) {
-                Some((_, writer)) => clock.join(writer),
-                None => clock = self.races.now(),
-            }
-        }
-        if let Some(race) = self.races.enter(task.stream, &mut clock, footprint) {
-            counters::add("races", 1);
-            if self.settings.strict {
-                self.contexts[task.device].fault = Some(Status::LaunchFailed.because(race));
-            } else {
-                eprintln!("stand-in: {race}");
-            }
-        }
-        if let Work::Write(flag) = &task.work {
-            self.races
-                .flags
-                .insert(flag.address, (flag.value, clock.clone()));
-        }
-        clock
-    }
-
-    fn report_stall(&self) {
-        let mut report = format!("stand-in: process {} is stalled\n", std::process::id());
-        for (id, task) in self.first_tasks() {
-            let obstacle = match task.work {
-                _ if self.is_held(task) => "a query".into(),
-                _ if !task.after.iter().all(reached) => "an event or another stream".into(),
-                Work::Wait(flag, test) => {
-                    let held = flag.load(self, task.device).unwrap_or_default();
-                    format!(
-                        "the flag at {:#x}: {test:?} {:#x}, but it holds {held:#x}",
-                        flag.address, flag.value
-                    )
-                }
-                _ => "a host function".into(),
-            };
-            let (device, stream, behind) =
-                (task.device, task.stream, self.queues.queues[&id].len() - 1);
-            report += &format!(
-                "  device {device}, stream {stream:#x} waits for {obstacle} ({behind} behind)\n"
-            );
-        }
-        eprint!("{report}");
-    }
-}
-
-impl Locked {
-    /// Blocks the caller, without the lock, until every mark is reached.
-    pub fn wait_for(&mut self, marks: impl IntoIterator<Item = Mark>) {
-        counters::add("host_synchronisations", 1);
-        self.block_on(marks);
-    }
-
-    /// Ends a call: if it overfilled a queue, the caller is held until the excess has run.
-    pub fn wait_for_room(&mut self) {
-        let queue = OVERFILLED.take().and_then(|id| self.queues.queues.get(&id));
-        let last_in_excess = queue.and_then(|queue| queue.iter().nth_back(self.settings.depth));
-        self.block_on(last_in_excess.map(|task| task.end.clone()));
-    }
-
-    fn block_on(&mut self, marks: impl IntoIterator<Item = Mark>) {
-        for mark in marks {
-            self.release_held_work();
-            self.queues.awaited.push(mark.clone());
-            while !reached(&mark) {
-                self.sleep(&WORK_FINISHED, LONG);
-            }
-            self.queues
-                .awaited
-                .retain(|other| !Arc::ptr_eq(other, &mark));
-        }
-    }
-
-    pub fn drain(&mut self, device: Device) {
-        self.wait_for(self.outstanding(device));
-    }
-}
-
-pub fn start(seed: u64) {
-    let (sender, receiver) = mpsc::channel();
+pub fn start() {
     spawn("stand-in", move || {
-        run_tasks(fastrand::Rng::with_seed(seed), sender)
+        let driver = driver::lock();
+        let machine = Machine::new(driver.settings.seed, driver.settings.weak_memory);
+        let scheduler = Scheduler {
+            driver,
+            machine,
+            kernels: BTreeMap::new(),
+            stall: None,
+            spins_until: Instant::now(),
+        };
+        scheduler.run()
     });
-    spawn("stand-in-host", move || run_host_functions(receiver));
+    spawn("stand-in-host", host_functions::run);
 }
 
 /// A panic in the stand-in ends the process, which would otherwise hang.
@@ -247,76 +80,147 @@ fn spawn(name: &str, body: impl FnOnce() + Send + 'static) {
         .expect("a thread for the stand-in");
 }
 
-fn run_tasks(mut random: fastrand::Rng, host: mpsc::Sender<(QueueId, HostFunction)>) {
-    let mut driver = driver::lock();
-    let mut previous = None;
-    loop {
-        let ready = await_ready(&mut driver, &mut random);
-        // Mostly stay with one queue, so that it gets far ahead of the others.
-        let id = match previous {
-            Some(id) if ready.contains(&id) && random.u8(..8) > 0 => id,
-            _ => ready[random.usize(..ready.len())],
-        };
-        previous = Some(id);
-        let task = &driver.queues.queues[&id][0];
-        let (work, device) = (task.work.clone(), task.device);
-        let footprint = match work {
-            _ if driver.contexts[device].fault.is_some() => Footprint::default(),
-            Work::Host(function) => {
-                driver.queues.in_host_function = Some(id);
-                host.send((id, function))
-                    .expect("the host thread never ends");
+impl Scheduler {
+    fn run(mut self) {
+        let mut previous = None;
+        while !exit::has_shut_down() {
+            let is_awake = |id: &QueueId| self.kernels.get(id).is_none_or(|kernel| !kernel.is_idle);
+            let ready: Vec<_> = self.driver.ready_queues().filter(is_awake).collect();
+            if ready.is_empty() {
+                self.wait();
                 continue;
             }
-            _ => work
-                .run(&mut driver, device)
-                .unwrap_or_else(|Fault(status, reason)| {
-                    let status = status.because(format!("fault on device {device}: {reason}"));
-                    driver.contexts[device].fault = Some(status);
-                    Footprint::default()
-                }),
+            // Mostly stay with one queue, so that it gets far ahead of the others.
+            let random = &mut self.machine.random;
+            let id = match previous {
+                Some(id) if ready.contains(&id) && random.u8(..8) > 0 => id,
+                _ => ready[random.usize(..ready.len())],
+            };
+            previous = Some(id);
+            if self.advance(id) {
+                self.stall = None;
+                if self.machine.random.u8(..8) == 0 {
+                    self.wake_kernels();
+                }
+            }
+        }
+    }
+
+    /// Runs the first task of a queue, or one turn of it. Returns whether that was progress.
+    fn advance(&mut self, id: QueueId) -> bool {
+        let (device, _) = id;
+        let outcome = match self.driver.first_work(id) {
+            _ if self.driver.contexts[device].fault.is_some() => Ok(Footprint::default()),
+            Work::Host(function) => {
+                self.driver.queues.in_host_function = Some(id);
+                host_functions::call(function, Some(id));
+                return true;
+            }
+            Work::Kernel(launch) => match self.kernel_turn(id, launch) {
+                Ok(Turn::Ended) => Ok(Footprint::default()),
+                Ok(turn) => return turn == Turn::Progressed,
+                Err(fault) => Err(fault),
+            },
+            work => work.run(&mut self.driver, device),
         };
-        driver.finish(id, footprint);
-    }
-}
-
-/// Sleeps until some queues can run, and returns them. Anyone may store to a flag without telling us,
-/// so blocked waits are polled, less often the longer they last.
-fn await_ready(driver: &mut Locked, random: &mut fastrand::Rng) -> Vec<QueueId> {
-    while driver.queues.queues.is_empty() {
-        driver.sleep(&WORK_ARRIVED, LONG);
-        // Let the caller run ahead, so that there is an order to choose.
-        driver.unlocked(|| thread::sleep(Duration::from_micros(random.u64(50..300))));
-    }
-    let (start, mut reported) = (Instant::now(), false);
-    loop {
-        let ready: Vec<_> = driver
-            .first_tasks()
-            .filter(|(_, task)| driver.can_run(task))
-            .map(|(id, _)| id)
-            .collect();
-        if !ready.is_empty() {
-            return ready;
+        let mut footprint = outcome.unwrap_or_else(|Fault(status, reason)| {
+            let status = status.because(format!("fault on device {device}: {reason}"));
+            self.driver.contexts[device].fault = Some(status);
+            Footprint::default()
+        });
+        if let Some(kernel) = self.kernels.remove(&id) {
+            footprint = kernel.grid.finish(&mut self.machine);
         }
-        let waited = start.elapsed();
-        if !reported && waited > Duration::from_millis(driver.settings.stall_ms) {
-            driver.report_stall();
-            reported = true;
-        }
-        driver.sleep(
-            &WORK_ARRIVED,
-            (waited / 4).clamp(Duration::from_micros(20), Duration::from_millis(2)),
-        );
+        self.driver.finish(id, footprint);
+        true
     }
-}
 
-fn run_host_functions(functions: mpsc::Receiver<(QueueId, HostFunction)>) {
-    IN_HOST_FUNCTION.set(true);
-    for (id, HostFunction { function, data }) in functions {
-        function(data as *mut _);
-        let mut driver = driver::lock();
-        driver.queues.in_host_function = None;
-        driver.finish(id, Footprint::default());
-        WORK_ARRIVED.notify_one();
+    fn kernel_turn(&mut self, id: QueueId, launch: Arc<Launch>) -> Result<Turn, Fault> {
+        let (device, _) = id;
+        let has_room = self.has_room(device, &launch);
+        let Self {
+            driver, machine, ..
+        } = self;
+        let kernel = self.kernels.entry(id).or_insert_with(|| RunningKernel {
+            grid: Grid::new(launch, device, machine),
+            started: Instant::now(),
+            is_idle: false,
+        });
+        if let Some(limit) = driver.settings.watchdog
+            && kernel.started.elapsed() > limit
+        {
+            let name = &kernel.grid.launch.kernel.name;
+            let reason = format!("the display watchdog ended kernel {name} after {limit:?}");
+            return Err(Fault(Status::LaunchTimeout, reason));
+        }
+
+        let reach = |address, len| Ok(driver::lock().reach(device, address, len)?.region);
+        let fuel = driver.hook.as_ref().map(|hook| hook.instructions);
+        machine.fuel = fuel.unwrap_or(u64::MAX);
+        let turn = driver.unlocked(|| kernel.grid.turn(machine, has_room, &reach))?;
+        kernel.is_idle = turn == Turn::Idle;
+
+        if let Some((hook, fuel)) = driver.hook.as_mut().zip(fuel) {
+            hook.instructions = hook.instructions.saturating_sub(fuel - machine.fuel);
+        }
+        if let Some(hook) = driver.hook.take_if(|hook| hook.instructions == 0) {
+            driver.unlocked(|| hook.fire());
+            self.spins_until = Instant::now() + FULL_SPEED;
+        }
+        Ok(turn)
+    }
+
+    /// Whether a device can hold another block of `launch` beside those that are resident.
+    fn has_room(&self, device: Device, launch: &Launch) -> bool {
+        let mut blocks = 1;
+        let mut threads = launch.threads();
+        for (_, RunningKernel { grid, .. }) in self.kernels.range((device, 0)..(device + 1, 0)) {
+            blocks += grid.resident_blocks();
+            threads += grid.resident_blocks() as u32 * grid.launch.threads();
+        }
+        let settings = &self.driver.settings;
+        blocks <= settings.resident_blocks
+            && blocks as u32 <= settings.multiprocessors * BLOCKS_PER_MULTIPROCESSOR
+            && threads <= settings.multiprocessors * THREADS_PER_MULTIPROCESSOR
+    }
+
+    fn wake_kernels(&mut self) {
+        for kernel in self.kernels.values_mut() {
+            kernel.is_idle = false;
+            kernel.grid.wake();
+        }
+    }
+
+    /// Called when nothing can run. The host or another process may store to a flag at any time, so
+    /// flags are polled, less often the longer nothing happens.
+    fn wait(&mut self) {
+        if !self.driver.has_work() {
+            self.driver.sleep(&WORK_ARRIVED, LONG);
+            // Let the caller run ahead, so that there is an order to choose.
+            let delay = Duration::from_micros(self.machine.random.u64(50..300));
+            self.driver.unlocked(|| thread::sleep(delay));
+            self.stall = None;
+            return;
+        }
+        let now = Instant::now();
+        let stall = self.stall.get_or_insert(Stall {
+            start: now,
+            polls: 0,
+            reported: false,
+        });
+        let waited = now - stall.start;
+        stall.polls = stall.polls.saturating_add(1);
+        if !stall.reported && waited > Duration::from_millis(self.driver.settings.stall_ms) {
+            self.driver
+                .report_stall(|id| Some(self.kernels.get(&id)?.grid.describe_spins()));
+            stall.reported = true;
+        }
+        let spins = stall.polls <= POLLS_BEFORE_SLEEP || now < self.spins_until;
+        if self.kernels.is_empty() || !spins {
+            let sleep = (waited / 4).clamp(SHORTEST_SLEEP, LONGEST_SLEEP);
+            self.driver.sleep(&WORK_ARRIVED, sleep);
+            self.spins_until = self.spins_until.max(Instant::now() + sleep / SPIN_SHARE);
+        }
+        self.wake_kernels();
     }
 }

@@ -26,6 +26,7 @@ statuses! {
     InvalidValue = 1, c"CUDA_ERROR_INVALID_VALUE";
     OutOfMemory = 2, c"CUDA_ERROR_OUT_OF_MEMORY";
     NotInitialized = 3, c"CUDA_ERROR_NOT_INITIALIZED";
+    Deinitialized = 4, c"CUDA_ERROR_DEINITIALIZED";
     NoDevice = 100, c"CUDA_ERROR_NO_DEVICE";
     InvalidDevice = 101, c"CUDA_ERROR_INVALID_DEVICE";
     InvalidContext = 201, c"CUDA_ERROR_INVALID_CONTEXT";
@@ -38,6 +39,7 @@ statuses! {
     NotFound = 500, c"CUDA_ERROR_NOT_FOUND";
     NotReady = 600, c"CUDA_ERROR_NOT_READY";
     IllegalAddress = 700, c"CUDA_ERROR_ILLEGAL_ADDRESS";
+    LaunchTimeout = 702, c"CUDA_ERROR_LAUNCH_TIMEOUT";
     PeerAccessAlreadyEnabled = 704, c"CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED";
     PeerAccessNotEnabled = 705, c"CUDA_ERROR_PEER_ACCESS_NOT_ENABLED";
     ContextIsDestroyed = 709, c"CUDA_ERROR_CONTEXT_IS_DESTROYED";

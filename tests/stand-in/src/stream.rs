@@ -4,7 +4,7 @@ use std::thread::{self, ThreadId};
 
 use crate::capture::{Node, Position};
 use crate::driver::{Device, Driver, Handle};
-use crate::scheduler::Mark;
+use crate::queues::Mark;
 use crate::status::{Result, Status, require};
 use crate::work::Work;
 

@@ -6,7 +6,8 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use crate::driver::{self, Device, Driver, Locked};
+use crate::capture::UserObject;
+use crate::driver::{Device, Driver, Locked};
 use crate::memory::Place;
 use crate::races::Footprint;
 use crate::status::{Fault, Status};
@@ -16,6 +17,10 @@ use crate::{counters, ptx};
 pub enum Work {
     /// Only holds a place in the order: an event's record, or a wait for one.
     Nothing,
+    /// The end of a graph's launch, until which its user objects live.
+    Retain {
+        _objects: Vec<Arc<UserObject>>,
+    },
     Kernel(Arc<ptx::Launch>),
     Copy {
         to: End,
@@ -120,10 +125,17 @@ impl Flag {
 
 impl End {
     /// The first byte, and the place that keeps it mapped if it belongs to the driver.
-    fn locate(&self, driver: &Driver, len: usize) -> Result<(*mut u8, Option<Place>), Fault> {
+    fn locate(
+        &self,
+        driver: &Driver,
+        device: Device,
+        len: usize,
+    ) -> Result<(*mut u8, Option<Place>), Fault> {
         Ok(match self {
             End::Known(address) => {
-                let place = driver.memory.span(*address, len)?;
+                // Without peer access the driver stages a copy through the host, which always works.
+                let direct = driver.reach(device, *address, len);
+                let place = direct.or_else(|_| driver.memory.span(*address, len))?;
                 (place.pointer(), Some(place))
             }
             End::Pageable(address) => (*address as *mut u8, None),
@@ -143,7 +155,8 @@ impl Work {
         }
     }
 
-    /// Does work that is ready, and returns what it touched. Host functions are the scheduler's business.
+    /// Does work that is ready, and returns what it touched. The scheduler itself runs kernels and
+    /// host functions.
     pub fn run(&self, driver: &mut Locked, device: Device) -> Result<Footprint, Fault> {
         let mut footprint = Footprint::default();
         let mut touch = |place: &Place, len: usize, writes| {
@@ -155,8 +168,11 @@ impl Work {
                 );
             }
         };
+        if matches!(self, Work::Wait(..) | Work::Write(_)) {
+            counters::add("stream_memory_operations", 1);
+        }
         match self {
-            Work::Nothing | Work::Host(_) => {}
+            Work::Nothing | Work::Retain { .. } | Work::Host(_) | Work::Kernel(_) => {}
             Work::Wait(flag, _) => drop(flag.locate(driver, device)?),
             Work::Write(flag) => flag.store(driver, device)?,
             Work::Allocate(address) | Work::Free(address) => {
@@ -166,21 +182,9 @@ impl Work {
                     driver.memory.remove(|region| region.address == *address);
                 }
             }
-            Work::Kernel(launch) => {
-                counters::add("launches", 1);
-                let reach = |address, len| {
-                    driver::lock()
-                        .reach(device, address, len)
-                        .map(|place| place.region)
-                };
-                let peer_bytes;
-                (footprint, peer_bytes) = driver.unlocked(|| launch.run(device, &reach))?;
-                counters::add("kernel_bytes", footprint.bytes());
-                counters::add("peer_kernel_bytes", peer_bytes);
-            }
             Work::Copy { to, from, len } => {
-                let ((target, to), (source, from)) =
-                    (to.locate(driver, *len)?, from.locate(driver, *len)?);
+                let (target, to) = to.locate(driver, device, *len)?;
+                let (source, from) = from.locate(driver, device, *len)?;
                 let home =
                     |place: &Option<Place>| place.as_ref().and_then(|place| place.region.home());
                 count_copy(home(&from), home(&to), *len as u64);

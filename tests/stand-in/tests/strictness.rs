@@ -6,54 +6,15 @@ mod support;
 
 use std::io::Read;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Output, Stdio};
+use std::process::Stdio;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUresult::*, CUstreamCaptureMode::*};
-use support::{BYTES, ELEMENTS, Gpu, SharedFlag, after, again, call, counter, message, status};
-
-/// Runs `case` in a child with these `STAND_IN_*` settings. In the child it does not return.
-fn child(settings: &[(&str, &str)], case: impl FnOnce(Gpu)) -> Output {
-    if message().is_some() {
-        let gpu = Gpu::new(0);
-        assert!(
-            counter(c"calls").is_some(),
-            "not the stand-in: run `eval \"$(scripts/stand-in-env)\"` first"
-        );
-        case(gpu);
-        std::process::exit(0);
-    }
-    let mut command = again("case");
-    for (name, _) in
-        std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("STAND_IN_"))
-    {
-        command.env_remove(name);
-    }
-    command
-        .envs(
-            settings
-                .iter()
-                .map(|(name, value)| (format!("STAND_IN_{name}"), value)),
-        )
-        .output()
-        .unwrap()
-}
-
-/// The case must pass, and the stand-in must print `expected`.
-fn check(settings: &[(&str, &str)], expected: &str, case: impl FnOnce(Gpu)) {
-    let output = child(settings, case);
-    let printed = String::from_utf8_lossy(&output.stderr);
-    assert!(
-        output.status.success() && printed.contains(expected),
-        "expected {expected:?} in:\n{printed}"
-    );
-}
-
-fn is_blocked(gpu: &Gpu) -> bool {
-    std::thread::sleep(Duration::from_millis(100));
-    status!(cuStreamQuery(gpu.raw())) == CUDA_ERROR_NOT_READY
-}
+use support::{
+    BYTES, ELEMENTS, Gpu, SharedFlag, after, again, call, check, child, counter, is_blocked,
+    message, status,
+};
 
 #[test]
 fn a_removed_wait_gives_wrong_results() {

@@ -1,7 +1,7 @@
 //! Primary contexts, the context stack and peer access.
 
 use super::{Out, put};
-use crate::driver::{CONTEXT_STACK, Context, Device, Driver, Handle};
+use crate::driver::{CONTEXT_STACK, Context, Device, Driver, Handle, current_context};
 use crate::status::{Result, Status, require};
 
 const FIRST_CONTEXT: Handle = 0x100;
@@ -62,7 +62,7 @@ entry_points! {
     }
 
     fn cuCtxGetCurrent(_driver, context: Out<Handle>) {
-        put(context, CONTEXT_STACK.with_borrow(|stack| stack.last().copied()).map_or(0, handle_of))
+        put(context, current_context().map_or(0, handle_of))
     }
 
     fn cuCtxSetCurrent(driver, context: Handle) {

@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char};
 use super::{Out, put};
 use crate::driver::Device;
 use crate::memory::CAPACITY;
-use crate::settings::Settings;
+use crate::settings::{BLOCKS_PER_MULTIPROCESSOR, Settings, THREADS_PER_MULTIPROCESSOR};
 use crate::status::{Result, Status, require};
 
 pub const MAX_THREADS: u32 = 1024;
@@ -21,17 +21,20 @@ fn attribute(settings: &Settings, device: Device, attribute: usize) -> Result<u3
         5..=7 => MAX_GRID[attribute - 5],
         8 | 81 | 97 => MAX_SHARED, // per block, per multiprocessor, on request
         10 => 32,                  // warp size
-        16 => 2,                   // multiprocessors
+        16 => settings.multiprocessors, // multiprocessors
         33 => device as u32 + 1,   // PCI bus
         34 | 50 => 0,              // PCI device and domain
-        39 => 2048,                // threads per multiprocessor
-        40 => 2,                   // copy engines
-        75 => 9,                   // compute capability, major
-        76 => 0,                   // and minor
-        17 | 18 | 20 | 35 => 0,    // watchdog, integrated, compute mode, TCC
+        39 => THREADS_PER_MULTIPROCESSOR,
+        106 => BLOCKS_PER_MULTIPROCESSOR,
+        40 => 2, // copy engines
+        75 => 9, // compute capability, major
+        76 => 0, // and minor
+        17 => settings.watchdog.is_some().into(),
+        99 => (!settings.no_host_register).into(),
+        18 | 20 | 35 => 0,            // integrated, compute mode, TCC
         83 | 88 | 89 | 95 | 102 => 0, // managed and pageable memory, cooperative launch, VMM
-        86 | 91 | 98 => 0,         // host atomics, host pointer for registered memory, flush
-        19 | 31 | 41 | 99 | 115 => 1, // mapping, concurrency, unified addresses, registration, pools
+        86 | 91 | 98 => 0,            // host atomics, host pointer for registered memory, flush
+        19 | 31 | 41 | 115 => 1,      // mapping, concurrency, unified addresses, pools
         122 | 123 => (!settings.no_stream_waits).into(), // 64-bit and NOR stream waits
         _ => {
             return Err(Status::InvalidValue

@@ -23,6 +23,14 @@ impl Locked {
         Ok(device)
     }
 
+    /// The start of a call that loads or unloads code.
+    pub(super) fn begin_load(&mut self) -> Result<Device> {
+        if self.settings.context_lock {
+            self.drain_holding_context_lock(self.current()?);
+        }
+        self.may_synchronise()
+    }
+
     pub(super) fn begin_allocation(&mut self) -> Result<Device> {
         self.forbid_during_capture()?;
         counters::add("allocations", 1);
@@ -32,7 +40,7 @@ impl Locked {
     /// Frees a region once its context is idle.
     pub(super) fn free(&mut self, region: &Region) -> Result {
         self.forbid_during_capture()?;
-        self.drain(region.owner);
+        self.drain_holding_context_lock(region.owner);
         self.memory.remove(|other| other.address == region.address);
         self.races.flags.clear(); // The address of pinned memory may be used again.
         self.healthy(region.owner).map(drop)
@@ -216,6 +224,7 @@ entry_points! {
     }
 
     fn cuMemHostRegister_v2(driver, host: u64, len: usize, flags: u32) {
+        require!(!driver.settings.no_host_register, NotSupported, "these devices cannot register host memory");
         let valid = host != 0 && len > 0 && !is_device_address(host.saturating_add(len as u64)) && flags < 4;
         require!(valid, InvalidValue, "cannot register {len} bytes at {host:#x} with flags {flags:#x}");
         let device = driver.begin_allocation()?;

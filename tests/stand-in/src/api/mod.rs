@@ -3,13 +3,15 @@
 //! Callers keep cuda.h's side of the contract: each pointer is null or valid for the use it describes.
 #![allow(non_snake_case, clippy::too_many_arguments)]
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
 
 use crate::driver::{self, Context, Locked};
+use crate::hook::Hook;
 use crate::settings::Settings;
 use crate::status::{self, Result, Status, require};
-use crate::{counters, scheduler};
+use crate::work::HostFunction;
+use crate::{counters, exit, host_functions, scheduler};
 
 /// Exports each function. Its body runs under the driver's lock, which its first argument names.
 macro_rules! entry_points {
@@ -58,18 +60,28 @@ fn enter(name: &'static str, body: impl FnOnce(&mut Locked) -> Result) -> u32 {
 
 fn admit(name: &'static str, driver: &mut Locked) -> Result {
     counters::add("calls", 1);
+    counters::THREAD_CALLS.set(counters::THREAD_CALLS.get() + 1);
     let nth = counters::add(name, 1);
     require!(
-        !scheduler::IN_HOST_FUNCTION.get(),
+        !host_functions::IN_HOST_FUNCTION.get(),
         NotPermitted,
         "a host function called {name}"
     );
+    if exit::has_shut_down() {
+        return Err(Status::Deinitialized);
+    }
     if driver.contexts.is_empty() {
         match name {
             "cuInit" => initialise(driver)?,
             "cuDriverGetVersion" => {}
             _ => return Err(Status::NotInitialized),
         }
+    }
+    // The calls that get, set, push or pop the current context touch only the thread's own stack.
+    if let Some(device) = driver::current_context()
+        && !name.ends_with("Current")
+    {
+        driver.wait_for_context_lock(device);
     }
     let doomed = driver
         .settings
@@ -94,7 +106,7 @@ fn initialise(driver: &mut Locked) -> Result {
     driver.contexts = (0..driver.settings.devices)
         .map(|_| Context::default())
         .collect();
-    scheduler::start(driver.settings.seed);
+    scheduler::start();
     Ok(())
 }
 
@@ -135,6 +147,20 @@ unsafe extern "C" fn standInCounter(name: *const c_char) -> u64 {
     // SAFETY: the caller passes a C string.
     match &*unsafe { CStr::from_ptr(name) }.to_string_lossy() {
         "live_allocations" => driver::lock().memory.regions().count() as u64,
+        "thread_calls" => counters::THREAD_CALLS.get(),
         name => counters::get(counters::without_version(name)).unwrap_or(u64::MAX),
     }
+}
+
+/// Calls `function` once kernels have run so many more warp instructions. A null function removes the hook.
+#[unsafe(no_mangle)]
+extern "C" fn standInAfterInstructions(
+    instructions: u64,
+    function: Option<extern "C" fn(*mut c_void)>,
+    data: usize,
+) {
+    driver::lock().hook = function.map(|function| Hook {
+        instructions,
+        call: HostFunction { function, data },
+    });
 }

@@ -19,14 +19,16 @@ const FATBIN_MAGIC: &[u8] = b"\x50\xed\x55\xba";
 /// `image` must be null, a C string, a cubin or a fatbin.
 unsafe fn load(driver: &mut Locked, image: *const c_char) -> Result<Handle> {
     require!(!image.is_null(), InvalidValue, "no image");
-    let device = driver.may_synchronise()?;
+    let device = driver.begin_load()?;
     // SAFETY: text is terminated, and the headers of both binary formats hold a zero byte.
     let image = unsafe { CStr::from_ptr(image) }.to_bytes();
     if image.starts_with(ELF_MAGIC) || image.starts_with(FATBIN_MAGIC) {
         return Err(Status::NoBinaryForGpu);
     }
-    let code = driver.unlocked(|| ptx::Module::parse(&String::from_utf8_lossy(image)));
-    let code = code.map_err(|reason| Status::InvalidPtx.because(reason))?;
+    let text = String::from_utf8_lossy(image);
+    let code = driver.unlocked(|| ptx::Module::parse(&text));
+    let mut code = code.map_err(|reason| Status::InvalidPtx.because(reason))?;
+    code.mutate(&text, driver.settings.mutation.as_ref());
     require!(
         code.version <= NEWEST_PTX,
         UnsupportedPtxVersion,
@@ -53,7 +55,7 @@ entry_points! {
     }
 
     fn cuModuleUnload(driver, module: Handle) {
-        driver.may_synchronise()?;
+        driver.begin_load()?;
         driver.functions.retain(|_, function| function.module != module);
         driver.modules.take(module).map(drop)
     }
@@ -66,7 +68,7 @@ entry_points! {
         if let Some((handle, _)) = loaded {
             return put(function, *handle);
         }
-        driver.may_synchronise()?;
+        driver.begin_load()?;
         let code = driver.modules.find(module)?.code.clone();
         let kernel = driver.unlocked(|| code.kernel(&name)).ok_or(Status::NotFound)?;
         let kernel = kernel.map_err(|reason| Status::InvalidPtx.because(format!("{name}: {reason}")))?;

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use super::{Out, context, put};
 use crate::capture::Node;
 use crate::driver::{Device, Driver, Handle, Locked};
-use crate::scheduler::{Mark, reached};
+use crate::queues::{Mark, reached};
 use crate::status::{Result, Status, require};
 use crate::stream::{Event, Record, Role, Stream};
 use crate::work::{HostFunction, Work};
@@ -17,7 +17,8 @@ const EXTERNAL: u32 = 1;
 struct Pending(Device, Vec<Mark>);
 
 impl Pending {
-    fn query(self, driver: &mut Driver) -> Result {
+    fn query(self, driver: &mut Locked) -> Result {
+        driver.wait_for_context_lock(self.0);
         driver.release_held_work();
         driver.healthy(self.0)?;
         self.1
@@ -28,6 +29,7 @@ impl Pending {
     }
 
     fn synchronise(self, driver: &mut Locked) -> Result {
+        driver.wait_for_context_lock(self.0);
         driver.wait_for(self.1);
         driver.healthy(self.0).map(drop)
     }

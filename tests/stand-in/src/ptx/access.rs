@@ -1,30 +1,18 @@
-//! A kernel's loads, stores and atomics, each checked for alignment, bounds and reach.
-//!
-//! In a generic address the top four bits name the state space; they are zero for global memory.
+//! A kernel's loads, stores, atomics and fences. Each access is checked for alignment, bounds and reach.
 
-use std::sync::Arc;
+use std::hash::Hasher;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+use std::sync::atomic::{self, AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
+use fastrand::Rng;
+
+use super::cache::Cache;
+use super::happens_before::Use;
 use super::number::Int;
-use super::{Lanes, Launch, Mask, Register, WARP, lanes};
-use crate::driver::Device;
-use crate::memory::{POISON, Region};
-use crate::races::Footprint;
+use super::order::{Order, Piece};
+use super::spaces::{Buffer, Location, PARAMETERS, Spaces, Window};
+use super::{FastHasher, Lanes, Mask, Register, WARP, lanes};
 use crate::status::{Fault, Status};
-
-pub const GLOBAL: u64 = 0;
-pub const LOCAL: u64 = 1 << 60;
-pub const SHARED: u64 = 2 << 60;
-pub const PARAMETERS: u64 = 3 << 60;
-pub const STATICS: u64 = 4 << 60;
-pub const SPACE: u64 = 15 << 60;
-
-/// The shared address of the memory whose size is given at launch.
-pub const DYNAMIC_SHARED: u64 = 1 << 20;
-
-/// Finds the region of global memory that holds so many bytes at an address.
-pub type Reach<'a> = &'a dyn Fn(u64, usize) -> Result<Arc<Region>, Fault>;
 
 /// The new value of a word, from its old value and two operands.
 pub type Update = Box<dyn Fn(u64, u64, u64) -> u64 + Send + Sync>;
@@ -37,6 +25,7 @@ pub struct Access {
     pub space: u64,
     pub element: Int,
     pub kind: Kind,
+    pub order: Order,
 }
 
 pub enum Kind {
@@ -49,155 +38,22 @@ pub enum Kind {
     },
 }
 
-/// Bytes aligned for any element.
-pub struct Buffer {
-    words: Vec<u64>,
-    len: usize,
+/// What an access means for telling a spin from work.
+pub enum Effect {
+    None,
+    /// It changed global memory.
+    Stored,
+    /// It was strong, and only read.
+    Polled(Poll),
 }
 
-impl Buffer {
-    pub fn new(len: usize) -> Self {
-        Self {
-            words: vec![0; len.div_ceil(8)],
-            len,
-        }
-    }
-
-    fn holding(bytes: &[u8]) -> Self {
-        let mut buffer = Self::new(bytes.len());
-        buffer.bytes().copy_from_slice(bytes);
-        buffer
-    }
-
-    pub fn bytes(&mut self) -> &mut [u8] {
-        // SAFETY: the words cover `len` bytes, and any bytes make a word.
-        unsafe { std::slice::from_raw_parts_mut(self.words.as_mut_ptr().cast(), self.len) }
-    }
-
-    pub fn poison(&mut self) {
-        self.bytes().fill(POISON);
-    }
-
-    fn window(&mut self, start: u64) -> Window {
-        Window {
-            start,
-            len: self.len as u64,
-            host: self.words.as_mut_ptr().cast(),
-            lane_stride: 0,
-            is_on_device: false,
-            is_peer: false,
-        }
-    }
-}
-
-/// A run of generic addresses, and the host memory behind it.
 #[derive(Clone, Copy)]
-struct Window {
-    start: u64,
-    len: u64,
-    host: *mut u8,
-    /// How far apart the lanes' own copies are, in local memory.
-    lane_stride: usize,
-    is_on_device: bool,
-    is_peer: bool,
-}
-
-impl Window {
-    fn holds(&self, address: u64, size: u64) -> bool {
-        let offset = address.wrapping_sub(self.start);
-        offset < self.len && size <= self.len - offset
-    }
-}
-
-/// The memory that a launch can see, apart from the local.
-pub struct Spaces<'a> {
-    device: Device,
-    reach: Reach<'a>,
-    /// The regions met so far, which stay mapped until the launch ends.
-    regions: Vec<(Window, Arc<Region>)>,
-    parameters: Buffer,
-    shared: Buffer,
-    dynamic_shared: Buffer,
-    pub statics: Buffer,
-    pub peer_bytes: u64,
-    pub footprint: Footprint,
-}
-
-impl<'a> Spaces<'a> {
-    pub fn new(launch: &Launch, statics: &[u8], device: Device, reach: Reach<'a>) -> Self {
-        Self {
-            device,
-            reach,
-            regions: Vec::new(),
-            parameters: Buffer::holding(&launch.arguments),
-            shared: Buffer::new(launch.kernel.shared_size),
-            dynamic_shared: Buffer::new(launch.dynamic_shared),
-            statics: Buffer::holding(statics),
-            peer_bytes: 0,
-            footprint: Footprint::default(),
-        }
-    }
-
-    pub fn begin_block(&mut self) {
-        self.shared.poison();
-        self.dynamic_shared.poison();
-    }
-
-    /// The window that holds `size` bytes at `address`.
-    fn window(&mut self, address: u64, size: u64, local: &mut Buffer) -> Result<Window, Fault> {
-        let (name, window) = match address & SPACE {
-            LOCAL => {
-                let lane_stride = local.len / WARP;
-                (
-                    "local",
-                    Window {
-                        len: lane_stride as u64,
-                        lane_stride,
-                        ..local.window(LOCAL)
-                    },
-                )
-            }
-            SHARED if address < SHARED + DYNAMIC_SHARED => ("shared", self.shared.window(SHARED)),
-            SHARED => (
-                "dynamic shared",
-                self.dynamic_shared.window(SHARED + DYNAMIC_SHARED),
-            ),
-            PARAMETERS => ("parameter", self.parameters.window(PARAMETERS)),
-            STATICS => ("module", self.statics.window(STATICS)),
-            _ => return self.global_window(address, size),
-        };
-        if window.holds(address, size) {
-            return Ok(window);
-        }
-        let offset = address - window.start;
-        Err(Fault(
-            Status::IllegalAddress,
-            format!("{size} bytes at offset {offset} overrun {name} memory"),
-        ))
-    }
-
-    fn global_window(&mut self, address: u64, size: u64) -> Result<Window, Fault> {
-        if let Some((window, _)) = self
-            .regions
-            .iter()
-            .find(|(window, _)| window.holds(address, size))
-        {
-            return Ok(*window);
-        }
-        let region = (self.reach)(address, size as usize)?;
-        let is_peer = region.home().is_some_and(|home| home != self.device);
-        let (start, len, host) = (region.address, region.len as u64, region.host as *mut u8);
-        let window = Window {
-            start,
-            len,
-            host,
-            lane_stride: 0,
-            is_on_device: region.home().is_some(),
-            is_peer,
-        };
-        self.regions.push((window, region));
-        Ok(window)
-    }
+pub struct Poll {
+    /// A hash of all the addresses and values.
+    pub hash: u64,
+    /// Those of the first lane, for the report of a stall.
+    pub address: u64,
+    pub value: u64,
 }
 
 /// An atomic integer. Other threads and processes may touch the same memory, so all accesses are atomic.
@@ -228,48 +84,110 @@ macro_rules! words {
 }
 words!(AtomicU8: u8, AtomicU16: u16, AtomicU32: u32, AtomicU64: u64);
 
+/// An access whose addresses have been checked.
+struct Located {
+    pointers: [*mut u8; WARP],
+    active: Mask,
+    /// The lanes that access global memory.
+    global: Mask,
+    first_address: u64,
+    line: usize,
+}
+
+impl Spaces<'_> {
+    pub fn fence(&mut self, order: Order) {
+        self.release(order);
+        atomic::fence(SeqCst);
+        self.acquire(order);
+        if let (Some(view), Some(detector)) = (&mut self.block.weak, &mut self.machine.detector) {
+            detector.fence(&mut view.history, order);
+        }
+    }
+
+    fn release(&mut self, order: Order) {
+        if let Some(view) = &mut self.block.weak
+            && order.releases_for_block()
+        {
+            view.cache.release();
+        }
+    }
+
+    fn acquire(&mut self, order: Order) {
+        if let Some(view) = &mut self.block.weak
+            && order.acquires_for_block()
+        {
+            view.cache.acquire();
+        }
+    }
+}
+
 impl Access {
+    /// The bytes that each lane accesses.
+    fn size(&self) -> u64 {
+        let elements = match &self.kind {
+            Kind::Load(values) | Kind::Store(values) => values.len(),
+            Kind::Atomic { .. } => 1,
+        };
+        u64::from(self.element.bits / 8) * elements as u64
+    }
+
+    fn reads(&self) -> bool {
+        !matches!(self.kind, Kind::Store(_))
+    }
+
+    fn writes(&self) -> bool {
+        !matches!(self.kind, Kind::Load(_))
+    }
+
+    fn address(&self, base: u64) -> u64 {
+        base.wrapping_add(self.offset) & self.keep | self.space
+    }
+
     pub fn run(
         &self,
         registers: &mut [Lanes],
-        mask: Mask,
-        local: &mut Buffer,
+        active: Mask,
+        line: usize,
+        local: &Buffer,
         spaces: &mut Spaces,
-    ) -> Result<(), Fault> {
-        let pointers = self.locate(&registers[self.base], mask, local, spaces)?;
-        // SAFETY: `locate` checked each active lane's elements for bounds and alignment, in memory that
-        // `spaces` or `local` keeps alive, and the word has the element's size.
-        unsafe {
-            match self.element.bits {
-                8 => self.transfer::<AtomicU8>(&pointers, registers, mask),
-                16 => self.transfer::<AtomicU16>(&pointers, registers, mask),
-                32 => self.transfer::<AtomicU32>(&pointers, registers, mask),
-                _ => self.transfer::<AtomicU64>(&pointers, registers, mask),
+    ) -> Result<Effect, Fault> {
+        let base = &registers[self.base];
+        let mut located = Located {
+            pointers: [std::ptr::null_mut(); WARP],
+            active,
+            global: 0,
+            first_address: self.address(base[active.trailing_zeros() as usize]),
+            line,
+        };
+        self.locate(base, &mut located, local, spaces)?;
+        spaces.release(self.order);
+        // SAFETY: `locate` checked each active lane's bytes for bounds and alignment, in memory that
+        // `spaces` or `local` keeps alive, and the size of the word divides that of the access.
+        let effect = unsafe {
+            match self.size() {
+                1 => self.transfer::<AtomicU8>(&located, registers, spaces),
+                2 => self.transfer::<AtomicU16>(&located, registers, spaces),
+                4 => self.transfer::<AtomicU32>(&located, registers, spaces),
+                _ => self.transfer::<AtomicU64>(&located, registers, spaces),
             }
-        }
-        Ok(())
+        };
+        spaces.acquire(self.order);
+        Ok(effect)
     }
 
     fn locate(
         &self,
         base: &Lanes,
-        mask: Mask,
-        local: &mut Buffer,
+        located: &mut Located,
+        local: &Buffer,
         spaces: &mut Spaces,
-    ) -> Result<[*mut u8; WARP], Fault> {
-        let (count, writes) = match &self.kind {
-            Kind::Load(values) => (values.len(), false),
-            Kind::Store(values) => (values.len(), true),
-            Kind::Atomic { .. } => (1, true),
-        };
-        let size = u64::from(self.element.bits / 8) * count as u64;
-        let mut pointers = [std::ptr::null_mut(); WARP];
-        let mut window = Window {
-            len: 0,
-            ..local.window(0)
-        };
-        for lane in lanes(mask) {
-            let address = base[lane].wrapping_add(self.offset) & self.keep | self.space;
+    ) -> Result<(), Fault> {
+        let size = self.size();
+        let writes = self.writes();
+        let is_strong = self.order.is_strong();
+        let mut window = Window::EMPTY;
+        for lane in lanes(located.active) {
+            let address = self.address(base[lane]);
             if address & (size - 1) != 0 {
                 return Err(Fault(
                     Status::MisalignedAddress,
@@ -285,41 +203,96 @@ impl Access {
                     ));
                 }
             }
-            spaces.peer_bytes += if window.is_peer { size } else { 0 };
-            if window.is_on_device {
-                spaces.footprint.add(address, size, writes);
+            located.pointers[lane] = window.pointer(address, lane);
+            if window.location == Location::Private {
+                continue;
             }
-            pointers[lane] = window
-                .host
-                .wrapping_add((address - window.start) as usize + lane * window.lane_stride);
+            located.global |= 1 << lane;
+            spaces
+                .grid
+                .traffic
+                .add(window.location, is_strong, writes, size);
+            if is_strong {
+                spaces.grid.footprint.uses_flags = true;
+            } else if window.location != Location::Pinned {
+                spaces.grid.footprint.add(address, size, writes);
+            }
         }
-        Ok(pointers)
+        Ok(())
     }
 
+    /// Moves the data in words of type `W`. A vector's elements are packed, so that no word tears.
+    ///
     /// # Safety
-    /// The pointer of each lane in `mask` must be valid and aligned for all the words of the access.
+    /// The pointer of each active lane must be valid and aligned for all the words of the access.
     unsafe fn transfer<W: Word>(
         &self,
-        pointers: &[*mut u8; WARP],
+        at: &Located,
         registers: &mut [Lanes],
-        mask: Mask,
-    ) {
-        // SAFETY: it is called only for lanes in `mask` and words of the access.
-        let word =
-            |lane: usize, index: usize| unsafe { &*pointers[lane].cast::<W>().wrapping_add(index) };
+        spaces: &mut Spaces,
+    ) -> Effect {
+        let pointer = |lane: usize, index: usize| at.pointers[lane].cast::<W>().wrapping_add(index);
+        // SAFETY: it is called only for active lanes and words of the access.
+        let word = |lane, index| unsafe { &*pointer(lane, index) };
+        let piece = |lane, index| Piece::new(pointer(lane, index).cast(), size_of::<W>());
+        let bits = self.element.bits;
+        let elements_per_word = 8 * size_of::<W>() / bits as usize;
+        let cached = if spaces.block.weak.is_some() {
+            at.global
+        } else {
+            0
+        };
+        let uncached = at.active & !cached;
+
+        let mut words = [0; WARP];
+        let mut hash = FastHasher::default();
+        let mut hash_reads = |words: &Lanes| {
+            for lane in lanes(at.active) {
+                hash.write_usize(at.pointers[lane] as usize);
+                hash.write_u64(words[lane]);
+            }
+        };
+        let mut changed = false;
         match &self.kind {
             Kind::Load(values) => {
-                for (index, &value) in values.iter().enumerate() {
-                    let value = &mut registers[value];
-                    lanes(mask).for_each(|lane| {
-                        value[lane] = self.element.extend(word(lane, index).get())
-                    });
+                for (index, values) in values.chunks(elements_per_word).enumerate() {
+                    lanes(uncached).for_each(|lane| words[lane] = word(lane, index).get());
+                    for lane in lanes(cached) {
+                        let piece = piece(lane, index);
+                        let (cache, random) = self.cache(piece, at.line, spaces);
+                        words[lane] = cache.load(piece, self.order, random);
+                    }
+                    for (&value, i) in values.iter().zip(0..) {
+                        let value = &mut registers[value];
+                        lanes(at.active).for_each(|lane| {
+                            value[lane] = self.element.extend(words[lane] >> (i * bits))
+                        });
+                    }
+                    if self.order.is_strong() {
+                        hash_reads(&words);
+                    }
                 }
             }
             Kind::Store(values) => {
-                for (index, &value) in values.iter().enumerate() {
-                    let value = &registers[value];
-                    lanes(mask).for_each(|lane| word(lane, index).set(value[lane]));
+                for (index, values) in values.chunks(elements_per_word).enumerate() {
+                    words = [0; WARP];
+                    for (&value, i) in values.iter().zip(0..) {
+                        for (word, value) in words.iter_mut().zip(&registers[value]) {
+                            *word |= (value & u64::MAX >> (64 - bits)) << (i * bits);
+                        }
+                    }
+                    for lane in lanes(uncached) {
+                        changed |= word(lane, index).get() != words[lane];
+                        word(lane, index).set(words[lane]);
+                    }
+                    for lane in lanes(cached) {
+                        let piece = piece(lane, index);
+                        changed |= self.cache(piece, at.line, spaces).0.store(
+                            piece,
+                            words[lane],
+                            self.order,
+                        );
+                    }
                 }
             }
             Kind::Atomic {
@@ -327,14 +300,54 @@ impl Access {
                 operands: [a, b],
                 update,
             } => {
-                for lane in lanes(mask) {
-                    let held = word(lane, 0)
-                        .change(|held| update(held, registers[*a][lane], registers[*b][lane]));
+                for lane in lanes(cached) {
+                    let piece = piece(lane, 0);
+                    self.cache(piece, at.line, spaces).0.write_back(piece.word);
+                }
+                for lane in lanes(at.active) {
+                    let update = |held| update(held, registers[*a][lane], registers[*b][lane]);
+                    words[lane] = word(lane, 0).change(update);
+                    changed |= self.element.extend(update(words[lane]))
+                        != self.element.extend(words[lane]);
                     if let Some(old) = old {
-                        registers[*old][lane] = held;
+                        registers[*old][lane] = words[lane];
                     }
                 }
+                hash_reads(&words);
             }
         }
+        if changed && at.global != 0 {
+            Effect::Stored
+        } else if !changed && self.order.is_strong() && self.reads() {
+            Effect::Polled(Poll {
+                hash: hash.finish(),
+                address: at.first_address,
+                value: words[at.active.trailing_zeros() as usize],
+            })
+        } else {
+            Effect::None
+        }
+    }
+
+    /// Shows the use of a piece of weak memory to the race detector, and returns the cache that serves it.
+    fn cache<'a>(
+        &self,
+        piece: Piece,
+        line: usize,
+        spaces: &'a mut Spaces,
+    ) -> (&'a mut Cache, &'a mut Rng) {
+        let (Some(view), Some(detector)) = (&mut spaces.block.weak, &mut spaces.machine.detector)
+        else {
+            unreachable!("only a block in weak memory has a cache");
+        };
+        let access = Use {
+            piece,
+            order: self.order,
+            reads: self.reads(),
+            writes: self.writes(),
+            line,
+        };
+        detector.access(&mut view.history, access);
+        (&mut view.cache, &mut spaces.machine.random)
     }
 }

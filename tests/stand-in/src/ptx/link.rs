@@ -2,10 +2,13 @@
 
 use std::collections::HashMap;
 
-use super::access::{DYNAMIC_SHARED, LOCAL, PARAMETERS, STATICS};
 use super::decode::{self, Argument};
+use super::spaces::{DYNAMIC_SHARED, LOCAL, PARAMETERS, STATICS};
 use super::syntax::{Function, Instruction, Module, Operand, Statement, Variable};
 use super::{Action, CARRY, Kernel, Label, Register, Result, Special, Step, WARP};
+use crate::counters;
+
+const CLOCKS: [&str; 4] = ["%globaltimer", "%globaltimer_lo", "%clock", "%clock64"];
 
 #[derive(Clone)]
 enum Binding {
@@ -67,7 +70,11 @@ fn place(top: &mut usize, variable: &Variable) -> usize {
 
 fn special(name: &str) -> Option<Special> {
     let Some((name, axis)) = name.split_once('.') else {
-        return (name == "%laneid").then_some(Special::Lane);
+        return match name {
+            "%laneid" => Some(Special::Lane),
+            "%warpid" => Some(Special::Warp),
+            _ => None,
+        };
     };
     let axis = ["x", "y", "z"].iter().position(|&other| other == axis)?;
     match name {
@@ -195,12 +202,13 @@ impl<'a> Linker<'a> {
             opcode,
             operands,
             line,
+            weakened,
         } = instruction;
         let guard = match guard {
             Some((name, wanted)) => Some((self.register(name)?, *wanted)),
             None => None,
         };
-        let actions = match (opcode.trim_end_matches(".uni"), &operands[..]) {
+        let mut actions = match (opcode.trim_end_matches(".uni"), &operands[..]) {
             ("call", _) => return self.call(guard, operands, *line),
             ("ret", []) => vec![Action::Branch(self.returns[self.returns.len() - 1])],
             ("bra", [Operand::Name(target, 0)]) => vec![Action::Branch(self.label(target)?)],
@@ -214,6 +222,11 @@ impl<'a> Linker<'a> {
                     .collect::<Result<_>>()?;
                 vec![Action::BranchIndexed(self.register(index)?, targets)]
             }
+            (_, [Operand::Name(target, 0), Operand::Name(source, 0)])
+                if opcode.starts_with("mov.") && CLOCKS.contains(&source.as_str()) =>
+            {
+                vec![Action::Clock(self.register(target)?)]
+            }
             _ => decode::decode(
                 opcode,
                 operands
@@ -222,6 +235,10 @@ impl<'a> Linker<'a> {
                     .collect::<Result<_>>()?,
             )?,
         };
+        if *weakened {
+            let count = |_: &mut [_], _| _ = counters::add("weakened", 1);
+            actions.push(Action::Compute(Box::new(count)));
+        }
         self.kernel
             .steps
             .extend(actions.into_iter().map(|action| Step {

@@ -1,11 +1,12 @@
 //! The syntax of PTX, and its parser.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use super::Result;
 use super::lexer::Tokens;
 use super::number::Type;
+use super::spaces::Buffer;
 
 #[derive(Default)]
 pub struct Module {
@@ -14,7 +15,7 @@ pub struct Module {
     pub(super) shared: Vec<Variable>,
     /// The `.global` and `.const` variables: where each starts, and the bytes of all.
     pub(super) offsets: HashMap<String, usize>,
-    pub(super) statics: Arc<Mutex<Vec<u8>>>,
+    pub(super) statics: Arc<Buffer>,
 }
 
 pub struct Function {
@@ -51,6 +52,8 @@ pub struct Instruction {
     pub opcode: String,
     pub operands: Vec<Operand>,
     pub line: usize,
+    /// Whether a mutation has changed it.
+    pub weakened: bool,
 }
 
 pub enum Operand {
@@ -81,9 +84,13 @@ fn module(tokens: &mut Tokens) -> Result<Module> {
         version: version.ok_or("a malformed version")?,
         ..Module::default()
     };
+    let mut statics = Vec::new();
     loop {
         match tokens.peek() {
-            "" => return Ok(module),
+            "" => {
+                module.statics = Arc::new(Buffer::holding(&statics));
+                return Ok(module);
+            }
             ".visible" | ".weak" | ".extern" | ".common" => drop(tokens.next()),
             ".pragma" => tokens.skip_through(";")?,
             ".section" => tokens.skip_through("}")?,
@@ -91,7 +98,6 @@ fn module(tokens: &mut Tokens) -> Result<Module> {
             ".shared" => module.shared.extend(declaration(tokens)?),
             ".global" | ".const" => {
                 for variable in declaration(tokens)? {
-                    let mut statics = module.statics.lock().unwrap();
                     let offset = statics.len().next_multiple_of(variable.align);
                     statics.resize(offset, 0);
                     statics.extend(variable.initial);
@@ -233,6 +239,7 @@ fn statement(tokens: &mut Tokens) -> Result<Statement> {
             opcode: word,
             operands: tokens.list(";", operand)?,
             line,
+            weakened: false,
         })
     } else if tokens.eat(".branchtargets") {
         Statement::Targets(

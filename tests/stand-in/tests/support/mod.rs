@@ -4,9 +4,10 @@
 use std::ffi::{CStr, c_char};
 use std::fs::File;
 use std::os::fd::AsRawFd;
-use std::process::Command;
+use std::process::{Command, Output};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
+use std::time::Duration;
 
 use cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg, sys};
 use cudarc::nvrtc::{CompileOptions, compile_ptx_with_opts};
@@ -29,7 +30,7 @@ macro_rules! call {
 
 pub(crate) use {call, status};
 
-fn library(name: &str) -> libloading::Library {
+pub fn library(name: &str) -> libloading::Library {
     // SAFETY: the CUDA libraries are sound to load.
     let library = unsafe { libloading::Library::new(name) };
     library.unwrap_or_else(|_| panic!("no {name}: run `eval \"$(scripts/stand-in-env)\"` first"))
@@ -83,6 +84,21 @@ impl Gpu {
             .unwrap()
             .load_function("kernel")
             .unwrap()
+    }
+
+    /// Launches a kernel whose parameters are all 8 bytes wide.
+    pub fn launch(&self, kernel: &CudaFunction, blocks: u32, threads: u32, arguments: &[u64]) {
+        let mut launch = self.stream.launch_builder(kernel);
+        arguments
+            .iter()
+            .for_each(|argument| _ = launch.arg(argument));
+        let config = LaunchConfig {
+            grid_dim: (blocks, 1, 1),
+            block_dim: (threads, 1, 1),
+            shared_mem_bytes: 0,
+        };
+        // SAFETY: the callers pass the kernel's parameters.
+        unsafe { launch.launch(config) }.unwrap();
     }
 
     pub fn step(&self) -> Step {
@@ -228,4 +244,49 @@ pub fn again(message: &str) -> Command {
 
 pub fn message() -> Option<String> {
     std::env::var("RINGFOLD_TEST_CHILD").ok()
+}
+
+/// Runs `case` in a child with these `STAND_IN_*` or `CUDA_*` settings. In the child it does not return.
+pub fn child(settings: &[(&str, &str)], case: impl FnOnce(Gpu)) -> Output {
+    if message().is_some() {
+        let gpu = Gpu::new(0);
+        assert!(
+            counter(c"calls").is_some(),
+            "not the stand-in: run `eval \"$(scripts/stand-in-env)\"` first"
+        );
+        case(gpu);
+        std::process::exit(0);
+    }
+    let mut command = again("case");
+    for (name, _) in
+        std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("STAND_IN_"))
+    {
+        command.env_remove(name);
+    }
+    command
+        .envs(
+            settings
+                .iter()
+                .map(|(name, value)| match name.starts_with("CUDA_") {
+                    true => (name.to_string(), value),
+                    false => (format!("STAND_IN_{name}"), value),
+                }),
+        )
+        .output()
+        .unwrap()
+}
+
+/// The case must pass, and the stand-in must print `expected`.
+pub fn check(settings: &[(&str, &str)], expected: &str, case: impl FnOnce(Gpu)) {
+    let output = child(settings, case);
+    let printed = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.success() && printed.contains(expected),
+        "expected {expected:?} in:\n{printed}"
+    );
+}
+
+pub fn is_blocked(gpu: &Gpu) -> bool {
+    std::thread::sleep(Duration::from_millis(100));
+    status!(cuStreamQuery(gpu.raw())) == sys::CUresult::CUDA_ERROR_NOT_READY
 }

@@ -1,17 +1,16 @@
 //! Loads, stores, atomics, fences and conversions between state spaces.
 
-use std::sync::atomic::{Ordering, fence};
-
 use super::float::Mode;
 use super::{Argument, Decoded, Decoder, unknown};
-use crate::ptx::access::{Access, GLOBAL, Kind, LOCAL, SHARED, SPACE, STATICS, Update};
+use crate::ptx::access::{Access, Kind, Update};
 use crate::ptx::number::{F32, Type};
+use crate::ptx::order::{Order, Scope};
+use crate::ptx::spaces::{GLOBAL, LOCAL, SHARED, SPACE, STATICS};
 use crate::ptx::{Action, Result};
 
-/// Modifiers that ask for no more than every access gets here: an order, a scope or a way of caching.
-const ORDERS_AND_HINTS: [&str; 22] = [
-    "weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "sc", "cta", "cluster", "gpu",
-    "gl", "sys", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "noftz", "mmio",
+/// Modifiers that change nothing here, most of which choose a way of caching.
+const HINTS: [&str; 11] = [
+    "weak", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "noftz", "mmio",
 ];
 
 fn space(name: &str) -> Option<u64> {
@@ -27,10 +26,10 @@ fn space(name: &str) -> Option<u64> {
 
 impl Decoder<'_> {
     pub(super) fn memory(&mut self) -> Decoded {
-        let is_hint = |m: &str| {
-            ORDERS_AND_HINTS.contains(&m) || m.starts_with("L1::") || m.starts_with("L2::")
-        };
+        let is_hint =
+            |m: &str| HINTS.contains(&m) || m.starts_with("L1::") || m.starts_with("L2::");
         self.modifiers.retain(|modifier| !is_hint(modifier));
+        let order = self.take_order();
         let space = self.take_if(space).unwrap_or(GLOBAL);
         let keep = if space == GLOBAL {
             u64::MAX
@@ -38,11 +37,7 @@ impl Decoder<'_> {
             u32::MAX.into()
         };
         match self.name {
-            "membar" | "fence" => {
-                return Ok(vec![Action::Compute(Box::new(|_, _| {
-                    fence(Ordering::SeqCst)
-                }))]);
-            }
+            "membar" | "fence" => return Ok(vec![Action::Fence(order)]),
             "isspacep" => return self.map(move |[a]| (a & SPACE == space).into()),
             _ => {}
         }
@@ -85,7 +80,25 @@ impl Decoder<'_> {
                 space,
                 element,
                 kind,
+                order,
             })]),
+        }
+    }
+
+    fn take_order(&mut self) -> Order {
+        let scope = self.take_if(Scope::named);
+        let orders = ["volatile", "relaxed", "acquire", "release", "acq_rel", "sc"];
+        let (semantics, default_scope) = match (self.take_any(&orders), self.name) {
+            (Some(semantics), "atom" | "red") => (semantics, Scope::Device),
+            (Some(semantics), _) => (semantics, Scope::System),
+            (None, "atom" | "red") => ("relaxed", Scope::Device),
+            (None, "membar" | "fence") => ("acq_rel", Scope::System),
+            (None, _) => return Order::WEAK,
+        };
+        Order {
+            scope: Some(scope.unwrap_or(default_scope)),
+            acquires: matches!(semantics, "acquire" | "acq_rel" | "sc"),
+            releases: matches!(semantics, "release" | "acq_rel" | "sc"),
         }
     }
 

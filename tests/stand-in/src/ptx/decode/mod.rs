@@ -27,6 +27,14 @@ impl Argument {
         }
     }
 
+    /// A predicate that may be negated, and the value of its register for which it holds.
+    fn predicate(&self) -> Result<(Register, bool)> {
+        match self {
+            Argument::Not(register) => Ok((*register, false)),
+            other => Ok((other.value()?, true)),
+        }
+    }
+
     /// The registers of a list, or a lone one.
     fn values(&self) -> Result<Vec<Register>> {
         match self {
@@ -53,11 +61,12 @@ pub fn decode(opcode: &str, arguments: Vec<Argument>) -> Decoded {
     };
     let actions = match decoder.name {
         "exit" => vec![Action::Exit],
+        "nanosleep" => decoder.take_type().map(|_| vec![Action::Sleep])?,
         "trap" => vec![Action::Trap("the kernel trapped".into())],
         "ld" | "ldu" | "st" | "atom" | "red" | "cvta" | "isspacep" | "membar" | "fence" => {
             decoder.memory()?
         }
-        "bar" | "barrier" | "shfl" | "vote" | "activemask" => decoder.warp()?,
+        "bar" | "barrier" | "shfl" | "vote" | "redux" | "activemask" => decoder.warp()?,
         "mov" | "selp" => decoder.moves()?,
         "cvt" => decoder.convert()?,
         "setp" | "set" => decoder.compare()?,
