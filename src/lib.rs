@@ -70,6 +70,7 @@ mod types;
 
 pub use algo::Scenario;
 pub use bootstrap::config::Config;
+pub use bootstrap::exchange;
 pub use bootstrap::id::{Meeting, UniqueId};
 pub use bootstrap::launch::Launch;
 pub use bootstrap::peer_info::Member;

@@ -45,7 +45,8 @@ pub struct Config {
     pub shared_memory: bool,
     /// `RINGFOLD_HOSTID`: ranks whose values differ are treated as being on different hosts.
     pub host_id: Option<String>,
-    /// `RINGFOLD_TOKEN`: the secret of a job that meets at a `host:port`.
+    /// `RINGFOLD_TOKEN`: the secret of a job that meets at a `host:port`. An id that is made with a token
+    /// admits only ranks that have the token too.
     pub token: Option<Token>,
     /// `RINGFOLD_ENCRYPTION`: whether data between hosts are encrypted. If not, they carry a checksum. It
     /// must be equal on all ranks.
@@ -167,6 +168,11 @@ impl Config {
         Ok(self.timeout.min(LONGEST_WAIT))
     }
 
+    /// The token, or nothing if none is set.
+    pub(crate) fn token_text(&self) -> &str {
+        self.token.as_ref().map_or("", |token| &token.0)
+    }
+
     /// The algorithm that these settings force on a collective.
     pub(crate) fn forced(&self, collective: Collective) -> Option<Algorithm> {
         self.algorithm_for
@@ -249,7 +255,12 @@ fn switch(value: &str) -> Result<bool> {
 }
 
 fn ip_address(value: &str) -> Result<IpAddr> {
-    let address = value.trim_matches(['[', ']']).parse::<IpAddr>().ok();
+    let address = value.trim_matches(['[', ']']);
+    // The interface after a `%` means nothing to peers.
+    let address = address
+        .split('%')
+        .next()
+        .and_then(|ip| ip.parse::<IpAddr>().ok());
     address
         .filter(|ip| !ip.is_unspecified())
         .ok_or_else(|| expected(value, "the IP address of a host"))
@@ -312,24 +323,30 @@ impl FromStr for Family {
 }
 
 /// A choice of network interfaces in NCCL's syntax: prefixes of names, separated by commas. A leading `^`
-/// excludes them, `=` makes them whole names, and `^=` does both.
+/// excludes them, `=` makes them whole names, and `^=` does both. A later name may have marks of its own,
+/// as in `^lo,^docker0` or `eth,^eth1`; they hold from there on.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct InterfaceFilter {
-    exclude: bool,
-    exact: bool,
-    names: Vec<String>,
+pub struct InterfaceFilter(Vec<InterfacePattern>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct InterfacePattern {
+    excludes: bool,
+    is_exact: bool,
+    name: String,
+}
+
+impl InterfacePattern {
+    fn matches(&self, interface: &str) -> bool {
+        interface == self.name || !self.is_exact && interface.starts_with(&self.name)
+    }
 }
 
 impl InterfaceFilter {
     pub(crate) fn admits(&self, interface: &str) -> bool {
-        let matches = |name: &String| {
-            if self.exact {
-                interface == name
-            } else {
-                interface.starts_with(name)
-            }
-        };
-        self.names.iter().any(matches) != self.exclude
+        let patterns = |excludes| self.0.iter().filter(move |it| it.excludes == excludes);
+        let is_included =
+            patterns(false).count() == 0 || patterns(false).any(|it| it.matches(interface));
+        is_included && !patterns(true).any(|it| it.matches(interface))
     }
 }
 
@@ -337,38 +354,43 @@ impl FromStr for InterfaceFilter {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let strip = |text, mark| {
-            str::strip_prefix(text, mark).map_or((false, text), |rest| (true, rest.trim()))
-        };
-        let (exclude, rest) = strip(text.trim(), '^');
-        let (exact, rest) = strip(rest, '=');
-        let names: Vec<_> = rest
-            .split(',')
-            .map(str::trim)
-            .filter(|n| !n.is_empty())
-            .map(String::from)
-            .collect();
-        if names.is_empty() {
-            return Err(expected(
-                text,
-                "a list of interfaces, such as eth,ib or ^docker",
-            ));
+        let invalid = || expected(text, "a list of interfaces, such as eth,ib or ^docker");
+        let mut patterns = Vec::new();
+        let mut excludes = false;
+        let mut is_exact = false;
+        // Quotes remain where no shell has read the value, as in a container's list of variables.
+        for item in text.trim().trim_matches(['"', '\'']).split(',') {
+            let name = item.trim_start_matches(['^', '=', ' ']).trim();
+            let marks = &item[..item.len() - item.trim_start_matches(['^', '=', ' ']).len()];
+            excludes |= marks.contains('^');
+            is_exact |= marks.contains('=');
+            // No name has these characters. Windows has names with spaces.
+            if name.contains(['^', '=', '*', ';', '"', '\'']) || cfg!(unix) && name.contains(' ') {
+                return Err(invalid());
+            }
+            if !name.is_empty() {
+                patterns.push(InterfacePattern {
+                    excludes,
+                    is_exact,
+                    name: name.to_owned(),
+                });
+            }
         }
-        Ok(Self {
-            exclude,
-            exact,
-            names,
-        })
+        if patterns.is_empty() {
+            return Err(invalid());
+        }
+        Ok(Self(patterns))
     }
 }
 
 impl fmt::Display for InterfaceFilter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (exclude, exact) = (
-            if self.exclude { "^" } else { "" },
-            if self.exact { "=" } else { "" },
-        );
-        write!(f, "{exclude}{exact}{}", self.names.join(","))
+        let items = self.0.iter().map(|pattern| {
+            let excludes = if pattern.excludes { "^" } else { "" };
+            let is_exact = if pattern.is_exact { "=" } else { "" };
+            format!("{excludes}{is_exact}{}", pattern.name)
+        });
+        f.write_str(&Vec::from_iter(items).join(","))
     }
 }
 
@@ -443,6 +465,8 @@ mod tests {
             ("RINGFOLD_SOCKETS", "0"),
             ("RINGFOLD_SOCKETS", "17"),
             ("RINGFOLD_SOCKET_IFNAME", "^="),
+            ("RINGFOLD_SOCKET_IFNAME", "^lo;docker0"),
+            ("RINGFOLD_SOCKET_IFNAME", "^docker*"),
             ("RINGFOLD_ADVERTISE", "0.0.0.0"),
             ("RINGFOLD_SHM_DISABLE", "2"),
             ("RINGFOLD_PACK_BYTES", "99999999999999G"),
@@ -465,5 +489,9 @@ mod tests {
         assert_eq!(admitted("=eth1"), [true, false, false]);
         assert_eq!(admitted("^eth1"), [false, false, true]);
         assert_eq!(admitted("^=eth1"), [false, true, true]);
+        assert_eq!(admitted("^ib, ^eth10"), [true, false, false]);
+        assert_eq!(admitted("\"^ib,eth10\""), [true, false, false]);
+        assert_eq!(admitted("=eth1,=ib0"), [true, false, true]);
+        assert_eq!(admitted("eth,^=eth1"), [false, true, false]);
     }
 }

@@ -6,10 +6,10 @@
 use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
+use super::endpoint::{Endpoint, Lookup, with_scopes};
 use super::handshake::{
     self, GREETING_BYTES, REPLY_BYTES, Rejection, Requested, Session, field, least_protection,
 };
-use super::listener::Endpoint;
 use super::purpose::Purpose;
 use super::secret::Secret;
 use crate::os::{self, Poller, SegmentHandle, Socket};
@@ -20,7 +20,7 @@ const HEAD_START: Duration = Duration::from_millis(100);
 /// The pause between two passes over the addresses doubles from the first value to the second.
 const FIRST_PAUSE: Duration = Duration::from_micros(500);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
-/// After this long without a greeting, a persistent dial closes the attempt and makes a new one.
+/// If no machine has accepted an attempt after this long, a persistent dial makes a new one.
 const STALE: Duration = Duration::from_secs(5);
 
 /// A listener, and the connection that we want to it.
@@ -45,8 +45,7 @@ pub(crate) struct Reached {
 }
 
 struct Attempt {
-    /// An index into the target's endpoints.
-    endpoint: usize,
+    endpoint: Endpoint,
     socket: Socket,
     started: Instant,
     received: Vec<u8>,
@@ -56,11 +55,17 @@ struct Attempt {
 }
 
 /// Why an attempt ended.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 enum Failure {
-    /// The listener is not at this address, or not yet.
-    Absent(String),
+    /// The address leads to a machine, but the listener is not there, or not yet.
+    Refused(String),
+    /// Nothing is known of the listener.
+    Unreachable(String),
     /// The listener is there, but the attempt must be repeated.
     Busy(String),
+    /// This process has run out of descriptors or memory.
+    Exhausted(String),
     /// No attempt can succeed.
     Final(String),
 }
@@ -68,7 +73,7 @@ enum Failure {
 impl From<Rejection> for Failure {
     fn from(rejection: Rejection) -> Self {
         match rejection {
-            Rejection::Stranger | Rejection::WrongListener => Self::Absent(rejection.to_string()),
+            Rejection::Stranger | Rejection::WrongListener => Self::Refused(rejection.to_string()),
             _ => Self::Final(rejection.to_string()),
         }
     }
@@ -76,12 +81,13 @@ impl From<Rejection> for Failure {
 
 impl Failure {
     fn of(error: io::Error, is_greeted: bool) -> Self {
-        if os::is_exhausted(&error) {
-            Self::Final(error.to_string())
-        } else if is_greeted || error.kind() == ErrorKind::WouldBlock {
-            Self::Busy(error.to_string())
-        } else {
-            Self::Absent(error.to_string())
+        use ErrorKind::{ConnectionRefused, ConnectionReset, NotFound, UnexpectedEof, WouldBlock};
+        let why = error.to_string();
+        match error.kind() {
+            _ if os::is_exhausted(&error) => Self::Exhausted(why),
+            kind if is_greeted || kind == WouldBlock => Self::Busy(why),
+            ConnectionRefused | ConnectionReset | NotFound | UnexpectedEof => Self::Refused(why),
+            _ => Self::Unreachable(why),
         }
     }
 }
@@ -89,6 +95,9 @@ impl Failure {
 pub(crate) struct Dial {
     pub target: DialTarget,
     pub started: Instant,
+    /// The target's endpoints, with the addresses in place of a host name.
+    endpoints: Vec<Endpoint>,
+    lookup: Option<Lookup>,
     attempts: Vec<Attempt>,
     /// The next endpoint to try in this pass over them, and when.
     next: usize,
@@ -97,35 +106,60 @@ pub(crate) struct Dial {
     /// Whether another pass follows this one.
     again: bool,
     /// Why each endpoint failed when it was last tried.
-    outcomes: Vec<Option<String>>,
+    failures: Vec<(Endpoint, Failure)>,
 }
 
 impl Dial {
     pub fn new(target: DialTarget) -> Self {
         let now = Instant::now();
+        let lookup = match target.endpoints[..] {
+            [Endpoint::Host(host)] => Some(Lookup::new(host)),
+            _ => None,
+        };
+        let fixed = target.endpoints.iter().filter(|_| lookup.is_none());
         Self {
             started: now,
+            endpoints: with_scopes(fixed.copied()),
             attempts: Vec::new(),
             next: 0,
             due: now,
             pause: FIRST_PAUSE,
-            again: target.persistent,
-            outcomes: vec![None; target.endpoints.len()],
+            again: target.persistent || lookup.is_some(),
+            failures: Vec::new(),
+            lookup,
             target,
         }
     }
 
     /// When `advance` must be called even if no socket is ready.
     pub fn due(&self) -> Option<Instant> {
-        let has_more = self.next < self.target.endpoints.len() || self.again;
+        let has_more = self.next < self.endpoints.len() || self.again;
         (has_more && !self.is_greeted()).then_some(self.due)
     }
 
     /// Whether our request has been sent, so that the other end may already count the connection as made.
     pub fn is_greeted(&self) -> bool {
-        self.attempts
-            .iter()
-            .any(|attempt| attempt.requested.is_some())
+        self.attempts.iter().any(|it| it.requested.is_some())
+    }
+
+    /// Whether a machine has accepted a connection. If no greeting follows, the process there is stopped.
+    #[allow(dead_code)]
+    pub fn is_connected(&self) -> bool {
+        self.attempts.iter().any(Attempt::is_connected)
+    }
+
+    /// Whether a machine has said that the listener is not there, and no attempt is still open.
+    #[allow(dead_code)]
+    pub fn is_refused(&self) -> bool {
+        let is_refusal = |(_, failure): &(_, Failure)| matches!(failure, Failure::Refused(_));
+        self.attempts.is_empty() && self.failures.iter().any(is_refusal)
+    }
+
+    /// Whether the dial failed because this process ran out of descriptors or memory.
+    #[allow(dead_code)]
+    pub fn is_exhausted(&self) -> bool {
+        let is_exhaustion = |(_, failure): &(_, Failure)| matches!(failure, Failure::Exhausted(_));
+        self.failures.iter().any(is_exhaustion)
     }
 
     /// Goes as far as it can without blocking. An error lists what was tried.
@@ -134,7 +168,7 @@ impl Dial {
             match attempt.advance(&self.target) {
                 Ok(Some(Session { protection, keys })) => {
                     return Ok(Some(Reached {
-                        endpoint: self.target.endpoints[attempt.endpoint],
+                        endpoint: attempt.endpoint,
                         stream: Stream::new(attempt.socket, protection, &keys),
                         segment_handle: attempt.segment_handle,
                     }));
@@ -158,26 +192,24 @@ impl Dial {
     }
 
     fn try_next(&mut self, poller: &Poller, key: usize) -> Result<(), String> {
-        let index = self.next;
-        let Some(&endpoint) = self.target.endpoints.get(index) else {
-            self.begin_pass();
-            return Ok(());
+        let Some(&endpoint) = self.endpoints.get(self.next) else {
+            return self.begin_pass();
         };
         self.next += 1;
-        if self.attempts.iter().any(|it| it.endpoint == index) {
+        if self.attempts.iter().any(|it| it.endpoint == endpoint) {
             return Ok(());
         }
         let socket = self.connect(endpoint, poller, key);
         let is_local = !matches!(endpoint, Endpoint::Tcp(_));
-        if is_local && !matches!(socket, Err(Failure::Absent(_))) {
+        if is_local && matches!(socket, Ok(_) | Err(Failure::Busy(_))) {
             // The listener is on this host. If TCP overtook this attempt, the ranks would disagree on that.
-            self.next = self.target.endpoints.len();
+            self.next = self.endpoints.len();
         }
         match socket {
             Ok(socket) => {
                 let now = Instant::now();
                 self.attempts.push(Attempt {
-                    endpoint: index,
+                    endpoint,
                     socket,
                     started: now,
                     received: Vec::new(),
@@ -187,29 +219,52 @@ impl Dial {
                 self.due = now + HEAD_START;
                 Ok(())
             }
-            Err(failure) => self.note(index, failure),
+            Err(failure) => self.note(endpoint, failure),
         }
     }
 
-    fn begin_pass(&mut self) {
+    fn begin_pass(&mut self) -> Result<(), String> {
         let now = Instant::now();
         if self.target.persistent {
-            self.attempts.retain(|it| now - it.started < STALE);
+            self.attempts
+                .retain(|it| now - it.started < STALE || it.is_connected());
+        }
+        if let Some(lookup) = &mut self.lookup {
+            let host = Endpoint::Host(lookup.host);
+            match lookup.poll() {
+                Some(Ok(addresses)) => {
+                    self.endpoints = with_scopes(addresses.into_iter().map(Endpoint::Tcp));
+                }
+                Some(Err(why)) => self.note(host, Failure::Unreachable(why))?,
+                None => {}
+            }
         }
         self.next = 0;
         self.due = now + self.pause;
-        self.again = self.target.persistent;
+        self.again = self.target.persistent || self.lookup.is_some();
         self.pause = LONGEST_PAUSE.min(self.pause * 2);
+        Ok(())
     }
 
     fn connect(&self, endpoint: Endpoint, poller: &Poller, key: usize) -> Result<Socket, Failure> {
         let socket = match endpoint {
             Endpoint::Local => Socket::connect_local(self.target.identity),
+            Endpoint::LocalName(name) => Socket::connect_local(name),
             Endpoint::Tcp(address) => Socket::connect_tcp(address),
+            Endpoint::Host(_) => unreachable!("a host name is a target's only endpoint"),
         };
         let socket = socket
             .and_then(|socket| poller.watch(socket.handle(), key).map(|()| socket))
-            .map_err(|error| Failure::of(error, false))?;
+            .map_err(|error| Failure::of(error, false));
+        let socket = match socket {
+            // A local name is absent on every host but the listener's, so that says nothing.
+            Err(Failure::Refused(why))
+                if endpoint == Endpoint::Local && self.endpoints.len() > 1 =>
+            {
+                return Err(Failure::Unreachable(why));
+            }
+            other => other?,
+        };
         if socket.is_local() && !self.target.secret.admits(&socket) {
             return Err(Failure::Final(
                 "another user listens there; ranks of different users need a RINGFOLD_TOKEN".into(),
@@ -217,34 +272,43 @@ impl Dial {
         }
         // If the listener may be on another host, any user here could take its name and relay our handshake.
         if socket.is_local() && self.target.endpoints.len() > 1 && !socket.is_same_user() {
-            return Err(Failure::Absent("another user holds it".into()));
+            return Err(Failure::Unreachable("another user holds it".into()));
         }
         Ok(socket)
     }
 
-    fn note(&mut self, endpoint: usize, failure: Failure) -> Result<(), String> {
+    fn note(&mut self, endpoint: Endpoint, failure: Failure) -> Result<(), String> {
         self.again |= matches!(failure, Failure::Busy(_));
-        match failure {
-            Failure::Absent(why) | Failure::Busy(why) => self.outcomes[endpoint] = Some(why),
-            Failure::Final(why) => {
-                return Err(format!("tried {}: {why}", self.target.endpoints[endpoint]));
-            }
-        }
+        let is_final = matches!(failure, Failure::Exhausted(_) | Failure::Final(_));
+        let report = format!("tried {endpoint}: {failure}");
+        self.failures.retain(|(earlier, _)| *earlier != endpoint);
+        self.failures.push((endpoint, failure));
         self.due = Instant::now();
-        Ok(())
+        if is_final { Err(report) } else { Ok(()) }
     }
 
     /// Every address, and why it failed.
     pub fn report(&self) -> String {
-        let endpoints = self.target.endpoints.iter();
-        let lines = Vec::from_iter(endpoints.zip(&self.outcomes).map(|(endpoint, outcome)| {
-            format!("{endpoint}: {}", outcome.as_deref().unwrap_or("no answer"))
-        }));
+        let line = |endpoint: &Endpoint| match self.failures.iter().find(|it| it.0 == *endpoint) {
+            Some((_, failure)) => format!("{endpoint}: {failure}"),
+            None => format!("{endpoint}: no answer"),
+        };
+        let is_resolved = !self.endpoints.is_empty();
+        let endpoints = if is_resolved {
+            &self.endpoints
+        } else {
+            &self.target.endpoints
+        };
+        let lines = Vec::from_iter(endpoints.iter().map(line));
         format!("tried {}", lines.join("; "))
     }
 }
 
 impl Attempt {
+    fn is_connected(&self) -> bool {
+        self.socket.is_local() || self.socket.peer_address().is_ok()
+    }
+
     /// The session, once the handshake is complete. It reads no byte beyond the reply.
     fn advance(&mut self, target: &DialTarget) -> Result<Option<Session>, Failure> {
         if self.requested.is_none() {
@@ -267,7 +331,7 @@ impl Attempt {
         let greeting = field(&std::mem::take(&mut self.received), 0);
         handshake::check_greeting(&greeting, target.identity)?;
         if !target.secret.admits(&self.socket) {
-            return Err(Failure::Absent(
+            return Err(Failure::Unreachable(
                 "without RINGFOLD_TOKEN only a process of the same user on this host may answer"
                     .into(),
             ));
@@ -289,7 +353,12 @@ impl Attempt {
         while self.received.len() < length {
             let mut buffer = vec![0; length - self.received.len()];
             match self.socket.read_with_segment(&mut buffer) {
-                Ok((0, _)) => return Err(Failure::of(io::Error::other("it hung up"), is_greeted)),
+                Ok((0, _)) => {
+                    return Err(Failure::of(
+                        io::Error::new(ErrorKind::UnexpectedEof, "it hung up"),
+                        is_greeted,
+                    ));
+                }
                 Ok((count, segment_handle)) => {
                     self.received.extend_from_slice(&buffer[..count]);
                     self.segment_handle = self.segment_handle.take().or(segment_handle);

@@ -67,13 +67,8 @@ pub(crate) struct Session {
 /// The least protection that this end accepts on `socket`. Only traffic that stays on the host needs none.
 pub(crate) fn least_protection(socket: &Socket, encrypt: bool) -> Protection {
     let is_loopback = |peer: std::net::SocketAddr| peer.ip().to_canonical().is_loopback();
-    if socket.is_local() || socket.peer_address().is_ok_and(is_loopback) {
-        Protection::None
-    } else if encrypt {
-        Protection::Encryption
-    } else {
-        Protection::Checksum
-    }
+    let stays_on_host = socket.is_local() || socket.peer_address().is_ok_and(is_loopback);
+    Protection::between_ranks(stays_on_host, encrypt)
 }
 
 /// The listener's first message.

@@ -1,16 +1,19 @@
 //! How ranks name the place where they meet.
 
 use std::fmt;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
 use super::config::{Config, Family};
-use super::listener::{self, Endpoint, Listeners, Scope};
+use super::endpoint::{Endpoint, HostName};
+use super::interfaces;
+use super::listener::{self, Listeners, Scope};
 use super::rendezvous::RendezvousServer;
 use super::secret::{Secret, digest};
-use crate::os;
+use crate::os::{self, Listener};
 use crate::types::error::{Error, Result};
 
 /// The start of every id. Its last byte changes with the layout of the rest.
@@ -21,7 +24,8 @@ const MAGIC: &[u8; 4] = b"RFI2";
 pub enum Meeting {
     /// Wherever the id says.
     Id(UniqueId),
-    /// At `host:port`, where rank 0 listens. Beyond loopback this needs [`Config::token`].
+    /// At `host:port`, where rank 0 listens. Without [`Config::token`], the host must be loopback, and
+    /// only processes of the same user can join.
     Address(String),
 }
 
@@ -71,14 +75,14 @@ impl UniqueId {
         Self::with_config(&Config::from_env()?)
     }
 
-    /// An id for ranks on any hosts.
+    /// An id for ranks on any hosts. If `config` has a token, they need that too.
     pub fn with_config(config: &Config) -> Result<Self> {
-        Self::host(Scope::Network, config)
+        Self::host(Scope::Network, Secret::random()?, config)
     }
 
     /// An id for ranks that are all on this host. Nothing listens beyond loopback.
     pub fn local() -> Result<Self> {
-        Self::host(Scope::Host, &Config::default())
+        Self::host(Scope::Host, Secret::random()?, &Config::default())
     }
 
     /// The id that stands for [`Meeting::Address`]. Every process derives it alike, and it holds no secret.
@@ -114,28 +118,32 @@ impl UniqueId {
         self.0
     }
 
-    fn host(scope: Scope, config: &Config) -> Result<Self> {
-        let (mut listeners, secret) = (Listeners::new()?, Secret::random()?);
+    /// An id for ranks on this host that have the token in `config` or, if it has none, are of this user.
+    pub(super) fn for_this_user(config: &Config) -> Result<Self> {
+        Self::host(Scope::Host, Secret::random()?.same_user_only(), config)
+    }
+
+    /// Starts a rendezvous on a thread of this process, and returns its id.
+    fn host(scope: Scope, secret: Secret, config: &Config) -> Result<Self> {
+        let mut listeners = Listeners::new()?;
         listeners
             .listen_locally()
             .map_err(Error::system("listen for ranks"))?;
         if scope == Scope::Network {
             listeners.listen(scope, config)?;
         }
-        let with_addresses = |count: usize| {
-            let addresses = listeners.addresses[..count].to_vec();
-            RendezvousAddress::Maker {
-                identity: listeners.identity,
-                secret,
-                scope,
-                addresses,
-            }
-            .to_id()
+        let with_addresses = |count: usize| RendezvousAddress::Maker {
+            identity: listeners.identity,
+            secret,
+            needs_token: !config.token_text().is_empty(),
+            scope,
+            addresses: listeners.addresses[..count].to_vec(),
         };
         let id = (0..=listeners.addresses.len())
             .rev()
-            .find_map(with_addresses)
-            .expect("no addresses always fit");
+            .find_map(|count| with_addresses(count).to_id())
+            .expect("an id without addresses fits");
+        let secret = with_addresses(0).secret(config)?;
         RendezvousServer::start(listeners, secret, config.patience()?)?.detach();
         Ok(id)
     }
@@ -187,6 +195,8 @@ pub(crate) enum RendezvousAddress {
     Maker {
         identity: u64,
         secret: Secret,
+        /// Whether ranks need the maker's token as well.
+        needs_token: bool,
         scope: Scope,
         addresses: Vec<SocketAddr>,
     },
@@ -239,86 +249,146 @@ impl RendezvousAddress {
     }
 
     pub fn secret(&self, config: &Config) -> Result<Secret> {
-        let token = config.token.as_ref().map_or("", |token| &token.0);
+        let token = config.token_text();
         match self {
-            Self::Maker { secret, .. } => Ok(*secret),
-            Self::Address { host, .. } if token.is_empty() && !is_loopback(host) => {
-                Err(Error::Invalid(format!(
-                    "meeting at {host}, beyond loopback, needs a secret; make one with `openssl rand -hex 16` \
+            Self::Maker {
+                secret,
+                needs_token: false,
+                ..
+            } => Ok(*secret),
+            Self::Maker { .. } if token.is_empty() => Err(Error::Invalid(
+                "the id was made with a token, so every rank needs the same RINGFOLD_TOKEN".into(),
+            )),
+            Self::Maker { secret, .. } => Ok(secret.with_token(token)),
+            Self::Address { .. } if !token.is_empty() => Ok(Secret::from_token(token)),
+            Self::Address { host, .. } if !is_loopback(host) => Err(Error::Invalid(format!(
+                "meeting at {host}, beyond loopback, needs a secret; make one with `openssl rand -hex 16` \
                  and set RINGFOLD_TOKEN to it on every rank"
-                )))
+            ))),
+            Self::Address { .. } | Self::Job { .. } => {
+                Ok(Secret::from_token(token).same_user_only())
             }
-            Self::Job { .. } => Ok(Secret::from_token(token).same_user_only()),
-            Self::Address { .. } => Ok(Secret::from_token(token)),
         }
     }
 
     /// Where the rendezvous may be reached.
     pub fn endpoints(&self, config: &Config) -> Result<Vec<Endpoint>> {
-        let tcp = |addresses: &[SocketAddr]| addresses.iter().copied().map(Endpoint::Tcp).collect();
-        Ok(match self {
-            Self::Maker { addresses, .. } => [vec![Endpoint::Local], tcp(addresses)].concat(),
-            Self::Address { host, port } => tcp(&resolve(host, *port, config.family)?),
-            Self::Job { .. } => vec![Endpoint::Local],
-        })
-    }
-
-    /// The listeners of the rendezvous, if opening it falls to rank 0.
-    pub fn open(&self, config: &Config) -> Result<Option<Listeners>> {
-        let mut listeners = Listeners {
-            identity: self.identity(),
-            ..Listeners::default()
-        };
-        let (place, opened) = match self {
-            Self::Maker { .. } => return Ok(None),
-            Self::Job { .. } => (
-                "this job's local socket".to_owned(),
-                listeners.listen_locally(),
-            ),
+        let (local, addresses) = match self {
+            Self::Maker { addresses, .. } => (Some(Endpoint::Local), addresses.clone()),
+            Self::Job { .. } => (Some(Endpoint::Local), Vec::new()),
             Self::Address { host, port } => {
-                let listener = match self.scope() {
-                    Scope::Host => {
-                        listener::first_that_binds(&resolve(host, *port, config.family)?, false)
-                    }
-                    Scope::Network => listener::listen_everywhere(config.family, *port),
+                let Some(addresses) = fixed_addresses(host, *port, config.family)? else {
+                    let name = HostName::new(host, *port, config.family);
+                    return Ok(vec![Endpoint::Host(name)]);
                 };
-                (
-                    format!("port {port}"),
-                    listener.map(|listener| listeners.listeners.push(listener)),
-                )
+                // Only a local socket tells who is at its other end. The port is tried too, so that an
+                // error can say what else listens there.
+                let local = Endpoint::LocalName(local_name(host, *port));
+                (config.token_text().is_empty().then_some(local), addresses)
             }
         };
-        opened
-            .map(|()| Some(listeners))
-            .map_err(|error| match error.kind() {
-                std::io::ErrorKind::AddrInUse => Error::Join(format!(
-                    "{place} is in use: by another program, another job, or a second rank 0"
-                )),
-                _ => Error::Join(format!("rank 0 cannot listen on {place}: {error}")),
-            })
+        let tcp = addresses.into_iter().map(Endpoint::Tcp);
+        Ok(local.into_iter().chain(tcp).collect())
     }
+
+    /// The listeners of the rendezvous, if rank 0 must open it.
+    pub fn open(&self, config: &Config) -> Result<Option<Listeners>> {
+        let (place, opened) = match self {
+            Self::Maker { .. } => return Ok(None),
+            Self::Job { identity } => (
+                "this job's local socket".to_owned(),
+                Listener::local(*identity).map(|listener| vec![listener]),
+            ),
+            Self::Address { host, port } if is_loopback(host) => {
+                let addresses = fixed_addresses(host, *port, config.family)?.unwrap_or_default();
+                let name = local_name(host, *port);
+                (
+                    format!("port {port}"),
+                    listen_on_loopback(&addresses, name, config),
+                )
+            }
+            Self::Address { port, .. } => (
+                format!("port {port}"),
+                listener::listen_everywhere(config.family, *port).map(|listener| vec![listener]),
+            ),
+        };
+        let listeners = opened.map_err(|error| match error.kind() {
+            io::ErrorKind::AddrInUse => Error::Join(format!(
+                "{place} is in use: by another program, another job, or a second rank 0"
+            )),
+            _ => Error::Join(format!("rank 0 cannot listen on {place}: {error}")),
+        })?;
+        Ok(Some(Listeners {
+            identity: self.identity(),
+            listeners,
+            addresses: Vec::new(),
+        }))
+    }
+}
+
+/// Listens on a loopback port, and on the local socket where ranks without a token come.
+fn listen_on_loopback(
+    addresses: &[SocketAddr],
+    name: u64,
+    config: &Config,
+) -> io::Result<Vec<Listener>> {
+    let mut listeners = vec![listener::first_that_binds(addresses, false)?];
+    match Listener::local(name) {
+        Ok(local) => listeners.push(local),
+        Err(error) if config.token_text().is_empty() => return Err(error),
+        // With a token, the local socket serves only to tell a rank without one why it is refused.
+        Err(_) => {}
+    }
+    Ok(listeners)
+}
+
+/// The name of the local socket that belongs to a loopback port. All spellings of `localhost` share one.
+fn local_name(host: &str, port: u16) -> u64 {
+    let ip = match host.parse().map(|ip: IpAddr| ip.to_canonical()) {
+        Ok(IpAddr::V4(ip)) => ip,
+        _ => Ipv4Addr::LOCALHOST,
+    };
+    u64::from_le_bytes(digest(&[b"port", &ip.octets(), &port.to_le_bytes()]))
+}
+
+fn is_localhost(host: &str) -> bool {
+    ["localhost", "localhost.localdomain", "ip6-localhost"].contains(&host.trim_end_matches('.'))
 }
 
 fn is_loopback(host: &str) -> bool {
-    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
+    is_localhost(host)
+        || host
+            .parse()
+            .is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback())
 }
 
-fn resolve(host: &str, port: u16, family: Option<Family>) -> Result<Vec<SocketAddr>> {
-    if host == "localhost" {
-        return Ok(listener::loopback(family, port));
+/// The addresses of `host`, unless it is a name that must be looked up.
+fn fixed_addresses(
+    host: &str,
+    port: u16,
+    family: Option<Family>,
+) -> Result<Option<Vec<SocketAddr>>> {
+    if is_localhost(host) {
+        return Ok(Some(listener::loopback(family, port)));
     }
-    let found = (host, port).to_socket_addrs();
-    let found =
-        found.map_err(|error| Error::Join(format!("cannot find the host {host:?}: {error}")))?;
-    let usable: Vec<_> = found
-        .filter(|address| Family::admits(family, address.ip()))
-        .collect();
-    if usable.is_empty() {
+    let (ip, interface) = host.split_once('%').unwrap_or((host, ""));
+    let Ok(ip) = ip.parse::<IpAddr>() else {
+        return Ok(None);
+    };
+    let mut address = SocketAddr::new(ip.to_canonical(), port);
+    if !Family::admits(family, address.ip()) {
         return Err(Error::Join(format!(
-            "{host} has no address in the family of RINGFOLD_SOCKET_FAMILY"
+            "{host} is not in the family of RINGFOLD_SOCKET_FAMILY"
         )));
     }
-    Ok(usable)
+    // All ranks may be given the same text. Where it names no interface of this host, each is tried.
+    if let SocketAddr::V6(address) = &mut address
+        && !interface.is_empty()
+    {
+        let index = interface.parse().ok().or(interfaces::index_of(interface));
+        address.set_scope_id(index.unwrap_or(0));
+    }
+    Ok(Some(vec![address]))
 }
 
 fn split_address(address: &str) -> Result<(String, u16)> {

@@ -77,18 +77,41 @@ const LAUNCHERS: [Launcher; 5] = [
 impl Launch {
     /// Reads the environment; `None` if no launcher started this process.
     pub fn from_env() -> Result<Option<Self>> {
-        Environment(&variable).launch()
+        let environment = Environment {
+            variable: &variable,
+            was_set_at_launch: &os::was_set_at_launch,
+        };
+        environment.launch()
     }
 }
 
-pub(crate) struct Environment<'a>(pub &'a dyn Fn(&str) -> Result<Option<String>>);
+/// The rank and the size that one launcher's variables give.
+struct Claim {
+    launcher: &'static Launcher,
+    rank: usize,
+    size: usize,
+}
+
+impl std::fmt::Display for Claim {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Launcher { rank, size, .. } = self.launcher;
+        write!(f, "{rank}={} and {size}={}", self.rank, self.size)
+    }
+}
+
+/// Where the variables come from. Tests supply their own.
+pub(crate) struct Environment<'a> {
+    pub variable: &'a dyn Fn(&str) -> Result<Option<String>>,
+    /// See [`os::was_set_at_launch`].
+    pub was_set_at_launch: &'a dyn Fn(&str, &str) -> Option<bool>,
+}
 
 impl Environment<'_> {
     fn text(&self, name: &str) -> Result<Option<String>> {
         if name.is_empty() {
             Ok(None)
         } else {
-            self.0(name)
+            (self.variable)(name)
         }
     }
 
@@ -101,40 +124,71 @@ impl Environment<'_> {
     }
 
     pub fn launch(&self) -> Result<Option<Launch>> {
-        for launcher in &LAUNCHERS {
-            let is_ours = launcher.rank == "RINGFOLD_RANK";
-            match (self.text(launcher.rank)?, self.text(launcher.size)?) {
-                (Some(_), None) | (None, Some(_)) if is_ours => {
-                    return Err(Error::Invalid(
-                        "set both RINGFOLD_RANK and RINGFOLD_SIZE, or neither".into(),
-                    ));
-                }
-                (None, _) | (_, None) => continue,
-                _ if launcher.rank == "PMI_RANK"
-                    && self.text(launcher.local_size)?.is_none()
-                    && self.text("SLURM_STEP_NUM_TASKS")?.is_some() =>
-                {
-                    continue;
-                }
-                _ => {}
-            }
-            let number = |name| self.number(name).map(Option::unwrap_or_default);
-            let (rank, size, local_rank) = (
-                number(launcher.rank)?,
-                number(launcher.size)?,
-                number(launcher.local_rank)?,
-            );
-            crate::control::check_rank(rank, size).map_err(|error| {
-                Error::Invalid(format!("{} and {}: {error}", launcher.rank, launcher.size))
-            })?;
-            return Ok(Some(Launch {
-                rank,
-                size,
-                local_rank,
-                meeting: self.meeting(launcher, size)?,
-            }));
+        let Some(Claim {
+            launcher,
+            rank,
+            size,
+        }) = self.innermost()?
+        else {
+            return Ok(None);
+        };
+        Ok(Some(Launch {
+            rank,
+            size,
+            local_rank: self.number(launcher.local_rank)?.unwrap_or(0),
+            meeting: self.meeting(launcher, size)?,
+        }))
+    }
+
+    /// What `launcher`'s variables say, if they are set.
+    fn claim(&self, launcher: &'static Launcher) -> Result<Option<Claim>> {
+        let has_rank = self.text(launcher.rank)?.is_some();
+        let has_size = self.text(launcher.size)?.is_some();
+        if launcher.rank == "RINGFOLD_RANK" && has_rank != has_size {
+            return Err(Error::Invalid(
+                "set both RINGFOLD_RANK and RINGFOLD_SIZE, or neither".into(),
+            ));
         }
-        Ok(None)
+        let is_set_by_slurm = launcher.rank == "PMI_RANK"
+            && self.text(launcher.local_size)?.is_none()
+            && self.text("SLURM_STEP_NUM_TASKS")?.is_some();
+        if !has_rank || !has_size || is_set_by_slurm {
+            return Ok(None);
+        }
+        let rank = self.number(launcher.rank)?.unwrap_or(0);
+        let size = self.number(launcher.size)?.unwrap_or(0);
+        crate::control::check_rank(rank, size).map_err(|error| {
+            Error::Invalid(format!("{} and {}: {error}", launcher.rank, launcher.size))
+        })?;
+        Ok(Some(Claim {
+            launcher,
+            rank,
+            size,
+        }))
+    }
+
+    /// The claim of the launcher that started this process.
+    fn innermost(&self) -> Result<Option<Claim>> {
+        let mut claims = LAUNCHERS.iter().filter_map(|it| self.claim(it).transpose());
+        let Some(first) = claims.next().transpose()? else {
+            return Ok(None);
+        };
+        // Not only torchrun sets RANK and WORLD_SIZE: a pod exports them to everything that runs in it.
+        if first.launcher.rank != "RANK" || self.text("TORCHELASTIC_RUN_ID")?.is_some() {
+            return Ok(Some(first));
+        }
+        // A launcher that started more processes than WORLD_SIZE may have given them all the same RANK.
+        let Some(other) = claims.flatten().next().filter(|it| it.size > first.size) else {
+            return Ok(Some(first));
+        };
+        match (self.was_set_at_launch)(first.launcher.rank, other.launcher.rank) {
+            Some(false) => Ok(Some(first)),
+            Some(true) if first.size == 1 => Ok(Some(other)),
+            _ => Err(Error::Invalid(format!(
+                "two launchers disagree on this process: {first}, but {other}; unset one pair, or set \
+                 RINGFOLD_RANK and RINGFOLD_SIZE, which outrank both"
+            ))),
+        }
     }
 
     fn meeting(&self, launcher: &Launcher, size: usize) -> Result<Meeting> {
@@ -216,16 +270,23 @@ mod tests {
     use super::*;
 
     fn launch(variables: &str) -> Result<Option<Launch>> {
+        launch_knowing(variables, Some(true))
+    }
+
+    fn launch_knowing(variables: &str, was_set: Option<bool>) -> Result<Option<Launch>> {
         let pairs = || {
             variables
                 .split_whitespace()
                 .filter_map(|pair| pair.split_once('='))
         };
-        Environment(&|name| {
-            Ok(pairs()
-                .find(|pair| pair.0 == name)
-                .map(|pair| pair.1.to_owned()))
-        })
+        Environment {
+            variable: &|name| {
+                Ok(pairs()
+                    .find(|pair| pair.0 == name)
+                    .map(|pair| pair.1.to_owned()))
+            },
+            was_set_at_launch: &|_, _| was_set,
+        }
         .launch()
     }
 
@@ -256,6 +317,33 @@ mod tests {
                 meeting: "[fd00::1]:29501".into()
             }))
         );
+    }
+
+    #[test]
+    fn a_pods_rank_does_not_hide_the_launcher_inside_it() {
+        for other in [
+            "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4",
+            "PMI_RANK=2 PMI_SIZE=4",
+            "SLURM_PROCID=2 SLURM_STEP_NUM_TASKS=4",
+        ] {
+            let place = |ours: &str, was_set| {
+                let variables = format!("RINGFOLD_ADDRESS=localhost:1 {other} {ours}");
+                let launch = launch_knowing(&variables, was_set)?.unwrap();
+                Ok::<_, Error>((launch.rank, launch.size))
+            };
+            let alone = "RANK=0 WORLD_SIZE=1";
+            assert_eq!(place(alone, Some(true)), Ok((2, 4)));
+            assert_eq!(place(alone, Some(false)), Ok((0, 1)));
+            let torchrun = "RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=none";
+            assert_eq!(place(torchrun, Some(true)), Ok((0, 1)));
+            assert_eq!(place("RANK=9 WORLD_SIZE=16", Some(true)), Ok((9, 16)));
+            for (ours, was_set) in [(alone, None), ("RANK=0 WORLD_SIZE=2", Some(true))] {
+                let message = place(ours, was_set).unwrap_err().to_string();
+                for pair in [ours, other] {
+                    assert!(message.contains(&pair.replace(' ', " and ")), "{message}");
+                }
+            }
+        }
     }
 
     #[test]

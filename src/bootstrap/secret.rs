@@ -57,6 +57,11 @@ impl Secret {
         self
     }
 
+    /// A secret that takes both this one and `token` to know.
+    pub fn with_token(self, token: &str) -> Self {
+        Self::new(digest(&[b"id and token", &self.bytes, token.as_bytes()]))
+    }
+
     /// The secret of one world among those that share this one. Only admitted ranks learn the `salt`.
     pub fn salted(self, salt: &Nonce) -> Self {
         Self::new(digest(&[b"world", &self.bytes, salt]))

@@ -12,6 +12,12 @@ impl Communicator {
     pub fn algorithm_for<'a>(&'a self, operation: Operation<'a>) -> Result<Algorithm> {
         Ok(self.planner.job(&operation)?.call.algorithm)
     }
+
+    /// How the data to and from `peer` are protected. See [`Config::encryption`]. A number that is no
+    /// rank has no data, and so no protection.
+    pub fn protection(&self, peer: usize) -> crate::config::Protection {
+        self.world.protection(peer)
+    }
 }
 
 /// This host's name, as other ranks see it in [`Member`](crate::Member).

@@ -44,7 +44,7 @@ use crate::bootstrap::{message, peer_info};
 use crate::os::{self, Waker};
 use crate::plan::job::Job;
 use crate::timeline::{Span, Timeline};
-use crate::transport::Connection;
+use crate::transport::{Connection, Protection};
 use crate::types::call::Call;
 use crate::types::error::{Error, Result};
 use shared::{ConnectionState, Request, Shared};
@@ -253,6 +253,16 @@ impl World {
 
     pub(crate) fn members(&self) -> &[Member] {
         &self.members
+    }
+
+    /// How the data to and from `peer` are protected.
+    pub(crate) fn protection(&self, peer: usize) -> Protection {
+        let host = self.members[self.rank()].host;
+        let is_same_host = self.members.get(peer).is_none_or(|it| it.host == host);
+        Protection::between_ranks(
+            is_same_host || self.access.scope == Scope::Host,
+            self.config.encryption,
+        )
     }
 
     /// That of this rank's machine.

@@ -12,6 +12,8 @@ mod waker;
 #[cfg(windows)]
 mod windows;
 
+use std::time::Duration;
+
 #[cfg(unix)]
 pub(crate) use unix::*;
 #[cfg(windows)]
@@ -27,6 +29,25 @@ pub(crate) enum Interest {
     Read,
     /// A write would not block.
     Write,
+}
+
+/// How often an idle TCP connection is probed, if the far machine is given up after `limit` of silence.
+/// The probes also keep firewalls from forgetting the connection.
+fn keepalive(limit: Duration) -> socket2::TcpKeepalive {
+    const MOST_PROBES: u64 = 127;
+    let limit = limit.as_secs();
+    let idle = (limit / 6).clamp(1, 5);
+    let interval = idle.max(limit / 120).min(3600);
+    // Linux tells how long a machine has been silent, so there the library decides when to give up.
+    let probes = if cfg!(target_os = "linux") {
+        MOST_PROBES
+    } else {
+        (limit / interval).clamp(2, MOST_PROBES)
+    };
+    socket2::TcpKeepalive::new()
+        .with_time(Duration::from_secs(idle))
+        .with_interval(Duration::from_secs(interval))
+        .with_retries(probes as u32)
 }
 
 impl Drop for Socket {
@@ -48,7 +69,7 @@ impl Socket {
         let near = Self::connect_tcp(listener.address()?)?;
         wait(
             &[(listener.handle(), Interest::Read)],
-            std::time::Duration::from_secs(10),
+            Duration::from_secs(10),
         );
         Ok((near, listener.accept()?))
     }
@@ -56,7 +77,7 @@ impl Socket {
 
 /// A timeout for the calls that count in milliseconds. It is rounded up, so that a short wait is no spin.
 #[cfg(not(target_os = "linux"))]
-fn milliseconds(timeout: std::time::Duration) -> i32 {
+fn milliseconds(timeout: Duration) -> i32 {
     timeout
         .as_nanos()
         .div_ceil(1_000_000)

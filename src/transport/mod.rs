@@ -203,7 +203,7 @@ impl Link {
     pub fn park(&mut self, interest: Interest) -> io::Result<(Handle, Interest)> {
         match self {
             Self::Shared(link) => Ok((link.park()?, Interest::Read)),
-            Self::Tcp(link) => Ok(link.awaited(interest)),
+            Self::Tcp(link) => link.park(interest),
         }
     }
 

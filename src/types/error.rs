@@ -82,6 +82,20 @@ pub enum Error {
         detail: String,
     },
 
+    /// The connection between two ranks was reset or stopped carrying packets, though both are alive.
+    #[error(
+        "the link between rank {rank} and rank {peer} is broken, though both are alive: {detail}; suspect \
+         a firewall or a route between them"
+    )]
+    Disconnected {
+        /// The rank that noticed.
+        rank: usize,
+        /// The other rank.
+        peer: usize,
+        /// How it showed.
+        detail: String,
+    },
+
     /// A rank is alive but made no progress for the whole timeout.
     #[error("timed out waiting for rank {rank}: {detail}")]
     Timeout {

@@ -69,23 +69,49 @@ pub(super) fn peer_process(socket: RawFd) -> Option<u32> {
 }
 
 fn peer_credentials(socket: RawFd) -> Option<libc::ucred> {
-    let mut peer = libc::ucred {
-        pid: 0,
-        uid: 0,
-        gid: 0,
+    // SAFETY: the structure holds only integers.
+    unsafe { socket_option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED) }
+}
+
+/// The time since a TCP socket last heard from the far machine, if two packets in a row went unanswered.
+pub(super) fn unanswered_for(socket: RawFd) -> Option<Duration> {
+    // SAFETY: the structure holds only integers.
+    let info: libc::tcp_info = unsafe { socket_option(socket, libc::IPPROTO_TCP, libc::TCP_INFO)? };
+    let milliseconds = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
+    (info.tcpi_probes.max(info.tcpi_retransmits) >= 2)
+        .then(|| Duration::from_millis(milliseconds.into()))
+}
+
+/// # Safety
+/// Any bytes are a valid `T`.
+unsafe fn socket_option<T>(socket: RawFd, level: i32, name: i32) -> Option<T> {
+    let mut value = std::mem::MaybeUninit::<T>::zeroed();
+    let mut length = size_of::<T>() as libc::socklen_t;
+    // SAFETY: the kernel writes at most `length` bytes, which `value` has, and refuses a bad descriptor.
+    let status =
+        unsafe { libc::getsockopt(socket, level, name, value.as_mut_ptr().cast(), &mut length) };
+    // SAFETY: every byte has been set, and the caller vouches that any bytes are valid.
+    (status == 0).then(|| unsafe { value.assume_init() })
+}
+
+/// Whether the variable `name` was already set when a launcher started this process or an ancestor of it.
+/// The launcher is the one that set the variable `marker`. `None` if that cannot be told.
+pub(crate) fn was_set_at_launch(name: &str, marker: &str) -> Option<bool> {
+    let has = |environment: &[u8], name: &str| {
+        let mut entries = environment.split(|&byte| byte == 0);
+        entries.any(|entry| entry.starts_with(format!("{name}=").as_bytes()))
     };
-    let mut length = size_of_val(&peer) as libc::socklen_t;
-    // SAFETY: the kernel writes at most `length` bytes, which `peer` has, and refuses a bad descriptor.
-    let status = unsafe {
-        libc::getsockopt(
-            socket,
-            libc::SOL_SOCKET,
-            libc::SO_PEERCRED,
-            (&raw mut peer).cast(),
-            &mut length,
-        )
+    let parent_of = |process: &u32| {
+        let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+        let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?;
+        parent.trim().parse().ok()
     };
-    (status == 0).then_some(peer)
+    // The file holds the environment with which a process started, whatever it has set since.
+    let launched = std::iter::successors(Some(std::process::id()), parent_of)
+        .map_while(|process| std::fs::read(format!("/proc/{process}/environ")).ok())
+        .take_while(|environment| has(environment, marker))
+        .last()?;
+    Some(has(&launched, name))
 }
 
 /// Equal for processes that run on one kernel, and so compete for its CPUs, whatever their containers.

@@ -73,6 +73,16 @@ pub(super) fn peer_process(_: RawFd) -> Option<u32> {
     None
 }
 
+/// macOS does not tell for how long the far machine has been silent.
+pub(super) fn unanswered_for(_: RawFd) -> Option<Duration> {
+    None
+}
+
+/// Unknown: macOS does not show the environment with which a process started.
+pub(crate) fn was_set_at_launch(_name: &str, _marker: &str) -> Option<bool> {
+    None
+}
+
 /// Equal for processes that compete for the same CPUs.
 pub(crate) fn machine_id() -> String {
     super::host_name()

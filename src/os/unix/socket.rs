@@ -4,6 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
 
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, AddressFamily, RecvFlags, ReturnFlags};
@@ -125,7 +126,7 @@ impl Socket {
         Handle::of(&self.descriptor)
     }
 
-    /// Whether the other end is on this host, and tickets can be sent to it.
+    /// Whether the other end is on this host, and segments can be sent to it.
     pub(crate) fn is_local(&self) -> bool {
         self.local
     }
@@ -139,6 +140,17 @@ impl Socket {
     pub(crate) fn is_same_user(&self) -> bool {
         self.local
             && kernel::peer_user(self.descriptor.as_fd().as_raw_fd()) == Some(super::user_id())
+    }
+
+    /// Has the kernel probe a TCP connection while it is idle. The far machine may be silent for `limit`.
+    pub(crate) fn keep_alive(&self, limit: Duration) -> io::Result<()> {
+        SockRef::from(&self.descriptor).set_tcp_keepalive(&crate::os::keepalive(limit))
+    }
+
+    /// For how long the far machine has failed to acknowledge data or probes, if the system tells. A machine
+    /// whose process is stopped still acknowledges them.
+    pub(crate) fn unanswered_for(&self) -> Option<Duration> {
+        kernel::unanswered_for(self.descriptor.as_fd().as_raw_fd())
     }
 
     /// This end's address, if it is a TCP socket.

@@ -55,6 +55,11 @@ pub(crate) fn allowed_cpus() -> Vec<u16> {
     crate::os::all_cpus()
 }
 
+/// Unknown: Windows does not show the environment with which a process started.
+pub(crate) fn was_set_at_launch(_name: &str, _marker: &str) -> Option<bool> {
+    None
+}
+
 /// The process that started this job: our parent.
 pub(crate) fn launcher_pid(_channel: Option<i32>) -> u32 {
     let mut facts = PROCESS_BASIC_INFORMATION::default();

@@ -135,7 +135,7 @@ impl Socket {
         self.stream.handle()
     }
 
-    /// Whether the other end is on this host, and tickets can be sent to it.
+    /// Whether the other end is on this host, and segments can be sent to it.
     pub(crate) fn is_local(&self) -> bool {
         self.mailbox.is_some()
     }
@@ -149,6 +149,16 @@ impl Socket {
     /// Whether this is a local socket whose other end belongs to our own user, as that of every one does.
     pub(crate) fn is_same_user(&self) -> bool {
         self.is_local()
+    }
+
+    /// Has the system probe a TCP connection while it is idle, and end it after `limit` of silence.
+    pub(crate) fn keep_alive(&self, limit: Duration) -> io::Result<()> {
+        self.stream.set_tcp_keepalive(&crate::os::keepalive(limit))
+    }
+
+    /// Windows does not tell for how long the far machine has been silent.
+    pub(crate) fn unanswered_for(&self) -> Option<Duration> {
+        None
     }
 
     /// This end's address, if it is a TCP socket.

@@ -130,6 +130,12 @@ impl TcpLink {
         self.received = 0;
     }
 
+    /// What to wait on before sleeping. It fails if the path to the peer is dead.
+    pub fn park(&self, interest: Interest) -> io::Result<(Handle, Interest)> {
+        self.stream.check_silence()?;
+        Ok(self.awaited(interest))
+    }
+
     pub fn awaited(&self, interest: Interest) -> (Handle, Interest) {
         self.stream.awaited(interest)
     }

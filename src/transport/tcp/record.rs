@@ -38,6 +38,19 @@ pub enum Protection {
     Encryption,
 }
 
+impl Protection {
+    /// What the setting `encrypt` means for a connection.
+    pub(crate) fn between_ranks(stays_on_host: bool, encrypt: bool) -> Self {
+        if stays_on_host {
+            Self::None
+        } else if encrypt {
+            Self::Encryption
+        } else {
+            Self::Checksum
+        }
+    }
+}
+
 impl fmt::Display for Protection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {

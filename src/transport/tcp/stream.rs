@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
+use std::time::Duration;
 
 use super::record::{Codec, Damaged, HEADER_BYTES, Key, Layout, Protection};
 use super::striped::StripedSockets;
@@ -20,6 +21,8 @@ pub(super) const IN_PLACE_BYTES: usize = 16 << 10;
 const LEAST_READ_AHEAD: usize = 2 << 10;
 const MOST_READ_AHEAD: usize = IN_PLACE_BYTES + 256;
 
+const DEFAULT_SILENCE_LIMIT: Duration = Duration::from_secs(60);
+
 /// The keys of a connection's two directions, as one end sees them.
 pub(crate) struct Keys {
     pub sending: Key,
@@ -29,6 +32,7 @@ pub(crate) struct Keys {
 pub(crate) struct Stream {
     sockets: StripedSockets,
     protection: Protection,
+    silence_limit: Duration,
     sender: Sender,
     /// `None` if the stream is plain.
     receiver: Option<Receiver>,
@@ -40,6 +44,7 @@ impl From<Socket> for Stream {
         Self {
             sockets: socket.into(),
             protection: Protection::None,
+            silence_limit: DEFAULT_SILENCE_LIMIT,
             sender: Sender::default(),
             receiver: None,
         }
@@ -52,6 +57,7 @@ impl Stream {
         stream.protection = protection;
         stream.sender.codec = Codec::new(protection, &keys.sending);
         stream.receiver = Codec::new(protection, &keys.receiving).map(Receiver::new);
+        stream.set_silence_limit(DEFAULT_SILENCE_LIMIT);
         stream
     }
 
@@ -129,19 +135,50 @@ impl Stream {
 
     #[cold]
     fn damage(&self) -> io::Error {
-        let name = |address: io::Result<std::net::SocketAddr>| match address {
+        let [ours, theirs] = self.addresses();
+        let check = match self.protection {
+            Protection::Encryption => "authentication",
+            _ => "checksum",
+        };
+        let damage = Damage(format!(
+            "a record from {theirs} to {ours} failed its {check}"
+        ));
+        io::Error::new(ErrorKind::InvalidData, damage)
+    }
+
+    /// This end's IP address and the other end's, for messages.
+    fn addresses(&self) -> [String; 2] {
+        [self.socket().address(), self.socket().peer_address()].map(|address| match address {
             Ok(address) => address.ip().to_canonical().to_string(),
             Err(_) => "an unknown address".to_owned(),
-        };
-        let damage = Damage {
-            from: name(self.socket().peer_address()),
-            to: name(self.socket().address()),
-            check: match self.protection {
-                Protection::Encryption => "authentication",
-                _ => "checksum",
-            },
-        };
-        io::Error::new(ErrorKind::InvalidData, damage)
+        })
+    }
+
+    /// Sets for how long the far machine may be silent. Idle connections are probed to find that out.
+    pub fn set_silence_limit(&mut self, limit: Duration) {
+        self.silence_limit = limit;
+        if self.protection != Protection::None {
+            // Without probes the stream still works, and a dead path shows as a timeout of the call.
+            for socket in self.sockets.all() {
+                _ = socket.keep_alive(limit);
+            }
+        }
+    }
+
+    /// Fails with `TimedOut` if the far machine has not answered for the whole limit.
+    pub fn check_silence(&self) -> io::Result<()> {
+        if self.protection == Protection::None {
+            return Ok(());
+        }
+        let silences = self.sockets.all().iter().filter_map(Socket::unanswered_for);
+        match silences.max() {
+            Some(silence) if silence >= self.silence_limit => {
+                let [ours, theirs] = self.addresses();
+                let message = format!("{theirs} has not answered {ours} for {silence:.0?}");
+                Err(io::Error::new(ErrorKind::TimedOut, message))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// What to wait on until the next byte can be read or written.
@@ -165,12 +202,8 @@ impl fmt::Debug for Stream {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("a record from {from} to {to} failed its {check}")]
-struct Damage {
-    from: String,
-    to: String,
-    check: &'static str,
-}
+#[error("{0}")]
+struct Damage(String);
 
 /// Whether a stream returned `error` because bytes were changed on their way.
 pub(crate) fn is_damage(error: &io::Error) -> bool {

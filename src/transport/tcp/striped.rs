@@ -38,6 +38,10 @@ impl StripedSockets {
         &self.sockets[0]
     }
 
+    pub fn all(&self) -> &[Socket] {
+        &self.sockets
+    }
+
     pub fn into_first(mut self) -> Socket {
         self.sockets.swap_remove(0)
     }
