@@ -11,8 +11,10 @@ import pytest
 import torch
 import torch._dynamo  # Imported here once, and not by each rank.
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from ranks import groups, processes
 from test_torch import same, sample, strided
+from torch._C import _distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -276,6 +278,36 @@ def test_a_premultiplied_sum_of_bf16_is_rounded_once():
     groups(2, body)
 
 
+@needs_backend
+def test_work_is_numbered_reports_its_outcome_and_leaves_pytorchs_registry():
+    def body(rank, size):
+        with functional.allow_inflight_collective_as_graph_input_ctx():
+            dist.all_reduce(out := torch.ones(1))
+            work = dist.all_reduce(out, async_op=True)
+            assert c10d._get_work_registry_size() == 1
+            work.wait()
+            assert c10d._get_work_registry_size() == 0
+        assert work._get_sequence_number() == dist.group.WORLD._get_sequence_number_for_group() == 2
+        assert c10d.WorkResult(work.get_future_result().wait()) == c10d.WorkResult.SUCCESS
+
+    groups(2, body)
+
+
+def test_lists_may_repeat_a_tensor_and_tensors_may_be_empty():
+    def body(rank, size):
+        dist.all_gather([out := torch.zeros(1 << 18)] * size, sample(rank, 1 << 18))
+        same(out, sample(size - 1, 1 << 18))
+        dist.reduce_scatter(out, [sample(rank, 1 << 18)] * size)
+        same(out, sample(0, 1 << 18) + sample(1, 1 << 18))
+        empty = torch.empty(0)
+        dist.all_gather([empty, empty], empty)
+        dist.all_to_all_single(empty, empty)
+        dist.scatter(empty, None if rank else [empty, empty])
+        (dist.recv if rank else dist.send)(empty, 1 - rank)
+
+    groups(2, body)
+
+
 UNMODIFIED = """
 import torch, torch.distributed as dist
 dist.init_process_group()
@@ -283,6 +315,7 @@ for group in [dist.group.WORLD, dist.new_group(backend="gloo")]:
     dist.all_reduce(x := torch.tensor([1.0 + dist.get_rank()]), dist.ReduceOp.AVG, group)
     backend = type(group._get_backend(x.device)).__module__ + type(group).__module__
     assert x == 1.5 and "ringfold" in backend
+torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))(torch.ones(2)).sum().backward()
 """
 
 

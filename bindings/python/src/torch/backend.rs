@@ -95,7 +95,7 @@ impl BackendCalls {
         let calls = this.get();
         if tensor.getattr(intern!(py, "is_sparse"))?.is_truthy()? {
             let work = untraced(py, || calls.sum_sparse.bind(py).call1((this, tensor, opts)));
-            return work.map(|work| calls.noted(work));
+            return work.and_then(|work| calls.noted(work));
         }
         let mut found = Tensors::beside(tensor)?;
         let array = found.reducible(tensor, Update)?;
@@ -486,7 +486,7 @@ impl BackendCalls {
             }
             self.finished.bind(py).clone()
         };
-        Ok(self.noted(work))
+        self.noted(work)
     }
 
     fn transfer<'py>(&self, tensors: &[Tensor<'py>], direction: Direction, tag: i64) -> Work<'py> {
@@ -500,7 +500,7 @@ impl BackendCalls {
         if found.memory == Memory::Device {
             let arguments = (tensor, peer, access == Read);
             let work = untraced(py, || self.gpu.bind(py).call_method1("transfer", arguments));
-            return work.map(|work| self.noted(work));
+            return work.and_then(|work| self.noted(work));
         }
         let transfer = Transfer {
             array: found.array(tensor, access)?,
@@ -514,17 +514,20 @@ impl BackendCalls {
             .start_transfers(py, vec![transfer])?;
         let work = self.background_work(pending, found, tensors, py)?;
         work.setattr(intern!(py, "peer"), peer)?;
-        Ok(self.noted(work))
+        self.noted(work)
     }
 
     /// Records a call that is about to return `work`.
     #[inline]
-    fn noted<'py>(&self, work: Bound<'py, PyAny>) -> Bound<'py, PyAny> {
-        self.count.fetch_add(1, Relaxed);
+    fn noted<'py>(&self, work: Bound<'py, PyAny>) -> Work<'py> {
+        let number = self.count.fetch_add(1, Relaxed) + 1;
+        if !work.is(&self.finished) {
+            work.setattr(intern!(work.py(), "number"), number)?;
+        }
         if let Some(batch) = self.batch.lock().as_mut() {
             batch.push(work.clone().unbind());
         }
-        returning(work)
+        Ok(returning(work))
     }
 
     fn background_work<'py>(

@@ -69,7 +69,16 @@ impl GroupMethod {
         let wrapped = self.original.bind(py).call(arguments, keywords);
         let own = RETURNED.replace(outer).flatten();
         let wrapped = wrapped?;
-        Ok(own.map_or(wrapped, |work| work.into_bound(py)))
+        let Some(own) = own.map(|work| work.into_bound(py)) else {
+            return Ok(wrapped);
+        };
+        static REGISTERS_WORK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let name = "_allow_inflight_collective_as_graph_input";
+        let registers_work = REGISTERS_WORK.import(py, "torch._C._distributed_c10d", name)?;
+        if registers_work.call0()?.is_truthy()? {
+            own.call_method1("registered_as", (wrapped,))?;
+        }
+        Ok(own)
     }
 }
 

@@ -68,7 +68,7 @@ class GpuWork(Work):
         channel, end = self._launched()
         torch.cuda.current_stream(channel.device).wait_event(end)
         channel.comm.check()
-        return True
+        return super().wait()
 
     def is_completed(self) -> bool:
         return bool(self._launched().end.query())

@@ -25,10 +25,10 @@ def register() -> None:
     if not CAN_SUBCLASS_BACKEND:
         _intercept_new_groups()
     elif os.environ.get("RINGFOLD_REPLACE", "").strip():
-        # Under Gloo's name and type, so that programs that ask which backend they have see no change.
+        # It takes Gloo's name, so `get_backend` shows no change. It must not take Gloo's `BackendType`:
+        # DDP casts a backend of that type to Gloo's class, and crashes.
         devices = dist.Backend.backend_capability["gloo"]
-        gloo = dist.ProcessGroup.BackendType.GLOO
-        dist.Backend.register_backend("gloo", _replace_gloo, True, devices, _backend_type=gloo)
+        dist.Backend.register_backend("gloo", _replace_gloo, extended_api=True, devices=devices)
 
 
 def _create(options: Any, _backend_options: Any = None, name: str = "ringfold") -> Any:

@@ -19,12 +19,18 @@ class Work(c10d.Work):
     """Work that has finished. The other kinds derive from it."""
 
     outputs: Sequence[Any] = ()
+    number = 0
+    """The call's place among those of its group, from 1."""
     peer = -1
     """The other rank of a send or a receive."""
     needs_typed_future = False
     """Whether the caller may be DDP's built-in fp16 hook. See `typed_future`."""
+    _wrapper: Any = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        if (wrapper := self._wrapper) is not None:
+            self._wrapper = None
+            wrapper.synchronize()  # This takes it out of the registry.
         return True
 
     def is_completed(self) -> bool:
@@ -37,6 +43,21 @@ class Work(c10d.Work):
         future = torch.futures.Future()
         future.set_result(self.result())
         return future
+
+    def get_future_result(self) -> Any:
+        def outcome(_: Any) -> int:
+            return int(c10d.WorkResult.SUCCESS if self.is_success() else c10d.WorkResult.COMM_ERROR)
+
+        return self.get_future().then(outcome)
+
+    def registered_as(self, wrapper: Any) -> None:
+        """Takes PyTorch's wrapper of this work, which is in a registry until it has been waited for."""
+        self._wrapper = wrapper
+        if self is FINISHED:
+            self.wait()
+
+    def _get_sequence_number(self) -> int:
+        return self.number
 
     def exception(self) -> Error | None:
         try:
@@ -113,7 +134,7 @@ class HostWork(Work):
             raise Error(f"the wait timed out after {timeout}; the call goes on")
         if self.staging is not None:
             Untraced(self.staging.copy_back)()
-        return True
+        return super().wait()
 
     def is_completed(self) -> bool:
         if not self.pending.done():
@@ -160,7 +181,7 @@ class Several(Work):
         self.outputs = [tensor for part in parts for tensor in part.outputs]
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        return all(part.wait(timeout) for part in self._parts)
+        return all(part.wait(timeout) for part in self._parts) and super().wait()
 
     def is_completed(self) -> bool:
         return all(part.is_completed() for part in self._parts)
