@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -69,6 +70,8 @@ def main(rank: int, store: str, options: argparse.Namespace) -> None:
     def beside(call: Callable[[Group], object], seconds: float) -> str:
         return cell(*race([functools.partial(call, group) for group in groups], slowest, seconds))
 
+    # Every Trainer and DataLoader has a thread that mostly sleeps.
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
     if options.table == "sizes":
         for size in [8, 1 << 10, 16 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20]:
             show(size_name(size), beside(collectives(size)["all_reduce"], 0.08))
@@ -77,9 +80,43 @@ def main(rank: int, store: str, options: argparse.Namespace) -> None:
         show("", *columns)
         for name in collectives(64):
             show(name, *(beside(calls[name], 0.015) for calls in columns.values()))
+    elif options.table == "overhead":
+        overhead(slowest, show)
     else:
         training(groups, slowest, show)
     dist.destroy_process_group()
+
+
+class Idle(dist.distributed_c10d.C10DBackend):
+    """A backend whose calls do nothing. It shows what PyTorch costs before any backend is reached."""
+
+    supports_coalescing = False
+
+    class Work(dist.Work):
+        def wait(self, timeout: object = None) -> bool:
+            return True
+
+    def getBackendName(self) -> str:
+        return "idle"
+
+    def allreduce(self, *_: object) -> Work:
+        return self.Work()
+
+    send = recv = allreduce
+
+
+def overhead(slowest: Callable[[float], float], show: Callable[..., None]) -> None:
+    dist.Backend.register_backend("idle", lambda _, rank, size, __: Idle(rank, size), devices=["cpu"])
+    groups = [dist.group.WORLD, dist.new_group(backend="idle")]
+    show("", "Ringfold / a backend that does nothing")
+    for name in ["all_reduce", "all_reduce, async", "send and recv, there and back", "batch_isend_irecv"]:
+        show(name, cell(*race([functools.partial(collectives(8)[name], it) for it in groups], slowest, 0.03)))
+
+    def new_group(backend: str) -> None:
+        dist.destroy_process_group(dist.new_group(backend=backend))
+
+    rivals = [functools.partial(new_group, backend) for backend in ["ringfold", "gloo"]]
+    show("new_group and destroy, beside Gloo", cell(*race(rivals, slowest, 0.05)))
 
 
 def training(groups: list[Group], slowest: Callable[[float], float], show: Callable[..., None]) -> None:
@@ -116,7 +153,7 @@ def training(groups: list[Group], slowest: Callable[[float], float], show: Calla
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=["sizes", "collectives", "training"])
+    parser.add_argument("table", choices=["sizes", "collectives", "overhead", "training"])
     parser.add_argument("--ranks", type=int, default=2, choices=[2, 4, 8])
     parser.add_argument("--tcp", action="store_true", help="keep Ringfold from sharing memory")
     options = parser.parse_args()

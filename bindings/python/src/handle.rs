@@ -48,7 +48,7 @@ impl Handle {
     ) -> PyResult<Pending> {
         let run = move |comm: &mut Communicator| {
             Call::run_all(&calls, comm, timeout)?;
-            Ok(Started::Collectives(calls))
+            Ok(Started::Collectives { _calls: calls })
         };
         self.with(py, |comm| Ok(Pending::new(comm.start(run), comm.monitor())))
     }

@@ -13,14 +13,14 @@ use crate::transfer::Transfer;
 
 /// What work in the background owns until it has ended.
 pub enum Started {
-    Collectives(Vec<Call>),
+    Collectives { _calls: Vec<Call> },
     Transfers(Vec<Transfer>),
 }
 
 impl Started {
     fn transfers(&self) -> &[Transfer] {
         match self {
-            Self::Collectives(_) => &[],
+            Self::Collectives { .. } => &[],
             Self::Transfers(transfers) => transfers,
         }
     }
@@ -36,6 +36,8 @@ pub struct Pending {
     work: RwLock<Option<ringfold::Pending<Started>>>,
     outcome: OnceLock<ringfold::Result<()>>,
     monitor: Monitor,
+    /// The array that the call has made for its result.
+    pub made: Option<Py<PyAny>>,
 }
 
 impl Pending {
@@ -44,6 +46,7 @@ impl Pending {
             work: RwLock::new(Some(work)),
             outcome: OnceLock::new(),
             monitor,
+            made: None,
         }
     }
 
@@ -78,6 +81,11 @@ impl Pending {
     /// Whether the call has ended, well or badly, so that `wait` would return at once.
     fn done(&self) -> bool {
         self.is_done_within(Duration::ZERO)
+    }
+
+    /// Waits for the call, and returns what it would have returned without `background`.
+    fn result(&self, py: Python) -> PyResult<Option<&Py<PyAny>>> {
+        self.wait(py, None).map(|_| self.made.as_ref())
     }
 
     /// Waits for the call, and raises its error. Returns `False` if `timeout` seconds pass first.

@@ -144,6 +144,10 @@ def test_bad_arguments_are_refused_with_the_reason():
         "has 3 elements, but 4": lambda: comm.all_gather(x, x[:3].copy()),
         "no rank 1": lambda: comm.broadcast(x, root=1, background=True).wait(),
         "give both": lambda: comm.all_to_all(x, x.copy(), sent=[4]),
+        "-1 is not a rank": lambda: comm.broadcast(x, root=-1),
+        "cannot be negative": lambda: comm.split(-1),
+        "one of `colour` and `color`": lambda: comm.split(0, color=1),
+        "not a number$": lambda: comm.all_reduce(1.0, background=True),
         "128 bytes": lambda: ringfold.Communicator(b"short", 0, 1),
         "give all": lambda: ringfold.Communicator(rank=0),
         "not a number of seconds": lambda: ringfold.Communicator(timeout=-1),
@@ -267,6 +271,48 @@ def test_calls_that_only_move_data_take_any_type():
             every = [np.arange(5 * rank, 5 * rank + 2 + rank).astype(dtype) for rank in range(2)]
             comm.all_gather(every[comm.rank], out := np.zeros(5, dtype), counts=[2, 3])
             assert (out == np.concatenate(every)).all()
+
+    communicators(2, body)
+
+
+def test_numbers_are_reduced_exactly_and_returned():
+    def body(comm):
+        me = comm.rank
+        assert comm.all_reduce(2**70 + me) == 3 * 2**70 + 3
+        assert comm.all_reduce([0, 0.5, np.float32(2)][me]) == 2.5
+        assert comm.all_reduce(me, op="mean") == 1 and comm.all_reduce(np.bool_(me == 1), op="or")
+        assert comm.all_reduce([np.nan, 4.0, 2.0][me], op="min") == 2
+        assert comm.reduce(me + 2j, root=1, op="product") == (2j * (1 + 2j) * (2 + 2j) if me == 1 else None)
+        assert comm.broadcast(7.5 if me == 2 else None, root=2) == 7.5
+        assert comm.all_gather(me * 10) == [0, 10, 20]
+        assert comm.gather(np.int8(me)) == (None if me else [0, 1, 2])
+
+    communicators(3, body)
+
+
+def test_objects():
+    def body(comm):
+        me, every = comm.rank, [{"rank": "x" * 100_000 * rank} for rank in range(3)]
+        assert comm.broadcast_object(every[me], root=2) == every[2]
+        assert (comm.broadcast_object() if me else comm.broadcast_object("hello")) == "hello"
+        assert comm.all_gather_object(every[me]) == every
+        assert comm.gather_object(every[me], root=1) == (every if me == 1 else None)
+        assert comm.all_reduce_object([me]) == [0, 1, 2]
+        assert comm.reduce_object(str(me), op=lambda left, right: f"({left}{right})") == (None if me else "((01)2)")
+
+    communicators(3, body)
+
+
+def test_gathers_make_their_output():
+    def body(comm):
+        every = [sample(rank, 6, "h").reshape(2, 3) for rank in range(2)]
+        ours = np.asfortranarray(every[comm.rank])
+        for whole in [comm.all_gather(ours), comm.all_gather(ours, background=True).result()]:
+            assert whole.shape == (2, 2, 3)
+            same(whole, np.stack(every))
+        whole = comm.gather(every[comm.rank][: comm.rank + 1], root=1, counts=[3, 6])
+        assert (whole == np.concatenate([every[0][0], *every[1]])).all() if comm.rank else whole is None
+        assert comm.split(color=comm.rank).size == 1 and comm.split(color=None) is None
 
     communicators(2, body)
 

@@ -1,4 +1,4 @@
-"""Finds the memory of arrays that lack the buffer protocol."""
+"""Finds the memory of arrays that lack the buffer protocol, and makes new arrays."""
 
 import contextlib
 import math
@@ -33,12 +33,27 @@ def locate(array: Any, stream: Any) -> Region:
     if interface is None:
         raise ArgumentError(
             f"a {type(array).__name__} is not an array: it has none of the buffer protocol, DLPack and the "
-            "CUDA array interface"
+            "CUDA array interface. Other objects have methods of their own, such as `broadcast_object`"
         )
     own = interface.get("stream")
     if own is not None and handle is not None and own != handle:
         raise ArgumentError(f"the array is in use on CUDA stream {own:#x}, but `stream` is {handle:#x}")
     return _described(array, interface, on_gpu=True, stream=own or handle)
+
+
+def new_whole(part: Any, size: int, counts: list[int] | None) -> Any:
+    """A new array like `part`, with room for the parts of all `size` ranks."""
+    if not hasattr(part, "shape") or isinstance(part, memoryview):
+        raise ArgumentError(f"a {type(part).__name__} is not an array that Ringfold can make; pass `out`")
+    return new_array(part, (size, *part.shape) if counts is None else (sum(counts),))
+
+
+def new_array(like: Any, shape: tuple[int, ...]) -> Any:
+    if hasattr(like, "new_empty"):
+        return like.new_empty(shape)
+    import numpy  # It hands the arrays of CuPy and others to their own libraries.
+
+    return numpy.empty_like(like, shape=shape, order="C")
 
 
 def _handle(stream: Any) -> int:

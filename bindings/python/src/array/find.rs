@@ -92,12 +92,12 @@ impl Finder<'_, '_> {
     fn find(&self, object: &Bound<PyAny>) -> PyResult<(Description, Owner)> {
         refuse_masked(object)?;
         let found = match Export::of(object)? {
-            Some((export, description)) if !self.background => (description, Owner::Export(export)),
+            Some((export, description)) if !self.background => (description, Owner::Export { _export: export }),
             Some((_, first)) => {
                 // The address must come from the very export that is kept: another may be of other memory.
                 let view = PyMemoryView::from(object)?.into_any();
                 let description = Export::of(&view)?.map_or(first, |(_, kept)| kept);
-                (description, Owner::Object(view.unbind()))
+                (description, Owner::of(view))
             }
             None => self.find_region(object)?,
         };
@@ -123,7 +123,7 @@ impl Finder<'_, '_> {
             let named = self.stream.and_then(|stream| stream.extract().ok());
             description.stream = description.stream.or(named);
         }
-        Ok((description, Owner::Object(region.unbind())))
+        Ok((description, Owner::of(region)))
     }
 
     /// Checks that this rank's GPU can reach an array, and returns the addresses by which it does.

@@ -30,10 +30,17 @@ pub struct Description {
 
 /// What keeps an array's memory in place.
 pub enum Owner {
-    Export(buffer::Export),
+    Export { _export: buffer::Export },
     /// A thread can drop this without waiting for the interpreter.
-    Object(Py<PyAny>),
-    Several(Vec<Owner>),
+    Object { _object: Py<PyAny> },
+    Several { _owners: Vec<Owner> },
+}
+
+impl Owner {
+    #[inline]
+    pub fn of(object: Bound<PyAny>) -> Self {
+        Self::Object { _object: object.unbind() }
+    }
 }
 
 /// An array that a call is using. The library sees contiguous memory: the array's own, or a staged copy.
@@ -96,7 +103,7 @@ impl Array {
             memory,
             stream: None,
             staging: Some(Box::new(staging)),
-            _owner: Owner::Several(owners),
+            _owner: Owner::Several { _owners: owners },
         })
     }
 

@@ -182,7 +182,7 @@ impl<'py> Tensors<'py> {
             is_read_only: false,
             stream: None,
         };
-        Ok((description, Owner::Object(tensor.clone().unbind())))
+        Ok((description, Owner::of(tensor.clone())))
     }
 }
 
