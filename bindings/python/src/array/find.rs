@@ -92,7 +92,9 @@ impl Finder<'_, '_> {
     fn find(&self, object: &Bound<PyAny>) -> PyResult<(Description, Owner)> {
         refuse_masked(object)?;
         let found = match Export::of(object)? {
-            Some((export, description)) if !self.background => (description, Owner::Export { _export: export }),
+            Some((export, description)) if !self.background => {
+                (description, Owner::Export { _export: export })
+            }
             Some((_, first)) => {
                 // The address must come from the very export that is kept: another may be of other memory.
                 let view = PyMemoryView::from(object)?.into_any();

@@ -30,16 +30,24 @@ pub struct Description {
 
 /// What keeps an array's memory in place.
 pub enum Owner {
-    Export { _export: buffer::Export },
+    Export {
+        _export: buffer::Export,
+    },
     /// A thread can drop this without waiting for the interpreter.
-    Object { _object: Py<PyAny> },
-    Several { _owners: Vec<Owner> },
+    Object {
+        _object: Py<PyAny>,
+    },
+    Several {
+        _owners: Vec<Owner>,
+    },
 }
 
 impl Owner {
     #[inline]
     pub fn of(object: Bound<PyAny>) -> Self {
-        Self::Object { _object: object.unbind() }
+        Self::Object {
+            _object: object.unbind(),
+        }
     }
 }
 

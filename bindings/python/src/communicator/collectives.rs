@@ -15,29 +15,62 @@ impl Communicator {
     ///
     /// The reduction of a number is returned.
     #[pyo3(signature = (array, out = None, *, op = "sum", stream = None, background = false))]
-    fn all_reduce<'py>(&self, array: Object<'_, 'py>, out: Option<Object>, op: &str, stream: Option<Object>, background: bool) -> Outcome<'py> {
+    fn all_reduce<'py>(
+        &self,
+        array: Object<'_, 'py>,
+        out: Option<Object>,
+        op: &str,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Outcome<'py> {
         let py = array.py();
         if is_number(array, out, background)? {
             return self.all_reduce_object(array, op.into_py_any(py).ok());
         }
         let arrays = maybe_in_place(array, out, &self.reducing(stream, background))?;
-        self.run(py, Kind::AllReduce(reduction(op)?), arrays, background, None)
+        self.run(
+            py,
+            Kind::AllReduce(reduction(op)?),
+            arrays,
+            background,
+            None,
+        )
     }
 
     /// `all_reduce` in place on each of `arrays`, with the same bits, and the small ones packed together.
     #[pyo3(signature = (arrays, *, op = "sum", stream = None, background = false))]
-    fn all_reduce_list<'py>(&self, arrays: Object<'_, 'py>, op: &str, stream: Option<Object>, background: bool) -> Outcome<'py> {
+    fn all_reduce_list<'py>(
+        &self,
+        arrays: Object<'_, 'py>,
+        op: &str,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Outcome<'py> {
         let finder = self.reducing(stream, background);
         let list = arrays.try_iter()?.map(|array| finder.output(&array?));
         let list = Arrays::List(list.collect::<PyResult<_>>()?);
-        self.run(arrays.py(), Kind::AllReduce(reduction(op)?), list, background, None)
+        self.run(
+            arrays.py(),
+            Kind::AllReduce(reduction(op)?),
+            list,
+            background,
+            None,
+        )
     }
 
     /// The root gets the reduction of all ranks' arrays: in `out`, or else in place. The others only read.
     ///
     /// The reduction of a number is returned on the root.
     #[pyo3(signature = (array, out = None, *, root = Rank(0), op = "sum", stream = None, background = false))]
-    fn reduce<'py>(&self, array: Object<'_, 'py>, out: Option<Object>, root: Rank, op: &str, stream: Option<Object>, background: bool) -> Outcome<'py> {
+    fn reduce<'py>(
+        &self,
+        array: Object<'_, 'py>,
+        out: Option<Object>,
+        root: Rank,
+        op: &str,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Outcome<'py> {
         let py = array.py();
         if is_number(array, out, background)? {
             return self.reduce_object(array, root, op.into_py_any(py).ok());
@@ -47,14 +80,27 @@ impl Communicator {
             true => maybe_in_place(array, out, &finder)?,
             false => apart(Some(array), None, &finder)?,
         };
-        self.run(py, Kind::Reduce(reduction(op)?, root.0), arrays, background, None)
+        self.run(
+            py,
+            Kind::Reduce(reduction(op)?, root.0),
+            arrays,
+            background,
+            None,
+        )
     }
 
     /// Every rank gets the root's array: in `out`, or else in place. With `out`, only the root's is read.
     ///
     /// A number is returned, and the other ranks may pass `None` for it.
     #[pyo3(signature = (array, out = None, *, root = Rank(0), stream = None, background = false))]
-    fn broadcast<'py>(&self, array: Object<'_, 'py>, out: Option<Object>, root: Rank, stream: Option<Object>, background: bool) -> Outcome<'py> {
+    fn broadcast<'py>(
+        &self,
+        array: Object<'_, 'py>,
+        out: Option<Object>,
+        root: Rank,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Outcome<'py> {
         if is_number(array, out, background)? {
             return self.broadcast_object(array, root);
         }
@@ -64,14 +110,34 @@ impl Communicator {
             (None, false) => apart(None, Some(array), &finder)?,
             (Some(_), is_root) => apart(is_root.then_some(array), out, &finder)?,
         };
-        self.run(array.py(), Kind::Broadcast(root.0), arrays, background, None)
+        self.run(
+            array.py(),
+            Kind::Broadcast(root.0),
+            arrays,
+            background,
+            None,
+        )
     }
 
     /// `array` has a part for each rank, equal or of `counts` elements. Rank r gets the reduction of parts r.
     #[pyo3(signature = (array, out, *, counts = None, op = "sum", stream = None, background = false))]
-    fn reduce_scatter<'py>(&self, array: Object<'_, 'py>, out: Object, counts: Counts, op: &str, stream: Option<Object>, background: bool) -> Outcome<'py> {
+    fn reduce_scatter<'py>(
+        &self,
+        array: Object<'_, 'py>,
+        out: Object,
+        counts: Counts,
+        op: &str,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Outcome<'py> {
         let arrays = apart(Some(array), Some(out), &self.reducing(stream, background))?;
-        self.run(array.py(), Kind::ReduceScatter(reduction(op)?, counts), arrays, background, None)
+        self.run(
+            array.py(),
+            Kind::ReduceScatter(reduction(op)?, counts),
+            arrays,
+            background,
+            None,
+        )
     }
 
     /// `out` has a part for each rank, equal or of `counts` elements. Part r gets the array of rank r.
@@ -79,46 +145,104 @@ impl Communicator {
     /// Without `out` it returns a new array, with a row for each rank, or flat if there are `counts`.
     /// Numbers are returned as a list.
     #[pyo3(signature = (array, out = None, *, counts = None, stream = None, background = false))]
-    fn all_gather<'py>(&self, array: Object<'_, 'py>, out: Option<Object>, counts: Counts, stream: Option<Object>, background: bool) -> Outcome<'py> {
+    fn all_gather<'py>(
+        &self,
+        array: Object<'_, 'py>,
+        out: Option<Object>,
+        counts: Counts,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Outcome<'py> {
         if is_number(array, out, background)? {
             return self.all_gather_object(array);
         }
-        let made = out.is_none().then(|| self.new_whole(array, &counts)).transpose()?;
+        let made = out
+            .is_none()
+            .then(|| self.new_whole(array, &counts))
+            .transpose()?;
         let finder = self.moving(stream, background);
         let arrays = Arrays::apart(finder.input(array)?, output(out, &made, &finder)?);
-        self.run(array.py(), Kind::AllGather(counts), arrays, background, made)
+        self.run(
+            array.py(),
+            Kind::AllGather(counts),
+            arrays,
+            background,
+            made,
+        )
     }
 
     /// `all_gather` to the root alone. The others need no `out`, and return `None`.
     #[pyo3(signature = (array, out = None, *, root = Rank(0), counts = None, stream = None, background = false))]
-    fn gather<'py>(&self, array: Object<'_, 'py>, out: Option<Object>, root: Rank, counts: Counts, stream: Option<Object>, background: bool) -> Outcome<'py> {
+    fn gather<'py>(
+        &self,
+        array: Object<'_, 'py>,
+        out: Option<Object>,
+        root: Rank,
+        counts: Counts,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Outcome<'py> {
         if is_number(array, out, background)? {
             return self.gather_object(array, root);
         }
         let is_root = root.0 == self.rank;
-        let made = (is_root && out.is_none()).then(|| self.new_whole(array, &counts)).transpose()?;
+        let made = (is_root && out.is_none())
+            .then(|| self.new_whole(array, &counts))
+            .transpose()?;
         let finder = self.moving(stream, background);
         let whole = output(out.filter(|_| is_root), &made, &finder)?;
         let arrays = Arrays::apart(finder.input(array)?, whole);
-        self.run(array.py(), Kind::Gather(root.0, counts), arrays, background, made)
+        self.run(
+            array.py(),
+            Kind::Gather(root.0, counts),
+            arrays,
+            background,
+            made,
+        )
     }
 
     /// Rank r gets part r of the root's array, equal or of `counts` elements. The others may pass `None`.
     #[pyo3(signature = (array, out, *, root = Rank(0), counts = None, stream = None, background = false))]
-    fn scatter<'py>(&self, array: Option<Object>, out: Object<'_, 'py>, root: Rank, counts: Counts, stream: Option<Object>, background: bool) -> Outcome<'py> {
+    fn scatter<'py>(
+        &self,
+        array: Option<Object>,
+        out: Object<'_, 'py>,
+        root: Rank,
+        counts: Counts,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Outcome<'py> {
         let array = array.filter(|_| root.0 == self.rank);
         let arrays = apart(array, Some(out), &self.moving(stream, background))?;
-        self.run(out.py(), Kind::Scatter(root.0, counts), arrays, background, None)
+        self.run(
+            out.py(),
+            Kind::Scatter(root.0, counts),
+            arrays,
+            background,
+            None,
+        )
     }
 
     /// Part r of `array` goes to rank r, and part r of `out` comes from it. The parts are equal, or have
     /// `sent` and `received` elements.
     #[pyo3(signature = (array, out, *, sent = None, received = None, stream = None, background = false))]
-    fn all_to_all<'py>(&self, array: Object<'_, 'py>, out: Object, sent: Counts, received: Counts, stream: Option<Object>, background: bool) -> Outcome<'py> {
+    fn all_to_all<'py>(
+        &self,
+        array: Object<'_, 'py>,
+        out: Object,
+        sent: Counts,
+        received: Counts,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Outcome<'py> {
         let kind = match (sent, received) {
             (None, None) => Kind::AllToAll,
             (Some(sent), Some(received)) => Kind::AllToAllUneven { sent, received },
-            _ => return Err(refusal("all_to_all: give both `sent` and `received`, or neither")),
+            _ => {
+                return Err(refusal(
+                    "all_to_all: give both `sent` and `received`, or neither",
+                ));
+            }
         };
         let arrays = apart(Some(array), Some(out), &self.moving(stream, background))?;
         self.run(array.py(), kind, arrays, background, None)
@@ -134,7 +258,14 @@ impl Communicator {
 impl Communicator {
     /// Makes one collective call, whose result is the array that has been `made` for it, if any.
     #[inline]
-    fn run<'py>(&self, py: Python<'py>, kind: Kind, arrays: Arrays, background: bool, made: Option<Bound<'py, PyAny>>) -> Outcome<'py> {
+    fn run<'py>(
+        &self,
+        py: Python<'py>,
+        kind: Kind,
+        arrays: Arrays,
+        background: bool,
+        made: Option<Bound<'py, PyAny>>,
+    ) -> Outcome<'py> {
         let call = Call::new(kind, arrays, self.rank)?;
         let stream = stream_of(call.arrays.iter())?;
         if background {
@@ -169,7 +300,9 @@ fn is_number(value: Object, out: Option<Object>, background: bool) -> PyResult<b
     }
     let is_number = IS_NUMBER.import(value.py(), "ringfold._objects", "is_number")?;
     match is_number.call1((value,))?.is_truthy()? {
-        true if background => Err(refusal("a call in the background takes an array, not a number")),
+        true if background => Err(refusal(
+            "a call in the background takes an array, not a number",
+        )),
         is_number => Ok(is_number),
     }
 }
@@ -190,7 +323,11 @@ fn apart(array: Option<Object>, out: Option<Object>, finder: &Finder) -> PyResul
 
 /// The output that the caller has given, or else the one that has been made.
 #[inline]
-fn output(given: Option<Object>, made: &Option<Bound<PyAny>>, finder: &Finder) -> PyResult<Option<crate::array::Array>> {
+fn output(
+    given: Option<Object>,
+    made: &Option<Bound<PyAny>>,
+    finder: &Finder,
+) -> PyResult<Option<crate::array::Array>> {
     match (given, made) {
         (Some(out), _) => finder.output(out).map(Some),
         (None, made) => made.as_ref().map(|out| finder.output(out)).transpose(),

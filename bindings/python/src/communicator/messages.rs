@@ -74,7 +74,6 @@ impl Communicator {
             background,
         )
     }
-
 }
 
 impl Communicator {
@@ -96,7 +95,6 @@ impl Communicator {
             Ok(None)
         })
     }
-
 }
 
 fn sending(array: Object, to: usize, tag: u64, finder: &Finder) -> PyResult<Transfer> {

@@ -178,7 +178,6 @@ impl Communicator {
             ..self.moving(stream, background)
         }
     }
-
 }
 
 impl Drop for Communicator {
@@ -198,4 +197,3 @@ fn refuse_gpu(stream: Option<ringfold::Stream>) -> PyResult<()> {
         )),
     }
 }
-

@@ -12,7 +12,12 @@ impl Communicator {
     /// Returns the root's object on every rank. The other ranks' are ignored.
     #[pyo3(signature = (value = None, *, root = Rank(0)))]
     #[pyo3(name = "broadcast_object")]
-    fn broadcast_optional_object<'py>(&self, py: Python<'py>, value: Option<Object<'_, 'py>>, root: Rank) -> Outcome<'py> {
+    fn broadcast_optional_object<'py>(
+        &self,
+        py: Python<'py>,
+        value: Option<Object<'_, 'py>>,
+        root: Rank,
+    ) -> Outcome<'py> {
         self.broadcast_object(value.unwrap_or(py.None().bind(py)), root)
     }
 
@@ -20,7 +25,9 @@ impl Communicator {
     pub(super) fn all_gather_object<'py>(&self, value: Object<'_, 'py>) -> Outcome<'py> {
         let ours = pickle(value)?;
         let mut all = Vec::new();
-        let lengths = self.handle.with(value.py(), |comm| comm.all_concatenate(&ours, &mut all))?;
+        let lengths = self
+            .handle
+            .with(value.py(), |comm| comm.all_concatenate(&ours, &mut all))?;
         unpickle_each(value.py(), &all, &lengths)
     }
 
@@ -30,7 +37,9 @@ impl Communicator {
         let py = value.py();
         let ours = pickle(value)?;
         let mut all = Vec::new();
-        let lengths = self.handle.with(py, |comm| comm.concatenate(&ours, &mut all, &[root.0]))?;
+        let lengths = self
+            .handle
+            .with(py, |comm| comm.concatenate(&ours, &mut all, &[root.0]))?;
         match root.0 == self.rank {
             true => unpickle_each(py, &all, &lengths),
             false => py.None().into_bound_py_any(py),
@@ -39,17 +48,30 @@ impl Communicator {
 
     /// Returns every rank's object combined in rank order. `op` is an operator's name, or a function of two.
     #[pyo3(signature = (value, *, op = None), text_signature = "($self, value, *, op='sum')")]
-    pub(super) fn all_reduce_object<'py>(&self, value: Object<'_, 'py>, op: Option<Py<PyAny>>) -> Outcome<'py> {
+    pub(super) fn all_reduce_object<'py>(
+        &self,
+        value: Object<'_, 'py>,
+        op: Option<Py<PyAny>>,
+    ) -> Outcome<'py> {
         let reduce = reducer(value.py(), op)?;
         reduce.call1((self.all_gather_object(value)?,))
     }
 
     /// `all_reduce_object` on the root. It returns `None` on the other ranks.
     #[pyo3(signature = (value, *, root = Rank(0), op = None), text_signature = "($self, value, *, root=0, op='sum')")]
-    pub(super) fn reduce_object<'py>(&self, value: Object<'_, 'py>, root: Rank, op: Option<Py<PyAny>>) -> Outcome<'py> {
+    pub(super) fn reduce_object<'py>(
+        &self,
+        value: Object<'_, 'py>,
+        root: Rank,
+        op: Option<Py<PyAny>>,
+    ) -> Outcome<'py> {
         let reduce = reducer(value.py(), op)?;
         let values = self.gather_object(value, root)?;
-        if values.is_none() { Ok(values) } else { reduce.call1((values,)) }
+        if values.is_none() {
+            Ok(values)
+        } else {
+            reduce.call1((values,))
+        }
     }
 }
 
@@ -57,27 +79,39 @@ impl Communicator {
     pub(super) fn broadcast_object<'py>(&self, value: Object<'_, 'py>, root: Rank) -> Outcome<'py> {
         let is_root = root.0 == self.rank;
         let mut bytes = if is_root { pickle(value)? } else { Vec::new() };
-        self.handle.with(value.py(), |comm| comm.broadcast_resizing(&mut bytes, root.0))?;
-        if is_root { Ok(value.clone()) } else { unpickle(value.py(), &bytes) }
+        self.handle.with(value.py(), |comm| {
+            comm.broadcast_resizing(&mut bytes, root.0)
+        })?;
+        if is_root {
+            Ok(value.clone())
+        } else {
+            unpickle(value.py(), &bytes)
+        }
     }
 }
 
 /// The function that reduces a list of objects with `op`, or else sums it.
 fn reducer(py: Python, op: Option<Py<PyAny>>) -> Outcome {
     static REDUCER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    REDUCER.import(py, "ringfold._objects", "reducer")?.call1((op,))
+    REDUCER
+        .import(py, "ringfold._objects", "reducer")?
+        .call1((op,))
 }
 
 pub fn pickle(value: Object) -> PyResult<Vec<u8>> {
     static DUMPS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     const PROTOCOL: u8 = 5;
-    let bytes = DUMPS.import(value.py(), "pickle", "dumps")?.call1((value, PROTOCOL))?;
+    let bytes = DUMPS
+        .import(value.py(), "pickle", "dumps")?
+        .call1((value, PROTOCOL))?;
     Ok(bytes.cast::<PyBytes>()?.as_bytes().to_vec())
 }
 
 pub fn unpickle<'py>(py: Python<'py>, bytes: &[u8]) -> Outcome<'py> {
     static LOADS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    LOADS.import(py, "pickle", "loads")?.call1((PyBytes::new(py, bytes),))
+    LOADS
+        .import(py, "pickle", "loads")?
+        .call1((PyBytes::new(py, bytes),))
 }
 
 /// A list of the objects that lie one after another in `bytes`.

@@ -16,21 +16,37 @@ impl Communicator {
     /// their ranks here. Every rank calls it; one whose colour is `None` gets `None`. `color` is `colour`.
     #[pyo3(signature = (colour = Colour::Missing, key = 0, **other))]
     #[pyo3(text_signature = "($self, colour, key=0)")]
-    fn split(&self, py: Python, colour: Colour, key: i64, other: Option<&Bound<PyDict>>) -> PyResult<Option<Py<Self>>> {
-        let color = other.filter(|it| it.len() == 1).map(|it| it.get_item("color"));
+    fn split(
+        &self,
+        py: Python,
+        colour: Colour,
+        key: i64,
+        other: Option<&Bound<PyDict>>,
+    ) -> PyResult<Option<Py<Self>>> {
+        let color = other
+            .filter(|it| it.len() == 1)
+            .map(|it| it.get_item("color"));
         let colour = match (colour, color.transpose()?.flatten()) {
             (Colour::Given(colour), None) if other.is_none() => colour,
             (Colour::Missing, Some(color)) => colour_of(&color)?,
-            _ => return Err(refusal("split takes one of `colour` and `color`, and `key`")),
+            _ => {
+                return Err(refusal(
+                    "split takes one of `colour` and `color`, and `key`",
+                ));
+            }
         };
-        let new = self.regroup(py, |comm, config, cancel| comm.split_or_cancel(colour, key, config, cancel))?;
+        let new = self.regroup(py, |comm, config, cancel| {
+            comm.split_or_cancel(colour, key, config, cancel)
+        })?;
         new.map(|comm| Self::adopt(py, comm)).transpose()
     }
 
     /// A communicator in which `ranks[i]` is rank i. Only those ranks call it.
     fn subgroup(&self, py: Python, ranks: Vec<Rank>) -> PyResult<Py<Self>> {
         let ranks = numbers(ranks);
-        let new = self.regroup(py, |comm, config, cancel| comm.subgroup_or_cancel(&ranks, config, cancel))?;
+        let new = self.regroup(py, |comm, config, cancel| {
+            comm.subgroup_or_cancel(&ranks, config, cancel)
+        })?;
         Self::adopt(py, new)
     }
 
@@ -38,7 +54,9 @@ impl Communicator {
     #[pyo3(signature = (exclude = Vec::new()), text_signature = "($self, exclude=())")]
     fn shrink(&self, py: Python, exclude: Vec<Rank>) -> PyResult<(Py<Self>, Vec<usize>)> {
         let exclude = numbers(exclude);
-        let (new, ranks) = self.regroup(py, |comm, config, cancel| comm.shrink_or_cancel(&exclude, config, cancel))?;
+        let (new, ranks) = self.regroup(py, |comm, config, cancel| {
+            comm.shrink_or_cancel(&exclude, config, cancel)
+        })?;
         Ok((Self::adopt(py, new)?, ranks))
     }
 }
