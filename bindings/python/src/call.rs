@@ -1,5 +1,6 @@
 //! A collective call that owns its arrays, so that it can run on this thread or on another.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use pyo3::prelude::*;
@@ -28,26 +29,71 @@ pub enum Kind {
     },
 }
 
+/// The input or the output of a call.
+pub enum Side {
+    /// This rank has no use for it.
+    Absent,
+    Whole(Array),
+    /// An array for each rank's part.
+    Parts(Vec<Array>),
+}
+
+impl Side {
+    #[inline]
+    fn arrays(&self) -> &[Array] {
+        match self {
+            Self::Absent => &[],
+            Self::Whole(array) => std::slice::from_ref(array),
+            Self::Parts(arrays) => arrays,
+        }
+    }
+
+    fn arrays_mut(&mut self) -> &mut [Array] {
+        match self {
+            Self::Absent => &mut [],
+            Self::Whole(array) => std::slice::from_mut(array),
+            Self::Parts(arrays) => arrays,
+        }
+    }
+}
+
+impl From<Array> for Side {
+    #[inline]
+    fn from(array: Array) -> Self {
+        Self::Whole(array)
+    }
+}
+
+impl From<Option<Array>> for Side {
+    #[inline]
+    fn from(array: Option<Array>) -> Self {
+        array.map_or(Self::Absent, Self::Whole)
+    }
+}
+
+impl From<Vec<Array>> for Side {
+    fn from(parts: Vec<Array>) -> Self {
+        Self::Parts(parts)
+    }
+}
+
 pub enum Arrays {
     InPlace(Array),
     /// The root's array in a broadcast in place, which is not written.
     Source(Array),
-    Apart {
-        input: Option<Array>,
-        output: Option<Array>,
-    },
+    Apart { input: Side, output: Side },
     /// Arrays that an all-reduce reduces in place, each by itself.
     List(Vec<Array>),
 }
 
 impl Arrays {
     pub const NONE: Self = Self::Apart {
-        input: None,
-        output: None,
+        input: Side::Absent,
+        output: Side::Absent,
     };
 
     #[inline]
-    pub fn apart(input: impl Into<Option<Array>>, output: impl Into<Option<Array>>) -> Self {
+    pub fn apart(input: impl Into<Side>, output: impl Into<Side>) -> Self {
         Self::Apart {
             input: input.into(),
             output: output.into(),
@@ -58,7 +104,7 @@ impl Arrays {
     fn inputs(&self) -> &[Array] {
         match self {
             Self::InPlace(array) | Self::Source(array) => std::slice::from_ref(array),
-            Self::Apart { input, .. } => input.as_slice(),
+            Self::Apart { input, .. } => input.arrays(),
             Self::List(arrays) => arrays,
         }
     }
@@ -66,7 +112,7 @@ impl Arrays {
     #[inline]
     fn outputs(&self) -> &[Array] {
         match self {
-            Self::Apart { output, .. } => output.as_slice(),
+            Self::Apart { output, .. } => output.arrays(),
             Self::Source(_) => &[],
             _ => self.inputs(),
         }
@@ -76,6 +122,26 @@ impl Arrays {
     pub fn iter(&self) -> impl Iterator<Item = &Array> + Clone {
         self.inputs().iter().chain(self.outputs())
     }
+
+    #[inline]
+    fn buffers(&self) -> Buffers<'_> {
+        if let Self::InPlace(array) | Self::Source(array) = self {
+            return Buffers::in_place(array.view());
+        }
+        let mut buffers = Buffers::new(
+            self.inputs().first().map(Array::view),
+            self.outputs().first().map(Array::view),
+        );
+        if let Self::Apart { input, output } = self {
+            if let Side::Parts(parts) = input {
+                buffers = buffers.with_input_parts(parts.iter().map(Array::view).collect());
+            }
+            if let Side::Parts(parts) = output {
+                buffers = buffers.with_output_parts(parts.iter().map(Array::view).collect());
+            }
+        }
+        buffers
+    }
 }
 
 pub struct Call {
@@ -84,21 +150,18 @@ pub struct Call {
 }
 
 impl Call {
-    /// Checks and converts what the library cannot know: element types that it lacks, and overlaps.
+    /// Converts what the library would refuse: element types that it lacks, and outputs that overlap.
     #[inline]
     pub fn new(mut kind: Kind, mut arrays: Arrays, rank: usize) -> PyResult<Self> {
         if arrays.iter().any(|it| it.element.class != Class::Real) {
             kind.convert(&arrays)?;
         }
-        if let Arrays::Apart {
-            input: Some(input),
-            output: Some(output),
-        } = &mut arrays
-            && input.overlaps(output)
-            && input.memory == Memory::Host
-            && !kind.is_in_place(input, output, rank)
+        if let Arrays::Apart { input, output } = &mut arrays
+            && output.arrays().iter().all(|it| it.memory == Memory::Host)
+            && kind.has_conflict(input, output, rank)
         {
-            input.stage()?;
+            // Staged outputs are written last, in order, when the inputs have been read.
+            output.arrays_mut().iter_mut().try_for_each(Array::stage)?;
         }
         Ok(Self { kind, arrays })
     }
@@ -133,12 +196,7 @@ impl Call {
 
     #[inline]
     fn operation(&self) -> Operation<'_> {
-        let input = self.arrays.inputs().first().map(Array::view);
-        let output = self.arrays.outputs().first().map(Array::view);
-        let buffers = match &self.arrays {
-            Arrays::InPlace(array) | Arrays::Source(array) => Buffers::in_place(array.view()),
-            _ => Buffers::new(input, output),
-        };
+        let buffers = self.arrays.buffers();
         match &self.kind {
             Kind::Barrier => Operation::barrier(),
             Kind::AllReduce(op) => Operation::all_reduce(buffers, op),
@@ -177,12 +235,11 @@ impl Kind {
                 op.operator()
             )));
         }
-        let Arrays::Apart { input, output } = arrays else {
+        let Arrays::Apart { .. } = arrays else {
             return Ok(());
         };
-        if let (Some(input), Some(output)) = (input, output)
-            && input.element != output.element
-        {
+        let elements = arrays.iter().map(|array| array.element);
+        if elements.clone().zip(elements.skip(1)).any(|(one, next)| one != next) {
             return Err(refusal("the input and the output differ in their types"));
         }
         let width = arrays.iter().next().map_or(1, |it| it.element.width);
@@ -198,6 +255,30 @@ impl Kind {
             _ => {}
         }
         Ok(())
+    }
+
+    /// Whether an output overlaps another array, other than as the collective's form in place has it.
+    #[inline]
+    fn has_conflict(&self, input: &Side, output: &Side, rank: usize) -> bool {
+        if let (Side::Whole(input), Side::Whole(output)) = (input, output) {
+            return overlap(&input.range(), &output.range()) && !self.is_in_place(input, output, rank);
+        }
+        if input.arrays().len() + output.arrays().len() < 2 {
+            return false;
+        }
+        let in_place = match (input, output) {
+            (Side::Whole(own), Side::Parts(parts)) => parts.get(rank).filter(|it| it.range() == own.range()).and(Some(own)),
+            (Side::Parts(parts), Side::Whole(own)) => parts.get(rank).filter(|it| it.range() == own.range()),
+            _ => None,
+        };
+        let mut written = Vec::from_iter(output.arrays().iter().map(Array::range).filter(|it| !it.is_empty()));
+        written.sort_unstable_by_key(|range| range.start);
+        let is_written = |read: Range<usize>| {
+            let next = written.partition_point(|range| range.end <= read.start);
+            written.get(next).is_some_and(|range| overlap(range, &read))
+        };
+        let mut read = input.arrays().iter().filter(|&it| !in_place.is_some_and(|own| std::ptr::eq(own, it)));
+        written.windows(2).any(|pair| overlap(&pair[0], &pair[1])) || read.any(|it| is_written(it.range()))
     }
 
     /// Whether two arrays overlap just as the collective's form in place has it, which needs no copy.
@@ -218,6 +299,11 @@ impl Kind {
         };
         part.range().start.checked_sub(whole.range().start) == Some(offset)
     }
+}
+
+#[inline]
+fn overlap(one: &Range<usize>, other: &Range<usize>) -> bool {
+    one.start.max(other.start) < one.end.min(other.end)
 }
 
 /// The stream to order a call on, if any of its `arrays` is on a GPU.

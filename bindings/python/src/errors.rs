@@ -9,6 +9,7 @@ pyo3::import_exception!(ringfold._errors, MismatchError);
 pyo3::import_exception!(ringfold._errors, RankLost);
 pyo3::import_exception!(ringfold._errors, RankTimeout);
 pyo3::import_exception!(ringfold._errors, Aborted);
+pyo3::import_exception!(ringfold._errors, Cancelled);
 
 pub trait Translate<T> {
     fn translate(self) -> PyResult<T>;
@@ -30,6 +31,7 @@ pub fn exception(cause: Cause) -> PyErr {
         Cause::Lost { rank, .. } => RankLost::new_err((message, rank)),
         Cause::Timeout { rank, .. } => RankTimeout::new_err((message, rank)),
         Cause::Aborted { rank } => Aborted::new_err((message, rank)),
+        Cause::Cancelled => Cancelled::new_err(message),
         _ => Error::new_err(message),
     }
 }

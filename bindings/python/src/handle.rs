@@ -1,19 +1,24 @@
 //! Lends a communicator to one Python thread at a time, without the GIL and within reach of Ctrl-C.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use pyo3::prelude::*;
-use ringfold::{Communicator, Error, Monitor, Result};
+use ringfold::{Communicator, Error, Messenger, Monitor, Result};
 
 use crate::call::Call;
+use crate::errors::refusal;
 use crate::pending::{Pending, Started};
 use crate::signals::{TICK, cancellable, detached, is_interrupted};
-use crate::transfer::Transfer;
+
+const CLOSED: &str = "the communicator is closed";
 
 pub struct Handle {
     /// `None` once it is closed.
     comm: Mutex<Option<Communicator>>,
+    messenger: Messenger,
+    is_closed: AtomicBool,
     pub monitor: Monitor,
 }
 
@@ -22,6 +27,8 @@ impl Handle {
         comm.interrupt_when(is_interrupted);
         Self {
             monitor: comm.monitor(),
+            messenger: comm.messenger(),
+            is_closed: AtomicBool::new(false),
             comm: Mutex::new(Some(comm)),
         }
     }
@@ -35,7 +42,7 @@ impl Handle {
     ) -> PyResult<T> {
         detached(py, || match self.lock(Duration::MAX)?.as_mut() {
             Some(comm) => work(comm),
-            None => Err(Error::Invalid("the communicator is closed".into())),
+            None => Err(Error::Invalid(CLOSED.into())),
         })
     }
 
@@ -53,13 +60,20 @@ impl Handle {
         self.with(py, |comm| Ok(Pending::new(comm.start(run), comm.monitor())))
     }
 
-    /// Starts sends and receives in the background, together.
-    pub fn start_transfers(&self, py: Python, transfers: Vec<Transfer>) -> PyResult<Pending> {
-        self.with(py, |comm| {
-            transfers.iter().for_each(Transfer::pack);
-            let work = comm.start_transfers(Started::Transfers(transfers), Started::operations);
-            Ok(Pending::new(work, comm.monitor()))
-        })
+    /// Starts sends and receives in the background, together. It waits for no other thread's call.
+    #[inline]
+    pub fn start_transfers(&self, transfers: Started) -> PyResult<Pending> {
+        let work = self.messenger()?.start_transfers(transfers, Started::operations);
+        Ok(Pending::new(work, self.monitor.clone()))
+    }
+
+    /// The sends and receives of host arrays, which any number of threads may use at once.
+    #[inline]
+    pub fn messenger(&self) -> PyResult<&Messenger> {
+        match self.is_closed.load(Relaxed) {
+            false => Ok(&self.messenger),
+            true => Err(refusal(CLOSED)),
+        }
     }
 
     #[inline]
@@ -86,7 +100,8 @@ impl Handle {
         }
     }
 
-    /// Leaves the group, after unfinished calls have had `patience` to end.
+    /// Leaves the group, after unfinished calls have had `patience` to end. Receives that have no message
+    /// are cancelled at once.
     pub fn close(&self, py: Python, patience: Duration) -> PyResult<()> {
         detached(py, || {
             let start = Instant::now();
@@ -98,6 +113,8 @@ impl Handle {
                     return Ok(());
                 }
             };
+            self.is_closed.store(true, Relaxed);
+            self.messenger.cancel_receives();
             let mut has_aborted = false;
             let abort_if_due = || {
                 if start.elapsed() >= patience || is_interrupted() {

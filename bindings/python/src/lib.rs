@@ -29,6 +29,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<communicator::Communicator>()?;
     module.add_class::<pending::Pending>()?;
     module.add_function(wrap_pyfunction!(joining::unique_id, module)?)?;
+    module.add_function(wrap_pyfunction!(pending::wait_any, module)?)?;
     module.add_function(wrap_pyfunction!(command, module)?)?;
     torch::add_to(module)
 }

@@ -109,6 +109,14 @@ def test_the_backend_orders_its_work_on_streams(batches_are_marked, monkeypatch)
             assert (x.array.read() == sum(map(sample, range(size)))).all()
             assert (whole.array.read() == np.concatenate([sample(it) for it in range(size)])).all()
 
+        x, parts = tensor(sample(rank)), [tensor(sample(9)) for _ in range(size)]
+        dist.all_gather(parts, x)
+        assert all((part.array.read() == sample(at)).all() for at, part in enumerate(parts))
+        parts = [tensor(sample(9)) for _ in range(size)]
+        dist.gather(x, None if rank else parts)
+        dist.scatter(x, None if rank else parts[::-1])
+        assert (x.array.read() == sample(size - 1 - rank)).all()
+
         pair = dist.new_group([0, 2])
         if rank != 1:
             dist.all_reduce(x := tensor(sample(rank)), group=pair)

@@ -242,6 +242,7 @@ def test_a_blocking_call_starts_no_thread():
         every = [torch.ones(2), torch.ones(2)]
         dist.all_reduce(every[0])
         dist.all_gather(every, every[rank])
+        (dist.recv if rank else dist.send)(every[0], 1 - rank)
         dist.barrier()
         assert len(os.listdir("/proc/self/task")) <= before
 
@@ -260,11 +261,31 @@ def test_one_thread_may_receive_while_another_sends():
     groups(2, body)
 
 
-def test_tags_out_of_order_are_an_error():
+def test_receives_match_by_tag_and_source_and_may_have_room_to_spare():
     def body(rank, size):
-        with pytest.raises(ringfold.MismatchError, match="tag 2"):
-            (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank, tag=1 + rank)
-            dist.recv(torch.ones(1), 1 - rank)
+        if rank > 0:
+            for tag in [65538, 131073]:
+                dist.send(sample(rank + tag, 3), 0, tag=tag)
+            return dist.barrier()
+        stop = dist.irecv(torch.zeros(1), 1, tag=99)  # Nobody sends it, and destroying the group cancels it.
+        for tag in [131073, 65538]:
+            sources = set()
+            for lay in [torch.clone, strided]:
+                sources.add(source := dist.recv(room := lay(torch.full((2, 4), 9.0)), tag=tag))
+                same(room.flatten(), torch.cat([sample(source + tag, 3), torch.full((5,), 9.0)]))
+            assert sources == {1, 2}
+        dist.barrier()
+        assert not stop.is_completed()
+
+    groups(3, body)
+
+
+def test_a_batch_may_send_from_and_receive_into_one_tensor():
+    def body(rank, size):
+        out = sample(rank, 1 << 20)
+        for work in dist.batch_isend_irecv([dist.P2POp(it, out, 1 - rank) for it in [dist.isend, dist.irecv]]):
+            work.wait()
+        same(out, sample(1 - rank, 1 << 20))
 
     groups(2, body)
 

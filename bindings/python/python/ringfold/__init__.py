@@ -4,21 +4,25 @@
 interface. With PyTorch installed, `torch.distributed.init_process_group("ringfold")` works too.
 """
 
-from ._errors import Aborted, ArgumentError, Error, MismatchError, RankLost, RankTimeout
-from ._native import Communicator, Pending, __version__, unique_id
+from ._errors import Aborted, ArgumentError, Cancelled, Error, MismatchError, RankLost, RankTimeout
+from ._native import Communicator, Pending, __version__, unique_id, wait_any
+from ._objects import Status
 
 __all__ = [
     "Aborted",
     "ArgumentError",
+    "Cancelled",
     "Communicator",
     "Error",
     "MismatchError",
     "Pending",
     "RankLost",
     "RankTimeout",
+    "Status",
     "__version__",
     "register_torch_backend",
     "unique_id",
+    "wait_any",
 ]
 
 

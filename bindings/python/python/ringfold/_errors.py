@@ -1,4 +1,4 @@
-"""The exceptions. All but `ArgumentError` end the communicator, on every rank."""
+"""The exceptions. All but `ArgumentError` and `Cancelled` end the communicator, on every rank."""
 
 
 class Error(RuntimeError):
@@ -9,6 +9,12 @@ class Error(RuntimeError):
 
 class ArgumentError(Error, ValueError):
     """An argument or a setting makes no sense. Nothing was sent."""
+
+    __module__ = "ringfold"
+
+
+class Cancelled(Error):
+    """A receive was cancelled, by `Pending.cancel` or by closing its communicator."""
 
     __module__ = "ringfold"
 

@@ -1,10 +1,10 @@
-"""Numbers and other objects, which Python itself reduces."""
+"""Numbers and other objects, which Python itself reduces, and the status of a message."""
 
 import functools
 import numbers
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._errors import ArgumentError
 
@@ -21,6 +21,15 @@ _OPERATORS: dict[str, Combine] = {
     "or": operator.or_,
     "xor": operator.xor,
 }
+
+
+class Status(NamedTuple):
+    """What a receive or a probe found out about its message."""
+
+    source: int
+    tag: int
+    length: int
+    """In elements."""
 
 
 def is_number(value: object) -> bool:

@@ -37,9 +37,6 @@ pub enum Owner {
     Object {
         _object: Py<PyAny>,
     },
-    Several {
-        _owners: Vec<Owner>,
-    },
 }
 
 impl Owner {
@@ -100,27 +97,14 @@ impl Array {
         Self::input(description, owner)
     }
 
-    /// Several host arrays of one type as one. `parts` is not empty.
-    pub fn joined(parts: Vec<(Description, Owner)>) -> PyResult<Self> {
-        let (element, memory) = (parts[0].0.element, parts[0].0.memory);
-        let (descriptions, owners): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
-        let staging = Staging::new(descriptions.into_iter().map(|it| it.layout).collect())?;
-        Ok(Self {
-            layout: staging.layout(),
-            element,
-            memory,
-            stream: None,
-            staging: Some(Box::new(staging)),
-            _owner: Owner::Several { _owners: owners },
-        })
-    }
-
-    /// Makes the library see a copy of this host array.
+    /// Makes the library see a copy of this host array, unless it does already.
     #[cold]
     pub fn stage(&mut self) -> PyResult<()> {
-        let staging = Staging::new(vec![self.layout.clone()])?;
-        self.layout = staging.layout();
-        self.staging = Some(Box::new(staging));
+        if self.staging.is_none() {
+            let staging = Staging::new(self.layout.clone())?;
+            self.layout = staging.layout();
+            self.staging = Some(Box::new(staging));
+        }
         Ok(())
     }
 
@@ -134,13 +118,6 @@ impl Array {
     #[inline]
     pub fn range(&self) -> std::ops::Range<usize> {
         self.layout.range()
-    }
-
-    #[inline]
-    pub fn overlaps(&self, other: &Self) -> bool {
-        let ours = self.range();
-        let theirs = other.range();
-        ours.start.max(theirs.start) < ours.end.min(theirs.end)
     }
 
     /// Brings the staged copy, if there is one, up to date with the array.

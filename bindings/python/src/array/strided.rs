@@ -93,10 +93,10 @@ impl Layout {
     }
 }
 
-/// The contiguous copy of one or more arrays, one after another.
+/// The contiguous copy of an array.
 pub struct Staging {
     copy: NonNull<[MaybeUninit<u8>]>,
-    layouts: Vec<Layout>,
+    array: Layout,
 }
 
 // SAFETY: it owns `copy`, as a box would. Only the one call that it belongs to reads or writes the bytes.
@@ -105,9 +105,8 @@ unsafe impl Send for Staging {}
 unsafe impl Sync for Staging {}
 
 impl Staging {
-    pub fn new(layouts: Vec<Layout>) -> PyResult<Self> {
-        let bytes = layouts.iter().map(Layout::bytes);
-        let bytes = bytes.fold(0, usize::saturating_add);
+    pub fn new(array: Layout) -> PyResult<Self> {
+        let bytes = array.bytes();
         let mut copy = Vec::new();
         if copy.try_reserve_exact(bytes).is_err() {
             let problem = format!("no room for a contiguous copy of {bytes} bytes");
@@ -115,7 +114,7 @@ impl Staging {
         }
         copy.resize_with(bytes, MaybeUninit::uninit);
         let copy = NonNull::from(Box::leak(copy.into_boxed_slice()));
-        Ok(Self { copy, layouts })
+        Ok(Self { copy, array })
     }
 
     /// Where the copy lies.
@@ -123,10 +122,10 @@ impl Staging {
         Layout::contiguous(self.copy.as_ptr().cast::<u8>() as usize, self.copy.len())
     }
 
-    /// Fills the copy from the arrays.
+    /// Fills the copy from the array.
     ///
     /// # Safety
-    /// The layouts describe readable memory, and no other thread uses the copy.
+    /// The array's layout describes readable memory, and no other thread uses the copy.
     pub unsafe fn pack(&self) {
         // SAFETY: the caller vouches for the array, and `for_each_run` stays within the copy.
         self.for_each_run(usize::MAX, |array, copy, bytes| unsafe {
@@ -134,10 +133,10 @@ impl Staging {
         });
     }
 
-    /// Writes the first `limit` bytes of the copy to the arrays.
+    /// Writes the first `limit` bytes of the copy to the array.
     ///
     /// # Safety
-    /// The layouts describe writable memory, and no other thread uses the copy.
+    /// The array's layout describes writable memory, and no other thread uses the copy.
     pub unsafe fn unpack(&self, limit: usize) {
         // SAFETY: as in `pack`.
         self.for_each_run(limit, |array, copy, bytes| unsafe {
@@ -150,13 +149,11 @@ impl Staging {
         let copy = self.copy.as_ptr().cast::<u8>();
         let limit = limit.min(self.copy.len());
         let mut offset = 0;
-        for layout in &self.layouts {
-            layout.for_each_run(&mut |address| {
-                let bytes = layout.run.min(limit - offset);
+            self.array.for_each_run(&mut |address| {
+                let bytes = self.array.run.min(limit - offset);
                 visit(address as *mut u8, copy.wrapping_add(offset), bytes);
                 offset += bytes;
             });
-        }
     }
 }
 

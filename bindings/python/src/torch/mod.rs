@@ -4,6 +4,8 @@
 //! plain CPU tensors runs no Python code, which keeps it short and keeps `torch.compile` from tracing it.
 
 mod backend;
+mod checks;
+mod collectives;
 mod dispatch;
 mod joining;
 mod options;

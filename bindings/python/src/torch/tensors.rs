@@ -6,7 +6,6 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyList;
 use ringfold::Memory;
 
 use super::dispatch::untraced;
@@ -75,38 +74,13 @@ impl<'py> Tensors<'py> {
         Ok(array)
     }
 
-    /// A tensor for each rank as one array, and their lengths.
-    pub fn parts(
-        &mut self,
-        tensors: &[Tensor<'py>],
-        access: Access,
-    ) -> PyResult<(Array, Vec<usize>)> {
-        let py = self.py;
-        let dtype = tensors[0].getattr(intern!(py, "dtype"))?;
-        let mut counts = Vec::with_capacity(tensors.len());
-        for tensor in tensors {
-            if !tensor.getattr(intern!(py, "dtype"))?.is(&dtype) {
-                return Err(refusal(format!(
-                    "invalid tensor type: the list has a tensor that is not of type {dtype}"
-                )));
-            }
-            counts.push(tensor.call_method0(intern!(py, "numel"))?.extract()?);
+    /// A tensor for each of `size` ranks.
+    pub fn parts(&mut self, tensors: &[Tensor<'py>], size: usize, access: Access) -> PyResult<Vec<Array>> {
+        if tensors.len() != size {
+            let listed = tensors.len();
+            return Err(refusal(format!("the list has {listed} tensors, but there are {size} ranks")));
         }
-        if self.memory == Memory::Device {
-            let list = PyList::new(py, tensors)?;
-            let flat = self.stage(
-                list.as_any(),
-                if access == Access::Read {
-                    "read_parts"
-                } else {
-                    "write_parts"
-                },
-            )?;
-            let (description, owner) = self.describe(&flat, true)?;
-            return Ok((Array::input(description, owner)?, counts));
-        }
-        let parts = tensors.iter().map(|tensor| self.find(tensor, access));
-        Ok((Array::joined(parts.collect::<PyResult<_>>()?)?, counts))
+        tensors.iter().map(|it| self.array(it, access)).collect()
     }
 
     #[inline]

@@ -15,7 +15,7 @@ from . import register
 from .gpu import Gpu
 from .reductions import sum_sparse
 from .rendezvous import join
-from .work import FINISHED, Completer, HostWork, Several, Work
+from .work import FINISHED, Completer, HostWork, Several, TransferWork, Work
 
 CALLS = [
     *["allreduce", "allreduce_coalesced", "reduce", "broadcast", "barrier", "send", "recv", "recv_anysource"],
@@ -33,13 +33,12 @@ class Member:
         self.store = store
         self.timeout = timeout
         self.comm = join(store, "cpu", rank, size, timeout, None)
-        self._messages = self.comm.subgroup(list(range(size)))
         join_on_gpu = functools.partial(_join_on_gpu, store, rank, timeout)
         self._gpu = Gpu(rank, size, join_on_gpu, register.CAN_SUBCLASS_BACKEND)
         self._completer = Completer()
         new_work = type("Work", (HostWork,), {"completer": self._completer})
         sparse = functools.partial(sum_sparse, size)
-        self.calls = BackendCalls(self.comm, self._messages, self._gpu, new_work, FINISHED, sparse)
+        self.calls = BackendCalls(self.comm, self._gpu, new_work, TransferWork, FINISHED, sparse)
         self._monitored_barriers = 0
         close_at_exit(self)
 
@@ -79,7 +78,7 @@ class Member:
         raise ArgumentError("a Ringfold group's timeout is fixed; make a `new_group(timeout=...)`")
 
     def _communicators(self) -> list[Communicator]:
-        return [self.comm, self._messages, *self._gpu.communicators()]
+        return [self.comm, *self._gpu.communicators()]
 
     def error_type(self) -> Any:
         try:

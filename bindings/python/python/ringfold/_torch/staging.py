@@ -20,6 +20,7 @@ class Staging:
         """All that the call touches."""
         self._copies: list[tuple[Tensor, Tensor]] = []
         """Outputs, each with the stand-in to fill it from."""
+        self._written: set[int] = set()
 
     def read(self, tensor: Tensor) -> Tensor:
         self._note(tensor)
@@ -27,7 +28,9 @@ class Staging:
 
     def write(self, tensor: Tensor) -> Tensor:
         self._note(tensor)
-        if _is_contiguous(tensor):
+        # A list of outputs may name one tensor several times. Its last value then wins, as on NCCL.
+        if _is_contiguous(tensor) and tensor.data_ptr() not in self._written:
+            self._written.add(tensor.data_ptr())
             return tensor
         if any(stride == 0 and n > 1 for n, stride in zip(tensor.shape, tensor.stride(), strict=True)):
             raise ArgumentError("an expanded tensor cannot take a result, since its elements share memory")
@@ -38,17 +41,6 @@ class Staging:
     def update(self, tensor: Tensor) -> Tensor:
         stand_in = self.write(tensor)
         return tensor if stand_in is tensor else stand_in.copy_(tensor.detach())
-
-    def read_parts(self, tensors: list[Tensor]) -> Tensor:
-        return self.read(torch.cat([self.read(it).detach().view(-1) for it in tensors]))
-
-    def write_parts(self, tensors: list[Tensor]) -> Tensor:
-        lengths = [tensor.numel() for tensor in tensors]
-        flat = self.write(tensors[0].new_empty(sum(lengths)))
-        for tensor, part in zip(tensors, flat.split(lengths), strict=True):
-            self._note(tensor)
-            self._copies.append((tensor, part.view(tensor.shape)))
-        return flat
 
     def copy_back(self) -> None:
         copies, self._copies = self._copies, []

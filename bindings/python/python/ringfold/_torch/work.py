@@ -154,14 +154,14 @@ class HostWork(Work):
         # C++ takes a future's `set_exception` for a value, and DDP crashes on it. An exception that a
         # callback raises does arrive as an error.
         future = ended.then(torch.futures.Future.value)
-        complete = functools.partial(self._complete, ended)
         if self.is_completed():
-            Untraced(complete)()
-        elif self.peer < 0:
-            self.completer.submit(complete)
-        else:  # A send or a receive may end after later calls, so it must not hold their futures up.
-            threading.Thread(target=complete, daemon=True).start()
+            self._complete(ended)
+        else:
+            self._later(functools.partial(self._complete, ended))
         return typed_future(future, self.result()) if self.needs_typed_future else future
+
+    def _later(self, job: Callable[[], None]) -> None:
+        self.completer.submit(job)
 
     def _complete(self, future: Any) -> None:
         try:
@@ -170,6 +170,18 @@ class HostWork(Work):
             future.set_exception(error)
         else:
             future.set_result(self.result())
+
+
+class TransferWork(HostWork):
+    """A send or a receive on the CPU."""
+
+    def _source_rank(self) -> int:
+        status = self.pending.result()
+        return -1 if status is None else int(status.source)
+
+    def _later(self, job: Callable[[], None]) -> None:
+        # It may end after later calls, so it must not hold their futures up.
+        threading.Thread(target=job, daemon=True).start()
 
 
 class Several(Work):
