@@ -45,7 +45,9 @@ def split(model: nn.Module) -> None:
         block.attn.split_size //= size
         block.attn.num_heads //= size
     vocabulary = len(model.lm_head.weight)
-    model.lm_head.weight = our_share(nn.functional.pad(model.lm_head.weight, (0, 0, 0, -vocabulary % size)), 0)
+    model.lm_head.weight = our_share(
+        nn.functional.pad(model.lm_head.weight, (0, 0, 0, -vocabulary % size)), 0
+    )
 
     def gather_logits(_: nn.Module, __: object, ours: Tensor) -> Tensor:
         dist.all_gather(parts := [torch.empty_like(ours) for _ in range(size)], ours, group)

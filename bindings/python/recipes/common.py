@@ -15,10 +15,16 @@ def reviews() -> list[dict[str, Tensor]]:
     from transformers import AutoTokenizer
 
     verdicts = {"wonderful": 1, "dull": 0, "superb": 1, "awful": 0}
-    texts = {f"the {it} was {word}": label for it in ["film", "book", "meal", "song"] for word, label in verdicts.items()}
+    texts = {
+        f"the {it} was {word}": label
+        for it in ["film", "book", "meal", "song"]
+        for word, label in verdicts.items()
+    }
     tokens = AutoTokenizer.from_pretrained(PRETRAINED)(list(texts), padding=True, return_tensors="pt")
     rows = zip(tokens["input_ids"], tokens["attention_mask"], texts.values(), strict=True)
-    return [{"input_ids": ids, "attention_mask": mask, "labels": torch.tensor(label)} for ids, mask, label in rows]
+    return [
+        {"input_ids": ids, "attention_mask": mask, "labels": torch.tensor(label)} for ids, mask, label in rows
+    ]
 
 
 def small_model() -> nn.Sequential:

@@ -81,7 +81,10 @@ pub enum Arrays {
     InPlace(Array),
     /// The root's array in a broadcast in place, which is not written.
     Source(Array),
-    Apart { input: Side, output: Side },
+    Apart {
+        input: Side,
+        output: Side,
+    },
     /// Arrays that an all-reduce reduces in place, each by itself.
     List(Vec<Array>),
 }
@@ -239,7 +242,11 @@ impl Kind {
             return Ok(());
         };
         let elements = arrays.iter().map(|array| array.element);
-        if elements.clone().zip(elements.skip(1)).any(|(one, next)| one != next) {
+        if elements
+            .clone()
+            .zip(elements.skip(1))
+            .any(|(one, next)| one != next)
+        {
             return Err(refusal("the input and the output differ in their types"));
         }
         let width = arrays.iter().next().map_or(1, |it| it.element.width);
@@ -261,24 +268,40 @@ impl Kind {
     #[inline]
     fn has_conflict(&self, input: &Side, output: &Side, rank: usize) -> bool {
         if let (Side::Whole(input), Side::Whole(output)) = (input, output) {
-            return overlap(&input.range(), &output.range()) && !self.is_in_place(input, output, rank);
+            return overlap(&input.range(), &output.range())
+                && !self.is_in_place(input, output, rank);
         }
         if input.arrays().len() + output.arrays().len() < 2 {
             return false;
         }
         let in_place = match (input, output) {
-            (Side::Whole(own), Side::Parts(parts)) => parts.get(rank).filter(|it| it.range() == own.range()).and(Some(own)),
-            (Side::Parts(parts), Side::Whole(own)) => parts.get(rank).filter(|it| it.range() == own.range()),
+            (Side::Whole(own), Side::Parts(parts)) => parts
+                .get(rank)
+                .filter(|it| it.range() == own.range())
+                .and(Some(own)),
+            (Side::Parts(parts), Side::Whole(own)) => {
+                parts.get(rank).filter(|it| it.range() == own.range())
+            }
             _ => None,
         };
-        let mut written = Vec::from_iter(output.arrays().iter().map(Array::range).filter(|it| !it.is_empty()));
+        let mut written = Vec::from_iter(
+            output
+                .arrays()
+                .iter()
+                .map(Array::range)
+                .filter(|it| !it.is_empty()),
+        );
         written.sort_unstable_by_key(|range| range.start);
         let is_written = |read: Range<usize>| {
             let next = written.partition_point(|range| range.end <= read.start);
             written.get(next).is_some_and(|range| overlap(range, &read))
         };
-        let mut read = input.arrays().iter().filter(|&it| !in_place.is_some_and(|own| std::ptr::eq(own, it)));
-        written.windows(2).any(|pair| overlap(&pair[0], &pair[1])) || read.any(|it| is_written(it.range()))
+        let mut read = input
+            .arrays()
+            .iter()
+            .filter(|&it| !in_place.is_some_and(|own| std::ptr::eq(own, it)));
+        written.windows(2).any(|pair| overlap(&pair[0], &pair[1]))
+            || read.any(|it| is_written(it.range()))
     }
 
     /// Whether two arrays overlap just as the collective's form in place has it, which needs no copy.

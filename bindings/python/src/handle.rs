@@ -63,7 +63,9 @@ impl Handle {
     /// Starts sends and receives in the background, together. It waits for no other thread's call.
     #[inline]
     pub fn start_transfers(&self, transfers: Started) -> PyResult<Pending> {
-        let work = self.messenger()?.start_transfers(transfers, Started::operations);
+        let work = self
+            .messenger()?
+            .start_transfers(transfers, Started::operations);
         Ok(Pending::new(work, self.monitor.clone()))
     }
 

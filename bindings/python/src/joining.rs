@@ -35,10 +35,7 @@ impl Settings {
 #[pyfunction]
 #[pyo3(signature = (*, local = false))]
 pub fn unique_id(py: Python, local: bool) -> PyResult<Vec<u8>> {
-    new_id(py, local, &Config::from_env().translate()?)
-}
-
-pub fn new_id(py: Python, local: bool, config: &Config) -> PyResult<Vec<u8>> {
+    let config = &Config::from_env().translate()?;
     let id = py.detach(|| match local {
         true => UniqueId::local(),
         false => UniqueId::with_config(config),
@@ -71,7 +68,7 @@ pub fn join_launched(py: Python, settings: &Settings) -> PyResult<Communicator> 
     }
 }
 
-fn join_at(
+pub fn join_at(
     py: Python,
     meeting: Meeting,
     rank: usize,

@@ -144,7 +144,11 @@ impl Drop for Pending {
 /// Returns `None` if `timeout` seconds pass first, or if there are no calls.
 #[pyfunction]
 #[pyo3(signature = (calls, timeout = None))]
-pub fn wait_any(py: Python, calls: Vec<Py<Pending>>, timeout: Option<f64>) -> PyResult<Option<usize>> {
+pub fn wait_any(
+    py: Python,
+    calls: Vec<Py<Pending>>,
+    timeout: Option<f64>,
+) -> PyResult<Option<usize>> {
     first_done(py, &Vec::from_iter(calls.iter().map(Py::get)), timeout)
 }
 
@@ -164,7 +168,11 @@ fn first_done(py: Python, calls: &[&Pending], timeout: Option<f64>) -> PyResult<
             failure = calls.iter().try_for_each(|call| call.monitor.check());
             has_outlasted || is_interrupted()
         };
-        match wait_any_until(works.iter().flat_map(|work| work.as_ref()), deadline, give_up) {
+        match wait_any_until(
+            works.iter().flat_map(|work| work.as_ref()),
+            deadline,
+            give_up,
+        ) {
             None if has_outlasted => failure.map(|()| None),
             first => Ok(first),
         }

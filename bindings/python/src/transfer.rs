@@ -52,8 +52,12 @@ impl Transfer {
     pub fn operation(&mut self) -> Operation<'_> {
         let view = Some(self.array.view());
         match self.direction {
-            Direction::Send { to, tag } => Operation::send(Buffers::new(view, None), to).tagged(tag),
-            Direction::Receive { from, tag } => Operation::receive(Buffers::new(None, view), from).tagged(tag),
+            Direction::Send { to, tag } => {
+                Operation::send(Buffers::new(view, None), to).tagged(tag)
+            }
+            Direction::Receive { from, tag } => {
+                Operation::receive(Buffers::new(None, view), from).tagged(tag)
+            }
             Direction::ReceiveMessage { from, tag } => {
                 Operation::receive_message(Buffers::new(None, view), from, tag, &mut self.status)
             }

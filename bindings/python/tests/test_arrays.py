@@ -298,7 +298,9 @@ def test_objects():
         assert comm.all_gather_object(every[me]) == every
         assert comm.gather_object(every[me], root=1) == (every if me == 1 else None)
         assert comm.all_reduce_object([me]) == [0, 1, 2]
-        assert comm.reduce_object(str(me), op=lambda left, right: f"({left}{right})") == (None if me else "((01)2)")
+        assert comm.reduce_object(str(me), op=lambda left, right: f"({left}{right})") == (
+            None if me else "((01)2)"
+        )
 
     communicators(3, body)
 

@@ -1,9 +1,11 @@
 """Programs that work on Gloo, and need a backend inside PyTorch's own process group to work on Ringfold."""
 
+import contextlib
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from datetime import timedelta
 
@@ -180,16 +182,21 @@ class StoreThatCannotDelete(dist.Store):
         return self.inner.check(keys)
 
 
-@pytest.mark.parametrize("dead", [0, 1])
-@pytest.mark.parametrize("late", [0, 1])
-def test_a_restart_joins_on_the_store_of_an_attempt_that_died(tmp_path, dead, late):
+@pytest.mark.parametrize(
+    ("dead", "has_posted", "late"), [(1, False, 0), (1, True, 0), (0, True, 1), (0, False, 0)]
+)
+def test_a_restart_joins_on_the_store_of_an_attempt_that_died(tmp_path, dead, has_posted, late):
     def initialise(rank, seconds):
         place = {"store": store, "rank": rank, "world_size": 2}
         dist.init_process_group("ringfold", timeout=timedelta(seconds=seconds), **place)
 
     def first_attempt(rank):
-        rendezvous.join_group = lambda *_: os._exit(9 if rank == dead else 0)
-        initialise(rank, 60)
+        """It ends with the id handed over, or else with one rank waiting for the other."""
+        rendezvous.IdRequest.join = rendezvous.IdIssuer.join = lambda *_: os._exit(9 * (rank == dead))
+        if rank == dead and not has_posted:
+            os._exit(9)
+        with contextlib.suppress(ringfold.RankTimeout):
+            initialise(rank, 60 if has_posted else 0.2)
 
     def second_attempt(rank):
         time.sleep(0.3 * (rank == late))
@@ -207,9 +214,10 @@ def test_a_restart_joins_on_the_store_of_an_attempt_that_died(tmp_path, dead, la
 def test_the_id_is_local_just_when_all_ranks_are_on_one_host(tmp_path, hosts):
     def body(rank):
         # A trainer on one host has these, whoever else is in the group.
-        os.environ.update(LOCAL_WORLD_SIZE="1", WORLD_SIZE="1", RINGFOLD_HOSTID=str(rank % hosts))
-        make, asked = rendezvous.group_id, []
-        rendezvous.group_id = lambda local, settings: asked.append(local) or make(local, settings)
+        os.environ.update(LOCAL_WORLD_SIZE="1", WORLD_SIZE="1")
+        make, asked = rendezvous.IdIssuer, []
+        rendezvous.IdIssuer = lambda is_local, settings: asked.append(is_local) or make(is_local, settings)
+        rendezvous._network = lambda: str(rank % hosts)
         dist.init_process_group("ringfold", f"file://{tmp_path}/store", rank=rank, world_size=2)
         dist.barrier()
         assert asked == ([] if rank else [hosts == 1])
@@ -218,12 +226,54 @@ def test_the_id_is_local_just_when_all_ranks_are_on_one_host(tmp_path, hosts):
     processes(2, body)
 
 
+def test_a_job_at_a_loopback_address_is_not_opened_by_a_request_that_claims_to_be_remote():
+    def body(_):
+        def ask():
+            rendezvous._network = lambda: threading.current_thread().name
+            with pytest.raises(ringfold.RankTimeout):
+                rendezvous.join(store.clone(), "cpu", 1, 2, timedelta(seconds=2), None)
+
+        store = dist.PrefixStore("group", dist.TCPStore("127.0.0.1", 0, is_master=True))
+        threading.Thread(target=ask).start()
+        with pytest.raises(ringfold.Error, match="loopback address"):
+            rendezvous.join(store, "cpu", 0, 2, timedelta(seconds=60), None)
+
+    processes(1, body)
+
+
+def test_a_rank_whose_place_is_taken_says_so():
+    def body(_):
+        def answer_another_request():
+            store.wait(["ringfold/cpu/first/1"])
+            store.set("ringfold/cpu/first/answered", "")
+
+        store = dist.HashStore()
+        store.set("ringfold/cpu/attempt", "first")
+        threading.Thread(target=answer_another_request).start()
+        with pytest.raises(ringfold.Error, match=r"^another process has taken the place of rank 1"):
+            rendezvous.join(store, "cpu", 1, 2, timedelta(seconds=60), None)
+
+    processes(1, body)
+
+
+def test_the_store_never_holds_the_id(tmp_path):
+    def body(rank):
+        comm = rendezvous.join(dist.FileStore(str(path), -1), "cpu", rank, 2, timedelta(seconds=60), None)
+        comm.barrier()
+        assert (
+            b"answered" in path.read_bytes() and ringfold.unique_id(local=True)[:4] not in path.read_bytes()
+        )
+
+    path = tmp_path / "store"
+    processes(2, body)
+
+
 def test_gloos_choice_of_interface_is_honoured():
     def body(rank):
         del os.environ["RINGFOLD_SOCKET_IFNAME"]
         os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
         with pytest.raises(ringfold.Error, match="absent0"):
-            rendezvous.group_id(False, rendezvous.settings(timedelta(seconds=5), None))
+            rendezvous.IdIssuer(False, rendezvous.settings(timedelta(seconds=5), None))
 
     processes(1, body)
 

@@ -23,7 +23,12 @@ SLOW = ["trainer", "accelerate", "deepspeed", "ray"]
 def losses(name, **settings):
     """The losses of a run, and whether Ringfold carried any collective of it."""
     with tempfile.TemporaryDirectory() as directory:
-        command = [*ONLY_LOOPBACK, *([] if name == "ray" else TWO_RANKS), sys.executable, RECIPES / f"with_{name}.py"]
+        command = [
+            *ONLY_LOOPBACK,
+            *([] if name == "ray" else TWO_RANKS),
+            sys.executable,
+            RECIPES / f"with_{name}.py",
+        ]
         environment = os.environ | settings | {"HF_HUB_OFFLINE": "1", "RINGFOLD_TRACE": directory}
         run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
         assert run.returncode == 0, run.stdout + run.stderr

@@ -236,13 +236,12 @@ def test_async_work_goes_on_unattended_and_waiting_takes_no_core():
     groups(2, body)
 
 
-def test_a_blocking_call_starts_no_thread():
+def test_a_blocking_collective_starts_no_thread():
     def body(rank, size):
         before = len(os.listdir("/proc/self/task"))
         every = [torch.ones(2), torch.ones(2)]
         dist.all_reduce(every[0])
         dist.all_gather(every, every[rank])
-        (dist.recv if rank else dist.send)(every[0], 1 - rank)
         dist.barrier()
         assert len(os.listdir("/proc/self/task")) <= before
 
@@ -283,7 +282,9 @@ def test_receives_match_by_tag_and_source_and_may_have_room_to_spare():
 def test_a_batch_may_send_from_and_receive_into_one_tensor():
     def body(rank, size):
         out = sample(rank, 1 << 20)
-        for work in dist.batch_isend_irecv([dist.P2POp(it, out, 1 - rank) for it in [dist.isend, dist.irecv]]):
+        for work in dist.batch_isend_irecv(
+            [dist.P2POp(it, out, 1 - rank) for it in [dist.isend, dist.irecv]]
+        ):
             work.wait()
         same(out, sample(1 - rank, 1 << 20))
 

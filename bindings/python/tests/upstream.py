@@ -31,7 +31,6 @@ SKIPS = {skip.exit_code: skip.message for skip in common.TEST_SKIPS.values()}
 # The cases that are known to fail, by a pattern for their names.
 KNOWN: dict[str, str] = {
     "barrier_timeout|monitored_barrier_(gloo$|gloo_rank_0|failure)": "it expects Gloo's wording of a timeout",
-    "any_source": "a receive must name its source",
 }
 
 

@@ -1,39 +1,28 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Self, TypeAlias, TypeVar, final, overload
 
+from ._objects import Status
+
 # Anything with the buffer protocol, DLPack or the CUDA array interface. NumPy declares the first only
 # from Python 3.12, so no narrower type admits them all.
 _Array: TypeAlias = object
-_Work = TypeVar("_Work")
 _Counts: TypeAlias = Sequence[int] | None
 _Transfers: TypeAlias = Sequence[tuple[_Array, int]]
+_Combine: TypeAlias = str | Callable[[Any, Any], Any]
+_T = TypeVar("_T")
 
 __version__: str
 
 def unique_id(*, local: bool = False) -> bytes: ...
+def wait_any(calls: Sequence[Pending], timeout: float | None = None) -> int | None: ...
 def command(arguments: Sequence[str], myself: Sequence[str]) -> int: ...
-
-@final
-class Region:
-    def __new__(
-        cls,
-        owner: object,
-        address: int,
-        axes: Sequence[tuple[int, int]],
-        dtype: str,
-        itemsize: int,
-        *,
-        on_gpu: bool,
-        read_only: bool = False,
-        stream: int | None = None,
-    ) -> Self: ...
-    @staticmethod
-    def from_dlpack(capsule: object, stream: int | None) -> Region: ...
 
 @final
 class Pending:
     def done(self) -> bool: ...
     def wait(self, timeout: float | None = None) -> bool: ...
+    def result(self) -> Any: ...
+    def cancel(self) -> None: ...
 
 @final
 class Communicator:
@@ -61,7 +50,7 @@ class Communicator:
         op: str = "sum",
         stream: object = None,
         background: Literal[False] = False,
-    ) -> None: ...
+    ) -> Any: ...
     @overload
     def all_reduce(
         self, array: _Array, out: _Array | None = None, *, op: str = "sum", background: Literal[True]
@@ -89,7 +78,7 @@ class Communicator:
         op: str = "sum",
         stream: object = None,
         background: Literal[False] = False,
-    ) -> None: ...
+    ) -> Any: ...
     @overload
     def reduce(
         self,
@@ -109,7 +98,7 @@ class Communicator:
         root: int = 0,
         stream: object = None,
         background: Literal[False] = False,
-    ) -> None: ...
+    ) -> Any: ...
     @overload
     def broadcast(
         self, array: _Array, out: _Array | None = None, *, root: int = 0, background: Literal[True]
@@ -139,32 +128,32 @@ class Communicator:
     def all_gather(
         self,
         array: _Array,
-        out: _Array,
+        out: _Array | None = None,
         *,
         counts: _Counts = None,
         stream: object = None,
         background: Literal[False] = False,
-    ) -> None: ...
+    ) -> Any: ...
     @overload
     def all_gather(
-        self, array: _Array, out: _Array, *, counts: _Counts = None, background: Literal[True]
+        self, array: _Array, out: _Array | None = None, *, counts: _Counts = None, background: Literal[True]
     ) -> Pending: ...
     @overload
     def gather(
         self,
         array: _Array,
-        out: _Array | None,
+        out: _Array | None = None,
         *,
         root: int = 0,
         counts: _Counts = None,
         stream: object = None,
         background: Literal[False] = False,
-    ) -> None: ...
+    ) -> Any: ...
     @overload
     def gather(
         self,
         array: _Array,
-        out: _Array | None,
+        out: _Array | None = None,
         *,
         root: int = 0,
         counts: _Counts = None,
@@ -212,6 +201,10 @@ class Communicator:
         received: _Counts = None,
         background: Literal[True],
     ) -> Pending: ...
+    @overload
+    def barrier(self, *, background: Literal[False] = False) -> None: ...
+    @overload
+    def barrier(self, *, background: Literal[True]) -> Pending: ...
     @overload
     def send(
         self,
@@ -237,6 +230,19 @@ class Communicator:
     @overload
     def receive(self, out: _Array, source: int, *, tag: int = 0, background: Literal[True]) -> Pending: ...
     @overload
+    def receive_message(
+        self,
+        room: _Array,
+        source: int | None = None,
+        *,
+        tag: int | None = None,
+        background: Literal[False] = False,
+    ) -> Status: ...
+    @overload
+    def receive_message(
+        self, room: _Array, source: int | None = None, *, tag: int | None = None, background: Literal[True]
+    ) -> Pending: ...
+    @overload
     def exchange(
         self,
         sends: _Transfers,
@@ -247,11 +253,20 @@ class Communicator:
     ) -> None: ...
     @overload
     def exchange(self, sends: _Transfers, receives: _Transfers, *, background: Literal[True]) -> Pending: ...
+    def probe(
+        self, source: int | None = None, *, tag: int | None = None, timeout: float | None = None
+    ) -> Status | None: ...
+    def send_object(self, value: object, to: int, *, tag: int = 0) -> None: ...
+    def receive_object(self, source: int | None = None, *, tag: int | None = None) -> tuple[Any, Status]: ...
+    def broadcast_object(self, value: object = None, *, root: int = 0) -> Any: ...
+    def all_gather_object(self, value: _T) -> list[_T]: ...
+    def gather_object(self, value: _T, *, root: int = 0) -> list[_T] | None: ...
+    def all_reduce_object(self, value: object, *, op: _Combine = "sum") -> Any: ...
+    def reduce_object(self, value: object, *, root: int = 0, op: _Combine = "sum") -> Any: ...
     @overload
-    def barrier(self, *, background: Literal[False] = False) -> None: ...
-    @overload
-    def barrier(self, *, background: Literal[True]) -> Pending: ...
     def split(self, colour: int | None, key: int = 0) -> Communicator | None: ...
+    @overload
+    def split(self, *, color: int | None, key: int = 0) -> Communicator | None: ...
     def subgroup(self, ranks: Sequence[int]) -> Communicator: ...
     def shrink(self, exclude: Sequence[int] = ()) -> tuple[Communicator, list[int]]: ...
     def synchronize(self) -> None: ...
@@ -261,24 +276,51 @@ class Communicator:
     def __enter__(self) -> Self: ...
     def __exit__(self, kind: object, _value: object, _traceback: object, /) -> None: ...
 
-# The rest serves `ringfold._torch`.
+# The rest serves the package's own modules.
 
-def group_id(local: bool, settings: object) -> bytes: ...
-def join_group(id: bytes, rank: int, size: int, settings: object) -> Communicator: ...
+@final
+class Region:
+    def __new__(
+        cls,
+        owner: object,
+        address: int,
+        axes: Sequence[tuple[int, int]],
+        dtype: str,
+        itemsize: int,
+        *,
+        on_gpu: bool,
+        read_only: bool = False,
+        stream: int | None = None,
+    ) -> Self: ...
+    @staticmethod
+    def from_dlpack(capsule: object, stream: int | None) -> Region: ...
+
+@final
+class IdIssuer:
+    def __new__(cls, is_local: bool, settings: object) -> Self: ...
+    def answer(self, rank: int, request: bytes) -> bytes: ...
+    def join(self, size: int) -> Communicator: ...
+
+@final
+class IdRequest:
+    def __new__(cls, rank: int, settings: object) -> Self: ...
+    @property
+    def public(self) -> bytes: ...
+    def join(self, answer: bytes, size: int) -> Communicator: ...
 
 @final
 class BackendCalls:
     def __new__(
         cls,
         comm: Communicator,
-        messages: Communicator,
         gpu: object,
         new_work: Callable[[], object],
+        new_transfer: Callable[[], object],
         finished: object,
         sum_sparse: Callable[..., object],
     ) -> Self: ...
     def count(self) -> int: ...
-    def returning(self, work: _Work) -> _Work: ...
+    def returning(self, work: _T) -> _T: ...
     def start_batch(self) -> None: ...
     def end_batch(self) -> list[Any]: ...
     # The collectives, sends and receives, as PyTorch calls them.

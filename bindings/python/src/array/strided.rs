@@ -149,11 +149,11 @@ impl Staging {
         let copy = self.copy.as_ptr().cast::<u8>();
         let limit = limit.min(self.copy.len());
         let mut offset = 0;
-            self.array.for_each_run(&mut |address| {
-                let bytes = self.array.run.min(limit - offset);
-                visit(address as *mut u8, copy.wrapping_add(offset), bytes);
-                offset += bytes;
-            });
+        self.array.for_each_run(&mut |address| {
+            let bytes = self.array.run.min(limit - offset);
+            visit(address as *mut u8, copy.wrapping_add(offset), bytes);
+            offset += bytes;
+        });
     }
 }
 

@@ -15,7 +15,14 @@ use crate::transfer::{Direction, Transfer, status_object};
 impl Communicator {
     /// Sends an array. A short one is sent at once, and a long one waits for its receive.
     #[pyo3(signature = (array, to, *, tag = 0, stream = None, background = false))]
-    fn send<'py>(&self, array: Object<'_, 'py>, to: Rank, tag: u64, stream: Option<Object>, background: bool) -> Outcome<'py> {
+    fn send<'py>(
+        &self,
+        array: Object<'_, 'py>,
+        to: Rank,
+        tag: u64,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Outcome<'py> {
         let direction = Direction::Send { to: to.0, tag };
         let transfer = Transfer::new(self.moving(stream, background).input(array)?, direction);
         self.transfer(array.py(), transfer, background)
@@ -23,8 +30,18 @@ impl Communicator {
 
     /// Fills an array with the oldest message of a rank that has this tag. It must be of just that length.
     #[pyo3(signature = (out, source, *, tag = 0, stream = None, background = false))]
-    fn receive<'py>(&self, out: Object<'_, 'py>, source: Rank, tag: u64, stream: Option<Object>, background: bool) -> Outcome<'py> {
-        let direction = Direction::Receive { from: source.0, tag };
+    fn receive<'py>(
+        &self,
+        out: Object<'_, 'py>,
+        source: Rank,
+        tag: u64,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Outcome<'py> {
+        let direction = Direction::Receive {
+            from: source.0,
+            tag,
+        };
         let transfer = Transfer::new(self.moving(stream, background).output(out)?, direction);
         self.transfer(out.py(), transfer, background)
     }
@@ -32,7 +49,13 @@ impl Communicator {
     /// Receives a message into the start of a host array, and returns its `Status`. `None` matches any
     /// source or tag.
     #[pyo3(signature = (room, source = None, *, tag = None, background = false))]
-    fn receive_message<'py>(&self, room: Object<'_, 'py>, source: Option<Rank>, tag: Option<u64>, background: bool) -> Outcome<'py> {
+    fn receive_message<'py>(
+        &self,
+        room: Object<'_, 'py>,
+        source: Option<Rank>,
+        tag: Option<u64>,
+        background: bool,
+    ) -> Outcome<'py> {
         let from = source.map(|rank| rank.0);
         let array = self.moving(None, background).output(room)?;
         let transfer = Transfer::new(array, Direction::ReceiveMessage { from, tag });
@@ -41,7 +64,13 @@ impl Communicator {
 
     /// Waits for a message, and returns its `Status` without receiving it; or `None` after `timeout` seconds.
     #[pyo3(signature = (source = None, *, tag = None, timeout = None))]
-    fn probe<'py>(&self, py: Python<'py>, source: Option<Rank>, tag: Option<u64>, timeout: Option<f64>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    fn probe<'py>(
+        &self,
+        py: Python<'py>,
+        source: Option<Rank>,
+        tag: Option<u64>,
+        timeout: Option<f64>,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
         let from = source.map(|rank| rank.0);
         let messenger = self.handle.messenger()?;
         let status = match timeout.map(duration).transpose()? {
@@ -61,7 +90,12 @@ impl Communicator {
 
     /// Returns what `send_object` has sent, and its `Status`. `None` matches any source or tag.
     #[pyo3(signature = (source = None, *, tag = None))]
-    fn receive_object<'py>(&self, py: Python<'py>, source: Option<Rank>, tag: Option<u64>) -> Outcome<'py> {
+    fn receive_object<'py>(
+        &self,
+        py: Python<'py>,
+        source: Option<Rank>,
+        tag: Option<u64>,
+    ) -> Outcome<'py> {
         let from = source.map(|rank| rank.0);
         let messenger = self.handle.messenger()?;
         let mut bytes = Vec::new();
@@ -82,15 +116,24 @@ impl Communicator {
         let finder = self.moving(stream, background);
         let mut transfers = Vec::new();
         for (array, Rank(to)) in sends {
-            transfers.push(Transfer::new(finder.input(&array)?, Direction::Send { to, tag: 0 }));
+            transfers.push(Transfer::new(
+                finder.input(&array)?,
+                Direction::Send { to, tag: 0 },
+            ));
         }
         for (out, Rank(from)) in receives {
-            transfers.push(Transfer::new(finder.output(&out)?, Direction::Receive { from, tag: 0 }));
+            transfers.push(Transfer::new(
+                finder.output(&out)?,
+                Direction::Receive { from, tag: 0 },
+            ));
         }
         let stream = stream_of(transfers.iter().map(|it| &it.array))?;
         if background {
             refuse_gpu(stream)?;
-            return self.handle.start_transfers(Started::Transfers(transfers))?.into_bound_py_any(py);
+            return self
+                .handle
+                .start_transfers(Started::Transfers(transfers))?
+                .into_bound_py_any(py);
         }
         self.handle.with(py, |comm| {
             stream.into_iter().for_each(|it| comm.set_stream(it));
@@ -102,11 +145,19 @@ impl Communicator {
 
 impl Communicator {
     #[inline]
-    fn transfer<'py>(&self, py: Python<'py>, mut transfer: Transfer, background: bool) -> Outcome<'py> {
+    fn transfer<'py>(
+        &self,
+        py: Python<'py>,
+        mut transfer: Transfer,
+        background: bool,
+    ) -> Outcome<'py> {
         let stream = stream_of(std::iter::once(&transfer.array))?;
         if background {
             refuse_gpu(stream)?;
-            return self.handle.start_transfers(Started::Transfer(transfer))?.into_bound_py_any(py);
+            return self
+                .handle
+                .start_transfers(Started::Transfer(transfer))?
+                .into_bound_py_any(py);
         }
         match stream {
             None => {

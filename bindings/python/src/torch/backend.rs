@@ -85,17 +85,35 @@ impl BackendCalls {
 
     fn send<'py>(&self, tensors: List<'py>, to: i64, tag: i64) -> Work<'py> {
         let to = self.peer(to)?;
-        self.transfer(&tensors, Direction::Send { to, tag: tag as u64 })
+        self.transfer(
+            &tensors,
+            Direction::Send {
+                to,
+                tag: tag as u64,
+            },
+        )
     }
 
     /// As on Gloo, the message may be shorter than the tensor.
     fn recv<'py>(&self, tensors: List<'py>, source: i64, tag: i64) -> Work<'py> {
         let from = Some(self.peer(source)?);
-        self.transfer(&tensors, Direction::ReceiveMessage { from, tag: Some(tag as u64) })
+        self.transfer(
+            &tensors,
+            Direction::ReceiveMessage {
+                from,
+                tag: Some(tag as u64),
+            },
+        )
     }
 
     fn recv_anysource<'py>(&self, tensors: List<'py>, tag: i64) -> Work<'py> {
-        self.transfer(&tensors, Direction::ReceiveMessage { from: None, tag: Some(tag as u64) })
+        self.transfer(
+            &tensors,
+            Direction::ReceiveMessage {
+                from: None,
+                tag: Some(tag as u64),
+            },
+        )
     }
 }
 
@@ -166,13 +184,26 @@ impl BackendCalls {
             Direction::ReceiveMessage { from, .. } => (from, Access::Update),
         };
         if found.memory == Memory::Device {
-            let peer = peer.ok_or_else(|| refusal("a CUDA tensor cannot be received from any source; name the rank"))?;
+            let peer = peer.ok_or_else(|| {
+                refusal("a CUDA tensor cannot be received from any source; name the rank")
+            })?;
             let arguments = (tensor, peer, access == Access::Read);
-            return self.noted(untraced(py, || self.gpu.bind(py).call_method1("transfer", arguments))?);
+            return self.noted(untraced(py, || {
+                self.gpu.bind(py).call_method1("transfer", arguments)
+            })?);
         }
         let transfer = Transfer::new(found.array(tensor, access)?, direction);
-        let pending = self.comm.get().handle.start_transfers(Started::Transfer(transfer))?;
-        self.noted(background_work(self.new_transfer.bind(py), pending, found, tensors)?)
+        let pending = self
+            .comm
+            .get()
+            .handle
+            .start_transfers(Started::Transfer(transfer))?;
+        self.noted(background_work(
+            self.new_transfer.bind(py),
+            pending,
+            found,
+            tensors,
+        )?)
     }
 
     fn peer(&self, rank: i64) -> PyResult<usize> {
@@ -182,7 +213,12 @@ impl BackendCalls {
     }
 }
 
-fn background_work<'py>(class: &Bound<'py, PyAny>, pending: Pending, found: Tensors<'py>, outputs: &[Tensor<'py>]) -> Work<'py> {
+fn background_work<'py>(
+    class: &Bound<'py, PyAny>,
+    pending: Pending,
+    found: Tensors<'py>,
+    outputs: &[Tensor<'py>],
+) -> Work<'py> {
     let py = class.py();
     let work = class.call0()?;
     work.setattr(intern!(py, "pending"), pending)?;
@@ -207,4 +243,3 @@ impl GpuCalls {
         })
     }
 }
-

@@ -50,10 +50,11 @@ pub fn check_same_type(one: &Array, other: &Array) -> PyResult<()> {
     }
 }
 
-
 /// Checks a list of every rank's part against this rank's `own`.
 pub fn check_parts(own: &Array, parts: &[Array], rank: usize) -> PyResult<()> {
-    parts.iter().try_for_each(|part| check_same_type(own, part))?;
+    parts
+        .iter()
+        .try_for_each(|part| check_same_type(own, part))?;
     let listed = parts[rank].len();
     if listed != own.len() {
         return Err(refusal(format!(
@@ -77,28 +78,28 @@ pub fn check_equal_parts(part: &Array, whole: &Array, size: usize) -> PyResult<(
     Ok(())
 }
 
-    /// The elements for each rank, from the `rows` for each. No rows means equal parts.
-    pub fn split(size: usize, tensor: &Tensor, len: usize, rows: &[i64]) -> PyResult<Vec<usize>> {
-        let shape: Vec<usize> = tensor.getattr(intern!(tensor.py(), "shape"))?.extract()?;
-        let total = shape.first().copied().unwrap_or(1);
-        if rows.is_empty() && total.is_multiple_of(size) {
-            return Ok(vec![len / size; size]);
-        }
-        if rows.is_empty() {
-            return Err(refusal(format!(
-                "{total} rows do not divide equally among {size} ranks"
-            )));
-        }
-        let is_valid = rows.len() == size
-            && rows
-                .iter()
-                .all(|&count| (0..=total as i64).contains(&count))
-            && rows.iter().sum::<i64>() == total as i64;
-        if !is_valid {
-            return Err(refusal(format!(
-                "{rows:?} does not split {total} rows among {size} ranks"
-            )));
-        }
-        let row = len / total.max(1);
-        Ok(rows.iter().map(|&count| count as usize * row).collect())
+/// The elements for each rank, from the `rows` for each. No rows means equal parts.
+pub fn split(size: usize, tensor: &Tensor, len: usize, rows: &[i64]) -> PyResult<Vec<usize>> {
+    let shape: Vec<usize> = tensor.getattr(intern!(tensor.py(), "shape"))?.extract()?;
+    let total = shape.first().copied().unwrap_or(1);
+    if rows.is_empty() && total.is_multiple_of(size) {
+        return Ok(vec![len / size; size]);
     }
+    if rows.is_empty() {
+        return Err(refusal(format!(
+            "{total} rows do not divide equally among {size} ranks"
+        )));
+    }
+    let is_valid = rows.len() == size
+        && rows
+            .iter()
+            .all(|&count| (0..=total as i64).contains(&count))
+        && rows.iter().sum::<i64>() == total as i64;
+    if !is_valid {
+        return Err(refusal(format!(
+            "{rows:?} does not split {total} rows among {size} ranks"
+        )));
+    }
+    let row = len / total.max(1);
+    Ok(rows.iter().map(|&count| count as usize * row).collect())
+}

@@ -176,7 +176,7 @@ impl BackendCalls {
         let mut found = Tensors::beside(first(&outputs)?)?;
         let calls = pairs(&outputs, &inputs)?.map(|(output, parts)| {
             let whole = found.parts(parts, self.size(), Read)?;
-let counts = lengths(&whole);
+            let counts = lengths(&whole);
             let ours = found.reducible(output, Write)?;
             check_parts(&ours, &whole, self.rank())?;
             let kind = Kind::ReduceScatter(
@@ -228,7 +228,7 @@ let counts = lengths(&whole);
         }
         let outputs = only(&outputs)?;
         let whole = found.parts(outputs, self.size(), Write)?;
-let counts = lengths(&whole);
+        let counts = lengths(&whole);
         check_parts(&ours, &whole, self.rank())?;
         let call = self.call(Kind::Gather(root, Some(counts)), Arrays::apart(ours, whole))?;
         self.run([call], found, outputs, opts)
@@ -253,7 +253,7 @@ let counts = lengths(&whole);
             return self.run([call], found, &outputs, opts);
         }
         let whole = found.parts(only(&inputs)?, self.size(), Read)?;
-let counts = lengths(&whole);
+        let counts = lengths(&whole);
         check_parts(&ours, &whole, self.rank())?;
         let call = self.call(
             Kind::Scatter(root, Some(counts)),
@@ -295,11 +295,11 @@ let counts = lengths(&whole);
     ) -> Work<'py> {
         let mut found = Tensors::beside(first(&inputs)?)?;
         let ours = found.parts(&inputs, self.size(), Read)?;
-let sent = lengths(&ours);
+        let sent = lengths(&ours);
         let theirs = found.parts(&outputs, self.size(), Write)?;
-let received = lengths(&theirs);
+        let received = lengths(&theirs);
         check_parts(&ours[self.rank()], &theirs, self.rank())?;
-check_parts(&theirs[self.rank()], &ours, self.rank())?;
+        check_parts(&theirs[self.rank()], &ours, self.rank())?;
         let kind = Kind::AllToAllUneven { sent, received };
         self.run(
             [self.call(kind, Arrays::apart(ours, theirs))?],
@@ -320,7 +320,6 @@ check_parts(&theirs[self.rank()], &ours, self.rank())?;
             opts,
         )
     }
-
 }
 
 impl BackendCalls {
@@ -349,7 +348,7 @@ impl BackendCalls {
     ) -> PyResult<Call> {
         let ours = found.array(input, Read)?;
         let whole = found.parts(outputs, self.size(), Write)?;
-let counts = lengths(&whole);
+        let counts = lengths(&whole);
         check_parts(&ours, &whole, self.rank())?;
         self.call(
             Kind::AllGather(if_uneven(counts)),
@@ -370,7 +369,6 @@ let counts = lengths(&whole);
         let kind = Kind::ReduceScatter(Options(opts).reduction(input, whole.element)?, None);
         self.call(kind, Arrays::apart(whole, ours))
     }
-
 }
 
 fn lengths(parts: &[Array]) -> Vec<usize> {

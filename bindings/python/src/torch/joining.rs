@@ -1,22 +1,69 @@
-//! Joining with the settings of a process group.
+//! The two sides of handing an id over through PyTorch's store. The id never reaches Python.
 
+use parking_lot::Mutex;
 use pyo3::prelude::*;
+use ringfold::Config;
+use ringfold::exchange;
 
 use crate::communicator::Communicator;
-use crate::joining::{Settings, join, new_id};
+use crate::errors::{Translate, refusal};
+use crate::joining::{Settings, join_at};
 
-/// `unique_id`, listening on the interfaces of `settings`.
-#[pyfunction]
-pub fn group_id(py: Python, local: bool, settings: Settings) -> PyResult<Vec<u8>> {
-    new_id(py, local, &settings.config()?)
+/// Rank 0's side.
+#[pyclass(frozen, module = "ringfold._native")]
+pub struct IdIssuer {
+    issuer: exchange::IdIssuer,
+    config: Config,
 }
 
-#[pyfunction]
-pub fn join_group(
-    id: &Bound<PyAny>,
+#[pymethods]
+impl IdIssuer {
+    #[new]
+    fn new(is_local: bool, settings: Settings) -> PyResult<Self> {
+        let config = settings.config()?;
+        let issuer = exchange::IdIssuer::new(is_local, &config).translate()?;
+        Ok(Self { issuer, config })
+    }
+
+    fn answer(&self, rank: usize, request: &[u8]) -> PyResult<Vec<u8>> {
+        self.issuer.answer(rank, request).translate()
+    }
+
+    fn join(&self, py: Python, size: usize) -> PyResult<Py<Communicator>> {
+        let comm = join_at(py, self.issuer.id().into(), 0, size, &self.config)?;
+        Communicator::adopt(py, comm)
+    }
+}
+
+/// Another rank's side.
+#[pyclass(frozen, module = "ringfold._native")]
+pub struct IdRequest {
+    request: Mutex<Option<exchange::IdRequest>>,
+    /// What to post for rank 0.
+    #[pyo3(get)]
+    public: Vec<u8>,
     rank: usize,
-    size: usize,
-    settings: Settings,
-) -> PyResult<Py<Communicator>> {
-    Communicator::adopt(id.py(), join(id, rank, size, &settings)?)
+    config: Config,
+}
+
+#[pymethods]
+impl IdRequest {
+    #[new]
+    fn new(rank: usize, settings: Settings) -> PyResult<Self> {
+        let config = settings.config()?;
+        let request = exchange::IdRequest::new(rank, &config).translate()?;
+        Ok(Self {
+            public: request.bytes().to_vec(),
+            request: Mutex::new(Some(request)),
+            rank,
+            config,
+        })
+    }
+
+    fn join(&self, py: Python, answer: &[u8], size: usize) -> PyResult<Py<Communicator>> {
+        let request = self.request.lock().take();
+        let request = request.ok_or_else(|| refusal("a request opens only one answer"))?;
+        let id = request.open(answer).translate()?;
+        Communicator::adopt(py, join_at(py, id.into(), self.rank, size, &self.config)?)
+    }
 }

@@ -75,10 +75,17 @@ impl<'py> Tensors<'py> {
     }
 
     /// A tensor for each of `size` ranks.
-    pub fn parts(&mut self, tensors: &[Tensor<'py>], size: usize, access: Access) -> PyResult<Vec<Array>> {
+    pub fn parts(
+        &mut self,
+        tensors: &[Tensor<'py>],
+        size: usize,
+        access: Access,
+    ) -> PyResult<Vec<Array>> {
         if tensors.len() != size {
             let listed = tensors.len();
-            return Err(refusal(format!("the list has {listed} tensors, but there are {size} ranks")));
+            return Err(refusal(format!(
+                "the list has {listed} tensors, but there are {size} ranks"
+            )));
         }
         tensors.iter().map(|it| self.array(it, access)).collect()
     }

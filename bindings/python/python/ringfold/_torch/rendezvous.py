@@ -1,28 +1,33 @@
-"""Joins a communicator, with PyTorch's store to carry its id.
+"""Joins a communicator through PyTorch's store.
 
-The store may outlive an attempt to join: torchrun restarts workers on the same store, and a program may
-make a second group under the first one's name. So nothing that is found in the store is trusted to be
-fresh, and no key needs deleting:
+Anybody may be able to read the store, so the id crosses it encrypted for each rank. The store may also
+outlive an attempt to join: torchrun restarts workers on the same store, and a program may make a second
+group under the first one's name. So nothing in the store is trusted to be fresh, and nothing is deleted.
 
 1. Rank 0 names the attempt with a random number.
-2. Each other rank posts a request under that name, and again whenever the name changes. The request has
-   a random number of the rank's own, and says which network it is on.
-3. Rank 0 makes the id, and posts it under each request's number. If all ranks share its network namespace,
-   nothing listens beyond loopback.
+2. Each other rank posts a request under that name, and again whenever the name changes. The request has a
+   public key, and says which network namespace the rank is in.
+3. Rank 0 makes the id, and posts an answer under each request's key.
 """
 
+import hashlib
+import ipaddress
 import json
 import os
 import secrets
 import socket
 import time
 import uuid
+import warnings
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._errors import RankTimeout
-from .._native import Communicator, group_id, join_group
+from .._errors import Error, RankTimeout
+from .._native import Communicator, IdIssuer, IdRequest
+
+_WARN_AFTER = 10
+"""Seconds. By then a restarted rank 0 has usually begun its new attempt."""
 
 
 class Settings(NamedTuple):
@@ -42,14 +47,13 @@ def settings(timeout: timedelta, device: int | None) -> Settings:
 def join(store: Any, name: str, rank: int, size: int, timeout: timedelta, device: int | None) -> Communicator:
     """Joins the `size` ranks that call this with the same `name`."""
     prefix = f"ringfold/{name}"
-    ours = settings(timeout, device)
-    unique_id = (
-        _request_id(store, prefix, rank, ours) if rank else _answer_requests(store, prefix, size, ours)
-    )
-    return join_group(unique_id, rank, size, ours)
+    if rank == 0:
+        return _answer_requests(store, prefix, size, settings(timeout, device)).join(size)
+    request = IdRequest(rank, settings(timeout, device))
+    return request.join(_await_answer(store, prefix, rank, request.public, timeout), size)
 
 
-def _answer_requests(store: Any, prefix: str, size: int, settings: Settings) -> bytes:
+def _answer_requests(store: Any, prefix: str, size: int, settings: Settings) -> IdIssuer:
     attempt = secrets.token_hex(16)
     store.set(f"{prefix}/attempt", attempt)
     keys = {rank: f"{prefix}/{attempt}/{rank}" for rank in range(1, size)}
@@ -60,39 +64,69 @@ def _answer_requests(store: Any, prefix: str, size: int, settings: Settings) -> 
         if late := [rank for rank, key in keys.items() if not store.check([key])]:
             names = ", ".join(map(str, late))
             raise RankTimeout(f"timed out after {settings.timeout} s: rank {names} has not come", late[0])
-    requests = [json.loads(bytes(store.get(key))) for key in keys.values()]
+    requests = {rank: json.loads(bytes(store.get(key))) for rank, key in keys.items()}
     network = _network()
-    unique_id = group_id(all(request["network"] == network for request in requests), settings)
-    for request in requests:
-        store.set(f"{prefix}/id/{request['number']}", unique_id)
-    return unique_id
+    remote = [rank for rank, request in requests.items() if request["network"] != network]
+    # Whoever can write to the store can claim to be remote, which must not open a local job to others.
+    if remote and _is_on_loopback(store) and not os.environ.get("RINGFOLD_TOKEN", "").strip():
+        raise Error(
+            f"rank {remote[0]} is on another host, but rank 0 was given a loopback address for the store; "
+            "give every rank the host's own address as MASTER_ADDR, or set RINGFOLD_TOKEN on every rank"
+        )
+    issuer = IdIssuer(not remote, settings)
+    for rank, request in requests.items():
+        public = bytes.fromhex(request["public"])
+        store.set(_answer_key(prefix, public), issuer.answer(rank, public))
+    store.set(f"{prefix}/{attempt}/answered", "")
+    return issuer
 
 
-def _request_id(store: Any, prefix: str, rank: int, settings: Settings) -> bytes:
-    number = secrets.token_hex(16)
-    request = json.dumps({"number": number, "network": _network()})
-    attempt = None
-    poll = _Poll(settings.timeout)
-    while not store.check([f"{prefix}/id/{number}"]):
-        if (
-            store.check([f"{prefix}/attempt"])
-            and (latest := bytes(store.get(f"{prefix}/attempt"))) != attempt
-        ):
+def _await_answer(store: Any, prefix: str, rank: int, public: bytes, timeout: timedelta) -> bytes:
+    request = json.dumps({"public": public.hex(), "network": _network()})
+    taken = f"another process has taken the place of rank {rank} in PyTorch's store"
+    attempt = ""
+    is_live = True
+    """Whether the attempt had yet to be answered when this rank found it. If not, it may be an old one."""
+    poll = _Poll(timeout.total_seconds())
+    while True:
+        is_answered = bool(attempt) and store.check([f"{prefix}/{attempt}/answered"])
+        if store.check([_answer_key(prefix, public)]):
+            return bytes(store.get(_answer_key(prefix, public)))
+        if is_answered and is_live:
+            raise Error(taken)
+        latest = bytes(store.get(f"{prefix}/attempt")).decode() if store.check([f"{prefix}/attempt"]) else ""
+        if latest != attempt:
             attempt = latest
-            store.set(f"{prefix}/{attempt.decode()}/{rank}", request)
-        elif not poll.pause():
-            raise RankTimeout(f"timed out after {settings.timeout} s: rank 0 or another has not come", 0)
-    return bytes(store.get(f"{prefix}/id/{number}"))
+            is_live = not store.check([f"{prefix}/{attempt}/answered"])
+            store.set(f"{prefix}/{attempt}/{rank}", request)
+            continue
+        doubt = "rank 0 or another has not come" if is_live else f"rank 0 has not come back, or {taken}"
+        if not is_live and poll.waited() > _WARN_AFTER:
+            warnings.warn(f"ringfold: still waiting: {doubt}", stacklevel=1)
+        if not poll.pause():
+            raise RankTimeout(f"timed out after {timeout.total_seconds()} s: {doubt}", 0)
+
+
+def _answer_key(prefix: str, public: bytes) -> str:
+    return f"{prefix}/answer/{hashlib.sha256(public).hexdigest()}"
 
 
 def _network() -> str:
     """A name that two processes have in common only if they reach each other over loopback."""
     try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-        namespace = os.readlink("/proc/self/ns/net")
+        return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
     except OSError:  # Other systems have one loopback for the whole machine.
         return f"{socket.gethostname()} {uuid.getnode()}"
-    return f"{socket.gethostname()} {boot} {namespace} {os.environ.get('RINGFOLD_HOSTID')}"
+
+
+def _is_on_loopback(store: Any) -> bool:
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    host = str(getattr(store, "host", ""))
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 class _Poll:
@@ -102,8 +136,10 @@ class _Poll:
         self._start = time.monotonic()
         self._seconds = seconds
 
+    def waited(self) -> float:
+        return time.monotonic() - self._start
+
     def pause(self) -> bool:
         """Returns `False` once the time is up."""
-        waited = time.monotonic() - self._start
-        time.sleep(min(0.0002 + waited / 8, 0.25))
-        return waited < self._seconds
+        time.sleep(min(0.0002 + self.waited() / 8, 0.25))
+        return self.waited() < self._seconds
