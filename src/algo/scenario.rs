@@ -1,5 +1,7 @@
 //! The selector's choice and the built-in plans, for a world that need not exist.
 
+use rayon::prelude::*;
+
 use super::select::Why;
 use super::{Choice, Need, Selector};
 use crate::plan::cost::Load;
@@ -180,9 +182,10 @@ impl Selection<'_> {
         (rank < topology.size()).then(|| self.choice.plan(*collective, rank, *root, topology))?
     }
 
-    /// The plans of all ranks.
+    /// The plans of all ranks. They are built in parallel, on rayon's global pool.
     pub fn plans(&self) -> Vec<Plan> {
-        (0..).map_while(|rank| self.plan(rank)).collect()
+        let ranks = (0..self.scenario.topology.size()).into_par_iter();
+        ranks.filter_map(|rank| self.plan(rank)).collect()
     }
 }
 

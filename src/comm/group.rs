@@ -202,32 +202,16 @@ fn run_jobs(members: &mut [Member]) -> Result<()> {
             }
         }
         enqueued.push(on_device);
-        runs.sort_by_key(Run::ordering_queue);
         started.push((&mut **host, runs));
     }
-    let mut ordering_queues: Vec<(_, Vec<&mut [Run]>)> = started
-        .iter_mut()
-        .map(|(host, runs)| {
-            (
-                host,
-                runs.chunk_by_mut(|a, b| a.ordering_queue() == b.ordering_queue())
-                    .collect(),
-            )
-        })
-        .collect();
-    if ordering_queues
-        .iter()
-        .all(|(_, ordering_queues)| ordering_queues.is_empty())
-    {
+    if started.iter().all(|(_, runs)| runs.is_empty()) {
         DeviceWork::submit(&mut enqueued, || {
-            ordering_queues
+            started
                 .iter_mut()
                 .for_each(|(host, _)| host.heed_interrupt())
         })?;
     } else {
-        let tasks = ordering_queues
-            .iter_mut()
-            .map(|(host, ordering_queues)| Task::new(host, ordering_queues));
+        let tasks = started.iter_mut().map(|(host, runs)| Task::new(host, runs));
         DeviceWork::submit_beside(&mut enqueued, || host::drive(&mut Vec::from_iter(tasks)))?;
     }
     Ok(())

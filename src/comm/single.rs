@@ -78,7 +78,7 @@ impl Communicator {
 
 #[inline(always)]
 fn finish(executor: &mut Executor, run: &mut Run) -> Result<()> {
-    host::drive(&mut [Task::new(executor, &mut [std::slice::from_mut(run)])])
+    host::drive(&mut [Task::new(executor, std::slice::from_mut(run))])
 }
 
 #[cfg(test)]
@@ -104,7 +104,7 @@ mod tests {
             );
             let run = |rank: usize| {
                 let mut comm = Communicator::join(id, rank, 3, &config).unwrap();
-                let calls_for_help = comm.host.hire(1 + rank);
+                let calls_for_help = comm.host.start_helpers(1 + rank);
                 let mut values =
                     Vec::from_iter((0..COUNT).map(|at| f16::from_f32(term(rank, at) as f32)));
                 let factor = Factor::new(f16::from_f32(1.0 + rank as f32));

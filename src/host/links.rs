@@ -1,4 +1,4 @@
-//! The links of one channel, each made when a plan first needs it.
+//! The links that carry collectives, each made when a plan first needs it.
 
 use std::io;
 use std::sync::atomic::{Ordering, fence};
@@ -8,13 +8,17 @@ use crate::plan::{QUEUE_DEPTH, Step};
 use crate::transport::{Header, Link, MulticastBuffer, Page, Reader, SharedLink};
 use crate::types::error::Result;
 
+/// The channel of collectives. Sends and receives have links of their own.
+const CHANNEL: u8 = 0;
+
 /// With this many readers, one page always costs less than a slot for each.
 const MANY_READERS: usize = 7;
 
 pub(super) struct Links {
-    channel: u8,
     slot_bytes: usize,
     ends: Box<[End]>,
+    /// The peers that have a link.
+    opened: Vec<usize>,
     /// The peers whose links have been used since they were last flushed.
     unflushed: Vec<usize>,
     /// Made for the first long multicast. If that fails, each reader gets a copy.
@@ -35,9 +39,9 @@ impl End {
 }
 
 impl Links {
-    pub fn new(channel: u8, ranks: usize, slot_bytes: usize) -> Self {
+    pub fn new(ranks: usize, slot_bytes: usize) -> Self {
         Self {
-            channel,
+            opened: Vec::new(),
             slot_bytes,
             ends: (0..ranks).map(|_| End::default()).collect(),
             unflushed: Vec::new(),
@@ -65,11 +69,11 @@ impl Links {
     #[cold]
     pub fn open(&mut self, world: &World, peer: usize) -> Result<bool> {
         if self.ends[peer].link.is_none()
-            && let Some(wire) =
-                world.wire(peer, self.channel, Link::segment_bytes(self.slot_bytes))?
+            && let Some(wire) = world.wire(peer, CHANNEL, Link::segment_bytes(self.slot_bytes))?
         {
             let link = Link::new(wire, self.slot_bytes, world.rank() < peer);
             self.ends[peer].link = Some(Box::new(link.map_err(|error| world.broken(peer, error))?));
+            self.opened.push(peer);
         }
         Ok(self.ends[peer].link.is_some())
     }
@@ -164,16 +168,16 @@ impl Links {
 
     /// The peers whose links need a `flush`. After one, those whose sockets have not taken everything.
     #[inline(always)]
-    pub fn backlogged(&self) -> &[usize] {
+    pub fn unflushed(&self) -> &[usize] {
         &self.unflushed
     }
 
     /// A figure that changes whenever part of a message moves.
     pub fn traffic(&self) -> u64 {
-        self.ends
+        let links = self
+            .opened
             .iter()
-            .filter_map(|end| end.link.as_deref())
-            .map(Link::traffic)
-            .sum()
+            .filter_map(|&peer| self.ends[peer].link.as_deref());
+        links.map(Link::traffic).sum()
     }
 }

@@ -1,4 +1,6 @@
-//! The host executor: runs plans on ordinary memory, on the caller's thread.
+//! The host executor: runs the plans of collectives on ordinary memory, on the caller's thread.
+//!
+//! `drive` polls runs, a `run` walks through its plan, and a `step` moves one tile over the `links`.
 
 mod drive;
 mod links;
@@ -17,7 +19,6 @@ use crate::control::World;
 use crate::os::Waker;
 pub(crate) use crate::plan::Tiles;
 use crate::plan::Topology;
-use crate::plan::job::{Job, OrderingQueue};
 use crate::types::error::Result;
 use links::Links;
 use reduce::Operand;
@@ -33,11 +34,7 @@ pub(crate) struct Executor {
     /// How many ranks take turns on each core of this machine.
     ranks_per_core: u32,
     tiles: Tiles,
-    /// The links of collectives, and those of sends and receives.
-    channels: [Links; 2],
-    /// How many sends to, and receives from, each peer have begun.
-    sends: Box<[u64]>,
-    receives: Box<[u64]>,
+    links: Links,
     workspace: Workspace,
     /// Started by the first run that could use it.
     thread_pool: OnceCell<Option<Arc<ThreadPool>>>,
@@ -48,7 +45,7 @@ impl Executor {
         Self::with(Arc::clone(world.waker()), world, Tiles::of(topology))
     }
 
-    /// An executor for another thread. It can run only what uses a channel that is swapped into it.
+    /// An executor for another thread. It can run nothing until it is given the links by `swap_links`.
     pub fn sibling(&self) -> Result<Self> {
         Ok(Self::with(
             self.world.new_waker()?,
@@ -58,17 +55,14 @@ impl Executor {
     }
 
     fn with(waker: Arc<Waker>, world: Arc<World>, tiles: Tiles) -> Self {
-        let ranks = world.size();
         thread_pool::limit_to(world.occupancy().cores());
         Self {
             waker,
             interrupt: None,
             ranks_per_core: world.occupancy().crowd() as u32,
+            links: Links::new(world.size(), tiles.slot_bytes),
             world,
             tiles,
-            channels: [0, 1].map(|channel| Links::new(channel, ranks, tiles.slot_bytes)),
-            sends: vec![0; ranks].into(),
-            receives: vec![0; ranks].into(),
             workspace: Workspace::default(),
             thread_pool: OnceCell::new(),
         }
@@ -83,31 +77,21 @@ impl Executor {
         &self.world
     }
 
-    pub fn waker(&self) -> &Arc<Waker> {
-        &self.waker
-    }
-
-    /// Takes on helpers whether or not there are cores for them. The result says how often they were called on.
+    /// Starts helper threads whether or not there are cores for them. The result counts how often they were used.
     #[cfg(test)]
-    pub fn hire(&mut self, helpers: usize) -> impl Fn() -> usize + use<> {
+    pub fn start_helpers(&mut self, helpers: usize) -> impl Fn() -> usize + use<> {
         let thread_pool = Arc::new(ThreadPool::of(helpers).unwrap());
         self.thread_pool = Some(Arc::clone(&thread_pool)).into();
         move || thread_pool.calls.load(std::sync::atomic::Ordering::Relaxed)
     }
 
-    /// Trades a channel with a sibling.
-    pub fn swap_channel(&mut self, other: &mut Self, channel: Channel) {
+    /// Trades links with a sibling.
+    pub fn swap_links(&mut self, other: &mut Self) {
         if !Arc::ptr_eq(&self.world, &other.world) {
-            return self.world.abort(); // Started work has replaced the communicator that it was lent.
+            // Started work has replaced the communicator that it was given.
+            return self.world.abort();
         }
-        std::mem::swap(
-            &mut self.channels[channel as usize],
-            &mut other.channels[channel as usize],
-        );
-        if channel == Channel::Transfers {
-            std::mem::swap(&mut self.sends, &mut other.sends);
-            std::mem::swap(&mut self.receives, &mut other.receives);
-        }
+        std::mem::swap(&mut self.links, &mut other.links);
     }
 
     /// Aborts the world if the caller wants a long wait to end.
@@ -116,35 +100,6 @@ impl Executor {
             self.world.abort();
         }
     }
-
-    /// The sequence number that a job's messages carry.
-    #[inline]
-    fn number(&mut self, job: &Job) -> u64 {
-        let counter = match job.ordering_queue {
-            OrderingQueue::Send(peer) => &mut self.sends[peer],
-            OrderingQueue::Receive(peer) => &mut self.receives[peer],
-            OrderingQueue::Collective | OrderingQueue::Local => return job.sequence,
-        };
-        *counter += 1;
-        *counter - 1
-    }
-}
-
-/// A set of links, one to each peer.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Channel {
-    Collectives,
-    /// Sends and receives.
-    Transfers,
-}
-
-#[inline]
-fn channel(ordering_queue: OrderingQueue) -> usize {
-    (if ordering_queue == OrderingQueue::Collective {
-        Channel::Collectives
-    } else {
-        Channel::Transfers
-    }) as usize
 }
 
 /// Memory that steps work in, kept so that a call allocates nothing.

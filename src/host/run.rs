@@ -9,7 +9,7 @@ use super::step::StepOnTile;
 use super::thread_pool::ThreadPool;
 use crate::control::World;
 use crate::os::Interest;
-use crate::plan::job::{Job, OrderingQueue, Tiling};
+use crate::plan::job::{Job, Tiling};
 use crate::plan::{Cursor, Form, Place, Step};
 use crate::timeline::Span;
 use crate::transport::Header;
@@ -161,7 +161,7 @@ impl Run {
                 self.thread_pool.clone_from(
                     executor
                         .thread_pool
-                        .get_or_init(|| ThreadPool::hire().map(Arc::new)),
+                        .get_or_init(|| ThreadPool::for_spare_cores().map(Arc::new)),
                 );
             }
         }
@@ -171,7 +171,6 @@ impl Run {
         executor
             .workspace
             .reserve(self.staging_bytes + scratch_bytes);
-        job.sequence = executor.number(job);
         self.span = executor.world.trace(job);
         Ok(())
     }
@@ -184,25 +183,23 @@ impl Run {
     pub unsafe fn restart(&mut self, executor: &mut Executor) {
         self.cursor = Cursor::default();
         self.spins_in_step = !executor.is_oversubscribed();
-        (self.job.sequence, self.job.history_hash) = match self.job.ordering_queue {
-            OrderingQueue::Collective => executor.world.begin_signed(self.words),
-            _ => (executor.number(&self.job), 0),
-        };
+        (self.job.sequence, self.job.history_hash) = executor.world.begin_signed(self.words);
     }
 
-    /// Whether it waits for a rank that needs this `core` to go on. Where that is not known, it takes
-    /// it to be so if the machine is oversubscribed.
-    pub(super) fn awaits_neighbour(&mut self, executor: &mut Executor, core: u32) -> bool {
+    /// Whether the run waits for a rank that needs this `core` to go on. A peer whose core is not known
+    /// counts if the machine is oversubscribed.
+    pub(super) fn peer_needs_core(&self, executor: &mut Executor, core: u32) -> bool {
         let oversubscribed = executor.is_oversubscribed();
-        let links = &mut executor.channels[super::channel(self.job.ordering_queue)];
-        let mut is_neighbour = |peer, interest| {
+        let links = &mut executor.links;
+        let mut needs_core = |peer, interest| {
             links
                 .get(peer)
                 .and_then(|link| link.needs_core(core, interest))
                 .unwrap_or(oversubscribed)
         };
         match self.obstacle {
-            // What the next steps wait for counts too: a neighbour can do its part while we wait for others.
+            // What the next steps wait for counts too: a rank on our core can do its part while we wait for
+            // others. Every one of them is asked, since asking also tells it our core.
             Obstacle {
                 interest: Interest::Read,
                 ..
@@ -210,10 +207,10 @@ impl Run {
                 let steps = self.cursor.ahead(&self.job.plan).iter().take(LOOKAHEAD);
                 let peers = steps.flat_map(Step::senders);
                 peers.fold(false, |found, peer| {
-                    found | is_neighbour(peer, Interest::Read)
+                    found | needs_core(peer, Interest::Read)
                 })
             }
-            Obstacle { peer, interest } => is_neighbour(peer, interest),
+            Obstacle { peer, interest } => needs_core(peer, interest),
         }
     }
 
@@ -223,11 +220,6 @@ impl Run {
             .ahead(&self.job.plan)
             .get(1)
             .is_some_and(|step| step.writes(Place::Peer(peer)) && step.senders().next().is_none())
-    }
-
-    #[inline]
-    pub fn ordering_queue(&self) -> OrderingQueue {
-        self.job.ordering_queue
     }
 
     #[inline(always)]
@@ -270,12 +262,11 @@ impl Run {
     ) -> Result<(), Stop> {
         let Executor {
             world,
-            channels,
+            links,
             workspace,
             ranks_per_core,
             ..
         } = executor;
-        let links = &mut channels[super::channel(self.job.ordering_queue)];
         while let Some((step, index)) = self.cursor.current(&self.job.plan, self.tiling.tiles) {
             let tile = match step.chunks() {
                 &[chunk] => self.job.tile(self.tiling, chunk, index),

@@ -8,7 +8,7 @@ use super::reduce::{self, Operand};
 use super::run::{Run, Stop};
 use super::thread_pool::ThreadPool;
 use crate::control::World;
-use crate::plan::job::{OrderingQueue, Tile};
+use crate::plan::job::Tile;
 use crate::plan::{Form, Place, Source, Step};
 use crate::transport::{Fault, Header, Link, Page};
 
@@ -495,18 +495,15 @@ fn fail(world: &World, run: &Run, peer: usize, expected: Header, fault: Fault) -
     let job = &run.job;
     match fault {
         Fault::Broken(error) => world.broken(peer, error),
-        Fault::Unexpected(theirs) => {
-            let collective = job.ordering_queue == OrderingQueue::Collective;
-            crate::control::mismatch::explain(
-                world,
-                peer,
-                job.call,
-                job.sequence,
-                collective,
-                expected,
-                theirs,
-            )
-        }
+        Fault::Unexpected(theirs) => crate::control::mismatch::explain(
+            world,
+            peer,
+            job.call,
+            job.sequence,
+            true,
+            expected,
+            theirs,
+        ),
     };
     Stop::Failed
 }

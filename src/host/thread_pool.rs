@@ -4,11 +4,13 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use rayon_core::ThreadPoolBuilder;
+use crossbeam::utils::CachePadded;
+use rayon::ThreadPoolBuilder;
 
 use crate::os;
+use crate::transport::backoff::Backoff;
 
-/// A few cores are enough to fill the way to memory.
+/// A few cores are enough to use all the bandwidth of a machine's memory.
 const MOST_CORES: usize = 4;
 
 /// The fewest cores that a rank of this process has had to itself. A small world may be a part of a
@@ -20,18 +22,18 @@ pub(super) fn limit_to(cores: usize) {
     FEWEST_CORES.fetch_min(cores, Relaxed);
 }
 
-/// It has a pool of its own: the program's global one may be busy, and does not survive a fork.
+/// A pool of the library's own. The program's global rayon pool may be busy, and does not survive a fork.
 pub(super) struct ThreadPool {
-    pool: ManuallyDrop<rayon_core::ThreadPool>,
+    pool: ManuallyDrop<rayon::ThreadPool>,
     process: u64,
-    /// How often the helpers have been called on.
+    /// How often the helpers have been used.
     #[cfg(test)]
     pub calls: AtomicUsize,
 }
 
 impl ThreadPool {
     /// A helper for each spare core, if there is one.
-    pub fn hire() -> Option<Self> {
+    pub fn for_spare_cores() -> Option<Self> {
         let allowed = std::thread::available_parallelism().map_or(1, usize::from);
         Self::of(
             FEWEST_CORES
@@ -58,13 +60,14 @@ impl ThreadPool {
     /// The calling thread works too.
     pub fn share(&self, len: usize, part: usize, work: impl Fn(usize, usize) + Sync) {
         // A thread of another pool would run that pool's jobs while it waits, in the middle of a step.
-        if len <= part || rayon_core::current_thread_index().is_some() {
+        if len <= part || rayon::current_thread_index().is_some() {
             return work(0, len);
         }
         #[cfg(test)]
         self.calls.fetch_add(1, Relaxed);
         let helpers = self.pool.current_num_threads().min(len.div_ceil(part) - 1);
-        let (next, finished) = (AtomicUsize::new(0), AtomicUsize::new(0));
+        let next = CachePadded::new(AtomicUsize::new(0));
+        let finished = AtomicUsize::new(0);
         let take_parts = || {
             let starts = std::iter::repeat_with(|| next.fetch_add(part, Relaxed));
             starts
@@ -79,10 +82,10 @@ impl ThreadPool {
                 });
             }
             take_parts();
-            // The scope would sleep until they are done, and being woken takes longer than a part.
-            while finished.load(Acquire) < helpers {
-                std::thread::yield_now();
-            }
+            // The scope sleeps until the helpers are done. Being woken takes longer than a part, so stay awake first.
+            let mut backoff = Backoff::new(1);
+            backoff.set_long_messages(true);
+            while finished.load(Acquire) < helpers && backoff.wait(|| false) {}
         });
     }
 }

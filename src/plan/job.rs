@@ -11,8 +11,8 @@ use crate::types::error::{Error, Result};
 pub(crate) struct Job {
     pub call: Call,
     pub ordering_queue: OrderingQueue,
-    /// The number of a collective among the communicator's collectives. Executors number sends and
-    /// receives themselves, for each peer.
+    /// The number of a collective among the communicator's collectives. The CUDA executor numbers
+    /// sends and receives itself, for each peer.
     pub sequence: u64,
     /// For a collective, a digest of those before it. Its messages carry that, so a rank that only sent in a
     /// call on which the ranks differed finds out with the next message that it needs.

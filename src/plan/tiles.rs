@@ -22,10 +22,8 @@ impl Tiles {
     /// Slots are shorter where a rank has many peers to keep them for, and longer for a lone socket, whose
     /// system calls cost more. To several hosts, long bursts would collide at the switch.
     pub fn of(topology: &Topology) -> Self {
-        let (hosts, neighbours) = (
-            topology.hosts().len(),
-            topology.hosts().iter().map(Vec::len).max().unwrap_or(1),
-        );
+        let hosts = topology.hosts().len();
+        let neighbours = topology.hosts().iter().map(Vec::len).max().unwrap_or(1);
         let most = if neighbours == 1 && hosts <= 2 {
             4 * TILE_BYTES
         } else {

@@ -13,7 +13,7 @@ use std::thread::{JoinHandle, ThreadId};
 use std::time::{Duration, Instant};
 
 use crate::control::World;
-use crate::host::{Channel, Executor, NAP};
+use crate::host::{Executor, NAP};
 use crate::types::error::{Error, Result};
 
 /// The name of the worker thread.
@@ -120,7 +120,7 @@ impl<T: Twin> Worker<T> {
             return Err(nested());
         }
         if let (false, Ok(twin)) = (self.has_links, &mut queue.twin) {
-            host.swap_channel(twin.executor(), Channel::Collectives);
+            host.swap_links(twin.executor());
             self.has_links = true;
         }
         queue.work.push_back((work, Instant::now()));
@@ -136,7 +136,7 @@ impl<T: Twin> Worker<T> {
             host.world().check_process()?;
             self.shared.finish(&mut || host.heed_interrupt());
             if let Ok(twin) = &mut self.shared.lock().twin {
-                host.swap_channel(twin.executor(), Channel::Collectives);
+                host.swap_links(twin.executor());
                 self.has_links = false;
             }
         }

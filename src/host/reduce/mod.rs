@@ -192,7 +192,8 @@ fn trails_in_its_page(source: *const u8, sink: *mut u8) -> bool {
     (1..32).contains(&(sink.addr().wrapping_sub(source.addr()) % 4096))
 }
 
-/// Reads the source once for all sinks, as a bitwise reduction of one operand.
+/// Copies with `memcpy` where that is fastest, and else as a bitwise reduction of one operand, which reads
+/// the source once for all sinks.
 ///
 /// # Safety
 ///
@@ -215,14 +216,20 @@ unsafe fn copy_long(source: *const u8, sinks: &[*mut u8], bytes: usize, streamin
         result: Form::Complete,
         constants: &Constants::NONE,
     };
+    // From this size on, a string instruction for each sink is faster: it writes whole cache lines without
+    // first fetching them from the core that read them last.
+    const STRING_BYTES: usize = 32 << 10;
+    let suits_memcpy = !streaming
+        && (others.len() == 1 || bytes >= STRING_BYTES)
+        && !others.iter().any(|&sink| trails_in_its_page(source, sink));
     // SAFETY: the caller's promise; the copying kernel's elements are bytes, and it uses no constant.
     unsafe {
-        match others[..] {
-            [] => {}
-            [sink] if !streaming && !trails_in_its_page(source, sink) => {
-                ptr::copy_nonoverlapping(source, sink, bytes)
+        if suits_memcpy {
+            for &sink in others.iter().rev() {
+                ptr::copy_nonoverlapping(source, sink, bytes);
             }
-            _ => Simd::best().copying_kernel().run(&job, bytes, streaming),
+        } else if !others.is_empty() {
+            Simd::best().copying_kernel().run(&job, bytes, streaming);
         }
     }
 }

@@ -6,6 +6,7 @@ use super::Operand;
 use super::arithmetic::{Arithmetic, Constants};
 use super::floats::{unzip_halves, zip_halves};
 use super::vector::Vector;
+use crate::transport::shm::prefetch;
 use crate::types::element::Form;
 
 /// Fewer bytes than this never fill a block of vectors.
@@ -13,6 +14,10 @@ pub(super) const BLOCK_BYTES: usize = 128;
 
 /// How many subtrees can wait for their right-hand neighbour: enough for 65,536 operands.
 const DEPTH: usize = 15;
+
+/// How far ahead an operand is fetched. It often lies in another core's cache, and the processor's own
+/// prefetcher keeps too few lines in flight for that distance.
+const PREFETCH_BYTES: usize = 2048;
 
 /// The arguments of one reduction.
 pub(super) struct Job<'a> {
@@ -209,6 +214,14 @@ unsafe fn load<V: Vector, A: Arithmetic, const N: usize>(
     lanes: usize,
     zipped: bool,
 ) -> [V; N] {
+    let is_wide = A::SIZE < A::LANE && job.constants.is_wide(operand.form);
+    if N > 1 {
+        let width = if is_wide { A::LANE } else { A::SIZE };
+        let ahead = operand.ptr.wrapping_add(at * width + PREFETCH_BYTES);
+        for line in 0..(N * V::BYTES / A::LANE * width).div_ceil(64) {
+            prefetch::to_read(ahead.wrapping_add(64 * line));
+        }
+    }
     // SAFETY: the caller's promise, for the width that this operand has.
     let mut value = unsafe {
         if zipped {
@@ -219,7 +232,7 @@ unsafe fn load<V: Vector, A: Arithmetic, const N: usize>(
                     unzip_halves(V::load(from.add(i * V::BYTES), V::BYTES));
             }
             value
-        } else if A::SIZE == A::LANE || job.constants.is_wide(operand.form) {
+        } else if A::SIZE == A::LANE || is_wide {
             let mut value: [V; N] = read(operand.ptr.add(at * A::LANE), lanes * A::LANE);
             for vector in &mut value {
                 *vector = A::admit(*vector);

@@ -5,5 +5,5 @@
 pub(crate) mod link;
 pub(crate) mod mapping;
 pub(crate) mod multicast;
-mod prefetch;
+pub(crate) mod prefetch;
 mod queue;

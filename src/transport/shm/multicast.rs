@@ -167,10 +167,10 @@ impl SharedLink {
 
     /// Sends a message whose payload is on a page of our buffer, and returns the message's number.
     pub fn send_page(&mut self, header: &Header, page: Page) -> io::Result<u64> {
-        let cell = self.claim(size_of::<usize>(), false)?;
-        // SAFETY: the cell has been claimed for a `usize`, and a cell's payload is aligned for one.
-        unsafe { cell.cast::<usize>().write(page.number) };
-        self.publish(header, size_of::<usize>());
+        let cell = self.claim(size_of::<u32>(), false)?;
+        // SAFETY: the cell has been claimed for a `u32`, and a cell's payload is aligned for one.
+        unsafe { cell.cast::<u32>().write(page.number as u32) };
+        self.publish(header, size_of::<u32>());
         Ok(self.end.last_sent())
     }
 
@@ -209,8 +209,8 @@ impl SharedLink {
 
     /// The address of the page that the message being received names in its `cell`.
     pub(super) fn locate_page(&self, cell: *mut u8, bytes: usize) -> io::Result<*const u8> {
-        // SAFETY: a cell's payload is aligned for a `usize`, and is ours until the message is released.
-        let number = unsafe { cell.cast::<usize>().read() };
+        // SAFETY: a cell's payload is aligned for a `u32`, and is ours until the message is released.
+        let number = unsafe { cell.cast::<u32>().read() } as usize;
         let pages = self.multicast.pages.as_ref();
         let page = pages.and_then(|pages| pages.locate(number, bytes));
         page.map(<*mut u8>::cast_const).ok_or_else(damaged)

@@ -9,6 +9,8 @@ use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
+use crossbeam::utils::CachePadded;
+
 use crate::plan::QUEUE_DEPTH;
 use crate::transport::Header;
 
@@ -25,14 +27,11 @@ pub(crate) const SLOTS: usize = 2 * QUEUE_DEPTH + 1;
 
 const NO_SLOT: u8 = u8::MAX;
 
-/// Keeps a word away from its neighbours' cache lines, and from the lines that are fetched with them.
-#[repr(C, align(128))]
-struct Apart<T>(T);
-
 #[repr(C, align(128))]
 struct Cell {
-    /// Its low byte counts the messages up to the last one written here, and the next names that one's slot.
-    /// The rest says how many messages the sender had released, which mostly saves a look at `released`.
+    /// Written last, so it tells the receiver that the message is there. Byte 0 is the low byte of the
+    /// message's number, and byte 1 is its slot. The other bytes say how many messages the sender had
+    /// released from the other ring, which mostly saves the receiver a read of that ring's `released`.
     stamp: AtomicU64,
     header: UnsafeCell<Header>,
     payload: UnsafeCell<[u8; INLINE_BYTES]>,
@@ -42,11 +41,11 @@ struct Cell {
 struct Ring {
     cells: [Cell; CELLS],
     /// How many messages the receiver has released.
-    released: Apart<AtomicU64>,
+    released: CachePadded<AtomicU64>,
     /// Whether the sender on this ring is asleep, for a message or for room.
-    asleep: Apart<AtomicU32>,
+    asleep: CachePadded<AtomicU32>,
     /// One more than the core on which that sender last waited, as a hint.
-    core: Apart<AtomicU32>,
+    core: CachePadded<AtomicU32>,
 }
 
 /// What the two ends share, besides the slots. All zeros is its starting state.
@@ -54,7 +53,7 @@ struct Ring {
 pub(crate) struct ControlBlock {
     rings: [Ring; 2],
     /// A bit for each slot that is not in the pool.
-    taken: Apart<AtomicU32>,
+    taken: CachePadded<AtomicU32>,
 }
 
 /// Where a payload is.
@@ -68,8 +67,8 @@ pub(crate) enum Payload {
 #[derive(Default)]
 pub(crate) struct End {
     side: usize,
-    /// Counts of messages. We look how many the peer has released only when the ring seems full.
     sent: u64,
+    /// How many of those the peer is known to have released. It is refreshed only when the ring seems full.
     acknowledged: u64,
     received: u64,
     /// A bit for each of the last messages sent, the latest lowest: whether it had a slot.
@@ -78,6 +77,7 @@ pub(crate) struct End {
     claimed: Option<u8>,
     /// The slot of the message being read, and whether it is still ours to keep.
     held: Option<(u8, bool)>,
+    /// The slot of the last message that was read, kept for the next one to be sent.
     spare: Option<u8>,
 }
 
@@ -128,7 +128,7 @@ impl End {
 
     #[inline(always)]
     fn refresh(&mut self, control: &ControlBlock) {
-        self.acknowledged = control.rings[self.side].released.0.load(Acquire);
+        self.acknowledged = control.rings[self.side].released.load(Acquire);
     }
 
     /// Where to write the next payload, after `has_room`. `None` only if the peer has broken the protocol.
@@ -149,14 +149,13 @@ impl End {
 
     #[inline(always)]
     pub fn publish(&mut self, control: &ControlBlock, header: &Header) {
-        let (cell, slot) = (self.outgoing(control), self.claimed.take());
+        let cell = self.outgoing(control);
+        let slot = self.claimed.take();
         // SAFETY: `has_room` saw, with an Acquire load, that the receiver has released this cell, and it
         // reads the cell again only after the Release store of the stamp below.
         unsafe { cell.header.get().write(*header) };
-        (self.sent, self.had_slot) = (
-            self.sent + 1,
-            self.had_slot << 1 | u64::from(slot.is_some()),
-        );
+        self.sent += 1;
+        self.had_slot = self.had_slot << 1 | u64::from(slot.is_some());
         let stamp = self.received << 16
             | u64::from(u16::from_le_bytes([
                 self.sent as u8,
@@ -192,32 +191,29 @@ impl End {
         if let Some((slot, true)) = held
             && let Some(older) = self.spare.replace(slot)
         {
-            control.taken.0.fetch_and(!(1 << older), Release);
+            control.taken.fetch_and(!(1 << older), Release);
         }
         self.received += 1;
         control.rings[1 - self.side]
             .released
-            .0
             .store(self.received, Release);
     }
 
     /// Announces sleep. With the fence that the peer makes between a `publish` or `release` and its
-    /// `must_wake`, either the peer sees the flag or our next look sees what it did.
+    /// `must_wake`, either the peer sees the flag or our next poll sees what it did.
     pub fn park(&self, control: &ControlBlock) {
-        control.rings[self.side].asleep.0.store(1, Relaxed);
+        control.rings[self.side].asleep.store(1, Relaxed);
         fence(SeqCst);
     }
 
     pub fn unpark(&self, control: &ControlBlock) {
-        control.rings[self.side].asleep.0.store(0, Relaxed);
+        control.rings[self.side].asleep.store(0, Relaxed);
     }
 
     /// Notes that this end is on `core`, and says whether the peer is too, if it has ever told us.
     pub fn shares_core(&self, control: &ControlBlock, core: u32) -> Option<bool> {
-        let (ours, theirs) = (
-            &control.rings[self.side].core.0,
-            &control.rings[1 - self.side].core.0,
-        );
+        let ours = &control.rings[self.side].core;
+        let theirs = &control.rings[1 - self.side].core;
         if ours.load(Relaxed) != core + 1 {
             ours.store(core + 1, Relaxed);
         }
@@ -230,7 +226,7 @@ impl End {
     /// Whether the peer is asleep and we are the first to notice.
     #[inline(always)]
     pub fn must_wake(&self, control: &ControlBlock) -> bool {
-        let asleep = &control.rings[1 - self.side].asleep.0;
+        let asleep = &control.rings[1 - self.side].asleep;
         asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0
     }
 
@@ -261,7 +257,6 @@ fn take_from_pool(control: &ControlBlock) -> Option<u8> {
         |taken: u32| (taken.trailing_ones() < SLOTS as u32).then(|| taken | (taken + 1));
     control
         .taken
-        .0
         .fetch_update(AcqRel, Acquire, take_lowest)
         .ok()
         .map(|taken| taken.trailing_ones() as u8)

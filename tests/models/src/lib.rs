@@ -34,7 +34,7 @@ struct Segment {
     control: ControlBlock,
     slots: [UnsafeCell<u32>; SLOTS],
     /// Each end's socket. It is no loom type, so that it orders nothing and cannot hide a weak ordering.
-    bells: [std::sync::atomic::AtomicBool; 2],
+    sockets: [std::sync::atomic::AtomicBool; 2],
 }
 
 struct Rank {
@@ -46,10 +46,12 @@ struct Rank {
 }
 
 impl Rank {
-    fn wait<T>(&mut self, mut look: impl FnMut(&mut End, &ControlBlock) -> Option<T>) -> T {
-        let Segment { control, bells, .. } = &*Arc::clone(&self.segment);
+    fn wait<T>(&mut self, mut poll: impl FnMut(&mut End, &ControlBlock) -> Option<T>) -> T {
+        let Segment {
+            control, sockets, ..
+        } = &*Arc::clone(&self.segment);
         loop {
-            if let Some(found) = look(&mut self.end, control) {
+            if let Some(found) = poll(&mut self.end, control) {
                 return found;
             }
             if !self.sleeps {
@@ -57,9 +59,9 @@ impl Rank {
                 continue;
             }
             self.end.park(control);
-            let found = look(&mut self.end, control);
-            // If the bell never rings, loom gives up on this loop and fails the model.
-            while found.is_none() && !bells[self.side].swap(false, Relaxed) {
+            let found = poll(&mut self.end, control);
+            // If the peer never writes to the socket, loom gives up on this loop and fails the model.
+            while found.is_none() && !sockets[self.side].swap(false, Relaxed) {
                 loom::thread::yield_now();
             }
             self.end.unpark(control);
@@ -69,12 +71,12 @@ impl Rank {
         }
     }
 
-    /// What `Links::settle` does. Its fence is the site after the queue's own.
-    fn settle(&self) {
+    /// What `Links::flush` does. Its fence is the site after the queue's own.
+    fn flush(&self) {
         if self.sleeps {
             fence(checked::site(SITES.len(), SeqCst));
             if self.end.must_wake(&self.segment.control) {
-                self.segment.bells[1 - self.side].store(true, Relaxed);
+                self.segment.sockets[1 - self.side].store(true, Relaxed);
             }
         }
     }
@@ -95,7 +97,7 @@ impl Rank {
             .expect("the pool is empty");
         self.locate(payload).write(!number);
         self.end.publish(&self.segment.control, &number);
-        self.settle();
+        self.flush();
     }
 
     /// Receives a message, and runs `meanwhile` before it lets go.
@@ -104,7 +106,7 @@ impl Rank {
         assert_eq!((header, self.locate(payload).read()), (number, !number));
         meanwhile(self);
         self.end.release(&self.segment.control);
-        self.settle();
+        self.flush();
     }
 }
 
@@ -192,7 +194,7 @@ fn model_a_sleeper_is_woken_for_room() {
 
 #[test]
 fn every_ordering_is_needed() {
-    let sites = SITES.iter().chain(&["the fence in settle"]).enumerate();
+    let sites = SITES.iter().chain(&["the fence in flush"]).enumerate();
     let passes = |&(number, _): &(usize, _)| {
         let mut models = Command::new(std::env::current_exe().unwrap());
         models
