@@ -1,5 +1,7 @@
 //! Times what `ringfold bench` does not, with two ranks as threads: `cargo bench --bench calls`.
 
+mod timing;
+
 use std::hint::black_box;
 use std::sync::Barrier;
 use std::time::Instant;
@@ -10,24 +12,20 @@ const LONG: usize = 16 << 20;
 
 /// The median of five batches, in microseconds for one call. The ranks start each batch together.
 fn time(start: &Barrier, calls: u32, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
-    let mut batches = Vec::new();
-    for _ in 0..5 {
+    let [seconds] = timing::median_seconds(5, |_, began| {
         start.wait();
-        let began = Instant::now();
-        (0..calls).try_for_each(|_| call())?;
-        batches.push(began.elapsed().as_secs_f64() * 1e6 / f64::from(calls));
-    }
-    batches.sort_by(f64::total_cmp);
-    Ok(batches[2])
+        *began = Instant::now();
+        (0..calls).try_for_each(|_| call())
+    })?;
+    Ok(seconds * 1e6 / f64::from(calls))
 }
 
 fn rank(mut comm: Communicator, start: &Barrier) -> Result<Vec<(&'static str, f64)>> {
-    let (input, mut output) = (vec![1.0_f32; LONG], vec![0.0_f32; LONG]);
-    let (me, add, mut word) = (
-        comm.rank(),
-        Custom::commutative(|a: f32, b: f32| a + b),
-        [0.0_f32; 2],
-    );
+    let input = vec![1.0_f32; LONG];
+    let mut output = vec![0.0_f32; LONG];
+    let mut word = [0.0_f32; 2];
+    let me = comm.rank();
+    let add = Custom::commutative(|a: f32, b: f32| a + b);
     // What a rank cannot avoid: it reads as many bytes as its input has, and writes its output.
     let plain = |output: &mut [f32]| {
         output
@@ -91,7 +89,8 @@ fn rank(mut comm: Communicator, start: &Barrier) -> Result<Vec<(&'static str, f6
 }
 
 fn main() -> Result<()> {
-    let (id, start) = (UniqueId::local()?, Barrier::new(2));
+    let id = UniqueId::local()?;
+    let start = Barrier::new(2);
     let join = |me| rank(Communicator::join(id, me, 2, &Config::from_env()?)?, &start);
     let figures = std::thread::scope(|scope| {
         scope.spawn(|| join(1).expect("rank 1 failed"));

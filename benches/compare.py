@@ -10,6 +10,7 @@ cell's speed-up is the lowest of these ratios: the one against the fastest MPI t
 """
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
@@ -17,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,6 +63,19 @@ def build(mpi: Mpi, library: Path) -> None:
     )
 
 
+@contextlib.contextmanager
+def busy_processes(count: int) -> Iterator[None]:
+    """Unrelated processes that never sleep. Each ends by itself if this one is killed."""
+    loop = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(1_000_000))"
+    started = [subprocess.Popen([sys.executable, "-c", loop]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for process in started:
+            process.kill()
+            process.wait()
+
+
 def measure(
     mpi: Mpi, library: Path, options: argparse.Namespace
 ) -> dict[tuple[str, int], tuple[float, float]]:
@@ -77,6 +92,7 @@ def measure(
         "--against",
         library,
         "--json",
+        *(["--write-inputs", "--read-outputs"] if options.fresh else []),
         *options.flags.split(),
     ]
     variables = os.environ | mpi.variables | {"RINGFOLD_SHM_DISABLE": str(int(options.link == "tcp"))}
@@ -104,9 +120,11 @@ def main() -> None:
     parser.add_argument(
         "--rounds", type=int, default=3, help="runs beside each MPI; the median counts (default: 3)"
     )
+    parser.add_argument("--busy", type=int, default=0, help="unrelated busy processes to run meanwhile")
+    parser.add_argument("--fresh", action="store_true", help="write inputs and read outputs, and time that too")
     parser.add_argument("--in-place", action="store_true", help="where MPI has that form")
     parser.add_argument(
-        "--flags", default="", help="more for ringfold bench, as in --flags='-u 1 --write-inputs'"
+        "--flags", default="", help="more for ringfold bench, as in --flags='-u 1'"
     )
     parser.add_argument("--ringfold", type=Path, default=HERE.parent / "target" / "release" / "ringfold")
     options = parser.parse_args()
@@ -114,7 +132,7 @@ def main() -> None:
     pairs: dict[tuple[str, int], dict[str, list[tuple[float, float]]]] = defaultdict(
         lambda: defaultdict(list)
     )
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, busy_processes(options.busy):
         for number, prefix in enumerate(options.prefixes):
             mpi, library = describe(prefix.resolve(), options.link), Path(folder) / f"mpi-{number}.so"
             build(mpi, library)

@@ -3,6 +3,8 @@
 //!
 //!     cargo bench --bench gpu [-- describe | copies BYTES | first]
 
+mod timing;
+
 use std::error::Error;
 use std::sync::Arc;
 use std::time::Instant;
@@ -88,15 +90,11 @@ fn copies(bytes: usize) -> Result {
 
 fn median_seconds(streams: &[Arc<CudaStream>], mut enqueue: impl FnMut() -> Result) -> Result<f64> {
     const BATCH: u32 = 10;
-    let mut times = Vec::new();
-    for _ in 0..7 {
-        let start = Instant::now();
+    let [seconds] = timing::median_seconds(7, |_, _| -> Result {
         (0..BATCH).try_for_each(|_| enqueue())?;
-        streams.iter().try_for_each(|stream| stream.synchronize())?;
-        times.push(start.elapsed() / BATCH);
-    }
-    times.sort();
-    Ok(times[times.len() / 2].as_secs_f64())
+        Ok(streams.iter().try_for_each(|stream| stream.synchronize())?)
+    })?;
+    Ok(seconds / f64::from(BATCH))
 }
 
 /// From before two threads join until both hold their first sum. The context exists already, as it does

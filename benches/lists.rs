@@ -2,6 +2,8 @@
 //!
 //!     cargo bench --bench lists
 
+mod timing;
+
 use std::time::Instant;
 
 use ringfold::{Communicator, Config, Max, Result, Sum};
@@ -12,7 +14,8 @@ fn resnet_50() -> Vec<usize> {
     let layer = |inputs: usize, outputs: usize, side: usize| {
         [inputs * outputs * side * side, outputs, outputs]
     };
-    let (mut lengths, mut channels) = (layer(3, 64, 7).to_vec(), 64);
+    let mut lengths = layer(3, 64, 7).to_vec();
+    let mut channels = 64;
     for (blocks, width) in [(3, 64), (4, 128), (6, 256), (3, 512)] {
         for block in 0..blocks {
             lengths.extend(
@@ -53,15 +56,11 @@ const ROUNDS: usize = 21;
 fn race(comm: &mut Communicator, ways: [(Way, &[usize]); 2]) -> Result<[f64; 2]> {
     let fill = |&len: &usize| Vec::from_iter((0..len).map(|at| (at % 7) as f32));
     let mut tensors = ways.map(|(_, lengths)| Tensors::from_iter(lengths.iter().map(fill)));
-    let mut times = [[0.0; ROUNDS]; 2];
-    for round in 0..ROUNDS {
-        for (((way, _), tensors), times) in ways.iter().zip(&mut tensors).zip(&mut times) {
-            comm.barrier()?;
-            let start = Instant::now();
-            way(comm, tensors)?;
-            times[round] = start.elapsed().as_secs_f64();
-        }
-    }
+    let mut times = timing::median_seconds(ROUNDS, |way, start| {
+        comm.barrier()?;
+        *start = Instant::now();
+        ways[way].0(comm, &mut tensors[way])
+    })?;
     let is_right = |(at, &sum): (usize, &f32)| sum == ((at % 7) << ROUNDS) as f32;
     assert!(
         tensors
@@ -69,13 +68,14 @@ fn race(comm: &mut Communicator, ways: [(Way, &[usize]); 2]) -> Result<[f64; 2]>
             .flatten()
             .all(|tensor| tensor.iter().enumerate().all(is_right))
     );
-    comm.all_reduce(times.as_flattened_mut(), Max)?;
-    Ok(times.map(|mut times| *times.select_nth_unstable_by(ROUNDS / 2, f64::total_cmp).1))
+    comm.all_reduce(&mut times, Max)?;
+    Ok(times)
 }
 
 fn rank(mut comm: Communicator, link: &str) -> Result<()> {
     let resnet = resnet_50();
-    let (total, small) = ([resnet.iter().sum()], [64; 1000]);
+    let total = [resnet.iter().sum()];
+    let small = [64; 1000];
     let cases = [
         ("ResNet-50", &resnet[..], "one buffer", &total[..]),
         ("1,000 × 64", &small, "1,000 calls", &small),

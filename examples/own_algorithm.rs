@@ -1,85 +1,111 @@
 //! A new all-reduce: written as a plan, proved by the checker, and run on the host and on a GPU.
 //!
+//! The algorithm is Swing (De Sensi, Bonato, Saam and Hoefler, NSDI 2024). It works like recursive halving
+//! and doubling, but a rank's partners lie alternately to its left and right, so on a torus they are nearer.
+//!
 //!     cargo run --example own_algorithm
 
 mod common;
 
 use common::memory::{self, Host, Memory};
 use common::{Outcome, noise};
-use ringfold::plan::{Flaw, Form, Place, Plan, Proof, Step, Topology, check};
+use ringfold::plan::Form::{Complete, Partial, Term};
+use ringfold::plan::Place::{Input, Output, Scratch};
+use ringfold::plan::{Flaw, Plan, Proof, Step, Topology, check};
 use ringfold::{Collective, Communicator, Operation, Sum};
 
-/// The ranks stand in a grid. Each reductions its row, and then the rows' reduces down its column.
-///
-/// That takes two rounds and about 2·√p messages from a rank, where one shot takes one and p − 1.
-fn grid(rank: usize, size: usize) -> Vec<Step> {
-    let width = width(size);
-    let row = Vec::from_iter((0..size).filter(|other| other / width == rank / width));
-    let column = Vec::from_iter((0..size).filter(|other| other % width == rank % width));
-
-    // Everyone in the line sends what it has at `from` to the others, and reduces all in the line's order.
-    let exchange = |line: &[usize], from: Place, form: Form, to: Place| {
-        let others = line.iter().copied().filter(|&other| other != rank);
-        let add = |sum: Step, &other: &usize| match other == rank {
-            true => sum.read(from),
-            false => sum.receive(other, form),
-        };
-        [
-            Step::on(0).read(from).send_all(others),
-            line.iter().fold(Step::on(0), add).write(to),
-        ]
+/// A rank's partner in a round. Even ranks look 1, −1, 3, −5, 11, … ranks ahead, and odd ranks as far back.
+fn partner(rank: usize, round: u32, size: usize) -> usize {
+    let distance = (1 - (-2_isize).pow(round + 1)) / 3;
+    let offset = if rank.is_multiple_of(2) {
+        distance
+    } else {
+        -distance
     };
-    let across = exchange(&row, Place::Input, Form::Term, Place::Scratch);
-    let down = exchange(&column, Place::Scratch, Form::Partial, Place::Output);
-    // In a line of one there is nobody to send to.
-    across
-        .into_iter()
-        .chain(down)
-        .filter(|step| !step.sinks.is_empty())
-        .collect()
+    (rank as isize + offset).rem_euclid(size as isize) as usize
 }
 
-/// The length of a row, in the squarest grid that has no gaps.
-fn width(size: usize) -> usize {
-    size / (1..=size.isqrt())
-        .rfind(|&rows| size.is_multiple_of(rows))
-        .unwrap_or(1)
+/// The chunks that a rank answers for before a round: its own, and those of all ranks that it will reach.
+fn chunks(rank: usize, round: u32, size: usize) -> Vec<usize> {
+    if round == size.ilog2() {
+        return vec![rank];
+    }
+    let peer = partner(rank, round, size);
+    [chunks(rank, round + 1, size), chunks(peer, round + 1, size)].concat()
+}
+
+/// Swing for a power of two of ranks: a reduce-scatter, and then the same rounds backwards as an all-gather.
+fn swing(rank: usize, size: usize) -> Vec<Step> {
+    let rounds = size.ilog2();
+    let on_chunks_of = |owner, round| Step::on_all(chunks(owner, round + 1, size));
+    let mut steps = Vec::new();
+    for round in 0..rounds {
+        let peer = partner(rank, round, size);
+        let (from, form) = if round == 0 {
+            (Input, Term)
+        } else {
+            (Scratch, Partial)
+        };
+        let to = if round == rounds - 1 { Output } else { Scratch };
+        steps.push(on_chunks_of(peer, round).read(from).send(peer));
+        steps.push(
+            on_chunks_of(rank, round)
+                .read(from)
+                .receive(peer, form)
+                .write(to),
+        );
+    }
+    for round in (0..rounds).rev() {
+        let peer = partner(rank, round, size);
+        steps.push(on_chunks_of(rank, round).read(Output).send(peer));
+        steps.push(
+            on_chunks_of(peer, round)
+                .receive(peer, Complete)
+                .write(Output),
+        );
+    }
+    steps
 }
 
 /// A change to the steps of a rank.
-type Slip = fn(usize, &mut Vec<Step>);
+type Mistake = fn(&mut Vec<Step>);
 
-/// Checks the plans of all ranks, after `slip` has had its way with each.
-fn prove(size: usize, slip: Slip) -> Result<Proof, Flaw> {
+/// Checks the plans of all ranks, with `mistake` made in each.
+fn prove(size: usize, mistake: Mistake) -> Result<Proof, Flaw> {
     let plan = |rank| {
-        let mut steps = grid(rank, size);
-        slip(rank, &mut steps);
-        Plan::new(1, steps)
+        let mut steps = swing(rank, size);
+        mistake(&mut steps);
+        Plan::new(size, steps)
     };
-    check(
-        Collective::AllReduce,
-        0,
-        &Topology::one_host(size),
-        (0..size).map(plan).collect(),
-    )
+    let plans = (0..size).map(plan).collect();
+    check(Collective::AllReduce, 0, &Topology::one_host(size), plans)
 }
 
-/// Three mistakes that are easy to make, of which a test with small whole numbers would miss the last.
+/// The same work as `step`, in a step for each chunk.
+fn one_by_one(step: &Step) -> Vec<Step> {
+    let single = |&chunk: &usize| {
+        let mut single = Step::on(chunk);
+        single.sources = step.sources.clone();
+        single.sinks = step.sinks.clone();
+        single
+    };
+    step.chunks().iter().map(single).collect()
+}
+
+/// Three mistakes that are easy to make. A test on eight ranks would miss the last.
 fn show_flaws() {
-    let slips: [(&str, Slip); 3] = [
-        ("receiving before sending", |_, steps| steps.swap(0, 1)),
-        ("forgetting one's own term", |_, steps| {
-            steps[1].sources.retain(|it| it.place != Place::Input)
+    let mistakes: [(&str, Mistake); 3] = [
+        ("receiving before sending", |steps| steps.swap(0, 1)),
+        ("forgetting one's own term", |steps| {
+            steps[1].sources.retain(|it| it.place != Input)
         }),
-        ("starting with one's own term", |rank, steps| {
-            steps[1].sources.rotate_left(rank % 3)
+        ("a message for each chunk", |steps| {
+            *steps = steps.iter().flat_map(one_by_one).collect()
         }),
     ];
-    for (mistake, slip) in slips {
-        println!(
-            "{mistake}\n    {}",
-            prove(6, slip).expect_err("the checker must object")
-        );
+    for (name, mistake) in mistakes {
+        let flaw = prove(16, mistake).expect_err("the checker must object");
+        println!("{name}\n    {flaw}");
     }
 }
 
@@ -97,11 +123,16 @@ fn run<M: Memory>(comm: &mut Communicator, proof: &Proof, memory: &M, name: &str
 }
 
 fn main() -> Outcome {
-    common::launch(6, |launch| {
-        let proof = prove(launch.size, |_, _| {})?;
+    common::launch(4, |launch| {
+        if launch.size < 2 || !launch.size.is_power_of_two() {
+            return Err("this form of Swing needs 2, 4, 8, … ranks".into());
+        }
+        let proof = prove(launch.size, |_| {})?;
         if launch.rank == 0 {
             show_flaws();
-            println!("the grid is proved, and sums {}", proof.order().chunks[0]);
+            let large = prove(16, |_| {})?;
+            let order = &large.order().chunks[0];
+            println!("Swing is proved. Among 16 ranks it sums chunk 0 as {order}");
         }
         let (config, gpu) = memory::choose(&launch)?;
         let mut comm = Communicator::from_launcher(&config)?;

@@ -113,7 +113,7 @@ fn a_reducer_that_does_not_commute_is_folded_in_rank_order_or_refused() {
                     outcome
                         .unwrap_err()
                         .to_string()
-                        .contains("does not fold in rank order")
+                        .contains("does not reduce in rank order")
                 );
             } else {
                 assert!(
