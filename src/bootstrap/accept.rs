@@ -105,3 +105,41 @@ impl Proved {
         Ok(Stream::new(self.socket, session.protection, &session.keys))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::bootstrap::handshake::Requested;
+    use crate::os::{Interest, wait};
+    use crate::transport::Protection;
+
+    /// Whether a dialler that knows the secret, and does not check who listens, is let in.
+    fn is_admitted((near, far): (Socket, Socket), secret: Secret) -> bool {
+        let caller = Caller::greet(far, 7).unwrap();
+        let greeting = caller.greeting;
+        let (_, request) =
+            Requested::new(&secret, &greeting, &Purpose::Rendezvous, Protection::None).unwrap();
+        near.write(&request).unwrap();
+        wait(
+            &[(caller.handle(), Interest::Read)],
+            Duration::from_secs(10),
+        );
+        matches!(caller.advance(&[secret]), Progress::Proved(_))
+    }
+
+    #[test]
+    fn a_secret_for_the_same_user_is_refused_where_the_user_is_unknown() {
+        let secret = Secret::from_token("");
+        assert!(is_admitted(Socket::tcp_pair().unwrap(), secret));
+        assert!(is_admitted(
+            Socket::pair().unwrap(),
+            secret.same_user_only()
+        ));
+        assert!(!is_admitted(
+            Socket::tcp_pair().unwrap(),
+            secret.same_user_only()
+        ));
+    }
+}

@@ -8,8 +8,11 @@
 #[macro_use]
 mod rig;
 
+mod admission;
 mod death;
+mod encryption;
 mod ending;
+mod environments;
 mod hosts;
 mod launchers;
 mod mismatch;

@@ -36,6 +36,11 @@ pub(crate) fn raise_descriptor_limit(wanted: u64) {
     }
 }
 
+/// The longest file that this process may write (`ulimit -f`). Writing beyond it kills the process.
+pub(crate) fn file_size_limit() -> u64 {
+    getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX)
+}
+
 /// Whether the error says that descriptors or memory ran out.
 pub(crate) fn is_exhausted(error: &io::Error) -> bool {
     matches!(

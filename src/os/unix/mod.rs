@@ -25,7 +25,9 @@ mod wait;
 pub(crate) use fork::{is_this_process, process_tag};
 pub(crate) use kernel::{allowed_cpus, current_core, leave_core, machine_id, was_set_at_launch};
 pub(crate) use local::Waker;
-pub(crate) use machine::{host_name, is_exhausted, launcher_pid, raise_descriptor_limit, user_id};
+pub(crate) use machine::{
+    file_size_limit, host_name, is_exhausted, launcher_pid, raise_descriptor_limit, user_id,
+};
 pub(crate) use segment::{Segment, SegmentHandle};
 pub(crate) use socket::{Listener, Socket};
 pub(crate) use wait::{Handle, Poller, wait};

@@ -1,9 +1,21 @@
 //! Anonymous shared memory. It has no name in any file system, so nothing outlives its last user.
+//!
+//! The kernel counts it as a file all the same, and kills a process that exceeds `ulimit -f` with
+//! `SIGXFSZ`. Under such a limit a segment is therefore made of several files, mapped side by side.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 
 use memmap2::{MmapOptions, MmapRaw};
+use rustix::mm::{MapFlags, ProtFlags, mmap};
+
+use super::file_size_limit;
+
+/// The most descriptors that one message on a local socket can carry.
+pub(super) const MOST_FILES: usize = 253;
+
+/// The length of every file but the last is a multiple of this. Under a lower limit, no segment is made.
+const FILE_UNIT: u64 = 256 << 10;
 
 /// A mapping of shared memory: page-aligned, and zeroed at first. It holds no descriptor.
 #[derive(Debug)]
@@ -11,34 +23,70 @@ pub(crate) struct Segment(MmapRaw);
 
 /// The right to map a segment. It can be sent over a local socket.
 #[derive(Debug)]
-pub(crate) struct SegmentHandle(pub(super) OwnedFd);
+pub(crate) struct SegmentHandle(pub(super) Vec<OwnedFd>);
 
 impl SegmentHandle {
     pub(crate) fn try_clone(&self) -> io::Result<Self> {
-        self.0.try_clone().map(Self)
+        let files = self.0.iter().map(OwnedFd::try_clone);
+        files.collect::<io::Result<_>>().map(Self)
     }
 }
 
 impl Segment {
-    /// A segment, and the segment handle with which a peer attaches it.
+    /// A segment, and the handle with which a peer attaches it.
     pub(crate) fn create_with_handle(bytes: usize) -> io::Result<(Self, SegmentHandle)> {
-        let file = super::local::anonymous_file(bytes as u64)?;
-        Ok((Self::map(&file, bytes)?, SegmentHandle(file)))
+        let total = bytes as u64;
+        let longest = file_size_limit() / FILE_UNIT * FILE_UNIT;
+        if longest == 0 || total.div_ceil(longest) > MOST_FILES as u64 {
+            let cause = "the limit on the size of files (ulimit -f) is too low for shared memory";
+            return Err(io::Error::new(ErrorKind::FileTooLarge, cause));
+        }
+        let files = (0..total.div_ceil(longest))
+            .map(|nth| super::local::anonymous_file(longest.min(total - nth * longest)));
+        let segment_handle = SegmentHandle(files.collect::<io::Result<_>>()?);
+        Ok((Self::map(&segment_handle, bytes)?, segment_handle))
     }
 
     /// Maps the first `bytes` of a peer's segment, which some systems have rounded up to whole pages.
     pub(crate) fn attach(segment_handle: SegmentHandle, bytes: usize) -> io::Result<Self> {
-        if (rustix::fs::fstat(&segment_handle.0)?.st_size as u64) < bytes as u64 {
+        Self::map(&segment_handle, bytes)
+    }
+
+    /// Memory that no other process will attach.
+    pub(crate) fn private(bytes: usize) -> io::Result<Self> {
+        let mapping = MmapOptions::new().len(bytes).map_anon()?;
+        Ok(Self(mapping.into()))
+    }
+
+    fn map(segment_handle: &SegmentHandle, bytes: usize) -> io::Result<Self> {
+        // This reserves the addresses. The files then take their place, one after another.
+        let segment = Self::private(bytes)?;
+        let mut mapped = 0;
+        for file in &segment_handle.0 {
+            let length = (rustix::fs::fstat(file)?.st_size as usize).min(bytes - mapped);
+            let start = segment.as_ptr().wrapping_add(mapped).cast();
+            let access = ProtFlags::READ | ProtFlags::WRITE;
+            // SAFETY: the range lies inside `segment`, which nothing has used yet and which unmaps it in
+            // the end. The kernel refuses an empty range, and a start that is not on a page boundary.
+            unsafe {
+                mmap(
+                    start,
+                    length,
+                    access,
+                    MapFlags::SHARED | MapFlags::FIXED,
+                    file,
+                    0,
+                )?
+            };
+            mapped += length;
+        }
+        if mapped < bytes {
             return Err(io::Error::new(
-                io::ErrorKind::InvalidData,
+                ErrorKind::InvalidData,
                 "the segment is too short",
             ));
         }
-        Self::map(&segment_handle.0, bytes)
-    }
-
-    fn map(file: &OwnedFd, bytes: usize) -> io::Result<Self> {
-        MmapOptions::new().len(bytes).map_raw(file).map(Self)
+        Ok(segment)
     }
 
     /// The first byte. It stays valid, at the same address, until the segment is dropped.

@@ -15,6 +15,7 @@ use socket2::SockRef;
 
 use super::fork::Private;
 use super::kernel::{self, NO_INHERITANCE, NO_SIGNAL};
+use super::segment::MOST_FILES;
 use super::{Handle, SegmentHandle, local};
 
 const BACKLOG: i32 = 4096;
@@ -86,8 +87,8 @@ impl Socket {
         bytes: &[u8],
         segment_handle: SegmentHandle,
     ) -> io::Result<usize> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let descriptors = [segment_handle.0.as_fd()];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_FILES))];
+        let descriptors = Vec::from_iter(segment_handle.0.iter().map(AsFd::as_fd));
         let mut extra = SendAncillaryBuffer::new(&mut space);
         extra.push(SendAncillaryMessage::ScmRights(&descriptors));
         let bytes = [IoSlice::new(bytes)];
@@ -101,24 +102,26 @@ impl Socket {
         &self,
         buffer: &mut [u8],
     ) -> io::Result<(usize, Option<SegmentHandle>)> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_FILES))];
         let mut extra = RecvAncillaryBuffer::new(&mut space);
         let buffers = &mut [IoSliceMut::new(buffer)];
         let got =
             retry_on_intr(|| net::recvmsg(&self.descriptor, buffers, &mut extra, NO_INHERITANCE))?;
-        let segment_handle = extra.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut descriptors) => {
-                descriptors.next().map(SegmentHandle)
+        let mut files = Vec::new();
+        for message in extra.drain() {
+            if let RecvAncillaryMessage::ScmRights(descriptors) = message {
+                files.extend(descriptors);
             }
-            _ => None,
-        });
-        segment_handle.as_ref().map_or(Ok(()), |segment_handle| {
-            kernel::disinherit(&segment_handle.0)
-        })?;
-        if segment_handle.is_none() && got.flags.contains(ReturnFlags::CTRUNC) {
+        }
+        files.iter().try_for_each(kernel::disinherit)?;
+        // The kernel drops the descriptors for which this process has no room.
+        if got.flags.contains(ReturnFlags::CTRUNC) {
             return Err(Errno::MFILE.into());
         }
-        Ok((got.bytes, segment_handle))
+        Ok((
+            got.bytes,
+            (!files.is_empty()).then_some(SegmentHandle(files)),
+        ))
     }
 
     #[inline]

@@ -55,6 +55,11 @@ pub(crate) fn allowed_cpus() -> Vec<u16> {
     crate::os::all_cpus()
 }
 
+/// Windows has no limit on the size of a process's files.
+pub(crate) fn file_size_limit() -> u64 {
+    u64::MAX
+}
+
 /// Unknown: Windows does not show the environment with which a process started.
 pub(crate) fn was_set_at_launch(_name: &str, _marker: &str) -> Option<bool> {
     None

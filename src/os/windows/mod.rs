@@ -21,7 +21,9 @@ pub(crate) use super::waker::Waker;
 pub(crate) use machine::{
     allowed_cpus, current_core, host_name, is_exhausted, launcher_pid, leave_core, machine_id,
 };
-pub(crate) use machine::{is_this_process, process_tag, raise_descriptor_limit, was_set_at_launch};
+pub(crate) use machine::{
+    file_size_limit, is_this_process, process_tag, raise_descriptor_limit, was_set_at_launch,
+};
 pub(crate) use segment::{Segment, SegmentHandle};
 pub(crate) use socket::{Listener, Socket};
 pub(crate) use user::user_id;
