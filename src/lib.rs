@@ -83,8 +83,8 @@ pub use comm::{
 pub use control::fuzzing;
 pub use types::call::{Algorithm, Collective, Memory};
 pub use types::element::{
-    BitAnd, BitOr, BitXor, Custom, Element, F8E4M3, F8E5M2, Max, Mean, Min, Operator, Plain,
-    PreMulSum, Product, Reducer, Sum,
+    BitAnd, BitOr, BitXor, Custom, Element, F8E4M3, F8E5M2, Indexed, Max, Mean, Min, Operator,
+    Plain, PreMulSum, Product, Reducer, Sum,
 };
 pub use types::error::{Error, Result};
 pub use {bytemuck, half};
@@ -99,8 +99,8 @@ pub mod config {
 }
 
 pub mod element {
-    //! Classes of element types, for generic code that calls a reduction.
-    pub use crate::types::element::{Bitwise, Number, Scalar};
+    //! num-complex's complex numbers, and the classes of element types for generic code.
+    pub use crate::types::element::{Bitwise, Complex, IndexedBy, Number, Scalar};
 }
 
 pub mod traits {

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
 use crate::plan::job::{Job, OrderingQueue};
-use crate::types::call::{Collective, Memory};
+use crate::types::call::Memory;
 use crate::types::error::{Error, Result};
 
 /// The calls that one file holds, in about 300 MB.
@@ -108,7 +108,7 @@ impl Timeline {
             format!(r#""ph":"e",{label}"#)
         } else {
             let collective = call.collective;
-            let needs_all = !collective.is_rooted() && collective != Collective::SendReceive;
+            let needs_all = collective.needs_every_rank();
             let meets = needs_all && on_host && !job.plan.steps().is_empty();
             let category = if meets { MEETING } else { "collective" };
             self.write(&format!(

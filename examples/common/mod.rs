@@ -20,6 +20,7 @@ pub fn launch(size: usize, rank: impl FnOnce(Launch) -> Outcome) -> Outcome {
     let start = |rank: usize| {
         let mut command = Command::new(&program);
         command
+            .args(std::env::args_os().skip(1))
             .env("RINGFOLD_ID", id.to_string())
             .env("RINGFOLD_SIZE", size.to_string());
         command

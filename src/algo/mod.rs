@@ -17,6 +17,7 @@ mod grid;
 mod halving_doubling;
 mod hierarchical;
 mod ring;
+mod scan;
 mod scenario;
 mod select;
 #[cfg(test)]
@@ -25,6 +26,7 @@ mod tree;
 
 pub use scenario::{Scenario, Selection};
 pub(crate) use select::{Need, Selector, out_of_order};
+pub(crate) use tree::{Edge, edges};
 
 use std::collections::HashMap;
 
@@ -80,7 +82,7 @@ impl Choice {
             true => layered(self.algorithm, collective, me, root, topology)?,
         };
         // A rank on its own has nobody to send to, whatever the algorithm.
-        if me.size == 1 {
+        if me.size == 1 && !collective.is_scan() {
             return Some(Plan::new(1, [direct::keep(0)]));
         }
         // Lags hide the latency of a network. On one host they would only push tiles out of the cache.
@@ -167,6 +169,7 @@ fn flat(algorithm: Algorithm, collective: Collective, me: Position, root: usize)
         (Bruck, AllToAll) => whole(me.size * me.size, bruck::all_to_all(me)),
         (OneShot, AllReduce | Barrier) => whole(1, direct::one_shot(me)),
         (Doubling, AllReduce | Barrier) => whole(1, doubling::all_reduce(me)),
+        (Doubling, Scan | ExclusiveScan) => whole(1, scan::scan(me, collective == Scan)),
         (DoubleTree, AllReduce) => whole(2, double_tree::all_reduce(me)),
         _ => None,
     }

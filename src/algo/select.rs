@@ -80,6 +80,9 @@ impl Selector {
             }
             return Ok(flat((forced, "the settings force it")));
         }
+        if need.collective.is_scan() {
+            return Ok(flat((Doubling, "it is the one algorithm for scans")));
+        }
         // Hosts need not hold consecutive ranks, so reducing them first may break the order of ranks. It
         // would also differ from the order of a reduction whose algorithm is forced.
         let may_layer = need.commutes && !(need.order_shows && self.forces_a_reduction());
@@ -96,7 +99,9 @@ impl Selector {
         Collective::ALL
             .iter()
             .zip(&self.forced)
-            .any(|(collective, forced)| collective.reduces() && forced.is_some())
+            .any(|(collective, forced)| {
+                collective.reduces() && !collective.is_scan() && forced.is_some()
+            })
     }
 
     /// Whether a slot holds an element of each rank's chunk, so that a message may carry many chunks.

@@ -173,7 +173,7 @@ fn the_selector_keeps_one_order_of_summation_for_every_size() {
                     let root = topology.size() / 2;
                     let plans = plans(choice, collective, root, &topology).unwrap();
                     let proof = check(collective, root, &topology, plans).unwrap();
-                    let kept = if commutes {
+                    let kept = if commutes && !collective.is_scan() {
                         proof.order().hosts_first
                     } else {
                         proof.order().flat

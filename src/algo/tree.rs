@@ -49,7 +49,18 @@ pub(super) fn down(me: Position, merge: &Merge, chunk: usize, root: usize) -> Op
     })
 }
 
-enum Edge {
+/// The edge that `rank` has in each round of the way up to rank 0, for what reduces without a plan.
+pub(crate) fn edges(rank: usize, size: usize) -> Vec<Option<Edge>> {
+    let me = Position { rank, size };
+    let mut edges = vec![None; me.levels()];
+    for merge in merges(me) {
+        edges[merge.level()] = edge(me, &merge, 0);
+    }
+    edges
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Edge {
     Parent(usize),
     Child(usize),
 }

@@ -2,7 +2,7 @@
 
 use super::buffer::sealed::Pass;
 use super::composite::{Label, RootSet};
-use super::{Buffer, BufferMut, Buffers, Communicator, Operation};
+use super::{Buffer, BufferMut, Buffers, Communicator, Operation, View};
 use crate::types::call::Composite;
 use crate::types::element::Element;
 use crate::types::error::{Error, Result};
@@ -24,7 +24,7 @@ impl<T: Element> Resizable for Vec<T> {
 
 impl Communicator {
     /// Sets `output` to all ranks' inputs, end to end in rank order, and returns their lengths. No rank
-    /// needs to know another's length; each may be up to [`Config::message_limit`](crate::Config) bytes.
+    /// needs to know another's length; together they may be up to [`Config::message_limit`](crate::Config) bytes.
     ///
     /// ```
     /// # let mut comm = ringfold::Communicator::from_env()?;
@@ -52,14 +52,12 @@ impl Communicator {
         let composite = Composite::Concatenate;
         let (root_set, view) = (self.root_set(composite, roots)?, input.view(Pass));
         let (len, format, memory) = (view.len, view.format, view.memory);
-        if root_set.has(self.rank()) && output.view(Pass).memory != memory {
-            return Err(Error::Invalid(format!(
-                "{composite}: the input is in {memory} memory, but the output is not"
-            )));
+        if root_set.has(self.rank()) {
+            self.check_output(composite, &view, output)?;
         }
         self.check_reach(input)?;
         let label = Label::of(composite).agreeing_on((format, memory, &root_set));
-        let lengths = self.announce(label, Some(len), format.size())?.lengths;
+        let lengths = self.announce_parts(label, Some(len), format.size())?;
         self.gather_announced(composite, input, output, &lengths, &root_set)?;
         Ok(lengths)
     }
@@ -74,6 +72,69 @@ impl Communicator {
         let label = Label::of(composite).agreeing_on((format, view.memory, root_only));
         let len = self.announce(label, Some(len), format.size())?.lengths[root];
         self.broadcast_announced(composite, buffer, len, root)
+    }
+
+    /// An [uneven all-to-all](Self::all_to_all_uneven) in which a rank knows only what it sends: `sent[r]` elements
+    /// to rank `r`. It sets `output` to all that it receives, in rank order, and returns those parts' lengths.
+    /// Each rank may receive up to [`Config::message_limit`](crate::Config) bytes.
+    ///
+    /// ```
+    /// # let mut comm = ringfold::Communicator::from_env()?;
+    /// let sent = Vec::from_iter(1..=comm.size()); // Rank r is sent r + 1 elements.
+    /// let (input, mut output) = (vec![7_u8; sent.iter().sum()], Vec::new());
+    /// let received = comm.all_to_all_resizing(&input, &sent, &mut output)?;
+    /// assert_eq!(received, vec![comm.rank() + 1; comm.size()]);
+    /// # Ok::<(), ringfold::Error>(())
+    /// ```
+    pub fn all_to_all_resizing<A: Buffer + ?Sized>(
+        &mut self,
+        input: &A,
+        sent: &[usize],
+        output: &mut impl Resizable<Element = A::Element>,
+    ) -> Result<Vec<usize>> {
+        let composite = Composite::AllToAllResizing;
+        let view = input.view(Pass);
+        let lengths = [
+            ("list of counts", self.size(), sent.len()),
+            ("input", total(sent), view.len),
+        ];
+        if let Some((name, expected, actual)) = lengths.into_iter().find(|it| it.1 != it.2) {
+            let what = format!("{composite}: the {name}");
+            return Err(Error::Length {
+                what,
+                expected,
+                actual,
+            });
+        }
+        self.check_output(composite, &view, output)?;
+        self.check_reach(input)?;
+
+        let label = Label::of(composite).agreeing_on((view.format, view.memory));
+        let counts = Vec::from_iter(sent.iter().map(|&count| count as u64));
+        let mut received = vec![0_u64; self.size()];
+        self.run_within(label, Operation::all_to_all((&counts, &mut received)))?;
+        let received = Vec::from_iter(
+            received
+                .into_iter()
+                .map(|it| it.try_into().unwrap_or(usize::MAX)),
+        );
+        let len = total(&received).min(isize::MAX as usize);
+        self.announce(label, Some(len), view.format.size())?;
+        self.refit(output, len)?;
+        let exchange = Operation::all_to_all_uneven((input, output), sent, &received);
+        self.continue_within(Label::of(composite), exchange)?;
+        Ok(received)
+    }
+
+    /// Refuses an output that is not in the same memory as the input.
+    fn check_output(&self, composite: Composite, input: &View, output: &impl Buffer) -> Result<()> {
+        if output.view(Pass).memory != input.memory {
+            return Err(Error::Invalid(format!(
+                "{composite}: the input is in {} memory, but the output is not",
+                input.memory
+            )));
+        }
+        self.check_reach(output)
     }
 
     /// Refuses a buffer on a GPU that is not this communicator's, before anything is announced.
@@ -116,6 +177,21 @@ impl Communicator {
         })
     }
 
+    /// [`announce`](Self::announce) for parts that one buffer will hold, so that their total must be within the limit.
+    pub(crate) fn announce_parts(
+        &mut self,
+        label: Label,
+        len: Option<usize>,
+        size: usize,
+    ) -> Result<Vec<usize>> {
+        let Announced { lengths, limit } = self.announce(label, len, size)?;
+        let bytes = total(&lengths).saturating_mul(size) as u64;
+        if bytes > limit.bytes {
+            return Err(limit.refusal(label.composite, "the ranks together announce", bytes));
+        }
+        Ok(lengths)
+    }
+
     pub(crate) fn gather_announced<A: Buffer + ?Sized>(
         &mut self,
         composite: Composite,
@@ -126,12 +202,7 @@ impl Communicator {
     ) -> Result<()> {
         let label = Label::of(composite);
         if root_set.has(self.rank()) {
-            self.refit(
-                output,
-                lengths
-                    .iter()
-                    .fold(0, |total, &len| len.saturating_add(total)),
-            )?;
+            self.refit(output, total(lengths))?;
         }
         if root_set.ranks().len() == self.size() {
             return self.continue_within(
@@ -190,12 +261,24 @@ impl Limit {
             UNSERIALISABLE => Err(Error::Invalid(format!(
                 "{composite}: rank {rank} could not serialise its value"
             ))),
-            _ if bytes > self.bytes => Err(Error::Invalid(format!(
-                "{composite}: rank {rank} announces {bytes} bytes, but rank {} accepts at most {}; raise \
-                 RINGFOLD_MESSAGE_LIMIT on every rank",
-                self.rank, self.bytes
-            ))),
+            _ if bytes > self.bytes => {
+                Err(self.refusal(composite, &format!("rank {rank} announces"), bytes))
+            }
             _ => Ok(len as usize),
         }
     }
+
+    fn refusal(self, composite: Composite, who_announces: &str, bytes: u64) -> Error {
+        Error::Invalid(format!(
+            "{composite}: {who_announces} {bytes} bytes, but rank {} accepts at most {}; raise \
+             RINGFOLD_MESSAGE_LIMIT on every rank",
+            self.rank, self.bytes
+        ))
+    }
+}
+
+fn total(lengths: &[usize]) -> usize {
+    lengths
+        .iter()
+        .fold(0, |total, &len| len.saturating_add(total))
 }

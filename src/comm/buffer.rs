@@ -4,7 +4,7 @@ use half::{bf16, f16};
 
 pub use crate::runtime::buffers::{Buffers, View};
 use crate::types::call::Memory;
-use crate::types::element::{Element, F8E4M3, F8E5M2};
+use crate::types::element::{Complex, Element, F8E4M3, F8E5M2, Indexed, IndexedBy};
 use sealed::Pass;
 
 /// Memory that a call can read: a slice, array, vector or boxed slice, a single number, a [`Container`] of your
@@ -136,8 +136,21 @@ macro_rules! single_elements {
     };
 }
 
-single_elements!(i8, u8, i16, u16, i32, u32, i64, u64, bool);
-single_elements!(f16, bf16, f32, f64, F8E4M3, F8E5M2);
+single_elements!(i8, u8, i16, u16, i32, u32, i64, u64, isize, usize, bool);
+single_elements!(
+    f16,
+    bf16,
+    f32,
+    f64,
+    F8E4M3,
+    F8E5M2,
+    Complex<f32>,
+    Complex<f64>
+);
+
+containers! {
+    [T: IndexedBy<I>, I: Element] Indexed<T, I> => Self, std::slice::from_ref, std::slice::from_mut;
+}
 
 /// A separate buffer for each rank's part, in place of one buffer that holds all the parts.
 ///

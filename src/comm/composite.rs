@@ -5,6 +5,7 @@ use sha2::{Digest, Sha256};
 
 use super::{Communicator, Operation};
 use crate::types::call::{Composite, Extent};
+use crate::types::element::Reduction;
 use crate::types::error::{Error, Result};
 
 /// What each part of a composite call adds to its signature, so that it matches no part of another.
@@ -60,7 +61,13 @@ impl Communicator {
     pub(crate) fn run_within(&mut self, label: Label, operation: Operation) -> Result<()> {
         self.run_adjusted(operation, |job| {
             job.call.within = Some(label.composite);
-            job.call.extent = label.digest.map_or(job.call.extent, Extent::Digest);
+            let reducer = match &job.reduction {
+                Some(Reduction::Custom(custom)) => custom.identity,
+                _ => 0,
+            };
+            if let Some(digest) = label.digest {
+                job.call.extent = Extent::Digest(digest ^ reducer);
+            }
         })
     }
 

@@ -1,14 +1,16 @@
 //! Joining without waiting: a communicator that another thread is still making.
 
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, fence};
 use std::sync::{Arc, OnceLock};
-use std::task::Poll;
-use std::thread::JoinHandle;
+use std::task::{Context, Poll};
 
 use super::{Communicator, Monitor};
 use crate::control::{Config, Meeting, UniqueId};
+use crate::runtime::promise::{Promised, already_taken, promise};
 use crate::types::error::{Error, Result};
 
 impl Communicator {
@@ -61,9 +63,11 @@ impl Communicator {
     }
 }
 
-/// A communicator that a thread of its own is making. Dropping it gives up.
+/// A communicator that a thread of its own is making. It can be waited for, or awaited on any executor. Dropping
+/// it gives up.
 pub struct Joining {
-    thread: Option<JoinHandle<Result<Communicator>>>,
+    /// `None` once the communicator has been taken.
+    made: Option<Arc<Promised<Communicator>>>,
     monitor: JoinMonitor,
 }
 
@@ -73,21 +77,26 @@ impl Joining {
         make: impl FnOnce(&AtomicBool) -> Result<Communicator> + Send + 'static,
     ) -> Result<Self> {
         let monitor = JoinMonitor::default();
-        let report = Report(monitor.clone());
+        let state = Arc::clone(&monitor.state);
+        let (promise, made) = promise();
         let run = move || {
-            let made = make(&report.0.state.cancel);
-            report.send(
+            let made = catch_unwind(AssertUnwindSafe(|| make(&state.cancel)));
+            let made =
+                made.unwrap_or_else(|_| Err(Error::Join("the joining thread panicked".into())));
+            _ = state.outcome.set(
                 made.as_ref()
                     .map(Communicator::monitor)
                     .map_err(Clone::clone),
             );
-            made
+            JoinMonitor { state }.pass_on_abort();
+            promise.keep(made);
         };
-        let thread = std::thread::Builder::new()
-            .name("ringfold-join".into())
-            .spawn(run);
+        let builder = std::thread::Builder::new().name("ringfold-join".into());
+        builder
+            .spawn(run)
+            .map_err(Error::system("start a thread"))?;
         Ok(Self {
-            thread: Some(thread.map_err(Error::system("start a thread"))?),
+            made: Some(made),
             monitor,
         })
     }
@@ -99,16 +108,28 @@ impl Joining {
 
     /// Waits until all ranks have joined.
     pub fn wait(mut self) -> Result<Communicator> {
-        self.thread
-            .take()
-            .and_then(|thread| thread.join().ok())
-            .unwrap_or_else(|| Err(panicked()))
+        self.take()
+    }
+
+    fn take(&mut self) -> Result<Communicator> {
+        self.made.take().ok_or_else(already_taken)?.take()
+    }
+}
+
+impl Future for Joining {
+    type Output = Result<Communicator>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        match &self.made {
+            Some(made) if made.watch(Some(context.waker())).is_none() => Poll::Pending,
+            _ => Poll::Ready(self.take()),
+        }
     }
 }
 
 impl Drop for Joining {
     fn drop(&mut self) {
-        if self.thread.is_some() {
+        if self.made.is_some() {
             self.monitor.state.cancel.store(true, SeqCst);
         }
     }
@@ -199,24 +220,4 @@ impl From<Monitor> for JoinMonitor {
             }),
         }
     }
-}
-
-/// The joining thread's end of a monitor. If that thread panics, watchers still get an answer.
-struct Report(JoinMonitor);
-
-impl Report {
-    fn send(&self, outcome: Result<Monitor>) {
-        let _ = self.0.state.outcome.set(outcome);
-        self.0.pass_on_abort();
-    }
-}
-
-impl Drop for Report {
-    fn drop(&mut self) {
-        self.0.state.outcome.get_or_init(|| Err(panicked()));
-    }
-}
-
-fn panicked() -> Error {
-    Error::Join("the joining thread panicked".into())
 }

@@ -130,13 +130,15 @@ impl Communicator {
     fn tensor(&self, buffers: Buffers, reduction: &Reduction, root: usize) -> Result<Tensor> {
         let operation = Operation::reduce(buffers, reduction, root);
         let job = self.planner.job(&operation)?;
-        let (kind, input, output) = ((job.call.memory, job.call.format), job.input, job.output);
-        let len = operation.buffers.input().map_or(0, |view| view.len);
+        let view = operation
+            .buffers
+            .input()
+            .expect("the planner has checked the input");
         Ok(Tensor {
-            kind,
-            len,
-            input,
-            output: (root == self.rank()).then_some(output),
+            kind: (view.memory, view.format),
+            len: view.len,
+            input: job.input,
+            output: (root == self.rank()).then_some(job.output),
         })
     }
 

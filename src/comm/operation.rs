@@ -150,6 +150,16 @@ calls! {
         reduction: Some(reducer.reduction()), partner: Partner::Root(root)
     }
 
+    /// Rank `r` gets the element-wise reduction of the inputs of ranks 0 to `r`, such as a running total. The bits
+    /// are those of an all-reduce among these ranks on one host. There is no scan with [`Mean`](crate::Mean).
+    scan<WithOutput>(reducer: impl Reducer<B::Element>) = Scan { reduction: Some(reducer.reduction()) }
+
+    /// [`scan`](Self::scan) without the rank's own input, such as the offset of its part in a shared file. Rank 0's
+    /// output is left as it is, so start it at 0 for a sum.
+    exclusive_scan<WithOutput>(reducer: impl Reducer<B::Element>) = ExclusiveScan {
+        reduction: Some(reducer.reduction())
+    }
+
     /// Every rank gets the root's input. The other ranks need no input.
     broadcast<WithOutput>(root: usize) = Broadcast { partner: Partner::Root(root) }
 

@@ -155,16 +155,16 @@ impl<'scope> Scope<'_, 'scope, '_> {
     }
 
     /// A [group](Communicator::group) of sends and receives in the background. They may have tags and any source.
-    pub fn start_group(
+    pub fn start_group<'a: 'scope>(
         &mut self,
-        operations: impl IntoIterator<Item = Operation<'scope>>,
+        operations: impl IntoIterator<Item = Operation<'a>>,
     ) -> Pending<()> {
         self.start_keeping(operations, Anchored::new(()))
     }
 
-    fn start_keeping<T>(
+    fn start_keeping<'a: 'scope, T>(
         &mut self,
-        operations: impl IntoIterator<Item = Operation<'scope>>,
+        operations: impl IntoIterator<Item = Operation<'a>>,
         result: Anchored<T>,
     ) -> Pending<T> {
         // SAFETY: the scope takes the outcome, or ends the communicator, before the borrows end.

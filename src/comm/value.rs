@@ -3,6 +3,8 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::types::names::fnv1a;
+
 /// What the calls on values take: anything that serde can write, and read back without a description of
 /// its shape (so no `untagged` or `flatten`).
 ///
@@ -23,11 +25,8 @@ pub(super) fn type_name<T>() -> impl Iterator<Item = &'static str> {
     })
 }
 
-/// The FNV-1a hash of that name.
 fn type_hash<T>() -> [u8; 8] {
-    let bytes = type_name::<T>().flat_map(str::bytes);
-    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    bytes.fold(0xcbf2_9ce4_8422_2325, step).to_le_bytes()
+    fnv1a(type_name::<T>().flat_map(str::bytes)).to_le_bytes()
 }
 
 /// `None` unless the bytes hold exactly one `T`.

@@ -6,6 +6,7 @@ use super::announced::{Limit, UNSERIALISABLE};
 use super::composite::{Label, RootSet};
 use super::value::{self, Value};
 use super::{Communicator, Operation};
+use crate::algo::{self, Edge};
 use crate::control::World;
 use crate::plan::job::{Job, OrderingQueue};
 use crate::types::call::{Composite, Extent};
@@ -55,13 +56,8 @@ impl Communicator {
         let (composite, _panic_guard) = (Composite::GatherValues, self.panic_guard());
         let (root_set, ours, mut all) =
             (self.root_set(composite, roots)?, encode(value), Vec::new());
-        let lengths = self
-            .announce(
-                label::<T>(composite, &root_set),
-                ours.as_ref().map(Vec::len),
-                1,
-            )?
-            .lengths;
+        let label = label::<T>(composite, &root_set);
+        let lengths = self.announce_parts(label, ours.as_ref().map(Vec::len), 1)?;
         self.gather_announced(
             composite,
             &ours.unwrap_or_default(),
@@ -117,16 +113,20 @@ impl Communicator {
 
         // Up the tree. A failure travels in place of the value, so that it reaches every rank.
         let mut held = Some(Ok(value));
-        for distance in (0..self.size().next_power_of_two().ilog2()).map(|round| 1 << round) {
-            held = match held {
-                Some(ours) if rank & distance != 0 => self
-                    .hand_down(Message::of(ours, rank, limit), rank - distance)
-                    .map(|()| None)?,
-                Some(ours) if rank + distance < self.size() => {
-                    let theirs = self.take_over(rank + distance, limit)?.open();
+        for edge in algo::edges(rank, self.size()) {
+            held = match (edge, held) {
+                (Some(Edge::Parent(parent)), Some(ours)) => {
+                    self.send_up(Message::of(ours, rank, limit), parent)?;
+                    None
+                }
+                (Some(Edge::Child(child)), Some(ours)) => {
+                    let theirs = self.receive_from_child(child, limit)?.open();
                     Some(ours.and_then(|ours| Ok(combine(ours, theirs?))))
                 }
-                idle => self.hand_down(Message::default(), rank).map(|()| idle)?,
+                (_, held) => {
+                    self.send_up(Message::default(), rank)?;
+                    held
+                }
             };
         }
 
@@ -134,33 +134,34 @@ impl Communicator {
         let mut message =
             held.map_or_else(Message::default, |result| Message::of(result, rank, limit));
         let label = Label::of(REDUCE);
-        self.continue_within(label, Operation::broadcast(&mut message.heading, 0))?;
+        self.continue_within(label, Operation::broadcast(&mut message.header, 0))?;
         self.make_room(&mut message, limit)?;
         if root_set.ranks() != [0] {
             self.continue_within(label, Operation::broadcast(&mut message.bytes, 0))?;
         }
-        message.verdict(limit)?;
+        message.admitted_len(limit)?;
         root_set
             .has(rank)
             .then(|| decode(REDUCE, 0, &message.bytes))
             .transpose()
     }
 
-    /// This rank's part in a round of the tree, as a sender; or, if `to` is itself, as a bystander.
-    fn hand_down(&mut self, message: Message, to: usize) -> Result<()> {
-        let (heading, bytes) = if to == self.rank() {
+    /// This rank's part in a round of the tree, as a sender. A rank with no edge in the round passes itself as `to`,
+    /// so that all ranks count the same collectives.
+    fn send_up(&mut self, message: Message, to: usize) -> Result<()> {
+        let (header, bytes) = if to == self.rank() {
             (&[][..], &[][..])
         } else {
-            (&message.heading[..], &message.bytes[..])
+            (&message.header[..], &message.bytes[..])
         };
-        self.run_adjusted(Operation::send(heading, to), among_collectives)?;
+        self.run_adjusted(Operation::send(header, to), among_collectives)?;
         self.run_adjusted(Operation::send(bytes, to), among_collectives)
     }
 
-    fn take_over(&mut self, from: usize, limit: Limit) -> Result<Message> {
+    fn receive_from_child(&mut self, from: usize, limit: Limit) -> Result<Message> {
         let mut message = Message::default();
         self.run_adjusted(
-            Operation::receive(&mut message.heading, from),
+            Operation::receive(&mut message.header, from),
             among_collectives,
         )?;
         self.make_room(&mut message, limit)?;
@@ -172,7 +173,7 @@ impl Communicator {
     }
 
     fn make_room(&self, message: &mut Message, limit: Limit) -> Result<()> {
-        let len = message.verdict(limit).unwrap_or(0);
+        let len = message.admitted_len(limit).unwrap_or(0);
         self.refit(&mut message.bytes, len)
     }
 
@@ -191,53 +192,53 @@ fn among_collectives(job: &mut Job) {
 }
 
 /// The rank that is to blame for a failure, and what it announces in place of a length that will do.
-type Heading = [u64; 2];
+type Header = [u64; 2];
 
-/// A partial result on its way. If its heading is not admitted it has no bytes, and stands for that error.
+/// A partial result on its way. If its header is not admitted it has no bytes, and stands for that error.
 #[derive(Default)]
 struct Message {
     /// The rank that made it, and its length.
-    heading: Heading,
+    header: Header,
     bytes: Vec<u8>,
 }
 
 impl Message {
-    fn of<T: Value>(value: Result<T, Heading>, rank: usize, limit: Limit) -> Self {
+    fn of<T: Value>(value: Result<T, Header>, rank: usize, limit: Limit) -> Self {
         let bytes = match value {
             Ok(value) => encode(&value),
-            Err(heading) => {
+            Err(header) => {
                 return Self {
-                    heading,
+                    header,
                     bytes: Vec::new(),
                 };
             }
         };
-        let heading = [
+        let header = [
             rank as u64,
             bytes
                 .as_ref()
                 .map_or(UNSERIALISABLE, |bytes| bytes.len() as u64),
         ];
         let mut message = Self {
-            heading,
+            header,
             bytes: Vec::new(),
         };
-        if message.verdict(limit).is_ok() {
+        if message.admitted_len(limit).is_ok() {
             message.bytes = bytes.unwrap_or_default();
         }
         message
     }
 
     /// Its length, or the error that it stands for.
-    fn verdict(&self, limit: Limit) -> Result<usize> {
-        match self.heading {
+    fn admitted_len(&self, limit: Limit) -> Result<usize> {
+        match self.header {
             [rank, UNREADABLE] => Err(unreadable(REDUCE, rank as usize)),
             [rank, len] => limit.admit(REDUCE, rank as usize, len, 1),
         }
     }
 
-    fn open<T: Value>(self) -> Result<T, Heading> {
-        match self.heading {
+    fn open<T: Value>(self) -> Result<T, Header> {
+        match self.header {
             [rank, len] if len == self.bytes.len() as u64 => {
                 decode(REDUCE, rank as usize, &self.bytes).map_err(|_| [rank, UNREADABLE])
             }
@@ -246,7 +247,7 @@ impl Message {
     }
 }
 
-/// Stands in a heading in place of the length of a value that could not be deserialised.
+/// Stands in a header in place of the length of a value that could not be deserialised.
 const UNREADABLE: u64 = UNSERIALISABLE - 1;
 
 /// Ends the world if the caller's code panics in the middle of a call, so that no rank waits for the rest.

@@ -84,7 +84,8 @@ impl Sums {
     /// Classifies the results of all chunks.
     pub fn order(&mut self, results: &[Vec<Sum>], topology: &Topology) -> Order {
         let all = || results.iter().flatten();
-        let flat = self.reduce(&Vec::from_iter(0..self.ranks));
+        // A result of a scan covers only the first ranks.
+        let flat = all().all(|&sum| sum == self.reduce(&Vec::from_iter(0..self.terms(sum).len())));
         let hosts: Vec<Sum> = topology
             .hosts()
             .iter()
@@ -92,7 +93,7 @@ impl Sums {
             .collect();
         let hosts_first = self.reduce(&hosts);
         Order {
-            flat: all().all(|&sum| sum == flat),
+            flat,
             hosts_first: all().all(|&sum| sum == hosts_first),
             by_rank: all().all(|&sum| self.terms(sum).is_sorted()),
             chunks: results.iter().map(|sums| self.text(sums[0])).collect(),

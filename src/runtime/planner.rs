@@ -9,10 +9,10 @@ use super::shape;
 use crate::algo::{self, Choice, Need, Selector};
 use crate::control::World;
 use crate::host::reduce::HostReducer;
-use crate::plan::job::{Job, OrderingQueue};
+use crate::plan::job::{Job, Layout, OrderingQueue, Parts};
 use crate::plan::{self, Plan, Proof, Topology};
-use crate::types::call::{Algorithm, Collective, Memory};
-use crate::types::element::{Format, Reduction};
+use crate::types::call::{Algorithm, Call, Collective, Extent, Memory};
+use crate::types::element::{Format, Operator, Reduction};
 use crate::types::error::{Error, Result};
 
 /// A plan for each root or peer, each built when first needed.
@@ -60,8 +60,13 @@ impl Planner {
     #[inline(always)]
     pub fn bind(&self, operation: &Operation, job: &mut Job) -> Result<()> {
         let total = shape::fit(operation, self.rank, self.topology().size(), job)?;
-        let (collective, format, memory) = (operation.collective, job.call.format, job.call.memory);
-        let bytes = total.unwrap_or(0).saturating_mul(format.size());
+        let bytes = total.unwrap_or(0).saturating_mul(job.call.format.size());
+        if let Some(real) = job.call.format.real_part() {
+            lower_complex(job, real, operation.reduction.as_ref())?;
+        }
+        let collective = operation.collective;
+        let Call { format, memory, .. } = job.call;
+        let mut tag = operation.tag;
         let mut need = Need {
             collective,
             bytes,
@@ -77,6 +82,14 @@ impl Planner {
                 special => job.reduction = Some(self.checked(special, format, memory)?),
             }
             reduction.check(format)?;
+            if collective.is_scan() && reduction.operator() == Operator::Mean {
+                return Err(Error::Invalid(format!(
+                    "{collective}: it has no mean; divide its sum by the number of ranks that the sum covers"
+                )));
+            }
+            if let Reduction::Custom(custom) = reduction {
+                tag ^= custom.identity;
+            }
             (need.order_shows, need.commutes) =
                 (reduction.order_shows(format), reduction.commutes());
             job.call.operator = Some(reduction.operator());
@@ -108,8 +121,8 @@ impl Planner {
         if total == Some(0) && job.ordering_queue == OrderingQueue::Collective {
             job.plan = plan::nothing();
         }
-        if operation.tag != 0 {
-            job.call.extent = job.call.extent.with_tag(operation.tag);
+        if tag != 0 {
+            job.call.extent = job.call.extent.with_tag(tag);
         }
         Ok(())
     }
@@ -193,4 +206,39 @@ impl Planner {
             .or_insert_with(|| Arc::new(proof.plans[self.rank].clone()));
         Ok((Algorithm::Custom, Arc::clone(plan)))
     }
+}
+
+/// Turns a job on complex numbers into one on their `real` and imaginary parts, or on structs for a custom reducer.
+#[cold]
+fn lower_complex(job: &mut Job, real: Format, reduction: Option<&Reduction>) -> Result<()> {
+    match reduction.map(Reduction::operator) {
+        None | Some(Operator::Sum | Operator::Mean) => {}
+        Some(Operator::Custom) => {
+            job.call.format = job.call.format.for_custom_reducer();
+            return Ok(());
+        }
+        Some(operator) => {
+            return Err(Error::Invalid(format!(
+                "operator \"{operator}\" cannot reduce complex numbers; sum and mean can, and the reducer `Product`"
+            )));
+        }
+    }
+    let double = |parts: &mut Parts| match parts {
+        Parts::Even(len) => *len *= 2,
+        Parts::Uneven(starts) => starts.iter_mut().for_each(|start| *start *= 2),
+        Parts::Separate(parts) => parts.iter_mut().for_each(|part| part.len *= 2),
+    };
+    match &mut job.layout {
+        Layout::Whole(len) => *len *= 2,
+        Layout::Scattered(parts) | Layout::Gathered(parts) => double(parts),
+        Layout::Exchanged { input, output, .. } => [input, output].into_iter().for_each(double),
+    }
+    job.call.format = real;
+    job.call.extent = match job.call.extent {
+        Extent::Count(count) => Extent::Count(2 * count),
+        // It must differ from the digest of the same counts of real numbers.
+        Extent::Digest(digest) => Extent::Digest(!digest),
+        pairwise => pairwise,
+    };
+    Ok(())
 }

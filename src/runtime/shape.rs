@@ -103,6 +103,7 @@ impl<'o, 'a> Arguments<'o, 'a> {
             (_, Partner::From(_)) => (false, true),
             (Broadcast | Scatter, _) => (is_root, true),
             (Reduce | Gather, _) => (true, is_root),
+            (ExclusiveScan, _) => (true, self.rank > 0),
             _ => (true, true),
         };
         let side = |used: bool, view: Option<&'o View<'a>>, name: &str| match view {

@@ -30,13 +30,27 @@ named_enum! {
         Barrier = "barrier",
         /// One rank sends and another receives.
         SendReceive = "send_receive",
+        /// Rank `r` gets the reduction of the inputs of ranks 0 to `r`.
+        Scan = "scan",
+        /// Rank `r` gets the reduction of the inputs of the ranks below it. Rank 0 gets nothing.
+        ExclusiveScan = "exclusive_scan",
     }
 }
 
 impl Collective {
     /// Whether it reduces the ranks' inputs with an operator.
     pub const fn reduces(self) -> bool {
-        matches!(self, Self::AllReduce | Self::ReduceScatter | Self::Reduce)
+        matches!(self, Self::AllReduce | Self::ReduceScatter | Self::Reduce) || self.is_scan()
+    }
+
+    /// Whether each rank gets a reduction over the ranks up to its own.
+    pub const fn is_scan(self) -> bool {
+        matches!(self, Self::Scan | Self::ExclusiveScan)
+    }
+
+    /// Whether no rank can finish it before every rank has begun it, unless it moves no data.
+    pub const fn needs_every_rank(self) -> bool {
+        !(self.is_rooted() || self.is_scan() || matches!(self, Self::SendReceive))
     }
 
     /// Whether one rank plays a part of its own.
@@ -65,6 +79,8 @@ named_enum! {
         GatherValues = "gather_values",
         /// Reducing serialisable values.
         ReduceValue = "reduce_value",
+        /// An all-to-all whose counts only the senders know.
+        AllToAllResizing = "all_to_all_resizing",
     }
 }
 
@@ -291,7 +307,7 @@ impl fmt::Display for Call {
             )?,
             Extent::TaggedDigest(digest) => write!(
                 f,
-                "{} in lengths and a tag with digest {digest:016x}",
+                "{} in lengths, tag and reducer with digest {digest:016x}",
                 self.format
             )?,
             Extent::Tagged { tag, .. } if self.collective == Collective::Barrier => {

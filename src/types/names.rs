@@ -85,3 +85,9 @@ pub fn bytes(text: &str) -> Result<usize, String> {
         None => Err("expected a size such as 4096, 64K or 1.5GiB".into()),
     }
 }
+
+/// The FNV-1a hash of a name or a text. It is the same on every machine.
+pub(crate) fn fnv1a(bytes: impl Iterator<Item = u8>) -> u64 {
+    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    bytes.fold(0xcbf2_9ce4_8422_2325, step)
+}

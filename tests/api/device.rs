@@ -1,8 +1,14 @@
 //! The same calls on device buffers. `scripts/test` runs them on the stand-in driver.
 
 use ringfold::cudarc::driver::{CudaContext, CudaSlice};
-use ringfold::{Communicator, Custom, IntoBuffers, Operator, Sum};
+use ringfold::element::Complex;
+use ringfold::raw::Buffers;
+use ringfold::{
+    Communicator, Custom, Element, Indexed, IntoBuffers, Max, Memory, Min, Operator, Product,
+    Reducer, Sum, View,
+};
 
+use crate::calls::{GREATEST, LEAST, candidates};
 use crate::common::ranks::{Links, Ranks};
 use crate::common::reference::{assert_same, f16, reduced, samples};
 use crate::lists::{assert_all_same, separately, tensors};
@@ -284,6 +290,66 @@ fn a_rank_that_has_started_work_still_delivers_its_device_calls_when_it_is_dropp
         if comm.rank() != 0 {
             comm.synchronize().unwrap();
             assert_same(&gpu.get(&buffer), &expected, comm.rank());
+        }
+    });
+}
+
+#[test]
+fn scans_give_each_rank_its_prefix() {
+    on_every_path(|mut comm, gpu| {
+        let rank = comm.rank();
+        let input = samples::<f16>(rank, 301, 2);
+        let mut inclusive = gpu.put(&input);
+        let mut exclusive = gpu.put(&input);
+        comm.scan(&mut inclusive, Sum).unwrap();
+        comm.exclusive_scan((&gpu.put(&input), &mut exclusive), Sum)
+            .unwrap();
+        comm.synchronize().unwrap();
+        let prefix = |ranks: usize| reduced::<f16>(Operator::Sum, ranks.max(1), 301, 2);
+        assert_same(&gpu.get(&inclusive), &prefix(rank + 1), "inclusive");
+        assert_same(&gpu.get(&exclusive), &prefix(rank), "exclusive");
+    });
+}
+
+#[test]
+fn indexed_values_and_complex_numbers_are_reduced() {
+    on_every_path(|mut comm, gpu| {
+        let mut least = gpu.put(&candidates(comm.rank()));
+        let mut greatest = gpu.put(&candidates(comm.rank()));
+        comm.all_reduce(&mut least, Min).unwrap();
+        comm.all_reduce(&mut greatest, Max).unwrap();
+        comm.synchronize().unwrap();
+        let indices = |on_gpu| {
+            Vec::from_iter(
+                gpu.get(on_gpu)
+                    .into_iter()
+                    .map(|it: Indexed<f32, u32>| it.index),
+            )
+        };
+        assert_eq!([indices(&least), indices(&greatest)], [LEAST, GREATEST]);
+
+        // cudarc has no slices of complex numbers, so these are raw views of their parts.
+        let term = |rank: usize| Complex::new(rank as f32 + 1.0, 2.0);
+        let reducers = [
+            Reducer::<Complex<f32>>::reduction(&Sum),
+            Reducer::<Complex<f32>>::reduction(&Product),
+        ];
+        let results = [term(0) + term(1) + term(2), term(0) * term(1) * term(2)];
+        for (reducer, expected) in reducers.into_iter().zip(results) {
+            let parts = gpu.put(&[term(comm.rank()).re, term(comm.rank()).im]);
+            gpu.0.synchronize().unwrap();
+            // SAFETY: the slice holds one complex number, and is kept until the call has run.
+            let view = unsafe {
+                View::from_raw(
+                    gpu.address(&parts),
+                    1,
+                    Complex::<f32>::FORMAT,
+                    Memory::Device,
+                )
+            };
+            comm.all_reduce(Buffers::in_place(view), reducer).unwrap();
+            comm.synchronize().unwrap();
+            assert_eq!(gpu.get(&parts), [expected.re, expected.im]);
         }
     });
 }

@@ -9,6 +9,7 @@ mod common;
 mod support;
 
 mod announced;
+mod calls;
 #[cfg(feature = "cuda")]
 mod device;
 #[cfg(feature = "cuda")]

@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 use std::sync::{Arc, Barrier, mpsc};
-use std::task::{Context, Poll, Wake};
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use ringfold::{Communicator, Error, Operation, Operator, Pending, Sum};
@@ -189,22 +189,49 @@ fn work_with_leaked_handles_ends_before_the_communicator_does() {
     });
 }
 
-#[test]
-fn a_handle_wakes_whoever_awaits_it() {
-    struct Bell(mpsc::Sender<()>);
-    impl Wake for Bell {
+/// A waker that reports on a channel.
+pub fn channel_waker() -> (Waker, mpsc::Receiver<()>) {
+    struct Report(mpsc::Sender<()>);
+
+    impl Wake for Report {
         fn wake(self: Arc<Self>) {
-            self.0.send(()).unwrap();
+            _ = self.0.send(());
         }
     }
+
+    let (sender, receiver) = mpsc::channel();
+    (Arc::new(Report(sender)).into(), receiver)
+}
+
+#[test]
+fn a_receive_wakes_whoever_awaits_it() {
+    everywhere(&[2], |mut comm| {
+        for len in [1, LONG] {
+            if comm.rank() == 1 {
+                comm.barrier().unwrap();
+                comm.send(&message(1, len), 0).unwrap();
+                continue;
+            }
+            let (waker, woken) = channel_waker();
+            let mut context = Context::from_waker(&waker);
+            let mut future = pin!(comm.start_receive(vec![0_u32; len], 1));
+            assert!(future.as_mut().poll(&mut context).is_pending());
+            comm.barrier().unwrap();
+            woken.recv_timeout(PATIENCE).unwrap();
+            assert!(future.poll(&mut context) == Poll::Ready(Ok(message(1, len))));
+        }
+    });
+}
+
+#[test]
+fn a_handle_wakes_whoever_awaits_it() {
     let polled = Barrier::new(2);
     Ranks::new(2, Links::Shared).threads(|mut comm| {
         if comm.rank() == 1 {
             polled.wait();
             return assert_eq!(comm.all_gather_values(&'b').unwrap(), ['a', 'b']);
         }
-        let (bell, rung) = mpsc::channel();
-        let waker = Arc::new(Bell(bell)).into();
+        let (waker, woken) = channel_waker();
         let mut future = pin!(async { comm.start(|comm| comm.all_gather_values(&'a')).await });
         assert!(
             future
@@ -213,7 +240,7 @@ fn a_handle_wakes_whoever_awaits_it() {
                 .is_pending()
         );
         polled.wait();
-        rung.recv_timeout(PATIENCE).unwrap();
+        woken.recv_timeout(PATIENCE).unwrap();
         assert_eq!(
             future.poll(&mut Context::from_waker(&waker)),
             Poll::Ready(Ok(vec!['a', 'b']))

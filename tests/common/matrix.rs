@@ -68,12 +68,12 @@ impl Kind {
     }
 }
 
-/// Every collective that moves data. A send and receive stands for a shift round the ring of ranks.
+/// Every collective that moves data, but the scans. A send and receive stands for a shift round the ring of ranks.
 pub fn collectives() -> impl Iterator<Item = Collective> + Clone {
     Collective::ALL
         .iter()
         .copied()
-        .filter(|&collective| collective != Collective::Barrier)
+        .filter(|&collective| collective != Collective::Barrier && !collective.is_scan())
 }
 
 /// One call. All ranks check the same case.

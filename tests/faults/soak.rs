@@ -23,7 +23,7 @@ fn nth_call(n: u64, size: usize) -> Call {
         to: (root + 1 + draw(4, size - 1)) % size,
         salt: n as usize,
         ..Call::new(
-            Collective::ALL[draw(5, Collective::ALL.len())],
+            Collective::ALL[draw(5, Collective::Scan as usize)],
             draw(6, longest),
         )
     }

@@ -20,6 +20,7 @@ impl Pattern {
         let with = |uneven| {
             Collective::ALL
                 .iter()
+                .filter(|collective| !collective.is_scan())
                 .map(move |&collective| Self { collective, uneven })
         };
         with(false)
@@ -236,7 +237,9 @@ impl Case {
         let mut parts = Vec::from_iter((0..ranks).map(|index| self.part(index)));
         let (start, len) = (parts[..rank].iter().sum(), parts[rank]);
         let (input_len, output, in_place) = match self.pattern.collective {
-            AllReduce | Reduce => (count, whole(None, at_root(count)), (0, 0)),
+            AllReduce | Reduce | Scan | ExclusiveScan => {
+                (count, whole(None, at_root(count)), (0, 0))
+            }
             Broadcast => (at_root(count), whole(self.root, count), (0, 0)),
             SendReceive => (count, whole(Some(self.previous(rank)), count), (0, 0)),
             ReduceScatter | Scatter => (

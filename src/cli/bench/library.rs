@@ -141,6 +141,8 @@ unsafe fn operation<'a>(case: &Case, work: &'a Work, addresses: (usize, usize)) 
     let (root, parts) = (case.root.unwrap_or(0), &work.role.parts[..]);
     match (case.pattern.collective, case.pattern.uneven) {
         (AllReduce, _) => Operation::all_reduce(buffers, reduction),
+        (Scan, _) => Operation::scan(buffers, reduction),
+        (ExclusiveScan, _) => Operation::exclusive_scan(buffers, reduction),
         (Reduce, _) => Operation::reduce(buffers, reduction, root),
         (Broadcast, _) => Operation::broadcast(buffers, root),
         (ReduceScatter, false) => Operation::reduce_scatter(buffers, reduction),

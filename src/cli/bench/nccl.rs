@@ -248,7 +248,7 @@ impl Library for Nccl {
                                         stream,
                                     )
                                 }
-                                Barrier => Err(refusal()),
+                                Barrier | Scan | ExclusiveScan => Err(refusal()),
                             }?;
                         }
                     }

@@ -26,7 +26,9 @@ impl Goal {
             return shape(format!("root {root} is not one of {ranks} ranks"));
         }
         let chunks = match collective {
-            AllReduce | Broadcast | Reduce | Barrier => plans[0].chunks().max(1),
+            AllReduce | Broadcast | Reduce | Barrier | Scan | ExclusiveScan => {
+                plans[0].chunks().max(1)
+            }
             ReduceScatter | AllGather | Gather | Scatter => ranks,
             AllToAll => ranks * ranks,
             SendReceive => {
@@ -75,8 +77,29 @@ impl Goal {
             Reduce | Gather => rank == self.root,
             ReduceScatter | Scatter => rank == chunk,
             AllToAll => rank == chunk % self.ranks,
+            ExclusiveScan => rank > 0,
             _ => true,
         }
+    }
+
+    /// Whether the input of rank `term` belongs in the result that `rank` gets for `chunk`.
+    pub fn includes(&self, rank: usize, chunk: usize, term: usize) -> bool {
+        match self.collective {
+            Scan => term <= rank,
+            ExclusiveScan => term < rank,
+            _ => self.has_input(term, chunk),
+        }
+    }
+
+    /// Numbers the results that must be equal wherever they appear: one for each chunk, or in a scan for each
+    /// rank and chunk.
+    pub fn result_number(&self, rank: usize, chunk: usize) -> usize {
+        chunk
+            + if self.collective.is_scan() {
+                rank * self.chunks
+            } else {
+                0
+            }
     }
 
     /// The input chunk that writing this output chunk destroys, in place.

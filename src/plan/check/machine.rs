@@ -67,7 +67,7 @@ pub(super) struct Machine<'a> {
     /// The queue from each sender to each receiver.
     queues: BTreeMap<(usize, usize), VecDeque<Message<'a>>>,
     sums: Sums,
-    /// The different results that each chunk has had so far.
+    /// The different results that there have been so far, by `Goal::result_number`.
     results: Vec<Vec<Sum>>,
 }
 
@@ -81,7 +81,7 @@ impl<'a> Machine<'a> {
             ranks: plans.iter().map(|_| Rank::default()).collect(),
             queues: BTreeMap::new(),
             sums: Sums::new(goal.ranks),
-            results: vec![Vec::new(); goal.chunks],
+            results: vec![Vec::new(); goal.result_number(goal.ranks - 1, goal.chunks)],
         }
     }
 
@@ -111,7 +111,13 @@ impl<'a> Machine<'a> {
         if !self.goal.reduces() {
             self.results.clear();
         }
-        Ok(self.sums.order(&self.results, topology))
+        self.results.retain(|sums| !sums.is_empty());
+        let mut order = self.sums.order(&self.results, topology);
+        // Of a scan, it is the last rank's results that are written out.
+        order
+            .chunks
+            .drain(..order.chunks.len().saturating_sub(self.goal.chunks));
+        Ok(order)
     }
 
     /// Takes one step on `rank`, if it can.
@@ -321,9 +327,10 @@ impl<'a> Machine<'a> {
                 let sum = value
                     .ok_or_else(|| wrong("the output is never written".into()))?
                     .sum;
-                if !self.results[chunk].contains(&sum) {
-                    self.check_result(chunk, sum).map_err(wrong)?;
-                    self.results[chunk].push(sum);
+                let number = self.goal.result_number(rank, chunk);
+                if !self.results[number].contains(&sum) {
+                    self.check_result(rank, chunk, sum).map_err(wrong)?;
+                    self.results[number].push(sum);
                 }
             }
         }
@@ -331,12 +338,12 @@ impl<'a> Machine<'a> {
     }
 
     /// Checks a result that `chunk` has not had before.
-    fn check_result(&self, chunk: usize, sum: Sum) -> Result<(), String> {
+    fn check_result(&self, owner: usize, chunk: usize, sum: Sum) -> Result<(), String> {
         let mut times = vec![0; self.goal.ranks];
         for rank in self.sums.terms(sum) {
             times[rank] += 1;
         }
-        let wanted = |rank| usize::from(self.goal.has_input(rank, chunk));
+        let wanted = |rank| usize::from(self.goal.includes(owner, chunk, rank));
         // The list of terms is cut short if it has too many, so a surplus is the surer finding.
         let surplus = (0..times.len()).find(|&rank| times[rank] > wanted(rank));
         let lack = || (0..times.len()).find(|&rank| times[rank] < wanted(rank));
@@ -346,7 +353,7 @@ impl<'a> Machine<'a> {
                 times[rank]
             ));
         }
-        match self.results[chunk].first() {
+        match self.results[self.goal.result_number(owner, chunk)].first() {
             Some(&other) if !self.limits.exact_operators_only => Err(format!(
                 "it is reduced as {}, but elsewhere as {}, so bits may differ; if the plan is not meant for \
                  sums of floats, declare it `exact_operators_only`",

@@ -168,6 +168,7 @@ impl std::fmt::Display for Format {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self.kind {
             ElementType::Opaque => write!(f, "{}-byte struct", self.size),
+            kind if Format::of(kind) != Some(*self) => write!(f, "complex {kind}"),
             kind => kind.fmt(f),
         }
     }

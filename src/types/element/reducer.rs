@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::{Bitwise, CustomReduction, Element, Factor, Number, Operator, Reduction, Scalar};
+use crate::types::names::fnv1a;
 
 /// A way to reduce elements of type `T`.
 ///
@@ -18,7 +19,10 @@ use super::{Bitwise, CustomReduction, Element, Factor, Number, Operator, Reducti
 /// ```
 ///
 /// [`Operator`] and [`Reduction`] are reducers of every type, and are checked when the call is made.
-#[diagnostic::on_unimplemented(message = "`{Self}` cannot reduce elements of type `{T}`")]
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot reduce elements of type `{T}`",
+    note = "a call takes all its buffers as one argument: for an input and an output, write `(&input, &mut output)`"
+)]
 pub trait Reducer<T> {
     /// The same as a run-time value.
     fn reduction(&self) -> Reduction;
@@ -123,6 +127,14 @@ impl<T: Element> Custom<T> {
         Self::typed(Arc::unwrap_or_clone(self.erased).with_cuda(snippet))
     }
 
+    /// A reducer that the library provides, with the same function in CUDA C.
+    pub(super) fn provided(self, snippet: String) -> Reduction {
+        let mut erased = Arc::unwrap_or_clone(self.erased);
+        erased.identity = fnv1a(snippet.bytes());
+        erased.cuda = Some(snippet);
+        erased.into()
+    }
+
     fn on_host(commutative: bool, combine: impl Fn(T, T) -> T + Send + Sync + 'static) -> Self {
         Self::typed(
             CustomReduction::new(commutative).with_host(move |left, right| {
@@ -142,7 +154,7 @@ impl<T: Element> Custom<T> {
     fn typed(erased: CustomReduction) -> Self {
         Self {
             erased: Arc::new(CustomReduction {
-                format: Some(T::FORMAT),
+                format: Some(T::FORMAT.for_custom_reducer()),
                 ..erased
             }),
             element: PhantomData,

@@ -212,6 +212,8 @@ pub struct CustomReduction {
     pub(crate) commutative: bool,
     /// The only format that `host` may be given, if it cares.
     pub(crate) format: Option<Format>,
+    /// For a reducer that the library provides, what tells it from the others in a call's signature; else 0.
+    pub(crate) identity: u64,
 }
 
 impl CustomReduction {
@@ -222,6 +224,7 @@ impl CustomReduction {
             cuda: None,
             commutative,
             format: None,
+            identity: 0,
         }
     }
 

@@ -56,10 +56,10 @@ pub trait Number: Scalar {}
 pub trait Bitwise: Scalar {}
 
 macro_rules! scalars {
-    ($($type:ty = $kind:ident: $($class:ident),+;)*) => {$(
+    ($($type:ty = $kind:expr => $($class:ident),+;)*) => {$(
         // SAFETY: this is the very type that the format names, and it has no padding.
         unsafe impl Element for $type {
-            const FORMAT: Format = Format::of(ElementType::$kind).unwrap();
+            const FORMAT: Format = Format::of($kind).unwrap();
         }
         impl Scalar for $type {}
         $(impl $class for $type {})+
@@ -67,19 +67,21 @@ macro_rules! scalars {
 }
 
 scalars! {
-    i8 = I8: Number, Bitwise;
-    u8 = U8: Number, Bitwise;
-    i16 = I16: Number, Bitwise;
-    u16 = U16: Number, Bitwise;
-    i32 = I32: Number, Bitwise;
-    u32 = U32: Number, Bitwise;
-    i64 = I64: Number, Bitwise;
-    u64 = U64: Number, Bitwise;
-    f16 = F16: Number;
-    bf16 = Bf16: Number;
-    f32 = F32: Number;
-    f64 = F64: Number;
-    F8E4M3 = F8E4M3: Number;
-    F8E5M2 = F8E5M2: Number;
-    bool = Bool: Bitwise;
+    i8 = ElementType::I8 => Number, Bitwise;
+    u8 = ElementType::U8 => Number, Bitwise;
+    i16 = ElementType::I16 => Number, Bitwise;
+    u16 = ElementType::U16 => Number, Bitwise;
+    i32 = ElementType::I32 => Number, Bitwise;
+    u32 = ElementType::U32 => Number, Bitwise;
+    i64 = ElementType::I64 => Number, Bitwise;
+    u64 = ElementType::U64 => Number, Bitwise;
+    isize = if usize::BITS == 64 { ElementType::I64 } else { ElementType::I32 } => Number, Bitwise;
+    usize = if usize::BITS == 64 { ElementType::U64 } else { ElementType::U32 } => Number, Bitwise;
+    f16 = ElementType::F16 => Number;
+    bf16 = ElementType::Bf16 => Number;
+    f32 = ElementType::F32 => Number;
+    f64 = ElementType::F64 => Number;
+    F8E4M3 = ElementType::F8E4M3 => Number;
+    F8E5M2 = ElementType::F8E5M2 => Number;
+    bool = ElementType::Bool => Bitwise;
 }
