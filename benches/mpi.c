@@ -10,7 +10,7 @@ static int rank;
 
 #define WORLD MPI_COMM_WORLD
 #define CALL(call) (type != FLOAT32 || count > INT_MAX ? UNSUPPORTED : (call) == MPI_SUCCESS ? DONE : FAILED)
-#define FOLD(call) (op != SUM ? UNSUPPORTED : CALL(call))
+#define REDUCE(call) (op != SUM ? UNSUPPORTED : CALL(call))
 
 int ncclGetVersion(int *version) { return *version = 0; }
 int ncclGetUniqueId(Id *id) { return id->bytes[0] = 0; }
@@ -23,12 +23,12 @@ int ncclCommInitRank(void **comm, int size, Id id, int expected) {
 }
 
 int ncclAllReduce(float *in, float *out, size_t count, int type, int op, void *comm, void *stream) {
-  return FOLD(MPI_Allreduce(in == out ? MPI_IN_PLACE : in, out, count, MPI_FLOAT, MPI_SUM, WORLD));
+  return REDUCE(MPI_Allreduce(in == out ? MPI_IN_PLACE : in, out, count, MPI_FLOAT, MPI_SUM, WORLD));
 }
 
 int ncclReduce(float *in, float *out, size_t count, int type, int op, int root, void *comm, void *stream) {
   void *from = in == out && rank == root ? MPI_IN_PLACE : in;
-  return FOLD(MPI_Reduce(from, rank == root ? out : NULL, count, MPI_FLOAT, MPI_SUM, root, WORLD));
+  return REDUCE(MPI_Reduce(from, rank == root ? out : NULL, count, MPI_FLOAT, MPI_SUM, root, WORLD));
 }
 
 int ncclAllGather(float *in, float *out, size_t count, int type, void *comm, void *stream) {
@@ -52,6 +52,6 @@ int ncclBroadcast(float *in, float *out, size_t count, int type, int root, void 
 }
 
 int ncclReduceScatter(float *in, float *out, size_t count, int type, int op, void *comm, void *stream) {
-  if (out != in + rank * count) return FOLD(MPI_Reduce_scatter_block(in, out, count, MPI_FLOAT, MPI_SUM, WORLD));
-  return FOLD(MPI_Reduce_scatter_block(MPI_IN_PLACE, in, count, MPI_FLOAT, MPI_SUM, WORLD) || move(out, in, count));
+  if (out != in + rank * count) return REDUCE(MPI_Reduce_scatter_block(in, out, count, MPI_FLOAT, MPI_SUM, WORLD));
+  return REDUCE(MPI_Reduce_scatter_block(MPI_IN_PLACE, in, count, MPI_FLOAT, MPI_SUM, WORLD) || move(out, in, count));
 }

@@ -20,7 +20,8 @@ fn one_tree(me: Position, chunk: usize) -> [Step; 2] {
     let node = me.distance_from(chunk) + 1;
     let ancestors = ancestors(node, me.size);
     let (left, right) = children(node, me.size);
-    let (height, depth) = (me.size.ilog2() as usize, ancestors.len());
+    let height = me.size.ilog2() as usize;
+    let depth = ancestors.len();
 
     let add = |step: Step, child: usize| {
         step.receive(rank(child), if child % 2 == 1 { Term } else { Partial })

@@ -4,8 +4,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::run::Stop;
-use super::{Executor, Run};
+use super::executor::Executor;
+use super::run::{Run, Stop};
 use crate::control::Stall;
 use crate::os::{self, Handle, Interest};
 use crate::plan::job::Job;

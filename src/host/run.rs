@@ -1,18 +1,14 @@
-//! A job in progress: a state machine that runs steps until one would have to wait.
+//! A job in progress: how it is cut into tiles, and how far it has got.
 
 use std::sync::Arc;
 
-use super::Executor;
-use super::links::Links;
+use super::executor::Executor;
 use super::reduce::HostReducer;
-use super::step::StepOnTile;
-use super::thread_pool::ThreadPool;
-use crate::control::World;
 use crate::os::Interest;
 use crate::plan::job::{Job, Tiling};
 use crate::plan::{Cursor, Form, Place, Step};
 use crate::timeline::Span;
-use crate::transport::Header;
+use crate::transport::thread_pool::ThreadPool;
 use crate::types::element::Operator;
 use crate::types::error::Result;
 
@@ -48,9 +44,9 @@ pub(crate) struct Run {
     sends_factors: bool,
     /// The bytes per element in each `Form`.
     widths: [usize; 3],
-    words: [u64; 2],
+    pub(super) words: [u64; 2],
     pub(super) tiling: Tiling,
-    cursor: Cursor,
+    pub(super) cursor: Cursor,
     /// What the last poll stopped at.
     pub(super) obstacle: Obstacle,
     /// Its mark on the timeline, which ends when the run is dropped.
@@ -252,74 +248,5 @@ impl Run {
     /// The elements in a helper's part of a tile.
     pub(super) fn part_len(&self) -> usize {
         PART_BYTES.div_ceil(self.width(Form::Partial))
-    }
-
-    /// Runs as many steps as it can, and sets `progressed` if any ran. Succeeds once the job is done.
-    pub(super) fn poll(
-        &mut self,
-        executor: &mut Executor,
-        progressed: &mut bool,
-    ) -> Result<(), Stop> {
-        let Executor {
-            world,
-            links,
-            workspace,
-            ranks_per_core,
-            ..
-        } = executor;
-        while let Some((step, index)) = self.cursor.current(&self.job.plan, self.tiling.tiles) {
-            let tile = match step.chunks() {
-                &[chunk] => self.job.tile(self.tiling, chunk, index),
-                chunks => self.job.joined_tile(self.tiling, chunks, index),
-            };
-            if let Some(tile) = tile {
-                let header = Header::new(
-                    (self.job.sequence, self.job.history_hash),
-                    step.chunks()[0],
-                    index,
-                    self.job.signature(self.words, tile),
-                );
-                let step_on_tile = StepOnTile {
-                    run: self,
-                    world,
-                    step,
-                    index,
-                    tile,
-                    header,
-                };
-                match step_on_tile.run(links, workspace) {
-                    Ok(()) => {
-                        *progressed = true;
-                        self.spins_in_step = *ranks_per_core <= 1;
-                    }
-                    Err(Stop::At(Obstacle { peer, .. }))
-                        if links.get(peer).is_none() && self.open(peer, world, links)? =>
-                    {
-                        continue;
-                    }
-                    Err(Stop::At(obstacle)) => {
-                        self.obstacle = obstacle;
-                        self.spins_in_step = false;
-                        return Err(Stop::At(obstacle));
-                    }
-                    Err(Stop::Failed) => return Err(Stop::Failed),
-                }
-            }
-            self.cursor.advance();
-        }
-        Ok(())
-    }
-
-    /// Asks for all the plan's links at once, so that they are made side by side. Says whether the one to
-    /// `wanted` is there now.
-    #[cold]
-    fn open(&self, wanted: usize, world: &World, links: &mut Links) -> Result<bool, Stop> {
-        for peer in self.job.plan.steps().iter().flat_map(Step::peers) {
-            if let Err(error) = links.open(world, peer) {
-                world.fail(error);
-                return Err(Stop::Failed);
-            }
-        }
-        Ok(links.get(wanted).is_some())
     }
 }

@@ -2,14 +2,14 @@
 
 use smallvec::SmallVec;
 
-use super::Workspace;
 use super::links::Links;
 use super::reduce::{self, Operand};
 use super::run::{Run, Stop};
-use super::thread_pool::ThreadPool;
+use super::workspace::Workspace;
 use crate::control::World;
 use crate::plan::job::Tile;
 use crate::plan::{Form, Place, Source, Step};
+use crate::transport::thread_pool::ThreadPool;
 use crate::transport::{Fault, Header, Link, Page};
 
 /// A multicast message of this size or more is written once. Below it, a copy for each reader costs

@@ -230,7 +230,9 @@ fn of_sample(
     };
 
     // A chain of waits leads through all these ranks alike, but none is done before its own work is.
-    let (mut rounds, mut mean, mut busiest) = (0, 0.0, 0.0_f64);
+    let mut rounds = 0;
+    let mut mean = 0.0;
+    let mut busiest = 0.0_f64;
     for (rank, plan) in sample() {
         let time = |waits| {
             extrapolate(load.tiles, plan.longest_lag, |n| {
@@ -246,11 +248,13 @@ fn of_sample(
 
 /// Once the pipeline is full, every tile adds the same time, so only the first few are played.
 fn extrapolate(tiles: usize, lag: usize, time_of: impl Fn(usize) -> f64) -> f64 {
-    let (full, more) = (2 * lag + 4, 4);
+    let full = 2 * lag + 4;
+    let more = 4;
     if tiles <= full + more {
         return time_of(tiles);
     }
-    let (early, late) = (time_of(full), time_of(full + more));
+    let early = time_of(full);
+    let late = time_of(full + more);
     early + (late - early) / more as f64 * (tiles - full) as f64
 }
 
@@ -301,7 +305,8 @@ impl Traffic {
         let exports = hosts
             .iter()
             .map(|ranks| ranks.iter().map(|rank| rank.exported).sum());
-        let (messages, bytes) = (most(|rank| rank.messages), most(|rank| rank.bytes));
+        let messages = most(|rank| rank.messages);
+        let bytes = most(|rank| rank.bytes);
         Cost {
             rounds,
             messages,
@@ -374,7 +379,9 @@ impl Setting<'_> {
 
     /// Plays one rank, whose peers send when it last did, or, unless it `waits`, have done so long ago.
     fn mirror(&self, rank: usize, plan: &Plan, tiles: usize, waits: bool) -> f64 {
-        let (mut cursor, mut clock, mut sent) = (Cursor::default(), Clock::default(), 0.0);
+        let mut cursor = Cursor::default();
+        let mut clock = Clock::default();
+        let mut sent = 0.0;
         while let Some((step, _)) = cursor.current(plan, tiles) {
             self.reduce(rank, step, &mut clock, |_, flight| {
                 waits.then_some(sent + flight)
@@ -495,7 +502,8 @@ mod tests {
     #[test]
     fn one_tile_costs_what_the_textbook_says() {
         use {Algorithm::*, Collective::*};
-        let (n, share) = (N as f64, 7.0 / 8.0 * N as f64);
+        let n = N as f64;
+        let share = 7.0 / 8.0 * N as f64;
         for (collective, algorithm, rounds, seconds) in [
             (
                 AllReduce,
@@ -555,7 +563,8 @@ mod tests {
             let topology = Topology::new((0..64).map(|rank| rank / per_host));
             for algorithm in [Ring, Direct, OneShot, HalvingDoubling, Hierarchical] {
                 let plans = plans(Collective::AllReduce, algorithm, &topology);
-                let (load, machine) = (load(&plans, 2, [4; 3]), &Machine::MEASURED);
+                let load = load(&plans, 2, [4; 3]);
+                let machine = &Machine::MEASURED;
                 let all = of_all(&topology, &plans, &load, machine);
                 let some = of_sample(&topology, &|rank| plans[rank].clone(), &load, machine);
                 let context = format!("{algorithm}, {per_host} to a host: {all:?}, {some:?}");

@@ -5,66 +5,23 @@
 
 pub(crate) mod backoff;
 mod connection;
+mod header;
 pub(crate) mod shm;
 pub(crate) mod tcp;
 #[cfg(test)]
 mod tests;
+pub(crate) mod thread_pool;
 
 use std::io;
 
 use crate::os::{Handle, Interest};
 pub(crate) use connection::Connection;
+pub(crate) use header::{Fault, Header};
 pub(crate) use shm::link::SharedLink;
 pub(crate) use shm::multicast::{MulticastBuffer, Page, Reader};
 use tcp::link::TcpLink;
 pub use tcp::record::Protection;
 pub(crate) use tcp::stream::{Stream, is_damage};
-
-/// The call at which the number in a header first wraps. It comes early, so that every long test meets it.
-const FIRST_WRAP: u32 = 1000;
-
-/// What stands before every payload. It has no length: a receiver whose own header is equal knows it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub(crate) struct Header {
-    /// The low bits of the call's number, less `FIRST_WRAP`.
-    pub sequence: u32,
-    /// The message's place in the plan, mixed with a digest of the earlier calls.
-    pub place: u32,
-    /// The call's signature.
-    pub signature: [u64; 2],
-}
-
-impl Header {
-    #[inline(always)]
-    pub fn new(
-        (sequence, history_hash): (u64, u32),
-        chunk: usize,
-        tile: usize,
-        signature: [u64; 2],
-    ) -> Self {
-        Self {
-            sequence: (sequence as u32).wrapping_sub(FIRST_WRAP),
-            place: (tile as u32).wrapping_add((chunk as u32).rotate_left(16)) ^ history_hash,
-            signature,
-        }
-    }
-}
-
-/// Why a message cannot be had.
-#[derive(Debug)]
-pub(crate) enum Fault {
-    /// The next message is not the expected one. Its payload has not been touched.
-    Unexpected(Header),
-    /// The peer is gone.
-    Broken(io::Error),
-}
-
-impl From<io::Error> for Fault {
-    fn from(error: io::Error) -> Self {
-        Self::Broken(error)
-    }
-}
 
 pub(crate) enum Link {
     Shared(SharedLink),
@@ -185,7 +142,8 @@ impl Link {
         }
     }
 
-    /// Does what the link still owes its peer, and says whether that is now all done. It must follow a
+    /// Wakes a sleeping peer, or hands unsent bytes to the kernel, and says whether nothing is left to do.
+    /// It must follow a
     /// `SeqCst` fence, and come before the caller waits or leaves.
     #[inline(always)]
     pub fn flush(&mut self) -> io::Result<bool> {

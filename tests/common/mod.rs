@@ -2,6 +2,7 @@
 
 #![allow(dead_code, reason = "each test binary uses only a part")]
 
+pub mod generated;
 pub mod matrix;
 pub mod ranks;
 pub mod reference;

@@ -8,7 +8,8 @@ use crate::common::ranks::{Links, Ranks};
 #[test]
 fn one_buffer_works_in_place() {
     Ranks::new(3, Links::Shared).threads(|mut comm| {
-        let (me, at_root) = (comm.rank(), comm.rank() == 1);
+        let me = comm.rank();
+        let at_root = comm.rank() == 1;
         let mine = |len: usize| Vec::from_iter((0..len).map(|index| (100 * me + index) as i32));
 
         let mut buffer = mine(6);
@@ -59,7 +60,9 @@ fn one_buffer_works_in_place() {
 #[test]
 fn wrong_arguments_are_named_and_leave_the_communicator_usable() {
     Ranks::new(2, Links::Shared).threads(|mut comm| {
-        let (input, mut output, mut word) = ([1_u32; 6], [0_u32; 5], [0_u32; 1]);
+        let input = [1_u32; 6];
+        let mut output = [0_u32; 5];
+        let mut word = [0_u32; 1];
         let base = output.as_mut_ptr() as usize;
         // SAFETY: each view lies within `output`, and no call gets as far as using one.
         let raw = |at: usize, format| {

@@ -17,13 +17,13 @@ fn a_ring_of_long_sends_before_receives_does_not_deadlock() {
         .flat_map(|links| scaled(1..=3, 3..=3).map(move |size| (links, size)))
     {
         Ranks::new(size, links).threads(|mut comm| {
-            let (me, next, previous) = (
-                comm.rank(),
-                (comm.rank() + 1) % size,
-                (comm.rank() + size - 1) % size,
-            );
-            let (long, mut sum) = (samples::<u64>(me, count, 0), samples::<u64>(me, 70_000, 1));
-            let (mut first, mut second) = (vec![0_u64; count], [0_u8; 2]);
+            let me = comm.rank();
+            let next = (comm.rank() + 1) % size;
+            let previous = (comm.rank() + size - 1) % size;
+            let long = samples::<u64>(me, count, 0);
+            let mut sum = samples::<u64>(me, 70_000, 1);
+            let mut first = vec![0_u64; count];
+            let mut second = [0_u8; 2];
             comm.group([
                 Operation::send(&long, next),
                 Operation::send(&[0_f32; 0], next),
@@ -44,7 +44,8 @@ fn a_ring_of_long_sends_before_receives_does_not_deadlock() {
 fn a_send_waits_apart_from_collectives() {
     for links in [Links::Shared, Links::Tcp] {
         Ranks::new(2, links).threads(|mut comm| {
-            let (mut note, mut sum) = ([0_i32; 3], [comm.rank() as i32 + 1]);
+            let mut note = [0_i32; 3];
+            let mut sum = [comm.rank() as i32 + 1];
             if comm.rank() == 0 {
                 comm.send(&[4, 5, 6], 1).unwrap();
             }
@@ -81,7 +82,8 @@ fn no_rank_leaves_a_barrier_before_all_have_come() {
         .into_iter()
         .flat_map(|links| [(links, 2), (links, scaled(9, 3))])
     {
-        let (arrivals, seen) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
+        let arrivals = AtomicUsize::new(0);
+        let seen = Mutex::new(Vec::new());
         Ranks::new(size, links).threads(|mut comm| {
             for late in 0..size {
                 if comm.rank() == late {

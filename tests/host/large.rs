@@ -73,7 +73,8 @@ fn a_count_past_two_to_the_32() {
 
 /// The bytes of heap, stacks and shared segments that this process has touched, without the test's buffers.
 fn own_memory() -> usize {
-    let (mut total, mut counts) = (0, false);
+    let mut total = 0;
+    let mut counts = false;
     for line in std::fs::read_to_string("/proc/self/smaps").unwrap().lines() {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
             ["Rss:", kib, _] if counts => total += kib.parse::<usize>().unwrap() << 10,

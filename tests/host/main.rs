@@ -9,4 +9,5 @@ mod large;
 mod matrix;
 mod mixed;
 mod numbers;
+mod plans;
 mod processes;

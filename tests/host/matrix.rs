@@ -83,7 +83,7 @@ fn long_buffers_by_every_algorithm() {
     }
 }
 
-/// The ranks ask for 2, 3 and 4 sockets, so the pairs settle on different numbers.
+/// The ranks ask for 2, 3 and 4 sockets, so the pairs agree on different numbers.
 #[test]
 fn long_buffers_over_several_sockets() {
     let sockets = |rank: usize, config: &mut Config| {

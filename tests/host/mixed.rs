@@ -7,7 +7,7 @@ use crate::common::reference::{Sample, for_each_type, samples};
 
 /// Each rank reduces with its own vector instructions, and then sees what the others got.
 fn results_agree<T: Sample>(comm: &mut Communicator) {
-    // Each rank folds all of a short buffer, and only its share of a long one.
+    // Each rank reduces all of a short buffer, and only its share of a long one.
     for (&operator, count) in T::OPERATORS
         .iter()
         .flat_map(|operator| [(operator, 37), (operator, 20_011)])

@@ -29,8 +29,9 @@ fn a_sum_depends_on_neither_size_nor_position_nor_root() {
                 .into_iter()
                 .enumerate()
             {
-                let (input, expected, part) =
-                    (&mine[range.clone()], &sums[range.clone()], range.len() / 7);
+                let input = &mine[range.clone()];
+                let expected = &sums[range.clone()];
+                let part = range.len() / 7;
                 let mut output = vec![0.0; range.len()];
                 comm.reduce((input, &mut output), Sum, 2 * root).unwrap();
                 if comm.rank() == 2 * root {
@@ -86,7 +87,7 @@ fn compose(Affine([a, b, n]): Affine, Affine([c, d, m]): Affine) -> Affine {
 }
 
 #[test]
-fn a_reducer_that_does_not_commute_is_folded_in_rank_order_or_refused() {
+fn a_reducer_that_does_not_commute_is_reduced_in_rank_order_or_refused() {
     let term = |rank: usize, index: usize| {
         Affine([
             u8::sample(rank, index, 0) | 1,

@@ -26,7 +26,8 @@ fn a_killed_rank_is_named_long_before_the_timeout() {
                 std::thread::sleep(PATIENCE);
             }
             comm.send(&[0_u8], 1).unwrap();
-            let (start, outcome) = (Instant::now(), comm.all_reduce(&mut values, Sum));
+            let start = Instant::now();
+            let outcome = comm.all_reduce(&mut values, Sum);
             assert!(
                 matches!(outcome, Err(Error::Lost { rank: 1, .. })),
                 "{outcome:?}"
@@ -75,7 +76,8 @@ mod launcher {
     fn launch(body: impl FnOnce(usize)) -> Child {
         if std::env::var_os("TEST_LAUNCHED").is_some() {
             let mut comm = Communicator::from_env().unwrap();
-            let (rank, mut values) = (comm.rank(), [1 << comm.rank(), 10 * comm.rank() as u32]);
+            let rank = comm.rank();
+            let mut values = [1 << comm.rank(), 10 * comm.rank() as u32];
             comm.all_reduce(&mut values, Sum).unwrap();
             assert_eq!(values, [7, 30]);
             drop(comm);
@@ -105,7 +107,8 @@ mod launcher {
 
     /// The launcher's status, once every rank has closed its output, which must be long before it would wake.
     fn end(mut launcher: Child, then: impl FnOnce(&mut Child)) -> Option<i32> {
-        let (rest, start) = (await_ready(&mut launcher, 3), Instant::now());
+        let rest = await_ready(&mut launcher, 3);
+        let start = Instant::now();
         then(&mut launcher);
         rest.for_each(drop);
         assert!(start.elapsed() < PATIENCE / 2, "a rank outlived the job");

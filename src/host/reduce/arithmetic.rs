@@ -6,7 +6,7 @@ use half::{bf16, f16};
 
 use super::divide::Divisor;
 use super::floats::Float;
-use super::vector::Vector;
+use super::vector::operations::Vector;
 use crate::types::element::{
     ElementType, F8E4M3, F8E5M2, FactorValue, Form, Format, Operator, Reduction,
 };

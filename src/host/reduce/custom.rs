@@ -3,7 +3,8 @@
 use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
-use super::{Operand, copy};
+use super::copy::copy;
+use super::pass::Operand;
 use crate::types::element::{ElementType, Format, HostFunction};
 
 /// The alignment that a [`HostFunction`] is promised.

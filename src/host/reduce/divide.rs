@@ -3,7 +3,7 @@
 //! The method is figure 4.1 of Granlund and Montgomery, "Division by Invariant Integers using
 //! Multiplication" (1994). A signed number is divided by its magnitude.
 
-use super::vector::Vector;
+use super::vector::operations::Vector;
 
 /// A positive divisor.
 pub(super) struct Divisor {
@@ -17,7 +17,8 @@ pub(super) struct Divisor {
 impl Divisor {
     /// The multiplier for dividends of `bytes` bytes; 0 where a shift will do or every quotient is 0.
     pub fn magic(value: u64, bytes: usize) -> u64 {
-        let (value, bits) = (u128::from(value), 8 * bytes);
+        let value = u128::from(value);
+        let bits = 8 * bytes;
         if value.is_power_of_two() || value >> bits != 0 {
             return 0;
         }
@@ -61,7 +62,8 @@ fn mul_high<V: Vector, const W: usize>(v: V, factor: u64) -> V {
     // Up to four bytes, the even and the odd lanes are multiplied apart, in lanes of twice the width.
     macro_rules! in_double_lanes {
         ($double:literal, $($mul:tt)*) => {{
-            let (bits, factor) = (4 * $double, v.splat::<$double>(factor));
+            let bits = 4 * $double;
+            let factor = v.splat::<$double>(factor);
             let low = v.splat::<$double>((1 << bits) - 1);
             let even = v.and(low).$($mul)*(factor).shift_right::<$double>(bits);
             let odd = v.shift_right::<$double>(bits).$($mul)*(factor);
@@ -73,11 +75,9 @@ fn mul_high<V: Vector, const W: usize>(v: V, factor: u64) -> V {
         2 => in_double_lanes!(4, mul::<4>),
         4 => in_double_lanes!(8, mul_low_halves),
         _ => {
-            let (upper, low, high) = (
-                v.shift_right::<8>(32),
-                v.splat::<8>(factor),
-                v.splat::<8>(factor >> 32),
-            );
+            let upper = v.shift_right::<8>(32);
+            let low = v.splat::<8>(factor);
+            let high = v.splat::<8>(factor >> 32);
             let middle = upper
                 .mul_low_halves(low)
                 .add::<8>(v.mul_low_halves(low).shift_right::<8>(32));

@@ -1,6 +1,6 @@
 //! How each float type gets to its accumulator and back. Narrowing rounds to nearest, ties to even.
 
-use super::vector::Vector;
+use super::vector::operations::Vector;
 use crate::types::element::{F8E4M3, F8E5M2, Fp8Layout};
 
 const SIGN: u32 = 1 << 31;

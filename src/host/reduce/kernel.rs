@@ -6,8 +6,9 @@ use super::arithmetic::{
     And, Arithmetic, FloatProduct, FloatSum, IntegerProduct, IntegerSum, Least, Or, Xor,
 };
 use super::floats::{Bf16, E4M3, E5M2, F16, F32, F64};
+use super::instruction_set::InstructionSet;
 use super::pass::Job;
-use super::vector::{self, InstructionSet};
+use super::vector;
 use crate::types::element::{ElementType, Operator};
 
 const CACHE_LINE: usize = 64;

@@ -2,10 +2,9 @@
 
 use std::mem::MaybeUninit;
 
-use super::Operand;
 use super::arithmetic::{Arithmetic, Constants};
 use super::floats::{unzip_halves, zip_halves};
-use super::vector::Vector;
+use super::vector::operations::Vector;
 use crate::transport::shm::prefetch;
 use crate::types::element::Form;
 
@@ -18,6 +17,15 @@ const DEPTH: usize = 15;
 /// How far ahead an operand is fetched. It often lies in another core's cache, and the processor's own
 /// prefetcher keeps too few lines in flight for that distance.
 const PREFETCH_BYTES: usize = 2048;
+
+/// One array that goes into a reduction.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Operand {
+    pub ptr: *const u8,
+    pub form: Form,
+    /// What it has yet to be multiplied by, as the bits of an accumulator. See `HostReducer::factor`.
+    pub factor: Option<u64>,
+}
 
 /// The arguments of one reduction.
 pub(super) struct Job<'a> {

@@ -3,6 +3,8 @@
 #[path = "../../../tests/common/reference.rs"]
 mod reference;
 
+use std::ptr;
+
 use super::*;
 use crate::types::element::{
     Custom, CustomReduction, Element, ElementType, F8E4M3, F8E5M2, Factor, Operator, Reducer,
@@ -174,7 +176,8 @@ impl Trial {
 
 /// Checks the reduction of `inputs`, one for each rank, on every set of instructions.
 fn check<T: Sample>(operator: Operator, inputs: &[Vec<T>], seed: u64) {
-    let (ranks, count) = (inputs.len(), inputs[0].len());
+    let ranks = inputs.len();
+    let count = inputs[0].len();
     let factors = samples::<T>(0, ranks, !seed);
     let reduction = |factor: &T| match operator {
         Operator::PreMulSum => {
@@ -454,7 +457,8 @@ fn a_custom_reducer_sees_the_one_order() {
             let expected: Vec<_> = (0..count)
                 .flat_map(|index| in_order(&terms(index), &|term| term, &combine))
                 .collect();
-            let (format, reductions) = (<[u8; N]>::FORMAT, vec![reduction.clone(); ranks]);
+            let format = <[u8; N]>::FORMAT;
+            let reductions = vec![reduction.clone(); ranks];
             let mut trial = Trial {
                 simd: Simd::best(),
                 format,

@@ -8,7 +8,7 @@ use super::prefetch;
 use super::queue::{End, INLINE_BYTES, PREFIX_BYTES, Payload};
 use crate::os::{self, Handle, Segment, Socket};
 use crate::transport::backoff::PollDelay;
-use crate::transport::{Fault, Header};
+use crate::transport::header::{Fault, Header};
 
 pub(crate) struct SharedLink {
     pub(super) end: End,

@@ -5,5 +5,6 @@
 pub(crate) mod link;
 pub(crate) mod mapping;
 pub(crate) mod multicast;
+mod multicast_link;
 pub(crate) mod prefetch;
 mod queue;

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use crossbeam::utils::CachePadded;
 
 use crate::plan::QUEUE_DEPTH;
-use crate::transport::Header;
+use crate::transport::header::Header;
 
 const CELLS: usize = 32;
 

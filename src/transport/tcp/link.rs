@@ -8,7 +8,7 @@ use std::io;
 use super::stream::{IN_PLACE_BYTES, Stream, moved};
 use crate::os::{Handle, Interest};
 use crate::plan::QUEUE_DEPTH;
-use crate::transport::{Fault, Header};
+use crate::transport::header::{Fault, Header};
 
 // Payloads and headers travel as they lie in memory.
 const _: () = assert!(

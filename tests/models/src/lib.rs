@@ -11,7 +11,9 @@ mod queue {
 }
 
 mod transport {
-    pub type Header = u32;
+    pub mod header {
+        pub type Header = u32;
+    }
 }
 
 mod plan {

@@ -2,8 +2,11 @@
 
 use std::arch::x86_64::*;
 
-use super::{Arithmetic, InstructionSet, Job, Portable, Vector};
-use crate::host::reduce::pass;
+use super::operations::Vector;
+use super::portable::Portable;
+use crate::host::reduce::arithmetic::Arithmetic;
+use crate::host::reduce::instruction_set::InstructionSet;
+use crate::host::reduce::pass::{self, Job};
 
 #[derive(Clone, Copy)]
 pub(in crate::host::reduce) struct Avx2(pub(super) __m256i);

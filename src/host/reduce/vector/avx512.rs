@@ -4,8 +4,11 @@
 
 use std::arch::x86_64::*;
 
-use super::{Arithmetic, Avx2, InstructionSet, Job, Vector};
-use crate::host::reduce::pass;
+use super::avx2::Avx2;
+use super::operations::Vector;
+use crate::host::reduce::arithmetic::Arithmetic;
+use crate::host::reduce::instruction_set::InstructionSet;
+use crate::host::reduce::pass::{self, Job};
 
 #[derive(Clone, Copy)]
 pub(in crate::host::reduce) struct Avx512(__m512i);

@@ -3,8 +3,11 @@
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use super::{Arithmetic, InstructionSet, Job, Portable, Vector};
-use crate::host::reduce::pass;
+use super::operations::Vector;
+use super::portable::Portable;
+use crate::host::reduce::arithmetic::Arithmetic;
+use crate::host::reduce::instruction_set::InstructionSet;
+use crate::host::reduce::pass::{self, Job};
 
 #[derive(Clone, Copy)]
 pub(in crate::host::reduce) struct Neon(uint8x16_t);

@@ -2,8 +2,10 @@
 
 use half::f16;
 
-use super::{Arithmetic, InstructionSet, Job, Vector};
-use crate::host::reduce::pass;
+use super::operations::Vector;
+use crate::host::reduce::arithmetic::Arithmetic;
+use crate::host::reduce::instruction_set::InstructionSet;
+use crate::host::reduce::pass::{self, Job};
 
 #[derive(Clone, Copy)]
 pub(in crate::host::reduce) struct Portable(u64);

@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crossbeam::utils::CachePadded;
 use rayon::ThreadPoolBuilder;
 
+use super::backoff::Backoff;
 use crate::os;
-use crate::transport::backoff::Backoff;
 
 /// A few cores are enough to use all the bandwidth of a machine's memory.
 const MOST_CORES: usize = 4;
@@ -18,12 +18,12 @@ const MOST_CORES: usize = 4;
 static FEWEST_CORES: AtomicUsize = AtomicUsize::new(MOST_CORES);
 
 /// Notes that a rank of this process has only so many cores to itself.
-pub(super) fn limit_to(cores: usize) {
+pub(crate) fn limit_to(cores: usize) {
     FEWEST_CORES.fetch_min(cores, Relaxed);
 }
 
 /// A pool of the library's own. The program's global rayon pool may be busy, and does not survive a fork.
-pub(super) struct ThreadPool {
+pub(crate) struct ThreadPool {
     pool: ManuallyDrop<rayon::ThreadPool>,
     process: u64,
     /// How often the helpers have been used.

@@ -1,0 +1,50 @@
+//! What every message starts with, and why a receiver may not get one.
+
+use std::io;
+
+/// The call at which the number in a header first wraps. It is small, so that tests cover the wrap.
+const FIRST_WRAP: u32 = 1000;
+
+/// The start of every message. The receiver builds the header that it expects and compares the two. If they
+/// are equal, it knows the payload's length, so the header does not state one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Header {
+    /// The low bits of the call's number, less `FIRST_WRAP`.
+    pub sequence: u32,
+    /// The message's place in the plan, mixed with a digest of the earlier calls.
+    pub place: u32,
+    /// The call's signature.
+    pub signature: [u64; 2],
+}
+
+impl Header {
+    #[inline(always)]
+    pub fn new(
+        (sequence, history_hash): (u64, u32),
+        chunk: usize,
+        tile: usize,
+        signature: [u64; 2],
+    ) -> Self {
+        Self {
+            sequence: (sequence as u32).wrapping_sub(FIRST_WRAP),
+            place: (tile as u32).wrapping_add((chunk as u32).rotate_left(16)) ^ history_hash,
+            signature,
+        }
+    }
+}
+
+/// Why a message cannot be received.
+#[derive(Debug)]
+pub(crate) enum Fault {
+    /// The next message is not the expected one. Its payload has not been touched.
+    Unexpected(Header),
+    /// The peer is gone.
+    Broken(io::Error),
+}
+
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Self {
+        Self::Broken(error)
+    }
+}
