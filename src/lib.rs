@@ -64,6 +64,7 @@ pub mod nccl;
 mod os;
 pub mod plan;
 mod runtime;
+pub mod study;
 mod timeline;
 mod transport;
 mod types;
@@ -90,6 +91,12 @@ pub use types::error::{Error, Result};
 pub use {bytemuck, half};
 #[cfg(feature = "cuda")]
 pub use {cuda::Stream, cudarc};
+
+#[cfg(feature = "cli")]
+pub mod bench {
+    //! Times plans of your own with the code of `ringfold bench`.
+    pub use crate::cli::bench::{Record, Report, time_plans};
+}
 
 pub mod config {
     //! The types of the fields of a [`Config`](crate::Config), and the library's limits.

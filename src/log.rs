@@ -3,13 +3,16 @@
 //! Joining calls [`from_env`], so setting `RINGFOLD_LOG=info` is all that it takes. A process has one
 //! subscriber: whoever comes first provides it, and the functions here then do nothing.
 
-use std::io::Write;
+use std::fs::File;
+use std::io::{self, Write};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 
+use crate::os;
 use crate::types::error::{Error, Result};
 use crate::types::names::position;
 
@@ -48,10 +51,51 @@ pub fn start(level: LevelFilter, writer: impl Write + Send + 'static) {
     }
     let lines = tracing_subscriber::fmt()
         .with_max_level(level)
+        .log_internal_errors(false)
         .with_writer(Mutex::new(writer))
         .finish();
     let ours = Targets::new()
         .with_target("ringfold", level)
         .with_target("nccl", level);
     _ = tracing::subscriber::set_global_default(lines.with(ours));
+}
+
+/// A new file that refuses to grow beyond the process's limit (`ulimit -f`). A plain write beyond that limit
+/// would kill the process.
+#[derive(Debug)]
+pub struct LimitedFile {
+    file: File,
+    room: AtomicU64,
+}
+
+impl LimitedFile {
+    /// `file` is empty.
+    pub fn new(file: File) -> Self {
+        let room = os::file_size_limit().into();
+        Self { file, room }
+    }
+}
+
+impl Write for &LimitedFile {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let take = |room: u64| room.checked_sub(bytes.len() as u64);
+        match self.room.fetch_update(Relaxed, Relaxed, take) {
+            Ok(_) => (&self.file).write(bytes),
+            Err(_) => Err(io::ErrorKind::FileTooLarge.into()),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Write for LimitedFile {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        (&*self).write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }

@@ -1,5 +1,6 @@
 //! Starts a process for each rank on this machine, and supervises them until all have ended.
 
+use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::net::{Ipv4Addr, TcpListener};
 use std::process::{Command, ExitStatus, Stdio};
@@ -128,16 +129,17 @@ impl Job<'_> {
             .envs(self.variables.iter().cloned())
             .envs(RANK_VARIABLES.map(|name| (name, rank.to_string())))
             .env("RINGFOLD_RESTARTS", self.restarts[rank].to_string());
-        self.spawn(&mut command, rank).map_err(|error| Failure {
-            // The statuses that a shell gives.
-            status: match error.kind() {
+        self.spawn(&mut command, rank).map_err(|error| {
+            // These are the statuses that a shell gives.
+            let status = match error.kind() {
                 io::ErrorKind::NotFound => 127,
                 _ => 126,
-            },
-            message: format!(
-                "could not start {:?} as rank {rank}: {error}",
-                command.get_program()
-            ),
+            };
+            let program = command.get_program();
+            Failure::with_status(
+                status,
+                format!("could not start {program:?} as rank {rank}: {error}"),
+            )
         })?;
         self.running += 1;
         Ok(())
@@ -227,5 +229,26 @@ impl Job<'_> {
         let event = self.events.recv_timeout(timeout).ok()?;
         self.running -= usize::from(matches!(event, Event::Ended { .. }));
         Some(event)
+    }
+}
+
+/// How this process was started.
+pub struct Invocation<'a> {
+    pub myself: Option<&'a [OsString]>,
+    pub arguments: &'a [OsString],
+}
+
+impl Invocation<'_> {
+    /// A command that does the same again.
+    pub fn again(&self) -> Result<Command> {
+        let mut command = match self.myself.and_then(<[_]>::first) {
+            Some(program) => Command::new(program),
+            None => {
+                Command::new(std::env::current_exe().map_err(Failure::doing("find this program"))?)
+            }
+        };
+        command.args(self.myself.iter().copied().flatten().skip(1));
+        command.args(self.arguments);
+        Ok(command)
     }
 }

@@ -1,24 +1,22 @@
 //! The `ringfold` command. It is part of the library so that a Python wheel can install it too.
 
-mod bench;
+pub mod bench;
 mod doctor;
 mod explain;
 mod failure;
 mod launcher;
+mod links;
 mod output;
+mod parse;
 mod run;
-mod svg;
 mod trace;
-mod units;
 
 use std::ffi::OsString;
-use std::process::Command;
 
 use clap::Parser;
 
-use failure::{Failure, Result};
-use output::{complain, print, save};
-use units::{bytes, duration, number};
+use launcher::Invocation;
+use output::complain;
 
 /// All-reduce and its family over shared memory, TCP and CUDA.
 #[derive(Parser)]
@@ -63,26 +61,4 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, myself: Option<&[OsSt
         complain(&failure.message);
         failure.status
     })
-}
-
-/// How this process was started.
-struct Invocation<'a> {
-    myself: Option<&'a [OsString]>,
-    arguments: &'a [OsString],
-}
-
-impl Invocation<'_> {
-    /// A command that does the same again.
-    fn again(&self) -> Result<Command> {
-        let (program, leading) = match self.myself.and_then(<[_]>::split_first) {
-            Some((program, leading)) => (program.into(), leading),
-            None => (
-                std::env::current_exe().map_err(Failure::doing("find this program"))?,
-                &[][..],
-            ),
-        };
-        let mut command = Command::new(program);
-        command.args(leading).args(self.arguments);
-        Ok(command)
-    }
 }

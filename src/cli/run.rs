@@ -7,7 +7,7 @@ use ringfold::config::MAX_RANKS;
 
 use super::failure::Result;
 use super::launcher::{self, Recovery};
-use super::units::number;
+use super::parse::number;
 
 #[derive(clap::Args)]
 pub struct Options {

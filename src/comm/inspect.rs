@@ -1,5 +1,6 @@
 //! Questions that diagnostic tools ask: what a call would run, and what this host offers.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use super::{Communicator, Operation};
@@ -11,6 +12,13 @@ impl Communicator {
     /// The algorithm that [`run`](Self::run) would use for this operation. Nothing is sent.
     pub fn algorithm_for<'a>(&'a self, operation: Operation<'a>) -> Result<Algorithm> {
         Ok(self.planner.job(&operation)?.call.algorithm)
+    }
+
+    /// The ranks that this rank would send to or receive from in this collective. Nothing is sent.
+    pub fn peers_for<'a>(&'a self, operation: Operation<'a>) -> Result<Vec<usize>> {
+        let job = self.planner.job(&operation)?;
+        let peers = job.plan.steps().iter().flat_map(|step| step.peers());
+        Ok(Vec::from_iter(BTreeSet::from_iter(peers)))
     }
 
     /// How the data to and from `peer` are protected. See [`Config::encryption`]. A number that is no

@@ -17,6 +17,11 @@ pub mod host {
     };
 }
 
+pub mod timeline {
+    //! What a reader of the files that [`Config::trace`](crate::Config::trace) writes has to know.
+    pub use crate::timeline::{ALL_RANKS_NEEDED, FILE_SUFFIX};
+}
+
 #[cfg(feature = "cli")]
 pub mod process {
     //! What a launcher needs from the operating system.

@@ -67,6 +67,7 @@ impl From<Error> for Failure {
             }
             // `ncclTimeout` is newer than the version that we report, and older clients cannot hold it.
             Error::Lost { .. } | Error::Aborted { .. } | Error::Timeout { .. } => Code::RemoteError,
+            Error::Damaged { .. } | Error::Disconnected { .. } => Code::RemoteError,
             Error::Join(_) | Error::System(_) => Code::SystemError,
             Error::Cuda(_) => Code::UnhandledCudaError,
             _ => Code::InternalError,

@@ -53,6 +53,14 @@ impl Collective {
         !(self.is_rooted() || self.is_scan() || matches!(self, Self::SendReceive))
     }
 
+    /// Whether one of its buffers has a part for each rank.
+    pub const fn has_parts(self) -> bool {
+        matches!(
+            self,
+            Self::ReduceScatter | Self::AllGather | Self::AllToAll | Self::Gather | Self::Scatter
+        )
+    }
+
     /// Whether one rank plays a part of its own.
     pub const fn is_rooted(self) -> bool {
         matches!(

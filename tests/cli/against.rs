@@ -108,6 +108,7 @@ fn types_and_operators_have_nccls_codes() {
 #[test]
 fn a_ratio_is_their_time_over_ours() {
     let (document, results) = figures(&mut against(&OURS, "-e 32"));
+    assert_eq!(document["against"]["same_entry"], cfg!(feature = "cuda"));
     let mut product = 1.0;
     for records in results.chunks(3) {
         let [ours, ring, theirs] = [0, 1, 2].map(|at| records[at]["time_us"].as_f64().unwrap());
@@ -148,6 +149,22 @@ fn each_wrong_element_is_counted_and_fails_the_run() {
             ended.err
         );
     }
+}
+
+#[test]
+fn a_ratio_that_noise_swamps_comes_with_a_warning() {
+    let erratic = || {
+        let mut command = against(&FAULTY, "--ranks 1 -e 8 --algo auto");
+        command.env("FAULT", "erratic");
+        command
+    };
+    let table = printed(&mut erratic());
+    assert!(
+        table.contains("! ") && table.contains("# WARNING"),
+        "{table}"
+    );
+    let (document, results) = figures(&mut erratic());
+    assert!(results[0]["noisy"] == true && document["warnings"][0].is_string());
 }
 
 #[test]

@@ -3,13 +3,18 @@
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
+use ringfold::plan::{Form, Place, Plan, Step, Topology, check};
+use ringfold::{Collective, bench::time_plans};
+use serde_json::Value;
+
 use crate::{distinct, figures, outcome, printed, ringfold, scratch};
 
 #[test]
 fn the_table_has_the_columns_of_nccl_tests_and_no_progress() {
     let table = printed(&mut ringfold("bench -e 64K"));
     let words = |line: &str| Vec::from_iter(line.split_whitespace().map(String::from));
-    let heading = "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong";
+    let heading = "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong \
+                   spread link algorithm";
     assert!(
         table.lines().any(|line| words(line).join(" ") == heading),
         "{table}"
@@ -27,6 +32,8 @@ fn the_table_has_the_columns_of_nccl_tests_and_no_progress() {
             format!("{bytes} {} f32 sum -1", bytes / 4)
         );
         assert_eq!([&row[8], &row[12]], ["0", "0"]);
+        assert_eq!(row[14], "shm");
+        assert!(row[15].parse::<ringfold::Algorithm>().is_ok(), "{table}");
     }
     assert!(table.ends_with("# Out of bounds values : 0 OK\n"));
 }
@@ -40,9 +47,9 @@ fn every_collective_is_right_and_follows_the_formulas() {
         "-t 3 -m 2 -u 1",
     ] {
         let (_, results) = figures(&mut ringfold(&format!(
-            "bench all {layout} -b 100 -e 300K -f 3000 -n 1 -r all"
+            "bench all {layout} --memory host -b 100 -e 300K -f 3000 -n 1 -r all"
         )));
-        assert_eq!(distinct(&results, "collective").len(), 15);
+        assert_eq!(distinct(&results, "collective").len(), 17);
         for record in results
             .iter()
             .filter(|record| record["collective"] != "barrier")
@@ -50,7 +57,9 @@ fn every_collective_is_right_and_follows_the_formulas() {
             let number = |field: &str| record[field].as_f64().unwrap();
             let (bus, parts, sizes) = match record["collective"].as_str().unwrap() {
                 "all_reduce" => (4.0 / 3.0, 1.0, [100.0, 300_000.0]),
-                "broadcast" | "reduce" | "send_receive" => (1.0, 1.0, [100.0, 300_000.0]),
+                "broadcast" | "reduce" | "send_receive" | "scan" | "exclusive_scan" => {
+                    (1.0, 1.0, [100.0, 300_000.0])
+                }
                 _ => (2.0 / 3.0, 3.0, [96.0, 300_000.0]),
             };
             assert!(
@@ -75,7 +84,7 @@ fn every_collective_is_right_and_follows_the_formulas() {
 fn every_type_is_right_with_every_operator() {
     for ranks in [1, 3, 10] {
         let (_, results) = figures(&mut ringfold(&format!(
-            "bench -g {ranks} -d all -o all -b 2K -e 2K -n 1"
+            "bench -g {ranks} --memory host -d all -o all -b 2K -e 2K -n 1"
         )));
         // Eight integers with nine operators, six floats with six, and bool with seven; in and out of place.
         assert_eq!(results.len(), 2 * (8 * 9 + 6 * 6 + 7));
@@ -85,7 +94,7 @@ fn every_type_is_right_with_every_operator() {
 #[test]
 fn processes_threads_and_their_ranks_multiply() {
     let (document, _) = figures(&mut ringfold(
-        "bench all-to-all --ranks 8 -t 2 -g 2 -b 4K -e 4K -n 1",
+        "bench all-to-all --ranks 8 -t 2 -g 2 --memory host -b 4K -e 4K -n 1",
     ));
     assert_eq!(
         [
@@ -167,7 +176,129 @@ fn the_plot_has_a_point_for_each_figure() {
         (vec!["ringfold".into(), "ring".into(), "tree".into()], 24)
     );
     assert_eq!(svg.matches("<circle").count(), 2 * 24);
-    assert!(svg.contains(">tree<") && !svg.contains("NaN") && !svg.contains("inf"));
+    assert!(svg.contains("\ntree; link shm\n") && svg.contains("\nringfold: one-shot; link shm\n"));
+    assert!(!svg.contains("NaN") && !svg.contains("inf"));
+}
+
+#[test]
+fn a_figure_names_the_algorithm_and_the_link_that_ran() {
+    let ran = |flags: &str| {
+        let (_, results) = figures(&mut ringfold(&format!("bench {flags} -b 4K -e 4K -n 1")));
+        ["library", "algorithm", "link"].map(|field| distinct(&results, field).join(" "))
+    };
+    assert_eq!(
+        ran("all-to-all --algo ring,tree,direct"),
+        ["direct", "direct", "shm"]
+    );
+    assert_eq!(
+        ran("all-to-all --algo ring,tree --link tcp"),
+        ["ringfold", "direct", "tcp"]
+    );
+    assert_eq!(
+        ran("--algo ring,tree,ring --ranks 1"),
+        ["ring tree", "ring tree", "none"]
+    );
+    let [library, algorithm, _] = ran("--algo hierarchical");
+    assert!(library == "ringfold" && algorithm != "hierarchical");
+
+    let table = printed(&mut ringfold("bench --algo hierarchical -e 8 -n 1"));
+    assert!(table.contains("# hierarchical is left out"), "{table}");
+}
+
+#[test]
+fn the_json_holds_the_machine_and_each_batch() {
+    let (document, results) = figures(&mut ringfold("bench -b 8 -e 8"));
+    assert_eq!(document["machines"][0]["system"], std::env::consts::OS);
+    assert!(document["machines"][0]["cpus"].as_u64() > Some(0));
+    for record in results {
+        let mut batches: Vec<f64> = serde_json::from_value(record["batches_us"].clone()).unwrap();
+        batches.sort_by(f64::total_cmp);
+        assert_eq!((batches.len(), &record["time_us"]), (5, &batches[2].into()));
+        let spread = (batches[3] - batches[0]) / batches[2];
+        assert!((record["spread"].as_f64().unwrap() - spread).abs() < 1e-9);
+    }
+}
+
+#[test]
+fn a_saved_run_gives_the_same_table_again() {
+    let json = scratch("saved.json");
+    let flags = "bench all-reduce all-to-all barrier --algo auto,ring -e 64 -n 1 -J";
+    let table = printed(ringfold(flags).arg(&json));
+    assert_eq!(printed(ringfold("bench --from").arg(&json)), table);
+}
+
+#[test]
+fn the_json_of_version_1_opens_whole() {
+    /// Whether `new` has every value that `old` has.
+    fn holds(new: &Value, old: &Value) -> bool {
+        match (new, old) {
+            (Value::Object(_), Value::Object(old)) => {
+                old.iter().all(|(key, old)| holds(&new[key], old))
+            }
+            (Value::Array(new), Value::Array(old)) => {
+                new.len() == old.len() && new.iter().zip(old).all(|(new, old)| holds(new, old))
+            }
+            _ => new == old,
+        }
+    }
+    let path = "tests/cli/data/version-1/bench.json";
+    let old: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    let (new, results) = figures(&mut ringfold(&format!("bench --from {path}")));
+    assert!(holds(&new, &old), "{new:#}");
+
+    let svg = scratch("version-1.svg");
+    let table = printed(ringfold(&format!("bench --from {path} --plot")).arg(&svg));
+    assert_eq!(
+        table.lines().filter(|line| !line.starts_with('#')).count(),
+        3
+    );
+    // The barrier has no bandwidth, so it has one point where the others have two.
+    let points = std::fs::read_to_string(svg)
+        .unwrap()
+        .matches("<circle")
+        .count();
+    assert_eq!(points, 2 * results.len() - 1);
+
+    let refused = outcome(&mut ringfold("bench --from Cargo.toml"));
+    assert!(refused.status == Some(1) && refused.err.contains("could not read Cargo.toml"));
+}
+
+#[test]
+fn a_programs_own_plans_are_timed_beside_the_built_in_ones() {
+    let plan = |rank: usize| {
+        let sum = match rank {
+            0 => Step::on(0).read(Place::Input).receive(1, Form::Term),
+            _ => Step::on(0).receive(0, Form::Term).read(Place::Input),
+        };
+        let send = Step::on(0).read(Place::Input).send(1 - rank);
+        Plan::new(1, [send, sum.write(Place::Output)]).out_of_place_only()
+    };
+    let plans = vec![plan(0), plan(1)];
+    let proof = check(Collective::AllReduce, 0, &Topology::one_host(2), plans).unwrap();
+    let time = |name, flags: &str| time_plans(&[(name, &proof)], flags.split(' '));
+
+    let report = time("swap", "-b 4K -e 4K -n 1 --algo ring")
+        .unwrap()
+        .unwrap();
+    let ran = report
+        .results
+        .iter()
+        .map(|it| (it.algorithm.as_deref().unwrap(), it.in_place, it.wrong));
+    let expected = [
+        ("swap", false, Some(0)),
+        ("ring", false, Some(0)),
+        ("ring", true, Some(0)),
+    ];
+    assert_eq!(Vec::from_iter(ran), expected);
+
+    for (name, flags, cause) in [
+        ("nccl", "-e 8", "cannot name plans"),
+        ("swap", "--ranks 3", "flags cannot"),
+        ("swap", "--speed 3", "--speed"),
+    ] {
+        let error = time(name, flags).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
 }
 
 #[test]

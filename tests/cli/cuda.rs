@@ -20,9 +20,20 @@ fn every_collective_is_right_on_every_link() {
         let (document, results) = figures(&mut bench(&format!("all --memory cuda {layout}")));
         assert_eq!(
             (&document["memory"], distinct(&results, "collective").len()),
-            (&"cuda".into(), 15)
+            (&"cuda".into(), 17)
         );
     }
+}
+
+#[test]
+fn as_in_nccl_tests_g_means_gpus_where_there_are_some() {
+    assert_eq!(figures(&mut bench("-g 2")).0["memory"], "cuda");
+    assert_eq!(
+        figures(&mut bench("-g 2 --memory host")).0["memory"],
+        "host"
+    );
+    let none = [("STAND_IN_DEVICES", "0"), ("CUDA_VISIBLE_DEVICES", "")];
+    assert_eq!(figures(bench("-g 2").envs(none)).0["memory"], "host");
 }
 
 #[test]

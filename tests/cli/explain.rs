@@ -2,6 +2,10 @@
 
 use std::path::Path;
 
+use ringfold::plan::{Topology, check};
+use ringfold::study::Explanation;
+use ringfold::{Algorithm, Collective, Scenario};
+
 use crate::{outcome, printed, ringfold, scratch};
 
 fn explain(arguments: &str) -> String {
@@ -19,8 +23,8 @@ fn assert_has(text: &str, parts: &[&str]) {
 fn the_ring_is_shown_as_in_the_textbook() {
     let parts = [
         "ring, because the settings force it",
-        "rank 2\n  after round 0   chunk 1: input → rank 3\n  after round 1   chunk 0: rank 1 + input → rank 3\n",
-        "rounds   6, with up to 6 messages",
+        "rank 2\n  at the start    chunk 1: input → rank 3\n  after round 1   chunk 0: rank 1 + input → rank 3\n",
+        "rounds   6, in which a rank sends up to 6 messages",
         "sent     1.5 MiB",
         "chunk 0: ((1+2)+3)+0",
         "checker  proved",
@@ -33,7 +37,7 @@ fn narrow_floats_send_wide_partial_sums() {
     // Each chunk is 1 MiB: a term, two partial sums of twice that, and three results.
     assert_has(
         &explain("all-reduce --algo ring -n 4 -d bf16 -s 4M"),
-        &["sent     8 MiB", "count as f32"],
+        &["sent     8 MiB", "travel as f32"],
     );
     assert_has(
         &explain("all-reduce --algo ring -n 4 -d bf16 -s 4M -o max"),
@@ -51,12 +55,12 @@ fn it_gives_the_choice_and_the_reason_that_a_real_call_logs() {
     ] {
         let mut bench = ringfold(&format!("bench -b {size} -e {size} -n 1 --link {link}"));
         let log = outcome(bench.env("RINGFOLD_LOG", "info")).err;
-        let crowded = if std::thread::available_parallelism().unwrap().get() < 2 {
-            "--crowded"
+        let flag = if std::thread::available_parallelism().unwrap().get() < 2 {
+            "--oversubscribed"
         } else {
             ""
         };
-        let text = explain(&format!("all-reduce -s {size} --hosts {layout} {crowded}"));
+        let text = explain(&format!("all-reduce -s {size} --hosts {layout} {flag}"));
         assert_has(
             &log,
             &[&format!("all_reduce by {}", text.lines().nth(1).unwrap())],
@@ -67,7 +71,7 @@ fn it_gives_the_choice_and_the_reason_that_a_real_call_logs() {
 #[test]
 fn every_collective_is_explained_on_awkward_hosts() {
     for collective in
-        "all-reduce reduce-scatter all-gather broadcast reduce all-to-all gather scatter barrier"
+        "all-reduce reduce-scatter all-gather broadcast reduce all-to-all gather scatter barrier scan exclusive-scan"
             .split(' ')
     {
         for layout in ["1", "3,1,2", "11x1"] {
@@ -136,6 +140,56 @@ fn bad_requests_name_their_cause() {
             "{arguments}: {outcome:?}"
         );
     }
+}
+
+#[test]
+fn a_picture_numbers_its_chunks_names_its_halves_and_fits_a_screen() {
+    let draw = |arguments: &str| {
+        let path = scratch("looked-at.svg");
+        printed(ringfold(&format!("explain {arguments} --svg")).arg(&path));
+        std::fs::read_to_string(path).unwrap()
+    };
+    let halving = draw("all-reduce --algo halving-doubling -n 16");
+    assert_has(
+        &halving,
+        &[">15<", ">reduce-scatter<", ">all-gather<", "A grey arrow"],
+    );
+    let width: usize = halving.split('"').nth(3).unwrap().parse().unwrap();
+    assert!(width < 1500, "{width}");
+    assert_has(
+        &draw("all-reduce --algo tree"),
+        &[">reduce<", ">broadcast<"],
+    );
+    // Each of the 16 parts is at one rank at the start and at one rank at the end. The legend has three.
+    assert_eq!(
+        draw("all-to-all --algo direct").matches('→').count(),
+        2 * 16 + 3
+    );
+}
+
+#[test]
+fn a_programs_own_plans_are_listed_and_drawn_as_built_in_ones_are() {
+    let mut scenario = Scenario::new(Collective::AllReduce, Topology::one_host(4));
+    scenario.bytes = 1 << 20;
+    scenario.forced = Some(Algorithm::Ring);
+    let plans = scenario.select().unwrap().plans();
+    let proof = check(Collective::AllReduce, 0, &scenario.topology, plans).unwrap();
+    let own = Explanation::of_proof("my <ring>", &proof);
+
+    let built_in = explain("all-reduce --algo ring -n 4");
+    let (_, steps_and_cost) = built_in.split_once("\n\n").unwrap();
+    assert_has(
+        &own.to_string(),
+        &[steps_and_cost, "* my <ring>", "\n  tree "],
+    );
+    let picture = Explanation::of_built_in(&scenario).unwrap().svg().unwrap();
+    assert_eq!(
+        own.svg().unwrap(),
+        picture.replace("by ring", "by my &lt;ring&gt;")
+    );
+
+    let larger = Scenario::new(Collective::AllReduce, Topology::one_host(5));
+    assert!(own.for_call(&larger).is_err());
 }
 
 /// Each picture's command stands in the page. Running it from the project's root draws the picture anew.

@@ -3,6 +3,9 @@
 #![allow(non_snake_case)]
 
 use std::ffi::c_char;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+static CALLS: AtomicUsize = AtomicUsize::new(0);
 
 macro_rules! succeed {
     ($($name:ident)*) => {$(
@@ -32,6 +35,9 @@ unsafe extern "C" fn ncclAllReduce(input: *mut u32, output: *mut u32, count: usi
             "overrun" => *output.add(count) = 0x7fc0_0000,
             "input" if input != output => *input ^= 1,
             "hang" => std::thread::sleep(std::time::Duration::from_secs(60)),
+            "erratic" if CALLS.fetch_add(1, Relaxed) % 2 == 0 => {
+                std::thread::sleep(std::time::Duration::from_millis(50));
+            }
             "error" => return 3,
             _ => {}
         }

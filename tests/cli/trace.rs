@@ -174,6 +174,55 @@ fn a_job_that_hangs_shows_who_is_in_which_call() {
 }
 
 #[test]
+fn a_timeline_of_version_1_opens_whole() {
+    let directory = scratch("version-1");
+    std::fs::create_dir_all(&directory).unwrap();
+    let mut written = Vec::<Value>::new();
+    for rank in 0..2 {
+        let name = format!("3a47c753275b6ab9-rank-{rank}.trace.json");
+        let text = std::fs::read_to_string(format!("tests/cli/data/version-1/{name}")).unwrap();
+        std::fs::write(directory.join(name), &text).unwrap();
+        written.extend(serde_json::from_str::<Vec<Value>>(&(text + "]")).unwrap());
+    }
+    let (report, mut events) = merged(&directory);
+    while let Some(index) = events.iter().position(|event| event["name"] == "LATE") {
+        events.drain(index..index + 2);
+    }
+    // Merging counts times from the first event, and changes nothing else.
+    let origin = written
+        .iter()
+        .filter_map(|event| event["ts"].as_f64())
+        .fold(f64::MAX, f64::min);
+    for event in &mut written {
+        if let Some(time) = event["ts"].as_f64() {
+            event["ts"] = (time - origin).into();
+        }
+    }
+    assert_eq!(events, written);
+    let calls = report
+        .lines()
+        .skip(2)
+        .take(2)
+        .map(|line| line.split_whitespace().nth(1));
+    assert_eq!(Vec::from_iter(calls), [Some("8"); 2], "{report}");
+}
+
+#[cfg(unix)]
+#[test]
+fn a_limit_on_the_size_of_files_ends_the_timeline_and_not_the_job() {
+    let directory = scratch("limited");
+    _ = std::fs::remove_dir_all(&directory);
+    let mut shell = std::process::Command::new("sh");
+    shell.args([
+        "-c",
+        "ulimit -f 8 && exec $0 bench --ranks 1 -e 8 -n 500",
+        crate::RINGFOLD,
+    ]);
+    printed(shell.env("RINGFOLD_TRACE", &directory));
+    assert!((10..500).contains(&merged(&directory).1.len()));
+}
+
+#[test]
 fn a_directory_that_will_not_do_is_named() {
     let file = scratch("not-a-directory");
     std::fs::write(&file, "").unwrap();

@@ -1,36 +1,39 @@
 //! The driver, NVRTC, each GPU, and peer access.
 
-use super::Finding;
-use crate::cuda::{self, DeviceInfo, Installation};
-use crate::cudarc::driver::CudaContext;
-use crate::{Communicator, Config, PreMulSum, UniqueId};
+use super::finding::Finding;
+use ringfold::cuda::{self, DeviceInfo, Installation};
+use ringfold::cudarc::driver::CudaContext;
+use ringfold::error::CudaErrorKind;
+use ringfold::{Communicator, Config, Error, PreMulSum, UniqueId};
 
 pub fn examine(config: &Config) -> Vec<Finding> {
     let Installation {
         driver,
         nvrtc,
         devices,
+        ..
     } = cuda::describe();
     let mut findings = vec![match driver {
         Ok((major, minor)) => Finding::good("driver", format!("CUDA {major}.{minor}")),
-        Err(ref error @ crate::Error::Cuda(ref cause))
-            if cause.kind() == crate::error::CudaErrorKind::NoGpu =>
-        {
-            explained(Finding::note, "driver", error, SEE_GPUS)
+        Err(Error::Cuda(error)) if error.kind() == CudaErrorKind::NoGpu => {
+            let remedy = "if this host has GPUs, look at CUDA_VISIBLE_DEVICES, and give a container access to them";
+            Finding::note("driver", error, remedy)
         }
-        Err(error) => explained(
-            Finding::problem,
-            "driver",
-            &error,
-            "see whether nvidia-smi works; if not, reinstall the driver",
-        ),
+        Err(error) => {
+            let remedy = "see whether nvidia-smi works; if not, reinstall the driver";
+            Finding::problem("driver", error, remedy)
+        }
     }];
     findings.push(match &nvrtc {
         Ok(((major, minor), path)) => Finding::good("NVRTC", format!("{major}.{minor} ({path})")),
         Err(error) if devices.is_empty() => {
-            explained(Finding::note, "NVRTC", error, "reinstall it")
+            Finding::note("NVRTC", error, "only GPU buffers need it")
         }
-        Err(error) => explained(Finding::problem, "NVRTC", error, "reinstall it"),
+        Err(error) => Finding::problem(
+            "NVRTC",
+            error,
+            "install it, as no GPU can be used without it",
+        ),
     });
     if devices.is_empty() {
         findings.push(Finding::good(
@@ -38,19 +41,12 @@ pub fn examine(config: &Config) -> Vec<Finding> {
             "none; host buffers need no GPU, driver or NVRTC",
         ));
     }
-    for (
-        ordinal,
-        DeviceInfo {
-            name,
-            architecture,
-            memory,
-            ..
-        },
-    ) in devices.iter().enumerate()
-    {
-        let (topic, fact) = (
-            format!("GPU {ordinal}"),
-            format!("{name}, sm_{architecture}, {} MiB", memory >> 20),
+    for (ordinal, device) in devices.iter().enumerate() {
+        let topic = format!("GPU {ordinal}");
+        let mebibytes = device.memory >> 20;
+        let fact = format!(
+            "{}, sm_{}, {mebibytes} MiB",
+            device.name, device.architecture
         );
         findings.push(match nvrtc.is_ok().then(|| run_a_kernel(ordinal)) {
             None => Finding::good(&topic, fact),
@@ -66,27 +62,10 @@ pub fn examine(config: &Config) -> Vec<Finding> {
     findings
 }
 
-const SEE_GPUS: &str =
-    "if this host has GPUs, look at CUDA_VISIBLE_DEVICES, and give a container access to them";
-
-/// The library's errors give their own remedy, after a semicolon, where they know one.
-fn explained(
-    grade: fn(&str, String, &str) -> Finding,
-    topic: &str,
-    error: &crate::Error,
-    or: &str,
-) -> Finding {
-    let text = error.to_string();
-    let (fact, remedy) = text.split_once("; ").unwrap_or((&text, or));
-    grade(topic, fact.to_owned(), remedy)
-}
-
 /// A scaled sum needs a kernel even on one rank.
 fn run_a_kernel(ordinal: usize) -> Result<(), Box<dyn std::error::Error>> {
-    let config = Config {
-        device: Some(ordinal),
-        ..Config::default()
-    };
+    let mut config = Config::default();
+    config.device = Some(ordinal);
     let mut comm = Communicator::join(UniqueId::local()?, 0, 1, &config)?;
     let stream = CudaContext::new(ordinal)?.new_stream()?;
     let mut values = stream.clone_htod(&[1.0_f32, 2.0, 3.0])?;

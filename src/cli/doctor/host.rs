@@ -1,12 +1,12 @@
 //! The checks that one process can make of its host. They call what joining calls.
 
-use super::Finding;
-use crate::Config;
+use super::finding::Finding;
+use ringfold::Config;
 use ringfold::raw::host;
 
 /// The settings, or the defaults if they are bad, and all findings.
 pub fn examine() -> (Config, Vec<Finding>) {
-    let (config, settings) = match crate::log::from_env().and_then(|()| Config::from_env()) {
+    let (config, settings) = match ringfold::log::from_env().and_then(|()| Config::from_env()) {
         Ok(config) => (config, Finding::good("settings", variables_set())),
         Err(error) => (
             Config::default(),

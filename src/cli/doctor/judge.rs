@@ -1,10 +1,10 @@
-//! Which links are slow. There is no right speed, so each is held against the others of its kind.
+//! Which links are slow. There is no right speed, so each is compared with the others of its kind.
 
 use serde::{Deserialize, Serialize};
 
-use super::Finding;
-use crate::Member;
-use crate::cli::duration;
+use super::finding::Finding;
+use ringfold::config::Protection;
+use ringfold::study::units::duration;
 
 /// How many times worse than a good link a slow one is.
 const FACTOR: f64 = 4.0;
@@ -12,12 +12,15 @@ const FACTOR: f64 = 4.0;
 const JITTER: f64 = 200e-6;
 const MOST_NAMED: usize = 16;
 
+pub const TEST_THE_HARDWARE: &str = "test both hosts' memory and network cards before any real job";
+
 /// One direction of one link.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Reading {
     pub from: usize,
     pub to: usize,
     pub is_shared: bool,
+    pub protection: Protection,
     /// Half a round trip, in seconds.
     pub latency: f64,
     /// In bytes a second.
@@ -80,8 +83,24 @@ pub fn slow(readings: &[Reading]) -> Vec<&Reading> {
     slow
 }
 
-pub fn findings(readings: &[Reading], members: &[Member]) -> Vec<Finding> {
-    let name = |rank: usize| format!("rank {rank} ({})", members[rank].host_name);
+/// How the links that do not use shared memory are protected.
+fn protection(readings: &[Reading]) -> Option<Finding> {
+    const TOPIC: &str = "protection";
+    let over_tcp = readings.iter().filter(|reading| !reading.is_shared);
+    Some(match over_tcp.map(|reading| reading.protection).max()? {
+        Protection::None => Finding::good(TOPIC, "none is needed, as no data leave this machine"),
+        checksum @ Protection::Checksum => Finding::note(
+            TOPIC,
+            format!("only a {checksum}, so whoever is on the path can read and change the data"),
+            "unset RINGFOLD_ENCRYPTION, unless the network is trusted",
+        ),
+        encryption => Finding::good(TOPIC, format!("{encryption} between machines")),
+    })
+}
+
+/// `hosts` has the name of each rank's host.
+pub fn findings(readings: &[Reading], hosts: &[String]) -> Vec<Finding> {
+    let name = |rank: usize| format!("rank {rank} ({})", hosts[rank]);
     let way = |it: &Reading| format!("{} to {}", name(it.from), name(it.to));
     let mut findings = Vec::new();
     for (is_shared, topic) in [(true, "shared memory"), (false, "TCP")] {
@@ -94,8 +113,8 @@ pub fn findings(readings: &[Reading], members: &[Member]) -> Vec<Finding> {
             |good: Reading| format!("pairs tested: {pairs}; a good one has {}", good.speed());
         findings.extend(good(readings, is_shared).map(|good| Finding::good(topic, fact(good))));
     }
-    let is_detour =
-        |it: &&Reading| !it.is_shared && members[it.from].host_name == members[it.to].host_name;
+    findings.extend(protection(readings));
+    let is_detour = |it: &&Reading| !it.is_shared && hosts[it.from] == hosts[it.to];
     findings.extend(readings.iter().find(is_detour).map(|it| {
         let remedy =
             "RINGFOLD_LOG=info says why; containers share memory only in one network namespace";
@@ -110,13 +129,7 @@ pub fn findings(readings: &[Reading], members: &[Member]) -> Vec<Finding> {
             .iter()
             .filter(|it| !it.is_intact)
             .take(MOST_NAMED)
-            .map(|it| {
-                Finding::problem(
-                    "damaged data",
-                    way(it),
-                    "test both hosts' memory and network cards before any real job",
-                )
-            }),
+            .map(|it| Finding::problem("damaged data", way(it), TEST_THE_HARDWARE)),
     );
 
     let slow = slow(readings);
@@ -135,7 +148,7 @@ pub fn findings(readings: &[Reading], members: &[Member]) -> Vec<Finding> {
         ));
     }
     let in_all = |&rank: &usize| slow.iter().all(|it| it.from == rank || it.to == rank);
-    match Vec::from_iter((0..members.len()).filter(in_all))[..] {
+    match Vec::from_iter((0..hosts.len()).filter(in_all))[..] {
         [rank] => {
             let fact = format!("all {} have {} at one end", slow.len(), name(rank));
             findings.push(Finding::note(
@@ -164,16 +177,7 @@ mod tests {
 
     /// The facts of what is not good, among ranks on hosts of `per_host`, after `spoil`.
     fn judged(ranks: usize, per_host: usize, spoil: Spoil) -> Vec<String> {
-        let member = |rank| {
-            let host = rank / per_host;
-            Member {
-                rank,
-                host_name: format!("h{host}"),
-                host,
-                process: 0,
-                device: None,
-            }
-        };
+        let host = |rank| format!("h{}", rank / per_host);
         let ways = (0..ranks)
             .flat_map(|from| (0..ranks).map(move |to| (from, to)))
             .filter(|(from, to)| from != to);
@@ -185,13 +189,14 @@ mod tests {
                 from,
                 to,
                 is_shared,
+                protection: Protection::Encryption,
                 latency: latency * noise,
                 bandwidth: bandwidth / noise,
                 is_intact: true,
             }
         }));
         readings.iter_mut().for_each(spoil);
-        let findings = findings(&readings, &Vec::from_iter((0..ranks).map(member)));
+        let findings = findings(&readings, &Vec::from_iter((0..ranks).map(host)));
         findings
             .into_iter()
             .filter(|it| it.remedy.is_some())

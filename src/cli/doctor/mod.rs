@@ -1,59 +1,17 @@
 //! `ringfold doctor`: what this host offers, what is wrong with it, and what to do about that.
 
+mod finding;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod host;
 mod judge;
 mod pairs;
 
-use serde::{Deserialize, Serialize};
+use finding::{Finding, Grade};
 
 use super::failure::Result;
 use super::output::{print, printable};
-use crate::{Communicator, Config, Launch};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-enum Grade {
-    Good,
-    /// Worth knowing, but nothing is broken.
-    Note,
-    Problem,
-}
-
-/// A line of the report.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Finding {
-    grade: Grade,
-    topic: String,
-    fact: String,
-    remedy: Option<String>,
-}
-
-impl Finding {
-    fn good(topic: &str, fact: impl ToString) -> Self {
-        Self {
-            grade: Grade::Good,
-            topic: topic.into(),
-            fact: fact.to_string(),
-            remedy: None,
-        }
-    }
-
-    fn note(topic: &str, fact: impl ToString, remedy: &str) -> Self {
-        Self {
-            grade: Grade::Note,
-            remedy: Some(remedy.into()),
-            ..Self::good(topic, fact)
-        }
-    }
-
-    fn problem(topic: &str, fact: impl ToString, remedy: &str) -> Self {
-        Self {
-            grade: Grade::Problem,
-            ..Self::note(topic, fact, remedy)
-        }
-    }
-}
+use ringfold::{Communicator, Config, Launch};
 
 /// A heading, and what was found under it.
 type Section = (String, Vec<Finding>);
@@ -78,6 +36,14 @@ pub fn main() -> Result<u8> {
         Some(launch) => match examine_world(launch, &config, &findings) {
             Ok(None) => return Ok(0),
             Ok(Some(sections)) => sections,
+            Err(error @ ringfold::Error::Damaged { .. }) => {
+                findings.push(Finding::problem(
+                    "damaged data",
+                    error,
+                    judge::TEST_THE_HARDWARE,
+                ));
+                alone(findings)
+            }
             Err(error) => {
                 let remedy = "run the doctor on every rank, and let the hosts reach each other's ports: see \
                               RINGFOLD_SOCKET_IFNAME and RINGFOLD_PORTS";
@@ -104,7 +70,7 @@ fn examine_world(
     launch: Launch,
     config: &Config,
     ours: &[Finding],
-) -> crate::Result<Option<Vec<Section>>> {
+) -> ringfold::Result<Option<Vec<Section>>> {
     let mut config = config.clone();
     if config.timeout == Config::default().timeout {
         config.timeout = std::time::Duration::from_secs(60);

@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use super::Finding;
+use super::finding::Finding;
 use super::judge::{self, Reading};
-use crate::{Communicator, Result};
+use ringfold::{Communicator, Result};
 
 /// The words in the message that measures bandwidth: 2 MiB.
 const WORDS: usize = 1 << 18;
@@ -15,12 +15,17 @@ const SHORT_TRIES: usize = 20;
 const MOST_RETESTED: usize = 32;
 
 pub fn examine(comm: &mut Communicator) -> Result<Vec<Finding>> {
-    let (rank, size) = (comm.rank(), comm.size());
+    let rank = comm.rank();
+    let size = comm.size();
     let mut ours = Vec::new();
     for round in 0..size {
-        // The ranks that add up to `round` meet, so every pair meets once.
+        // Two ranks are paired in the round that their numbers add up to, so every pair comes once.
         let peer = (round + size - rank) % size;
-        ours.extend((peer != rank).then(|| meet(comm, peer)).transpose()?);
+        ours.extend(
+            (peer != rank)
+                .then(|| measure_link(comm, peer))
+                .transpose()?,
+        );
         comm.barrier()?;
     }
     let all = comm.all_gather_values(&ours)?.concat();
@@ -31,7 +36,7 @@ pub fn examine(comm: &mut Communicator) -> Result<Vec<Finding>> {
     suspects.dedup();
     for (a, b) in suspects.into_iter().take(MOST_RETESTED) {
         if rank == a || rank == b {
-            let again = meet(comm, a + b - rank)?;
+            let again = measure_link(comm, a + b - rank)?;
             ours.iter_mut()
                 .filter(|first| first.to == again.to)
                 .for_each(|first| first.improve(&again));
@@ -39,11 +44,12 @@ pub fn examine(comm: &mut Communicator) -> Result<Vec<Finding>> {
         comm.barrier()?;
     }
     let all = comm.all_gather_values(&ours)?.concat();
-    Ok(judge::findings(&all, comm.members()))
+    let hosts = Vec::from_iter(comm.members().iter().map(|member| member.host_name.clone()));
+    Ok(judge::findings(&all, &hosts))
 }
 
 /// Takes turns with `peer`, and returns the reading of the way there.
-fn meet(comm: &mut Communicator, peer: usize) -> Result<Reading> {
+fn measure_link(comm: &mut Communicator, peer: usize) -> Result<Reading> {
     let rank = comm.rank();
     if rank > peer {
         answer(comm, peer)?;
@@ -57,6 +63,7 @@ fn meet(comm: &mut Communicator, peer: usize) -> Result<Reading> {
         from: rank,
         to: peer,
         is_shared: comm.members()[rank].host == comm.members()[peer].host,
+        protection: comm.protection(peer),
         latency: short / 2.0,
         bandwidth: (WORDS * size_of::<u64>()) as f64 / (long - short).max(long / 2.0),
         is_intact: short_is_intact && long_is_intact,
@@ -65,10 +72,12 @@ fn meet(comm: &mut Communicator, peer: usize) -> Result<Reading> {
 
 /// The least time from sending `words` to their acknowledgement, and whether all arrived unchanged.
 fn ask(comm: &mut Communicator, peer: usize, words: usize, tries: usize) -> Result<(f64, bool)> {
-    let (mut least, mut is_intact) = (f64::MAX, true);
+    let mut least = f64::MAX;
+    let mut is_intact = true;
     for attempt in 0..tries {
         let message = Vec::from_iter(pattern(words, attempt));
-        let (start, mut reply) = (Instant::now(), [0_u8]);
+        let mut reply = [0_u8];
+        let start = Instant::now();
         comm.send(&message, peer)?;
         comm.receive(&mut reply, peer)?;
         least = least.min(start.elapsed().as_secs_f64());

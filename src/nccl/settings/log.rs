@@ -68,5 +68,5 @@ fn destination() -> Result<Box<dyn Write + Send>> {
     let path = path.replace("%p", &std::process::id().to_string());
     let file =
         File::create(&path).map_err(|error| pattern.error(format_args!("{path}: {error}")))?;
-    Ok(Box::new(file))
+    Ok(Box::new(log::LimitedFile::new(file)))
 }

@@ -412,7 +412,8 @@ static void encryption(void) {
 
   OK(join_with_keys(key, key));
   OK(join_with_keys(NULL, NULL));
-  CHECK(join_with_keys(NULL, other));
+  FAILS(join_with_keys(key, other), ncclSystemError, "another secret");
+  FAILS(join_with_keys(key, NULL), ncclSystemError, "another secret");
 }
 
 int main(int argc, char **argv) {
