@@ -1,6 +1,7 @@
 """Arrays on GPUs. It needs a driver with three, such as the stand-in that `scripts/python-test` sets up."""
 
 import contextlib
+import time
 
 import driver
 import numpy as np
@@ -67,6 +68,48 @@ class OnGpu(torch.Tensor):
         pass
 
 
+def imitate_cuda(rank):
+    """Gives the backend the driver's streams in place of PyTorch's. Returns a maker of tensors on the GPU."""
+    driver.use(rank)
+    current = driver.Stream()
+    torch.cuda.Stream, torch.cuda.current_stream = driver.Stream, lambda _: current
+    torch.cuda.stream = contextlib.nullcontext
+    torch.cuda.is_initialized = lambda: True
+    torch.cuda.is_current_stream_capturing = lambda: False
+
+    def tensor(values):
+        made = torch.from_numpy(values).as_subclass(OnGpu)
+        made.array = driver.Array(values, current)
+        return made
+
+    return tensor
+
+
+@pytest.mark.parametrize("sends_first", [False, True])
+def test_a_pending_receive_and_a_collective_do_not_deadlock_on_one_hardware_queue(sends_first, monkeypatch):
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+
+    def body(rank, size):
+        tensor = imitate_cuda(rank)
+        # The message is longer than the slots, so its send waits for the receive.
+        x, message = tensor(sample(rank)), tensor(sample(rank + 5, 3 << 20))
+        dist.all_reduce(x)
+        (dist.send if rank else dist.recv)(x, 1 - rank)
+        if rank == 0:
+            work = dist.irecv(message, 1)
+            dist.all_reduce(x)
+            work.wait()
+        else:
+            time.sleep(0.2)
+            calls = [lambda: dist.all_reduce(x), lambda: dist.send(message, 0)]
+            for call in reversed(calls) if sends_first else calls:
+                call()
+        assert (x.array.read() == 2 * (sample(0) + sample(1))).all()
+        assert (message.array.read() == sample(6, 3 << 20)).all()
+
+    groups(2, body)
+
+
 @pytest.mark.parametrize("batches_are_marked", [True, False])
 def test_the_backend_orders_its_work_on_streams(batches_are_marked, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
@@ -75,17 +118,7 @@ def test_the_backend_orders_its_work_on_streams(batches_are_marked, monkeypatch)
     )
 
     def body(rank, size):
-        driver.use(rank)
-        current = driver.Stream()
-        torch.cuda.Stream, torch.cuda.current_stream = driver.Stream, lambda _: current
-        torch.cuda.stream = contextlib.nullcontext
-        torch.cuda.is_initialized = lambda: True
-
-        def tensor(values):
-            made = torch.from_numpy(values).as_subclass(OnGpu)
-            made.array = driver.Array(values, current)
-            return made
-
+        tensor = imitate_cuda(rank)
         # The ring comes first, when no communicator has a GPU yet.
         x, y = tensor(sample(rank)), tensor(sample(9))
         ring = [(dist.isend, x, (rank + 1) % size), (dist.irecv, y, (rank - 1) % size)]

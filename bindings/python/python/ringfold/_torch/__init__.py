@@ -8,5 +8,6 @@
 | `rendezvous` | Joins a communicator through PyTorch's store |
 | `work` | What calls on the CPU return |
 | `gpu`, `staging` | Streams, and contiguous copies, for CUDA tensors |
+| `peer_order` | Where a receive goes among the collectives, if the GPU has one queue |
 | `reductions` | Operators, and sparse sums |
 """
