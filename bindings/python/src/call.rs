@@ -17,6 +17,8 @@ pub enum Kind {
     Barrier,
     AllReduce(Reduction),
     Reduce(Reduction, usize),
+    Scan(Reduction),
+    ExclusiveScan(Reduction),
     Broadcast(usize),
     ReduceScatter(Reduction, Counts),
     AllGather(Counts),
@@ -156,7 +158,7 @@ impl Call {
     /// Converts what the library would refuse: element types that it lacks, and outputs that overlap.
     #[inline]
     pub fn new(mut kind: Kind, mut arrays: Arrays, rank: usize) -> PyResult<Self> {
-        if arrays.iter().any(|it| it.element.class != Class::Real) {
+        if arrays.iter().any(|it| it.element.class != Class::Number) {
             kind.convert(&arrays)?;
         }
         if let Arrays::Apart { input, output } = &mut arrays
@@ -184,6 +186,10 @@ impl Call {
     #[inline]
     pub fn run(&self, comm: &mut Communicator) -> Result<()> {
         self.arrays.inputs().iter().for_each(Array::pack);
+        if let Kind::ExclusiveScan(_) = self.kind {
+            // Rank 0's output is left as it is, so a staged one starts with its values.
+            self.arrays.outputs().iter().for_each(Array::pack);
+        }
         match (&self.arrays, &self.kind) {
             (Arrays::List(arrays), Kind::AllReduce(reduction)) => {
                 let buffers = arrays.iter().map(|array| Buffers::in_place(array.view()));
@@ -204,6 +210,8 @@ impl Call {
             Kind::Barrier => Operation::barrier(),
             Kind::AllReduce(op) => Operation::all_reduce(buffers, op),
             Kind::Reduce(op, root) => Operation::reduce(buffers, op, *root),
+            Kind::Scan(op) => Operation::scan(buffers, op),
+            Kind::ExclusiveScan(op) => Operation::exclusive_scan(buffers, op),
             Kind::Broadcast(root) => Operation::broadcast(buffers, *root),
             Kind::ReduceScatter(op, None) => Operation::reduce_scatter(buffers, op),
             Kind::ReduceScatter(op, Some(counts)) => {
@@ -224,30 +232,27 @@ impl Call {
 }
 
 impl Kind {
-    /// Turns a call on complex numbers into one on their parts, and a call on other types into one on bytes.
+    /// Turns a call on indexed values into the library's, and a call on unknown types into one on bytes.
     #[cold]
     fn convert(&mut self, arrays: &Arrays) -> PyResult<()> {
-        if let Self::AllReduce(op) | Self::Reduce(op, _) | Self::ReduceScatter(op, _) = self
-            && !matches!(
-                op.operator(),
-                Operator::Sum | Operator::Mean | Operator::PreMulSum
-            )
-        {
-            return Err(refusal(format!(
-                "operator \"{}\" cannot reduce complex numbers; sum and mean can",
-                op.operator()
-            )));
-        }
-        let Arrays::Apart { .. } = arrays else {
-            return Ok(());
-        };
         let elements = arrays.iter().map(|array| array.element);
         if elements
             .clone()
             .zip(elements.skip(1))
             .any(|(one, next)| one != next)
         {
-            return Err(refusal("the input and the output differ in their types"));
+            return Err(refusal("the arrays of the call differ in their types"));
+        }
+        if let Self::AllReduce(op)
+        | Self::Reduce(op, _)
+        | Self::ReduceScatter(op, _)
+        | Self::Scan(op)
+        | Self::ExclusiveScan(op) = self
+            && let Some(Class::Indexed(indexed)) = arrays.iter().next().map(|it| it.element.class)
+        {
+            let reduction = indexed.reduction(op.operator());
+            *op = reduction
+                .ok_or_else(|| refusal("records of a value and an index take only min and max"))?;
         }
         let width = arrays.iter().next().map_or(1, |it| it.element.width);
         let widen = |counts: &mut Vec<usize>| {

@@ -6,7 +6,12 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 import numpy as np
 
 
+_context = None
+
+
 def call(name, *arguments):
+    if _context:  # Like PyTorch, it works on any thread.
+        ctypes.CDLL("libcuda.so.1").cuCtxSetCurrent(_context)
     status = getattr(ctypes.CDLL("libcuda.so.1"), name)(*arguments)
     assert status == 0, f"{name} returned {status}"
 
@@ -17,8 +22,9 @@ def make(name, *arguments):
 
 
 def use(device):
+    global _context
     call("cuInit", 0)
-    call("cuCtxSetCurrent", make("cuDevicePrimaryCtxRetain", device))
+    _context = make("cuDevicePrimaryCtxRetain", device)
 
 
 class Event:

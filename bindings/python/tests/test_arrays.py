@@ -138,8 +138,8 @@ def test_bad_arguments_are_refused_with_the_reason():
     comm, x = ringfold.Communicator(), np.ones(4, "f")
     for reason, call in {
         "not an operator": lambda: comm.all_reduce(x, op="plus"),
-        "cannot reduce complex": lambda: comm.all_reduce(x.astype("F"), op="max"),
-        "differ in their types": lambda: comm.all_reduce(x, np.ones(2, "F")),
+        "cannot reduce": lambda: comm.all_reduce(x.astype("F"), op="max"),
+        "differ in their types": lambda: comm.all_gather(x, np.ones(4, ">f4")),
         "but the output is f64": lambda: comm.all_reduce(x, np.ones(4)),
         "has 3 elements, but 4": lambda: comm.all_gather(x, x[:3].copy()),
         "no rank 1": lambda: comm.broadcast(x, root=1, background=True).wait(),
@@ -297,10 +297,34 @@ def test_objects():
         assert (comm.broadcast_object() if me else comm.broadcast_object("hello")) == "hello"
         assert comm.all_gather_object(every[me]) == every
         assert comm.gather_object(every[me], root=1) == (every if me == 1 else None)
+        assert comm.scatter_object(every if me == 1 else None, root=1) == every[me]
+        assert comm.all_to_all_object([(me, to) for to in range(3)]) == [(source, me) for source in range(3)]
         assert comm.all_reduce_object([me]) == [0, 1, 2]
         assert comm.reduce_object(str(me), op=lambda left, right: f"({left}{right})") == (
             None if me else "((01)2)"
         )
+
+    communicators(3, body)
+
+
+def test_scans_indexed_minima_and_an_all_to_all_that_finds_its_counts():
+    def body(comm):
+        me, every = comm.rank, [sample(rank, 50, "i") for rank in range(3)]
+        comm.scan(every[me], out := np.empty(50, "i"))
+        same(out, sum(every[1 : me + 1], every[0]))
+        comm.exclusive_scan(every[me], out := np.full(100, -7, "i")[::2], op="max")
+        same(out, np.max(every[:me], axis=0) if me else np.full(50, -7, "i"))
+        assert (comm.scan(me + 1), comm.exclusive_scan(me + 1)) == [(1, None), (3, 1), (6, 3)][me]
+
+        for dtype in [[("value", "f4"), ("index", "i4")], [("value", "i8"), ("index", "i8")]]:
+            best = np.array([(value, me) for value in every[me]], dtype)
+            comm.all_reduce(best, op="min")
+            assert (best["value"] == np.min(every, 0)).all() and (best["index"] == np.argmin(every, 0)).all()
+
+        counts = [[1, 0, 49], [10, 20, 20], [50, 0, 0]]
+        out, received = comm.all_to_all_resizing(every[me], counts[me])
+        same(out, np.concatenate([np.split(every[it], np.cumsum(counts[it]))[me] for it in range(3)]))
+        assert received == [it[me] for it in counts]
 
     communicators(3, body)
 

@@ -41,6 +41,7 @@ class Communicator:
     def size(self) -> int: ...
     @property
     def device(self) -> int | None: ...
+    timeout: float
     @overload
     def all_reduce(
         self,
@@ -202,6 +203,34 @@ class Communicator:
         background: Literal[True],
     ) -> Pending: ...
     @overload
+    def scan(
+        self,
+        array: _Array,
+        out: _Array | None = None,
+        *,
+        op: str = "sum",
+        stream: object = None,
+        background: Literal[False] = False,
+    ) -> Any: ...
+    @overload
+    def scan(
+        self, array: _Array, out: _Array | None = None, *, op: str = "sum", background: Literal[True]
+    ) -> Pending: ...
+    @overload
+    def exclusive_scan(
+        self,
+        array: _Array,
+        out: _Array | None = None,
+        *,
+        op: str = "sum",
+        stream: object = None,
+        background: Literal[False] = False,
+    ) -> Any: ...
+    @overload
+    def exclusive_scan(
+        self, array: _Array, out: _Array | None = None, *, op: str = "sum", background: Literal[True]
+    ) -> Pending: ...
+    @overload
     def barrier(self, *, background: Literal[False] = False) -> None: ...
     @overload
     def barrier(self, *, background: Literal[True]) -> Pending: ...
@@ -253,6 +282,11 @@ class Communicator:
     ) -> None: ...
     @overload
     def exchange(self, sends: _Transfers, receives: _Transfers, *, background: Literal[True]) -> Pending: ...
+    def all_to_all_resizing(
+        self, array: _Array, sent: Sequence[int], *, stream: object = None
+    ) -> tuple[Any, list[int]]: ...
+    def scatter_object(self, values: Sequence[_T] | None = None, *, root: int = 0) -> _T: ...
+    def all_to_all_object(self, values: Sequence[_T]) -> list[_T]: ...
     def probe(
         self, source: int | None = None, *, tag: int | None = None, timeout: float | None = None
     ) -> Status | None: ...

@@ -116,7 +116,6 @@ impl Tensor {
             (2, 32) => Element::real(F32),
             (2, 64) => Element::real(F64),
             (4, 16) => Element::real(Bf16),
-            (5, 32) => Element::complex(F16),
             (5, 64) => Element::complex(F32),
             (5, 128) => Element::complex(F64),
             (6, 8) => Element::real(Bool),

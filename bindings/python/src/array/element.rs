@@ -3,6 +3,7 @@
 use pyo3::PyErr;
 use ringfold::raw::{ElementType, Format};
 
+use super::indexed::IndexedType;
 use crate::errors::refusal;
 
 /// An array's element type, as `width` consecutive elements of a type that the library knows.
@@ -17,9 +18,9 @@ pub struct Element {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Class {
     /// A type of the library's own.
-    Real,
-    /// A real and an imaginary part, which sum and mean reduce separately.
-    Complex,
+    Number,
+    /// A record of a value and its index, which has only a minimum and a maximum.
+    Indexed(IndexedType),
     /// Any other type. It travels as bytes, and cannot be reduced.
     Bytes,
 }
@@ -29,16 +30,16 @@ impl Element {
         Some(Self {
             format: Format::of(kind)?,
             width: 1,
-            class: Class::Real,
+            class: Class::Number,
         })
     }
 
     /// A complex number whose parts are of type `kind`.
     pub fn complex(kind: ElementType) -> Option<Self> {
         Some(Self {
-            format: Format::of(kind)?,
-            width: 2,
-            class: Class::Complex,
+            format: Format::of(kind)?.complex()?,
+            width: 1,
+            class: Class::Number,
         })
     }
 
@@ -70,7 +71,6 @@ impl Element {
             "bfloat16" => Self::real(Bf16),
             "float8_e4m3fn" => Self::real(F8E4M3),
             "float8_e5m2" => Self::real(F8E5M2),
-            "complex32" => Self::complex(F16),
             "complex64" => Self::complex(F32),
             "complex128" => Self::complex(F64),
             "bool" => Self::real(Bool),
@@ -103,7 +103,11 @@ impl Element {
             b"?" => Self::real(Bool),
             [b'b' | b'h' | b'i' | b'l' | b'q' | b'n'] => Self::integer(true, size),
             [b'B' | b'H' | b'I' | b'L' | b'Q' | b'N' | b'c'] => Self::integer(false, size),
-            _ => None,
+            _ => IndexedType::coded(code, size).map(|indexed| Self {
+                format: indexed.format(),
+                width: 1,
+                class: Class::Indexed(indexed),
+            }),
         };
         Self::or_bytes(known, size)
     }

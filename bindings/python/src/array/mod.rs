@@ -4,6 +4,7 @@ mod buffer;
 mod dlpack;
 mod element;
 mod find;
+mod indexed;
 mod strided;
 
 use pyo3::prelude::*;

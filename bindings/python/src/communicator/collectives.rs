@@ -89,6 +89,54 @@ impl Communicator {
         )
     }
 
+    /// Rank r gets the reduction of the arrays of ranks 0 to r: in `out`, or else in place.
+    ///
+    /// The reduction of a number is returned.
+    #[pyo3(signature = (array, out = None, *, op = "sum", stream = None, background = false))]
+    fn scan<'py>(
+        &self,
+        array: Object<'_, 'py>,
+        out: Option<Object>,
+        op: &str,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Outcome<'py> {
+        if is_number(array, out, background)? {
+            return self.reduce_first(self.rank + 1, array, op);
+        }
+        let arrays = maybe_in_place(array, out, &self.reducing(stream, background))?;
+        self.run(
+            array.py(),
+            Kind::Scan(reduction(op)?),
+            arrays,
+            background,
+            None,
+        )
+    }
+
+    /// `scan` of ranks 0 to r - 1. On rank 0 the output is left as it is, and a number gives `None`.
+    #[pyo3(signature = (array, out = None, *, op = "sum", stream = None, background = false))]
+    fn exclusive_scan<'py>(
+        &self,
+        array: Object<'_, 'py>,
+        out: Option<Object>,
+        op: &str,
+        stream: Option<Object>,
+        background: bool,
+    ) -> Outcome<'py> {
+        if is_number(array, out, background)? {
+            return self.reduce_first(self.rank, array, op);
+        }
+        let arrays = maybe_in_place(array, out, &self.reducing(stream, background))?;
+        self.run(
+            array.py(),
+            Kind::ExclusiveScan(reduction(op)?),
+            arrays,
+            background,
+            None,
+        )
+    }
+
     /// Every rank gets the root's array: in `out`, or else in place. With `out`, only the root's is read.
     ///
     /// A number is returned, and the other ranks may pass `None` for it.
@@ -246,6 +294,41 @@ impl Communicator {
         };
         let arrays = apart(Some(array), Some(out), &self.moving(stream, background))?;
         self.run(array.py(), kind, arrays, background, None)
+    }
+
+    /// `all_to_all` where only the senders know the lengths. Returns a new flat array, and the length of the
+    /// part from each rank.
+    #[pyo3(signature = (array, sent, *, stream = None))]
+    fn all_to_all_resizing<'py>(
+        &self,
+        array: Object<'_, 'py>,
+        sent: Vec<usize>,
+        stream: Option<Object>,
+    ) -> Outcome<'py> {
+        let py = array.py();
+        let finder = self.moving(stream, false);
+        let input = finder.input(array)?;
+        if sent.len() != self.size
+            || sent.iter().copied().try_fold(0, usize::checked_add) != Some(input.len())
+        {
+            let (len, size) = (input.len(), self.size);
+            return Err(refusal(format!(
+                "{sent:?} does not split {len} elements among {size} ranks"
+            )));
+        }
+        let mut received = vec![0; self.size];
+        self.handle
+            .with(py, |comm| comm.all_to_all((&sent, &mut received)))?;
+        let out = self.new_whole(array, &Some(received.clone()))?;
+        let arrays = Arrays::apart(input, finder.output(&out)?);
+        let result = (out, &received).into_bound_py_any(py)?;
+        self.run(
+            py,
+            Kind::AllToAllUneven { sent, received },
+            arrays,
+            false,
+            Some(result),
+        )
     }
 
     /// Returns once every rank has called it. It does not wait for work on a GPU.

@@ -88,6 +88,13 @@ impl Communicator {
         Self::adopt(py, comm?)
     }
 
+    /// The seconds that a call may wait without progress.
+    #[getter]
+    fn timeout(&self, py: Python) -> PyResult<f64> {
+        self.handle
+            .with(py, |comm| Ok(comm.config().timeout.as_secs_f64()))
+    }
+
     /// Waits for all calls in the background and on the GPU, whose results are good once this returns.
     fn synchronize(&self, py: Python) -> PyResult<()> {
         self.handle.with(py, ringfold::Communicator::synchronize)

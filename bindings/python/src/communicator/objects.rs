@@ -6,6 +6,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyList};
 
 use super::{Communicator, Object, Outcome, Rank};
+use crate::errors::{MismatchError, refusal};
 
 #[pymethods]
 impl Communicator {
@@ -46,6 +47,47 @@ impl Communicator {
         }
     }
 
+    /// Returns object r of the root's list on rank r. The other ranks' lists are ignored.
+    #[pyo3(signature = (values = None, *, root = Rank(0)))]
+    fn scatter_object<'py>(
+        &self,
+        py: Python<'py>,
+        values: Option<Object<'_, 'py>>,
+        root: Rank,
+    ) -> Outcome<'py> {
+        if root.0 >= self.size {
+            return Err(refusal(format!(
+                "there is no rank {} among {} ranks",
+                root.0, self.size
+            )));
+        }
+        let (ours, sent) = match root.0 == self.rank {
+            true => self.pickle_each(values.unwrap_or(PyList::empty(py).as_any()))?,
+            false => (Vec::new(), vec![0; self.size]),
+        };
+        let mut part = Vec::new();
+        let received = self
+            .handle
+            .with(py, |comm| comm.all_to_all_resizing(&ours, &sent, &mut part))?;
+        if part.is_empty() || received[root.0] != part.len() {
+            self.handle.monitor.abort();
+            return Err(MismatchError::new_err(
+                "the ranks name different roots in scatter_object",
+            ));
+        }
+        unpickle(py, &part)
+    }
+
+    /// Object r of the list goes to rank r. Returns a list of the object from each rank.
+    fn all_to_all_object<'py>(&self, values: Object<'_, 'py>) -> Outcome<'py> {
+        let (ours, sent) = self.pickle_each(values)?;
+        let mut all = Vec::new();
+        let lengths = self.handle.with(values.py(), |comm| {
+            comm.all_to_all_resizing(&ours, &sent, &mut all)
+        })?;
+        unpickle_each(values.py(), &all, &lengths)
+    }
+
     /// Returns every rank's object combined in rank order. `op` is an operator's name, or a function of two.
     #[pyo3(signature = (value, *, op = None), text_signature = "($self, value, *, op='sum')")]
     pub(super) fn all_reduce_object<'py>(
@@ -76,6 +118,35 @@ impl Communicator {
 }
 
 impl Communicator {
+    /// The reduction of the objects of the first `count` ranks, or `None` if that is no rank.
+    pub(super) fn reduce_first<'py>(
+        &self,
+        count: usize,
+        value: Object<'_, 'py>,
+        op: &str,
+    ) -> Outcome<'py> {
+        let py = value.py();
+        let reduce = reducer(py, Some(op.into_py_any(py)?))?;
+        let values = self.all_gather_object(value)?.cast_into::<PyList>()?;
+        match count {
+            0 => py.None().into_bound_py_any(py),
+            _ => reduce.call1((values.get_slice(0, count),)),
+        }
+    }
+
+    /// An object for each rank, pickled one after another, and their lengths.
+    fn pickle_each(&self, values: Object) -> PyResult<(Vec<u8>, Vec<usize>)> {
+        let pickles = values.try_iter()?.map(|value| pickle(&value?));
+        let pickles: Vec<Vec<u8>> = pickles.collect::<PyResult<_>>()?;
+        if pickles.len() != self.size {
+            let (listed, size) = (pickles.len(), self.size);
+            return Err(refusal(format!(
+                "the list has {listed} objects, but there are {size} ranks"
+            )));
+        }
+        Ok((pickles.concat(), pickles.iter().map(Vec::len).collect()))
+    }
+
     pub(super) fn broadcast_object<'py>(&self, value: Object<'_, 'py>, root: Rank) -> Outcome<'py> {
         let is_root = root.0 == self.rank;
         let mut bytes = if is_root { pickle(value)? } else { Vec::new() };

@@ -67,6 +67,8 @@ class GpuWork(Work):
         if self.enqueued is None:
             Untraced(self._gpu.launch)(needed=self)
         if self.enqueued is None:
+            for comm in self._gpu.communicators():
+                comm.check()
             raise ArgumentError("the call was dropped, because another in its batch failed")
         return self.enqueued
 
@@ -231,7 +233,7 @@ class Gpu:
             with self._lock:
                 try:
                     self._enqueue_those_sent()
-                except Error:  # The group has failed or been closed, as its next call will say.
+                except Error:  # The group has failed or been closed, as the receives' `wait` will say.
                     self._held.clear()
                 if not self._held:
                     self._watcher = None

@@ -23,7 +23,7 @@ def factor_bytes(op: Any, tensor: Tensor) -> bytes:
     factor = op.__getstate__()[1]
     if isinstance(factor, Tensor):
         factor = factor.item()
-    dtype = tensor.dtype.to_real()
+    dtype = tensor.dtype
     if not dtype.is_floating_point and factor != int(factor):
         raise ArgumentError(f"the factor {factor} is not a whole number, but the tensor is of type {dtype}")
     return bytes(torch.tensor([factor], dtype=dtype, device="cpu").view(torch.uint8).tolist())
