@@ -1,4 +1,4 @@
-// What each operator computes on each type, to the same bits as src/host/reduce. It follows step.cu.
+// What each operator computes on each type, to the same bits as src/host/reduce.
 //
 // A format says how an `Element` in memory becomes a `Value` in a register, and back.
 

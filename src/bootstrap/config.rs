@@ -55,6 +55,11 @@ pub struct Config {
     pub device: Option<usize>,
     /// Whether GPUs reach each other's memory directly. `RINGFOLD_P2P_DISABLE=1` turns it off.
     pub peer_access: bool,
+    /// `RINGFOLD_GPU_WAIT`: what waits for peers on the GPU.
+    pub gpu_wait: GpuWait,
+    /// `RINGFOLD_GPU_BUFFER`: the most bytes of GPU slots for the messages from one peer. The lowest of all
+    /// ranks' values holds.
+    pub gpu_buffer: usize,
     /// `RINGFOLD_PACK_BYTES`: the size up to which buffers are packed into one message. It must be equal
     /// on all ranks.
     pub pack_threshold: usize,
@@ -81,6 +86,8 @@ impl Default for Config {
             encryption: true,
             device: None,
             peer_access: true,
+            gpu_wait: GpuWait::Auto,
+            gpu_buffer: 64 << 20,
             pack_threshold: 32 << 10,
             message_limit: 1 << 30,
             trace: None,
@@ -103,6 +110,8 @@ impl Config {
         "TOKEN",
         "ENCRYPTION",
         "P2P_DISABLE",
+        "GPU_WAIT",
+        "GPU_BUFFER",
         "PACK_BYTES",
         "MESSAGE_LIMIT",
         "TRACE",
@@ -152,6 +161,8 @@ impl Config {
             "TOKEN" => self.token = Some(value.into()),
             "ENCRYPTION" => self.encryption = switch(value)?,
             "P2P_DISABLE" => self.peer_access = !switch(value)?,
+            "GPU_WAIT" => self.gpu_wait = value.parse()?,
+            "GPU_BUFFER" => self.gpu_buffer = bytes(value)?,
             "PACK_BYTES" => self.pack_threshold = bytes(value)?,
             "MESSAGE_LIMIT" => self.message_limit = bytes(value)?,
             "TRACE" => self.trace = Some(value.into()),
@@ -306,6 +317,31 @@ impl Family {
     /// Whether `address` may be used where the setting is `family`.
     pub(crate) fn admits(family: Option<Self>, address: IpAddr) -> bool {
         family.is_none_or(|family| (family == Self::V4) == address.is_ipv4())
+    }
+}
+
+/// What waits for peers on the GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GpuWait {
+    /// The kernel spins where that is safe, and the stream waits elsewhere.
+    Auto,
+    /// The kernel spins, even on a shared GPU and among the threads of one process. All ranks must ask for it.
+    Kernel,
+    /// The stream waits, and the kernel is launched once for each round.
+    Stream,
+}
+
+impl FromStr for GpuWait {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let at = position(
+            text,
+            "a way to wait on the GPU",
+            &["auto", "kernel", "stream"],
+        )?;
+        Ok([Self::Auto, Self::Kernel, Self::Stream][at])
     }
 }
 

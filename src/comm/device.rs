@@ -79,6 +79,18 @@ impl Communicator {
         self.gpu.stream = Some(stream.into());
     }
 
+    /// What carries device buffers between this rank and `peer`, or `None` without a GPU or for this rank.
+    ///
+    /// | Word | Meaning |
+    /// |---|---|
+    /// | `direct` | All ranks are in this process, and use each other's buffers where they lie. |
+    /// | `p2p` | Queues in the receiver's GPU. |
+    /// | `pinned` | Queues in pinned host memory that both ranks map. |
+    /// | `tcp` | Queues in pinned host memory at each end, and a socket. |
+    pub fn device_link(&self, peer: usize) -> Option<&'static str> {
+        self.gpu.executor.as_ref().ok()?.link_name(peer)
+    }
+
     /// Undoes [`set_stream`](Self::set_stream).
     pub fn clear_stream(&mut self) {
         self.gpu.stream = None;
@@ -405,6 +417,17 @@ impl GpuMonitor {
 
     /// Gives healthy queued work a moment to finish.
     pub fn linger(&self) {
-        self.0.upgrade().inspect(|watchdog| watchdog.linger());
+        self.0.upgrade().inspect(|watchdog| _ = watchdog.linger());
+    }
+
+    /// The same for a process that is about to exit. If work is still unfinished then, the communicator
+    /// fails, so that peers do not take this rank for one that left with all its sends delivered.
+    pub fn finish_before_exit(&self, world: &World) {
+        if self.0.upgrade().is_some_and(|watchdog| !watchdog.linger()) {
+            world.fail(Error::Lost {
+                rank: world.rank(),
+                cause: "it exited before its work on the GPU had finished".into(),
+            });
+        }
     }
 }

@@ -188,7 +188,7 @@ impl JoinMonitor {
     /// ranks do not count it as lost. What a GPU has sent gets half a second to go out. Later calls fail.
     pub fn leave(&self) {
         if let Some(Ok(monitor)) = self.state.outcome.get() {
-            monitor.gpu.linger();
+            monitor.gpu.finish_before_exit(&monitor.world);
             monitor.world.leave();
         }
     }

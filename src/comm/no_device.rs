@@ -120,4 +120,6 @@ impl GpuMonitor {
     }
 
     pub fn linger(&self) {}
+
+    pub fn finish_before_exit(&self, _world: &World) {}
 }

@@ -20,27 +20,30 @@
 //!
 //! Nothing here changes the thread's current context, and a missing driver is an error, not a panic.
 
-// A step on a stream is: wait for flags, run one short kernel or copy, write flags. `run` turns a job
-// into such steps over the queues of `link`, and `submit` decides when each may be enqueued. Two threads
-// that never call CUDA stand by: `proxy` serves sockets, and `watchdog` ends waits that are hopeless.
-// Ranks that are all in one process first try to meet at a `table`, and do without the queues.
+// `exec` encodes a rank's plans as a program, and launches the kernel of `kernels/run.cu` on it. The kernel
+// sends and receives through the queues that `transport` sets up. Two kinds of thread stand by, and neither
+// calls CUDA: proxies carry queues over sockets, and the watchdog ends waits that are hopeless.
 
+mod control_block;
 mod driver;
 mod exec;
 mod jit;
+mod layout;
+mod resources;
 mod transport;
 mod watchdog;
 
 pub(crate) use driver::api::KeepContext;
+pub use driver::device::device_count;
 pub use driver::implicit::{implied_device, mapped_address};
 pub use driver::query::{
-    DeviceInfo, Installation, Location, allocate, current_device, describe, device_count, free,
-    is_driver_loaded, locate,
+    DeviceInfo, Installation, Location, allocate, current_device, describe, free, is_driver_loaded,
+    locate,
 };
 pub use driver::stream::Stream;
 pub(crate) use driver::stream::{Hold, Owner};
 pub(crate) use exec::executor::Executor;
-pub(crate) use exec::launch::Piece;
 pub(crate) use exec::submit::{Batch, submit};
-pub use jit::programs::{KernelReport, precompile};
+pub use jit::programs::{KernelReport, precompile, precompile_where};
+pub(crate) use jit::utilities::Piece;
 pub(crate) use watchdog::Watchdog;

@@ -1,432 +1,506 @@
-//! The watchdog: finds out what a stream waits for, and releases it when the communicator has failed.
+//! The watchdog: finds out what a rank's GPU waits for, and ends the waits once the communicator has failed.
 //!
-//! Before and after each step the stream writes its position to pinned memory, and the host keeps a
-//! note of what each step waits for. So a thread that never calls CUDA can tell who holds the rank up.
+//! It never calls CUDA, since another thread may hold the context's lock until the GPU drains. A kernel that
+//! spins writes reports to pinned memory. A stream that waits at gates writes the ticket of its round there.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use smallvec::SmallVec;
-
+use super::control_block::ControlBlock;
 use super::driver::api::lock;
-use super::driver::device::{Device, Event};
-use super::driver::memory::{Pinned, Word};
-use super::transport::connect::Pool;
-use super::transport::queue::{EMPTY, FULL, Links, Path, Slot};
-use crate::control::mismatch;
-use crate::control::{Stall, World};
+use super::layout::{REPORT_MISMATCH, REPORT_STALL, REPORT_WORDS};
+use super::resources::Resources;
+use super::transport::gate::{EMPTY, FULL, Gate};
+use super::transport::geometry::{Direction, Route};
+use crate::control::{Stall, World, mismatch, warn};
 use crate::os::{self, Interest, Waker};
 use crate::transport::Header;
-use crate::types::call::{Call, Collective};
+use crate::transport::backoff::Backoff;
+use crate::types::call::Call;
 use crate::types::error::{Error, Result};
 
 /// How long healthy work may go on after an abort. Some libraries abort on an ordinary drop.
 const GRACE: Duration = Duration::from_millis(500);
 /// How long a peer that has failed gets to say why. It may first have to ask a third rank.
 const CAUSE_LIMIT: Duration = Duration::from_millis(2500);
-/// Far more steps than a driver queues. It bounds the notes while replays hide how far the stream is.
-const MOST_NOTES: usize = 1 << 14;
 const TICK: Duration = Duration::from_millis(25);
-const HURRY: Duration = Duration::from_micros(100);
+/// Far more rounds than a driver queues. It bounds the notes while replays hide how far the stream is.
+const MOST_NOTES: usize = 1 << 14;
 
 /// What a captured call has in place of a number: as far as can be from those of the calls around it.
 pub(crate) const CAPTURED_NUMBER: u64 = 1 << 31;
 
-// A position is a ticket, above these bits.
-const WAITING: u32 = 1;
-/// Set by the watchdog, so that it can tell a long wait from the same wait in a later replay.
-const SEEN: u32 = 2;
-const CAPTURED: u32 = 4;
-const TICKET_SHIFT: u32 = 3;
-
-/// `ControlBlock` in `kernels/step.cu`.
+/// The call in which a rank waits.
 #[derive(Clone, Copy)]
-#[repr(C)]
-struct ControlBlock {
-    failed: u32,
-    peer: u32,
-    number: u64,
-    ours: Header,
-    theirs: Header,
-}
-
-/// What one step waits for.
-#[derive(Clone)]
-pub(crate) struct Note {
+pub(crate) struct Wait {
     pub call: Call,
-    /// The call's number, if it is a collective that the world has counted.
+    /// Its number, if it is a collective that the world has counted.
     pub collective: Option<u64>,
-    pub slots: SmallVec<[Slot; 16]>,
 }
 
-/// Names a step. Those that are enqueued count from 1; those that are captured count apart.
+/// What a stream waits for before one round.
+#[derive(Clone)]
+pub(crate) struct RoundNote {
+    pub wait: Wait,
+    pub gates: Vec<Gate>,
+}
+
+/// Names a round in the control block's round word, above three bits of state.
 #[derive(Clone, Copy)]
-pub(crate) struct Ticket {
-    pub number: u64,
-    captured: bool,
-}
+pub(crate) struct RoundTicket(u32);
 
-impl Ticket {
-    /// The position of a stream that has come to this step.
-    pub fn begun(self) -> u32 {
-        self.ended() | WAITING
+impl RoundTicket {
+    const WAITING: u32 = 1;
+    /// Set by the watchdog, so that it can tell a long wait from the same wait in a later replay.
+    const SEEN: u32 = 2;
+    const CAPTURED: u32 = 4;
+    const SHIFT: u32 = 3;
+
+    /// The word of a stream that has come to the round's gates.
+    pub fn waiting(self) -> u32 {
+        self.0 | Self::WAITING
     }
 
-    pub fn ended(self) -> u32 {
-        (self.number as u32) << TICKET_SHIFT | if self.captured { CAPTURED } else { 0 }
+    /// The word of a stream that has passed them.
+    pub fn passed(self) -> u32 {
+        self.0
     }
 }
 
 #[derive(Default)]
-struct Notes {
-    /// Those of the last tickets issued, as far back as they may not have ended.
-    enqueued: VecDeque<Option<Note>>,
+struct RoundNotes {
+    /// Those of the latest rounds, as far back as they may not have run.
+    enqueued: VecDeque<RoundNote>,
+    /// The ticket of the last of those.
+    latest: u32,
     /// A graph can be replayed at any time, so these stay.
-    captured: Vec<Option<Note>>,
+    captured: Vec<RoundNote>,
 }
 
-/// What the calling thread, the watchdog and the proxy share.
+impl RoundNotes {
+    /// How many rounds were enqueued after the one in `word`, unless that is a captured one.
+    fn behind(&self, word: u32) -> Option<usize> {
+        let distance = self
+            .latest
+            .wrapping_sub(word >> RoundTicket::SHIFT << RoundTicket::SHIFT);
+        (word & RoundTicket::CAPTURED == 0).then_some((distance >> RoundTicket::SHIFT) as usize)
+    }
+
+    fn of(&self, word: u32) -> Option<&RoundNote> {
+        match self.behind(word) {
+            Some(behind) => self.enqueued.iter().nth_back(behind),
+            None => self.captured.get((word >> RoundTicket::SHIFT) as usize),
+        }
+    }
+}
+
+/// What a kernel says of one queue end. `kernels/queue.cu` writes it.
+#[derive(Clone, Copy)]
+struct Report {
+    route: Route,
+    /// The index of the queue end.
+    end: usize,
+    /// The message that it is about.
+    position: u32,
+    number: u64,
+    ours: Header,
+    theirs: Header,
+    /// The host's commands, as the kernel had read them before it polled.
+    commands: u32,
+}
+
+/// A kernel's stall that the watchdog has seen before.
+struct KnownStall {
+    end: usize,
+    position: u32,
+    since: Instant,
+    /// The request to poll again that was made when the peer was first known to have gone.
+    poll_request: Option<u32>,
+}
+
 pub(crate) struct Watchdog {
-    pub(crate) world: Arc<World>,
-    pub(crate) links: Links,
-    /// After `links`, which are our mappings of other pools: dropping it tells their owners that they are gone.
-    _pool: Pool,
-    /// Follows the communicator's latest work, on whichever stream that is.
-    pub(crate) last: Event,
-    pub(crate) closing: AtomicBool,
-    board: Arc<Pinned>,
-    /// Those of all ranks, if they lend each other their buffers.
-    lenders: Vec<Arc<Pinned>>,
-    notes: Mutex<Notes>,
-    issued: AtomicU64,
-    has_captured: AtomicBool,
+    pub(super) world: Arc<World>,
+    resources: Arc<Resources>,
+    /// The control blocks of all ranks, if they use each other's buffers directly.
+    partners: Vec<Arc<ControlBlock>>,
+    notes: Mutex<RoundNotes>,
+    waker: Arc<Waker>,
+    proxies: Vec<Arc<Waker>>,
 }
 
 impl Watchdog {
-    pub(crate) fn new(
-        world: Arc<World>,
-        device: &Arc<Device>,
-        links: Links,
-        pool: Pool,
-        board: Arc<Pinned>,
-        lenders: Vec<Arc<Pinned>>,
+    pub(super) fn new(
+        world: &Arc<World>,
+        resources: &Arc<Resources>,
+        partners: Vec<Arc<ControlBlock>>,
+        proxies: Vec<Arc<Waker>>,
     ) -> Result<Self> {
-        let last = Event::new(device)?;
-        let (closing, notes, issued, has_captured) = Default::default();
         Ok(Self {
-            world,
-            links,
-            _pool: pool,
-            last,
-            closing,
-            board,
-            lenders,
-            notes,
-            issued,
-            has_captured,
+            waker: world.new_waker()?,
+            world: Arc::clone(world),
+            resources: Arc::clone(resources),
+            partners,
+            notes: Mutex::default(),
+            proxies,
         })
     }
 
-    /// The GPU's address of the `ControlBlock`.
-    pub(crate) fn board(&self) -> u64 {
-        self.board.address
+    fn control(&self) -> &ControlBlock {
+        &self.resources.control
     }
 
-    fn failed(&self) -> &AtomicU32 {
-        self.board.word(0).host
+    pub(super) fn wake_proxies(&self) {
+        self.proxies.iter().for_each(|waker| waker.ring());
     }
 
-    pub(crate) fn position(&self) -> Word<'_> {
-        self.board.word(128)
+    /// Tells the rank's threads that the communicator is gone. Returns whether graphs of it still exist.
+    pub(super) fn close(&self) -> bool {
+        self.control().close();
+        self.wake_proxies();
+        self.waker.ring();
+        self.control().has_graphs()
     }
 
-    /// Takes note of the next step.
-    pub(crate) fn issue(&self, note: Option<Note>, captured: bool) -> Ticket {
+    /// Takes note of a round whose stream will wait at gates.
+    pub(super) fn note_round(&self, note: RoundNote, is_captured: bool) -> RoundTicket {
         let mut notes = lock(&self.notes);
-        if captured {
-            self.has_captured.store(true, Release);
+        if is_captured {
             notes.captured.push(note);
-            return Ticket {
-                number: notes.captured.len() as u64 - 1,
-                captured,
-            };
+            return RoundTicket(
+                (notes.captured.len() as u32 - 1) << RoundTicket::SHIFT | RoundTicket::CAPTURED,
+            );
         }
-        if let Some(behind) = self.behind(self.position().host.load(Acquire)) {
-            let ended = notes.enqueued.len().saturating_sub(behind as usize + 1);
-            notes.enqueued.drain(..ended);
-        }
-        if notes.enqueued.len() == MOST_NOTES {
-            notes.enqueued.pop_front();
-        }
+        let needed = notes
+            .behind(self.control().round().load(Acquire))
+            .map_or(MOST_NOTES, |behind| behind + 1);
+        let outdated = notes.enqueued.len().saturating_sub(needed);
+        notes.enqueued.drain(..outdated);
         notes.enqueued.push_back(note);
-        Ticket {
-            number: self.issued.fetch_add(1, AcqRel) + 1,
-            captured,
-        }
+        notes.latest = notes.latest.wrapping_add(1 << RoundTicket::SHIFT);
+        RoundTicket(notes.latest)
     }
 
-    /// How many tickets were issued after the one in `position`, unless that is a captured one.
-    fn behind(&self, position: u32) -> Option<u32> {
-        let latest = (self.issued.load(Acquire) as u32) << TICKET_SHIFT;
-        (position & CAPTURED == 0)
-            .then(|| latest.wrapping_sub(position >> TICKET_SHIFT << TICKET_SHIFT) >> TICKET_SHIFT)
-    }
-
-    /// Whether the stream is known to have ended the enqueued step with this number.
-    pub(crate) fn has_ended(&self, number: u64) -> bool {
-        let position = self.position().host.load(Acquire);
-        let open = self
-            .behind(position)
-            .map(|behind| u64::from(behind + (position & WAITING)));
-        open.is_some_and(|open| number + open <= self.issued.load(Acquire))
-    }
-
-    /// Whether a stream may touch a flag without a further call.
-    pub(crate) fn is_busy(&self) -> bool {
-        self.has_captured.load(Acquire) || !self.has_ended(self.issued.load(Acquire))
-    }
-
-    /// Whether data from this rank can no longer be trusted.
-    pub(crate) fn is_tainted(&self) -> bool {
-        self.failed().load(Acquire) != 0
-            || self.breaker().or_else(|| self.failed_lender()).is_some()
-    }
-
-    /// A rank at the table whose GPU has found a fault. No header warns those who use its buffers.
-    fn failed_lender(&self) -> Option<usize> {
-        self.lenders
+    /// A rank whose kernel has given up and whose buffers this rank may have used. No header warns of that.
+    fn failed_partner(&self) -> Option<usize> {
+        self.partners
             .iter()
-            .position(|board| board.word(0).host.load(Acquire) != 0)
-    }
-
-    fn breaker(&self) -> Option<usize> {
-        self.links
-            .iter()
-            .find(|(_, link)| link.broken().load(Acquire) != 0)
-            .map(|(peer, _)| peer)
+            .position(|control| control.has_failed())
     }
 
     /// The world's error, which is first made from what the GPU has found, if that is news.
     pub fn check(&self) -> Result<()> {
-        let is_tainted = self.is_tainted(); // Read first: the watchdog taints only a world that has failed.
+        // Read first: a kernel that was aborted gave up only after the world had failed.
+        let has_failed = self.control().has_failed() || self.failed_partner().is_some();
         self.world.check()?;
-        if is_tainted {
+        if has_failed {
             Err(self.explain())
         } else {
             Ok(())
         }
     }
 
+    /// The kind of a queue end's report, or 0 if it has none.
+    fn report_kind(&self, end: usize) -> usize {
+        (self
+            .resources
+            .reports
+            .long_word(end * 8 * REPORT_WORDS)
+            .load(Acquire)
+            >> 32) as usize
+            & 3
+    }
+
+    /// The reports of one kind that are whole at this moment, with at most one for each route.
+    fn reports(&self, kind: usize) -> impl Iterator<Item = Report> {
+        let stripes = self.resources.links.geometry.stripes();
+        let read = move |route: Route, end: usize| {
+            Some(self.report_kind(end)).filter(|&found| found == kind)?;
+            let (words, flag) = self
+                .resources
+                .reports
+                .read_flagged::<REPORT_WORDS>(end * 8 * REPORT_WORDS)?;
+            let [commands, position, low, high, headers @ ..] = words;
+            let [ours, theirs] = bytemuck::cast(headers);
+            let number = u64::from(high) << 32 | u64::from(low);
+            (flag as usize & 3 == kind).then_some(Report {
+                route,
+                end,
+                position,
+                number,
+                ours,
+                theirs,
+                commands,
+            })
+        };
+        let first_of = move |(at, route): (usize, Route)| {
+            (0..stripes).find_map(|stripe| read(route, at * stripes + stripe))
+        };
+        Route::all(self.world.size())
+            .enumerate()
+            .filter_map(first_of)
+    }
+
+    fn wait_in(&self, report: &Report) -> Option<Wait> {
+        let collective = Some(report.number)
+            .filter(|&number| report.route.channel == 0 && number != CAPTURED_NUMBER);
+        // A signature may include the length of the chunk, so the world's record of the call is better.
+        let call = collective
+            .and_then(|number| self.world.recall(number))
+            .or(Call::from_words(report.ours.signature))?;
+        Some(Wait { call, collective })
+    }
+
     #[cold]
     fn explain(&self) -> Error {
-        let is_ours = self.failed().load(Acquire) != 0;
-        if let Some(peer) = self
-            .breaker()
-            .or_else(|| self.failed_lender().filter(|_| !is_ours))
-        {
-            return self.await_cause(peer);
-        }
-        // SAFETY: the board is aligned, and any bytes are a `ControlBlock`. A kernel set `failed` after it had
-        // written the rest, and no later kernel writes it.
-        let board = unsafe {
-            self.board
-                .at(0, size_of::<ControlBlock>())
-                .cast::<ControlBlock>()
-                .read_volatile()
+        let rank = self.world.rank();
+        let mismatch = || self.reports(REPORT_MISMATCH).next();
+        let lost = |rank| Error::Lost {
+            rank,
+            cause: "its work on the GPU failed".into(),
         };
-        let ControlBlock {
+        wait_until(CAUSE_LIMIT, || {
+            mismatch().is_some() || self.world.check().is_err()
+        });
+        let Some((report, wait)) =
+            mismatch().and_then(|report| Some((report, self.wait_in(&report)?)))
+        else {
+            return self.world.fail(lost(self.failed_partner().unwrap_or(rank)));
+        };
+        let Report {
             number,
             ours,
             theirs,
+            route,
             ..
-        } = board;
-        let (rank, peer) = (self.world.rank(), board.peer as usize);
-        let (Some(call), Some(their_call)) = (
-            Call::from_words(ours.signature),
-            Call::from_words(theirs.signature),
-        ) else {
-            return self.await_cause(peer);
-        };
+        } = report;
+        let peer = route.peer;
         let apart = (theirs.sequence.wrapping_sub(ours.sequence) as i32).unsigned_abs();
-        if number == CAPTURED_NUMBER || u64::from(apart) > CAPTURED_NUMBER / 2 {
+        if (number == CAPTURED_NUMBER || u64::from(apart) > CAPTURED_NUMBER / 2)
+            && let Some(their_call) = Call::from_words(theirs.signature)
+        {
             let detail = format!(
-                "in or beside a CUDA graph, rank {rank} ran {call:#} where rank {peer} ran {their_call:#}; every rank \
-                 must replay the same calls at the same point, and make the same calls directly"
+                "in or beside a CUDA graph, rank {rank} ran {:#} where rank {peer} ran {their_call:#}; every rank \
+                 must replay the same calls at the same point, and make the same calls directly",
+                wait.call
             );
             return self.world.fail(Error::Disagreement { rank, peer, detail });
         }
         mismatch::explain(
             &self.world,
             peer,
-            call,
+            wait.call,
             number,
-            call.collective != Collective::SendReceive,
+            route.channel == 0,
             ours,
             theirs,
         )
     }
 
-    /// `peer` has marked its messages as bad, so it is about to say why.
-    fn await_cause(&self, peer: usize) -> Error {
-        wait_until(CAUSE_LIMIT, || self.world.check().is_err());
-        self.world.fail(Error::Lost {
-            rank: peer,
-            cause: "its work on the GPU failed".into(),
-        })
+    /// Whether nothing more can come from the peer on this route.
+    fn is_gone(&self, route: Route) -> bool {
+        let has_left = self.world.has_left(route.peer);
+        match self.resources.links.to(route.peer).mirror() {
+            // What the peer sent before it left may still be on its way.
+            Some(mirror) => {
+                mirror.has_ended.load(Acquire) || has_left && route.direction == Direction::Out
+            }
+            None => has_left,
+        }
     }
 
-    /// Lets the world judge a wait for `slot`. `is_blocked` looks again, in case the peer has left.
-    pub(crate) fn stalled(
+    /// Lets the world judge a wait. If the peer has gone, `is_blocked` must look once more, since the peer may
+    /// have done its part just before.
+    pub(super) fn stalled(
         &self,
-        note: &Note,
-        slot: Slot,
+        wait: Wait,
+        route: Route,
         since: Instant,
         is_blocked: impl FnOnce() -> bool,
     ) -> Result<()> {
-        let peer = usize::from(slot.peer);
         self.world.stalled(&Stall {
-            peer,
-            collective: note.collective,
-            call: note.call,
+            peer: route.peer,
+            collective: wait.collective,
+            call: wait.call,
             since,
         })?;
-        if self.world.has_left(peer) && !self.links.of(slot).may_yet_fill(slot) && is_blocked() {
-            return Err(self.world.broken(peer, io::ErrorKind::UnexpectedEof.into()));
+        if self.is_gone(route) && is_blocked() {
+            return Err(self
+                .world
+                .broken(route.peer, io::ErrorKind::UnexpectedEof.into()));
         }
         Ok(())
     }
 
-    /// Gives the work that is queued, if it is healthy, a moment to finish. For an abort.
-    pub fn linger(&self) {
-        let is_over = || self.last.is_reached() != Ok(false) && self.unsent().is_none();
-        wait_until(GRACE, || {
-            self.world.is_inherited()
-                || self.world.check().is_err()
-                || self.is_tainted()
-                || is_over()
-        });
-    }
-
-    /// A peer for which the proxy still holds a message.
-    pub(crate) fn unsent(&self) -> Option<usize> {
-        let proxied = self
-            .links
-            .iter()
-            .filter(|(_, link)| matches!(link.path, Path::Socket { .. }));
-        let is_unsent =
-            |slot: &Slot| slot.wanted() == EMPTY && !self.links.of(*slot).is_ready(*slot);
-        proxied
-            .flat_map(|(peer, _)| Slot::all(peer))
-            .find(is_unsent)
-            .map(|slot| slot.peer.into())
-    }
-
-    /// The watchdog's thread.
-    pub(crate) fn guard(&self, waker: &Waker) {
-        let pause = |time| {
-            os::wait(&[(waker.handle(), Interest::Read)], time);
-            waker.clear();
-            !self.closing.load(Acquire)
+    /// Gives healthy work a moment to finish and to reach its peers. Returns whether it did. Replays of graphs
+    /// cannot be seen from here.
+    pub fn linger(&self) -> bool {
+        let start = Instant::now();
+        let has_failed = || {
+            self.world.is_inherited() || self.world.check().is_err() || self.control().has_failed()
         };
-        let mut since = Instant::now();
-        let error = loop {
-            match self.check().and_then(|()| self.inspect(&mut since)) {
-                Ok(()) if pause(TICK) => {}
-                Ok(()) => return,
-                Err(error) => break error,
+        wait_until(GRACE, || has_failed() || !self.control().is_running())
+            && !has_failed()
+            && self.await_delivery(GRACE.saturating_sub(start.elapsed()))
+    }
+
+    /// Waits until the peers on other hosts have what kernels have sent them. Returns whether they have.
+    pub(super) fn await_delivery(&self, limit: Duration) -> bool {
+        let links = &self.resources.links;
+        links.request_delivery();
+        self.wake_proxies();
+        let is_delivered = || links.undelivered().all(|peer| self.world.has_left(peer));
+        wait_until(limit, || is_delivered() || self.control().is_aborted()) && is_delivered()
+    }
+
+    /// Sleeps until the waker rings, at most for `time`.
+    fn sleep(&self, time: Duration) {
+        os::wait(&[(self.waker.handle(), Interest::Read)], time);
+        self.waker.clear();
+    }
+
+    /// The body of the watchdog's thread.
+    pub(super) fn run(&self) {
+        let failure = self.watch();
+        // The rank that aborts has let its own work finish already, unless that was the replay of a graph.
+        if let Err(Error::Aborted { rank }) = failure
+            && (rank != self.world.rank() || self.control().has_graphs())
+        {
+            wait_until(GRACE, || {
+                self.control().is_closed() || self.control().has_failed()
+            });
+        }
+        self.release_waits(failure.is_ok() && !self.control().has_failed());
+    }
+
+    /// Reports stalls until the world fails or the communicator closes.
+    fn watch(&self) -> Result<()> {
+        let mut stalls = HashMap::new();
+        let mut round_since = Instant::now();
+        while !self.control().is_closed() {
+            self.check()?;
+            self.inspect_kernels(&mut stalls)?;
+            self.inspect_stream(&mut round_since)?;
+            self.sleep(TICK);
+        }
+        Ok(())
+    }
+
+    /// Ends every wait, for as long as a call or a graph could still begin one.
+    fn release_waits(&self, mut warns_of_replays: bool) {
+        let control = self.control();
+        let mut backoff = Backoff::polling();
+        let mut round = 0;
+        while !control.is_closed() || control.has_graphs() {
+            control.abort();
+            // A stream closes each gate that it passes, so the gates are opened again and again.
+            for (peer, link) in self.resources.links.iter() {
+                for (gates, gate) in link
+                    .memory_gates
+                    .iter()
+                    .flat_map(|gates| Gate::all(peer).map(move |gate| (gates, gate)))
+                {
+                    gates.word(gate).store(FULL | EMPTY, Release);
+                }
             }
-        };
-        let is_gentle = matches!(error, Error::Aborted { rank } if rank != self.world.rank());
-        let (failed, grace) = (
-            Instant::now(),
-            if is_gentle { GRACE } else { Duration::ZERO },
-        );
-        // Work that can finish by itself is left to do so, and its peers get good data.
-        while !self.is_tainted() && (failed.elapsed() < grace || !self.is_stuck()) {
-            if !pause(TICK / 5) {
-                return;
+            if control.has_failed() && std::mem::take(&mut warns_of_replays) {
+                warn(
+                    "a CUDA graph was launched after its communicator was dropped, so its calls left their outputs unwritten",
+                );
+            }
+            if std::mem::replace(&mut round, control.round().load(Acquire)) != round {
+                backoff = Backoff::polling();
+            }
+            match round & RoundTicket::WAITING != 0
+                || round != 0 && backoff.since().elapsed() < TICK
+            {
+                true => _ = backoff.pause(),
+                false => self.sleep(TICK),
             }
         }
-        self.links
-            .iter()
-            .for_each(|(_, link)| link.broken().store(1, SeqCst));
-        self.failed().store(1, SeqCst);
-        // The stream overwrites each flag that it passes, and a graph may be launched at any time.
-        let (mut position, mut moved) = (0, Instant::now());
-        loop {
-            for slot in self.links.iter().flat_map(|(peer, _)| Slot::all(peer)) {
-                self.links
-                    .of(slot)
-                    .flag(slot)
-                    .host
-                    .store(FULL | EMPTY, SeqCst);
-            }
-            if std::mem::replace(&mut position, self.position().host.load(Acquire)) != position {
-                moved = Instant::now();
-            }
-            if !pause((moved.elapsed() / 4).clamp(HURRY, TICK)) {
-                return;
-            }
-        }
     }
 
-    /// Reports the stream's wait, if it has not moved since the last look.
-    fn inspect(&self, since: &mut Instant) -> Result<()> {
-        let word = self.position().host;
-        let position = word.load(Acquire);
-        if position & SEEN == 0 {
+    /// Reports the stalls of kernels that have lasted since the last look.
+    fn inspect_kernels(&self, known: &mut HashMap<Route, KnownStall>) -> Result<()> {
+        let mut earlier = std::mem::take(known);
+        for report in self.reports(REPORT_STALL) {
+            let Report {
+                route,
+                end,
+                position,
+                commands,
+                ..
+            } = report;
+            let same = earlier
+                .remove(&route)
+                .filter(|stall| (stall.end, stall.position) == (end, position));
+            let Some((mut stall, wait)) = same.zip(self.wait_in(&report)) else {
+                known.insert(
+                    route,
+                    KnownStall {
+                        end,
+                        position,
+                        since: Instant::now(),
+                        poll_request: None,
+                    },
+                );
+                continue;
+            };
+            let has_looked_again = || {
+                commands
+                    >= *stall
+                        .poll_request
+                        .get_or_insert_with(|| self.control().request_poll())
+            };
+            self.stalled(wait, route, stall.since, has_looked_again)?;
+            known.insert(route, stall);
+        }
+        // A report that is being rewritten cannot be read, but its stall goes on.
+        let still_stands = |stall: &KnownStall| self.report_kind(stall.end) == REPORT_STALL;
+        known.extend(earlier.into_iter().filter(|(_, stall)| still_stands(stall)));
+        Ok(())
+    }
+
+    /// Reports the closed gates of the stream's round, if the stream has not moved since the last look.
+    fn inspect_stream(&self, since: &mut Instant) -> Result<()> {
+        let round = self.control().round();
+        let word = round.load(Acquire);
+        if word & RoundTicket::WAITING == 0 {
+            return Ok(());
+        }
+        if word & RoundTicket::SEEN == 0 {
             *since = Instant::now();
-            let _ = word.compare_exchange(position, position | SEEN, AcqRel, Acquire);
+            let _ = round.compare_exchange(word, word | RoundTicket::SEEN, AcqRel, Acquire);
             return Ok(());
         }
-        let Some(note) = self.obstacles() else {
+        let Some(note) = lock(&self.notes).of(word).cloned() else {
             return Ok(());
         };
-        note.slots.iter().try_for_each(|&slot| {
-            let is_blocked = || !self.links.of(slot).is_ready(slot) && self.is_at(position);
-            self.stalled(&note, slot, *since, is_blocked)
-        })
-    }
-
-    fn is_stuck(&self) -> bool {
-        let position = self.position().host.load(Acquire);
-        position & WAITING != 0 && self.is_at(position)
-    }
-
-    /// Whether the stream is at `position`, and stays there. It turns its flags over just before it moves on.
-    fn is_at(&self, position: u32) -> bool {
-        !wait_until(TICK, || self.position().host.load(Acquire) != position)
-    }
-
-    /// The note of the step that the stream is in, with just the slots that are not ready, if there are any.
-    fn obstacles(&self) -> Option<Note> {
-        let notes = lock(&self.notes);
-        let position =
-            Some(self.position().host.load(Acquire)).filter(|position| position & WAITING != 0)?;
-        let note = match self.behind(position) {
-            Some(behind) => notes.enqueued.iter().nth_back(behind as usize),
-            None => notes.captured.get((position >> TICKET_SHIFT) as usize),
+        let is_blocked = |gate: Gate| {
+            let gates = self
+                .resources
+                .links
+                .to(gate.route.peer)
+                .memory_gates
+                .as_ref();
+            gates.is_some_and(|gates| !gates.is_open(gate)) && round.load(Acquire) == word
         };
-        let mut note = note?.clone()?;
-        drop(notes);
-        note.slots
-            .retain(|slot| !self.links.of(*slot).is_ready(*slot));
-        (!note.slots.is_empty() && self.is_at(position)).then_some(note)
+        let mut closed = note.gates.iter().filter(|&&gate| is_blocked(gate));
+        closed
+            .try_for_each(|&gate| self.stalled(note.wait, gate.route, *since, || is_blocked(gate)))
     }
 }
 
 /// Says whether `is_over` became true within `limit`.
-pub(crate) fn wait_until(limit: Duration, is_over: impl Fn() -> bool) -> bool {
-    let start = Instant::now();
+fn wait_until(limit: Duration, is_over: impl Fn() -> bool) -> bool {
+    let mut backoff = Backoff::polling();
     while !is_over() {
-        if start.elapsed() >= limit {
+        if backoff.since().elapsed() >= limit {
             return false;
         }
-        std::thread::sleep((start.elapsed() / 4).clamp(HURRY, TICK / 2));
+        backoff.pause();
     }
     true
 }

@@ -179,12 +179,6 @@ impl Job {
             })
     }
 
-    /// Whether a value in `form` is wider than an element.
-    #[cfg(feature = "cuda")]
-    pub fn is_wide(&self, form: Form) -> bool {
-        self.width(form) > self.call.format.size()
-    }
-
     /// What this rank's input is to be multiplied by.
     #[cfg(feature = "cuda")]
     pub fn factor(&self) -> Option<crate::types::element::FactorValue> {

@@ -161,18 +161,6 @@ impl Plan {
         self
     }
 
-    /// The same plan with a step for each chunk, for the CUDA executor.
-    #[cfg(feature = "cuda")]
-    pub(crate) fn one_chunk_per_message(&self) -> Self {
-        let split = |step: &Step| {
-            Vec::from_iter(step.chunks.iter().map(|&chunk| Step {
-                chunks: [chunk].into(),
-                ..step.clone()
-            }))
-        };
-        Self::new(self.chunks, self.steps.iter().flat_map(split))
-    }
-
     /// The number of chunks.
     #[inline]
     pub fn chunks(&self) -> usize {
@@ -196,6 +184,12 @@ impl Plan {
     #[inline]
     pub(crate) fn scratch_tiles(&self) -> usize {
         self.scratch_chunks.len() * self.scratch_window
+    }
+
+    /// How many tiles of one chunk can be in scratch memory at once.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn scratch_window(&self) -> usize {
+        self.scratch_window
     }
 
     /// Which of those holds this tile of this chunk.

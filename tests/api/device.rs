@@ -12,7 +12,7 @@ use crate::calls::{GREATEST, LEAST, candidates};
 use crate::common::ranks::{Links, Ranks};
 use crate::common::reference::{assert_same, f16, reduced, samples};
 use crate::lists::{assert_all_same, separately, tensors};
-use crate::support::{Gpu, one_gpu, paths, spread};
+use crate::support::{Gpu, LONG, one_gpu, paths, spread};
 use crate::{assert_fails, sum};
 
 /// Runs `body` on three threads over each path between GPUs.
@@ -283,8 +283,8 @@ fn device_calls_keep_their_order_with_started_work_but_cannot_be_started() {
 #[test]
 fn a_rank_that_has_started_work_still_delivers_its_device_calls_when_it_is_dropped() {
     on_every_path(|mut comm, gpu| {
-        let expected = samples::<u32>(0, gpu.long(), 5);
-        let mut buffer = gpu.put(&samples::<u32>(comm.rank(), gpu.long(), 5));
+        let expected = samples::<u32>(0, LONG, 5);
+        let mut buffer = gpu.put(&samples::<u32>(comm.rank(), LONG, 5));
         comm.start(Communicator::barrier).wait().unwrap();
         comm.broadcast(&mut buffer, 0).unwrap();
         if comm.rank() != 0 {

@@ -2,12 +2,12 @@
 
 use ringfold::cudarc::driver::CudaContext;
 use ringfold::raw::{Buffers, ElementType, Factor, Format, Reduction};
-use ringfold::{Algorithm, Collective, Custom, Memory, Operator, Plain, View};
+use ringfold::{Algorithm, Collective, Custom, Memory, Operator, Plain, Sum, View};
 
 use crate::common::matrix::{Arena, Case, Kind, algorithms, cases, collectives};
 use crate::common::ranks::{Links, Ranks};
-use crate::common::reference::{assert_same, bf16, f16, hash, in_order, samples};
-use crate::support::{self, Gpu, core, one_gpu, paths, some_host_slots, spread};
+use crate::common::reference::{assert_same, bf16, f16, hash, in_order, reduced, samples};
+use crate::support::{self, Gpu, LONG, core, in_rounds, one_gpu, paths, some_host_slots, spread};
 
 fn local(size: usize) -> Ranks {
     Ranks::new(size, Links::Shared).with(spread)
@@ -23,6 +23,31 @@ fn threads_agree_with_the_reference_on_every_path() {
 #[test]
 fn processes_agree_with_the_reference_on_every_path() {
     paths(3).into_iter().for_each(|ranks| ranks.processes(core));
+}
+
+#[test]
+fn processes_agree_with_the_reference_behind_stream_waits() {
+    paths(2)[0].with(in_rounds).processes(core);
+    paths(2)[2].with(in_rounds).processes(core);
+}
+
+/// A short message's flag wraps after 64 messages. The words that the first messages leave untouched still hold
+/// zeros then, and must not pass for the data of a longer one.
+#[test]
+fn short_messages_stay_right_when_their_flags_wrap() {
+    paths(2)[0].processes(|mut comm| {
+        let gpu = Gpu::of(&mut comm);
+        for salt in 0..70 {
+            let count = if salt < 64 { 1 } else { 1024 };
+            let mut values = gpu.put(&samples::<f32>(comm.rank(), count, salt));
+            comm.all_reduce(&mut values, Sum).unwrap();
+            assert_same(
+                &gpu.get(&values),
+                &reduced(Operator::Sum, 2, count, salt),
+                salt,
+            );
+        }
+    });
 }
 
 #[test]
@@ -54,7 +79,7 @@ fn one_world_can_mix_all_paths() {
                 Collective::AllReduce,
                 Kind::of::<i32>(),
                 Operator::Sum,
-                2 * gpu.long(),
+                2 * LONG,
                 4,
             )
             .check(&mut comm, &gpu);
@@ -131,7 +156,7 @@ fn every_algorithm_runs_on_many_tiles() {
                     Collective::AllReduce,
                     Kind::of::<i64>(),
                     Operator::Sum,
-                    gpu.long() / 2,
+                    LONG / 2,
                     1,
                 )
                 .check(&mut comm, &gpu);
@@ -140,7 +165,7 @@ fn every_algorithm_runs_on_many_tiles() {
 }
 
 #[test]
-fn more_ranks_than_one_launch_takes_keep_the_order() {
+fn more_ranks_than_one_step_takes_keep_the_order() {
     local(11).by(Some(Algorithm::Direct)).threads(|mut comm| {
         let gpu = Gpu::of(&mut comm);
         for (operator, seed) in [Operator::Mean, Operator::PreMulSum, Operator::Max]
@@ -169,7 +194,7 @@ fn more_ranks_than_one_launch_takes_keep_the_order() {
 
 /// Arbitrary bits hold NaNs, infinities, subnormals and both zeros. Trees send partial results.
 #[test]
-fn arbitrary_bits_fold_as_on_the_host() {
+fn arbitrary_bits_reduce_as_on_the_host() {
     local(3).by(Some(Algorithm::Tree)).threads(|mut comm| {
         let gpu = Gpu::of(&mut comm);
         for kind in Kind::all()
@@ -186,7 +211,7 @@ fn arbitrary_bits_fold_as_on_the_host() {
                     ),
                     operator => Reduction::Builtin(operator),
                 };
-                let mut fold = |address, memory| {
+                let mut reduce = |address, memory| {
                     // SAFETY: the address is that of a copy of `bytes`, which lives until the call has run.
                     let view = unsafe { View::from_raw(address, count, format, memory) };
                     comm.all_reduce(Buffers::in_place(view), &how)
@@ -194,8 +219,8 @@ fn arbitrary_bits_fold_as_on_the_host() {
                         .unwrap();
                 };
                 let (mut on_host, mut on_gpu) = (bytes.clone(), bytes.clone());
-                fold(on_host.as_mut_ptr() as usize, Memory::Host);
-                gpu.hold(&mut on_gpu, &mut |address| fold(address, Memory::Device));
+                reduce(on_host.as_mut_ptr() as usize, Memory::Host);
+                gpu.hold(&mut on_gpu, &mut |address| reduce(address, Memory::Device));
                 for (at, (host, gpu)) in on_host
                     .chunks(format.size())
                     .zip(on_gpu.chunks(format.size()))
@@ -268,7 +293,7 @@ impl Plain for Affine {}
 unsafe impl ringfold::cudarc::driver::DeviceRepr for Affine {}
 
 #[test]
-fn custom_reducers_fold_structs_and_numbers_in_rank_order() {
+fn custom_reducers_reduce_structs_and_numbers_in_rank_order() {
     let compose = |a: Affine, b: Affine| Affine {
         scale: a.scale.wrapping_mul(b.scale),
         shift: a.shift.wrapping_mul(b.scale).wrapping_add(b.shift),
@@ -320,7 +345,7 @@ fn counts_may_pass_two_to_the_32() {
                 )
                 .unwrap();
         }
-        comm.all_reduce(&mut values, ringfold::Sum)
+        comm.all_reduce(&mut values, Sum)
             .and_then(|()| comm.synchronize())
             .unwrap();
         for (at, mark) in marks.into_iter().zip(1..) {

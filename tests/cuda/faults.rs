@@ -6,7 +6,7 @@ use ringfold::{Communicator, Config, Error, Max, Operator, Result, Sum};
 
 use crate::common::ranks::{Children, Links, Ranks};
 use crate::common::reference::{assert_same, reduced, samples};
-use crate::support::{Gpu, assert_says, calls_in_flight, paths, spread};
+use crate::support::{Gpu, LONG, assert_says, calls_in_flight, paths, spread};
 
 /// The outcome of a call once it has run. Whatever it is, it must be the same wherever the user asks.
 #[track_caller]
@@ -74,7 +74,7 @@ fn a_call_of_no_elements_is_not_mistaken_for_the_next() {
 fn a_receive_of_another_length_is_an_error() {
     paths(2)[2].threads(|mut comm| {
         let gpu = Gpu::of(&mut comm);
-        let mut values = gpu.put(&vec![1_u32; gpu.long() * 40 + comm.rank()]);
+        let mut values = gpu.put(&vec![1_u32; LONG * 2 + comm.rank()]);
         let called = if comm.rank() == 0 {
             comm.send(&values, 1)
         } else {
@@ -82,7 +82,7 @@ fn a_receive_of_another_length_is_an_error() {
         };
         assert_says(
             outcome(&mut comm, &gpu, called),
-            &["rank 0 called", "rank 1 called", "send_receive"],
+            &["rank 0 sent", "rank 1 received", "send_receive"],
         );
     });
 }
@@ -93,7 +93,7 @@ fn a_killed_rank_is_named_by_all_the_others() {
         let children = Children::start(3, |rank| {
             let mut comm = Communicator::from_launcher(&ranks.config(rank)).unwrap();
             let gpu = Gpu::of(&mut comm);
-            let mut values = gpu.put(&vec![1.0_f32; 3 * gpu.long()]);
+            let mut values = gpu.put(&vec![1.0_f32; 3 * LONG]);
             comm.all_reduce(&mut values.slice_mut(..4), Sum)
                 .and_then(|()| comm.synchronize())
                 .unwrap();
@@ -167,11 +167,8 @@ fn a_rank_that_never_calls_is_named_at_the_timeout() {
 
 pub fn rank_0_is_aborted(mut comm: Communicator) {
     let gpu = Gpu::of(&mut comm);
-    let (mut values, monitor, start) = (
-        gpu.put(&vec![1_u32; gpu.long()]),
-        comm.monitor(),
-        Instant::now(),
-    );
+    let (mut values, monitor, start) =
+        (gpu.put(&vec![1_u32; LONG]), comm.monitor(), Instant::now());
     let called = std::thread::scope(|scope| {
         if comm.rank() != 0 {
             return await_failure(&comm);
@@ -224,7 +221,7 @@ fn a_drop_delivers_what_was_enqueued() {
         ranks.processes(|mut comm| {
             let gpu = Gpu::of(&mut comm);
             let [mut long, mut short] =
-                [gpu.long(), 9].map(|count| gpu.put(&samples::<u32>(comm.rank(), count, 0)));
+                [LONG, 9].map(|count| gpu.put(&samples::<u32>(comm.rank(), count, 0)));
             if comm.rank() == 0 {
                 comm.broadcast(&mut long, 0)
                     .and_then(|()| comm.send(&short, 1))
@@ -239,7 +236,7 @@ fn a_drop_delivers_what_was_enqueued() {
             comm.receive(&mut short, 0)
                 .and_then(|()| comm.synchronize())
                 .unwrap();
-            assert_same(&gpu.get(&long), &samples(0, gpu.long(), 0), "the long one");
+            assert_same(&gpu.get(&long), &samples(0, LONG, 0), "the long one");
             assert_same(&gpu.get(&short), &samples(0, 9, 0), "the short one");
         });
     }

@@ -6,17 +6,17 @@ use ringfold::{Communicator, Max, Operation, Operator, Stream, Sum};
 
 use crate::common::ranks::{Links, Ranks};
 use crate::common::reference::{assert_same, reduced, samples};
-use crate::support::{Gpu, assert_says, calls_in_flight, one_gpu, paths};
+use crate::support::{Gpu, LONG, assert_says, calls_in_flight, in_rounds, one_gpu, paths};
 
 /// A GPU without cudarc's own events, which a capture may not wait for.
-fn untracked(comm: &Communicator) -> Gpu {
+pub fn untracked(comm: &Communicator) -> Gpu {
     let context = CudaContext::new(comm.device().unwrap()).unwrap();
     // SAFETY: these tests order their streams themselves.
     unsafe { context.disable_event_tracking() };
     Gpu(context.new_stream().unwrap())
 }
 
-fn capture(gpu: &Gpu, calls: impl FnOnce()) -> CudaGraph {
+pub fn capture(gpu: &Gpu, calls: impl FnOnce()) -> CudaGraph {
     gpu.0
         .begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)
         .unwrap();
@@ -28,7 +28,7 @@ fn capture(gpu: &Gpu, calls: impl FnOnce()) -> CudaGraph {
 
 pub fn replays_mix_with_direct_calls(mut comm: Communicator) {
     let (gpu, elsewhere) = (untracked(&comm), untracked(&comm));
-    let (rank, size, count) = (comm.rank(), comm.size(), gpu.long());
+    let (rank, size, count) = (comm.rank(), comm.size(), LONG);
     let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
     let [mut mine, mut theirs, mut largest] = [(); 3].map(|()| gpu.put(&vec![0_i32; count]));
     let mut record = |comm: &mut Communicator, mine: &_| {
@@ -141,4 +141,42 @@ pub fn one_thread_captures(comms: &mut [Communicator]) {
         comms[rank].synchronize().unwrap();
         assert_eq!(gpus[rank].get(&buffers[rank]), [24_u32; 5]);
     }
+}
+
+/// The graph's kernel still has its queues. With the peer gone it gives up, and leaves the output alone.
+pub fn a_graph_outlives_its_communicator(mut comm: Communicator) {
+    let gpu = untracked(&comm);
+    let input = gpu.put(&[1.0_f32; 8]);
+    let mut output = gpu.put(&[0.0_f32; 8]);
+    let graph = capture(&gpu, || {
+        comm.all_reduce((&input, &mut output), Sum).unwrap()
+    });
+    graph.launch().unwrap();
+    assert_eq!(gpu.get(&output), [2.0; 8]);
+    let rank = comm.rank();
+    drop(comm);
+    if rank == 0 {
+        gpu.0.memset_zeros(&mut output).unwrap();
+        graph.launch().unwrap();
+        graph.launch().unwrap();
+        assert_eq!(gpu.get(&output), [0.0; 8]);
+    }
+}
+
+#[test]
+fn a_graph_may_be_launched_after_its_communicator_is_dropped() {
+    paths(2)[0].processes(a_graph_outlives_its_communicator);
+    paths(2)[0]
+        .with(in_rounds)
+        .processes(a_graph_outlives_its_communicator);
+}
+
+#[test]
+fn replays_mix_with_direct_calls_behind_stream_waits() {
+    paths(2)[0]
+        .with(in_rounds)
+        .processes(replays_mix_with_direct_calls);
+    paths(2)[2]
+        .with(in_rounds)
+        .processes(replays_mix_with_direct_calls);
 }

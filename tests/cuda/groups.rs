@@ -1,17 +1,18 @@
 //! Groups: sends and receives in any order, host and device together, and one thread for several ranks.
 
-use ringfold::{Communicator, IntoBuffers, Operation, Operator, Sum};
+use ringfold::raw::Buffers;
+use ringfold::{Communicator, Element, IntoBuffers, Memory, Operation, Operator, Sum, View};
 
 use crate::common::ranks::{Links, Ranks};
 use crate::common::reference::{assert_same, reduced, samples};
-use crate::support::{Gpu, one_gpu, paths, spread};
+use crate::support::{Gpu, LONG, one_gpu, paths, spread};
 
 /// Two long sends to every rank, this one too, with all the receives listed first and a collective between.
 pub fn everything_in_one_group(mut comm: Communicator) {
     let gpu = Gpu::of(&mut comm);
     let (rank, size) = (comm.rank(), comm.size());
     let message = |from, to: usize, nth: usize| {
-        samples::<u32>(from, gpu.long() >> (4 * nth), (2 * to + nth) as u64)
+        samples::<u32>(from, LONG >> (4 * nth), (2 * to + nth) as u64)
     };
     let pairs = || (0..2).flat_map(|nth| (0..size).map(move |peer| (peer, nth)));
     let sent = Vec::from_iter(pairs().map(|(peer, nth)| gpu.put(&message(rank, peer, nth))));
@@ -54,7 +55,7 @@ fn host_and_device_operations_of_a_group_progress_together() {
     let body = |mut comm: Communicator| {
         let gpu = Gpu::of(&mut comm);
         for salt in 0..2 {
-            let mut on_gpu = gpu.put(&samples::<u32>(comm.rank(), gpu.long(), salt));
+            let mut on_gpu = gpu.put(&samples::<u32>(comm.rank(), LONG, salt));
             let mut on_host = samples::<u32>(comm.rank(), 1 << 19, salt);
             if comm.rank() == 0 {
                 comm.group([
@@ -73,11 +74,7 @@ fn host_and_device_operations_of_a_group_progress_together() {
                     .for_each(|call| comm.run(call).and_then(|()| comm.synchronize()).unwrap());
             }
             comm.synchronize().unwrap();
-            assert_same(
-                &gpu.get(&on_gpu),
-                &samples(0, gpu.long(), salt),
-                "the device's",
-            );
+            assert_same(&gpu.get(&on_gpu), &samples(0, LONG, salt), "the device's");
             assert_same(&on_host, &samples(1, 1 << 19, salt), "the host's");
         }
     };
@@ -88,7 +85,7 @@ fn host_and_device_operations_of_a_group_progress_together() {
 pub fn one_thread_drives(ranks: Ranks) {
     let mut comms = ranks.threads(|comm| comm);
     let gpus = Vec::from_iter(comms.iter_mut().map(Gpu::of));
-    let (size, count) = (ranks.size, gpus[0].long());
+    let (size, count) = (ranks.size, LONG);
     let buffers =
         |rank: usize| [0, 1, 2].map(|salt| gpus[rank].put(&samples::<i32>(rank, count, salt)));
     let mut buffers = Vec::from_iter((0..size).map(buffers));
@@ -182,5 +179,89 @@ fn a_list_gives_the_same_bits_as_separate_calls() {
             );
         }
         assert_same(&on_host, &reduced(Operator::Sum, 3, 9, 0), "the host's");
+    });
+}
+
+/// No group makes its caller wait where kernels spin, however long its messages are.
+pub fn a_long_group_returns_before_the_peer_has_called(mut comm: Communicator) {
+    let gpu = Gpu::of(&mut comm);
+    let peer = 1 - comm.rank();
+    let mine = [0, 1].map(|salt| gpu.put(&samples::<u32>(comm.rank(), LONG, salt)));
+    let mut theirs = [0, 1].map(|_| gpu.put(&vec![0_u32; LONG]));
+    if comm.rank() == 1 {
+        comm.receive(&mut [0_u8], 0).unwrap();
+    }
+    let receives = theirs
+        .iter_mut()
+        .map(|buffer| Operation::receive(buffer, peer));
+    comm.group(receives.chain(mine.iter().map(|buffer| Operation::send(buffer, peer))))
+        .unwrap();
+    if comm.rank() == 0 {
+        comm.send(&[0_u8], 1).unwrap();
+    }
+    comm.synchronize().unwrap();
+    for (buffer, salt) in theirs.iter().zip(0..) {
+        assert_same(&gpu.get(buffer), &samples(peer, LONG, salt), salt);
+    }
+}
+
+/// Raw views can overlap, as the buffers of C programs do.
+fn overlapping_operations(mut comm: Communicator) {
+    let gpu = Gpu::of(&mut comm);
+    let (rank, size) = (comm.rank(), comm.size());
+    let values = gpu.put(&samples::<u32>(rank, LONG, 0));
+    let start = gpu.address(&values);
+    // SAFETY: the views lie within `values`, which outlives the calls.
+    let view = |from: usize| unsafe {
+        View::from_raw(start + 4 * from, LONG - from, u32::FORMAT, Memory::Device)
+    };
+    let previous = (rank + size - 1) % size;
+    let swap = [
+        Operation::receive(Buffers::new(None, Some(view(0))), previous),
+        Operation::send(Buffers::new(Some(view(0)), None), (rank + 1) % size),
+    ];
+    comm.group(swap).and_then(|()| comm.synchronize()).unwrap();
+    assert_same(&gpu.get(&values), &samples(previous, LONG, 0), "a swap");
+
+    // The second sum's stripes do not line up with the first's.
+    let sums =
+        [0, 3000].map(|from| Operation::all_reduce(Buffers::in_place(view(from)), Operator::Sum));
+    comm.group(sums).and_then(|()| comm.synchronize()).unwrap();
+    let mut expected = reduced::<u32>(Operator::Sum, size, LONG, 0);
+    expected[3000..]
+        .iter_mut()
+        .for_each(|sum| *sum = sum.wrapping_mul(size as u32));
+    assert_same(&gpu.get(&values), &expected, "a sum of sums");
+}
+
+#[test]
+fn a_group_may_swap_a_buffer_and_reduce_an_earlier_result() {
+    paths(3)[0].processes(overlapping_operations);
+    paths(2)[0].threads(overlapping_operations);
+}
+
+/// More jobs than a kernel's argument holds, with two arithmetics.
+#[test]
+fn a_group_may_be_large_and_mix_reductions() {
+    paths(2)[0].processes(|mut comm| {
+        let gpu = Gpu::of(&mut comm);
+        let operator = |salt: u64| [Operator::Max, Operator::Sum][salt as usize % 2];
+        let mut buffers = Vec::from_iter(
+            (0..70).map(|salt| gpu.put(&samples::<f32>(comm.rank(), 9 + salt as usize, salt))),
+        );
+        let operations = buffers
+            .iter_mut()
+            .zip(0..)
+            .map(|(buffer, salt)| Operation::all_reduce(buffer, operator(salt)));
+        comm.group(operations)
+            .and_then(|()| comm.synchronize())
+            .unwrap();
+        for (buffer, salt) in buffers.iter().zip(0..) {
+            assert_same(
+                &gpu.get(buffer),
+                &reduced(operator(salt), 2, 9 + salt as usize, salt),
+                salt,
+            );
+        }
     });
 }

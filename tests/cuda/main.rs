@@ -8,12 +8,15 @@ mod common;
 
 mod arguments;
 mod collectives;
+mod direct;
 mod faults;
 mod graphs;
 mod groups;
 mod kernels;
+mod plans;
 mod stand_in;
 mod stand_in_costs;
+mod stand_in_drivers;
+mod stand_in_kernel;
 mod streams;
 mod support;
-mod table;

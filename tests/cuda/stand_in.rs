@@ -10,21 +10,28 @@ use ringfold::{Communicator, Operation, Sum};
 
 use crate::arguments::join_two;
 use crate::common::ranks::{Links, Ranks};
-use crate::support::{Gpu, alone, assert_says, core, one_gpu, paths, processes, spread};
-use crate::{faults, graphs, groups, table};
+use crate::support::{Gpu, LONG, alone, assert_says, core, one_gpu, paths, processes, spread};
+use crate::{direct, faults, graphs, groups};
 
-/// One of the counters in docs/stand-in.md.
-pub fn counter(name: &str) -> u64 {
+/// One of the stand-in's own functions.
+///
+/// # Safety
+/// `F` is its type.
+pub unsafe fn stand_in_function<F: Copy>(name: &str) -> F {
     static DRIVER: LazyLock<libloading::Library> = LazyLock::new(|| {
         ringfold::cuda::device_count().unwrap();
         // SAFETY: the library is loaded already.
         unsafe { libloading::Library::new("libcuda.so.1") }.unwrap()
     });
-    // SAFETY: that is the function's type.
+    // SAFETY: the caller's promise, and the library is never unloaded.
+    *unsafe { DRIVER.get::<F>(name) }.unwrap()
+}
+
+/// One of the counters in docs/stand-in.md.
+pub fn counter(name: &str) -> u64 {
+    // SAFETY: that is the function's type, and it is given a C string.
     unsafe {
-        let read = DRIVER
-            .get::<unsafe extern "C" fn(*const c_char) -> u64>("standInCounter")
-            .unwrap();
+        let read: unsafe extern "C" fn(*const c_char) -> u64 = stand_in_function("standInCounter");
         read(CString::new(name).unwrap().as_ptr())
     }
 }
@@ -45,8 +52,8 @@ fn the_core_passes_with_one_hardware_queue_and_loads_that_wait() {
         sharing.threads(core);
         sharing.threads(groups::everything_in_one_group);
         paths(3)[0].threads(core);
-        sharing.threads(table::calls_follow_each_other);
-        paths(2)[0].threads(table::sends_of_any_length_keep_their_order);
+        sharing.threads(direct::calls_follow_each_other);
+        paths(2)[0].threads(direct::sends_of_any_length_keep_their_order);
         groups::one_thread_drives(sharing);
         groups::one_thread_drives(paths(2)[2]);
     });
@@ -148,7 +155,7 @@ fn threads_on_gpus_of_their_own_can_capture() {
     });
 }
 
-fn assert_returns_to(live: u64) {
+pub fn assert_returns_to(live: u64) {
     let start = Instant::now();
     while counter("live_allocations") != live {
         assert!(
@@ -181,7 +188,7 @@ fn a_drop_frees_everything() {
 
 #[test]
 fn a_driver_error_at_join_or_in_a_call_reaches_every_rank() {
-    for call in ["cuMemAlloc:3", "cuMemHostRegister:3", "cuEventCreate:1"] {
+    for call in ["cuMemAlloc:3", "cuMemHostAlloc:3", "cuEventCreate:1"] {
         alone(&[("STAND_IN_FAIL", call)], || {
             let _kept = [0, 1].map(|ordinal| CudaContext::new(ordinal).unwrap());
             for joined in join_two([Some(0), Some(1)]) {
@@ -193,10 +200,11 @@ fn a_driver_error_at_join_or_in_a_call_reaches_every_rank() {
             assert_returns_to(0);
         });
     }
+    // Joining takes a launch on each GPU, and two on each rank.
     let [peers, pinned, _] = paths(2);
     for (ranks, call) in [
-        (pinned, "cuLaunchKernel:2"),
-        (peers, "cuLaunchKernel:1"),
+        (pinned, "cuLaunchKernel:8"),
+        (peers, "cuLaunchKernel:7"),
         (peers, "cuMemcpyPeerAsync:2"),
     ] {
         alone(&[("STAND_IN_FAIL", call)], || {
@@ -209,13 +217,13 @@ fn a_driver_error_at_join_or_in_a_call_reaches_every_rank() {
     }
 }
 
-/// A rank fails after it has lent its buffer, and frees it at once. A later use would be a fault or a race.
+/// A rank fails after it has offered its buffer, and frees it at once. A later use would be a fault or a race.
 #[test]
-fn a_rank_that_fails_at_the_table_takes_its_buffer_back() {
+fn a_rank_that_fails_in_a_direct_call_takes_its_buffer_back() {
     for failure in [
         "cuStreamWaitEvent:3",
         "cuStreamWaitEvent:4",
-        "cuLaunchKernel:1",
+        "cuLaunchKernel:6",
     ] {
         alone(
             &[("STAND_IN_FAIL", failure), ("STAND_IN_STRICT", "1")],
@@ -227,7 +235,7 @@ fn a_rank_that_fails_at_the_table_takes_its_buffer_back() {
                         // SAFETY: the buffer is used on its own stream alone, except by the call under test.
                         unsafe { context.disable_event_tracking() };
                         let gpu = Gpu(context.new_stream().unwrap());
-                        let called = comm.all_reduce(&mut gpu.put(&vec![1_u32; gpu.long()]), Sum);
+                        let called = comm.all_reduce(&mut gpu.put(&vec![1_u32; LONG]), Sum);
                         assert_says(
                             called.and_then(|()| comm.barrier()),
                             &["on rank", &failure[..failure.len() - 2]],

@@ -1,101 +1,191 @@
 //! What a call costs, as the stand-in counts it. docs/cuda.md gives these figures.
 
 use std::sync::Barrier;
-use std::time::{Duration, Instant};
 
 use ringfold::cudarc::driver::sys;
-use ringfold::plan::QUEUE_DEPTH;
 use ringfold::raw::{Buffers, Factor, Reduction};
-use ringfold::{Collective, Communicator, Element, Memory, Operation, Operator, Sum, View};
+use ringfold::{
+    Algorithm, Collective, Communicator, Element, Memory, Operation, Operator, Sum, View,
+};
 
 use crate::common::matrix::{Arena, Case, Kind};
-use crate::common::ranks::{Links, PATIENCE, Ranks};
-use crate::common::reference::samples;
+use crate::common::ranks::{Links, Ranks};
+use crate::common::reference::bf16;
 use crate::stand_in::{counted, counter};
-use crate::support::{Gpu, Plain, alone, one_gpu, paths, processes};
+use crate::support::{Gpu, LONG, Plain, ROUND_BYTES, alone, one_gpu, paths, processes};
 
-/// By how much all of this process's ranks raise the counters with a second all-reduce of `bytes` in
-/// place. They wait for each other at `barrier`. Driver calls are counted before the wait for the GPU.
-fn all_reduce(
-    comm: &mut Communicator,
-    is_plain: bool,
-    bytes: usize,
-    barrier: &Barrier,
-) -> [u64; 6] {
-    let (gpu, mut counts) = (Gpu::of(comm), [0; 6]);
-    let mut measure = |address| {
-        let mut round = || {
-            let (mut calls, names) = (
-                [0],
-                [
-                    "launches",
-                    "cuStreamBatchMemOp",
-                    "kernel_bytes",
-                    "peer_copy_bytes",
-                    "device_to_host_bytes",
-                ],
-            );
-            let work = counted(names, || {
-                barrier.wait();
-                calls = counted(["calls"], || {
-                    // SAFETY: the arena holds the buffer until the call has run.
-                    let view =
-                        unsafe { View::from_raw(address, bytes / 4, f32::FORMAT, Memory::Device) };
-                    barrier.wait();
-                    comm.all_reduce(Buffers::in_place(view), Operator::Sum)
-                        .unwrap();
-                    barrier.wait();
-                });
-                barrier.wait();
-                comm.synchronize().unwrap();
-                barrier.wait();
-            });
-            barrier.wait();
-            counts = [calls[0], work[0], work[1], work[2], work[3], work[4]];
-        };
-        round();
-        round();
-    };
-    match is_plain {
-        true => Plain(&gpu).hold(&mut vec![0; bytes], &mut measure),
-        false => gpu.hold(&mut vec![0; bytes], &mut measure),
-    }
-    counts
+/// A view that brings none of cudarc's own driver calls with it.
+///
+/// # Safety
+/// The memory outlives the calls that use the view.
+unsafe fn raw<T: Element>(address: usize, count: usize) -> View<'static> {
+    // SAFETY: the caller's promise.
+    unsafe { View::from_raw(address, count, T::FORMAT, Memory::Device) }
 }
 
-/// Driver calls, launches, batches of waits and writes, and bytes: through kernels in device memory, by
-/// peer-to-peer copy, and by copy to the host.
+/// Checks that `call` is one launch and few driver calls, once the kernel is loaded.
+#[track_caller]
+fn assert_one_launch(
+    comm: &mut Communicator,
+    what: &str,
+    call: impl Fn(&mut Communicator) -> ringfold::Result<()>,
+) {
+    call(comm).and_then(|()| comm.synchronize()).unwrap();
+    let mut calls = [0];
+    let counts = counted(
+        [
+            "launches",
+            "stream_memory_operations",
+            "peer_copies",
+            "allocations",
+        ],
+        || {
+            calls = counted(["thread_calls"], || call(comm).unwrap());
+            comm.synchronize().unwrap();
+        },
+    );
+    assert_eq!(counts, [1, 0, 0, 0], "{what}");
+    assert!(calls[0] <= 6, "{what} took {} driver calls", calls[0]);
+}
+
 #[test]
-fn an_all_reduce_between_two_ranks_costs_what_the_manual_says() {
-    const N: u64 = 1 << 20;
-    let [peers, pinned, sockets] = paths(2);
-    let check =
-        |comm: &mut Communicator, is_plain, barrier: &Barrier, small: [u64; 3], large: [u64; 3]| {
-            let counts =
-                [1 << 10, N as usize].map(|bytes| all_reduce(comm, is_plain, bytes, barrier));
-            // Each slot's header and count of replays add a few bytes.
-            let moved = [3, 4, 5].map(|at| counts[1][at] / (N / 8) * (N / 8));
-            assert_eq!((&counts[0][..3], moved), (&small[..], large));
+fn a_call_or_a_group_is_one_launch_and_six_driver_calls() {
+    let body = |mut comm: Communicator| {
+        let gpu = Gpu::of(&mut comm);
+        let size = comm.size();
+        let buffer = gpu.put(&vec![0_f32; (2 * size + 2) * LONG]);
+        let start = gpu.address(&buffer);
+        gpu.0.synchronize().unwrap();
+        // SAFETY: each part lies within `buffer`, which outlives the calls.
+        let part = |index: usize, count| unsafe { raw::<f32>(start + 4 * index * LONG, count) };
+        let all_reduce = |index, count, operator| {
+            Operation::all_reduce(Buffers::in_place(part(index, count)), operator)
         };
-    let threads = |ranks: Ranks, is_plain, small, large| {
+        for count in [2, 256, 5000, LONG] {
+            let what = format!("{count} elements among {size} ranks");
+            assert_one_launch(&mut comm, &what, |comm| {
+                comm.run(all_reduce(0, count, Operator::Sum))
+            });
+        }
+        for count in [2, LONG] {
+            let send =
+                |peer| Operation::send(Buffers::new(Some(part(2 + peer, count)), None), peer);
+            let receive = |peer| {
+                Operation::receive(Buffers::new(None, Some(part(2 + size + peer, count))), peer)
+            };
+            let group = || {
+                let transfers = (0..size).flat_map(|peer| [receive(peer), send(peer)]);
+                transfers.chain([
+                    all_reduce(0, 300, Operator::Sum),
+                    all_reduce(1, 300, Operator::Max),
+                ])
+            };
+            // Eight ranks would only take longer over the long messages.
+            if count == 2 || size < 8 {
+                assert_one_launch(&mut comm, "a group", |comm| comm.group(group()));
+            }
+        }
+    };
+    for ranks in paths(2).into_iter().chain([paths(4)[0], paths(8)[0]]) {
+        processes(ranks, &[("STAND_IN_DEVICES", "8")], body);
+    }
+}
+
+/// These ranks have the default queues of a GPU with 132 multiprocessors.
+#[test]
+fn a_kernel_that_spins_has_at_most_32_blocks() {
+    let ranks = paths(2)[0].with(|rank, config| config.device = Some(rank));
+    processes(ranks, &[("STAND_IN_SMS", "132")], |mut comm| {
+        let gpu = Gpu::of(&mut comm);
+        Case::new(
+            Collective::AllReduce,
+            Kind::of::<f32>(),
+            Operator::Sum,
+            200_000,
+            1,
+        )
+        .check(&mut comm, &gpu);
+        assert_eq!(counter("largest_grid"), 32);
+    });
+}
+
+/// A bf16 sum is as cheap as any other, unless its algorithm sends partial sums.
+#[test]
+fn a_long_all_reduce_sends_the_fewest_bytes_that_it_can() {
+    fn check<T: Element>(comm: &mut Communicator) {
+        let gpu = Gpu::of(comm);
+        let size = comm.size();
+        let bytes = size * (5 * ROUND_BYTES).min((2 << 20) / size / size);
+        let buffer = gpu.put(&vec![0_u8; bytes]);
+        // SAFETY: `buffer` outlives the call.
+        let view = unsafe { raw::<T>(gpu.address(&buffer), bytes / size_of::<T>()) };
+        let [payload, flags] = counted(["peer_store_bytes", "peer_flag_bytes"], || {
+            comm.all_reduce(Buffers::in_place(view), Operator::Sum)
+                .and_then(|()| comm.synchronize())
+                .unwrap()
+        });
+        assert_eq!(payload as usize, 2 * bytes * (size - 1) / size);
+        // Each message has a header of 64 bytes and a credit of 4. Slots are full, however wide partial sums are.
+        assert_eq!(flags, payload / (ROUND_BYTES as u64 / 2) * 68);
+    }
+    for size in [2, 4, 8] {
+        let devices = &[("STAND_IN_DEVICES", "8")];
+        processes(
+            paths(size)[0].by(Some(Algorithm::Direct)),
+            devices,
+            |mut comm| check::<bf16>(&mut comm),
+        );
+        processes(
+            paths(size)[0].by(Some(Algorithm::Ring)),
+            devices,
+            |mut comm| check::<f32>(&mut comm),
+        );
+    }
+}
+
+/// Both ranks' driver calls and launches for an all-reduce of 1 KiB in place.
+#[test]
+fn an_all_reduce_between_two_threads_costs_what_the_manual_says() {
+    let check = |ranks: Ranks, is_plain: bool, expected: [u64; 2]| {
         let barrier = Barrier::new(2);
+        let body = |mut comm: Communicator| {
+            let gpu = Gpu::of(&mut comm);
+            let mut counts = [0; 2];
+            let mut measure = |address| {
+                for _ in 0..2 {
+                    // SAFETY: the arena holds the buffer until the call has run.
+                    let view = unsafe { raw::<f32>(address, 256) };
+                    [counts[1]] = counted(["launches"], || {
+                        barrier.wait();
+                        [counts[0]] = counted(["thread_calls"], || {
+                            comm.all_reduce(Buffers::in_place(view), Operator::Sum)
+                                .unwrap()
+                        });
+                        comm.synchronize().unwrap();
+                        barrier.wait();
+                    });
+                    barrier.wait();
+                }
+            };
+            match is_plain {
+                true => Plain(&gpu).hold(&mut [0; 1024], &mut measure),
+                false => gpu.hold(&mut [0; 1024], &mut measure),
+            }
+            counts
+        };
         alone(&[], || {
-            _ = ranks.threads(|mut comm| check(&mut comm, is_plain, &barrier, small, large))
+            let counts = ranks.threads(body);
+            assert_eq!([counts[0][0] + counts[1][0], counts[0][1]], expected);
         });
     };
-    let each = |ranks, small, large| {
-        processes(ranks, &[], |mut comm| {
-            check(&mut comm, false, &Barrier::new(1), small, large)
-        });
-    };
-    // Both ranks together.
-    threads(peers.with(one_gpu), false, [23, 1, 0], [4 * N, 0, 0]);
-    threads(peers, true, [25, 1, 0], [4 * N, 0, 0]);
-    threads(peers, false, [30, 1, 0], [3 * N, 2 * N, 0]);
-    // Each rank.
-    each(peers, [17, 2, 3], [3 * N, N / 2, 0]);
-    each(pinned, [17, 2, 3], [3 * N / 2, 0, N / 2]);
-    each(sockets, [17, 2, 3], [3 * N / 2, 0, N / 2]);
+    check(paths(2)[0].with(one_gpu), false, [15, 1]);
+    check(paths(2)[0], true, [17, 1]);
+    check(paths(2)[0], false, [22, 1]);
+}
+
+/// The bytes that kernels moved, without the few that each step reads of the rank's state.
+fn without_bookkeeping(bytes: u64) -> u64 {
+    bytes / 8192 * 8192
 }
 
 /// Each input is read once and each output written once, and nothing else moves.
@@ -104,21 +194,21 @@ fn ranks_of_one_process_stage_no_byte() {
     use Collective::{
         AllGather, AllReduce, AllToAll, Broadcast, Gather, Reduce, ReduceScatter, Scatter,
     };
-    let (ranks, count, barrier) = (4, 20_000, Barrier::new(4));
-    // With the launches, and the buffers or parts read and written.
+    let (ranks, count, barrier) = (4, 16 << 10, Barrier::new(4));
+    // With the buffers or parts that are read and written.
     let costs = [
-        (AllReduce, 1, 8),
-        (Reduce, 1, 5),
-        (Broadcast, 1, 5),
-        (ReduceScatter, 4, 20),
-        (AllGather, 4, 20),
-        (Gather, 4, 8),
-        (Scatter, 4, 8),
-        (AllToAll, 16, 32),
+        (AllReduce, 8),
+        (Reduce, 5),
+        (Broadcast, 5),
+        (ReduceScatter, 20),
+        (AllGather, 20),
+        (Gather, 8),
+        (Scatter, 8),
+        (AllToAll, 32),
     ];
     let body = |mut comm: Communicator| {
         let gpu = Gpu::of(&mut comm);
-        for (collective, launches, parts) in costs {
+        for (collective, parts) in costs {
             let case = Case::new(collective, Kind::of::<u16>(), Operator::Sum, count, 1);
             let names = [
                 "launches",
@@ -137,9 +227,14 @@ fn ranks_of_one_process_stage_no_byte() {
                 barrier.wait();
             });
             barrier.wait();
+            let [launches, bytes, copies, waits] = counts;
+            assert!(
+                (1..=ranks as u64).contains(&launches),
+                "{collective}: {launches} launches"
+            );
             assert_eq!(
-                counts,
-                [launches, parts * 2 * count as u64, 0, 0],
+                [without_bookkeeping(bytes), copies, waits],
+                [parts * 2 * count as u64, 0, 0],
                 "{collective}"
             );
         }
@@ -154,7 +249,7 @@ fn ranks_of_one_process_stage_no_byte() {
 /// A long send and a pre-multiplied sum, from plain memory and from pools.
 #[test]
 fn what_a_kernel_cannot_reach_is_copied_once() {
-    const N: u64 = 1 << 19;
+    const N: u64 = 1 << 18;
     let barrier = Barrier::new(2);
     let body = |mut comm: Communicator| {
         let gpu = Gpu::of(&mut comm);
@@ -186,7 +281,7 @@ fn what_a_kernel_cannot_reach_is_copied_once() {
                 );
                 barrier.wait();
                 assert_eq!(
-                    counts,
+                    [without_bookkeeping(counts[0]), counts[1], counts[2]],
                     [expected[0], expected[1], 0],
                     "plain: {is_plain}, a send: {sends}"
                 );
@@ -230,64 +325,8 @@ fn a_pool_that_its_owner_has_opened_is_used_where_it_lies() {
         let counts = counted(["peer_copies", "peer_kernel_bytes"], || {
             _ = paths(2)[0].threads(body)
         });
-        assert_eq!(counts, [0, 2 * 4 * 5000]);
-    });
-}
-
-/// The receiver's GPU does nothing yet, and still the sender's GPU fills more slots than it has: the socket
-/// has emptied them meanwhile. And a message longer than all slots ends only if the far GPU drains some
-/// while the near one still has others to fill.
-#[test]
-fn between_hosts_the_copies_and_the_socket_overlap() {
-    processes(paths(2)[2], &[], |mut comm| {
-        let gpu = Gpu::of(&mut comm);
-        let sent = samples::<u8>(0, 400 * gpu.tile_bytes(), 0);
-        if comm.rank() == 0 {
-            let (buffer, before) = (gpu.put(&sent), counter("device_to_host_bytes"));
-            comm.send(&buffer, 1).unwrap();
-            let tiles = || (counter("device_to_host_bytes") - before) as usize / gpu.tile_bytes();
-            let start = Instant::now();
-            while tiles() < 3 * QUEUE_DEPTH {
-                assert!(
-                    start.elapsed() < PATIENCE,
-                    "{} tiles have left the GPU",
-                    tiles()
-                );
-                std::thread::sleep(Duration::from_millis(5));
-            }
-            assert!(tiles() < 400);
-            comm.barrier().and_then(|()| comm.synchronize()).unwrap();
-        } else {
-            let mut buffer = gpu.put(&vec![0_u8; sent.len()]);
-            comm.barrier()
-                .and_then(|()| comm.receive(&mut buffer, 0))
-                .unwrap();
-            assert!(gpu.get(&buffer) == sent);
-        }
-    });
-}
-
-#[test]
-fn large_moves_between_gpus_are_peer_to_peer_copies() {
-    let gather = |mut comm: Communicator, names| {
-        let gpu = Gpu::of(&mut comm);
-        let mut parts = gpu.put(&vec![0_u8; 2 * 5 * gpu.tile_bytes()]);
-        gpu.0.synchronize().unwrap();
-        let counts = counted(names, || {
-            comm.all_gather(&mut parts)
-                .and_then(|()| comm.synchronize())
-                .unwrap()
-        });
-        assert_eq!(counts, [5, 5 * gpu.tile_bytes() as u64]);
-    };
-    processes(paths(2)[0], &[], |comm| {
-        gather(comm, ["peer_copies", "peer_copy_bytes"])
-    });
-    processes(paths(2)[1], &[], |comm| {
-        gather(comm, ["cuMemcpyAsync", "device_to_host_bytes"])
-    });
-    processes(paths(2)[2], &[], |comm| {
-        gather(comm, ["cuMemcpyAsync", "device_to_host_bytes"])
+        let nonces = 2 * 8;
+        assert_eq!(counts, [0, 2 * 4 * 5000 + nonces]);
     });
 }
 
@@ -295,10 +334,7 @@ fn large_moves_between_gpus_are_peer_to_peer_copies() {
 fn the_steady_state_neither_waits_nor_allocates_nor_loads() {
     let body = |mut comm: Communicator, barrier: &Barrier| {
         let gpu = Gpu::of(&mut comm);
-        let (mut small, mut large) = (
-            gpu.put(&[0.0_f32; 258]),
-            gpu.put(&vec![0.0_f32; gpu.long()]),
-        );
+        let (mut small, mut large) = (gpu.put(&[0.0_f32; 258]), gpu.put(&vec![0.0_f32; LONG]));
         let (next, previous) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3);
         let mut round = || {
             barrier.wait();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ringfold::cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+use ringfold::config::GpuWait;
 use ringfold::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DeviceRepr, result};
 use ringfold::{Collective, Communicator, Config, Memory, Operation, Operator, Sum};
 
@@ -10,13 +10,32 @@ use crate::common::matrix::{Arena, Case, Kind, cases, collectives};
 use crate::common::ranks::{Children, Links, Ranks};
 use crate::common::reference::{assert_same, f16, reduced, samples};
 
+/// The bytes of one slot in every stripe. The tests ask for two stripes of the smallest slots, so that their
+/// sizes do not depend on the GPU.
+pub const ROUND_BYTES: usize = 2 * (16 << 10);
+/// A count of 4-byte elements that no queue can hold at once.
+pub const LONG: usize = ROUND_BYTES / 4 * 6 + 5;
+
 /// Each rank has a GPU of its own, as far as there are enough.
 pub fn spread(rank: usize, config: &mut Config) {
     config.device = Some(rank % ringfold::cuda::device_count().unwrap());
+    config.gpu_buffer = 8 * ROUND_BYTES;
 }
 
 pub fn one_gpu(_rank: usize, config: &mut Config) {
-    config.device = Some(0);
+    spread(0, config);
+}
+
+/// Kernels spin, even among threads. Such ranks need a process to themselves: another test that frees memory
+/// would wait for them.
+pub fn spinning(rank: usize, config: &mut Config) {
+    spread(rank, config);
+    config.gpu_wait = GpuWait::Kernel;
+}
+
+pub fn in_rounds(rank: usize, config: &mut Config) {
+    spread(rank, config);
+    config.gpu_wait = GpuWait::Stream;
 }
 
 pub fn host_slots(rank: usize, config: &mut Config) {
@@ -62,21 +81,6 @@ impl Gpu {
 
     pub fn address<T>(&self, values: &CudaSlice<T>) -> usize {
         values.device_ptr(&self.0).0 as usize
-    }
-
-    /// At least the bytes of a slot.
-    pub fn tile_bytes(&self) -> usize {
-        let multiprocessors = self
-            .0
-            .context()
-            .attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
-            .unwrap();
-        (multiprocessors as usize * (32 << 10)).min(4 << 20)
-    }
-
-    /// A count of 4-byte elements that no queue can hold at once.
-    pub fn long(&self) -> usize {
-        self.tile_bytes() / 4 * 6 + 5
     }
 }
 
@@ -153,7 +157,7 @@ pub fn core(mut comm: Communicator) {
         Collective::AllReduce,
         Kind::of::<f32>(),
         Operator::Sum,
-        gpu.long() * comm.size(),
+        LONG * comm.size(),
         2,
     )
     .check(&mut comm, &gpu);
@@ -180,7 +184,7 @@ pub fn calls_in_flight(comm: &mut Communicator, gpu: &Gpu) {
 /// Rank 0 sends to the next rank and receives from the last in one group. The others make two calls, in
 /// the one order and then in the other, so no fixed order of rank 0's steps would do for both.
 pub fn a_group_meets_single_calls(comm: &mut Communicator, gpu: &Gpu) {
-    let (rank, size, count) = (comm.rank(), comm.size(), gpu.long());
+    let (rank, size, count) = (comm.rank(), comm.size(), LONG);
     let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
     for salt in 0..2 {
         let (mine, mut theirs) = (

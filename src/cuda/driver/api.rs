@@ -29,7 +29,7 @@ type CaptureInfo = unsafe extern "C" fn(
     sys::CUstream,
     *mut u32,
     *mut u64,
-    *mut c_void,
+    *mut sys::CUgraph,
     *mut c_void,
     *mut c_void,
 ) -> CUresult;
@@ -138,6 +138,10 @@ impl KeepContext {
         // SAFETY: it stores one handle. If it fails, the driver is shutting down and there is none.
         unsafe { sys::cuCtxGetCurrent(&mut context) };
         Self(context)
+    }
+
+    pub(super) fn holds(&self, context: sys::CUcontext) -> bool {
+        self.0 == context
     }
 
     pub(crate) fn had_one(&self) -> bool {

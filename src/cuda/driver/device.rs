@@ -3,25 +3,21 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::CStr;
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use sys::CUdevice_attribute::{self, *};
 
 use super::api::{KeepContext, OutsideCapture, call, driver, is_done, lock, sys};
-use super::query::device_count;
 use super::stream::Stream;
-use crate::cuda::jit::nvrtc;
-use crate::cuda::jit::programs::Program;
 use crate::types::error::{Error, Result};
 
 pub(crate) struct Device {
     pub ordinal: usize,
     pub multiprocessors: usize,
-    /// Whether stream waits have passed their self-test here, once it has run.
-    pub has_stream_waits: OnceLock<bool>,
     handle: sys::CUdevice,
     context: sys::CUcontext,
-    modules: Mutex<HashMap<Program, sys::CUmodule>>,
+    /// The loaded modules, by the names that their loaders gave them.
+    modules: Mutex<HashMap<String, sys::CUmodule>>,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -31,7 +27,25 @@ unsafe impl Sync for Device {}
 
 /// A kernel of a module that its [`Device`] keeps loaded.
 #[derive(Clone, Copy)]
-pub(crate) struct Function(pub usize);
+pub(crate) struct Function(usize);
+
+/// The shape of a launch.
+#[derive(Clone, Copy)]
+pub(crate) struct Grid {
+    pub blocks: usize,
+    pub rows: usize,
+    pub threads: usize,
+}
+
+impl Grid {
+    pub fn new(blocks: usize, threads: usize) -> Self {
+        Self {
+            blocks,
+            rows: 1,
+            threads,
+        }
+    }
+}
 
 /// How a buffer can be used from another GPU.
 #[derive(Clone, Copy, PartialEq)]
@@ -44,9 +58,18 @@ pub(crate) enum Reach {
     Unknown,
 }
 
+/// How many GPUs this process sees. With no driver or no GPU it is an error that says so.
+pub fn device_count() -> Result<usize> {
+    driver()?;
+    let mut count = 0;
+    // SAFETY: the driver is loaded, and stores one integer.
+    unsafe { call!(cuDeviceGetCount(&mut count)) }.map(|()| count as usize)
+}
+
 /// The driver's handle for an ordinal that a user gave.
 pub(crate) fn handle_of(ordinal: usize) -> Result<sys::CUdevice> {
-    let (count, mut handle) = (device_count()?, 0);
+    let count = device_count()?;
+    let mut handle = 0;
     if ordinal >= count {
         return Err(Error::Invalid(format!(
             "there is no CUDA device {ordinal}: this process sees {count}, numbered from 0"
@@ -86,14 +109,12 @@ impl Device {
         let mut context = null_mut();
         // SAFETY: it stores one handle, which `drop` releases.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, handle)) }?;
-        let (modules, has_stream_waits) = Default::default();
         let device = Arc::new(Self {
             ordinal,
             multiprocessors,
-            has_stream_waits,
             handle,
             context,
-            modules,
+            modules: Mutex::default(),
         });
         open.insert(ordinal, Arc::downgrade(&device));
         Ok(device)
@@ -103,6 +124,25 @@ impl Device {
     pub fn bind(&self) -> Result<()> {
         // SAFETY: `self` keeps the context alive.
         unsafe { call!(cuCtxSetCurrent(self.context)) }
+    }
+
+    /// Makes the context current until the result is dropped. If it is current already, that takes one driver call.
+    pub fn enter(&self) -> Result<Option<KeepContext>> {
+        let restore = KeepContext::new();
+        if restore.holds(self.context) {
+            std::mem::forget(restore);
+            return Ok(None);
+        }
+        self.bind().map(|()| Some(restore))
+    }
+
+    pub fn attribute(&self, which: CUdevice_attribute) -> Result<usize> {
+        attribute(self.handle, which)
+    }
+
+    /// The compute capability as one number: 90 for 9.0.
+    pub fn architecture(&self) -> Result<u32> {
+        architecture(self.handle)
     }
 
     /// Runs `work` in this context, where it may allocate, free and wait whatever is being captured.
@@ -138,7 +178,10 @@ impl Device {
             CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
             CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
         ];
-        let (mut kind, mut ordinal, mut is_plain, mut pool) = (0_u32, -1_i32, 0_u64, 0_usize);
+        let mut kind = 0_u32;
+        let mut ordinal = -1_i32;
+        let mut is_plain = 0_u64;
+        let mut pool = 0_usize;
         let mut results = [
             (&raw mut kind).cast(),
             (&raw mut ordinal).cast(),
@@ -154,19 +197,15 @@ impl Device {
                 address as u64
             ))
         };
-        if asked.is_err()
-            || (kind, ordinal)
-                != (
-                    sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32,
-                    self.ordinal as i32,
-                )
-        {
-            Reach::Unknown
-        } else if if pool == 0 {
-            is_plain != 0
-        } else {
-            peers.all(|peer| peer.may_use_pool(pool))
-        } {
+        let is_on_a_gpu = kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32;
+        if asked.is_err() || !is_on_a_gpu || ordinal != self.ordinal as i32 {
+            return Reach::Unknown;
+        }
+        let is_open = match pool {
+            0 => is_plain != 0,
+            _ => peers.all(|peer| peer.may_use_pool(pool)),
+        };
+        if is_open {
             Reach::Kernels
         } else {
             Reach::Copies
@@ -216,54 +255,59 @@ impl Device {
         }
     }
 
-    /// What tells this GPU from others, whatever number another process knows it by.
+    /// The GPU's UUID, which is the same in every process and differs between hosts.
     pub fn identity(&self) -> Result<[u8; 16]> {
-        let mut address = [0_u8; 16];
-        // SAFETY: it writes a string of at most the length given; a PCI address needs 13 bytes.
-        unsafe {
-            call!(cuDeviceGetPCIBusId(
-                address.as_mut_ptr().cast(),
-                16,
-                self.handle
-            ))
-        }
-        .map(|()| address)
+        let mut uuid = [0_u8; 16];
+        // SAFETY: it stores one UUID of 16 bytes.
+        unsafe { call!(cuDeviceGetUuid_v2(uuid.as_mut_ptr().cast(), self.handle)) }.map(|()| uuid)
     }
 
-    /// A kernel, compiled and loaded if this is its first use. Loading may wait for all of the context's work.
-    pub fn function(&self, program: &Program, name: &CStr) -> Result<Function> {
+    /// A kernel of the module called `module_name`. If this is the module's first use, `load` is called in
+    /// this context to load it. Loading may wait for all of the context's work.
+    pub fn function(
+        &self,
+        module_name: &str,
+        name: &CStr,
+        load: impl FnOnce() -> Result<sys::CUmodule>,
+    ) -> Result<Function> {
         self.within(|| {
-            let loaded = lock(&self.modules).get(program).copied();
-            let module = loaded.map_or_else(|| self.load(program), Ok)?;
+            let mut modules = lock(&self.modules);
+            let module = match modules.get(module_name) {
+                Some(&module) => module,
+                None => *modules.entry(module_name.into()).or_insert(load()?),
+            };
+            drop(modules);
             let mut function = null_mut();
             // SAFETY: the module stays loaded while `self` lives, and the name is a C string.
             unsafe { call!(cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
             Ok(Function(function as usize))
         })
     }
+}
 
-    fn load(&self, program: &Program) -> Result<sys::CUmodule> {
-        let compiler = nvrtc::nvrtc()?;
-        let image = program.image(compiler.nearest(architecture(self.handle)?))?;
-        let mut modules = lock(&self.modules);
-        if let Some(&module) = modules.get(program) {
-            return Ok(module);
+impl Function {
+    /// Enqueues the kernel on a grid of `blocks` × `rows` blocks. Its context is current.
+    ///
+    /// # Safety
+    /// The kernel's only parameter is a `T`, and the kernel is safe to run with this one. Its device is alive.
+    pub unsafe fn launch<T>(self, stream: &Stream, grid: Grid, argument: &T) -> Result<()> {
+        let mut arguments = [(&raw const *argument).cast_mut().cast()];
+        // SAFETY: the caller's promise. The driver copies the argument before it returns.
+        unsafe {
+            call!(cuLaunchKernel(
+                self.0 as _,
+                grid.blocks as u32,
+                grid.rows as u32,
+                1,
+                grid.threads as u32,
+                1,
+                1,
+                0,
+                stream.raw(),
+                arguments.as_mut_ptr(),
+                null_mut()
+            ))
         }
-        let mut module = null_mut();
-        // SAFETY: the images are what NVRTC made: a cubin, and PTX with its terminating zero.
-        let mut load =
-            |image: &[u8]| unsafe { call!(cuModuleLoadData(&mut module, image.as_ptr().cast())) };
-        if let Err(error) = load(&image.cubin).or_else(|_| load(&image.ptx)) {
-            let supported = driver()?.version / 1000;
-            return Err(match compiler.version.0 > supported as u32 {
-                true => error.with_cuda_note(&format!("; NVRTC {} is newer than the driver, so update the driver or use NVRTC {supported}",
-                    compiler.version.0
-                )),
-                false => error,
-            });
-        }
-        modules.insert(program.clone(), module);
-        Ok(module)
     }
 }
 
@@ -288,10 +332,8 @@ impl Event {
     pub const EXTERNAL: u32 = 1;
 
     pub fn new(device: &Arc<Device>) -> Result<Self> {
-        let (mut handle, flags) = (
-            null_mut(),
-            sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32,
-        );
+        let mut handle = null_mut();
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         // SAFETY: it stores one handle, which `drop` destroys.
         device.within(|| unsafe { call!(cuEventCreate(&mut handle, flags)) })?;
         Ok(Self {
@@ -312,7 +354,7 @@ impl Event {
     }
 
     /// Makes `stream` wait for the latest record.
-    pub fn hold(&self, stream: &Stream, flags: u32) -> Result<()> {
+    pub fn block(&self, stream: &Stream, flags: u32) -> Result<()> {
         // SAFETY: both handles are alive.
         unsafe { call!(cuStreamWaitEvent(stream.raw(), self.handle as _, flags)) }
     }

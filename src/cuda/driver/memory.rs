@@ -1,12 +1,13 @@
 //! Memory that a GPU can reach, each kind freed when it is dropped.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::api::{call, sys};
 use super::device::Device;
 use crate::os::Segment;
-use crate::types::error::{Error, Result};
+use crate::types::error::Result;
 
 /// The name under which another process can map a [`DeviceMemory`].
 pub(crate) type IpcHandle = [u8; 64];
@@ -40,12 +41,10 @@ impl DeviceMemory {
     }
 
     pub fn import(device: &Arc<Device>, handle: IpcHandle) -> Result<Self> {
-        let (mut address, handle) = (
-            0,
-            sys::CUipcMemHandle {
-                reserved: bytemuck::cast(handle),
-            },
-        );
+        let mut address = 0;
+        let handle = sys::CUipcMemHandle {
+            reserved: bytemuck::cast(handle),
+        };
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         // SAFETY: the driver checks the handle, and stores one address, which `drop` closes.
         device.within(|| unsafe { call!(cuIpcOpenMemHandle_v2(&mut address, handle, flags)) })?;
@@ -70,71 +69,118 @@ impl Drop for DeviceMemory {
     }
 }
 
-/// A segment that is pinned, and mapped for a GPU.
+/// Zeroed host memory that is pinned, and mapped for a GPU.
 pub(crate) struct Pinned {
     /// Where the GPU sees it.
     pub address: u64,
-    segment: Segment,
+    host: *mut u8,
+    len: usize,
+    /// The segment that was registered, unless the driver allocated the memory.
+    segment: Option<Segment>,
     device: Arc<Device>,
 }
 
-/// One word of a [`Pinned`], as the host and the GPU see it.
-#[derive(Clone, Copy)]
-pub(crate) struct Word<'a> {
-    pub host: &'a AtomicU32,
-    pub address: u64,
-}
+// SAFETY: the memory belongs to no thread. It is reached through atomics, or through raw pointers.
+unsafe impl Send for Pinned {}
+// SAFETY: as above.
+unsafe impl Sync for Pinned {}
 
 impl Pinned {
-    pub fn new(device: &Arc<Device>, segment: Segment) -> Result<Self> {
-        let (host, flags) = (segment.as_ptr().cast(), sys::CU_MEMHOSTREGISTER_DEVICEMAP);
-        device.within(|| {
-            // SAFETY: the range is the segment, which stays mapped until `drop` has unregistered it.
-            unsafe { call!(cuMemHostRegister_v2(host, segment.len(), flags)) }?;
-            let mut pinned = Self {
-                address: 0,
-                segment,
-                device: Arc::clone(device),
-            };
-            // SAFETY: the range is registered, and it stores one address.
-            unsafe { call!(cuMemHostGetDevicePointer_v2(&mut pinned.address, host, 0)) }?;
-            Ok(pinned)
+    /// Memory for this process alone. Every driver can make it.
+    pub fn new(device: &Arc<Device>, len: usize) -> Result<Self> {
+        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        let mut host = std::ptr::null_mut();
+        // SAFETY: it stores the address of `len` bytes, which are then zeroed, and which `drop` frees.
+        device.within(|| unsafe {
+            call!(cuMemHostAlloc(&mut host, len, flags))?;
+            host.cast::<u8>().write_bytes(0, len);
+            Self::map(device, host.cast(), len, None)
         })
     }
 
-    /// Zeroed memory for this process alone.
-    pub fn private(device: &Arc<Device>, bytes: usize) -> Result<Self> {
-        Self::new(
-            device,
-            Segment::create_with_handle(bytes)
-                .map_err(Error::system("allocate memory to pin"))?
-                .0,
-        )
+    /// Pins a segment that is shared with another rank. Some drivers cannot.
+    pub fn register(device: &Arc<Device>, segment: Segment) -> Result<Self> {
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        let host = segment.as_ptr();
+        let len = segment.len();
+        // SAFETY: the range is the segment, which stays mapped until `drop` has unregistered it.
+        device.within(|| unsafe {
+            call!(cuMemHostRegister_v2(host.cast(), len, flags))?;
+            Self::map(device, host, len, Some(segment))
+        })
+    }
+
+    /// # Safety
+    /// The range has just been pinned: as the segment if there is one, and else by allocation.
+    unsafe fn map(
+        device: &Arc<Device>,
+        host: *mut u8,
+        len: usize,
+        segment: Option<Segment>,
+    ) -> Result<Self> {
+        let mut pinned = Self {
+            address: 0,
+            host,
+            len,
+            segment,
+            device: Arc::clone(device),
+        };
+        // SAFETY: the range is pinned, and it stores one address.
+        unsafe {
+            call!(cuMemHostGetDevicePointer_v2(
+                &mut pinned.address,
+                host.cast(),
+                0
+            ))
+        }?;
+        Ok(pinned)
     }
 
     /// The host's address of `bytes` at `offset`.
     pub fn at(&self, offset: usize, bytes: usize) -> *mut u8 {
-        assert!(offset + bytes <= self.segment.len());
-        self.segment.as_ptr().wrapping_add(offset)
+        assert!(offset + bytes <= self.len);
+        self.host.wrapping_add(offset)
     }
 
-    pub fn word(&self, offset: usize) -> Word<'_> {
+    pub fn word(&self, offset: usize) -> &AtomicU32 {
         assert!(offset.is_multiple_of(4));
-        // SAFETY: it is aligned and inside the mapping, which lives as long as `self`. The host touches
-        // such words only atomically.
-        let host = unsafe { AtomicU32::from_ptr(self.at(offset, 4).cast()) };
-        Word {
-            host,
-            address: self.address + offset as u64,
+        // SAFETY: it is aligned and inside the memory, which lives as long as `self`. The host touches such
+        // words only atomically.
+        unsafe { AtomicU32::from_ptr(self.at(offset, 4).cast()) }
+    }
+
+    pub fn long_word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset.is_multiple_of(8));
+        // SAFETY: as in `word`.
+        unsafe { AtomicU64::from_ptr(self.at(offset, 8).cast()) }
+    }
+
+    /// The data of `N` flagged words (see `kernels/memory.cu`) and their flag, if all have the same flag.
+    pub fn read_flagged<const N: usize>(&self, offset: usize) -> Option<([u32; N], u32)> {
+        let words: [u64; N] =
+            std::array::from_fn(|at| self.long_word(offset + 8 * at).load(Acquire));
+        let flag = words[0] >> 32;
+        let is_whole = words.iter().all(|word| word >> 32 == flag);
+        is_whole.then(|| (words.map(|word| word as u32), flag as u32))
+    }
+
+    /// Writes flagged words, after all that this thread wrote before.
+    pub fn write_flagged(&self, offset: usize, data: &[u32], flag: u32) {
+        for (at, &data) in data.iter().enumerate() {
+            let word = u64::from(flag) << 32 | u64::from(data);
+            self.long_word(offset + 8 * at).store(word, Release);
         }
     }
 }
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        // SAFETY: it undoes `new`. Every owner waits for its work before it lets go.
-        let _ = self
-            .device
-            .within(|| unsafe { call!(cuMemHostUnregister(self.segment.as_ptr().cast())) });
+        // SAFETY: it undoes `new` or `register`. Every owner waits for its work before it lets go.
+        let _ = self.device.within(|| unsafe {
+            match self.segment {
+                Some(_) => call!(cuMemHostUnregister(self.host.cast())),
+                None => call!(cuMemFreeHost(self.host.cast())),
+            }
+        });
     }
 }

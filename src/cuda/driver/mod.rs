@@ -1,4 +1,4 @@
-//! Safe wrappers of the CUDA driver: contexts, memory, streams and queries.
+//! Wrappers of the CUDA driver: contexts, memory, streams and queries.
 
 pub(crate) mod api;
 pub(crate) mod device;
@@ -6,3 +6,4 @@ pub(crate) mod implicit;
 pub(crate) mod memory;
 pub(crate) mod query;
 pub(crate) mod stream;
+pub(crate) mod stream_waits;

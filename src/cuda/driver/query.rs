@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::api::{KeepContext, call, driver, lock, sys};
-use super::device::{Device, architecture, can_access, handle_of};
+use super::device::{Device, architecture, can_access, device_count, handle_of};
 use super::memory::DeviceMemory;
 use crate::cuda::jit::nvrtc::nvrtc;
 use crate::os;
@@ -27,14 +27,6 @@ pub fn is_driver_loaded() -> bool {
         SEEN.store(true, Relaxed);
     }
     SEEN.load(Relaxed)
-}
-
-/// How many GPUs this process sees. With no driver or no GPU it is an error that says so.
-pub fn device_count() -> Result<usize> {
-    driver()?;
-    let mut count = 0;
-    // SAFETY: the driver is loaded, and stores one integer.
-    unsafe { call!(cuDeviceGetCount(&mut count)) }.map(|()| count as usize)
 }
 
 /// The ordinal of the device whose context is current on this thread, if one is.

@@ -1,6 +1,7 @@
 //! Streams, and the bookkeeping that cudarc does for the buffers used on them.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
@@ -50,22 +51,60 @@ impl Stream {
     /// The id of the graph capture that it is in, if it is in one. A default stream is taken to be that
     /// of the thread's current context.
     pub fn capture(&self) -> Result<Option<u64>> {
+        Ok(self.capture_info()?.map(|(id, _)| id))
+    }
+
+    fn capture_info(&self) -> Result<Option<(u64, sys::CUgraph)>> {
         if self.handle <= 1 {
             return Ok(None); // The legacy stream cannot be captured.
         }
-        let (mut status, mut id) = (0, 0);
+        let mut status = 0;
+        let mut id = 0;
+        let mut graph = null_mut();
         // SAFETY: the stream is alive, and the results that are not wanted may be null.
         let outcome = unsafe {
             (driver()?.capture_info)(
                 self.raw(),
                 &mut status,
                 &mut id,
-                null_mut(),
+                &mut graph,
                 null_mut(),
                 null_mut(),
             )
         };
-        check("cuStreamGetCaptureInfo", outcome).map(|()| (status != 0).then_some(id))
+        check("cuStreamGetCaptureInfo", outcome).map(|()| (status != 0).then_some((id, graph)))
+    }
+
+    /// Gives `value` to the graph that is being captured. It is dropped, on a new thread, once that graph and
+    /// all that were instantiated from it are destroyed and have finished running.
+    pub(crate) fn give_to_graph<T: Send + 'static>(&self, value: T) -> Result<()> {
+        unsafe extern "C" fn destroy<T: Send + 'static>(value: *mut std::ffi::c_void) {
+            // SAFETY: the driver calls this once, with the pointer that `Box::into_raw` gave below.
+            let value = ManuallyDrop::new(unsafe { Box::from_raw(value.cast::<T>()) });
+            // This callback may not call CUDA. If no thread can be started, the value is leaked.
+            let _ = std::thread::Builder::new()
+                .name("ringfold-graph".into())
+                .spawn(move || drop(ManuallyDrop::into_inner(value)));
+        }
+        let Some((_, graph)) = self.capture_info()? else {
+            return Ok(());
+        };
+        let value = Box::into_raw(Box::new(value)).cast();
+        let mut object = null_mut();
+        let no_wait = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
+        let take_over = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
+        // SAFETY: the destructor suits the pointer. The graph lives while it is captured, and takes over the
+        // object's only reference.
+        unsafe {
+            call!(cuUserObjectCreate(
+                &mut object,
+                value,
+                Some(destroy::<T>),
+                1,
+                no_wait
+            ))?;
+            call!(cuGraphRetainUserObject(graph, object, 1, take_over))
+        }
     }
 
     pub(crate) fn is_cudarc(&self) -> bool {

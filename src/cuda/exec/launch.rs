@@ -1,236 +1,144 @@
-//! The kernels' arguments, and launching them.
+//! Launching the kernel of `kernels/run.cu`, and the state that it keeps on the device between launches.
 
-use std::ptr::null_mut;
+use std::collections::HashMap;
+use std::sync::Arc;
 
 use bytemuck::Zeroable;
 
+use super::program::Program;
+use super::steps::append;
+use super::task::ordering_queue_count;
 use crate::cuda::driver::api::call;
-use crate::cuda::driver::device::{Device, Function};
+use crate::cuda::driver::device::{Function, Grid};
 use crate::cuda::driver::stream::Stream;
-use crate::cuda::jit::programs::Program;
-use crate::types::element::FactorValue;
+use crate::cuda::jit::programs::{Arithmetic, Module};
+use crate::cuda::jit::utilities::Utilities;
+use crate::cuda::layout::{Cursor, Launch, PROGRAM_WORDS};
+use crate::cuda::resources::{GrowingBuffer, Resources};
 use crate::types::error::Result;
 
-/// The most sources, and the most sinks, of one launch. It is a power of two, so reducing in groups of
-/// this many keeps the order of the reduction.
-pub(crate) const FAN: usize = 8;
-/// The most bytes of one launch. A kernel counts in 32 bits.
-pub(crate) const LAUNCH_BYTES: usize = 1 << 30;
-const THREADS: usize = 256;
-/// The blocks that fill a multiprocessor.
-const BLOCKS: usize = 8;
-/// The pieces in `Pieces` of `kernels/copy.cu`.
-const PIECES: usize = 128;
-
-/// `Step` in `kernels/step.cu`, which explains the fields.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub(crate) struct Arguments {
-    pub sources: [u64; FAN],
-    pub sinks: [u64; FAN],
-    pub peers: [u32; FAN],
-    pub signature: [u64; 2],
-    pub number: u64,
-    pub replays: u64,
-    pub board: u64,
-    pub factors: [u64; FAN],
-    pub place: u32,
-    pub count: u32,
-    pub source_count: u32,
-    pub sink_count: u32,
-    pub alignment: u32,
-    pub divisor: u32,
-    pub wide_result: u32,
-    pub received: u32,
-    pub wide: u32,
-    pub scaled: u32,
-    pub indirect: u32,
-    pub sent: u32,
-    pub skipped: u32,
-    pub unused: u32,
-}
-
-/// One operand of a launch.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Operand {
-    pub address: u64,
-    /// Who sent it, if it is a message.
-    pub peer: Option<u16>,
-    pub is_wide: bool,
-    /// What to multiply it by.
-    pub factor: Option<FactorValue>,
-}
-
-impl Operand {
-    pub fn at(address: u64) -> Self {
-        Self {
-            address,
-            ..Self::default()
-        }
-    }
-}
-
-/// One place for a launch's result.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Sink {
-    pub address: u64,
-    pub is_message: bool,
-    /// The payload is there already, or will be copied there.
-    pub is_skipped: bool,
-}
-
-impl Sink {
-    pub fn at(address: u64) -> Self {
-        Self {
-            address,
-            ..Self::default()
-        }
-    }
-}
-
-/// One of many copies between device buffers.
-#[derive(Clone, Copy, Debug, Zeroable)]
-#[repr(C)]
-pub(crate) struct Piece {
-    pub from: u64,
-    pub to: u64,
-    pub bytes: u64,
-}
-
-/// The kernels that every communicator needs, loaded at join.
-pub(crate) struct Launcher {
-    pub copy: Function,
-    count_replay: Function,
-    copy_pieces: Function,
-    most_blocks: usize,
+pub(super) struct Launcher {
+    pub resources: Arc<Resources>,
+    pub utilities: Utilities,
+    /// What every launch has in common. Each launch overwrites the rest.
+    argument: Box<Launch>,
+    kernels: HashMap<Vec<Arithmetic>, Function>,
+    scratch: GrowingBuffer,
+    long_program: GrowingBuffer,
 }
 
 impl Launcher {
-    pub fn new(device: &Device) -> Result<Self> {
-        Ok(Self {
-            copy: device.function(&Program::Copy, c"copy")?,
-            count_replay: device.function(&Program::Copy, c"count_replay")?,
-            copy_pieces: device.function(&Program::Copy, c"copy_pieces")?,
-            most_blocks: device.multiprocessors * BLOCKS,
-        })
-    }
-
-    /// Runs `copy` or a reduction over up to [`FAN`] operands and sinks, whose elements have `size` bytes.
-    ///
-    /// # Safety
-    /// When the stream gets there, the operands and sinks hold what `common` says, and messages lie in slots.
-    pub unsafe fn step(
-        &self,
-        (function, stream): (Function, &Stream),
-        common: Arguments,
-        size: usize,
-        operands: &[Operand],
-        sinks: &[Sink],
-    ) -> Result<()> {
-        let mut arguments = Arguments {
-            source_count: operands.len() as u32,
-            sink_count: sinks.len() as u32,
-            ..common
+    /// Sets up the device's state, and waits until that is done.
+    pub fn new(resources: Arc<Resources>, utilities: Utilities) -> Result<Self> {
+        let links = &resources.links;
+        let ordering_queues = ordering_queue_count(links.by_peer.len());
+        let mut state = Vec::new();
+        let ends = append(&mut state, &links.queue_ends());
+        let cursors = append(
+            &mut state,
+            &vec![Cursor::zeroed(); links.geometry.stripes() * ordering_queues],
+        );
+        let replays = append(&mut state, &vec![0_u32; ordering_queues]);
+        let failed = append(&mut state, &[0_u32]);
+        let bytes = size_of_val(&state[..]);
+        let address = resources.allocate(bytes)?;
+        resources.device.within(|| {
+            Stream::temporary(|stream| {
+                // SAFETY: both sides have `bytes`, and `state` outlives the wait.
+                unsafe {
+                    call!(cuMemcpyHtoDAsync_v2(
+                        address,
+                        state.as_ptr().cast(),
+                        bytes,
+                        stream.raw()
+                    ))
+                }?;
+                stream.wait()
+            })
+        })?;
+        let argument = Launch {
+            ends: address + u64::from(ends),
+            cursors: address + u64::from(cursors),
+            replays: address + u64::from(replays),
+            failed: address + u64::from(failed),
+            reports: resources.reports.address,
+            control_block: resources.control.address(),
+            slot_bytes: links.geometry.slot_bytes() as u32,
+            queue_stripes: links.geometry.stripes() as u32,
+            ..Zeroable::zeroed()
         };
-        let mut addresses = 16;
-        for (at, operand) in operands.iter().enumerate() {
-            (arguments.sources[at], arguments.peers[at]) =
-                (operand.address, operand.peer.unwrap_or(0).into());
-            arguments.received |= u32::from(operand.peer.is_some()) << at;
-            arguments.wide |= u32::from(operand.is_wide) << at;
-            if let Some(factor @ (FactorValue::Host(word) | FactorValue::Device(word))) =
-                operand.factor
-            {
-                arguments.factors[at] = word;
-                arguments.scaled |= 1 << at;
-                arguments.indirect |= u32::from(matches!(factor, FactorValue::Device(_))) << at;
-            }
-            addresses |= operand.address;
-        }
-        for (at, sink) in sinks.iter().enumerate() {
-            arguments.sinks[at] = sink.address;
-            arguments.sent |= u32::from(sink.is_message) << at;
-            arguments.skipped |= u32::from(sink.is_skipped) << at;
-            addresses |= sink.address;
-        }
-        arguments.alignment = 1 << addresses.trailing_zeros();
-        if sinks.iter().all(|sink| sink.is_skipped) {
-            arguments.count = 0;
-        }
-        if arguments.count == 0 && arguments.received | arguments.sent == 0 {
-            return Ok(());
-        }
-        let words =
-            (arguments.count as usize * size).div_ceil(size.max(arguments.alignment as usize));
-        // SAFETY: the caller's promise, and both kernels take one `Step`.
-        unsafe { self.launch(function, stream, words, 1, &arguments) }
-    }
-
-    /// # Safety
-    /// `replays` is the address of a live counter.
-    pub unsafe fn count_replay(&self, stream: &Stream, replays: u64) -> Result<()> {
-        // SAFETY: the caller's promise, and the kernel takes one address.
-        unsafe { self.launch(self.count_replay, stream, 1, 1, &replays) }
-    }
-
-    /// # Safety
-    /// When the stream gets there, each piece can be read and written, and no target overlaps another range.
-    pub unsafe fn copy_pieces(&self, stream: &Stream, pieces: &[Piece]) -> Result<()> {
-        pieces.chunks(PIECES).try_for_each(|pieces| {
-            let mut argument = [Piece::zeroed(); PIECES];
-            argument[..pieces.len()].copy_from_slice(pieces);
-            let longest = pieces
-                .iter()
-                .map(|piece| piece.bytes as usize)
-                .max()
-                .unwrap_or(0);
-            // SAFETY: the caller's promise, and the kernel takes one `Pieces` and a row for each.
-            unsafe {
-                self.launch(
-                    self.copy_pieces,
-                    stream,
-                    longest.div_ceil(16),
-                    pieces.len(),
-                    &argument,
-                )
-            }
+        Ok(Self {
+            resources,
+            utilities,
+            argument: Box::new(argument),
+            kernels: HashMap::new(),
+            scratch: GrowingBuffer::default(),
+            long_program: GrowingBuffer::default(),
         })
     }
 
-    /// Launches `rows` of up to `threads` threads. Kernels loop over what is left.
+    /// The kernel that has these arithmetics. Its first use may compile it, and may wait for the GPU.
+    pub fn kernel(&mut self, arithmetics: &[Arithmetic]) -> Result<Function> {
+        if let Some(&function) = self.kernels.get(arithmetics) {
+            return Ok(function);
+        }
+        let function = Module::Run(arithmetics).function(&self.resources.device, c"run")?;
+        self.kernels.insert(arithmetics.into(), function);
+        Ok(function)
+    }
+
+    /// Makes sure that each stripe has `bytes` of scratch memory.
+    pub fn reserve_scratch(&mut self, bytes: usize) -> Result<()> {
+        if bytes as u64 > self.argument.scratch_stride {
+            let stripes = self.resources.links.geometry.stripes().next_power_of_two();
+            self.argument.scratch = self.scratch.reserve(&self.resources, bytes * stripes)?;
+            self.argument.scratch_stride = (self.scratch.bytes / stripes) as u64;
+        }
+        Ok(())
+    }
+
+    /// Enqueues a program. The context is current, and the stream follows the rank's earlier launches.
     ///
     /// # Safety
-    /// The kernel takes one `T`, and is safe to run with this one.
-    unsafe fn launch<T>(
-        &self,
-        function: Function,
+    /// When the stream gets there, the program's addresses hold what its jobs say, and nothing else uses those
+    /// that it writes. Its steps come from plans that the checker accepts. `kernel` has the jobs' arithmetics,
+    /// and their scratch memory has been reserved.
+    pub unsafe fn launch(
+        &mut self,
+        kernel: Function,
+        program: Program,
         stream: &Stream,
-        threads: usize,
-        rows: usize,
-        argument: &T,
+        is_captured: bool,
     ) -> Result<()> {
-        let blocks = threads
-            .div_ceil(THREADS)
-            .min(self.most_blocks.div_ceil(rows))
-            .max(1) as u32;
-        let (threads, rows) = (threads.clamp(1, THREADS) as u32, rows as u32);
-        let mut arguments = [(&raw const *argument).cast_mut().cast()];
-        let (function, arguments) = (function.0 as _, arguments.as_mut_ptr());
-        // SAFETY: the caller's promise. The driver copies the argument before it returns.
-        unsafe {
-            call!(cuLaunchKernel(
-                function,
-                blocks,
-                rows,
-                1,
-                threads,
-                1,
-                1,
-                0,
-                stream.raw(),
-                arguments,
-                null_mut()
-            ))
+        let has_ticket = program.uses_queues && !is_captured;
+        let Some(program) = program.finish() else {
+            return Ok(());
+        };
+        let argument = &mut *self.argument;
+        if program.words.len() <= PROGRAM_WORDS {
+            argument.program[..program.words.len()].copy_from_slice(&program.words);
+            argument.program_words = program.words.len() as u32;
+            argument.long_program = 0;
+        } else {
+            argument.program_words = 0;
+            argument.long_program = self
+                .long_program
+                .reserve(&self.resources, size_of_val(&program.words[..]))?;
+            // SAFETY: the buffer has room, and the launches that used it before are ahead in the stream.
+            unsafe {
+                self.utilities
+                    .upload(stream, &program.words, argument.long_program)
+            }?;
         }
+        argument.ordering_queues = program.ordering_queues;
+        argument.ordering_queue_count = program.ordering_queue_count as u32;
+        argument.ticket = if has_ticket {
+            self.resources.control.issue_ticket(program.blocks)
+        } else {
+            0
+        };
+        // SAFETY: the caller's promise. The argument's other addresses are those of the resources, which are
+        // kept until the rank's work and its graphs are done.
+        unsafe { kernel.launch(stream, Grid::new(program.blocks, program.threads), argument) }
     }
 }

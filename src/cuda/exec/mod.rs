@@ -1,10 +1,14 @@
 //! The CUDA executor: runs plans on device memory, in stream order.
+//!
+//! `steps` turns a plan into the kernel's steps, `task` binds them to a call, and `program` writes what one
+//! launch runs. `submit` enqueues a group: as one launch, or through `rounds` where kernels must not spin.
+//! Ranks that are all in one process first try `direct`, which needs no queues.
 
-pub(crate) mod direct_access;
-pub(crate) mod direct_buffers;
+mod direct;
 pub(crate) mod executor;
-pub(crate) mod fused_plan;
-pub(crate) mod launch;
-pub(crate) mod pass;
-pub(crate) mod run;
+mod launch;
+mod program;
+mod rounds;
+mod steps;
 pub(crate) mod submit;
+mod task;

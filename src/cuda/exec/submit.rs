@@ -1,29 +1,22 @@
-//! When each step may be enqueued, so that no order of calls can deadlock a stream.
-//!
-//! A stream runs in order, and a wait may hold up every stream of its context. So a wait is enqueued only
-//! if nothing that is enqueued after it could be needed to end it:
-//!
-//! - One ordering queue's steps, in their order, are what the checker has proved. They are enqueued at once.
-//! - So is a group of sends and receives that each fit their queue, with the sends first.
-//! - Between ranks of one process, a wait is held back until the write that ends it has been enqueued.
-//!   If all ranks are in one process, any order that this allows is safe.
-//! - Otherwise, for a larger group or for ranks that share a context, no fixed order is safe against all
-//!   that peers may do. The caller is then *host polled*: it enqueues a step once it sees the flags ready.
-//! - A capture cannot look. It takes one tile of each ordering queue in turn, and collectives last, which is safe
-//!   if the peers have captured the other ends in one group too.
+//! Enqueuing a group: ordering it among streams, and launching it.
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering::Release;
+use std::sync::Arc;
 use std::time::Instant;
 
 use smallvec::SmallVec;
 
 use super::executor::Executor;
-use super::run::{Poll, Run, Target, obstacle};
+use super::program::Program;
+use super::rounds::Rounds;
+use super::task::{Footprint, Task, overlap};
 use crate::cuda::driver::api::KeepContext;
-use crate::cuda::driver::device::Event;
+use crate::cuda::driver::device::{Event, Function};
 use crate::cuda::driver::stream::Stream;
-use crate::cuda::transport::queue::{Direction, Slot};
+use crate::cuda::jit::programs::Arithmetic;
+use crate::cuda::jit::utilities::Piece;
+use crate::cuda::resources::GraphReference;
+use crate::cuda::watchdog::CAPTURED_NUMBER;
 use crate::plan::job::{Job, OrderingQueue};
 use crate::transport::backoff::Backoff;
 use crate::types::error::{Error, Result};
@@ -31,205 +24,311 @@ use crate::types::error::{Error, Result};
 /// One communicator's device jobs in one group.
 pub(crate) struct Batch<'e> {
     executor: &'e mut Executor,
-    target: Target,
-    /// The group's other streams. The target waits for them, and they for it.
+    stream: Stream,
+    /// The group's other streams. `stream` waits for them, and they for it.
     others: SmallVec<[Stream; 2]>,
     capture: Option<u64>,
-    /// Sends first and receives last.
-    ordering_queues: Vec<VecDeque<Run>>,
-    /// Whether each ordering queue is finished before the next is begun.
-    in_turn: bool,
+    /// The kernel that runs all its jobs, unless it has none, and that kernel's arithmetics.
+    kernel: Option<Function>,
+    arithmetics: SmallVec<[Arithmetic; 1]>,
+    /// By ordering queue, with sends first and receives last.
+    tasks: Vec<VecDeque<Task>>,
+    /// What has yet to be enqueued, where kernels must not spin.
+    rounds: Option<Rounds>,
+}
+
+fn arithmetic_of(job: &Job) -> Result<Option<Arithmetic>> {
+    job.reduction
+        .as_ref()
+        .map(|reduction| Arithmetic::new(job.call.format, reduction))
+        .transpose()
 }
 
 impl<'e> Batch<'e> {
-    /// Checks the jobs and gets their kernels; nothing has been enqueued if it fails.
-    /// The first of `streams` does the work.
+    /// Checks the jobs, and gets their kernel and their memory. That may wait for the GPU, so it comes before any
+    /// communicator's part of the group is enqueued. The first of `streams` does the work.
     pub fn new<'j>(
         executor: &'e mut Executor,
         jobs: impl IntoIterator<Item = &'j Job>,
         streams: &[Stream],
     ) -> Result<Self> {
         executor.watchdog.check()?;
-        jobs.into_iter()
-            .try_for_each(|job| executor.provide(job).map(drop))?;
-        let _restore = KeepContext::new();
-        executor.device.bind()?;
+        let mut arithmetics = SmallVec::<[_; 1]>::new();
+        let mut has_jobs = false;
+        for job in jobs {
+            has_jobs = true;
+            executor.provide_for(job)?;
+            arithmetics.extend(arithmetic_of(job)?.filter(|it| !arithmetics.contains(it)));
+        }
+        if arithmetics.len() > 1 {
+            // So that one kernel serves the same mixture in any order.
+            arithmetics.sort_by_cached_key(|arithmetic| format!("{arithmetic:?}"));
+        }
+        let wanted = if arithmetics.is_empty() {
+            &Arithmetic::COMMON[..1]
+        } else {
+            &arithmetics[..]
+        };
+        let kernel = has_jobs
+            .then(|| executor.launcher.kernel(wanted))
+            .transpose()?;
+
+        let _restore = executor.device.enter()?;
         let stream = streams.first().cloned().unwrap_or(Stream::NULL);
-        let others = SmallVec::from_iter(streams.iter().skip(1).cloned());
+        let others = SmallVec::<[_; 2]>::from_iter(streams.iter().skip(1).cloned());
         let capture = stream.capture()?;
         let refuse = |why: &str| {
             Err(Error::Invalid(format!(
                 "this call cannot be captured in a CUDA graph: {why}"
             )))
         };
-        for other in streams.iter().skip(1) {
+        for other in &others {
             if other.capture()? != capture {
                 return refuse("its streams are not all in the same capture");
             }
         }
-        if capture.is_some() && !executor.has_stream_waits {
-            return refuse("the driver lacks stream memory operations");
+        let waiting = executor.waiting;
+        if capture.is_some() && !waiting.spins_when_captured {
+            if !waiting.has_stream_waits {
+                return refuse(
+                    "its kernel must not spin here, and some rank's streams cannot wait in its place",
+                );
+            }
+            if waiting.shares_a_context {
+                return refuse(
+                    "ranks of this process share a GPU, so their graphs could wait for each other for ever",
+                );
+            }
         }
-        if capture.is_some() && executor.shares_a_context {
-            return refuse(
-                "ranks of this process share a GPU, so their graphs could wait for each other for ever",
-            );
-        }
-        let target = Target {
-            stream,
-            is_captured: capture.is_some(),
-            host_polled_from: None,
-            is_undisturbed: false,
-        };
         Ok(Self {
             executor,
-            target,
+            stream,
             others,
             capture,
-            ordering_queues: Vec::new(),
-            in_turn: false,
+            kernel,
+            arithmetics,
+            tasks: Vec::new(),
+            rounds: None,
         })
     }
 
     /// Whether the jobs are recorded and not run. They then take no place among the world's calls.
     pub fn is_captured(&self) -> bool {
-        self.target.is_captured
+        self.capture.is_some()
     }
 
-    /// Adds one of the jobs that `new` was shown.
+    /// Adds a job.
     ///
     /// # Safety
-    /// As for [`Run::new`].
-    pub unsafe fn push(&mut self, job: Job) -> Result<()> {
-        // SAFETY: the caller's promise.
-        let run = unsafe { Run::new(self.executor, job, self.target.is_captured) }?;
+    /// It is one of the jobs that `new` was shown, and the checker accepts its plan. Until the stream has passed
+    /// it, its addresses are memory that the GPU can use and that holds what its layout says. Nothing outside the
+    /// batch uses its output, which overlaps its input only as the collective's in-place form has it.
+    pub unsafe fn push(&mut self, mut job: Job) -> Result<()> {
+        job.sequence = if self.is_captured() {
+            CAPTURED_NUMBER
+        } else {
+            self.executor.number(&job)
+        };
+        let mut task = self.executor.task(job);
+        task.is_captured = self.is_captured();
+        if self.arithmetics.len() > 1 {
+            let own = arithmetic_of(&task.job)?;
+            task.arithmetic = self
+                .arithmetics
+                .iter()
+                .position(|it| Some(it) == own.as_ref())
+                .unwrap_or(0);
+        }
         match self
-            .ordering_queues
-            .binary_search_by_key(&run.ordering_queue(), |ordering_queue| {
-                ordering_queue[0].ordering_queue()
+            .tasks
+            .binary_search_by_key(&task.job.ordering_queue, |tasks| {
+                tasks[0].job.ordering_queue
             }) {
-            Ok(at) => self.ordering_queues[at].push_back(run),
-            Err(at) => self.ordering_queues.insert(at, [run].into()),
+            Ok(at) => self.tasks[at].push_back(task),
+            Err(at) => self.tasks.insert(at, [task].into()),
         }
         Ok(())
     }
 
-    /// Puts the batch behind the communicator's earlier work and its other streams, and picks its order.
-    fn begin(&mut self, is_alone: bool) -> Result<()> {
-        let (executor, stream) = (&mut *self.executor, &self.target.stream);
-        executor.device.bind()?;
+    /// Points each send whose input a receive of the group overwrites at a copy, so that the group swaps.
+    /// Returns the copies to make.
+    fn save_overwritten_inputs(&mut self) -> Result<Vec<Piece>> {
+        if self.tasks.len() < 2 {
+            return Ok(Vec::new());
+        }
+        let transfers = self
+            .tasks
+            .iter()
+            .flatten()
+            .filter(|task| task.job.ordering_queue != OrderingQueue::Collective);
+        let outputs = Vec::from_iter(transfers.flat_map(|task| task.footprint().writes));
+        let mut sends = Vec::new();
+        let mut total = 0;
+        for task in self.tasks.iter_mut().flatten() {
+            let job = &task.job;
+            let sends_data = match job.ordering_queue {
+                OrderingQueue::Send(_) => true,
+                OrderingQueue::Local => job.input != job.output,
+                _ => false,
+            };
+            if sends_data && overlap(&task.footprint().reads, &outputs) {
+                let bytes = task.chunk(0).count * job.call.format.size();
+                sends.push((task, total, bytes));
+                total += bytes.next_multiple_of(16);
+            }
+        }
+        let copies = self
+            .executor
+            .saved_inputs
+            .reserve(&self.executor.launcher.resources, total)?;
+        let redirect = |(task, offset, bytes): (&mut Task, usize, usize)| {
+            let to = copies + offset as u64;
+            let from = std::mem::replace(&mut task.job.input, to as usize) as u64;
+            Piece {
+                from,
+                to,
+                bytes: bytes as u64,
+            }
+        };
+        Ok(sends.into_iter().map(redirect).collect())
+    }
+
+    /// Puts the batch behind the communicator's earlier work and its other streams. Then launches it, or
+    /// prepares its rounds. The context is current.
+    fn begin(&mut self, copies: &[Piece]) -> Result<()> {
+        let executor = &mut *self.executor;
+        let stream = &self.stream;
+        let events = &executor.events;
         for other in &self.others {
-            executor.ordering_event.record(other, 0)?;
-            executor.ordering_event.hold(stream, 0)?;
+            events.joining.record(other, 0)?;
+            events.joining.block(stream, 0)?;
         }
         match self.capture {
-            None => executor.watchdog.last.hold(stream, 0)?,
-            capture if capture == executor.captured.0 => executor.captured.1.hold(stream, 0)?,
-            Some(_) => executor.watchdog.last.hold(stream, Event::EXTERNAL)?,
-        }
-
-        let remote = || {
-            self.ordering_queues
-                .iter()
-                .filter(|ordering_queue| ordering_queue[0].ordering_queue() != OrderingQueue::Local)
-        };
-        let is_simple = remote().count() <= 1
-            || remote().all(|ordering_queue| {
-                ordering_queue.len() == 1 && ordering_queue[0].fits_a_queue()
-            });
-        let is_host_polled = !executor.has_stream_waits
-            || self.capture.is_none()
-                && !executor.is_one_process
-                && (executor.shares_a_context || !is_simple);
-        self.in_turn =
-            is_simple && !is_host_polled && (self.capture.is_some() || !executor.is_one_process);
-        self.target.is_undisturbed = self.in_turn && is_alone;
-        if is_host_polled {
-            let (ticket, position) = (
-                executor.watchdog.issue(None, false),
-                executor.watchdog.position(),
-            );
-            self.target.host_polled_from = Some(ticket.number);
-            if executor.has_stream_waits {
-                executor.signals.write(position, ticket.ended());
-                executor.flush(stream)?;
-                executor.has_promised = true;
-            } else {
-                position.host.store(ticket.ended(), Release);
+            None => events.last.block(stream, 0)?,
+            capture if capture == events.capture => events.last_captured.block(stream, 0)?,
+            Some(_) => {
+                events.last.block(stream, Event::EXTERNAL)?;
+                let resources = GraphReference::new(&executor.launcher.resources);
+                stream.give_to_graph((resources, Arc::clone(&events.last)))?;
+                executor.watchdog.wake_proxies();
             }
+        }
+        // SAFETY: each piece is from a send's input to memory of the executor's, which earlier work has left.
+        unsafe { executor.launcher.utilities.copy_pieces(stream, copies) }?;
+
+        let Some(kernel) = self.kernel else {
+            return Ok(());
+        };
+        let is_captured = self.capture.is_some();
+        let spins = if is_captured {
+            executor.waiting.spins_when_captured
+        } else {
+            executor.waiting.spins
+        };
+        if !spins {
+            let tasks = std::mem::take(&mut self.tasks);
+            // SAFETY: the promise of the caller of `push`, and `new` provided for the tasks.
+            self.rounds =
+                Some(unsafe { Rounds::new(executor, tasks, kernel, stream.clone(), is_captured) }?);
+        }
+        while !self.tasks.is_empty() {
+            let program = take_program(&mut self.tasks);
+            // SAFETY: as above.
+            unsafe {
+                executor
+                    .launcher
+                    .launch(kernel, program, stream, is_captured)
+            }?;
         }
         Ok(())
     }
 
-    /// Tries one step of each ordering queue whose turn it is, and says whether anything was enqueued.
-    fn advance(
-        &mut self,
-        mut blocked: impl FnMut(&mut Executor, &Target, &Run, Poll) -> Result<()>,
-    ) -> Result<bool> {
-        let (turns, mut progressed) = (
-            if self.in_turn {
-                1
-            } else {
-                self.ordering_queues.len()
-            },
-            false,
-        );
-        let holds_collectives = self.target.is_captured && turns > 1;
-        for ordering_queue in self.ordering_queues.iter_mut().take(turns) {
-            while let Some(run) = ordering_queue.front_mut() {
-                if holds_collectives && run.ordering_queue() == OrderingQueue::Collective {
-                    break;
-                }
-                match run.poll(self.executor, &self.target)? {
-                    Poll::Done => drop(ordering_queue.pop_front()),
-                    Poll::Enqueued => {
-                        progressed = true;
-                        break;
-                    }
-                    obstacle => {
-                        blocked(self.executor, &self.target, run, obstacle)?;
-                        break;
-                    }
-                }
-            }
-            progressed |= ordering_queue.is_empty();
-        }
-        self.ordering_queues
-            .retain(|ordering_queue| !ordering_queue.is_empty());
-        if !progressed || self.ordering_queues.is_empty() {
-            self.executor.flush_stream(&self.target.stream)?;
-        }
-        Ok(progressed)
+    fn has_rounds_left(&self) -> bool {
+        self.rounds.as_ref().is_some_and(|rounds| !rounds.is_done())
     }
 
     /// Makes the other streams, and the communicator's later work, wait for what has been enqueued.
-    /// Its context is current.
+    /// The context is current.
     fn end(&mut self) -> Result<()> {
-        let (executor, stream) = (&mut *self.executor, &self.target.stream);
-        let mut end = &executor.watchdog.last;
-        end.record(
-            stream,
-            if self.capture.is_some() {
-                Event::EXTERNAL
-            } else {
-                0
-            },
-        )?;
-        if self.capture.is_some() {
-            (executor.captured.0, end) = (self.capture, &executor.captured.1);
-            end.record(stream, 0)?;
-        }
+        let events = &mut self.executor.events;
+        let end = if self.capture.is_some() {
+            events.last.record(&self.stream, Event::EXTERNAL)?;
+            events.capture = self.capture;
+            &events.last_captured
+        } else {
+            &*events.last
+        };
+        end.record(&self.stream, 0)?;
         self.others
             .iter()
-            .try_for_each(|other| end.hold(other, 0))?;
-        executor.flush_stream(stream)
+            .try_for_each(|other| end.block(other, 0))?;
+        match self.capture {
+            None => self.executor.flush(&self.stream),
+            Some(_) => Ok(()),
+        }
     }
 
     fn fail(&mut self, error: Error) -> Error {
-        // The world fails first, which frees any worker that a run must wait for as it leaves the table.
+        // The world fails first. That frees any rank that a direct call must wait for as it is dropped.
         let error = self.executor.fail(error);
-        self.ordering_queues.clear();
+        self.tasks.clear();
+        self.rounds = None;
         error
+    }
+}
+
+/// Takes the tasks of the next launch, which are usually all.
+///
+/// A block may begin a task while another block is still in the one before. So a task that uses memory which an
+/// earlier task of its ordering queue writes, or the reverse, is left for a later launch.
+fn take_program(ordering_queues: &mut Vec<VecDeque<Task>>) -> Program {
+    let mut program = Program::new();
+    // Without queues no task waits, and such a launch may have more blocks than there are cursors for.
+    let runs_side_by_side = ordering_queues
+        .iter()
+        .flatten()
+        .any(|task| task.steps.uses_queues);
+    for tasks in ordering_queues.iter_mut() {
+        if runs_side_by_side {
+            program.begin_ordering_queue();
+        }
+        let mut earlier = Vec::<Footprint>::new();
+        while let Some(task) = tasks.front() {
+            if tasks.len() + earlier.len() > 1 {
+                let footprint = task.footprint();
+                if earlier.iter().any(|other| other.conflicts_with(&footprint)) {
+                    break;
+                }
+                earlier.push(footprint);
+            }
+            task.add_to(&mut program);
+            tasks.pop_front();
+        }
+    }
+    ordering_queues.retain(|tasks| !tasks.is_empty());
+    program
+}
+
+/// Runs one stage on each of several batches in its own context, and keeps the first error.
+struct Stages<'a, 'b, 'e> {
+    batches: &'a mut [&'b mut Batch<'e>],
+    outcome: Result<()>,
+}
+
+impl Stages<'_, '_, '_> {
+    fn each(&mut self, mut stage: impl FnMut(usize, &mut Batch) -> Result<()>) {
+        let switches = self.batches.len() > 1;
+        for (at, batch) in self.batches.iter_mut().enumerate() {
+            let bound = if switches {
+                batch.executor.device.bind()
+            } else {
+                Ok(())
+            };
+            if let Err(error) = bound.and_then(|()| stage(at, batch)) {
+                let error = batch.fail(error);
+                self.outcome = self.outcome.clone().and(Err(error));
+            }
+        }
     }
 }
 
@@ -239,95 +338,52 @@ pub(crate) fn submit(
     batches: &mut [&mut Batch],
     mut meanwhile: impl FnMut(bool) -> Result<()>,
 ) -> Result<()> {
-    let _restore = (!batches.is_empty()).then(KeepContext::new);
-    let mut outcome = Ok(());
-    let mut settle = |batch: &mut Batch, result: Result<bool>| {
-        result.unwrap_or_else(|error| {
-            let error = batch.fail(error);
-            outcome = outcome.clone().and(Err(error));
-            true
-        })
+    let _restore = match batches {
+        [] => return Ok(()),
+        [only] => only
+            .executor
+            .device
+            .enter()
+            .map_err(|error| only.fail(error))?,
+        _ => Some(KeepContext::new()),
     };
-    let (several, mut wait, mut report_since) = (batches.len() > 1, None, None);
-    for batch in batches.iter_mut() {
-        let begun = batch.begin(!several).map(|()| true);
-        settle(batch, begun);
-    }
-    let bind = |batch: &Batch| {
-        if several {
-            batch.executor.device.bind()
-        } else {
-            Ok(())
-        }
+    let mut copies = SmallVec::<[_; 1]>::from_elem(Vec::new(), batches.len());
+    let mut stages = Stages {
+        batches,
+        outcome: Ok(()),
     };
-    while batches
-        .iter()
-        .any(|batch| !batch.ordering_queues.is_empty())
-    {
-        let mut progressed = false;
-        for batch in batches
-            .iter_mut()
-            .filter(|batch| !batch.ordering_queues.is_empty())
-        {
-            let advanced = bind(batch).and_then(|()| {
-                batch.advance(|executor, target, run, obstacle| {
-                    report_since.map_or(Ok(()), |since| {
-                        report(executor, target, run, obstacle, since)
-                    })
-                })
-            });
-            progressed |= settle(batch, advanced);
-        }
-        if progressed {
-            (wait, report_since) = (None, None);
+    stages.each(|at, batch| {
+        batch
+            .save_overwritten_inputs()
+            .map(|pieces| copies[at] = pieces)
+    });
+    stages.each(|at, batch| batch.begin(&copies[at]));
+
+    let mut backoff: Option<Backoff> = None;
+    let mut review_since: Option<Instant> = None;
+    while stages.batches.iter().any(|batch| batch.has_rounds_left()) {
+        let mut has_advanced = false;
+        stages.each(|_, batch| match &mut batch.rounds {
+            Some(rounds) => rounds
+                .advance(batch.executor, review_since)
+                .map(|moved| has_advanced |= moved),
+            None => Ok(()),
+        });
+        if has_advanced {
+            backoff = None;
+            review_since = None;
             continue;
         }
-        if wait.is_none() || report_since.is_some() {
+        if backoff.is_none() || review_since.is_some() {
             // The caller's check for an interrupt may run anything, such as Python's signal handlers.
-            let _restore = report_since.map(|_| KeepContext::new());
-            if let Err(error) = meanwhile(report_since.is_some()) {
-                batches
-                    .iter_mut()
-                    .for_each(|batch| _ = settle(batch, Err(error.clone())));
+            let _restore = review_since.map(|_| KeepContext::new());
+            if let Err(error) = meanwhile(review_since.is_some()) {
+                stages.each(|_, _| Err(error.clone()));
             }
         }
-        let wait = wait.get_or_insert_with(Backoff::polling);
-        report_since = wait.pause().then_some(wait.since());
+        let backoff = backoff.get_or_insert_with(Backoff::polling);
+        review_since = backoff.pause().then(|| backoff.since());
     }
-    for batch in batches.iter_mut() {
-        let ended = bind(batch).and_then(|()| batch.end()).map(|()| true);
-        settle(batch, ended);
-    }
-    outcome
-}
-
-/// Lets the world judge why a run is held back.
-#[cold]
-fn report(
-    executor: &mut Executor,
-    target: &Target,
-    run: &Run,
-    found: Poll,
-    since: Instant,
-) -> Result<()> {
-    let watchdog = executor.watchdog.clone();
-    watchdog.check()?;
-    match found {
-        Poll::Peer(slot) => watchdog.stalled(&run.note(SmallVec::new()), slot, since, || {
-            matches!(obstacle(executor, target, slot), Some(Poll::Peer(_)))
-        }),
-        Poll::Absent(rank) => {
-            let slot = Slot {
-                peer: rank as u16,
-                direction: Direction::In,
-                channel: 0,
-                index: 0,
-            };
-            watchdog.stalled(&run.note(SmallVec::new()), slot, since, || {
-                run.absentee() == Some(rank)
-            })
-        }
-        // A fault on the GPU stops the stream, and only the driver can tell.
-        _ => executor.device.within(|| target.stream.is_idle()).map(drop),
-    }
+    stages.each(|_, batch| batch.end());
+    stages.outcome
 }

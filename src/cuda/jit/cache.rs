@@ -12,16 +12,23 @@ use sha2::{Digest, Sha256};
 
 use super::nvrtc::{Image, nvrtc};
 use crate::cuda::driver::api::lock;
+use crate::cuda::layout::SOURCE_HASH;
 use crate::os;
 use crate::types::error::Result;
 
 type Key = [u8; 32];
 type Entry = Arc<OnceLock<Result<Arc<Image>>>>;
 
-pub(crate) fn compile(source: &str, options: &[String]) -> Result<Arc<Image>> {
+/// The image of the program called `name`. Together with the kernels' hash, the name determines the `source`.
+pub(crate) fn compile(
+    name: &str,
+    source: impl FnOnce() -> String,
+    options: &[String],
+) -> Result<Arc<Image>> {
     static IMAGES: Mutex<BTreeMap<Key, Entry>> = Mutex::new(BTreeMap::new());
     let compiler = nvrtc()?;
-    let key: Key = Sha256::digest(format!("{:?} {options:?}\n{source}", compiler.version)).into();
+    let version = compiler.version;
+    let key: Key = Sha256::digest(format!("{version:?} {SOURCE_HASH} {options:?}\n{name}")).into();
     let entry = Arc::clone(lock(&IMAGES).entry(key).or_default());
     let build = || {
         let name: String = key[..16].iter().map(|byte| format!("{byte:02x}")).collect();
@@ -30,7 +37,7 @@ pub(crate) fn compile(source: &str, options: &[String]) -> Result<Arc<Image>> {
         if let Some(image) = path.as_ref().and_then(|path| read(path, &key)) {
             return Ok(Arc::new(image));
         }
-        let image = compiler.compile(source, options)?;
+        let image = compiler.compile(&source(), options)?;
         if path.and_then(|path| write(&path, &key, &image)).is_none() {
             tracing::debug!("a compiled kernel could not be kept on disk");
         }

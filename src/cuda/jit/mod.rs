@@ -3,3 +3,4 @@
 pub(crate) mod cache;
 pub(crate) mod nvrtc;
 pub(crate) mod programs;
+pub(crate) mod utilities;

@@ -1,35 +1,45 @@
-//! The programs in `kernels/`: which one a reduction needs, and its source.
+//! The programs in `kernels/`: which one a call needs, its source, and loading it.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
+use std::ffi::CStr;
+use std::fmt::Write;
+use std::ptr::null_mut;
 use std::sync::Arc;
 
 use super::cache;
-use super::nvrtc::Image;
+use super::nvrtc::{Image, nvrtc};
+use crate::cuda::driver::api::{call, driver, sys};
+use crate::cuda::driver::device::{Device, Function};
+use crate::cuda::layout::{
+    ARITHMETIC_SOURCE, LAYOUT_SOURCE, MEMORY_SOURCE, QUEUE_SOURCE, REDUCE_SOURCE, RUN_SOURCE,
+    UTILITIES_SOURCE,
+};
 use crate::types::element::{ElementType, Format, Operator, Reduction};
 use crate::types::error::{Error, Result};
 
-const STEP: &str = include_str!("../../../kernels/step.cu");
-const COPY: &str = include_str!("../../../kernels/copy.cu");
-const ARITHMETIC: &str = include_str!("../../../kernels/arithmetic.cu");
-const FOLD: &str = include_str!("../../../kernels/fold.cu");
-
-/// What is compiled as one module.
+/// How a kernel combines two elements. Reductions that compute alike share one arithmetic.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Program {
-    Copy,
+pub(crate) enum Arithmetic {
     Builtin(ElementType, Operator),
     Custom(Format, String),
 }
 
-impl Program {
-    /// The reduction for a reduction that suits `format`. Reductions that compute alike share one.
-    pub fn fold(format: Format, reduction: &Reduction) -> Result<Self> {
+impl Arithmetic {
+    /// The sums that training uses. They are loaded at join, and the first also serves calls that only copy.
+    pub const COMMON: [Self; 3] = [
+        Self::Builtin(ElementType::F32, Operator::Sum),
+        Self::Builtin(ElementType::Bf16, Operator::Sum),
+        Self::Builtin(ElementType::F16, Operator::Sum),
+    ];
+
+    /// The arithmetic of a reduction that suits `format`.
+    pub fn new(format: Format, reduction: &Reduction) -> Result<Self> {
         let Reduction::Custom(custom) = reduction else {
             return Ok(Self::builtin(format.kind(), reduction.operator()));
         };
         let snippet = custom.cuda.clone().ok_or_else(|| {
             Error::Invalid(
-                "this custom reducer cannot fold device buffers; give it CUDA source with `with_cuda`".into(),
+                "this custom reducer cannot reduce device buffers; give it CUDA source with `with_cuda`".into(),
             )
         })?;
         Ok(Self::Custom(format, snippet))
@@ -53,25 +63,105 @@ impl Program {
         }
     }
 
-    pub fn image(&self, architecture: u32) -> Result<Arc<Image>> {
+    /// C++ that defines it as the type `A{index}`.
+    fn definition(&self, index: usize) -> String {
+        match self {
+            Self::Builtin(kind, operator) => {
+                format!("typedef {} A{index};\n", builtin_type(*kind, *operator))
+            }
+            Self::Custom(format, snippet) => custom_definition(*format, snippet, index),
+        }
+    }
+}
+
+/// What is compiled as one module.
+#[derive(Clone, Copy)]
+pub(crate) enum Module<'a> {
+    /// `kernels/utilities.cu`.
+    Utilities,
+    /// `kernels/run.cu`, for jobs with these arithmetics. Only a group that mixes reductions has several.
+    Run(&'a [Arithmetic]),
+}
+
+impl Module<'_> {
+    /// The source that is generated for it, which also tells it from other modules.
+    fn generated_source(self) -> String {
+        let Self::Run(arithmetics) = self else {
+            return String::new();
+        };
+        let mut source = String::from_iter(
+            arithmetics
+                .iter()
+                .enumerate()
+                .map(|(index, it)| it.definition(index)),
+        );
+        source += "INLINE void reduce_by(u32 arithmetic, const Pass& pass) {\n";
+        for index in 1..arithmetics.len() {
+            let _ = writeln!(
+                source,
+                "if (arithmetic == {index}) return reduce<A{index}>(pass);"
+            );
+        }
+        source + "reduce<A0>(pass);\n}\n"
+    }
+
+    fn image(self, architecture: u32) -> Result<Arc<Image>> {
+        let generated = self.generated_source();
+        let source = || match self {
+            Self::Utilities => [LAYOUT_SOURCE, MEMORY_SOURCE, UTILITIES_SOURCE].concat(),
+            Self::Run(_) => [
+                LAYOUT_SOURCE,
+                MEMORY_SOURCE,
+                ARITHMETIC_SOURCE,
+                REDUCE_SOURCE,
+                &generated,
+                QUEUE_SOURCE,
+                RUN_SOURCE,
+            ]
+            .concat(),
+        };
         let target = format!("--gpu-architecture=sm_{architecture}");
-        let options = [
+        let mut options = vec![
             &target,
             "--std=c++17",
             "--fmad=false",
             "-default-device",
             "--ptxas-options=--verbose",
         ];
-        cache::compile(&self.source(), &options.map(String::from))
+        // From 12.9 NVRTC has a cache of its own, and a hit in it returns no assembler log.
+        if nvrtc()?.version >= (12, 9) {
+            options.push("--no-cache");
+        }
+        cache::compile(
+            &generated,
+            source,
+            &Vec::from_iter(options.into_iter().map(String::from)),
+        )
     }
 
-    fn source(&self) -> String {
-        let choice = match self {
-            Self::Copy => return [STEP, COPY].concat(),
-            Self::Builtin(kind, operator) => format!("typedef {} A;", arithmetic(*kind, *operator)),
-            Self::Custom(format, snippet) => custom(*format, snippet),
+    /// One of its kernels, compiled and loaded if this is the module's first use on the device.
+    pub fn function(self, device: &Device, name: &CStr) -> Result<Function> {
+        device.function(&self.generated_source(), name, || self.load(device))
+    }
+
+    fn load(self, device: &Device) -> Result<sys::CUmodule> {
+        let compiler = nvrtc()?;
+        let image = self.image(compiler.nearest(device.architecture()?))?;
+        let mut module = null_mut();
+        // SAFETY: the images are what NVRTC made: a cubin, and PTX with its terminating zero.
+        let mut load =
+            |image: &[u8]| unsafe { call!(cuModuleLoadData(&mut module, image.as_ptr().cast())) };
+        let Err(error) = load(&image.cubin).or_else(|_| load(&image.ptx)) else {
+            return Ok(module);
         };
-        format!("{STEP}{ARITHMETIC}{choice}\n#line 1 \"fold.cu\"\n{FOLD}")
+        let supported = driver()?.version as u32 / 1000;
+        let found = compiler.version.0;
+        if found <= supported {
+            return Err(error);
+        }
+        Err(error.with_cuda_note(&format!(
+            "; NVRTC {found} is newer than the driver, so update the driver or use NVRTC {supported}"
+        )))
     }
 }
 
@@ -94,7 +184,7 @@ fn types(kind: ElementType) -> (&'static str, String) {
         F8E4M3 => ("u8", Some("F8E4M3")),
         F8E5M2 => ("u8", Some("F8E5M2")),
         Bool => ("u8", Some("Bool")),
-        Opaque => ("reducer::T", None),
+        Opaque => ("T", None),
     };
     (
         bits,
@@ -102,8 +192,9 @@ fn types(kind: ElementType) -> (&'static str, String) {
     )
 }
 
-fn arithmetic(kind: ElementType, operator: Operator) -> String {
-    let ((bits, format), max) = (types(kind), operator == Operator::Max);
+fn builtin_type(kind: ElementType, operator: Operator) -> String {
+    let (bits, format) = types(kind);
+    let max = operator == Operator::Max;
     match operator {
         Operator::Min | Operator::Max if kind.is_float() => {
             format!(
@@ -121,17 +212,20 @@ fn arithmetic(kind: ElementType, operator: Operator) -> String {
 }
 
 /// Sets a caller's snippet in a namespace of its own, with line numbers of its own.
-fn custom(format: Format, snippet: &str) -> String {
-    let (size, (_, conversion)) = (format.size(), types(format.kind()));
+fn custom_definition(format: Format, snippet: &str, index: usize) -> String {
+    let size = format.size();
+    let (_, conversion) = types(format.kind());
     let (given, alignment) = match format.kind() {
         ElementType::Opaque => (String::new(), 1),
-        _ => (format!("typedef {conversion}::Value T;"), size),
+        _ => (format!("typedef ::{conversion}::Value T;"), size),
     };
     format!(
-        "namespace reducer {{ {given}\n#line 1 \"reducer\"\n{snippet}\n#line 1 \"after the reducer\"\n}}\n\
-         struct Apply {{ static INLINE reducer::T apply(reducer::T a, reducer::T b) {{ return reducer::combine(a, b); }} }};\n\
-         typedef Custom<{conversion}, Apply, {alignment}> A;\n\
-         static_assert(sizeof(A::Element) == {size}, \"T must have {size} bytes, as the buffer's elements do\");"
+        "namespace reducer{index} {{ {given}\n#line 1 \"reducer\"\n{snippet}\n#line 1 \"after the reducer\"\n}}\n\
+         namespace apply{index} {{ typedef reducer{index}::T T;\n\
+         struct Apply {{ static INLINE T apply(T a, T b) {{ return reducer{index}::combine(a, b); }} }};\n\
+         typedef Custom<{conversion}, Apply, {alignment}> A; }}\n\
+         typedef apply{index}::A A{index};\n\
+         static_assert(sizeof(A{index}::Element) == {size}, \"T must have {size} bytes, as the buffer's elements do\");\n"
     )
 }
 
@@ -139,10 +233,12 @@ fn custom(format: Format, snippet: &str) -> String {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct KernelReport {
-    /// What it computes.
+    /// What it computes, such as "sum of f32".
     pub name: String,
     /// The size of its machine code.
     pub cubin_bytes: usize,
+    /// Its machine code, which `cuobjdump -sass` can list.
+    pub cubin: Vec<u8>,
     /// What the compiler and the assembler said, with the registers and spills of each kernel.
     pub log: String,
 }
@@ -150,28 +246,40 @@ pub struct KernelReport {
 /// Compiles every built-in kernel for a compute capability (90 for 9.0) into the cache on disk, so that no
 /// first call has to. It needs NVRTC, but no GPU or driver.
 pub fn precompile(architecture: u32) -> Result<Vec<KernelReport>> {
-    let mut programs = vec![("copy".to_owned(), Program::Copy)];
-    let mut seen = BTreeSet::new();
+    precompile_where(architecture, |_| true)
+}
+
+/// Like [`precompile`], for the kernels whose [name](KernelReport::name) `is_wanted`.
+pub fn precompile_where(
+    architecture: u32,
+    is_wanted: impl Fn(&str) -> bool,
+) -> Result<Vec<KernelReport>> {
+    let mut reports = Vec::new();
+    let mut compile = |name: String, module: Module| {
+        if is_wanted(&name) {
+            let image = module.image(architecture)?;
+            reports.push(KernelReport {
+                name,
+                cubin_bytes: image.cubin.len(),
+                cubin: image.cubin.clone(),
+                log: image.log.clone(),
+            });
+        }
+        Ok::<_, Error>(())
+    };
+    compile("utilities".into(), Module::Utilities)?;
+    let mut seen = HashSet::new();
     for format in ElementType::ALL.iter().filter_map(|&kind| Format::of(kind)) {
-        for &operator in Operator::ALL
-            .iter()
-            .filter(|&&operator| Reduction::Builtin(operator).check(format).is_ok())
-        {
-            if let program @ Program::Builtin(kind, operator) =
-                Program::builtin(format.kind(), operator)
-                && seen.insert((kind as u8, operator as u8))
+        let is_defined =
+            |operator: &&Operator| Reduction::Builtin(**operator).check(format).is_ok();
+        for &operator in Operator::ALL.iter().filter(is_defined) {
+            let arithmetic = Arithmetic::builtin(format.kind(), operator);
+            if let Arithmetic::Builtin(kind, operator) = arithmetic
+                && seen.insert(arithmetic.clone())
             {
-                programs.push((format!("{operator} of {kind}"), program));
+                compile(format!("{operator} of {kind}"), Module::Run(&[arithmetic]))?;
             }
         }
     }
-    let report = |(name, program): (String, Program)| {
-        let image = program.image(architecture)?;
-        Ok(KernelReport {
-            name,
-            cubin_bytes: image.cubin.len(),
-            log: image.log.clone(),
-        })
-    };
-    programs.into_iter().map(report).collect()
+    Ok(reports)
 }

@@ -1,554 +1,652 @@
-//! Making a rank's links at join: what each GPU can do, which can reach which, and where the slots go.
+//! Making a rank's links at join.
 //!
-//! Every two ranks swap peer infos over a wire of their own, and then tell each other whether they could map
-//! the other's pool of slots. So joining takes no collective, and no call's number.
+//! Every two ranks swap what their GPUs can do, map each other's pool of queues, and send a nonce through it,
+//! since a driver may claim peer access that does not work. All ranks see the same facts, so they agree on the
+//! geometry of the queues and on how kernels wait.
 
+use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
-use std::io;
-use std::sync::atomic::AtomicU32;
+use std::mem::ManuallyDrop;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::queue::{
-    CHANNELS, EMPTY, Link, Links, PAGE_BYTES, Path, Promise, Promises, slots_bytes,
-};
-use super::signal::has_stream_waits;
-use crate::control::{World, name_ranks};
-use crate::cuda::driver::api::lock;
-use crate::cuda::driver::device::{Device, Event};
+use super::exchange::{Exchange, Wire};
+use super::gate::{EventGateHalf, EventGates, MemoryGates, PAGE_BYTES, Page};
+use super::geometry::Geometry;
+use super::link::{Link, Links, Mirror, Path, Region};
+use super::pool::Pool;
+use super::self_test::{Abilities, abilities};
+use crate::bootstrap::config::GpuWait;
+use crate::control::{World, name_ranks, warn};
+use crate::cuda::driver::api::{call, lock};
+use crate::cuda::driver::device::Device;
 use crate::cuda::driver::memory::{DeviceMemory, IpcHandle, Pinned};
-use crate::cuda::exec::direct_access::{DirectAccess, RankState};
-use crate::os::{self, Handle, Interest, Segment};
-use crate::plan::QUEUE_DEPTH;
-use crate::plan::job::OrderingQueue;
-use crate::transport::{Connection, Stream as Socket};
+use crate::cuda::driver::stream::Stream;
+use crate::cuda::jit::utilities::{Piece, Utilities};
+use crate::transport::Stream as Socket;
+use crate::types::cause::CudaErrorKind;
 use crate::types::error::{Error, Result};
 
-/// The world's channels that are ours. The second carries host slots, or the socket of sends and receives.
-const WIRES: [u8; 2] = [2, 3];
-/// What a rank's incoming slots may take in all, until they are at their smallest.
-const POOL_BYTES: usize = 128 << 20;
-const SMALLEST_SLOT: usize = 16 << 10;
-const NAP: Duration = Duration::from_millis(50);
+/// The world's channel for set-up, gates and the proxy's socket, and the one for queues in shared memory.
+const MAIN_CHANNEL: u8 = 2;
+const QUEUES_CHANNEL: u8 = 3;
 
-/// What the ranks have agreed on and made.
-pub(crate) struct Connected {
-    pub links: Links,
-    pub pool: Pool,
-    pub board: Arc<Pinned>,
-    /// Where this rank meets the others, and the boards of all. Both are empty if there are no tables.
-    pub tables: BTreeMap<OrderingQueue, Arc<DirectAccess>>,
-    pub lenders: Vec<Arc<Pinned>>,
-    /// The sockets for the proxy to serve: peer, channel and socket.
-    pub sockets: Vec<(usize, usize, Socket)>,
-    pub slot_bytes: usize,
+/// How this rank's work waits for its peers. The first three fields are the same on all ranks.
+#[derive(Clone, Copy)]
+pub(crate) struct Waiting {
+    /// Whether the kernels of direct calls spin, and those of captured calls. Otherwise gates hold them back.
+    pub spins: bool,
+    pub spins_when_captured: bool,
     pub has_stream_waits: bool,
+    /// Whether two ranks of this process use one GPU, and so perhaps one hardware queue.
+    pub shares_a_context: bool,
+    pub holds_work_back: bool,
 }
 
-/// The slots on this rank's GPU, which must outlive other processes' mappings of them.
-#[derive(Default)]
-pub(crate) struct Pool {
-    memory: Option<Arc<DeviceMemory>>,
-    /// To each process that has mapped it. A byte, or the end, says that the mapping is gone.
-    importers: Vec<Socket>,
+pub(crate) struct Connected<T> {
+    pub links: Links,
+    pub pool: Pool,
+    pub waiting: Waiting,
+    /// The sockets for proxy threads to serve, by peer.
+    pub sockets: Vec<(usize, Socket)>,
+    /// What each rank shared, if all are in this process and may use each other's buffers. Otherwise empty.
+    pub shared: Vec<Arc<T>>,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct PeerInfo {
-    /// Finds the [`Offer`], for ranks in the same process.
-    token: u64,
-    slot_bytes: u64,
-    has_stream_waits: u32,
-    is_exported: u32,
+struct GpuInfo {
+    /// Tests the paths from this rank, and finds its [`Offer`] within a process.
+    nonce: u64,
+    /// The layout of its pool.
+    geometry: Geometry,
     gpu: [u8; 16],
     pool: IpcHandle,
+    multiprocessors: u16,
+    is_exported: u8,
+    can_spin: u8,
+    has_stream_waits: u8,
+    can_register: u8,
+    must_spin: u8,
+    must_not_spin: u8,
 }
 
-/// What a rank shares with the others of its process.
+/// What a rank shares with the other ranks of its process.
 struct Offer {
     device: Arc<Device>,
     pool: Option<Arc<DeviceMemory>>,
-    /// The rank's [`Watchdog`](crate::cuda::Watchdog) keeps its failure here.
-    board: Arc<Pinned>,
-    /// One for each ordering queue, if all ranks are in this process.
-    seats: BTreeMap<OrderingQueue, Arc<RankState>>,
-    /// For the queues from each of them.
-    promises: HashMap<usize, Promises>,
+    event_gates: HashMap<usize, Arc<EventGateHalf>>,
+    shared: Arc<dyn Any + Send + Sync>,
 }
 
 static OFFERS: Mutex<BTreeMap<u64, Weak<Offer>>> = Mutex::new(BTreeMap::new());
 
-struct Setup<'a> {
-    world: &'a World,
-    device: &'a Arc<Device>,
-    peers: Vec<usize>,
-    /// The ranks of this host.
-    neighbours: Vec<usize>,
-    start: Instant,
+/// What is known of one peer.
+struct Peer {
+    rank: usize,
+    info: GpuInfo,
+    /// Its offer, if it is in this process.
+    offer: Option<Arc<Offer>>,
+    /// Its pool, if each GPU can write to the other's.
+    pool: Option<Arc<DeviceMemory>>,
+    /// Whether both ranks can pin a segment that they share.
+    shares_memory: bool,
 }
 
-pub(crate) fn connect(world: &World, device: &Arc<Device>) -> Result<Connected> {
-    let (rank, members) = (world.rank(), world.members());
-    let peers = (0..world.size()).filter(|&peer| peer != rank).collect();
-    let neighbours = (0..world.size())
-        .filter(|&other| members[other].host == members[rank].host)
-        .collect();
-    Setup {
+struct Setup<'a> {
+    world: &'a World,
+    exchange: Exchange<'a>,
+    device: &'a Arc<Device>,
+    utilities: &'a Utilities,
+    abilities: Abilities,
+    /// The ranks of this host.
+    neighbours: Vec<usize>,
+}
+
+/// Every rank of the world must call it. `shared` is for the other ranks of this process.
+pub(crate) fn connect<T: Send + Sync + 'static>(
+    world: &World,
+    device: &Arc<Device>,
+    utilities: &Utilities,
+    shared: Arc<T>,
+) -> Result<Connected<T>> {
+    let members = world.members();
+    let is_neighbour = |&other: &usize| members[other].host == members[world.rank()].host;
+    let setup = Setup {
         world,
+        exchange: Exchange::new(world),
         device,
-        peers,
-        neighbours,
-        start: Instant::now(),
-    }
-    .hold()
+        utilities,
+        abilities: if world.size() > 1 {
+            abilities(device, utilities)?
+        } else {
+            Abilities::default()
+        },
+        neighbours: (0..world.size()).filter(is_neighbour).collect(),
+    };
+    setup.run(shared)
 }
 
 impl Setup<'_> {
-    fn hold(&self) -> Result<Connected> {
-        let (offer, ours) = self.offer()?;
-        // If joining fails, nobody can say which processes have mapped the pool, so it is never freed.
-        let exported =
-            std::mem::ManuallyDrop::new(offer.pool.clone().filter(|_| ours.is_exported != 0));
-        let (pages, mut sockets): (Vec<_>, Vec<_>) = self
-            .wires(&self.peers, WIRES[0], PAGE_BYTES)?
-            .into_iter()
-            .unzip();
-        let peer_infos = self.swap(&mut sockets, |_| ours)?;
-        let everyone = || peer_infos.iter().chain([&ours]);
-        let slot_bytes = everyone()
-            .map(|peer_info| peer_info.slot_bytes as usize)
-            .min()
-            .unwrap_or(0)
-            .max(SMALLEST_SLOT);
-
-        let siblings = Vec::from_iter(self.peers.iter().zip(&peer_infos).map(
-            |(&peer, peer_info)| {
-                self.is_sibling(peer)
-                    .then(|| lock(&OFFERS).get(&peer_info.token)?.upgrade())
-                    .flatten()
-            },
-        ));
-        let mut pools = Vec::from_iter((0..peer_infos.len()).map(|at| {
-            (offer.pool.is_some() && pages[at].is_some())
-                .then(|| self.map(&peer_infos[at], siblings[at].as_deref()))
-                .flatten()
-        }));
-        let answers = self.swap(&mut sockets, |at| u8::from(pools[at].is_some()))?;
-        pools
-            .iter_mut()
-            .zip(&answers)
-            .filter(|(_, answer)| **answer == 0)
-            .for_each(|(pool, _)| *pool = None);
-
-        let offers = self.all_offers(
-            &offer,
-            &siblings,
-            &mut sockets,
-            pools.iter().all(Option::is_some),
-        )?;
-        let (tables, lenders) = (
-            self.tables(&offers),
-            offers.iter().map(|it| Arc::clone(&it.board)).collect(),
-        );
-
-        let far = Vec::from_iter(
-            self.peers
-                .iter()
-                .zip(&pools)
-                .filter(|(_, pool)| pool.is_none())
-                .map(|(&peer, _)| peer),
-        );
-        let both_ways = (2 * slots_bytes(slot_bytes)).next_multiple_of(PAGE_BYTES);
-        let mut second_wires: HashMap<_, _> = far
-            .iter()
-            .copied()
-            .zip(self.wires(&far, WIRES[1], both_ways)?)
-            .collect();
-
-        let (rank, mut links) = (
-            self.world.rank(),
-            Vec::from_iter((0..self.world.size()).map(|_| None)),
-        );
-        let (mut proxied, mut pool) = (Vec::new(), Pool::default());
-        let mut accounts = BTreeMap::<_, Vec<usize>>::new();
-        for (at, (page, socket)) in pages.into_iter().zip(sockets).enumerate() {
-            let peer = self.peers[at];
-            if answers[at] != 0 {
-                pool.memory.clone_from(&offer.pool);
-            }
-            let is_importer = siblings[at].is_none() && answers[at] != 0;
-            let path = match (
-                pools[at].take().zip(offer.pool.as_ref()),
-                second_wires.remove(&peer),
-            ) {
-                (Some((theirs, own)), _) => {
-                    let inbound = own.address + self.place_in_pool(peer, rank, slot_bytes);
-                    let outbound = theirs.address + self.place_in_pool(rank, peer, slot_bytes);
-                    pool.importers.extend(is_importer.then_some(socket));
-                    Path::Peer {
-                        addresses: [inbound, outbound],
-                        same_gpu: peer_infos[at].gpu == ours.gpu,
-                        _theirs: theirs,
-                    }
-                }
-                (_, Some((Some(slots), _))) => {
-                    pool.importers.extend(is_importer.then_some(socket));
-                    Path::Host(Pinned::new(self.device, slots)?)
-                }
-                (_, second) => {
-                    proxied.push((peer, 0, socket));
-                    proxied.extend(second.map(|(_, socket)| (peer, 1, socket)));
-                    Path::Socket {
-                        slots: Pinned::private(self.device, both_ways)?,
-                        ended: Default::default(),
-                    }
-                }
-            };
-            let (how, why) = self.account_for(&path, offer.pool.is_some());
-            accounts.entry((how, why)).or_default().push(peer);
-            let page = match page {
-                Some(page) => Pinned::new(self.device, page)?,
-                None => Pinned::private(self.device, PAGE_BYTES)?,
-            };
-            let promises = siblings[at].as_ref().and_then(|theirs| {
-                Some([
-                    offer.promises.get(&peer)?.clone(),
-                    theirs.promises.get(&rank)?.clone(),
-                ])
-            });
-            links[peer] = Some(
-                Link {
-                    path,
-                    page,
-                    slot_bytes,
-                    is_lower: rank < peer,
-                    promises,
-                }
-                .open(),
-            );
-        }
-        let has_stream_waits = everyone().all(|peer_info| peer_info.has_stream_waits != 0);
-        for ((how, why), peers) in accounts {
-            tracing::info!(
-                rank,
-                slot_bytes,
-                "GPU buffers go to {} through {how}, because {why}",
-                name_ranks(peers)
-            );
-        }
-        if !has_stream_waits {
-            tracing::info!(
-                rank,
-                "calls on the GPU will block, because some rank's driver has no stream waits"
-            );
-        }
-        drop(std::mem::ManuallyDrop::into_inner(exported));
-        let (links, board) = (Links(links), Arc::clone(&offer.board));
-        Ok(Connected {
-            links,
-            pool,
-            board,
-            tables,
-            lenders,
-            sockets: proxied,
-            slot_bytes,
-            has_stream_waits,
-        })
-    }
-
-    /// The offers of all ranks if they are in this process and each reaches every other's GPU, and else none.
-    fn all_offers<'o>(
-        &self,
-        own: &'o Offer,
-        siblings: &'o [Option<Arc<Offer>>],
-        sockets: &mut [Socket],
-        reaches_all: bool,
-    ) -> Result<Vec<&'o Offer>> {
-        if own.seats.is_empty()
-            || self.swap(sockets, |_| u8::from(reaches_all))?.contains(&0)
-            || !reaches_all
-        {
-            return Ok(Vec::new());
-        }
-        let (rank, mut offers) = (
-            self.world.rank(),
-            Vec::from_iter(siblings.iter().flatten().map(|it| &**it)),
-        );
-        offers.insert(rank, own);
-        tracing::info!(
-            rank,
-            "calls use GPU buffers where they lie, because all ranks are in this process"
-        );
-        Ok(offers)
-    }
-
-    fn tables(&self, offers: &[&Offer]) -> BTreeMap<OrderingQueue, Arc<DirectAccess>> {
+    fn run<T: Send + Sync + 'static>(&self, shared: Arc<T>) -> Result<Connected<T>> {
         let rank = self.world.rank();
-        let seat = |rank: usize, ordering_queue| Arc::clone(&offers[rank].seats[&ordering_queue]);
-        let pair = |from, to| {
-            vec![
-                seat(from, OrderingQueue::Send(to)),
-                seat(to, OrderingQueue::Receive(from)),
-            ]
-        };
-        let table = |&ordering_queue| {
-            let seats = match ordering_queue {
-                OrderingQueue::Send(peer) => pair(rank, peer),
-                OrderingQueue::Receive(peer) => pair(peer, rank),
-                _ => (0..offers.len())
-                    .map(|other| seat(other, ordering_queue))
-                    .collect(),
-            };
-            (ordering_queue, Arc::new(DirectAccess::new(rank, seats)))
-        };
-        offers
-            .get(rank)
+        let (offer, ours) = self.offer(Arc::clone(&shared) as _)?;
+        // If joining fails, nobody can say which processes have mapped the pool, so it is never freed.
+        let exported = ManuallyDrop::new(offer.pool.clone().filter(|_| ours.is_exported != 0));
+        let ranks = Vec::from_iter((0..self.world.size()).filter(|&peer| peer != rank));
+        let mut wires = self.exchange.open(&ranks, MAIN_CHANNEL, PAGE_BYTES)?;
+        let infos = self.exchange.swap(&mut wires, |_| ours)?;
+        let mut peers = wires
             .iter()
-            .flat_map(|own| own.seats.keys())
-            .map(table)
-            .collect()
+            .zip(infos)
+            .map(|(wire, info)| self.peer(wire, info))
+            .collect::<Result<Vec<_>>>()?;
+        self.map_pools(&offer, &ours, &mut wires, &mut peers)?;
+
+        let is_direct = peers.iter().all(|peer| peer.pool.is_some());
+        let needs_no_socket = peers
+            .iter()
+            .all(|peer| peer.pool.is_some() || peer.shares_memory);
+        let all_are_direct = self.holds_for_all(&mut wires, is_direct)?;
+        let world_has_sockets = !self.holds_for_all(&mut wires, needs_no_socket)?;
+        let everyone = Vec::from_iter(peers.iter().map(|peer| peer.info).chain([ours]));
+        let waiting = self.choose_waiting(&everyone);
+        let geometry = choose_geometry(&everyone, waiting.spins, all_are_direct);
+        let mut shared_memory = self.share_memory(&ours, &peers, geometry)?;
+
+        let mut connected = Connected {
+            links: Links {
+                by_peer: (0..self.world.size()).map(|_| None).collect(),
+                geometry,
+                world_has_sockets,
+            },
+            pool: Pool::default(),
+            waiting,
+            sockets: Vec::new(),
+            shared: Vec::new(),
+        };
+        self.log_paths(&peers, geometry);
+        if all_are_direct && !waiting.spins && peers.iter().all(|peer| peer.offer.is_some()) {
+            tracing::info!(
+                rank,
+                "calls use GPU buffers where they lie, because all ranks are in this process"
+            );
+            let theirs = peers
+                .iter()
+                .filter_map(|peer| Arc::clone(&peer.offer.as_ref()?.shared).downcast().ok());
+            connected.shared = theirs.collect();
+            connected.shared.insert(rank, shared);
+        }
+        for (peer, wire) in peers.into_iter().zip(wires) {
+            let memory = shared_memory.remove(&peer.rank);
+            self.add_link(&mut connected, (&offer, &ours), peer, wire, memory)?;
+        }
+        drop(ManuallyDrop::into_inner(exported));
+        Ok(connected)
     }
 
-    /// For the log: what a path is, and why it is no faster one.
-    fn account_for(&self, path: &Path, has_pool: bool) -> (&'static str, &'static str) {
-        let pinned = "pinned host memory";
-        match path {
-            Path::Peer { same_gpu: true, .. } => ("device memory", "they share a GPU"),
-            Path::Peer { .. } => ("device memory", "the GPUs have peer access"),
-            Path::Host(_) if has_pool => (
-                pinned,
-                "the driver refuses peer access, or the peer has turned it off",
-            ),
-            Path::Host(_) => (pinned, "peer access is off here (RINGFOLD_P2P_DISABLE)"),
-            Path::Socket { .. } => ("pinned host memory and TCP", "the ranks share no memory"),
-        }
+    /// Whether every rank of the world says yes.
+    fn holds_for_all(&self, wires: &mut [Wire], ours: bool) -> Result<bool> {
+        Ok(!self
+            .exchange
+            .both(wires, &vec![ours; wires.len()])?
+            .contains(&false))
     }
 
     fn is_sibling(&self, peer: usize) -> bool {
-        self.world.members()[peer].process == self.world.members()[self.world.rank()].process
+        let members = self.world.members();
+        members[peer].process == members[self.world.rank()].process
     }
 
-    /// Enough for a tile to keep every multiprocessor busy; less where a socket should start early, or
-    /// where there are many peers.
-    fn slot_bytes(&self) -> usize {
-        let busy = self.device.multiprocessors * (32 << 10);
-        let largest = if self.neighbours.len() == self.world.size() {
-            4 << 20
-        } else {
-            1 << 20
-        };
-        let share = POOL_BYTES / (CHANNELS * QUEUE_DEPTH * self.peers.len().max(1));
-        1 << busy.min(largest).min(share).max(SMALLEST_SLOT).ilog2()
-    }
-
-    fn place_in_pool(&self, sender: usize, receiver: usize, slot_bytes: usize) -> u64 {
+    /// Where the region from `sender` lies in the pool of `receiver`.
+    fn region(
+        &self,
+        pool: &DeviceMemory,
+        layout: Geometry,
+        sender: usize,
+        receiver: usize,
+    ) -> Region {
         let before = self
             .neighbours
             .iter()
             .filter(|&&other| other < sender && other != receiver)
             .count();
-        (before * slots_bytes(slot_bytes)) as u64
+        Region {
+            address: pool.address + (before * layout.region_bytes()) as u64,
+            layout,
+        }
     }
 
-    fn offer(&self) -> Result<(Arc<Offer>, PeerInfo)> {
-        let (device, slot_bytes, senders) =
-            (self.device, self.slot_bytes(), self.neighbours.len() - 1);
-        let pool = (senders > 0 && self.world.config().peer_access)
-            .then(|| DeviceMemory::new(device, senders * slots_bytes(slot_bytes)).map(Arc::new))
+    fn offer(&self, shared: Arc<dyn Any + Send + Sync>) -> Result<(Arc<Offer>, GpuInfo)> {
+        let config = self.world.config();
+        let size = self.world.size();
+        let multiprocessors = self.device.multiprocessors;
+        let geometry = Geometry::propose(
+            size,
+            self.neighbours.len() == size,
+            multiprocessors,
+            config.gpu_buffer,
+        );
+        let senders = self.neighbours.len() - 1;
+        let pool = (senders > 0 && config.peer_access)
+            .then(|| self.new_pool(geometry, senders))
             .transpose()?;
-        let has_strangers = self.neighbours.iter().any(|&other| !self.is_sibling(other));
+        let has_other_processes = self.neighbours.iter().any(|&other| !self.is_sibling(other));
         let exported = pool
             .as_ref()
-            .filter(|_| has_strangers)
+            .filter(|_| has_other_processes)
             .and_then(|pool| pool.export().ok());
 
-        let mut promises = HashMap::new();
-        for &peer in self.peers.iter().filter(|&&peer| self.is_sibling(peer)) {
-            let shares_context = self.world.members()[peer].device == Some(device.ordinal);
-            let promise = |_| {
-                let event = shares_context.then(|| Event::new(device)).transpose()?;
-                Ok(Promise {
-                    flag: AtomicU32::new(EMPTY),
-                    event,
-                })
-            };
-            promises.insert(
-                peer,
-                (0..CHANNELS * QUEUE_DEPTH)
-                    .map(promise)
-                    .collect::<Result<_>>()?,
-            );
+        let mut event_gates = HashMap::new();
+        for peer in (0..size).filter(|&peer| peer != self.world.rank() && self.is_sibling(peer)) {
+            event_gates.insert(peer, Arc::new(EventGateHalf::new(self.device)?));
         }
-        let mut seats = BTreeMap::new();
-        if !self.peers.is_empty() && promises.len() == self.peers.len() {
-            let transfers = self
-                .peers
-                .iter()
-                .flat_map(|&peer| [OrderingQueue::Send(peer), OrderingQueue::Receive(peer)]);
-            for ordering_queue in transfers.chain([OrderingQueue::Collective]) {
-                seats.insert(
-                    ordering_queue,
-                    Arc::new(RankState::new(self.world.rank(), device)?),
-                );
-            }
-        }
-        let board = Pinned::private(device, PAGE_BYTES)?.into();
         let offer = Arc::new(Offer {
-            device: Arc::clone(device),
+            device: Arc::clone(self.device),
             pool,
-            board,
-            seats,
-            promises,
+            event_gates,
+            shared,
         });
-        let peer_info = PeerInfo {
-            token: Arc::as_ptr(&offer) as u64,
-            slot_bytes: slot_bytes as u64,
-            has_stream_waits: (self.peers.is_empty() || has_stream_waits(device)?).into(),
-            is_exported: exported.is_some().into(),
-            gpu: device.identity()?,
+        let info = GpuInfo {
+            nonce: getrandom::u64().map_err(|error| {
+                Error::System(format!("could not draw a nonce: {error}").into())
+            })? | 1,
+            geometry,
+            gpu: self.device.identity()?,
             pool: exported.unwrap_or([0; 64]),
+            multiprocessors: multiprocessors as u16,
+            is_exported: exported.is_some().into(),
+            can_spin: self.abilities.can_spin.into(),
+            has_stream_waits: self.abilities.has_stream_waits.into(),
+            can_register: self.abilities.can_register.into(),
+            must_spin: (config.gpu_wait == GpuWait::Kernel).into(),
+            must_not_spin: (config.gpu_wait == GpuWait::Stream).into(),
         };
         let mut offers = lock(&OFFERS);
         offers.retain(|_, offer| offer.strong_count() > 0);
-        offers.insert(peer_info.token, Arc::downgrade(&offer));
-        Ok((offer, peer_info))
+        offers.insert(info.nonce, Arc::downgrade(&offer));
+        Ok((offer, info))
     }
 
-    /// A peer's pool, if this GPU can write to it.
-    fn map(&self, peer_info: &PeerInfo, sibling: Option<&Offer>) -> Option<Arc<DeviceMemory>> {
-        match sibling {
-            Some(offer) => offer
-                .pool
-                .clone()
-                .filter(|_| self.device.reach(&offer.device)),
-            None if peer_info.is_exported != 0 => DeviceMemory::import(self.device, peer_info.pool)
-                .ok()
-                .map(Arc::new),
-            None => None,
-        }
-    }
-
-    /// The wires to `peers`, each as its segment, if it has one, and its socket.
-    fn wires(
-        &self,
-        peers: &[usize],
-        channel: u8,
-        bytes: usize,
-    ) -> Result<Vec<(Option<Segment>, Socket)>> {
-        let mut wires = Vec::from_iter(peers.iter().map(|_| None));
-        loop {
-            self.world.waker().clear();
-            for (wire, &peer) in wires
-                .iter_mut()
-                .zip(peers)
-                .filter(|(wire, _)| wire.is_none())
-            {
-                *wire = self
-                    .world
-                    .wire(peer, channel, bytes)?
-                    .map(|wire| match wire {
-                        Connection::Shared { segment, bell } => (Some(segment), bell.into()),
-                        Connection::Tcp(socket) => (None, socket),
-                    });
-            }
-            match wires.iter().position(Option::is_none) {
-                Some(missing) => self.pause(peers[missing], None)?,
-                None => return Ok(wires.into_iter().flatten().collect()),
-            }
-        }
-    }
-
-    /// Sends a message to every peer, and returns theirs.
-    fn swap<T: Pod>(&self, sockets: &mut [Socket], message: impl Fn(usize) -> T) -> Result<Vec<T>> {
-        for (at, socket) in sockets.iter_mut().enumerate() {
-            let broken = |error| self.world.broken(self.peers[at], error);
-            socket
-                .send(bytemuck::bytes_of(&message(at)))
-                .map_err(broken)?;
-            while !socket.flush().map_err(broken)? {
-                self.world.waker().clear();
-                self.pause(self.peers[at], Some(socket.awaited(Interest::Write)))?;
-            }
-        }
-        let receive = |(socket, &peer)| {
-            let mut message = T::zeroed();
-            self.receive(peer, socket, bytemuck::bytes_of_mut(&mut message))?;
-            Ok(message)
-        };
-        sockets
-            .iter_mut()
-            .zip(self.peers.iter())
-            .map(receive)
-            .collect()
-    }
-
-    fn receive(&self, peer: usize, socket: &mut Socket, bytes: &mut [u8]) -> Result<()> {
-        let mut done = 0;
-        while done < bytes.len() {
-            self.world.waker().clear();
-            match socket.read(&mut bytes[done..]) {
-                Ok(0) => return Err(self.world.broken(peer, io::ErrorKind::UnexpectedEof.into())),
-                Ok(moved) => done += moved,
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    self.pause(peer, Some(socket.awaited(Interest::Read)))?
+    /// Device memory for a region from each of `senders`, with its heads zeroed.
+    fn new_pool(&self, geometry: Geometry, senders: usize) -> Result<Arc<DeviceMemory>> {
+        let pool = DeviceMemory::new(self.device, senders * geometry.region_bytes())?;
+        self.run_now(|stream| {
+            (0..senders).try_for_each(|sender| {
+                let region = pool.address + (sender * geometry.region_bytes()) as u64;
+                // SAFETY: the range lies in the pool, which outlives the stream's work.
+                unsafe {
+                    call!(cuMemsetD32Async(
+                        region,
+                        0,
+                        geometry.heads_bytes() / 4,
+                        stream.raw()
+                    ))
                 }
-                Err(error) => return Err(self.world.broken(peer, error)),
+            })
+        })?;
+        Ok(Arc::new(pool))
+    }
+
+    /// Enqueues work on a new stream, and waits for it.
+    fn run_now(&self, enqueue: impl FnOnce(&Stream) -> Result<()>) -> Result<()> {
+        self.device
+            .within(|| Stream::temporary(|stream| enqueue(stream).and(stream.wait())))
+    }
+
+    fn peer(&self, wire: &Wire, info: GpuInfo) -> Result<Peer> {
+        if !info.geometry.is_valid(self.world.size()) {
+            let detail = format!(
+                "it proposes GPU queues of {:?}, which no rank can have",
+                info.geometry
+            );
+            return Err(Error::Disagreement {
+                rank: self.world.rank(),
+                peer: wire.peer,
+                detail,
+            });
+        }
+        let offer = || lock(&OFFERS).get(&info.nonce)?.upgrade();
+        Ok(Peer {
+            rank: wire.peer,
+            info,
+            offer: self.is_sibling(wire.peer).then(offer).flatten(),
+            pool: None,
+            shares_memory: wire.segment.is_some()
+                && self.abilities.can_register
+                && info.can_register != 0,
+        })
+    }
+
+    /// Maps the pool of each peer whose GPU this one can really write to, and which can write to this one.
+    fn map_pools(
+        &self,
+        offer: &Offer,
+        ours: &GpuInfo,
+        wires: &mut [Wire],
+        peers: &mut [Peer],
+    ) -> Result<()> {
+        let rank = self.world.rank();
+        for (peer, wire) in peers.iter_mut().zip(&*wires) {
+            if offer.pool.is_none() || wire.segment.is_none() {
+                continue;
+            }
+            peer.pool = match &peer.offer {
+                Some(theirs) => theirs
+                    .pool
+                    .clone()
+                    .filter(|_| self.device.reach(&theirs.device)),
+                None if peer.info.is_exported != 0 => {
+                    DeviceMemory::import(self.device, peer.info.pool)
+                        .ok()
+                        .map(Arc::new)
+                }
+                None => None,
+            };
+        }
+        let are_mapped = self.exchange.both(
+            wires,
+            &Vec::from_iter(peers.iter().map(|peer| peer.pool.is_some())),
+        )?;
+        let probe = |(peer, &is_mapped): (&Peer, &bool)| {
+            let their_pool = peer.pool.as_ref().filter(|_| is_mapped)?;
+            Some(Probe {
+                outgoing: self
+                    .region(their_pool, peer.info.geometry, rank, peer.rank)
+                    .address,
+                incoming: self
+                    .region(offer.pool.as_ref()?, ours.geometry, peer.rank, rank)
+                    .address,
+                expected: peer.info.nonce,
+            })
+        };
+        let probes = Vec::from_iter(peers.iter().zip(&are_mapped).map(probe));
+        let works = self.test_paths(ours.nonce, wires, &probes)?;
+        for (at, peer) in peers.iter_mut().enumerate().filter(|(at, _)| !works[*at]) {
+            peer.pool = None;
+            if are_mapped[at] && rank < peer.rank {
+                warn(&format!(
+                    "the driver claims peer access between the GPUs of ranks {rank} and {}, but a test word did not \
+                     arrive, so their data goes through host memory; check the machine's IOMMU and PCIe ACS settings",
+                    peer.rank
+                ));
             }
         }
         Ok(())
     }
 
-    fn pause(&self, peer: usize, interest: Option<(Handle, Interest)>) -> Result<()> {
-        self.world.check()?;
-        let (waited, timeout) = (self.start.elapsed(), self.world.config().timeout);
-        if waited > timeout.max(Duration::from_secs(30)) {
-            let detail = format!("it joined {waited:.1?} ago, but has not set up its GPU");
-            return Err(Error::Timeout { rank: peer, detail });
-        }
-        os::wait(
-            &Vec::from_iter(
-                interest
-                    .into_iter()
-                    .chain([(self.world.waker().handle(), Interest::Read)]),
+    /// A kernel writes our nonce through each path, and another reads what the peer's kernel wrote. Returns for
+    /// each wire whether both nonces arrived.
+    fn test_paths(
+        &self,
+        nonce: u64,
+        wires: &mut [Wire],
+        probes: &[Option<Probe>],
+    ) -> Result<Vec<bool>> {
+        let words = Pinned::new(self.device, 8 * (1 + probes.len()))?;
+        words.long_word(0).store(nonce, Release);
+        let copy = |piece: &dyn Fn(usize, &Probe) -> (u64, u64)| {
+            let pieces = probes
+                .iter()
+                .enumerate()
+                .filter_map(|(at, probe)| Some(piece(at, probe.as_ref()?)));
+            let pieces = Vec::from_iter(pieces.map(|(from, to)| Piece { from, to, bytes: 8 }));
+            // SAFETY: each piece is between a word of `words` and the nonce of a mapped region.
+            self.run_now(|stream| unsafe { self.utilities.copy_pieces(stream, &pieces) })
+        };
+        copy(&|_, probe| (words.address, probe.outgoing))?;
+        self.exchange.swap(wires, |_| 0_u8)?;
+        copy(&|at, probe| (probe.incoming, words.address + 8 * (1 + at) as u64))?;
+        let has_arrived = |(at, probe): (usize, &Option<Probe>)| {
+            probe
+                .as_ref()
+                .is_some_and(|probe| words.long_word(8 * (1 + at)).load(Acquire) == probe.expected)
+        };
+        self.exchange.both(
+            wires,
+            &Vec::from_iter(probes.iter().enumerate().map(has_arrived)),
+        )
+    }
+
+    fn choose_waiting(&self, everyone: &[GpuInfo]) -> Waiting {
+        let members = self.world.members();
+        let siblings = Vec::from_iter(members.iter().filter(|member| self.is_sibling(member.rank)));
+        let obstacle = if everyone.iter().any(|info| info.must_not_spin != 0) {
+            Some("RINGFOLD_GPU_WAIT=stream asks for it")
+        } else if everyone.iter().any(|info| ranks_on(everyone, info) > 1) {
+            Some("some ranks share a GPU")
+        } else if everyone.iter().any(|info| info.can_spin == 0) {
+            Some("some rank's GPU has a display watchdog, or its launches block")
+        } else {
+            None
+        };
+        let is_forced = members.len() == 1 || everyone.iter().all(|info| info.must_spin != 0);
+        // A thread that frees memory waits for its GPU, and a sibling's kernel there could be spinning for it.
+        let why_not = obstacle
+            .or((siblings.len() == members.len()).then_some("all ranks are in this process"));
+        let mut devices = Vec::from_iter(siblings.iter().map(|member| member.device));
+        devices.sort_unstable();
+        let waiting = Waiting {
+            spins: is_forced || why_not.is_none(),
+            spins_when_captured: is_forced || obstacle.is_none(),
+            has_stream_waits: everyone.iter().all(|info| info.has_stream_waits != 0),
+            shares_a_context: devices.windows(2).any(|pair| pair[0] == pair[1]),
+            holds_work_back: self.abilities.holds_work_back,
+        };
+        let rank = self.world.rank();
+        match why_not.filter(|_| !waiting.spins) {
+            None => tracing::info!(rank, "each call on the GPU is one launch"),
+            Some(why) => tracing::info!(
+                rank,
+                stream_waits = waiting.has_stream_waits,
+                "the GPU's kernel is launched once for each round, because {why}"
             ),
-            NAP,
+        }
+        waiting
+    }
+
+    /// Pinned memory for the queues to each peer of this host whose GPU cannot be reached.
+    fn share_memory(
+        &self,
+        ours: &GpuInfo,
+        peers: &[Peer],
+        geometry: Geometry,
+    ) -> Result<HashMap<usize, Pinned>> {
+        let peers = Vec::from_iter(
+            peers
+                .iter()
+                .filter(|peer| peer.pool.is_none() && peer.shares_memory),
         );
+        if peers.is_empty() {
+            return Ok(HashMap::new());
+        }
+        let ranks = Vec::from_iter(peers.iter().map(|peer| peer.rank));
+        let mut wires = self
+            .exchange
+            .open(&ranks, QUEUES_CHANNEL, 2 * geometry.region_bytes())?;
+        let mut memories = HashMap::new();
+        let mut probes = Vec::new();
+        for (peer, wire) in peers.iter().zip(&mut wires) {
+            let memory = wire
+                .segment
+                .take()
+                .map(|segment| Pinned::register(self.device, segment))
+                .transpose()?;
+            probes.push(memory.as_ref().map(|memory| {
+                let (incoming, outgoing) = halves(memory, geometry, self.world.rank() < peer.rank);
+                Probe {
+                    outgoing: outgoing.address,
+                    incoming: incoming.address,
+                    expected: peer.info.nonce,
+                }
+            }));
+            memories.extend(memory.map(|memory| (peer.rank, memory)));
+        }
+        match self
+            .test_paths(ours.nonce, &mut wires, &probes)?
+            .iter()
+            .position(|works| !works)
+        {
+            None => Ok(memories),
+            Some(at) => Err(Error::cuda(
+                CudaErrorKind::Driver,
+                None,
+                format!(
+                    "a test word did not pass between this GPU and that of rank {} through pinned shared memory; \
+                     set RINGFOLD_SHM_DISABLE=1 to use sockets",
+                    ranks[at]
+                ),
+            )),
+        }
+    }
+
+    fn add_link<T>(
+        &self,
+        connected: &mut Connected<T>,
+        (offer, ours): (&Offer, &GpuInfo),
+        peer: Peer,
+        wire: Wire,
+        shared_memory: Option<Pinned>,
+    ) -> Result<()> {
+        let rank = self.world.rank();
+        let is_lower = rank < peer.rank;
+        let geometry = connected.links.geometry;
+        let (path, (incoming, outgoing)) =
+            if let (Some(theirs), Some(own)) = (peer.pool, &offer.pool) {
+                connected.pool.memory = Some(Arc::clone(own));
+                connected
+                    .pool
+                    .importers
+                    .extend(peer.offer.is_none().then_some(wire.socket));
+                let incoming = self.region(own, ours.geometry, peer.rank, rank);
+                let outgoing = self.region(&theirs, peer.info.geometry, rank, peer.rank);
+                (
+                    Path::Peer {
+                        _their_pool: theirs,
+                    },
+                    (incoming, outgoing),
+                )
+            } else if let Some(memory) = shared_memory {
+                let regions = halves(&memory, geometry, is_lower);
+                (Path::Host { _memory: memory }, regions)
+            } else {
+                connected.sockets.push((peer.rank, wire.socket));
+                let memory = Pinned::new(self.device, 2 * geometry.region_bytes())?;
+                let regions = halves(&memory, geometry, true);
+                (Path::Socket(Mirror::new(memory)), regions)
+            };
+
+        let waiting = connected.waiting;
+        let event_gates = peer.offer.filter(|_| !waiting.spins).and_then(|theirs| {
+            Some(EventGates {
+                ours: Arc::clone(offer.event_gates.get(&peer.rank)?),
+                theirs: Arc::clone(theirs.event_gates.get(&rank)?),
+            })
+        });
+        // A graph cannot use event gates.
+        let may_capture_rounds = !waiting.spins_when_captured && waiting.has_stream_waits;
+        let memory_gates = if !waiting.spins && event_gates.is_none() || may_capture_rounds {
+            let segment = wire.segment.filter(|_| !matches!(path, Path::Socket(_)));
+            let is_shared = segment.is_some();
+            let page = match segment {
+                Some(segment) if waiting.has_stream_waits => {
+                    Page::Pinned(Pinned::register(self.device, segment)?)
+                }
+                Some(segment) => Page::Unpinned(segment),
+                None => Page::Pinned(Pinned::new(self.device, PAGE_BYTES)?),
+            };
+            Some(MemoryGates::new(page, is_lower, is_shared))
+        } else {
+            None
+        };
+        connected.links.by_peer[peer.rank] = Some(Link {
+            path,
+            incoming,
+            outgoing,
+            memory_gates,
+            event_gates,
+        });
         Ok(())
     }
-}
 
-impl Drop for Pool {
-    /// Frees the slots once no other process has them mapped: now, or else later on a thread of its own.
-    /// This rank has dropped its links, and tells its peers so.
-    fn drop(&mut self) {
-        let (memory, mut importers) = (self.memory.take(), std::mem::take(&mut self.importers));
-        importers
-            .iter_mut()
-            .for_each(|socket| drop(socket.send(&[1])));
-        if !await_importers(&mut importers, Duration::from_millis(20)) {
-            let free_later = move || {
-                while !await_importers(&mut importers, Duration::from_secs(3600)) {}
-                drop(memory);
+    /// Logs the path to each peer, and why it is no faster one.
+    fn log_paths(&self, peers: &[Peer], geometry: Geometry) {
+        let mut groups = BTreeMap::<_, Vec<usize>>::new();
+        for peer in peers {
+            let path = if peer.pool.is_some() {
+                "device memory, because each GPU can write to the other's"
+            } else if !self.neighbours.contains(&peer.rank) {
+                "pinned host memory and TCP, because the ranks share no memory"
+            } else if !peer.shares_memory {
+                "pinned host memory and a socket, because a driver cannot pin shared memory"
+            } else if self.world.config().peer_access {
+                "pinned host memory, because peer access does not work, or the peer has turned it off"
+            } else {
+                "pinned host memory, because peer access is off here (RINGFOLD_P2P_DISABLE)"
             };
-            let _ = std::thread::Builder::new()
-                .name("ringfold-pool".into())
-                .spawn(free_later);
+            groups.entry(path).or_default().push(peer.rank);
+        }
+        for (path, ranks) in groups {
+            tracing::info!(
+                rank = self.world.rank(),
+                stripes = geometry.stripes(),
+                slot_bytes = geometry.slot_bytes(),
+                "GPU buffers go to {} through {path}",
+                name_ranks(ranks)
+            );
         }
     }
 }
 
-/// Says whether all have let go within `limit`, and removes those that have.
-fn await_importers(importers: &mut Vec<Socket>, limit: Duration) -> bool {
-    let start = Instant::now();
-    loop {
-        let is_silent = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
-        importers.retain_mut(|socket| socket.read(&mut [0]).is_err_and(is_silent));
-        match (importers.first(), limit.checked_sub(start.elapsed())) {
-            (Some(socket), Some(left)) => os::wait(&[socket.awaited(Interest::Read)], left),
-            (remaining, _) => return remaining.is_none(),
-        }
+/// The GPU's addresses of the nonces of a link's two regions, and the nonce that should come in.
+struct Probe {
+    outgoing: u64,
+    incoming: u64,
+    expected: u64,
+}
+
+/// The number of ranks that use the same GPU as the one with this `info`.
+fn ranks_on(everyone: &[GpuInfo], info: &GpuInfo) -> usize {
+    everyone
+        .iter()
+        .filter(|other| other.gpu == info.gpu)
+        .count()
+}
+
+fn choose_geometry(everyone: &[GpuInfo], spins: bool, all_are_direct: bool) -> Geometry {
+    // Spinning kernels that were forced onto one GPU must all fit on it at once.
+    let affordable = |info: &GpuInfo| match spins {
+        true => info
+            .geometry
+            .with_at_most(usize::from(info.multiprocessors) / ranks_on(everyone, info)),
+        false => info.geometry,
+    };
+    let geometry = everyone
+        .iter()
+        .map(affordable)
+        .fold(everyone[0].geometry, Geometry::meet);
+    if all_are_direct {
+        geometry
+    } else {
+        geometry.for_host_memory()
+    }
+}
+
+/// The incoming and the outgoing region in pinned memory that holds both.
+fn halves(memory: &Pinned, layout: Geometry, incoming_is_first: bool) -> (Region, Region) {
+    let first = Region {
+        address: memory.address,
+        layout,
+    };
+    let second = Region {
+        address: memory.address + layout.region_bytes() as u64,
+        layout,
+    };
+    if incoming_is_first {
+        (first, second)
+    } else {
+        (second, first)
     }
 }

@@ -1,234 +1,420 @@
-//! The thread that carries slots over sockets. It plays the peer at each end, and never calls CUDA.
+//! Proxy threads, which carry queues between hosts over the same [`TcpLink`] as host buffers. They never call CUDA.
 //!
-//! While it writes one slot, the GPU fills the next and the far GPU drains the one before.
+//! Each end of a link has the queues of both directions in pinned memory, and the proxies keep the two copies
+//! alike: they forward messages, credits and gates. While a proxy sends one slot, the GPU fills the next and
+//! the far GPU drains the one before. A message is sent only when the far slot is free, so a proxy can always
+//! read its socket, and no queue holds up another.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::queue::{Direction, EMPTY, FULL, LENGTH_SHIFT, Link, Path, Slot};
-use crate::cuda::watchdog::Watchdog;
-use crate::os::{self, Handle, Interest, Waker};
-use crate::plan::QUEUE_DEPTH;
-use crate::transport::{Header, Stream};
+use super::gate::{Gate, MemoryGates};
+use super::geometry::{CHANNELS, Direction, Geometry};
+use super::link::{Links, Mirror};
+use crate::control::World;
+use crate::cuda::control_block::ControlBlock;
+use crate::cuda::layout::{FIRST_FLAG, HEADER_WORDS, MAILBOX_BYTES, MAILBOXES_OFFSET, SLOTS};
+use crate::os::{self, Interest, Waker};
+use crate::transport::backoff::Backoff;
+use crate::transport::tcp::link::TcpLink;
+use crate::transport::{Fault, Header, Stream as Socket};
 
-/// A frame is the slot's index and the payload's length, then the header, then the payload.
-const PREFIX: usize = 8;
-const HEADER: usize = size_of::<Header>();
+/// A GPU cannot wake a proxy, so the proxy polls while a kernel may run, and for this long afterwards.
+const AFTERGLOW: Duration = Duration::from_millis(2);
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+/// The most proxy threads of a rank.
+const MOST_THREADS: usize = 4;
 
-/// A GPU cannot wake us, so flags are polled: without a pause for this long, and then ever more rarely.
-const EAGER: Duration = Duration::from_micros(100);
-const LONGEST_WHILE_BUSY: Duration = Duration::from_millis(1);
-const LONGEST: Duration = Duration::from_millis(100);
-
-/// One socket, and the two queues that it serves.
-struct Channel<'a> {
-    watchdog: &'a Watchdog,
-    link: &'a Link,
-    peer: usize,
-    channel: usize,
-    socket: Stream,
-    /// The slot whose frame the kernel has not taken whole.
-    sending: Option<Slot>,
-    /// The index and the sequence of the last message sent.
-    sent: Option<(u8, u32)>,
-    prefix: [u8; PREFIX],
-    /// How much of the incoming frame has come.
-    received: usize,
-    has_ended: bool,
+/// What one proxy tells the other. It travels as a header with no payload.
+#[derive(Clone, Copy)]
+enum Notice {
+    /// The next frame is a message of this queue, with a payload of `bytes`.
+    Message { queue: usize, bytes: usize },
+    /// The kernel has consumed this many messages of this queue.
+    Credit { queue: usize, consumed: u32 },
+    /// The rank has passed this gate, as its own proxy numbers them.
+    Gate { number: usize },
+    /// This many messages have arrived, in all queues together.
+    Acknowledgement { messages: u32 },
 }
 
-pub(crate) fn serve(watchdog: &Watchdog, sockets: Vec<(usize, usize, Stream)>, waker: &Waker) {
-    let channel = |(peer, channel, socket): (usize, usize, Stream)| {
-        let link = watchdog.links.0[peer].as_ref()?;
-        let (sending, sent, prefix, received, has_ended) = Default::default();
-        Some(Channel {
-            watchdog,
-            link,
-            peer,
-            channel,
-            socket,
-            sending,
-            sent,
-            prefix,
-            received,
-            has_ended,
-        })
-    };
-    let mut channels = Vec::from_iter(sockets.into_iter().filter_map(channel));
-    let (mut moved, mut interests) = (Instant::now(), Vec::new());
-    while !watchdog.closing.load(Acquire) && !watchdog.is_tainted() {
-        // Read before the flags are, so that the stream's last write is not missed.
-        let mut is_busy = watchdog.is_busy();
-        interests.clear();
-        for channel in &mut channels {
-            let received = channel.receive(&mut interests);
-            match channel.send(&mut interests) {
-                Ok(sent) if sent || received => moved = Instant::now(),
-                Ok(_) => {}
-                Err(error) => return drop(watchdog.world.broken(channel.peer, error)),
-            }
+impl Notice {
+    fn to_header(self) -> Header {
+        let (kind, index, value) = match self {
+            Self::Message { queue, bytes } => (0, queue, bytes as u32),
+            Self::Credit { queue, consumed } => (1, queue, consumed),
+            Self::Gate { number } => (2, number, 0),
+            Self::Acknowledgement { messages } => (3, 0, messages),
+        };
+        Header {
+            sequence: kind,
+            place: index as u32,
+            signature: [value.into(), 0],
         }
-        let still = moved.elapsed();
-        if still < EAGER {
-            std::thread::yield_now();
-            continue;
-        }
-        is_busy |= watchdog.is_busy();
-        interests.push((waker.handle(), Interest::Read));
-        os::wait(
-            &interests,
-            if is_busy {
-                (still / 4).min(LONGEST_WHILE_BUSY)
-            } else {
-                LONGEST
+    }
+
+    fn from_header(header: Header) -> Option<Self> {
+        let index = header.place as usize;
+        let value = u32::try_from(header.signature[0]).ok()?;
+        Some(match header.sequence {
+            0 => Self::Message {
+                queue: index,
+                bytes: value as usize,
             },
-        );
-        waker.clear();
-        if !is_busy && watchdog.is_busy() {
-            moved = Instant::now();
+            1 => Self::Credit {
+                queue: index,
+                consumed: value,
+            },
+            2 => Self::Gate { number: index },
+            3 => Self::Acknowledgement { messages: value },
+            _ => return None,
+        })
+    }
+}
+
+/// The counts of one stripe of one channel, in both directions.
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    sent: u32,
+    received: u32,
+    credit_sent: u32,
+}
+
+/// A proxy's side of one link.
+struct Connection<'a> {
+    peer: usize,
+    link: TcpLink,
+    mirror: &'a Mirror,
+    gates: Option<&'a MemoryGates>,
+    geometry: Geometry,
+    /// By channel, and then by stripe.
+    queues: Vec<Counts>,
+    /// Each gate, and whether it is this rank's turn there.
+    gate_turns: Vec<(Gate, bool)>,
+    /// The queue and the length of the message that has been announced, and is being received.
+    announced: Option<(usize, usize)>,
+    messages_sent: u32,
+    messages_acknowledged: u32,
+    messages_received: u32,
+    acknowledgement_sent: u32,
+    can_write: bool,
+    is_flushed: bool,
+}
+
+/// Deals the sockets out to as many threads as there are cores to spare.
+pub(crate) fn deal(sockets: Vec<(usize, Socket)>, world: &World) -> Vec<Vec<(usize, Socket)>> {
+    let host = world.members()[world.rank()].host;
+    let ranks_here = world
+        .members()
+        .iter()
+        .filter(|member| member.host == host)
+        .count();
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let threads = (cores / ranks_here)
+        .clamp(1, MOST_THREADS)
+        .min(sockets.len());
+    let mut shares = Vec::from_iter((0..threads).map(|_| Vec::new()));
+    for (at, socket) in sockets.into_iter().enumerate() {
+        shares[at % threads].push(socket);
+    }
+    shares
+}
+
+/// The body of a proxy thread. `waker` rings after each launch, when a delivery is requested, and when the communicator closes.
+pub(crate) fn serve(
+    world: &World,
+    links: &Links,
+    control: &ControlBlock,
+    sockets: Vec<(usize, Socket)>,
+    waker: &Waker,
+) {
+    let mut connections = Vec::from_iter(
+        sockets
+            .into_iter()
+            .filter_map(|(peer, socket)| Connection::new(links, peer, socket)),
+    );
+    let mut backoff = Backoff::polling();
+    let mut was_running = false;
+    let mut is_due_for_review = false;
+    while !control.is_closed() && !control.is_aborted() {
+        let is_running = control.is_running() || control.has_graphs();
+        let mut has_moved = std::mem::replace(&mut was_running, is_running) != is_running;
+        for connection in &mut connections {
+            match connection.poll(is_due_for_review) {
+                Ok(moved) => has_moved |= moved,
+                Err(error) => {
+                    connection.mirror.has_ended.store(true, Release);
+                    world.broken(connection.peer, error);
+                }
+            }
+        }
+        is_due_for_review = false;
+        if has_moved {
+            backoff = Backoff::polling();
+        } else if is_running || backoff.since().elapsed() < AFTERGLOW {
+            is_due_for_review = backoff.pause();
+        } else {
+            let sockets = connections.iter().flat_map(Connection::awaited);
+            os::wait(
+                &Vec::from_iter(sockets.chain([(waker.handle(), Interest::Read)])),
+                LONGEST_SLEEP,
+            );
+            waker.clear();
         }
     }
-    // Peers must learn of a failure from its cause, and not from a socket that closes.
-    while !watchdog.closing.load(Acquire) {
-        os::wait(&[(waker.handle(), Interest::Read)], LONGEST);
+    // The sockets stay open, so that peers learn of a failure from its cause.
+    while !control.is_closed() {
+        os::wait(&[(waker.handle(), Interest::Read)], LONGEST_SLEEP);
         waker.clear();
     }
 }
 
-impl<'a> Channel<'a> {
-    fn slot(&self, direction: Direction, index: u8) -> Slot {
-        Slot {
-            peer: self.peer as u16,
-            direction,
-            channel: self.channel as u8,
-            index,
-        }
+fn invalid() -> io::Error {
+    io::Error::new(
+        ErrorKind::InvalidData,
+        "it sent a frame that fits no GPU queue",
+    )
+}
+
+/// Whether an error only means that the peer has closed its socket.
+fn is_closure(error: &io::Error) -> bool {
+    use ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+    matches!(
+        error.kind(),
+        UnexpectedEof | ConnectionReset | ConnectionAborted | BrokenPipe
+    )
+}
+
+impl<'a> Connection<'a> {
+    fn new(links: &'a Links, peer: usize, socket: Socket) -> Option<Self> {
+        let link = links.to(peer);
+        let gates = link.memory_gates.as_ref();
+        let turn = |gate: Gate| (gate, gate.route.direction == Direction::Out);
+        Some(Self {
+            peer,
+            link: TcpLink::new(socket),
+            mirror: link.mirror()?,
+            gates,
+            geometry: links.geometry,
+            queues: vec![Counts::default(); CHANNELS * links.geometry.stripes()],
+            gate_turns: Gate::all(peer)
+                .filter(|_| gates.is_some())
+                .map(turn)
+                .collect(),
+            announced: None,
+            messages_sent: 0,
+            messages_acknowledged: 0,
+            messages_received: 0,
+            acknowledgement_sent: 0,
+            can_write: true,
+            is_flushed: true,
+        })
     }
 
-    /// The frame of a slot whose payload has `bytes`.
-    ///
-    /// # Safety
-    /// The slot's flag gives it to the proxy until the result is dropped, and `bytes` fit a slot.
-    #[allow(clippy::mut_from_ref)]
-    unsafe fn frame(&self, slot: Slot, bytes: usize) -> &'a mut [u8] {
-        let Path::Socket { slots, .. } = &self.link.path else {
-            unreachable!("only such links have channels")
+    fn awaited(&self) -> impl Iterator<Item = (os::Handle, Interest)> {
+        let is_open = !self.mirror.has_ended.load(Acquire);
+        let reads = is_open.then(|| self.link.awaited(Interest::Read));
+        let writes = (is_open && self.can_write && !self.is_flushed)
+            .then(|| self.link.awaited(Interest::Write));
+        reads.into_iter().chain(writes)
+    }
+
+    /// Moves what it can in both directions, and says whether that was anything. A closed socket is no failure
+    /// by itself: the watchdog makes it one if a kernel waits for more.
+    fn poll(&mut self, checks_the_path: bool) -> io::Result<bool> {
+        if self.mirror.has_ended.load(Acquire) {
+            return Ok(false);
+        }
+        if checks_the_path {
+            self.link.park(Interest::Read)?;
+        }
+        let traffic = self.link.traffic();
+        match self.receive_all() {
+            Err(error) if is_closure(&error) => self.mirror.has_ended.store(true, Release),
+            outcome => outcome?,
+        }
+        if self.can_write {
+            match self.send_all() {
+                // What the peer sent before it closed can still be read.
+                Err(error) if is_closure(&error) => self.can_write = false,
+                outcome => outcome?,
+            }
+        }
+        Ok(self.link.traffic() != traffic)
+    }
+
+    /// The offset in the mirror of a queue's head.
+    fn head(&self, direction: Direction, queue: usize) -> usize {
+        direction as usize * self.geometry.region_bytes() + self.geometry.head_offset(0, queue)
+    }
+
+    fn mailbox(&self, direction: Direction, queue: usize, position: u32) -> usize {
+        self.head(direction, queue) + MAILBOXES_OFFSET + position as usize % SLOTS * MAILBOX_BYTES
+    }
+
+    /// The first `bytes` of the slot of the message at `position`.
+    fn slot(&self, direction: Direction, queue: usize, position: u32, bytes: usize) -> *mut [u8] {
+        let slots = direction as usize * self.geometry.region_bytes()
+            + self.geometry.slots_offset(0, queue);
+        let offset = slots + position as usize % SLOTS * self.geometry.slot_bytes();
+        std::ptr::slice_from_raw_parts_mut(self.mirror.memory.at(offset, bytes), bytes)
+    }
+
+    /// How many incoming messages of a queue the kernel has consumed.
+    fn consumed(&self, queue: usize) -> u32 {
+        self.mirror
+            .memory
+            .word(self.head(Direction::Out, queue))
+            .load(Acquire)
+    }
+
+    fn notify(&mut self, notice: Notice) -> io::Result<()> {
+        self.link.send(&notice.to_header(), &[], true)
+    }
+
+    /// What is unsent is bounded by the queues themselves, so this never waits for room in the link.
+    fn send_all(&mut self) -> io::Result<()> {
+        let request = self.mirror.deliveries_requested.load(Acquire);
+        // A gate is read first and sent last, so that it follows the messages and credits of its round.
+        let has_passed = |&(gate, is_our_turn): &(Gate, bool)| {
+            is_our_turn
+                && self
+                    .gates
+                    .is_some_and(|gates| gates.word(gate).load(Acquire) == gate.after())
         };
-        let (start, len) = (
-            self.link.pinned_offset(slot) - PREFIX - HEADER,
-            PREFIX + HEADER + bytes,
+        let passed = Vec::from_iter(
+            (0..self.gate_turns.len()).filter(|&at| has_passed(&self.gate_turns[at])),
         );
-        // SAFETY: `at` checks the bounds, and the caller's promise keeps the GPU away.
-        unsafe { std::slice::from_raw_parts_mut(slots.at(start, len), len) }
-    }
-
-    /// The length and the sequence of the message in an outgoing slot, if it holds one.
-    fn message(&self, index: u8) -> Option<(Slot, usize, u32)> {
-        let slot = self.slot(Direction::Out, index);
-        let flag = Some(self.link.flag(slot).host.load(Acquire)).filter(|flag| flag & FULL != 0)?;
-        // SAFETY: a full outgoing slot is the proxy's.
-        let header: Header =
-            bytemuck::pod_read_unaligned(unsafe { &self.frame(slot, 0)[PREFIX..] });
-        Some((slot, (flag >> LENGTH_SHIFT) as usize, header.sequence))
-    }
-
-    /// The next message is in the next slot if the same call sent it, and in slot 0 if not. A call's
-    /// messages are all there before the next call's first, so slot 0 is looked at first.
-    fn next_message(&self) -> Option<(Slot, usize, u32)> {
-        let first = self.message(0);
-        let following = self.sent.and_then(|(index, sequence)| {
-            self.message((index + 1) % QUEUE_DEPTH as u8)
-                .filter(|message| message.2 == sequence)
-        });
-        following.or(first)
-    }
-
-    /// Writes what it can, and says whether that was anything.
-    fn send(&mut self, interests: &mut Vec<(Handle, Interest)>) -> io::Result<bool> {
-        if self.sending.is_none() {
-            let Some((slot, bytes, sequence)) = self.next_message() else {
-                return Ok(false);
-            };
-            let prefix = [u32::from(slot.index), bytes as u32].map(u32::to_le_bytes);
-            // SAFETY: the slot is full, and the executor sends no more than fits.
-            let frame = unsafe { self.frame(slot, bytes) };
-            frame[..PREFIX].copy_from_slice(prefix.as_flattened());
-            if self.watchdog.is_tainted() {
-                return Ok(false);
+        for queue in 0..self.queues.len() {
+            let consumed = self.consumed(queue);
+            if std::mem::replace(&mut self.queues[queue].credit_sent, consumed) != consumed {
+                self.notify(Notice::Credit { queue, consumed })?;
             }
-            self.socket.send(frame)?;
-            self.sending = Some(slot);
-            self.sent = Some((slot.index, sequence));
+            while self.send_message(queue)? {}
         }
-        if !self.socket.flush()? {
-            interests.push(self.socket.awaited(Interest::Write));
+        for number in passed {
+            self.gate_turns[number].1 = false;
+            self.notify(Notice::Gate { number })?;
+        }
+        let messages = self.messages_received;
+        if std::mem::replace(&mut self.acknowledgement_sent, messages) != messages {
+            self.notify(Notice::Acknowledgement { messages })?;
+        }
+        self.is_flushed = self.link.flush()?;
+        if self.messages_sent == self.messages_acknowledged {
+            self.mirror.deliveries_confirmed.store(request, Release);
+        }
+        Ok(())
+    }
+
+    /// Sends a queue's next message if the kernel has published it, and says whether it did.
+    fn send_message(&mut self, queue: usize) -> io::Result<bool> {
+        let position = self.queues[queue].sent;
+        let mailbox = self
+            .mirror
+            .memory
+            .read_flagged::<HEADER_WORDS>(self.mailbox(Direction::Out, queue, position));
+        let Some(([header @ .., bytes, _], _)) =
+            mailbox.filter(|&(_, flag)| flag == flag_of(position))
+        else {
             return Ok(false);
-        }
-        if let Some(slot) = self.sending.take() {
-            self.link.flag(slot).host.store(EMPTY, Release);
-        }
-        Ok(true)
-    }
-
-    /// Reads what it can, and says whether that was anything. The end of the socket is no failure by
-    /// itself: the watchdog makes it one if a stream waits for more.
-    fn receive(&mut self, interests: &mut Vec<(Handle, Interest)>) -> bool {
-        if self.has_ended {
-            return false;
-        }
-        match self.read() {
-            Ok(progressed) => return progressed,
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                interests.push(self.socket.awaited(Interest::Read));
-            }
-            Err(error) => {
-                self.has_ended = true;
-                if let Path::Socket { ended, .. } = &self.link.path {
-                    ended[self.channel].store(true, Release);
-                }
-                if error.kind() != io::ErrorKind::UnexpectedEof {
-                    self.watchdog.world.broken(self.peer, error);
-                }
-            }
-        }
-        false
-    }
-
-    fn read(&mut self) -> io::Result<bool> {
-        let some = |read: usize| {
-            if read == 0 {
-                Err(io::Error::from(io::ErrorKind::UnexpectedEof))
-            } else {
-                Ok(read)
-            }
         };
-        if self.received < PREFIX {
-            self.received += some(self.socket.read(&mut self.prefix[self.received..])?)?;
-            return Ok(true);
-        }
-        let [index, bytes] = bytemuck::cast::<_, [[u8; 4]; 2]>(self.prefix)
-            .map(|word| u32::from_le_bytes(word) as usize);
-        if index >= QUEUE_DEPTH || bytes > self.link.slot_bytes {
-            return Err(io::Error::new(
-                io::ErrorKind::InvalidData,
-                "it sent a message that fits no slot",
-            ));
-        }
-        let slot = self.slot(Direction::In, index as u8);
-        let flag = self.link.flag(slot).host;
-        if flag.load(Acquire) != EMPTY {
-            return Ok(false);
-        }
-        // SAFETY: an empty incoming slot is the proxy's, and the length was checked above.
-        self.received += some(
-            self.socket
-                .read(unsafe { &mut self.frame(slot, bytes)[self.received..] })?,
-        )?;
-        if self.received == PREFIX + HEADER + bytes {
-            self.received = 0;
-            flag.store(FULL, Release);
-        }
+        let bytes = bytes as usize;
+        self.notify(Notice::Message { queue, bytes })?;
+        // SAFETY: `slot` checks the bounds. The kernel released the payload before the header that was just
+        // acquired, and reuses the slot only after a credit, which cannot precede this message.
+        let payload = unsafe { &*self.slot(Direction::Out, queue, position, bytes) };
+        self.link.send(&bytemuck::cast(header), payload, true)?;
+        self.queues[queue].sent = position.wrapping_add(1);
+        self.messages_sent = self.messages_sent.wrapping_add(1);
         Ok(true)
     }
+
+    fn receive_all(&mut self) -> io::Result<()> {
+        while let Some(header) = self.link.peek()? {
+            match self.announced {
+                Some((queue, bytes)) => {
+                    if !self.receive_message(header, queue, bytes)? {
+                        break;
+                    }
+                    self.announced = None;
+                }
+                None => self.apply(Notice::from_header(header).ok_or_else(invalid)?)?,
+            }
+            self.link.release();
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, notice: Notice) -> io::Result<()> {
+        match notice {
+            Notice::Message { queue, bytes } => {
+                let received = self.queues.get(queue).ok_or_else(invalid)?.received;
+                let has_room = (received.wrapping_sub(self.consumed(queue)) as usize) < SLOTS;
+                if !has_room || bytes > self.geometry.slot_bytes() {
+                    return Err(invalid());
+                }
+                self.announced = Some((queue, bytes));
+            }
+            Notice::Credit { queue, consumed } => {
+                let sent = self.queues.get(queue).ok_or_else(invalid)?.sent;
+                if sent.wrapping_sub(consumed) as usize > SLOTS {
+                    return Err(invalid());
+                }
+                self.mirror
+                    .memory
+                    .word(self.head(Direction::In, queue))
+                    .store(consumed, Release);
+            }
+            Notice::Gate { number } => {
+                let gates = self.gates.ok_or_else(invalid)?;
+                // The peer's incoming gates are our outgoing ones.
+                let count = self.gate_turns.len();
+                let (gate, is_our_turn) =
+                    &mut self.gate_turns[(number % count + count / 2) % count];
+                gates.word(*gate).store(gate.before(), Release);
+                *is_our_turn = true;
+            }
+            Notice::Acknowledgement { messages } => self.messages_acknowledged = messages,
+        }
+        Ok(())
+    }
+
+    /// Receives the announced message into its slot and publishes it. Says whether all of it has come.
+    fn receive_message(&mut self, header: Header, queue: usize, bytes: usize) -> io::Result<bool> {
+        let position = self.queues[queue].received;
+        let slot = self.slot(Direction::In, queue, position, bytes);
+        // SAFETY: `slot` checks the bounds. `apply` saw the kernel's credit for the slot, and the kernel does
+        // not read it again until the header below is published.
+        let payload = match self
+            .link
+            .receive(&header, bytes, Some(unsafe { &mut *slot }))
+        {
+            Ok(Some(payload)) => payload,
+            Ok(None) => return Ok(false),
+            Err(Fault::Broken(error)) => return Err(error),
+            Err(_) => return Err(invalid()),
+        };
+        if payload != slot.cast_const().cast() {
+            // SAFETY: the link kept the `bytes` of a short payload in its own memory.
+            unsafe { std::ptr::copy_nonoverlapping(payload, slot.cast(), bytes) };
+        }
+        let mut words = [0; HEADER_WORDS];
+        let [start @ .., length, _] = &mut words;
+        *start = bytemuck::cast(header);
+        *length = bytes as u32;
+        self.mirror.memory.write_flagged(
+            self.mailbox(Direction::In, queue, position),
+            &words,
+            flag_of(position),
+        );
+        self.queues[queue].received = position.wrapping_add(1);
+        self.messages_received = self.messages_received.wrapping_add(1);
+        Ok(true)
+    }
+}
+
+fn flag_of(position: u32) -> u32 {
+    position.wrapping_add(FIRST_FLAG as u32)
 }

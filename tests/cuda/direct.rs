@@ -10,7 +10,7 @@ use crate::common::matrix::{Kind, cases};
 use crate::common::ranks::{Links, Ranks};
 use crate::common::reference::{assert_same, bf16, reduced, samples};
 use crate::faults::rank_1_differs;
-use crate::support::{Gpu, Plain, assert_says, one_gpu, spread};
+use crate::support::{Gpu, LONG, Plain, ROUND_BYTES, assert_says, one_gpu, spread};
 
 fn sharing(size: usize) -> Ranks {
     Ranks::new(size, Links::Shared).with(one_gpu)
@@ -47,7 +47,7 @@ fn ranks_may_use_different_allocators() {
                 all.iter_mut()
                     .skip(size % 4)
                     .step_by(4)
-                    .for_each(|case| case.count += gpu.tile_bytes() / 2 / size.div_ceil(4));
+                    .for_each(|case| case.count += ROUND_BYTES / 2 / size.div_ceil(4));
                 for case in all {
                     match pools >> comm.rank() & 1 {
                         1 => case.check(&mut comm, &gpu),
@@ -58,10 +58,10 @@ fn ranks_may_use_different_allocators() {
     }
 }
 
-/// Short sends go through the slots and long ones to the table, and may run ahead of their receives.
+/// Short sends go through the slots and long ones directly, and may run ahead of their receives.
 pub fn sends_of_any_length_keep_their_order(mut comm: Communicator) {
     let gpu = Gpu::of(&mut comm);
-    let (slot, long) = (gpu.tile_bytes() / 4, gpu.long());
+    let (slot, long) = (ROUND_BYTES / 4, LONG);
     for (count, salt) in [5, long, long, 0, 4 * slot + 1, 4 * slot, 7, long, 1]
         .into_iter()
         .zip(0..)
@@ -94,7 +94,7 @@ fn a_send_and_a_receive_of_different_lengths_touch_no_buffer() {
     for (sent, expected) in [(0, 1), (1, 0), (1, 2)] {
         sharing(2).threads(|mut comm| {
             let gpu = Gpu::of(&mut comm);
-            let counts = [9, gpu.long(), gpu.long() + 1];
+            let counts = [9, LONG, LONG + 1];
             let (input, mut output) = (
                 gpu.put(&vec![1_u32; counts[sent]]),
                 gpu.put(&vec![7_u32; counts[expected]]),
@@ -184,9 +184,9 @@ fn a_fault_of_one_rank_spoils_the_results_of_all() {
     });
 }
 
-/// Rank 1 waits at the table when it is aborted. Rank 0 comes after it has freed its buffer.
+/// Rank 1 waits for rank 0's offer when it is aborted. Rank 0 comes after it has freed its buffer.
 #[test]
-fn an_abort_ends_the_wait_at_the_table() {
+fn an_abort_ends_the_wait_for_an_offer() {
     let freed = Barrier::new(2);
     sharing(2).threads(|mut comm| {
         let (gpu, monitor) = (Gpu::of(&mut comm), comm.monitor());

@@ -1,0 +1,127 @@
+//! The host's side of the control block: pinned words through which threads follow and stop a rank's
+//! kernels without calling CUDA.
+
+use std::mem::offset_of;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, Weak};
+
+use super::driver::api::lock;
+use super::driver::device::Device;
+use super::driver::memory::Pinned;
+use super::layout::ControlBlock as Record;
+use crate::types::error::Result;
+
+/// The word in which a stream notes which round it waits for, on a cache line after the kernels' record.
+const ROUND_OFFSET: usize = size_of::<Record>().next_multiple_of(128);
+
+/// The control blocks of all communicators in this process.
+static ALL: Mutex<Vec<Weak<ControlBlock>>> = Mutex::new(Vec::new());
+
+pub(crate) struct ControlBlock {
+    memory: Pinned,
+    /// The latest launch that uses queues: its ticket in the high half, and its blocks in the low half.
+    latest_launch: AtomicU64,
+    /// The captured graphs that still exist. Each can be launched at any time.
+    graphs: AtomicUsize,
+    is_closed: AtomicBool,
+}
+
+impl ControlBlock {
+    pub fn new(device: &Arc<Device>) -> Result<Arc<Self>> {
+        let block = Arc::new(Self {
+            memory: Pinned::new(device, ROUND_OFFSET + 4)?,
+            latest_launch: AtomicU64::new(0),
+            graphs: AtomicUsize::new(0),
+            is_closed: AtomicBool::new(false),
+        });
+        let mut all = lock(&ALL);
+        all.retain(|block| block.strong_count() > 0);
+        all.push(Arc::downgrade(&block));
+        Ok(block)
+    }
+
+    /// Whether any open communicator of this process has kernels that may be waiting for a peer.
+    pub fn any_is_running() -> bool {
+        let all = Vec::from_iter(lock(&ALL).iter().filter_map(Weak::upgrade));
+        all.iter()
+            .any(|block| !block.is_closed() && block.is_running())
+    }
+
+    /// The GPU's address of the kernels' record.
+    pub fn address(&self) -> u64 {
+        self.memory.address
+    }
+
+    fn commands(&self) -> &AtomicU32 {
+        self.memory.word(offset_of!(Record, commands))
+    }
+
+    /// Makes every block give up that is stalled, or stalls later.
+    pub fn abort(&self) {
+        self.commands().fetch_or(1, AcqRel);
+    }
+
+    pub fn is_aborted(&self) -> bool {
+        self.commands().load(Acquire) & 1 != 0
+    }
+
+    /// Asks stalled blocks to poll again. A report whose commands are at least the result comes from such a poll.
+    pub fn request_poll(&self) -> u32 {
+        self.commands().fetch_add(2, AcqRel) + 2
+    }
+
+    /// Whether a block has given up, so that outputs were left unwritten.
+    pub fn has_failed(&self) -> bool {
+        self.memory.word(offset_of!(Record, failed)).load(Acquire) != 0
+    }
+
+    /// Notes a launch that is about to be enqueued, and returns its ticket, which is never 0.
+    pub fn issue_ticket(&self, blocks: usize) -> u32 {
+        let previous = (self.latest_launch.load(Acquire) >> 32) as u32;
+        let ticket = previous.checked_add(1).unwrap_or(1);
+        self.latest_launch
+            .store(u64::from(ticket) << 32 | blocks as u64, Release);
+        ticket
+    }
+
+    /// Whether the latest launch with a ticket has yet to finish. Launches run in order.
+    pub fn is_running(&self) -> bool {
+        let latest = self.latest_launch.load(Acquire);
+        let finished = |block: u32| {
+            self.memory
+                .word(offset_of!(Record, finished) + 4 * block as usize)
+        };
+        (0..latest as u32).any(|block| finished(block).load(Acquire) != (latest >> 32) as u32)
+    }
+
+    /// The word in which a stream notes which round it waits for.
+    pub fn round(&self) -> &AtomicU32 {
+        self.memory.word(ROUND_OFFSET)
+    }
+
+    pub fn round_address(&self) -> u64 {
+        self.memory.address + ROUND_OFFSET as u64
+    }
+
+    pub fn add_graph(&self) {
+        self.graphs.fetch_add(1, AcqRel);
+    }
+
+    pub fn remove_graph(&self) {
+        self.graphs.fetch_sub(1, AcqRel);
+    }
+
+    pub fn has_graphs(&self) -> bool {
+        self.graphs.load(Acquire) > 0
+    }
+
+    /// Tells the rank's threads that the communicator is gone.
+    pub fn close(&self) {
+        self.is_closed.store(true, Release);
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.is_closed.load(Acquire)
+    }
+}

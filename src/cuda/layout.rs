@@ -1,0 +1,11 @@
+//! The constants and records that the kernels share with Rust, and the kernels' source.
+//!
+//! `build.rs` declares and documents them.
+
+// Some records and constants are used only by the kernels.
+#![allow(dead_code)]
+
+include!(concat!(env!("OUT_DIR"), "/layout.rs"));
+
+const _: () = assert!(SLOTS == crate::plan::QUEUE_DEPTH);
+const _: () = assert!(size_of::<Launch>() <= 4096 && size_of::<Upload>() <= 4096);

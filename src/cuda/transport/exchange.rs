@@ -1,0 +1,130 @@
+//! Swapping set-up data with every peer at join. It uses connections of its own, so joining takes no
+//! collective and no call's number.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use bytemuck::Pod;
+
+use crate::control::World;
+use crate::os::{self, Handle, Interest, Segment};
+use crate::transport::{Connection, Stream as Socket};
+use crate::types::error::{Error, Result};
+
+/// How long to sleep before looking whether the world has failed.
+const NAP: Duration = Duration::from_millis(50);
+/// A peer may have to compile kernels first, so it gets this long even if the timeout is shorter.
+const LEAST_PATIENCE: Duration = Duration::from_secs(30);
+
+/// A connection to a peer, with a shared segment if the peer is on this host.
+pub(super) struct Wire {
+    pub peer: usize,
+    pub segment: Option<Segment>,
+    pub socket: Socket,
+}
+
+pub(super) struct Exchange<'w> {
+    world: &'w World,
+    start: Instant,
+}
+
+impl<'w> Exchange<'w> {
+    pub fn new(world: &'w World) -> Self {
+        Self {
+            world,
+            start: Instant::now(),
+        }
+    }
+
+    /// Connects to `peers` on one of the world's channels, with segments of `bytes`.
+    pub fn open(&self, peers: &[usize], channel: u8, bytes: usize) -> Result<Vec<Wire>> {
+        let mut wires = Vec::from_iter(peers.iter().map(|_| None));
+        while !peers.is_empty() {
+            self.world.waker().clear();
+            for (wire, &peer) in wires
+                .iter_mut()
+                .zip(peers)
+                .filter(|(wire, _)| wire.is_none())
+            {
+                *wire = self
+                    .world
+                    .wire(peer, channel, bytes)?
+                    .map(|connection| match connection {
+                        Connection::Shared { segment, bell } => Wire {
+                            peer,
+                            segment: Some(segment),
+                            socket: bell.into(),
+                        },
+                        Connection::Tcp(socket) => Wire {
+                            peer,
+                            segment: None,
+                            socket,
+                        },
+                    });
+            }
+            match wires.iter().position(Option::is_none) {
+                Some(missing) => self.pause(peers[missing], None)?,
+                None => break,
+            }
+        }
+        Ok(wires.into_iter().flatten().collect())
+    }
+
+    /// Sends `message(i)` over wire `i`, and returns what came over each.
+    pub fn swap<T: Pod>(&self, wires: &mut [Wire], message: impl Fn(usize) -> T) -> Result<Vec<T>> {
+        for (at, Wire { peer, socket, .. }) in wires.iter_mut().enumerate() {
+            let broken = |error| self.world.broken(*peer, error);
+            socket
+                .send(bytemuck::bytes_of(&message(at)))
+                .map_err(broken)?;
+            while !socket.flush().map_err(broken)? {
+                self.world.waker().clear();
+                self.pause(*peer, Some(socket.awaited(Interest::Write)))?;
+            }
+        }
+        wires.iter_mut().map(|wire| self.receive(wire)).collect()
+    }
+
+    /// Swaps answers to a question, and returns for each wire whether both ends said yes.
+    pub fn both(&self, wires: &mut [Wire], ours: &[bool]) -> Result<Vec<bool>> {
+        let theirs = self.swap(wires, |at| u8::from(ours[at]))?;
+        Ok(ours
+            .iter()
+            .zip(theirs)
+            .map(|(&ours, theirs)| ours && theirs != 0)
+            .collect())
+    }
+
+    fn receive<T: Pod>(&self, Wire { peer, socket, .. }: &mut Wire) -> Result<T> {
+        let mut message = T::zeroed();
+        let mut rest = bytemuck::bytes_of_mut(&mut message);
+        while !rest.is_empty() {
+            self.world.waker().clear();
+            match socket.read(rest) {
+                Ok(0) => {
+                    return Err(self
+                        .world
+                        .broken(*peer, io::ErrorKind::UnexpectedEof.into()));
+                }
+                Ok(read) => rest = &mut rest[read..],
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    self.pause(*peer, Some(socket.awaited(Interest::Read)))?
+                }
+                Err(error) => return Err(self.world.broken(*peer, error)),
+            }
+        }
+        Ok(message)
+    }
+
+    fn pause(&self, peer: usize, interest: Option<(Handle, Interest)>) -> Result<()> {
+        self.world.check()?;
+        let waited = self.start.elapsed();
+        if waited > self.world.config().timeout.max(LEAST_PATIENCE) {
+            let detail = format!("it joined {waited:.1?} ago, but has not set up its GPU");
+            return Err(Error::Timeout { rank: peer, detail });
+        }
+        let waker = (self.world.waker().handle(), Interest::Read);
+        os::wait(&Vec::from_iter(interest.into_iter().chain([waker])), NAP);
+        Ok(())
+    }
+}

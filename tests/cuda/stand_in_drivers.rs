@@ -1,0 +1,201 @@
+//! Ways in which real drivers differ from a friendly one. Each has a mode in the stand-in.
+
+use std::time::{Duration, Instant};
+
+use ringfold::cudarc::driver::CudaContext;
+use ringfold::raw::JoinMonitor;
+use ringfold::{Collective, Communicator, Error, Operator, Sum};
+
+use crate::common::matrix::{Case, Kind};
+use crate::common::reference::{bf16, f16};
+use crate::graphs::a_graph_outlives_its_communicator;
+use crate::stand_in::{assert_returns_to, counted, counter, stand_in_function};
+use crate::support::{Gpu, LONG, alone, assert_says, calls_in_flight, in_rounds, paths, processes};
+
+const CONTEXT_LOCK: &[(&str, &str)] = &[("STAND_IN_CONTEXT_LOCK", "1")];
+
+/// A short and a long call, and the path that they took.
+fn sums_over(mut comm: Communicator, link: &str) {
+    let gpu = Gpu::of(&mut comm);
+    calls_in_flight(&mut comm, &gpu);
+    Case::new(
+        Collective::AllReduce,
+        Kind::of::<f32>(),
+        Operator::Sum,
+        2 * LONG,
+        1,
+    )
+    .check(&mut comm, &gpu);
+    assert_eq!(comm.device_link(1 - comm.rank()), Some(link));
+}
+
+/// Another thread's load holds the context's lock until the GPU drains, which only the abort can bring about.
+#[test]
+fn an_abort_ends_a_wait_while_another_thread_loads_a_kernel() {
+    for ranks in [paths(2)[0], paths(2)[0].with(in_rounds)] {
+        processes(ranks, CONTEXT_LOCK, |mut comm| {
+            if comm.rank() == 1 {
+                while comm.monitor().check().is_ok() {
+                    std::thread::sleep(Duration::from_millis(10));
+                }
+                return;
+            }
+            let mut solo = paths(1)[0].threads(|comm| comm).remove(0);
+            let gpu = Gpu::of(&mut comm);
+            let other = Gpu::of(&mut solo);
+            let mut values = gpu.put(&[1.0_f32; 4]);
+            let mut numbers = other.put(&[1_u32; 4]);
+            ringfold::cuda::precompile_where(90, |name| name == "sum of u32").unwrap();
+            comm.all_reduce(&mut values, Sum).unwrap();
+            let loads = counter("cuModuleLoadData");
+            std::thread::scope(|scope| {
+                scope.spawn(|| solo.all_reduce(&mut numbers, Sum).unwrap());
+                while counter("cuModuleLoadData") == loads {
+                    std::thread::sleep(Duration::from_millis(5));
+                }
+                std::thread::sleep(Duration::from_millis(100));
+                assert_eq!(counted(["thread_calls"], || comm.monitor().abort()), [0]);
+            });
+            assert_eq!(comm.synchronize(), Err(Error::Aborted { rank: 0 }));
+        });
+    }
+}
+
+/// Rank 0's receive waits until rank 1 has been through `meanwhile` with it, on a second communicator.
+fn while_a_receive_waits(mut comm: Communicator, meanwhile: impl FnOnce(Communicator, &Gpu)) {
+    let mut second = comm.split(Some(0), 0).unwrap().unwrap();
+    let gpu = Gpu::of(&mut comm);
+    let other = Gpu::of(&mut second);
+    let mut message = gpu.put(&[comm.rank() as u32; 4]);
+    if comm.rank() == 0 {
+        comm.receive(&mut message, 1).unwrap();
+    }
+    meanwhile(second, &other);
+    comm.barrier().unwrap();
+    if comm.rank() == 1 {
+        comm.send(&message, 0).unwrap();
+    }
+    comm.synchronize().unwrap();
+    assert_eq!(gpu.get(&message), [1; 4]);
+}
+
+#[test]
+fn the_common_sums_and_a_drop_do_not_wait_for_another_communicator() {
+    processes(paths(2)[0], CONTEXT_LOCK, |comm| {
+        while_a_receive_waits(comm, |mut second, gpu| {
+            let loads = counted(["cuModuleLoadData"], || {
+                Case::new(
+                    Collective::AllReduce,
+                    Kind::of::<f32>(),
+                    Operator::Mean,
+                    50,
+                    1,
+                )
+                .check(&mut second, gpu);
+                Case::new(
+                    Collective::ReduceScatter,
+                    Kind::of::<bf16>(),
+                    Operator::Sum,
+                    50,
+                    1,
+                )
+                .check(&mut second, gpu);
+                Case::new(
+                    Collective::AllReduce,
+                    Kind::of::<f16>(),
+                    Operator::Sum,
+                    50,
+                    1,
+                )
+                .check(&mut second, gpu);
+                Case::new(
+                    Collective::AllGather,
+                    Kind::of::<i64>(),
+                    Operator::Sum,
+                    50,
+                    1,
+                )
+                .check(&mut second, gpu);
+            });
+            assert_eq!(loads, [0]);
+        });
+        assert_returns_to(0);
+    });
+}
+
+#[test]
+fn joining_and_calls_end_where_launches_block() {
+    let blocking = &[
+        ("CUDA_LAUNCH_BLOCKING", "1"),
+        ("CUDA_DEVICE_MAX_CONNECTIONS", "1"),
+    ];
+    processes(paths(2)[0], blocking, |comm| sums_over(comm, "p2p"));
+    alone(blocking, || crate::groups::one_thread_drives(paths(2)[1]));
+}
+
+#[test]
+fn a_gpu_with_a_display_watchdog_never_spins() {
+    processes(paths(2)[0], &[("STAND_IN_WATCHDOG_MS", "1500")], |comm| {
+        std::thread::sleep(Duration::from_millis(2000) * comm.rank() as u32);
+        sums_over(comm, "p2p");
+        assert!(counter("stream_memory_operations") > 12);
+    });
+}
+
+#[test]
+fn peer_access_that_loses_stores_is_replaced_by_pinned_slots() {
+    let broken = &[("STAND_IN_PEERS", "broken")];
+    processes(paths(2)[0], broken, |comm| sums_over(comm, "pinned"));
+    alone(broken, || {
+        _ = paths(2)[0].threads(|comm| sums_over(comm, "pinned"))
+    });
+}
+
+#[test]
+fn no_path_needs_the_driver_to_register_host_memory() {
+    let unsupported = &[("STAND_IN_NO_HOST_REGISTER", "1")];
+    processes(paths(1)[0], unsupported, |mut comm| {
+        let gpu = Gpu::of(&mut comm);
+        calls_in_flight(&mut comm, &gpu);
+        assert_eq!(counter("cuMemHostRegister"), 0);
+    });
+    processes(paths(2)[0], unsupported, |comm| sums_over(comm, "p2p"));
+    processes(paths(2)[0].with(in_rounds), unsupported, |comm| {
+        sums_over(comm, "p2p")
+    });
+    processes(paths(2)[1], unsupported, |comm| sums_over(comm, "tcp"));
+}
+
+/// The driver shuts down with rank 0's send still queued. Rank 1 makes no call that could find that out.
+#[test]
+fn a_rank_that_exits_with_unfinished_work_does_not_leave_in_good_order() {
+    processes(paths(2)[0], &[], |mut comm| {
+        let gpu = Gpu::of(&mut comm);
+        if comm.rank() == 0 {
+            let values = gpu.put(&vec![1_u32; LONG]);
+            comm.send(&values, 1).unwrap();
+            // SAFETY: that is the function's type.
+            let shut_down: extern "C" fn() = unsafe { stand_in_function("standInShutDown") };
+            shut_down();
+            JoinMonitor::from(comm.monitor()).leave();
+            return std::mem::forget((comm, values, gpu));
+        }
+        let start = Instant::now();
+        while comm.monitor().check().is_ok() && start.elapsed() < Duration::from_secs(20) {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        assert_says(
+            comm.monitor().check(),
+            &["rank 0", "before its work on the GPU had finished"],
+        );
+    });
+}
+
+#[test]
+fn a_graph_keeps_its_memory_and_frees_it_when_it_is_destroyed() {
+    processes(paths(2)[0], &[], |comm| {
+        let _context = CudaContext::new(comm.device().unwrap()).unwrap();
+        a_graph_outlives_its_communicator(comm);
+        assert_returns_to(0);
+    });
+}
