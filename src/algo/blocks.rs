@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::Position;
+use super::position::Position;
 use crate::plan::Form::{Partial, Term};
 use crate::plan::Place::{Input, Output, Scratch};
 use crate::plan::{Place, Step};
@@ -59,4 +59,15 @@ impl Merge {
         };
         sum.write(if self.is_last { Output } else { Scratch })
     }
+}
+
+/// The most partners that a rank has in one merge of recursive doubling or halving. It is 1 for a power of
+/// two of `ranks`. A short last block has too few ranks to pair off, so each of them serves several.
+pub(super) fn most_partners(ranks: usize) -> usize {
+    let last = Position {
+        rank: ranks - 1,
+        size: ranks,
+    };
+    let partners = |merge: Merge| merge.theirs.len().div_ceil(merge.ours.len());
+    merges(last).map(partners).max().unwrap_or(1)
 }

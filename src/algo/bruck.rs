@@ -2,7 +2,7 @@
 //!
 //! They take ⌈log₂ p⌉ rounds, and twice as many links, whether or not p is a power of two.
 
-use super::Position;
+use super::position::Position;
 use crate::plan::Form::Complete;
 use crate::plan::Place::{Input, Output, Scratch};
 use crate::plan::Step;

@@ -3,7 +3,7 @@
 //! It moves as few bytes as the ring, in one round in place of p − 1, and needs a link between every two
 //! ranks. Each rank starts with the rank after it, so that no receiver is everyone's first.
 
-use super::Position;
+use super::position::Position;
 use crate::plan::Form::{Complete, Term};
 use crate::plan::Place::{Input, Output};
 use crate::plan::Step;

@@ -3,7 +3,7 @@
 //! A leaf sends and receives half as much as an inner node. The second tree is the first shifted by one
 //! rank, so every inner node of one is a leaf of the other, and all links are equally busy.
 
-use super::Position;
+use super::position::Position;
 use crate::plan::Form::{Complete, Partial, Term};
 use crate::plan::Place::{Input, Output};
 use crate::plan::Step;

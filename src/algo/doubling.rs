@@ -1,7 +1,7 @@
 //! Recursive doubling: partners at distance 1, 2, 4, … swap all that they have.
 
-use super::Position;
 use super::blocks::merges;
+use super::position::Position;
 use crate::plan::Step;
 
 /// After each round every rank holds the reduction of its block, which has doubled. Where the other block is

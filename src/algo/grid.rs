@@ -8,8 +8,8 @@
 
 use std::ops::Range;
 
-use super::Position;
 use super::direct::receive;
+use super::position::Position;
 use crate::plan::Form::{Complete, Partial, Term};
 use crate::plan::Place::{Input, Output, Scratch};
 use crate::plan::{Form, Place, Step};

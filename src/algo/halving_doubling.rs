@@ -6,7 +6,9 @@
 //! where p is not a power of two.
 
 use super::blocks::{Merge, merges};
-use super::{Position, round, tree};
+use super::position::Position;
+use super::round::round;
+use super::tree;
 use crate::plan::Step;
 
 /// Cost: ⌈log₂ p⌉·α + (p − 1)/p · n·(β + γ). Order: in halves.

@@ -5,7 +5,9 @@
 
 use super::blocks::{Merge, merges};
 use super::direct::{receive, reduction_of, send};
-use super::{Position, round, tree};
+use super::position::Position;
+use super::round::round;
+use super::tree;
 use crate::plan::Form::{Complete, Partial, Term};
 use crate::plan::Place::{Input, Output, Peer, Scratch};
 use crate::plan::{Form, Place, Step, Topology};

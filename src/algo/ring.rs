@@ -3,13 +3,13 @@
 //! With a chunk for each rank, all links are busy at once and no algorithm moves fewer bytes. With a
 //! single chunk it is a chain, which tiles turn into a pipeline.
 
-use super::Position;
+use super::position::Position;
 use crate::plan::Form::{Complete, Partial, Term};
 use crate::plan::Place::{Input, Output};
 use crate::plan::Step;
 
-/// Each chunk sets out from the rank after its owner and gains one term at each hop, so it comes to
-/// rest, complete, at its owner.
+/// Reduce-scatter. A chunk's *owner* is the rank that is to hold its sum. The rank after the owner sends its
+/// input to the next, and each rank adds its own and passes the sum on, until the sum reaches the owner.
 ///
 /// Cost: (p − 1)·α + (p − 1)/p · n·(β + γ). Order: owner + 1, owner + 2, …, owner.
 pub(super) fn reduce(me: Position, owners: &[usize]) -> Vec<Step> {
@@ -29,7 +29,8 @@ pub(super) fn reduce(me: Position, owners: &[usize]) -> Vec<Step> {
     steps.collect()
 }
 
-/// Each chunk sets out from its owner, leaves a copy at each rank, and stops one short of home.
+/// All-gather. The owner sends its chunk to the next rank. Each rank stores it and passes it on, except the
+/// rank before the owner.
 ///
 /// Cost: (p − 1)·α + (p − 1)/p · n·β.
 pub(super) fn broadcast(me: Position, owners: &[usize]) -> Vec<Step> {

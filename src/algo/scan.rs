@@ -5,8 +5,8 @@
 //! rank in the lower block sends its sum a second time, for its partner's prefix. That message waits in its
 //! queue, because the one scratch tile holds the block's sum meanwhile. Then each rank adds those messages up.
 
-use super::Position;
 use super::blocks::{Merge, merges};
+use super::position::Position;
 use crate::plan::Form::{Partial, Term};
 use crate::plan::Place::{Input, Output, Peer, Scratch};
 use crate::plan::{Source, Step};

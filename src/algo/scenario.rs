@@ -2,8 +2,8 @@
 
 use rayon::prelude::*;
 
-use super::select::Why;
-use super::{Choice, Need, Selector};
+use super::choice::Choice;
+use super::select::{Need, Selector, Why};
 use crate::plan::cost::Load;
 use crate::plan::job::{Job, Layout, Parts};
 use crate::plan::{Form, Plan, Tiles, Topology};

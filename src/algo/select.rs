@@ -1,6 +1,7 @@
 //! The selector: a pure function of what every rank knows about the call and the world.
 
-use super::Choice;
+use super::blocks::most_partners;
+use super::choice::Choice;
 use crate::plan::{Topology, smallest_slot};
 use crate::types::call::Algorithm::{self, *};
 use crate::types::call::Collective::{self, *};
@@ -23,6 +24,7 @@ const FEWEST_LINKS: Why = "it moves the fewest bytes without a link to each of s
 const SHORT_PARTS: Why =
     "the parts are short, so a few messages of many parts beat a message for each";
 const MANY_CHILDREN: Why = "the root alone would be slow to serve so many ranks";
+const LOPSIDED: Why = "there are just over a power of two of ranks, so in doubling the last few would serve all others";
 const CHAIN: Why = "the message is long enough to fill a chain, in which nobody sends it twice";
 const NO_CHAIN: Why = "a chain would be too slow to fill, or would change the order of the sum";
 
@@ -45,6 +47,8 @@ pub(crate) struct Selector {
     /// Whether some machine has more ranks than cores. Waiting then costs a switch of processes, and
     /// the total of all ranks' work counts, not the longest path.
     oversubscribed: bool,
+    /// Whether doubling or halving would give some rank too many partners.
+    is_lopsided: bool,
     /// For each collective, the algorithm that the settings force on it.
     forced: Vec<Option<Algorithm>>,
 }
@@ -62,6 +66,7 @@ impl Selector {
                 .filter(|&name| Choice::flat(name).plan(collective, 0, 0, &pair).is_some())
         };
         Self {
+            is_lopsided: most_partners(topology.size()) > MOST_PEERS,
             topology,
             oversubscribed,
             forced: Collective::ALL.iter().map(applicable).collect(),
@@ -117,12 +122,19 @@ impl Selector {
             && self.may_join_chunks(need)
     }
 
+    fn for_short_message(&self) -> (Algorithm, Why) {
+        match self.is_lopsided {
+            true => (Tree, LOPSIDED),
+            false => (Doubling, FEWEST_MESSAGES),
+        }
+    }
+
     /// Any two ranks can have a link of their own, so among a few direct exchange is hard to beat.
     #[inline(always)]
     fn within_host(&self, need: Need) -> (Algorithm, Why) {
         let ranks = self.topology.size();
-        // One shot saves a round, and moves about p/2 times the bytes. The dearer a round, the more that is
-        // worth: among oversubscribed ranks it takes switches of processes, and on a GPU launches.
+        // One shot saves a round, and moves about p/2 times the bytes. The saving is larger where ranks
+        // outnumber cores, since a round then takes context switches, and on GPUs.
         let (most_ranks, round_bytes) = match need.memory {
             Memory::Device => (8, 1024 * KIB),
             _ if self.oversubscribed => (16, 128 * KIB),
@@ -134,9 +146,7 @@ impl Selector {
                 OneShot,
                 "with so few ranks and bytes, a single round is worth its extra copies",
             ),
-            AllReduce | Barrier if ranks > 8 && need.bytes <= 32 * KIB => {
-                (Doubling, FEWEST_MESSAGES)
-            }
+            AllReduce | Barrier if ranks > 8 && need.bytes <= 32 * KIB => self.for_short_message(),
             AllReduce | ReduceScatter | AllGather if is_large && self.may_join_chunks(need) => {
                 (Grid, FEWEST_LINKS)
             }
@@ -171,8 +181,9 @@ impl Selector {
         let ranks = self.topology.size();
         let is_large = ranks > MOST_PEERS && self.may_join_chunks(need);
         match need.collective {
-            AllReduce | Barrier if need.bytes <= 64 * KIB => (Doubling, FEWEST_MESSAGES),
+            AllReduce | Barrier if need.bytes <= 64 * KIB => self.for_short_message(),
             AllGather if is_large => (Bruck, FEWEST_LINKS),
+            AllReduce | ReduceScatter if is_large && self.is_lopsided => (Grid, LOPSIDED),
             AllReduce | ReduceScatter if is_large => (HalvingDoubling, FEWEST_LINKS),
             AllToAll if ranks > 8 && self.has_short_parts(need, 4 * KIB) => (Bruck, SHORT_PARTS),
             ReduceScatter | AllGather

@@ -1,6 +1,7 @@
+use super::position::Position;
 use super::*;
-use crate::plan::{Flaw, Form, Place, Proof, check};
-use crate::types::call::Memory;
+use crate::plan::{Flaw, Form, Place, Plan, Proof, Step, Topology, check};
+use crate::types::call::{Algorithm, Collective, Memory};
 
 fn plans(
     choice: Choice,
@@ -360,7 +361,13 @@ fn rounds_grow_as_the_textbook_says() {
 #[test]
 fn links_grow_no_faster_than_the_square_root() {
     use Collective::*;
-    for (p, per_host) in [(257_usize, 257), (1000, 1000), (16_384, 8), (16_384, 1)] {
+    for (p, per_host) in [
+        (257_usize, 257),
+        (1000, 1000),
+        (16_384, 8),
+        (16_384, 1),
+        (1025, 1),
+    ] {
         let topology = Topology::new((0..p).map(|rank| rank / per_host));
         let long = [
             AllReduce,
@@ -382,10 +389,8 @@ fn links_grow_no_faster_than_the_square_root() {
                 let peers = std::collections::HashSet::<usize>::from_iter(
                     plan.steps().iter().flat_map(Step::peers),
                 );
-                // Doubling and the tree have one rank serve many if the last block is short.
-                let is_exempt = selection.algorithm() == Algorithm::Doubling && p == 257;
                 assert!(
-                    is_exempt || peers.len() <= 4 * p.isqrt(),
+                    peers.len() <= 4 * p.isqrt(),
                     "{selection} {collective}: rank {rank} of {p} has {} links",
                     peers.len()
                 );

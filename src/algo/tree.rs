@@ -1,12 +1,12 @@
-//! The binomial tree: blocks of 1, 2, 4, … ranks merge, and each block has one rank that speaks for it.
+//! The binomial tree: blocks of 1, 2, 4, … ranks merge, and each block has a leader that holds its sum.
 //!
-//! The root speaks for every block that it is in, so the order of the sum is the same for any root.
+//! The root leads every block that it is in, so the order of the sum is the same for any root.
 
 use std::ops::Range;
 
-use super::Position;
 use super::blocks::{Merge, merges};
 use super::direct::receive;
+use super::position::Position;
 use crate::plan::Place::Output;
 use crate::plan::Step;
 
@@ -66,7 +66,7 @@ pub(crate) enum Edge {
 }
 
 /// The leaders of two merging blocks are joined by an edge. The one that shares the root's bit for this
-/// width is the parent, and goes on to speak for both.
+/// width is the parent, and goes on to lead both.
 fn edge(me: Position, merge: &Merge, root: usize) -> Option<Edge> {
     let peer = leader(&merge.theirs, root);
     let we_lead = (me.rank ^ root) & merge.width == 0;

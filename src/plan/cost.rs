@@ -2,14 +2,18 @@
 //!
 //! A message of b bytes keeps its sender busy for gap + b·β, and can be used α + b·β after it was begun.
 //! Each operand after a reduction's first costs γ a byte. Ranks take their steps in the executors' order, so
-//! the gain from pipelining tiles is not put in: it comes out. With no gap, and one tile, the results are
+//! the gain from pipelining tiles needs no formula of its own. With no gap, and one tile, the results are
 //! the textbook's formulas.
 //!
 //! Every rank has a core, queues never fill, and the ranks of a host share one network port.
 
 use std::collections::{HashMap, VecDeque};
 
-use super::{Cursor, Form, Place, Plan, Step, Topology};
+use crate::plan::cursor::Cursor;
+use crate::plan::definition::Plan;
+use crate::plan::step::{Place, Step};
+use crate::plan::topology::Topology;
+use crate::types::element::Form;
 
 /// The most sources and sinks, in all ranks' plans, that are held in memory at once.
 const MOST_OPERANDS: usize = 500_000;
@@ -133,7 +137,7 @@ pub struct Cost {
 /// Predicts the cost of the plans that `plan_of` gives for each rank, which [`check`](super::check) accepts.
 ///
 /// Memory is bounded. Where the plans are too large, as those with a chunk for each of hundreds of ranks
-/// are, only some ranks are played, and the others are taken to keep pace with them.
+/// are, only some ranks are played, and the others are taken to keep up with them.
 pub fn estimate(
     topology: &Topology,
     plan_of: impl Fn(usize) -> Plan,
@@ -229,7 +233,8 @@ fn of_sample(
         ..setting
     };
 
-    // A chain of waits leads through all these ranks alike, but none is done before its own work is.
+    // The time is the mean over the sample of a rank that waits for its peers, but no less than the
+    // busiest rank needs without any waiting.
     let mut rounds = 0;
     let mut mean = 0.0;
     let mut busiest = 0.0_f64;

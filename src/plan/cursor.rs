@@ -1,6 +1,7 @@
 //! The one order in which (tile, step) pairs run: the checker and both executors follow it.
 
-use super::{Plan, Step};
+use crate::plan::definition::Plan;
+use crate::plan::step::Step;
 
 /// A position in a plan that is repeated over tiles.
 #[derive(Clone, Copy, Debug, Default)]

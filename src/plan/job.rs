@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::plan::{self, Place, Plan, Source};
+use crate::plan::definition::{Plan, nothing};
+use crate::plan::step::{Place, Source};
 use crate::types::call::{Algorithm, Call, Collective, Extent, Memory};
 use crate::types::element::{Element, Form, Operator, Reduction};
 use crate::types::error::{Error, Result};
@@ -142,16 +143,15 @@ impl Job {
             memory: Memory::Host,
             within: None,
         };
-        let (ordering_queue, layout) = (OrderingQueue::Collective, Layout::Whole(0));
         Self {
             call,
-            ordering_queue,
+            ordering_queue: OrderingQueue::Collective,
             sequence: 0,
             history_hash: 0,
-            plan: plan::nothing(),
+            plan: nothing(),
             input: 0,
             output: 0,
-            layout,
+            layout: Layout::Whole(0),
             reduction: None,
         }
     }
@@ -269,7 +269,8 @@ impl Job {
                 input,
                 output,
             } => {
-                let (from, to) = (chunk / ranks, chunk % ranks);
+                let from = chunk / ranks;
+                let to = chunk % ranks;
                 let sent = input.of(to, size);
                 let received = output.of(from, size);
                 (

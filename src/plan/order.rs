@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::Topology;
+use crate::plan::topology::Topology;
 
 /// The order in which a plan reduces the ranks' inputs.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,7 +53,8 @@ impl Sums {
 
     /// The ranks in an expression, from left to right; cut short once one must have come twice.
     pub fn terms(&self, sum: Sum) -> Vec<usize> {
-        let (mut terms, mut open) = (Vec::new(), vec![sum]);
+        let mut terms = Vec::new();
+        let mut open = vec![sum];
         while let Some(sum) = open.pop().filter(|_| terms.len() <= self.ranks) {
             match sum.checked_sub(self.ranks) {
                 Some(node) => open.extend([self.operands[node].1, self.operands[node].0]),

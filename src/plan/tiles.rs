@@ -1,8 +1,10 @@
 //! How long the tiles of host buffers are. Both ends of a link must cut alike, so this rests only on what all ranks know.
 
+use crate::plan::definition::{QUEUE_DEPTH, smallest_slot};
 use crate::plan::job::{Job, Tiling};
-use crate::plan::{Form, QUEUE_DEPTH, Topology, smallest_slot};
+use crate::plan::topology::Topology;
 use crate::types::call::{Collective, Extent};
+use crate::types::element::Form;
 
 /// Large enough to hide the cost of a message in shared memory, and small enough to stay in a core's cache.
 const TILE_BYTES: usize = 256 << 10;

@@ -1,6 +1,7 @@
 //! Explains a deadlock: finds the ranks that wait for each other, and says what each waits for.
 
-use crate::plan::{QUEUE_DEPTH, Step};
+use crate::plan::definition::QUEUE_DEPTH;
+use crate::plan::step::Step;
 
 /// A report lists this many ranks at most.
 const MOST_RANKS: usize = 4;

@@ -1,7 +1,7 @@
 //! What each collective means: who starts with a chunk, and who must end with it.
 
-use super::Flaw;
-use crate::plan::Plan;
+use super::flaw::Flaw;
+use crate::plan::definition::Plan;
 use crate::types::call::Collective::{self, *};
 
 pub(super) struct Goal {

@@ -3,10 +3,14 @@
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
 use super::deadlock::{self, Blocked};
-use super::{Flaw, Goal};
-use crate::plan::order::{Sum, Sums};
-use crate::plan::step::ChunkList;
-use crate::plan::{Cursor, Form, Limits, Order, Place, Plan, QUEUE_DEPTH, Source, Step, Topology};
+use super::flaw::Flaw;
+use super::goal::Goal;
+use crate::plan::cursor::Cursor;
+use crate::plan::definition::{Limits, Plan, QUEUE_DEPTH};
+use crate::plan::order::{Order, Sum, Sums};
+use crate::plan::step::{ChunkList, Place, Source, Step};
+use crate::plan::topology::Topology;
+use crate::types::element::Form;
 
 /// One call of the collective. The machine runs several, one after another, with no pause between them.
 pub(super) struct Trial {

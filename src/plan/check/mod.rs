@@ -5,6 +5,7 @@
 //! symbolic run therefore speaks for every timing.
 
 mod deadlock;
+mod flaw;
 mod goal;
 mod machine;
 
@@ -13,43 +14,15 @@ use std::hash::Hash;
 
 use sha2::{Digest, Sha256};
 
-use super::{Limits, Order, Place, Plan, QUEUE_DEPTH, Step, Topology};
+use crate::plan::definition::{Limits, Plan, QUEUE_DEPTH};
+use crate::plan::order::Order;
+use crate::plan::step::{Place, Step};
+use crate::plan::topology::Topology;
 use crate::types::call::Collective;
 use crate::types::error::Error;
+pub use flaw::Flaw;
 use goal::Goal;
 use machine::{Machine, Trial};
-
-/// Why a set of plans is wrong.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Flaw {
-    /// The plans do not fit the collective or the world.
-    #[error("{0}")]
-    Shape(String),
-    /// A step cannot run as written.
-    #[error("rank {rank}, step `{step}`: {problem}")]
-    Step {
-        /// The rank.
-        rank: usize,
-        /// The step.
-        step: Box<Step>,
-        /// What is wrong with it.
-        problem: String,
-    },
-    /// Ranks wait for each other for ever.
-    #[error("deadlock: {0}")]
-    Deadlock(String),
-    /// All steps ran, and the result is wrong.
-    #[error("rank {rank}, chunk {chunk}: {problem}")]
-    Result {
-        /// The rank.
-        rank: usize,
-        /// The chunk.
-        chunk: usize,
-        /// What it holds, or lacks.
-        problem: String,
-    },
-}
 
 /// Plans that [`check`] has proved.
 #[derive(Clone, Debug)]

@@ -140,7 +140,8 @@ impl<T: Element> Custom<T> {
             CustomReduction::new(commutative).with_host(move |left, right| {
                 let size = size_of::<T>();
                 for (left, right) in left.chunks_exact_mut(size).zip(right.chunks_exact(size)) {
-                    let (left, right) = (left.as_mut_ptr().cast::<T>(), right.as_ptr().cast::<T>());
+                    let left = left.as_mut_ptr().cast::<T>();
+                    let right = right.as_ptr().cast::<T>();
                     // SAFETY: each chunk is as long as a `T`. Only the reduction calls this function, and only
                     // after `Reduction::check` found the elements to be of `T::FORMAT`, so each is a `T`.
                     unsafe {

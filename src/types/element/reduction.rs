@@ -90,7 +90,7 @@ impl Reduction {
         }
         match (self.operator(), format.kind) {
             (Custom, _) => Some("it needs a function; pass a `Custom` reducer"),
-            (_, ElementType::Opaque) => Some("only a custom reducer can fold a struct"),
+            (_, ElementType::Opaque) => Some("only a custom reducer can reduce a struct"),
             (Mean | PreMulSum, ElementType::Bool) => Some("it needs integers or floats"),
             (PreMulSum, _) if matches!(self, Self::Builtin(_)) => {
                 Some("it needs a factor; pass `PreMulSum`")
@@ -152,7 +152,8 @@ impl Factor {
     /// A factor from the bytes of one element, as they lie in memory.
     pub fn from_bytes(format: Format, bytes: &[u8]) -> Result<Self> {
         if bytes.len() != format.size() {
-            let (size, given) = (format.size(), bytes.len());
+            let size = format.size();
+            let given = bytes.len();
             return Err(Error::Invalid(format!(
                 "a factor of type {format} has {size} bytes, not {given}"
             )));
