@@ -56,6 +56,8 @@ mod comm;
 mod control;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+#[cfg(any(fuzzing, test))]
+pub mod fuzzing;
 mod host;
 pub mod log;
 #[cfg(all(feature = "cli", feature = "cuda"))]
@@ -80,8 +82,6 @@ pub use comm::{
     Operation, Pending, Resizable, Scope, Separate, Status, Value, View, raw, wait_any,
     wait_any_within,
 };
-#[cfg(fuzzing)]
-pub use control::fuzzing;
 pub use types::call::{Algorithm, Collective, Memory};
 pub use types::element::{
     BitAnd, BitOr, BitXor, Custom, Element, F8E4M3, F8E5M2, Indexed, Max, Mean, Min, Operator,

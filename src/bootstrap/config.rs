@@ -379,10 +379,14 @@ impl InterfacePattern {
 
 impl InterfaceFilter {
     pub(crate) fn admits(&self, interface: &str) -> bool {
-        let patterns = |excludes| self.0.iter().filter(move |it| it.excludes == excludes);
-        let is_included =
-            patterns(false).count() == 0 || patterns(false).any(|it| it.matches(interface));
-        is_included && !patterns(true).any(|it| it.matches(interface))
+        let inclusions = || self.0.iter().filter(|it| !it.excludes);
+        let is_included = inclusions().count() == 0 || inclusions().any(|it| it.matches(interface));
+        is_included && !self.excludes(interface)
+    }
+
+    /// Whether a `^` rules it out.
+    pub(crate) fn excludes(&self, interface: &str) -> bool {
+        self.0.iter().any(|it| it.excludes && it.matches(interface))
     }
 }
 

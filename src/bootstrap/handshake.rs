@@ -179,7 +179,7 @@ impl Admitted {
         Err(Rejection::Secret)
     }
 
-    /// Whether the dialler has settled for a checksum.
+    /// Whether the dialler accepts a checksum in place of encryption.
     pub fn declines_encryption(&self) -> bool {
         self.least == Protection::Checksum
     }
@@ -199,6 +199,14 @@ impl Admitted {
 /// It tells a damaged request, after which the dialler tries again, from one with a wrong secret.
 fn checksum(greeting: &Greeting, message: &[u8]) -> [u8; CHECKSUM_BYTES] {
     crc32c(&[greeting, message].concat()).to_le_bytes()
+}
+
+/// The same request with a valid checksum, as a forger would make it.
+#[cfg(any(fuzzing, test))]
+pub(super) fn with_checksum(greeting: &Greeting, mut request: Request) -> Request {
+    let (message, sum) = request.split_at_mut(REQUEST_BYTES - CHECKSUM_BYTES);
+    sum.copy_from_slice(&checksum(greeting, &message[PREAMBLE_BYTES..]));
+    request
 }
 
 /// The `N` bytes from `start`, which the caller knows to be there.
@@ -224,13 +232,6 @@ mod tests {
 
     fn admit(greeting: &Greeting, request: &Request) -> Result<Admitted, Rejection> {
         Admitted::new(&[Secret::from_token("other"), ours()], greeting, request)
-    }
-
-    /// The same request, with the checksum that it would have after another greeting.
-    fn forged(greeting: &Greeting, mut request: Request) -> Request {
-        let (message, sum) = request.split_at_mut(REQUEST_BYTES - CHECKSUM_BYTES);
-        sum.copy_from_slice(&checksum(greeting, &message[PREAMBLE_BYTES..]));
-        request
     }
 
     #[test]
@@ -271,7 +272,7 @@ mod tests {
         let greeting = greet(7, [1; 16]);
         let (_, first) = request(&greeting, Protection::None);
         for other in [greet(7, [9; 16]), greet(8, [1; 16])] {
-            let verdict = admit(&other, &forged(&other, first));
+            let verdict = admit(&other, &with_checksum(&other, first));
             assert_eq!(verdict.err(), Some(Rejection::Secret));
         }
         let admitted = admit(&greeting, &first).unwrap();
@@ -288,7 +289,7 @@ mod tests {
             let mut changed = request;
             changed[at] ^= 1;
             assert_eq!(admit(&greeting, &changed).err(), Some(Rejection::Damaged));
-            let verdict = admit(&greeting, &forged(&greeting, changed));
+            let verdict = admit(&greeting, &with_checksum(&greeting, changed));
             assert_eq!(verdict.err(), Some(Rejection::Secret), "byte {at}");
         }
     }

@@ -1,15 +1,16 @@
 //! How ranks name the place where they meet.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
 use super::config::{Config, Family};
 use super::endpoint::{Endpoint, HostName};
-use super::interfaces;
+use super::interfaces::{self, Interface};
 use super::listener::{self, Listeners, Scope};
 use super::rendezvous::RendezvousServer;
 use super::secret::{Secret, digest};
@@ -321,10 +322,13 @@ impl RendezvousAddress {
                     listen_on_loopback(&addresses, name, config),
                 )
             }
-            Self::Address { port, .. } => (
-                format!("port {port}"),
-                listener::listen_everywhere(config.family, *port).map(|listener| vec![listener]),
-            ),
+            Self::Address { host, port } => {
+                let opened = match interfaces::not_excluded(config)? {
+                    Some(allowed) => listen_on_some(&allowed, host, *port),
+                    None => listener::listen_everywhere(config.family, *port).map(|it| vec![it]),
+                };
+                (format!("port {port}"), opened)
+            }
         };
         let listeners = opened.map_err(|error| match error.kind() {
             io::ErrorKind::AddrInUse => Error::Join(format!(
@@ -352,6 +356,25 @@ fn listen_on_loopback(
         Err(error) if config.token_text().is_empty() => return Err(error),
         // With a token, the local socket serves only to tell a rank without one why it is refused.
         Err(_) => {}
+    }
+    Ok(listeners)
+}
+
+/// Listens on the `allowed` interfaces, and at whichever addresses of `host` belong to this host.
+fn listen_on_some(allowed: &[Interface], host: &str, port: u16) -> io::Result<Vec<Listener>> {
+    let mut addresses = BTreeSet::from_iter(allowed.iter().map(|it| it.address(port)));
+    addresses.extend((host, port).to_socket_addrs().into_iter().flatten());
+    let mut listeners = Vec::new();
+    let mut failure = io::ErrorKind::AddrNotAvailable.into();
+    for address in addresses {
+        match Listener::tcp(address, false) {
+            Ok(listener) => listeners.push(listener),
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Err(error),
+            Err(error) => failure = error,
+        }
+    }
+    if listeners.is_empty() {
+        return Err(failure);
     }
     Ok(listeners)
 }

@@ -74,6 +74,19 @@ pub(crate) fn own_addresses(config: &Config) -> Result<Vec<IpAddr>> {
     Ok(chosen(config)?.iter().map(|it| it.ip).collect())
 }
 
+/// All interfaces but those that the settings exclude with `^`, or `None` if they exclude none.
+pub(super) fn not_excluded(config: &Config) -> Result<Option<Vec<Interface>>> {
+    let Some(filter) = &config.interfaces else {
+        return Ok(None);
+    };
+    let mut all = list()?;
+    all.retain(|it| Family::admits(config.family, it.ip));
+    let count = all.len();
+    // No other host can reach loopback, and this host's own name often resolves to it.
+    all.retain(|it| it.ip.is_loopback() || !filter.excludes(&it.name));
+    Ok((all.len() < count).then_some(all))
+}
+
 /// The index of the interface with this name.
 pub(super) fn index_of(name: &str) -> Option<u32> {
     let all = list().ok()?;

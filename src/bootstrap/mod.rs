@@ -6,6 +6,8 @@ pub(crate) mod connector;
 pub(crate) mod dial;
 mod endpoint;
 pub mod exchange;
+#[cfg(any(fuzzing, test))]
+pub(crate) mod fuzzing;
 pub(crate) mod handshake;
 pub(crate) mod id;
 mod interfaces;

@@ -143,10 +143,14 @@ fn a_filter_with_a_caret_on_each_name_excludes_them_all() {
         ("RINGFOLD_ADDRESS", "10.9.0.1:29600"),
         ("RINGFOLD_SOCKET_IFNAME", "^lo,^docker0"),
     ];
-    let job = Job(network.start(Via::Shared, &[0, 1], &settings)).joined();
+    let job = Job(network.start(Via::Shared, &[0, 1], &settings));
+    let first = job[0].tell((), Rank::join);
+    network.0[0].run("until ss -Hltn | grep -q 10.9.0.1:29600; do sleep 0.02; done");
+    let listening = |host: &Host| host.run("ss -4Hltn | awk '{print $4}' | cut -d: -f1 | sort -u");
+    assert_eq!(listening(&network.0[0]), "10.9.0.1\n127.0.0.1\n");
+    assert_eq!([job[1].ask((), Rank::join), first.get()], [Ok(()), Ok(())]);
     job.call(Call::sum(1000));
-    let listening = network.0[1].run("ss -Hltn | awk '{print $4}' | cut -d: -f1");
-    assert_eq!(listening, "10.9.0.2\n");
+    assert_eq!(listening(&network.0[1]), "10.9.0.2\n");
 }
 
 #[test]

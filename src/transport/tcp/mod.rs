@@ -4,6 +4,9 @@
 //! [`record`]s, protects them with a [`cipher`] or a checksum, and writes them to [`striped`] sockets.
 
 mod cipher;
+#[cfg(any(fuzzing, test))]
+pub(crate) mod fuzzing;
+mod helpers;
 pub(crate) mod link;
 pub(crate) mod record;
 pub(crate) mod stream;

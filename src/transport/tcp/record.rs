@@ -11,12 +11,14 @@
 //! bytes that never come. The tags come first, so that the body can be read straight into its destination.
 
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crc_fast::crc32_iscsi as crc32c;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use super::cipher::Key;
 use super::cipher::{self, Cipher};
+use super::helpers::Helpers;
 
 pub(super) const HEADER_BYTES: usize = 8;
 pub(super) const LONGEST_BODY: usize = 1 << 20;
@@ -80,6 +82,7 @@ pub(super) struct Codec {
     /// The number of pieces so far, which is the nonce of the next.
     pieces: u64,
     rekey_at: u64,
+    pub helpers: Helpers,
 }
 
 impl Codec {
@@ -94,6 +97,7 @@ impl Codec {
             cipher,
             pieces: 0,
             rekey_at: PIECES_PER_KEY,
+            helpers: Helpers::default(),
         })
     }
 
@@ -122,16 +126,18 @@ impl Codec {
 
     fn encrypt(&self, cipher: &Cipher, body: &[u8], wire: &mut Vec<u8>) {
         let start = wire.len();
-        let tag_bytes = self.tag_bytes(body.len());
+        let length = body.len();
+        let tag_bytes = self.tag_bytes(length);
         wire.resize(start + tag_bytes, 0);
         wire.extend_from_slice(body);
         let (tags, body) = wire[start..].split_at_mut(tag_bytes);
         let pieces = body
             .chunks_mut(PIECE_BYTES)
             .zip(tags.chunks_mut(cipher::TAG_BYTES));
-        for (nonce, (piece, tag)) in (self.pieces..).zip(pieces) {
-            tag.copy_from_slice(&cipher.encrypt(nonce, piece));
-        }
+        self.helpers
+            .for_each(length, pieces.enumerate(), |(nth, (piece, tag))| {
+                tag.copy_from_slice(&cipher.encrypt(self.pieces + nth as u64, piece));
+            });
     }
 
     /// The layout of the next record, if `wire` holds its header.
@@ -157,9 +163,17 @@ impl Codec {
             None => pieces
                 .zip(tags.chunks(CHECKSUM_BYTES))
                 .all(|(piece, tag)| crc32c(piece).to_le_bytes() == tag),
-            Some(cipher) => (self.pieces..)
-                .zip(pieces.zip(tags.chunks(cipher::TAG_BYTES)))
-                .all(|(nonce, (piece, tag))| cipher.decrypt(nonce, piece, tag)),
+            Some(cipher) => {
+                let pieces = pieces.zip(tags.chunks(cipher::TAG_BYTES)).enumerate();
+                let is_intact = AtomicBool::new(true);
+                self.helpers
+                    .for_each(length, pieces, |(nth, (piece, tag))| {
+                        if !cipher.decrypt(self.pieces + nth as u64, piece, tag) {
+                            is_intact.store(false, Relaxed);
+                        }
+                    });
+                is_intact.into_inner()
+            }
         };
         if !is_intact {
             return Err(Damaged);

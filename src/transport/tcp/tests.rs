@@ -1,10 +1,14 @@
 use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
+use super::helpers::Helpers;
 use super::link::TcpLink;
 use super::record::{Codec, Protection};
 use super::stream::{Keys, ReadError, Receiver, Stream, is_damage};
 use crate::os::Socket;
 use crate::transport::Header;
+use crate::transport::thread_pool::ThreadPool;
 
 const PROTECTED: [Protection; 2] = [Protection::Checksum, Protection::Encryption];
 
@@ -137,6 +141,28 @@ fn encrypted_records_hide_their_bytes_and_never_repeat() {
     let distinct = std::collections::HashSet::<&[u8]>::from_iter(piece_ends);
     assert_eq!(distinct.len(), 120);
     assert!(!distinct.contains(&zeros[..16]));
+}
+
+#[test]
+fn helpers_write_the_same_records_as_one_core_and_find_the_same_damage() {
+    let pool = Arc::new(ThreadPool::of(3).unwrap());
+    let with_helpers = || {
+        let mut codec = codec(Protection::Encryption);
+        codec.helpers = Helpers::of(Arc::clone(&pool));
+        codec
+    };
+    let body = data(1_000_000, 0);
+    let wire = seal(&mut with_helpers(), &body);
+    assert!(wire == seal(&mut codec(Protection::Encryption), &body));
+    for changed in [None, Some(5), Some(500_000), Some(999_999)] {
+        let mut record = wire.clone();
+        let (prefix, bytes) = record.split_at_mut(wire.len() - body.len());
+        changed.into_iter().for_each(|at| bytes[at] ^= 1);
+        let outcome = with_helpers().open(prefix, bytes);
+        assert_eq!(outcome.is_ok(), changed.is_none());
+        assert_eq!(*bytes == *body, changed.is_none());
+    }
+    assert_eq!(pool.calls.load(Relaxed), 5);
 }
 
 #[test]
