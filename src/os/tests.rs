@@ -7,10 +7,8 @@ const LONG: Duration = Duration::from_secs(10);
 
 #[test]
 fn a_segment_sent_through_a_socket_is_the_same_memory() {
-    let ((near, far), (ours, segment_handle)) = (
-        Socket::pair().unwrap(),
-        Segment::create_with_handle(5000).unwrap(),
-    );
+    let (near, far) = Socket::pair().unwrap();
+    let (ours, segment_handle) = Segment::create_with_handle(5000).unwrap();
     near.write_with_segment(b"x", segment_handle).unwrap();
     wait(&[(far.handle(), Interest::Read)], LONG);
     let theirs =
@@ -30,7 +28,7 @@ fn more_than_a_segment_holds_cannot_be_attached() {
 }
 
 #[test]
-fn an_waker_is_readable_from_ring_until_clear() {
+fn a_waker_is_readable_from_ring_until_clear() {
     let waker = Waker::new().unwrap();
     let sleeps = |timeout| {
         let started = Instant::now();
@@ -89,7 +87,8 @@ fn a_refused_connection_wakes_its_reader_with_the_error() {
 
 #[test]
 fn a_poller_reports_a_hang_up_and_forgets_what_is_closed() {
-    let (mut poller, (near, far)) = (Poller::new().unwrap(), Socket::pair().unwrap());
+    let mut poller = Poller::new().unwrap();
+    let (near, far) = Socket::pair().unwrap();
     poller.watch(far.handle(), 3).unwrap();
     assert!(poller.wait(Duration::from_millis(5)).unwrap().is_empty());
     drop(near);

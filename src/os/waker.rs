@@ -7,25 +7,25 @@ use super::{Handle, Socket};
 /// Wakes a thread in [`wait`](super::wait). It is readable from `ring` until `clear`.
 #[derive(Debug)]
 pub(crate) struct Waker {
-    button: Socket,
-    bell: Socket,
+    writer: Socket,
+    reader: Socket,
 }
 
 impl Waker {
     pub(crate) fn new() -> io::Result<Self> {
-        Socket::pair().map(|(button, bell)| Self { button, bell })
+        Socket::pair().map(|(writer, reader)| Self { writer, reader })
     }
 
     pub(crate) fn ring(&self) {
         // This fails only when the socket is full, and then the waker is ringing already.
-        let _ = self.button.write(&[1]);
+        let _ = self.writer.write(&[1]);
     }
 
     /// Clear first and look for news afterwards, so that no ring is missed.
     pub(crate) fn clear(&self) {
         let mut rings = [0; 256];
         while self
-            .bell
+            .reader
             .read(&mut rings)
             .is_ok_and(|count| count == rings.len())
         {}
@@ -33,6 +33,6 @@ impl Waker {
 
     #[inline]
     pub(crate) fn handle(&self) -> Handle {
-        self.bell.handle()
+        self.reader.handle()
     }
 }

@@ -45,7 +45,7 @@ pub(super) fn disinherit(descriptor: &OwnedFd) -> io::Result<()> {
     Ok(fcntl_setfd(descriptor, FdFlags::CLOEXEC)?)
 }
 
-/// macOS cannot tie a process to its parent, so a group rests on its guard alone.
+/// macOS cannot tie a process to its parent, so only the guard process ends a group.
 #[cfg(feature = "cli")]
 pub(super) fn die_with_parent(_: &mut std::process::Command) {}
 
@@ -63,7 +63,8 @@ pub(super) fn poll(entries: &mut [libc::pollfd], timeout: Duration) {
 
 /// The user at the other end of a local socket.
 pub(super) fn peer_user(socket: RawFd) -> Option<u32> {
-    let (mut user, mut group) = (0, 0);
+    let mut user = 0;
+    let mut group = 0;
     // SAFETY: both pointers are to live integers, and the kernel refuses a bad descriptor.
     (unsafe { libc::getpeereid(socket, &mut user, &mut group) } == 0).then_some(user)
 }
@@ -93,7 +94,7 @@ pub(crate) fn allowed_cpus() -> Vec<u16> {
     crate::os::all_cpus()
 }
 
-/// The CPU that this thread is on, which is no use to know where threads are not bound.
+/// Unknown. Threads are not bound to CPUs here, so the answer would soon be wrong.
 pub(crate) fn current_core() -> Option<u32> {
     None
 }

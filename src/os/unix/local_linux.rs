@@ -19,7 +19,7 @@ pub(super) fn anonymous_file(bytes: u64) -> io::Result<OwnedFd> {
     Ok(file)
 }
 
-/// A listener's hold on its name. The kernel frees an abstract name with its socket.
+/// A listener's name. The kernel frees an abstract name with its socket.
 #[derive(Debug)]
 pub(super) struct Name;
 

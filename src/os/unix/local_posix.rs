@@ -39,7 +39,7 @@ pub(super) fn anonymous_file(bytes: u64) -> io::Result<OwnedFd> {
     Ok(file)
 }
 
-/// A listener's hold on its name.
+/// A listener's name, which is taken for as long as this lives.
 #[derive(Debug)]
 pub(super) struct Name {
     path: PathBuf,
@@ -51,7 +51,7 @@ pub(super) struct Name {
 impl Name {
     pub(super) fn bind(socket: &Private, name: u64) -> io::Result<Self> {
         let directory = directory()?;
-        let _turn = take_turn(&directory)?;
+        let _directory_lock = lock_directory(&directory)?;
         for entry in fs::read_dir(&directory)? {
             let path = entry?.path();
             if path.extension().is_some() && !is_held(&path) {
@@ -91,7 +91,7 @@ pub(super) fn connect(socket: &Private, name: u64) -> io::Result<()> {
     match net::connect(socket, &SocketAddrUnix::new(&path)?) {
         // macOS refuses when the queue is full, too.
         Err(Errno::CONNREFUSED) => {
-            let _turn = take_turn(&directory)?;
+            let _directory_lock = lock_directory(&directory)?;
             Err(if is_held(&path) {
                 Errno::WOULDBLOCK
             } else {
@@ -137,10 +137,10 @@ fn open(path: &Path, flags: OFlags) -> io::Result<Private> {
 }
 
 /// Testing a lock takes it for a moment, so only one process at a time may test or take them.
-fn take_turn(directory: &Path) -> io::Result<Private> {
-    let turn = open(directory, OFlags::DIRECTORY)?;
-    retry_on_intr(|| flock(&turn, FlockOperation::LockExclusive))?;
-    Ok(turn)
+fn lock_directory(directory: &Path) -> io::Result<Private> {
+    let lock = open(directory, OFlags::DIRECTORY)?;
+    retry_on_intr(|| flock(&lock, FlockOperation::LockExclusive))?;
+    Ok(lock)
 }
 
 /// Whether a live listener may have this name.
@@ -163,12 +163,13 @@ mod tests {
 
     #[test]
     fn the_files_of_a_killed_listener_mislead_nobody_and_are_removed_by_the_next() {
-        let (name, directory) = (getrandom::u64().unwrap(), directory().unwrap());
+        let name = getrandom::u64().unwrap();
+        let directory = directory().unwrap();
         let path = socket_path(&directory, name);
-        let turn = take_turn(&directory).unwrap();
+        let lock = lock_directory(&directory).unwrap();
         drop(std::os::unix::net::UnixListener::bind(&path).unwrap());
         fs::write(lock_path(&path), "").unwrap();
-        drop(turn);
+        drop(lock);
         assert_ne!(
             Socket::connect_local(name).unwrap_err().kind(),
             ErrorKind::WouldBlock

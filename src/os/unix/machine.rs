@@ -6,7 +6,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::kernel;
 
-/// The host's name, for messages. It says nothing of who shares memory.
+/// The host's name, for messages. Equal names do not mean that ranks can share memory.
 pub(crate) fn host_name() -> String {
     rustix::system::uname()
         .nodename()

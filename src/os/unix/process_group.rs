@@ -14,7 +14,7 @@ use signal_hook::low_level::{raise, signal_name};
 /// The signals that ask a job to end.
 const ENDING: [c_int; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
 /// The others that are passed on.
-const RELAYED: [c_int; 4] = [SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT];
+const FORWARDED: [c_int; 4] = [SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT];
 
 /// A process group that ends with this value, or with this process.
 ///
@@ -22,26 +22,26 @@ const RELAYED: [c_int; 4] = [SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT];
 /// launcher dies, and the group holds the ranks' own children too.
 pub struct ProcessGroup {
     group: libc::pid_t,
-    relay: signal_hook::iterator::Handle,
-    _lifeline: PipeWriter,
+    forwarding: signal_hook::iterator::Handle,
+    _guard_pipe: PipeWriter,
 }
 
 impl ProcessGroup {
     /// An empty group, to which this process's signals are passed on. After one that asks the job to end,
     /// `interrupted` gets the status that a shell would report for it.
     pub fn new(interrupted: impl Fn(u8) + Send + 'static) -> io::Result<Self> {
-        let (group, lifeline) = start_guard()?;
+        let (group, guard_pipe) = start_guard()?;
         // What `nohup` ignores stays ignored.
         let mut signals = Signals::new(
             ENDING
                 .into_iter()
-                .chain(RELAYED)
+                .chain(FORWARDED)
                 .filter(|&signal| !is_ignored(signal)),
         )?;
         let this = Self {
             group,
-            relay: signals.handle(),
-            _lifeline: lifeline,
+            forwarding: signals.handle(),
+            _guard_pipe: guard_pipe,
         };
         std::thread::Builder::new()
             .name("signals".into())
@@ -61,7 +61,7 @@ impl ProcessGroup {
 
     /// Starts a member. The calling thread must outlive it.
     pub fn spawn(&self, command: &mut Command) -> io::Result<Child> {
-        // For when the guard is killed along with the launcher, whose name it has.
+        // The guard has the launcher's name, so a kill by name may end both. This covers that case.
         super::kernel::die_with_parent(command);
         command.process_group(self.group).spawn()
     }
@@ -79,7 +79,7 @@ impl ProcessGroup {
 
 impl Drop for ProcessGroup {
     fn drop(&mut self) {
-        self.relay.close();
+        self.forwarding.close();
         self.kill();
         // SAFETY: the guard is our child, which nothing else waits for, and a null status is allowed.
         unsafe { libc::waitpid(self.group, std::ptr::null_mut(), 0) };
@@ -110,17 +110,17 @@ pub fn owns_terminal() -> bool {
 }
 
 fn start_guard() -> io::Result<(libc::pid_t, PipeWriter)> {
-    let (watched, lifeline) = io::pipe()?;
+    let (watched, guard_pipe) = io::pipe()?;
     // SAFETY: the child makes only async-signal-safe calls, on its own stack and descriptors, and never
     // returns. It signals a group only by its own id, so never the launcher's.
     unsafe {
         match libc::fork() {
             -1 => Err(io::Error::last_os_error()),
             0 => {
-                libc::close(lifeline.as_raw_fd());
+                libc::close(guard_pipe.as_raw_fd());
                 for signal in ENDING
                     .into_iter()
-                    .chain(RELAYED)
+                    .chain(FORWARDED)
                     .chain([libc::SIGTTIN, libc::SIGTTOU])
                 {
                     libc::signal(signal, libc::SIG_IGN);
@@ -130,7 +130,7 @@ fn start_guard() -> io::Result<(libc::pid_t, PipeWriter)> {
                 libc::kill(-libc::getpid(), SIGKILL);
                 libc::_exit(0)
             }
-            guard if libc::setpgid(guard, guard) == 0 => Ok((guard, lifeline)),
+            guard if libc::setpgid(guard, guard) == 0 => Ok((guard, guard_pipe)),
             _ => Err(io::Error::last_os_error()),
         }
     }

@@ -202,10 +202,8 @@ impl Listener {
     }
 
     pub(crate) fn accept(&self) -> io::Result<Socket> {
-        let (descriptor, local) = (
-            Private::open(|| kernel::accept(&self.descriptor))?,
-            self.name.is_some(),
-        );
+        let descriptor = Private::open(|| kernel::accept(&self.descriptor))?;
+        let local = self.name.is_some();
         if !local {
             SockRef::from(&descriptor).set_tcp_nodelay(true)?;
         }

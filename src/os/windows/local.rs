@@ -1,9 +1,9 @@
-//! What makes a TCP connection over loopback a local socket: a name, a known user, and tickets.
+//! What makes a TCP connection over loopback a local socket: a name, a known user, and a way to pass segments.
 //!
-//! All three come from *notices*: tiny named sections that only their user can open, and that vanish with
-//! their processes. A listener posts its port under its name. A dialler posts a mailbox under that name and
-//! its own port, and a connection without one is refused. A segment handle is duplicated straight into the peer's
-//! process, and the mailbox tells the peer its number there.
+//! All three come from tiny named sections that only their user can open, and that end with
+//! their processes. A listener publishes its port in a section under its name. A dialler publishes a *mailbox*
+//! under that name and its own port, and a connection without one is refused. The handle of a segment is
+//! duplicated into the peer's process, and the mailbox tells the peer its number there.
 
 use std::io::{self, ErrorKind};
 use std::os::windows::io::{AsRawHandle, OwnedHandle};
@@ -20,53 +20,53 @@ use super::segment::create_section;
 use super::{Segment, SegmentHandle, check, own, user, wide};
 
 const EMPTY: u64 = 0;
-/// In a tray whose owner will take nothing more.
+/// In a slot whose owner will take nothing more.
 const CLOSED: u64 = u64::MAX;
 
 #[repr(C)]
-struct Words {
-    /// The poster's process id above its port, or `EMPTY`.
-    poster: AtomicU64,
+struct Contents {
+    /// The publisher's process id above its port, or `EMPTY`.
+    publisher: AtomicU64,
     /// In a mailbox, the segment handle that waits for the dialler and the one that waits for the listener's end.
-    trays: [AtomicU64; 2],
+    handles: [AtomicU64; 2],
 }
 
 #[derive(Debug)]
-struct Notice {
+struct NamedSection {
     view: Segment,
     /// The name lasts as long as a handle does.
     _section: OwnedHandle,
 }
 
-impl Notice {
-    fn post(name: &str, port: u16) -> io::Result<Self> {
-        let notice = Self::of(create_section(Some(name), size_of::<Words>() as u64)?)?;
-        let poster = u64::from(std::process::id()) << 16 | u64::from(port);
-        notice
-            .words()
-            .poster
-            .compare_exchange(EMPTY, poster, SeqCst, SeqCst)
+impl NamedSection {
+    fn publish(name: &str, port: u16) -> io::Result<Self> {
+        let named = Self::of(create_section(Some(name), size_of::<Contents>() as u64)?)?;
+        let publisher = u64::from(std::process::id()) << 16 | u64::from(port);
+        named
+            .contents()
+            .publisher
+            .compare_exchange(EMPTY, publisher, SeqCst, SeqCst)
             .or(Err(ErrorKind::AddrInUse))?;
-        Ok(notice)
+        Ok(named)
     }
 
-    /// The notice, its poster's process, and the port.
+    /// The section, its publisher's process, and the port.
     fn read(name: &str) -> io::Result<(Self, OwnedHandle, u16)> {
         // SAFETY: the name ends in a zero, and the handle is fresh.
-        let notice = Self::of(unsafe {
+        let named = Self::of(unsafe {
             own(OpenFileMappingW(
                 FILE_MAP_ALL_ACCESS,
                 0,
                 wide(name).as_ptr(),
             ))
         }?)?;
-        match notice.words().poster.load(SeqCst) {
+        match named.contents().publisher.load(SeqCst) {
             EMPTY => Err(ErrorKind::ConnectionRefused.into()),
-            poster => {
+            publisher => {
                 // SAFETY: the call takes no pointer, and the handle is fresh.
                 let process =
-                    unsafe { own(OpenProcess(PROCESS_DUP_HANDLE, 0, (poster >> 16) as u32)) }?;
-                Ok((notice, process, poster as u16))
+                    unsafe { own(OpenProcess(PROCESS_DUP_HANDLE, 0, (publisher >> 16) as u32)) }?;
+                Ok((named, process, publisher as u16))
             }
         }
     }
@@ -74,45 +74,45 @@ impl Notice {
     fn of(section: OwnedHandle) -> io::Result<Self> {
         user::require_ours(&section)?;
         Ok(Self {
-            view: Segment::map(&section, size_of::<Words>())?,
+            view: Segment::map(&section, size_of::<Contents>())?,
             _section: section,
         })
     }
 
-    fn words(&self) -> &Words {
+    fn contents(&self) -> &Contents {
         // SAFETY: `self` keeps that many bytes mapped, at the start of a page, and any bytes are valid atomics.
         unsafe { &*self.view.as_ptr().cast() }
     }
 }
 
-fn listener_notice(name: u64) -> String {
+fn listener_section(name: u64) -> String {
     format!(r"Local\ringfold-{name:016x}")
 }
 
-fn mailbox_notice(name: u64, port: u16) -> String {
-    format!("{}-{port}", listener_notice(name))
+fn mailbox_section(name: u64, port: u16) -> String {
+    format!("{}-{port}", listener_section(name))
 }
 
-/// A listener's hold on its name.
+/// A listener's name, which is taken for as long as this lives.
 #[derive(Debug)]
 pub(super) struct Name {
     name: u64,
-    notice: Notice,
+    named: NamedSection,
 }
 
 impl Name {
     pub(super) fn claim(name: u64, port: u16) -> io::Result<Self> {
         Ok(Self {
             name,
-            notice: Notice::post(&listener_notice(name), port)?,
+            named: NamedSection::publish(&listener_section(name), port)?,
         })
     }
 
     /// The mailbox of whoever has connected from `port`.
     pub(super) fn mailbox_of(&self, port: u16) -> io::Result<Mailbox> {
-        let (notice, peer, _) = Notice::read(&mailbox_notice(self.name, port))?;
+        let (named, peer, _) = NamedSection::read(&mailbox_section(self.name, port))?;
         Ok(Mailbox {
-            notice,
+            named,
             peer,
             side: 1,
         })
@@ -120,36 +120,36 @@ impl Name {
 }
 
 impl Drop for Name {
-    /// A dialler may keep the notice in being for a moment more, and must not keep the name taken.
+    /// A dialler may keep the section open for a moment more, and must not keep the name taken.
     fn drop(&mut self) {
-        self.notice.words().poster.store(EMPTY, SeqCst);
+        self.named.contents().publisher.store(EMPTY, SeqCst);
     }
 }
 
-/// One end's means to exchange tickets with the other.
+/// How one end passes segment handles to the other.
 #[derive(Debug)]
 pub(super) struct Mailbox {
-    notice: Notice,
+    named: NamedSection,
     peer: OwnedHandle,
-    /// Which tray is ours.
+    /// Which of the two slots is ours.
     side: usize,
 }
 
 impl Mailbox {
     /// A mailbox for a connection from `port` to the listener `name`, and that listener's port.
     pub(super) fn open(name: u64, port: u16) -> io::Result<(Self, u16)> {
-        let (_, peer, listener_port) = Notice::read(&listener_notice(name))?;
+        let (_, peer, listener_port) = NamedSection::read(&listener_section(name))?;
         // The far end of an earlier connection from this port may still hold its mailbox.
-        let notice =
-            Notice::post(&mailbox_notice(name, port), port).map_err(|error| {
-                match error.kind() {
+        let named =
+            NamedSection::publish(&mailbox_section(name, port), port).map_err(
+                |error| match error.kind() {
                     ErrorKind::AddrInUse => ErrorKind::WouldBlock.into(),
                     _ => error,
-                }
-            })?;
+                },
+            )?;
         Ok((
             Self {
-                notice,
+                named,
                 peer,
                 side: 0,
             },
@@ -159,11 +159,9 @@ impl Mailbox {
 
     /// Fails if the peer has closed its end, or has yet to take the last segment handle.
     pub(super) fn send(&self, segment_handle: SegmentHandle) -> io::Result<()> {
-        let (peer, ours, mut theirs) = (
-            self.peer.as_raw_handle(),
-            segment_handle.0.as_raw_handle(),
-            null_mut(),
-        );
+        let peer = self.peer.as_raw_handle();
+        let ours = segment_handle.0.as_raw_handle();
+        let mut theirs = null_mut();
         // SAFETY: both handles are open, and the result goes to a live pointer.
         check(unsafe {
             DuplicateHandle(
@@ -176,8 +174,8 @@ impl Mailbox {
                 DUPLICATE_SAME_ACCESS,
             )
         })?;
-        let tray = &self.notice.words().trays[1 - self.side];
-        if tray
+        let slot = &self.named.contents().handles[1 - self.side];
+        if slot
             .compare_exchange(EMPTY, theirs as u64, SeqCst, SeqCst)
             .is_err()
         {
@@ -203,8 +201,8 @@ impl Mailbox {
     }
 
     fn exchange(&self, word: u64) -> Option<SegmentHandle> {
-        let found = self.notice.words().trays[self.side].swap(word, SeqCst);
-        // SAFETY: only this user can write to the tray, and `send` puts there only a handle that it made
+        let found = self.named.contents().handles[self.side].swap(word, SeqCst);
+        // SAFETY: only this user can write to the slot, and `send` puts there only a handle that it made
         // in this process for us. The swap takes it out once.
         (found != EMPTY).then(|| unsafe { own(found as HANDLE) }.ok().map(SegmentHandle))?
     }

@@ -26,7 +26,7 @@ pub(crate) fn is_this_process(_tag: u64) -> bool {
     true
 }
 
-/// The host's name, for messages. It says nothing of who shares memory.
+/// The host's name, for messages. Equal names do not mean that ranks can share memory.
 pub(crate) fn host_name() -> String {
     let mut name = [0; 256];
     let mut length = name.len() as u32;
@@ -68,7 +68,8 @@ pub(crate) fn was_set_at_launch(_name: &str, _marker: &str) -> Option<bool> {
 /// The process that started this job: our parent.
 pub(crate) fn launcher_pid(_channel: Option<i32>) -> u32 {
     let mut facts = PROCESS_BASIC_INFORMATION::default();
-    let (place, bytes) = ((&raw mut facts).cast(), size_of_val(&facts) as u32);
+    let place = (&raw mut facts).cast();
+    let bytes = size_of_val(&facts) as u32;
     // SAFETY: the call writes at most `bytes`, which `facts` has, and the length returned is optional.
     unsafe {
         NtQueryInformationProcess(
@@ -96,7 +97,7 @@ pub(crate) fn is_exhausted(error: &io::Error) -> bool {
     })
 }
 
-/// The CPU that this thread is on, which is no use to know where threads are not bound.
+/// Unknown. Threads are not bound to CPUs here, so the answer would soon be wrong.
 pub(crate) fn current_core() -> Option<u32> {
     None
 }

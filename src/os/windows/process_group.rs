@@ -31,7 +31,8 @@ impl ProcessGroup {
     pub fn new(interrupted: impl Fn(u8) + Send + 'static) -> io::Result<Self> {
         let mut limits = JOBOBJECT_EXTENDED_LIMIT_INFORMATION::default();
         limits.BasicLimitInformation.LimitFlags = JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE;
-        let (place, bytes) = ((&raw const limits).cast(), size_of_val(&limits) as u32);
+        let place = (&raw const limits).cast();
+        let bytes = size_of_val(&limits) as u32;
         // SAFETY: both arguments are optional, and the handle is fresh.
         let group = Self(unsafe { own(CreateJobObjectW(null(), null())) }?);
         // SAFETY: the job is open, and `limits` is of the stated class and length.

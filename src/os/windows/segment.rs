@@ -41,7 +41,7 @@ impl Segment {
         Ok(Self::create_with_handle(bytes)?.0)
     }
 
-    /// A segment, and the segment handle with which a peer attaches it.
+    /// A segment, and the handle with which a peer attaches it.
     pub(crate) fn create_with_handle(bytes: usize) -> io::Result<(Self, SegmentHandle)> {
         let section = create_section(None, bytes as u64)?;
         Ok((Self::map(&section, bytes)?, SegmentHandle(section)))
@@ -90,7 +90,9 @@ impl Drop for Segment {
 
 /// A section of this user's. If one has that name already, it is opened instead. A section cannot shrink.
 pub(super) fn create_section(name: Option<&str>, bytes: u64) -> io::Result<OwnedHandle> {
-    let (name, high, low) = (name.map(wide), (bytes >> 32) as u32, bytes as u32);
+    let high = (bytes >> 32) as u32;
+    let low = bytes as u32;
+    let name = name.map(wide);
     let name = name.as_ref().map_or(null(), Vec::as_ptr);
     // SAFETY: the name is null or ends in a zero, both pointers outlive the call, and the handle is fresh.
     user::privately(|access| unsafe {

@@ -46,7 +46,7 @@ impl Socket {
     pub(crate) fn connect_tcp(address: SocketAddr) -> io::Result<Self> {
         let stream = open(address)?;
         if address.ip().is_loopback() {
-            accept_refusal(&stream);
+            fail_fast_if_refused(&stream);
         }
         let socket = Self::new(stream, None)?;
         match socket.stream.connect(&address.into()) {
@@ -60,7 +60,7 @@ impl Socket {
         let stream = open(loopback(0))?;
         stream.bind(&loopback(0).into())?;
         let (mailbox, port) = Mailbox::open(name, address_of(&stream)?.port())?;
-        accept_refusal(&stream);
+        fail_fast_if_refused(&stream);
         match stream.connect(&loopback(port).into()) {
             // A full queue refuses. If the listener has just closed instead, the next try finds no name.
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
@@ -220,7 +220,7 @@ impl Listener {
 
     pub(crate) fn accept(&self) -> io::Result<Socket> {
         let (stream, caller) = self.socket.accept()?;
-        // The mailbox speaks only for a port of the address that diallers bind.
+        // A mailbox names only a port, so the address must be the one that diallers bind.
         let caller = caller
             .as_socket()
             .filter(|caller| caller.ip() == Ipv4Addr::LOCALHOST);
@@ -259,19 +259,15 @@ fn address_of(socket: &socket2::Socket) -> io::Result<SocketAddr> {
 }
 
 /// Makes a refused connection fail at once. Otherwise, or if this fails, Windows retries for two seconds.
-fn accept_refusal(socket: &socket2::Socket) {
+fn fail_fast_if_refused(socket: &socket2::Socket) {
     let never = TCP_INITIAL_RTO_NO_SYN_RETRANSMISSIONS as u8;
-    let (setting, mut returned) = (
-        TCP_INITIAL_RTO_PARAMETERS {
-            Rtt: 0,
-            MaxSynRetransmissions: never,
-        },
-        0,
-    );
-    let (socket, bytes) = (
-        socket.as_raw_socket() as SOCKET,
-        size_of_val(&setting) as u32,
-    );
+    let setting = TCP_INITIAL_RTO_PARAMETERS {
+        Rtt: 0,
+        MaxSynRetransmissions: never,
+    };
+    let mut returned = 0;
+    let socket = socket.as_raw_socket() as SOCKET;
+    let bytes = size_of_val(&setting) as u32;
     // SAFETY: the input is as long as is stated, there is no output, and the call is not overlapped.
     unsafe {
         WSAIoctl(

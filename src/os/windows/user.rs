@@ -34,10 +34,8 @@ pub(super) fn privately<T>(
     create: impl FnOnce(&SECURITY_ATTRIBUTES) -> io::Result<T>,
 ) -> io::Result<T> {
     let user = this_user()?;
-    let (text, mut descriptor) = (
-        wide(&format!("O:{user}D:P(A;;GA;;;{user})")),
-        Allocation(null_mut()),
-    );
+    let text = wide(&format!("O:{user}D:P(A;;GA;;;{user})"));
+    let mut descriptor = Allocation(null_mut());
     // SAFETY: `text` ends in a zero, the result goes to a live pointer, and its size is optional.
     check(unsafe {
         ConvertStringSecurityDescriptorToSecurityDescriptorW(
@@ -56,11 +54,13 @@ pub(super) fn privately<T>(
 
 /// Fails unless this user owns `object`. Nobody else can make an object with that owner.
 pub(super) fn require_ours(object: &OwnedHandle) -> io::Result<()> {
-    let (mut owner, mut descriptor) = (null_mut(), Allocation(null_mut()));
+    let mut owner = null_mut();
+    let mut descriptor = Allocation(null_mut());
     // SAFETY: the handle is open, and the parts that are not asked for may be null. `owner` points
     // into `descriptor`, which outlives its use.
     let owner = unsafe {
-        let (handle, wanted) = (object.as_raw_handle(), OWNER_SECURITY_INFORMATION);
+        let handle = object.as_raw_handle();
+        let wanted = OWNER_SECURITY_INFORMATION;
         match GetSecurityInfo(
             handle,
             SE_KERNEL_OBJECT,
@@ -71,7 +71,7 @@ pub(super) fn require_ours(object: &OwnedHandle) -> io::Result<()> {
             null_mut(),
             &mut descriptor.0,
         ) {
-            0 => spell(owner)?,
+            0 => sid_to_string(owner)?,
             code => return Err(io::Error::from_raw_os_error(code as i32)),
         }
     };
@@ -91,7 +91,9 @@ fn this_user() -> io::Result<&'static str> {
         return Ok(user);
     }
     // Room for a pointer and the longest identifier, which has 68 bytes.
-    let (mut token, mut answer, mut length) = (null_mut(), [0_usize; 32], 0);
+    let mut token = null_mut();
+    let mut answer = [0_usize; 32];
+    let mut length = 0;
     // SAFETY: the token is fresh. `answer` is as long as is stated and aligned for a `TOKEN_OWNER`, which
     // on success it starts with, and which points at an identifier further on in it.
     let user = unsafe {
@@ -100,11 +102,9 @@ fn this_user() -> io::Result<&'static str> {
             TOKEN_QUERY,
             &mut token,
         ))?;
-        let (token, bytes, place) = (
-            own(token)?,
-            size_of_val(&answer) as u32,
-            answer.as_mut_ptr(),
-        );
+        let token = own(token)?;
+        let bytes = size_of_val(&answer) as u32;
+        let place = answer.as_mut_ptr();
         check(GetTokenInformation(
             token.as_raw_handle(),
             TokenOwner,
@@ -112,7 +112,7 @@ fn this_user() -> io::Result<&'static str> {
             bytes,
             &mut length,
         ))?;
-        spell((*place.cast::<TOKEN_OWNER>()).Owner)?
+        sid_to_string((*place.cast::<TOKEN_OWNER>()).Owner)?
     };
     Ok(USER.get_or_init(|| user))
 }
@@ -121,7 +121,7 @@ fn this_user() -> io::Result<&'static str> {
 ///
 /// # Safety
 /// `identifier` is null, or points at one.
-unsafe fn spell(identifier: PSID) -> io::Result<String> {
+unsafe fn sid_to_string(identifier: PSID) -> io::Result<String> {
     if identifier.is_null() {
         return Ok(String::new());
     }
