@@ -13,7 +13,7 @@ use super::handshake::{
 use super::purpose::Purpose;
 use super::secret::Secret;
 use crate::os::{self, Poller, SegmentHandle, Socket};
-use crate::transport::Stream;
+use crate::transport::{Protection, Stream};
 
 /// How long an address is tried alone before the next is tried too.
 const HEAD_START: Duration = Duration::from_millis(100);
@@ -336,7 +336,13 @@ impl Attempt {
                     .into(),
             ));
         }
-        let least = least_protection(&self.socket, target.encrypt);
+        // The port of a rendezvous is known before it opens. So even on loopback a stranger could answer
+        // there first, and forward the handshake. Other listeners are open before anyone learns their port.
+        let least = if target.purpose == Purpose::Rendezvous && !self.socket.is_local() {
+            Protection::Encryption
+        } else {
+            least_protection(&self.socket, target.encrypt)
+        };
         let (requested, request) =
             Requested::new(&target.secret, &greeting, &target.purpose, least)?;
         // An empty send buffer takes so few bytes whole.

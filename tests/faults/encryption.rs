@@ -59,13 +59,13 @@ impl RelayedJob {
             _network: network,
         }
     }
+}
 
-    fn relay_has_seen(&self, bytes: &[u8]) -> bool {
-        self.relay.ask(bytes.to_vec(), |_, bytes| {
-            let recording = RECORDING.lock().unwrap();
-            recording.windows(bytes.len()).any(|it| it == bytes)
-        })
-    }
+fn has_seen(relay: &Puppet, bytes: &[u8]) -> bool {
+    relay.ask(bytes.to_vec(), |_, bytes| {
+        let recording = RECORDING.lock().unwrap();
+        recording.windows(bytes.len()).any(|it| it == bytes)
+    })
 }
 
 fn serve(listener: &TcpListener, back: (&str, u16)) {
@@ -118,10 +118,10 @@ fn data_cross_the_network_in_clear_only_if_encryption_is_off_and_control_never()
             peers.map(|peer| rank.protection(peer).to_string())
         });
         assert_eq!(reported, [["none", protection]; 2]);
-        assert_eq!(relayed.relay_has_seen(WEIGHTS), setting == "off");
-        assert!(relayed.relay_has_seen(b"RINGFOLD"));
+        assert_eq!(has_seen(&relayed.relay, WEIGHTS), setting == "off");
+        assert!(has_seen(&relayed.relay, b"RINGFOLD"));
         // Ranks tell each other their host names.
-        assert!(!relayed.relay_has_seen(b"node2"));
+        assert!(!has_seen(&relayed.relay, b"node2"));
     }
 }
 
@@ -155,6 +155,30 @@ fn damage(via: Via) {
             }
         }
     }
+}
+
+#[test]
+fn a_relay_on_loopback_cannot_read_the_rendezvous() {
+    let port = ReservedPort::new();
+    let back = port.0.local_addr().unwrap().as_socket().unwrap().port();
+    let relay = Puppet::start(&[], &[]);
+    let front = relay.ask(back, |_, back| {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let front = listener.local_addr().unwrap().to_string();
+        std::thread::spawn(move || serve(&listener, ("127.0.0.1", back)));
+        front
+    });
+    let start = |rank, address: &str| {
+        let settings = [
+            TOKEN,
+            ("RINGFOLD_ADDRESS", address),
+            ("RINGFOLD_HOSTID", "told to the rendezvous"),
+        ];
+        Via::Shared.start(&[], rank, 2, &settings)
+    };
+    let job = Job(vec![start(0, &port.address()), start(1, &front)]).joined();
+    job.call(Call::sum(1000));
+    assert!(has_seen(&relay, b"RINGFOLD") && !has_seen(&relay, b"told to the rendezvous"));
 }
 
 #[test]
