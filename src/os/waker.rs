@@ -2,7 +2,10 @@
 
 use std::io;
 
-use super::{Handle, Socket};
+#[cfg(unix)]
+use super::unix::{socket::Socket, wait::Handle};
+#[cfg(windows)]
+use super::windows::{socket::Socket, wait::Handle};
 
 /// Wakes a thread in [`wait`](super::wait). It is readable from `ring` until `clear`.
 #[derive(Debug)]

@@ -45,5 +45,5 @@ pub(crate) fn private_cache(name: &str) -> Option<PathBuf> {
         .create(&directory)
         .ok()?;
     let found = directory.metadata().ok()?;
-    (found.uid() == super::user_id() && found.mode() & 0o077 == 0).then_some(directory)
+    (found.uid() == super::machine::user_id() && found.mode() & 0o077 == 0).then_some(directory)
 }

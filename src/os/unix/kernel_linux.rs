@@ -114,10 +114,9 @@ pub(crate) fn was_set_at_launch(name: &str, marker: &str) -> Option<bool> {
     Some(has(&launched, name))
 }
 
-/// Equal for processes that run on one kernel, and so compete for its CPUs, whatever their containers.
-pub(crate) fn machine_id() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
-        .unwrap_or_else(|_| super::host_name())
+/// Equal for processes that run on one kernel, whatever their containers.
+pub(super) fn boot_id() -> Option<String> {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()
 }
 
 /// The CPUs on which this thread may run.

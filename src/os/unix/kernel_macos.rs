@@ -56,7 +56,7 @@ pub(super) fn poll(entries: &mut [libc::pollfd], timeout: Duration) {
         libc::poll(
             entries.as_mut_ptr(),
             entries.len() as _,
-            crate::os::milliseconds(timeout),
+            crate::os::common::milliseconds(timeout),
         )
     };
 }
@@ -84,14 +84,14 @@ pub(crate) fn was_set_at_launch(_name: &str, _marker: &str) -> Option<bool> {
     None
 }
 
-/// Equal for processes that compete for the same CPUs.
-pub(crate) fn machine_id() -> String {
-    super::host_name()
+/// macOS has no containers that share a kernel, so the host's name is enough.
+pub(super) fn boot_id() -> Option<String> {
+    None
 }
 
 /// All the CPUs: macOS cannot bind a thread to some.
 pub(crate) fn allowed_cpus() -> Vec<u16> {
-    crate::os::all_cpus()
+    crate::os::common::all_cpus()
 }
 
 /// Unknown. Threads are not bound to CPUs here, so the answer would soon be wrong.

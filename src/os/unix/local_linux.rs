@@ -7,8 +7,8 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::net::{self, SocketAddrUnix};
 
-use super::Handle;
 use super::fork::Private;
+use super::wait::Handle;
 
 /// Zeroed memory with a descriptor and no name.
 pub(super) fn anonymous_file(bytes: u64) -> io::Result<OwnedFd> {

@@ -15,9 +15,8 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, SocketAddrUnix};
 use rustix::shm;
 
-use super::fork::Private;
-use super::{process_tag, user_id};
-pub(crate) use crate::os::waker::Waker;
+use super::fork::{Private, process_tag};
+use super::machine::user_id;
 
 const OWNER_ONLY: Mode = Mode::RUSR.union(Mode::WUSR);
 

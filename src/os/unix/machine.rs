@@ -14,6 +14,11 @@ pub(crate) fn host_name() -> String {
         .into_owned()
 }
 
+/// Equal for processes that compete for the same CPUs.
+pub(crate) fn machine_id() -> String {
+    kernel::boot_id().unwrap_or_else(host_name)
+}
+
 /// The user that this process runs as.
 pub(crate) fn user_id() -> u32 {
     rustix::process::geteuid().as_raw()

@@ -1,7 +1,7 @@
 //! Linux and macOS. What they do not share is in two modules, each of which has two versions:
 //!
 //! - `kernel`: flags and calls that are spelled differently.
-//! - `local`: how segments, local names and wakers are made. The portable version is the one that macOS
+//! - `local`: how segments and local names are made. The portable version is the one that macOS
 //!   uses; `--cfg ringfold_posix` selects it on Linux too, so that it can be tested there.
 
 #[cfg(feature = "cuda")]
@@ -17,16 +17,20 @@ mod machine;
 #[cfg(feature = "cli")]
 pub(crate) mod process_group;
 mod segment;
-mod socket;
+pub(super) mod socket;
 #[cfg(test)]
 mod tests;
-mod wait;
+pub(super) mod wait;
 
+#[cfg(any(not(target_os = "linux"), ringfold_posix))]
+pub(crate) use super::waker::Waker;
 pub(crate) use fork::{is_this_process, process_tag};
-pub(crate) use kernel::{allowed_cpus, current_core, leave_core, machine_id, was_set_at_launch};
+pub(crate) use kernel::{allowed_cpus, current_core, leave_core, was_set_at_launch};
+#[cfg(all(target_os = "linux", not(ringfold_posix)))]
 pub(crate) use local::Waker;
 pub(crate) use machine::{
-    file_size_limit, host_name, is_exhausted, launcher_pid, raise_descriptor_limit, user_id,
+    file_size_limit, host_name, is_exhausted, launcher_pid, machine_id, raise_descriptor_limit,
+    user_id,
 };
 pub(crate) use segment::{Segment, SegmentHandle};
 pub(crate) use socket::{Listener, Socket};

@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 
-use super::file_size_limit;
+use super::machine::file_size_limit;
 
 /// The most descriptors that one message on a local socket can carry.
 pub(super) const MOST_FILES: usize = 253;

@@ -15,8 +15,11 @@ use socket2::SockRef;
 
 use super::fork::Private;
 use super::kernel::{self, NO_INHERITANCE, NO_SIGNAL};
-use super::segment::MOST_FILES;
-use super::{Handle, SegmentHandle, local};
+use super::local;
+use super::machine::user_id;
+use super::segment::{MOST_FILES, SegmentHandle};
+use super::wait::Handle;
+use crate::os::common::keepalive;
 
 const BACKLOG: i32 = 4096;
 
@@ -141,13 +144,12 @@ impl Socket {
 
     /// Whether this is a local socket whose other end belongs to our own user.
     pub(crate) fn is_same_user(&self) -> bool {
-        self.local
-            && kernel::peer_user(self.descriptor.as_fd().as_raw_fd()) == Some(super::user_id())
+        self.local && kernel::peer_user(self.descriptor.as_fd().as_raw_fd()) == Some(user_id())
     }
 
     /// Has the kernel probe a TCP connection while it is idle. The far machine may be silent for `limit`.
     pub(crate) fn keep_alive(&self, limit: Duration) -> io::Result<()> {
-        SockRef::from(&self.descriptor).set_tcp_keepalive(&crate::os::keepalive(limit))
+        SockRef::from(&self.descriptor).set_tcp_keepalive(&keepalive(limit))
     }
 
     /// For how long the far machine has failed to acknowledge data or probes, if the system tells. A machine

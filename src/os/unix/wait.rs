@@ -8,7 +8,7 @@ use mio::unix::SourceFd;
 use smallvec::SmallVec;
 
 use super::fork::Private;
-use crate::os::Interest;
+use crate::os::common::Interest;
 
 /// Names a socket or a waker to [`wait`]. It does not keep it open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

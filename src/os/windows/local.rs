@@ -16,8 +16,9 @@ use windows_sys::Win32::Foundation::{
 use windows_sys::Win32::System::Memory::{FILE_MAP_ALL_ACCESS, OpenFileMappingW};
 use windows_sys::Win32::System::Threading::{GetCurrentProcess, OpenProcess, PROCESS_DUP_HANDLE};
 
-use super::segment::create_section;
-use super::{Segment, SegmentHandle, check, own, user, wide};
+use super::api::{check, own, wide};
+use super::segment::{Segment, SegmentHandle, create_section};
+use super::user;
 
 const EMPTY: u64 = 0;
 /// In a slot whose owner will take nothing more.

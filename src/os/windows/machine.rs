@@ -52,7 +52,7 @@ pub(crate) fn machine_id() -> String {
 
 /// All the CPUs. Affinity masks are not read.
 pub(crate) fn allowed_cpus() -> Vec<u16> {
-    crate::os::all_cpus()
+    crate::os::common::all_cpus()
 }
 
 /// Windows has no limit on the size of a process's files.

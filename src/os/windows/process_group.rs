@@ -14,7 +14,7 @@ use windows_sys::Win32::System::JobObjects::{
 };
 use windows_sys::core::BOOL;
 
-use super::{check, own};
+use super::api::{check, own};
 
 /// What a Unix shell reports after Ctrl-C.
 const INTERRUPTED: u8 = 130;

@@ -10,7 +10,8 @@ use windows_sys::Win32::System::Memory::{
     UnmapViewOfFile,
 };
 
-use super::{check, own, user, wide};
+use super::api::{check, own, wide};
+use super::user;
 
 /// A mapping of shared memory: page-aligned, and zeroed at first. It holds no handle.
 #[derive(Debug)]

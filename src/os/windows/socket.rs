@@ -13,9 +13,9 @@ use windows_sys::Win32::Networking::WinSock::{
 };
 
 use super::local::{Mailbox, Name};
-use super::wait::Watchable;
-use super::{Handle, SegmentHandle, wait};
-use crate::os::Interest;
+use super::segment::SegmentHandle;
+use super::wait::{Handle, Watchable, wait};
+use crate::os::common::{Interest, keepalive};
 
 /// A non-blocking stream.
 #[derive(Debug)]
@@ -153,7 +153,7 @@ impl Socket {
 
     /// Has the system probe a TCP connection while it is idle, and end it after `limit` of silence.
     pub(crate) fn keep_alive(&self, limit: Duration) -> io::Result<()> {
-        self.stream.set_tcp_keepalive(&crate::os::keepalive(limit))
+        self.stream.set_tcp_keepalive(&keepalive(limit))
     }
 
     /// Windows does not tell for how long the far machine has been silent.

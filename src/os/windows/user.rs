@@ -21,7 +21,7 @@ use windows_sys::Win32::Security::{
 };
 use windows_sys::Win32::System::Threading::{GetCurrentProcess, OpenProcessToken};
 
-use super::{check, own, wide};
+use super::api::{check, own, wide};
 
 /// A number that differs between the users of this host.
 pub(crate) fn user_id() -> u32 {

@@ -13,7 +13,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 use windows_sys::Win32::Networking::WinSock::{POLLRDNORM, POLLWRNORM, SOCKET, WSAPOLLFD, WSAPoll};
 
-use crate::os::{Interest, milliseconds};
+use crate::os::common::{Interest, milliseconds};
 
 /// Names a socket or a waker to [`wait`]. It does not keep it open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
