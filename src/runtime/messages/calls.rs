@@ -60,6 +60,11 @@ impl Engine {
                 give_up: Some(&mut interrupt),
                 ..Limits::default()
             };
+            if let Some(source) = state.only_source(receive.pattern.source)
+                && state.unexpected.find(receive.pattern, 0).is_none()
+            {
+                state.expect(source, receive.expected().bytes());
+            }
             let found = self.wait(state, &mut limits, |state| {
                 let mut has_moved = false;
                 // SAFETY: the caller's promise.
@@ -163,6 +168,7 @@ impl Engine {
     /// Waits until all these transfers have finished, and says whether they have.
     pub(super) fn wait_for_all(&self, ids: &[TransferId], limits: &mut Limits) -> Result<bool> {
         let mut rest = ids;
+        let mut is_first_poll = limits.deadline.is_none() && limits.others.is_empty();
         let finished = self.wait(self.lock_checked()?, limits, |state| {
             let mut has_moved = None;
             loop {
@@ -182,6 +188,12 @@ impl Engine {
                         envelope: transfer.envelope(),
                         has_moved,
                     });
+                }
+                if std::mem::take(&mut is_first_poll)
+                    && let Some(peer) = peer
+                {
+                    let bytes = transfer.envelope().bytes();
+                    state.expect(peer, bytes);
                 }
                 has_moved = Some(match peer {
                     Some(peer) if state.unfinished == 1 => state.poll(peer),
@@ -242,6 +254,12 @@ impl State {
             }
         }
         Ok(ids)
+    }
+
+    /// The rank from which a message must come, if there is only one.
+    #[inline(always)]
+    fn only_source(&self, source: Option<usize>) -> Option<usize> {
+        source.or((self.peers.len() == 2).then(|| 1 - self.world.rank()))
     }
 
     /// Whether a blocking call would wait in vain for another message with this pattern.

@@ -52,6 +52,8 @@ pub(super) struct State {
     pub world: Arc<World>,
     pub slot_bytes: usize,
     pub is_traced: bool,
+    /// Whether this machine has a core for each rank, so that spinning delays nobody.
+    pub has_own_core: bool,
     /// Empty until the first message call.
     pub peers: Vec<Peer>,
     /// The ranks that may have something to read or write, in order. This rank is one of them.
@@ -84,6 +86,7 @@ impl State {
         Self {
             slot_bytes,
             is_traced: world.config().trace.is_some(),
+            has_own_core: world.occupancy().cores() > 0,
             peers: Vec::new(),
             active: vec![world.rank()],
             gone: 0,

@@ -4,11 +4,13 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::{Duration, Instant};
 
 use super::engine::{Engine, Guard};
+use super::peer::Peer;
 use super::state::State;
 use super::transfer::Envelope;
 use crate::control::Stall;
 use crate::host::NAP;
 use crate::os::{self, Interest};
+use crate::transport::Link;
 use crate::transport::backoff::Backoff;
 use crate::types::error::{Error, Result};
 
@@ -17,6 +19,12 @@ const TURNS_PER_FULL_POLL: u32 = 32;
 
 /// A caller whose deadline has passed reads at most about this many more frames from each link.
 const TURNS_PAST_DEADLINE: u32 = 256;
+
+/// How often a waiter looks at the links in shared memory before it lets go of the lock.
+const LOOKS_PER_TURN: usize = 24;
+
+/// For the waiting policy, messages of this length take longer than a context switch.
+const LONG_BYTES: usize = 256 << 10;
 
 /// When a wait ends early, and what else its thread has to do.
 #[derive(Default)]
@@ -69,8 +77,8 @@ impl Engine {
         limits: &mut Limits,
         mut turn: impl FnMut(&mut State) -> ControlFlow<R, Blocked>,
     ) -> Result<Option<R>> {
-        let crowd = self.world.occupancy().crowd() as u32;
-        let mut backoff = Backoff::new(crowd);
+        let ranks_per_core = self.world.occupancy().crowd() as u32;
+        let mut backoff = Backoff::new(ranks_per_core);
         let mut clock = Clock::default();
         let mut must_sleep = false;
         for turns in (1..=u32::MAX).cycle() {
@@ -112,7 +120,12 @@ impl Engine {
                     return Ok(None);
                 }
             } else {
-                let needs_core = !blocked.has_moved && state.needs_this_core(blocked.peer, crowd);
+                let needs_core =
+                    !blocked.has_moved && state.needs_this_core(blocked.peer, ranks_per_core);
+                let may_spin = !(blocked.has_moved || needs_core) && limits.others.is_empty();
+                if may_spin && state.spin(blocked.peer) {
+                    continue;
+                }
                 drop(state);
                 for other in limits.others {
                     blocked.has_moved |= other.poll_once();
@@ -121,6 +134,7 @@ impl Engine {
                     backoff.reset();
                     clock.has_moved = true;
                 }
+                backoff.set_long_messages(blocked.envelope.bytes() >= LONG_BYTES);
                 must_sleep = !blocked.has_moved && !backoff.wait(|| needs_core);
             }
             state = self.lock();
@@ -211,10 +225,47 @@ struct Clock {
 }
 
 impl State {
+    /// Spins for a moment unless a frame from `peer` has come, and learns how soon that peer's frames come.
+    /// It comes before a wait's first poll.
+    #[inline(always)]
+    pub fn expect(&mut self, peer: usize, bytes: usize) {
+        let peer = &mut self.peers[peer];
+        if self.has_own_core
+            && !peer.has_output()
+            && let Some(link) = peer.link().and_then(Link::shared)
+        {
+            link.spin_for_message(bytes);
+        }
+    }
+
+    /// Spins for a moment if only frames in shared memory can end the wait, and says whether one has come.
+    /// It notices a frame sooner than a whole turn would.
+    #[inline(always)]
+    fn spin(&mut self, peer: Option<usize>) -> bool {
+        let ranks = peer.as_ref().map_or(&self.active[..], std::slice::from_ref);
+        let peers = &mut self.peers;
+        let is_quiet =
+            |peer: &Peer| !peer.has_output() && (peer.shares_memory() || !peer.is_connected());
+        if !self.has_own_core
+            || ranks.is_empty()
+            || !ranks.iter().all(|&rank| is_quiet(&peers[rank]))
+        {
+            return false;
+        }
+        for _ in 0..LOOKS_PER_TURN.div_ceil(ranks.len().div_ceil(4)) {
+            let has_frame = |peer: &mut Peer| !peer.is_gone && matches!(peer.peek(), Ok(Some(_)));
+            if ranks.iter().any(|&rank| has_frame(&mut peers[rank])) {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        false
+    }
+
     /// Whether `peer`, or any peer, cannot answer until it gets the core that this thread is on.
     #[inline]
-    fn needs_this_core(&mut self, peer: Option<usize>, crowd: u32) -> bool {
-        let is_oversubscribed = crowd > 1;
+    fn needs_this_core(&mut self, peer: Option<usize>, ranks_per_core: u32) -> bool {
+        let is_oversubscribed = ranks_per_core > 1;
         let Some(core) = os::current_core() else {
             return is_oversubscribed;
         };
