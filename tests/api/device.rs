@@ -5,10 +5,10 @@ use ringfold::element::Complex;
 use ringfold::raw::Buffers;
 use ringfold::{
     Communicator, Custom, Element, Indexed, IntoBuffers, Max, Memory, Min, Operator, Product,
-    Reducer, Sum, View,
+    Reducer, Separate, Sum, View,
 };
 
-use crate::calls::{GREATEST, LEAST, candidates};
+use crate::calls::{GREATEST, LEAST, candidates, part};
 use crate::common::ranks::{Links, Ranks};
 use crate::common::reference::{assert_same, f16, reduced, samples};
 use crate::lists::{assert_all_same, separately, tensors};
@@ -351,5 +351,45 @@ fn indexed_values_and_complex_numbers_are_reduced() {
             comm.synchronize().unwrap();
             assert_eq!(gpu.get(&parts), [expected.re, expected.im]);
         }
+    });
+}
+
+#[test]
+fn parts_may_be_separate_or_of_unknown_lengths() {
+    on_every_path(|mut comm, gpu| {
+        let rank = comm.rank();
+        let outgoing = [0, 1, 2].map(|to| gpu.put(&part(rank, to, 50)));
+        let incoming = [0, 1, 2].map(|from| part(from, rank, 50));
+        let mut gathered = [(); 3].map(|()| gpu.put(&[0_u32; 50]));
+        let mut exchanged = [(); 3].map(|()| gpu.put(&[0_u32; 50]));
+        let mut own = gpu.put(&[0_u32; 50]);
+        comm.all_gather((&outgoing[0], Separate(&mut gathered)))
+            .unwrap();
+        comm.all_to_all((Separate(&outgoing), Separate(&mut exchanged)))
+            .unwrap();
+        comm.reduce_scatter((Separate(&outgoing), &mut own), Sum)
+            .unwrap();
+        comm.synchronize().unwrap();
+        assert_eq!(
+            gathered.map(|it| gpu.get(&it)),
+            [0, 1, 2].map(|from| part(from, 0, 50))
+        );
+        assert_eq!(exchanged.map(|it| gpu.get(&it)), incoming);
+        let sums = (0..50).map(|at| incoming.iter().map(|it| it[at]).sum::<u32>());
+        assert!(gpu.get(&own).into_iter().eq(sums));
+
+        let input = gpu.put(&[0, 1, 2].map(|to| part(rank, to, rank + to + 1)).concat());
+        let sent = [rank + 1, rank + 2, rank + 3];
+        assert_eq!(
+            comm.all_to_all_resizing(&input, &sent, &mut own).unwrap(),
+            sent
+        );
+        comm.synchronize().unwrap();
+        assert_eq!(
+            gpu.get(&own),
+            [0, 1, 2]
+                .map(|from| part(from, rank, rank + from + 1))
+                .concat()
+        );
     });
 }
