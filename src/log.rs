@@ -25,6 +25,12 @@ const LEVELS: [(&str, LevelFilter); 6] = [
     ("trace", LevelFilter::TRACE),
 ];
 
+/// Tells the user of trouble that no call can return, whether or not the program collects logs.
+pub(crate) fn warn(message: &str) {
+    tracing::warn!("{message}");
+    _ = std::io::stderr().write_all(format!("ringfold: {message}\n").as_bytes());
+}
+
 /// Starts a log on standard error if `RINGFOLD_LOG` names a level. Any other value is an error.
 pub fn from_env() -> Result<()> {
     let value = std::env::var_os("RINGFOLD_LOG").unwrap_or_default();

@@ -30,6 +30,9 @@ pub struct Config {
     pub algorithm_for: Vec<(Collective, Algorithm)>,
     /// `RINGFOLD_TIMEOUT`: how long joining, or a call that makes no progress, may wait.
     pub timeout: Duration,
+    /// `RINGFOLD_SILENCE`: how long a rank's machine may fail to answer before the rank is lost. A shorter
+    /// `timeout` holds in its place.
+    pub silence: Duration,
     /// `RINGFOLD_SOCKET_IFNAME`: the network interfaces to listen on.
     pub interfaces: Option<InterfaceFilter>,
     /// `RINGFOLD_SOCKET_FAMILY`: the one version of IP to use.
@@ -75,6 +78,7 @@ impl Default for Config {
             algorithm: None,
             algorithm_for: Vec::new(),
             timeout: Duration::from_secs(30 * 60),
+            silence: Duration::from_secs(60),
             interfaces: None,
             family: None,
             sockets: None,
@@ -100,6 +104,7 @@ impl Config {
     pub const NAMES: &'static [&'static str] = &[
         "ALGO",
         "TIMEOUT",
+        "SILENCE",
         "SOCKET_IFNAME",
         "SOCKET_FAMILY",
         "SOCKETS",
@@ -151,6 +156,7 @@ impl Config {
             _ if value.is_empty() => {}
             "ALGO" => self.algorithm = algorithm(value)?,
             "TIMEOUT" => self.timeout = seconds(value)?,
+            "SILENCE" => self.silence = seconds(value)?,
             "SOCKET_IFNAME" => self.interfaces = Some(value.parse()?),
             "SOCKET_FAMILY" => self.family = Some(value.parse()?),
             "SOCKETS" => self.sockets = sockets(value)?,

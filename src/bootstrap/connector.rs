@@ -1,7 +1,7 @@
-//! Makes and takes connections, and hands over only those that have proved the secret.
+//! Makes and accepts connections, and hands over only those that have proved the secret.
 //!
-//! Until then a caller costs one descriptor and a few hundred bytes. There is room for only so many,
-//! and the oldest makes way; a real peer that is turned out dials again.
+//! Until then a caller costs one descriptor and a few hundred bytes. Only so many callers are held at once.
+//! One that stays silent is dropped to make room; if it was a real peer, it dials again.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
@@ -16,15 +16,18 @@ use crate::os::{self, Poller, Segment, Socket};
 use crate::transport::Stream;
 use crate::types::error::{Error, Result};
 
-/// The poller's keys below this one are the owner's. This one is the listeners'.
-const DOOR: usize = 1 << 30;
+/// The poller's key for the listeners. Keys below it belong to the connector's owner.
+pub(crate) const LISTENER_KEY: usize = 1 << 30;
 const MOST_CALLERS: usize = 128;
-const CALLER_PATIENCE: Duration = Duration::from_secs(10);
-/// Accepted from a listener in one turn, so that a flood cannot starve the owner.
+/// A caller has this long to prove the secret, and a shorter time if others are waiting for its place.
+const CALLER_LIMIT: Duration = Duration::from_secs(10);
+const CROWDED_CALLER_LIMIT: Duration = Duration::from_millis(200);
+/// How many connections are accepted from a listener in one turn, so that a flood cannot starve the owner.
 const ACCEPT_BATCH: usize = 32;
-const STARVED_PAUSE: Duration = Duration::from_millis(50);
+/// How long to wait before accepting again when there is no room.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(10);
 
-/// A connection that has proved the secret. A wire between ranks on one host comes with its segment.
+/// A connection that has proved the secret. One for data between ranks on one host comes with its segment.
 pub(crate) struct Authenticated {
     pub purpose: Purpose,
     pub stream: Stream,
@@ -32,56 +35,60 @@ pub(crate) struct Authenticated {
 }
 
 pub(crate) enum Event {
-    /// One of the owner's own keys has news.
+    /// One of the owner's own keys is ready.
     Ready(usize),
-    /// Somebody dialled us.
-    Answered(Authenticated),
-    /// A dial succeeded.
+    /// A peer has connected to us. If that took this process's last descriptors, `shortage` says so.
+    Accepted {
+        connection: Authenticated,
+        shortage: Option<Error>,
+    },
+    /// A dial has succeeded.
     Reached {
-        peer: usize,
+        identity: u64,
         endpoint: Endpoint,
         connection: Authenticated,
     },
-    /// A dial failed; `report` lists what was tried.
-    Unreachable { peer: usize, report: String },
-    /// A caller, who may be a stranger, could not be accepted for want of descriptors.
-    Starved(Error),
-    /// This process could not do its part for a peer.
-    Fault(Error),
+    /// A dial has failed.
+    Unreachable { dial: Box<Dial>, report: String },
+    /// This process could not create or attach the segment of a data connection of the rank with this mailbox.
+    Fault { mailbox: u64, error: Error },
 }
 
 pub(crate) struct Connector {
     pub poller: Poller,
     listeners: Listeners,
     secret: Secret,
+    /// Connections that have yet to prove the secret, the oldest first, with the times at which they came.
     callers: BTreeMap<usize, (Caller, Instant)>,
     dials: BTreeMap<usize, Dial>,
     last_key: usize,
-    /// When to accept again without being told, because connections were left waiting.
+    /// When to accept again without an event, because connections were left waiting.
     accept_due: Option<Instant>,
+    /// Descriptors that are given up when the process has no others. It can then still accept a connection,
+    /// and tell the peer what is wrong.
+    reserve: Option<(Socket, Socket)>,
 }
 
 impl Connector {
     pub fn new(listeners: Listeners, secret: Secret) -> Result<Self> {
-        let watch = |poller: Poller| {
-            listeners
-                .listeners
-                .iter()
-                .try_for_each(|listener| poller.watch(listener.handle(), DOOR))
-                .map(|()| poller)
+        let open = || {
+            let poller = Poller::new()?;
+            for listener in &listeners.listeners {
+                poller.watch(listener.handle(), LISTENER_KEY)?;
+            }
+            let is_listening = !listeners.listeners.is_empty();
+            Ok((poller, is_listening.then(Socket::pair).transpose()?))
         };
-        let poller = Poller::new()
-            .and_then(watch)
-            .map_err(Error::system("watch for connections"))?;
-        let (callers, dials) = Default::default();
+        let (poller, reserve) = open().map_err(Error::system("watch for connections"))?;
         Ok(Self {
             poller,
             listeners,
             secret,
-            callers,
-            dials,
-            last_key: DOOR,
+            callers: BTreeMap::new(),
+            dials: BTreeMap::new(),
+            last_key: LISTENER_KEY,
             accept_due: None,
+            reserve,
         })
     }
 
@@ -94,7 +101,7 @@ impl Connector {
         self.dials.values()
     }
 
-    pub fn retain_dials(&mut self, keep: impl Fn(&Dial) -> bool) {
+    pub fn retain_dials(&mut self, mut keep: impl FnMut(&Dial) -> bool) {
         self.dials.retain(|_, dial| keep(dial));
     }
 
@@ -106,15 +113,9 @@ impl Connector {
 
     /// Sleeps for at most `timeout`, and returns what happened, which may be nothing.
     pub fn poll(&mut self, timeout: Duration) -> Result<Vec<Event>> {
-        let due = self
-            .dials
-            .values()
-            .filter_map(Dial::due)
-            .chain(self.accept_due)
-            .min();
-        let timeout = due.map_or(timeout, |due| {
-            timeout.min(due.saturating_duration_since(Instant::now()))
-        });
+        let dues = self.dials.values().filter_map(Dial::due);
+        let until_due = |due: Instant| due.saturating_duration_since(Instant::now());
+        let timeout = (dues.chain(self.accept_due).map(until_due)).fold(timeout, Duration::min);
         let mut keys = self
             .poller
             .wait(timeout)
@@ -122,52 +123,52 @@ impl Connector {
 
         let now = Instant::now();
         let is_due = |due: Option<Instant>| due.is_some_and(|due| due <= now);
-        keys.extend(
-            self.dials
-                .iter()
-                .filter(|(_, dial)| is_due(dial.due()))
-                .map(|(key, _)| key),
-        );
-        keys.extend(is_due(self.accept_due).then_some(DOOR));
-        let events = keys.into_iter().filter_map(|key| match key {
-            ..DOOR => Some(Event::Ready(key)),
-            DOOR => self.accept().err().map(Event::Starved),
+        let due_dials = self.dials.iter().filter(|(_, dial)| is_due(dial.due()));
+        keys.extend(due_dials.map(|(key, _)| key));
+        let should_accept = is_due(self.accept_due) || keys.contains(&LISTENER_KEY);
+        let events = Vec::from_iter(keys.into_iter().filter_map(|key| match key {
+            ..LISTENER_KEY => Some(Event::Ready(key)),
             _ if self.dials.contains_key(&key) => self.advance_dial(key),
-            _ => self.hear_caller(key),
-        });
-        let events = events.collect();
+            _ => self.advance_caller(key),
+        }));
         self.callers
-            .retain(|_, (_, arrived)| *arrived + CALLER_PATIENCE > now);
+            .retain(|_, (_, arrived)| *arrived + CALLER_LIMIT > now);
+        if should_accept {
+            self.accept();
+        }
         Ok(events)
     }
 
     fn advance_dial(&mut self, key: usize) -> Option<Event> {
-        let outcome = self
-            .dials
-            .get_mut(&key)?
-            .advance(&self.poller, key)
-            .transpose()?;
-        let DialTarget { peer, purpose, .. } = self.dials.remove(&key)?.target;
+        let dial = self.dials.get_mut(&key)?;
+        let outcome = dial.advance(&self.poller, key).transpose()?;
+        let dial = Box::new(self.dials.remove(&key)?);
         let reached = match outcome {
             Ok(reached) => reached,
-            Err(report) => return Some(Event::Unreachable { peer, report }),
+            Err(report) => return Some(Event::Unreachable { dial, report }),
         };
+        let purpose = dial.target.purpose;
         let segment = match (reached.segment_handle, purpose) {
-            (Some(segment_handle), Purpose::Connection { bytes, .. }) => {
-                Segment::attach(segment_handle, bytes as usize).map(Some)
+            (Some(handle), Purpose::Data(data)) => {
+                Segment::attach(handle, data.bytes as usize).map(Some)
             }
             _ => Ok(None),
         };
-        Some(
-            match segment.and_then(|segment| self.hand_over(purpose, reached.stream, segment)) {
-                Ok(connection) => Event::Reached {
-                    peer,
-                    endpoint: reached.endpoint,
-                    connection,
-                },
-                Err(error) => Event::Fault(Error::system("attach shared memory")(error)),
+        let connection = segment.and_then(|it| self.hand_over(purpose, reached.stream, it));
+        Some(match connection {
+            Ok(connection) => Event::Reached {
+                identity: dial.target.identity,
+                endpoint: reached.endpoint,
+                connection,
             },
-        )
+            Err(error) => Event::Fault {
+                mailbox: match purpose {
+                    Purpose::Data(data) => data.from.mailbox,
+                    _ => 0,
+                },
+                error: Error::system("attach shared memory")(error),
+            },
+        })
     }
 
     fn hand_over(
@@ -184,45 +185,50 @@ impl Connector {
         })
     }
 
-    fn accept(&mut self) -> Result<()> {
+    fn accept(&mut self) {
         self.accept_due = None;
         for listener in 0..self.listeners.listeners.len() {
-            let mut drained = false;
-            for _ in 0..ACCEPT_BATCH {
-                match self.listeners.listeners[listener].accept() {
-                    Ok(socket) => drop(self.greet(socket)),
-                    Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                        drained = true;
-                        break;
-                    }
-                    Err(error)
-                        if os::is_exhausted(&error) && self.callers.pop_first().is_none() =>
-                    {
-                        self.accept_due = Some(Instant::now() + STARVED_PAUSE);
-                        return Err(Error::system("accept a connection")(error));
-                    }
-                    Err(_) => {} // That caller has gone already, or has just been made room for.
-                }
-            }
-            if !drained {
-                self.accept_due = Some(Instant::now());
+            if let Some(pause) = self.accept_from(listener) {
+                self.accept_due = Some(Instant::now() + pause);
             }
         }
-        Ok(())
+    }
+
+    /// Returns when to try again, if connections may still be waiting.
+    fn accept_from(&mut self, listener: usize) -> Option<Duration> {
+        for _ in 0..ACCEPT_BATCH {
+            if self.callers.len() >= MOST_CALLERS && !self.drop_a_silent_caller() {
+                return Some(ACCEPT_PAUSE);
+            }
+            match self.listeners.listeners[listener].accept() {
+                Ok(socket) => _ = self.greet(socket),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return None,
+                Err(error) if os::is_exhausted(&error) => {
+                    if !self.drop_a_silent_caller() && self.reserve.take().is_none() {
+                        return Some(ACCEPT_PAUSE);
+                    }
+                }
+                Err(_) => {} // That caller has gone already.
+            }
+        }
+        Some(Duration::ZERO)
+    }
+
+    fn drop_a_silent_caller(&mut self) -> bool {
+        let oldest = self.callers.first_entry();
+        let silent = oldest.filter(|entry| entry.get().1.elapsed() > CROWDED_CALLER_LIMIT);
+        silent.map(|entry| entry.remove()).is_some()
     }
 
     fn greet(&mut self, socket: Socket) -> io::Result<()> {
         let caller = Caller::greet(socket, self.listeners.identity)?;
         self.last_key += 1;
         self.poller.watch(caller.handle(), self.last_key)?;
-        if self.callers.len() == MOST_CALLERS {
-            self.callers.pop_first();
-        }
         self.callers.insert(self.last_key, (caller, Instant::now()));
         Ok(())
     }
 
-    fn hear_caller(&mut self, key: usize) -> Option<Event> {
+    fn advance_caller(&mut self, key: usize) -> Option<Event> {
         let (caller, arrived) = self.callers.remove(&key)?;
         let proved = match caller.advance(&[self.secret]) {
             Progress::Pending(caller) => {
@@ -234,19 +240,30 @@ impl Connector {
         };
         let purpose = *proved.purpose();
         let (segment, segment_handle) = match purpose {
-            Purpose::Connection { bytes, .. } if proved.is_local() => {
-                match Segment::create_with_handle(bytes as usize) {
+            Purpose::Data(data) if proved.is_local() => {
+                match Segment::create_with_handle(data.bytes as usize) {
                     Ok(created) => Some(created).unzip(),
                     Err(error) => {
-                        return Some(Event::Fault(Error::system("create shared memory")(error)));
+                        let error = Error::system("create shared memory")(error);
+                        let mailbox = data.to.mailbox;
+                        return Some(Event::Fault { mailbox, error });
                     }
                 }
             }
             _ => (None, None),
         };
+        // If the reply cannot be sent, as when too many segment handles are in flight, the peer dials again.
         let stream = proved.accept(segment_handle).ok()?;
-        self.hand_over(purpose, stream, segment)
-            .ok()
-            .map(Event::Answered)
+        Some(Event::Accepted {
+            connection: self.hand_over(purpose, stream, segment).ok()?,
+            shortage: self.refill_reserve().err(),
+        })
+    }
+
+    fn refill_reserve(&mut self) -> Result<()> {
+        if self.reserve.is_none() {
+            self.reserve = Some(Socket::pair().map_err(Error::system("accept a connection"))?);
+        }
+        Ok(())
     }
 }

@@ -26,7 +26,6 @@ const STALE: Duration = Duration::from_secs(5);
 /// A listener, and the connection that we want to it.
 #[derive(Clone, Debug)]
 pub(crate) struct DialTarget {
-    pub peer: usize,
     pub identity: u64,
     pub endpoints: Vec<Endpoint>,
     pub purpose: Purpose,
@@ -94,7 +93,6 @@ impl Failure {
 
 pub(crate) struct Dial {
     pub target: DialTarget,
-    pub started: Instant,
     /// The target's endpoints, with the addresses in place of a host name.
     endpoints: Vec<Endpoint>,
     lookup: Option<Lookup>,
@@ -118,7 +116,6 @@ impl Dial {
         };
         let fixed = target.endpoints.iter().filter(|_| lookup.is_none());
         Self {
-            started: now,
             endpoints: with_scopes(fixed.copied()),
             attempts: Vec::new(),
             next: 0,
@@ -143,20 +140,26 @@ impl Dial {
     }
 
     /// Whether a machine has accepted a connection. If no greeting follows, the process there is stopped.
-    #[allow(dead_code)]
     pub fn is_connected(&self) -> bool {
         self.attempts.iter().any(Attempt::is_connected)
     }
 
-    /// Whether a machine has said that the listener is not there, and no attempt is still open.
-    #[allow(dead_code)]
+    /// Whether the listener's machine has said that it is not there, and no attempt is still open. Only the
+    /// likeliest address counts: the others, such as a bridge's, may lead to some other machine.
     pub fn is_refused(&self) -> bool {
-        let is_refusal = |(_, failure): &(_, Failure)| matches!(failure, Failure::Refused(_));
+        let is_tcp = |endpoint: &&Endpoint| matches!(endpoint, Endpoint::Tcp(_));
+        let likeliest = self
+            .endpoints
+            .iter()
+            .find(is_tcp)
+            .or(self.endpoints.first());
+        let is_refusal = |(endpoint, failure): &(_, Failure)| {
+            Some(endpoint) == likeliest && matches!(failure, Failure::Refused(_))
+        };
         self.attempts.is_empty() && self.failures.iter().any(is_refusal)
     }
 
     /// Whether the dial failed because this process ran out of descriptors or memory.
-    #[allow(dead_code)]
     pub fn is_exhausted(&self) -> bool {
         let is_exhaustion = |(_, failure): &(_, Failure)| matches!(failure, Failure::Exhausted(_));
         self.failures.iter().any(is_exhaustion)

@@ -86,6 +86,15 @@ impl UniqueId {
         Self::host(Scope::Host, Secret::random()?, &Config::default())
     }
 
+    /// Like [`local`](Self::local), but the id serves any number of communicators, one after another, for as
+    /// long as this process lives. A launcher gives such an id to its ranks.
+    pub fn local_reusable() -> Result<Self> {
+        let (id, listeners, secret) =
+            Self::listen(Scope::Host, Secret::random()?, &Config::default())?;
+        RendezvousServer::start_reusable(listeners, secret)?.detach();
+        Ok(id)
+    }
+
     /// The id that stands for [`Meeting::Address`]. Every process derives it alike, and it holds no secret.
     pub fn from_address(address: &str) -> Result<Self> {
         let (host, port) = split_address(address)?;
@@ -126,6 +135,13 @@ impl UniqueId {
 
     /// Starts a rendezvous on a thread of this process, and returns its id.
     fn host(scope: Scope, secret: Secret, config: &Config) -> Result<Self> {
+        let (id, listeners, secret) = Self::listen(scope, secret, config)?;
+        RendezvousServer::start(listeners, secret, config.patience()?)?.detach();
+        Ok(id)
+    }
+
+    /// Opens the listeners of a rendezvous. Returns its id, and the secret that it must ask for.
+    fn listen(scope: Scope, secret: Secret, config: &Config) -> Result<(Self, Listeners, Secret)> {
         let mut listeners = Listeners::new()?;
         listeners
             .listen_locally()
@@ -145,8 +161,7 @@ impl UniqueId {
             .find_map(|count| with_addresses(count).to_id())
             .expect("an id without addresses fits");
         let secret = with_addresses(0).secret(config)?;
-        RendezvousServer::start(listeners, secret, config.patience()?)?.detach();
-        Ok(id)
+        Ok((id, listeners, secret))
     }
 }
 

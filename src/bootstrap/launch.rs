@@ -157,7 +157,7 @@ impl Environment<'_> {
         }
         let rank = self.number(launcher.rank)?.unwrap_or(0);
         let size = self.number(launcher.size)?.unwrap_or(0);
-        crate::control::check_rank(rank, size).map_err(|error| {
+        super::peer_info::check_rank(rank, size).map_err(|error| {
             Error::Invalid(format!("{} and {}: {error}", launcher.rank, launcher.size))
         })?;
         Ok(Some(Claim {

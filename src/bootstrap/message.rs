@@ -1,72 +1,30 @@
-//! What the control connections carry once they are open, and how it is framed.
+//! How messages are framed on a control connection or a connection to the rendezvous: a length of four bytes,
+//! and then the message in postcard.
 
 use std::io::{self, ErrorKind};
-use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use super::peer_info::PeerInfo;
-use super::secret::Nonce;
-use crate::control::history::Record;
-use crate::control::stall::Status;
-use crate::os::Poller;
+use crate::os::{Poller, Socket};
 use crate::transport::Stream;
-use crate::types::error::Error;
+use crate::types::error::{Error, Result};
 
-/// The longest frame. A roster of the largest world fits.
-const FRAME_LIMIT: usize = 4 << 20;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Message {
-    /// To the rendezvous: a rank is here, and will wait for the others for `patience`.
-    Arrival {
-        rank: usize,
-        size: usize,
-        patience: Duration,
-        peer_info: PeerInfo,
-    },
-    /// From the rendezvous: every rank is here.
-    Roster {
-        salt: Nonce,
-        peer_infos: Vec<PeerInfo>,
-    },
-    /// The sender is connected to every rank; `leader` is the lowest with which it shares memory.
-    Meshed { leader: usize },
-    /// A sign of life.
-    Heartbeat(Status),
-    /// Asks the higher rank of a pair, which is the one that dials, for a wire.
-    WantWire { channel: u8, bytes: u64 },
-    /// Part of forming another world from this one.
-    Group { topic: Topic, body: Vec<u8> },
-    /// The first failure that the sender knows of.
-    Failure(Error),
-    /// The sender leaves in good order.
-    Goodbye(Record),
-}
-
-/// Which conversation a letter belongs to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) enum Topic {
-    /// The peer infos for the subset with this nonce.
-    Subset(u64),
-    /// The sender could not connect its listeners of this identity to the others.
-    GaveUp(u64),
-    /// One step of one round of a world's nth shrink.
-    Shrink { nth: u32, round: u32, step: u8 },
-}
+/// The longest frame. The list of the members of the largest communicator fits.
+const FRAME_LIMIT: usize = 64 << 20;
 
 pub(crate) fn to_bytes(value: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(value).expect("control messages hold nothing that postcard refuses")
 }
 
 /// A message with its length in front.
-pub(crate) fn encode(message: &Message) -> Vec<u8> {
+pub(crate) fn encode(message: &impl Serialize) -> Vec<u8> {
     let body = to_bytes(message);
     [&(body.len() as u32).to_le_bytes(), body.as_slice()].concat()
 }
 
-/// The first message in `bytes` and the bytes that it takes up, if all of it is there.
-pub(crate) fn decode(bytes: &[u8]) -> io::Result<Option<(Message, usize)>> {
+/// The first message in `bytes` and the number of bytes that it takes up, if all of it is there.
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<Option<(T, usize)>> {
     let Some((length, rest)) = bytes.split_first_chunk() else {
         return Ok(None);
     };
@@ -83,23 +41,23 @@ pub(crate) fn decode(bytes: &[u8]) -> io::Result<Option<(Message, usize)>> {
     let Some(body) = rest.get(..length) else {
         return Ok(None);
     };
-    Ok(Some((
-        postcard::from_bytes(body).map_err(|_| malformed())?,
-        4 + length,
-    )))
+    let message = postcard::from_bytes(body).map_err(|_| malformed())?;
+    Ok(Some((message, 4 + length)))
 }
 
-/// An open control connection, watched by a poller. Sending never blocks: the rest waits for `receive`.
+/// An open connection that carries framed messages, and is watched by a poller. Sending never blocks.
 #[derive(Debug)]
 pub(crate) struct ControlStream {
     stream: Stream,
     key: usize,
     incoming: Vec<u8>,
-    watching_writes: bool,
+    /// Whether the kernel has refused bytes that are still to be sent.
+    is_blocked: bool,
+    is_watching_writes: bool,
 }
 
 impl ControlStream {
-    pub fn new(stream: Stream, poller: &Poller, key: usize) -> crate::Result<Self> {
+    pub fn new(stream: Stream, poller: &Poller, key: usize) -> Result<Self> {
         poller
             .watch(stream.socket().handle(), key)
             .map_err(Error::system("watch a connection"))?;
@@ -107,56 +65,56 @@ impl ControlStream {
             stream,
             key,
             incoming: Vec::new(),
-            watching_writes: false,
+            is_blocked: false,
+            is_watching_writes: false,
         })
     }
 
-    /// Has another poller watch it. Messages that were read already are not reported there.
-    pub fn move_to(self, poller: &Poller, key: usize) -> crate::Result<Self> {
-        Ok(Self {
-            incoming: self.incoming,
-            ..Self::new(self.stream, poller, key)?
-        })
+    /// The key under which the poller reports it.
+    pub fn key(&self) -> usize {
+        self.key
     }
 
-    /// Whether everything sent has been handed to the system.
-    pub fn is_flushed(&self) -> bool {
-        self.stream.is_flushed()
+    pub fn socket(&self) -> &Socket {
+        self.stream.socket()
     }
 
-    /// Whether everything sent is sure to reach the peer, even if this end closes now.
-    pub fn is_delivered(&self) -> bool {
-        self.is_flushed() && self.stream.socket().delivers_at_once()
+    /// Sends encoded frames. Returns whether the kernel took all of them; if not, [`Self::flush`] must follow.
+    pub fn write(&mut self, frames: &[u8]) -> bool {
+        // Reading reports a break, after whatever the peer sent before it.
+        self.is_blocked = self.stream.send(frames).is_ok() && !self.stream.is_flushed();
+        !self.is_blocked
     }
 
-    pub fn send(&mut self, poller: &Poller, frame: &[u8]) {
-        _ = self.stream.send(frame);
+    pub fn send(&mut self, poller: &Poller, message: &impl Serialize) {
+        self.write(&encode(message));
         self.flush(poller);
     }
 
-    /// Sends a short frame and hangs up.
-    pub fn send_last(mut self, frame: &[u8]) {
-        _ = self.stream.send(frame);
-    }
-
-    fn flush(&mut self, poller: &Poller) {
-        // Reading reports a break, after whatever the peer said before it.
-        let blocked = self.stream.flush().is_ok_and(|is_flushed| !is_flushed);
-        if blocked != self.watching_writes
+    /// Sends what the kernel now takes, and has the poller report when it takes more.
+    pub fn flush(&mut self, poller: &Poller) {
+        if self.is_blocked {
+            self.is_blocked = self.stream.flush().is_ok_and(|is_flushed| !is_flushed);
+        }
+        let handle = self.stream.socket().handle();
+        if self.is_blocked != self.is_watching_writes
             && poller
-                .watch_writes(self.stream.socket().handle(), self.key, blocked)
+                .watch_writes(handle, self.key, self.is_blocked)
                 .is_ok()
         {
-            self.watching_writes = blocked;
+            self.is_watching_writes = self.is_blocked;
         }
     }
 
-    /// The next message. When the poller reports this channel, call it until it gives `None` or an error.
-    pub fn receive(&mut self, poller: &Poller) -> io::Result<Option<Message>> {
+    /// The next message. When the poller reports this stream, call it until it gives `None` or an error.
+    pub fn receive<T: DeserializeOwned>(&mut self, poller: &Poller) -> io::Result<Option<T>> {
         self.flush(poller);
         loop {
             if let Some((message, length)) = decode(&self.incoming)? {
                 self.incoming.drain(..length);
+                if self.incoming.is_empty() {
+                    self.incoming.shrink_to(4096);
+                }
                 return Ok(Some(message));
             }
             let mut buffer = [0; 4096];
@@ -176,12 +134,14 @@ mod tests {
 
     #[test]
     fn a_frame_is_decoded_only_when_whole() {
-        let message = Message::Failure(Error::Lost {
+        let message = Error::Lost {
             rank: 3,
             cause: "it melted".into(),
-        });
+        };
         let frame = encode(&message);
-        assert!((0..frame.len()).all(|length| decode(&frame[..length]).unwrap().is_none()));
+        for length in 0..frame.len() {
+            assert_eq!(decode::<Error>(&frame[..length]).unwrap(), None);
+        }
         assert_eq!(
             decode(&frame.repeat(2)).unwrap(),
             Some((message, frame.len()))
@@ -190,13 +150,8 @@ mod tests {
 
     #[test]
     fn a_huge_length_is_refused_at_once() {
-        assert!(decode(&[0xff; 4]).is_err());
-        let roster_of_billions = [
-            &[22, 0, 0, 0, 1][..],
-            &[0; 16],
-            &[0xff, 0xff, 0xff, 0xff, 0x0f],
-        ]
-        .concat();
-        assert!(decode(&roster_of_billions).is_err());
+        assert!(decode::<Error>(&[0xff; 4]).is_err());
+        let list_of_billions = [5, 0, 0, 0, 0xff, 0xff, 0xff, 0xff, 0x0f];
+        assert!(decode::<Vec<String>>(&list_of_billions).is_err());
     }
 }

@@ -8,6 +8,7 @@ mod endpoint;
 pub mod exchange;
 #[cfg(any(fuzzing, test))]
 pub(crate) mod fuzzing;
+pub(crate) mod graph;
 pub(crate) mod handshake;
 pub(crate) mod id;
 mod interfaces;

@@ -1,14 +1,17 @@
 //! Who is in a world, and where.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::net::SocketAddr;
+use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU8;
+use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::config::{Config, MOST_SOCKETS};
 use super::listener::{Endpoint, Listeners, Scope};
+use super::secret::Secret;
 use crate::os::{self, Interest, Segment, Socket};
 use crate::types::error::{Error, Result};
 
@@ -28,78 +31,144 @@ pub struct Member {
     pub device: Option<usize>,
 }
 
-/// What a rank tells the others of itself when it joins.
+/// The most ranks in one communicator.
+pub const MAX_RANKS: usize = 16_384;
+
+pub(crate) fn check_rank(rank: usize, size: usize) -> Result<()> {
+    if !(1..=MAX_RANKS).contains(&size) {
+        return Err(Error::Invalid(format!(
+            "a world has from 1 to {MAX_RANKS} ranks, not {size}"
+        )));
+    }
+    if rank >= size {
+        return Err(Error::Invalid(format!(
+            "there is no rank {rank} in a world of {size}; ranks count from 0"
+        )));
+    }
+    Ok(())
+}
+
+/// How to reach one rank of one communicator.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Contact {
+    #[serde(
+        serialize_with = "serialize_info",
+        deserialize_with = "deserialize_info"
+    )]
+    pub info: Arc<PeerInfo>,
+    /// Tells this rank from the others that its process holds.
+    pub mailbox: u64,
+    /// Equal for ranks that can reach each other's local sockets; see [`find_local_group`].
+    pub local_group: u64,
+}
+
+fn serialize_info<S: Serializer>(info: &PeerInfo, serializer: S) -> Result<S::Ok, S::Error> {
+    info.serialize(serializer)
+}
+
+fn deserialize_info<'de, D: Deserializer<'de>>(from: D) -> Result<Arc<PeerInfo>, D::Error> {
+    PeerInfo::deserialize(from).map(Arc::new)
+}
+
+/// What a rank tells the others of its process and of its settings.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct PeerInfo {
-    /// The identity of its listeners.
+    /// The identity of its process's listeners, and the secret that they ask for.
     pub identity: u64,
-    pub addresses: Vec<SocketAddr>,
-    pub timeout: Duration,
+    pub secret: Secret,
+    addresses: Vec<SocketAddr>,
     shares_memory: bool,
     host_id: Option<String>,
     host_name: String,
     machine: String,
+    process: u64,
     cpus: Vec<u16>,
     sockets: Option<NonZeroU8>,
-    process: u64,
     device: Option<usize>,
-    settings: Vec<String>,
+    /// The settings that all ranks must share, one to a line.
+    settings: String,
 }
 
 impl PeerInfo {
     /// The peer info of a rank that listens nowhere.
     pub fn new(config: &Config) -> Result<Self> {
-        Ok(Self {
+        let process = Self {
             identity: 0,
+            secret: Secret::random()?,
             addresses: Vec::new(),
-            timeout: config.patience()?,
             shares_memory: false,
             host_id: config.host_id.clone(),
             host_name: os::host_name(),
             machine: os::machine_id(),
-            cpus: os::allowed_cpus(),
-            sockets: config.sockets,
             process: os::process_tag(),
-            device: config.device,
-            settings: config.shared_settings(),
-        })
+            cpus: Vec::new(),
+            sockets: None,
+            device: None,
+            settings: String::new(),
+        };
+        Ok(process.with_settings(config))
     }
 
-    /// Opens a rank's listeners, and writes its peer info.
+    /// The peer info of another rank that uses the same listeners.
+    pub fn with_settings(&self, config: &Config) -> Self {
+        Self {
+            cpus: os::allowed_cpus(),
+            sockets: config.sockets,
+            device: config.device,
+            settings: config.shared_settings().join("\n"),
+            ..self.clone()
+        }
+    }
+
+    /// Opens a process's listeners, and writes its peer info.
     pub fn with_listeners(scope: Scope, config: &Config) -> Result<(Self, Listeners)> {
         let mut listeners = Listeners::new()?;
         listeners.listen(scope, config)?;
+        // It listens locally even with shared memory off, because a later communicator may turn that on.
+        let local = listeners.listen_locally();
         let shares_memory = config.shared_memory
-            && pass_a_segment()
-                .and_then(|()| listeners.listen_locally())
-                .inspect_err(|error| {
-                    tracing::warn!("using TCP, because memory cannot be shared: {error}")
-                })
-                .is_ok();
-        let (identity, addresses) = (listeners.identity, listeners.addresses.clone());
-        Ok((
-            Self {
-                identity,
-                addresses,
-                shares_memory,
-                ..Self::new(config)?
-            },
-            listeners,
-        ))
+            && match local.and_then(|()| pass_a_segment()) {
+                Ok(()) => true,
+                Err(error) if os::is_exhausted(&error) => {
+                    return Err(Error::system("listen for peers")(error));
+                }
+                Err(error) => {
+                    tracing::warn!("using TCP, because memory cannot be shared: {error}");
+                    false
+                }
+            };
+        let info = Self {
+            identity: listeners.identity,
+            addresses: listeners.addresses.clone(),
+            shares_memory,
+            ..Self::new(config)?
+        };
+        Ok((info, listeners))
     }
 
-    /// The ways to `peer`, best first. Two ranks share memory exactly if the local socket connects.
-    pub fn ways_to(&self, peer: &Self) -> Vec<Endpoint> {
-        let local = self.bar_to_sharing(peer).is_none();
-        let tcp = peer.addresses.iter().copied().map(Endpoint::Tcp);
-        local
-            .then_some(Endpoint::Local)
-            .into_iter()
-            .chain(tcp)
-            .collect()
+    /// Moves the addresses with this IP to the front.
+    pub fn prefer(&mut self, ip: IpAddr) {
+        self.addresses.sort_by_key(|address| address.ip() != ip);
     }
 
-    /// Why the two do not even try to share memory.
+    pub fn tcp_endpoints(&self) -> Vec<Endpoint> {
+        self.addresses.iter().copied().map(Endpoint::Tcp).collect()
+    }
+
+    /// The address at which it listens on `ip`, if it has advertised that.
+    pub fn endpoint_at(&self, ip: IpAddr) -> Option<Endpoint> {
+        let mut addresses = self.addresses.iter().copied();
+        (addresses.find(|address| address.ip() == ip.to_canonical())).map(Endpoint::Tcp)
+    }
+
+    /// The ways to `peer`, the best first.
+    pub fn endpoints_of(&self, peer: &Self) -> Vec<Endpoint> {
+        let may_be_local = self.bar_to_sharing(peer).is_none() && self.machine == peer.machine;
+        let local = may_be_local.then_some(Endpoint::Local);
+        local.into_iter().chain(peer.tcp_endpoints()).collect()
+    }
+
+    /// Why the two ranks do not even try to share memory.
     fn bar_to_sharing(&self, peer: &Self) -> Option<&'static str> {
         if !self.shares_memory {
             Some("shared memory is off here (RINGFOLD_SHM_DISABLE), or the system refuses it")
@@ -125,52 +194,67 @@ pub(crate) fn pass_a_segment() -> std::io::Result<()> {
     Segment::attach(segment_handle.ok_or(std::io::ErrorKind::Unsupported)?, 1).map(drop)
 }
 
-/// Refuses a world whose ranks would make different plans.
-pub(crate) fn compare_settings(peer_infos: &[PeerInfo]) -> Result<()> {
-    for (peer, peer_info) in peer_infos.iter().enumerate() {
-        if let Some((ours, theirs)) = peer_infos[0]
-            .settings
-            .iter()
-            .zip(&peer_info.settings)
-            .find(|(a, b)| a != b)
-        {
-            let detail =
-                format!("rank 0 has {ours} and rank {peer} has {theirs}; all ranks need the same");
-            return Err(Error::Disagreement {
-                rank: 0,
-                peer,
-                detail,
-            });
-        }
-    }
-    Ok(())
+/// Refuses two ranks that would make different plans.
+pub(crate) fn compare_settings(pair: [(usize, &PeerInfo); 2]) -> Result<()> {
+    let [(rank, ours), (peer, theirs)] = pair;
+    let mut lines = ours.settings.lines().zip(theirs.settings.lines());
+    let Some((ours, theirs)) = lines.find(|(ours, theirs)| ours != theirs) else {
+        return Ok(());
+    };
+    let detail =
+        format!("rank {rank} has {ours} and rank {peer} has {theirs}; all ranks need the same");
+    Err(Error::Disagreement { rank, peer, detail })
 }
 
-/// The members, given for each rank the lowest rank with which it shares memory.
-pub(crate) fn members(peer_infos: &[PeerInfo], leaders: &[usize]) -> Vec<Member> {
+/// The identity of the lowest rank whose local socket `rank` can connect to. Only trying tells whether two
+/// processes can: containers may share a name or a kernel, and still not see each other's sockets.
+pub(crate) fn find_local_group(rank: usize, peer_infos: &[&PeerInfo]) -> Result<u64> {
+    let ours = peer_infos[rank];
+    for theirs in peer_infos.iter().filter(|it| it.machine == ours.machine) {
+        if theirs.identity == ours.identity {
+            break;
+        }
+        match Socket::connect_local(theirs.identity) {
+            Ok(socket) if socket.is_same_user() => return Ok(theirs.identity),
+            // Its queue is full, because every rank of the host is making this test.
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(theirs.identity),
+            Err(error) if os::is_exhausted(&error) => {
+                return Err(Error::system("open a socket")(error));
+            }
+            _ => {}
+        }
+    }
+    Ok(ours.identity)
+}
+
+/// The members that these contacts stand for.
+pub(crate) fn members<'c>(contacts: impl IntoIterator<Item = &'c Contact>) -> Vec<Member> {
     let mut hosts = HashMap::new();
-    let member = |(rank, (peer_info, leader)): (usize, (&PeerInfo, &usize))| {
+    let member = |(rank, contact): (usize, &'c Contact)| {
+        let info = &*contact.info;
+        let host = match info.shares_memory {
+            true => Ok((contact.local_group, &info.host_id)),
+            false => Err(rank),
+        };
         let next = hosts.len();
-        let host = *hosts.entry(*leader).or_insert(next);
         Member {
             rank,
-            host_name: peer_info.host_name.clone(),
-            host,
-            process: peer_info.process,
-            device: peer_info.device,
+            host_name: info.host_name.clone(),
+            host: *hosts.entry(host).or_insert(next),
+            process: info.process,
+            device: info.device,
         }
     };
-    peer_infos
-        .iter()
-        .zip(leaders)
-        .enumerate()
-        .map(member)
-        .collect()
+    contacts.into_iter().enumerate().map(member).collect()
 }
 
 /// Logs the kind of link from `rank` to each peer, and why it is no faster one.
-pub(crate) fn log_links(rank: usize, peer_infos: &[PeerInfo], members: &[Member]) {
-    let (ours, mut links) = (&peer_infos[rank], BTreeMap::<_, Vec<usize>>::new());
+pub(crate) fn log_links(rank: usize, peer_infos: &[&PeerInfo], members: &[Member]) {
+    if !tracing::enabled!(tracing::Level::INFO) {
+        return;
+    }
+    let ours = peer_infos[rank];
+    let mut links = BTreeMap::<_, Vec<usize>>::new();
     for (peer, theirs) in peer_infos
         .iter()
         .enumerate()
@@ -216,8 +300,8 @@ impl Occupancy {
     }
 }
 
-/// That of each rank's machine.
-pub(crate) fn occupancy(peer_infos: &[PeerInfo]) -> Vec<Occupancy> {
+/// The occupancy of each rank's machine.
+pub(crate) fn occupancy(peer_infos: &[&PeerInfo]) -> Vec<Occupancy> {
     let mut machines = HashMap::<&str, (usize, BTreeSet<u16>)>::new();
     for peer_info in peer_infos {
         let (ranks, cpus) = machines.entry(&peer_info.machine).or_default();
@@ -234,13 +318,14 @@ pub(crate) fn occupancy(peer_infos: &[PeerInfo]) -> Vec<Occupancy> {
         .collect()
 }
 
-/// For each peer, the connections that a TCP wire from `rank` has. Both ends get the same figure.
+/// For each peer, the number of sockets in a TCP link from `rank`. Both ends get the same figure.
 ///
 /// More than one helps only over a real network, and only if spare cores can take in what they bring. A rank
 /// with many peers has many flows as it is.
-pub(crate) fn sockets(rank: usize, peer_infos: &[PeerInfo], members: &[Member]) -> Vec<u8> {
-    let (machines, ours) = (occupancy(peer_infos), &peer_infos[rank]);
-    let count = |(peer, theirs): (usize, &PeerInfo)| match ours
+pub(crate) fn sockets(rank: usize, peer_infos: &[&PeerInfo], members: &[Member]) -> Vec<u8> {
+    let machines = occupancy(peer_infos);
+    let ours = peer_infos[rank];
+    let count = |(peer, theirs): (usize, &&PeerInfo)| match ours
         .sockets
         .into_iter()
         .chain(theirs.sockets)
@@ -281,6 +366,7 @@ mod tests {
         PeerInfo {
             machine: machine.into(),
             cpus: cpus.to_vec(),
+            shares_memory: true,
             ..PeerInfo::new(&Config::default()).unwrap()
         }
     }
@@ -296,7 +382,7 @@ mod tests {
         ]
         .map(peer_info);
         let shares = Vec::from_iter(
-            occupancy(&peer_infos)
+            occupancy(&peer_infos.each_ref())
                 .into_iter()
                 .map(|it| (it.cores(), it.crowd())),
         );
@@ -312,14 +398,20 @@ mod tests {
             ("c", &[0]),
         ]
         .map(peer_info);
-        let table = |peer_infos: &[PeerInfo], leaders| {
-            [0, 2].map(|rank| sockets(rank, peer_infos, &members(peer_infos, leaders)))
+        let table = |peer_infos: &[PeerInfo; 4], local_groups: &[u64; 4]| {
+            let contacts = [0, 1, 2, 3].map(|rank| Contact {
+                info: Arc::new(peer_infos[rank].clone()),
+                mailbox: 0,
+                local_group: local_groups[rank],
+            });
+            [0, 2].map(|rank| sockets(rank, &peer_infos.each_ref(), &members(&contacts)))
         };
         assert_eq!(
             table(&peer_infos, &[0, 1, 2, 3]),
             [[1, 1, 4, 1], [4, 4, 1, 1]]
         );
-        (peer_infos[0].sockets, peer_infos[2].sockets) = (NonZeroU8::new(200), NonZeroU8::new(2));
+        peer_infos[0].sockets = NonZeroU8::new(200);
+        peer_infos[2].sockets = NonZeroU8::new(2);
         assert_eq!(
             table(&peer_infos, &[0, 0, 2, 3]),
             [[1, 1, 2, 16], [2, 2, 1, 2]]

@@ -62,11 +62,6 @@ impl Secret {
         Self::new(digest(&[b"id and token", &self.bytes, token.as_bytes()]))
     }
 
-    /// The secret of one world among those that share this one. Only admitted ranks learn the `salt`.
-    pub fn salted(self, salt: &Nonce) -> Self {
-        Self::new(digest(&[b"world", &self.bytes, salt]))
-    }
-
     /// Whether the process at the other end of `socket` may use this secret.
     pub fn admits(&self, socket: &Socket) -> bool {
         !self.same_user_only || socket.is_same_user()

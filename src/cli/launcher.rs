@@ -87,7 +87,7 @@ const RANK_VARIABLES: [&str; 5] = [
 fn job_variables(ranks: usize) -> Result<Vec<(&'static str, String)>> {
     let store = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|port| port.local_addr());
     let mut variables = vec![
-        ("RINGFOLD_ID", UniqueId::local()?.to_string()),
+        ("RINGFOLD_ID", UniqueId::local_reusable()?.to_string()),
         ("RINGFOLD_SIZE", ranks.to_string()),
         ("WORLD_SIZE", ranks.to_string()),
         ("LOCAL_WORLD_SIZE", ranks.to_string()),

@@ -61,7 +61,9 @@ pub(crate) fn run_groups(
 ) -> Result<()> {
     let mut members = Vec::with_capacity(groups.len());
     for (comm, operations) in &mut groups {
-        members.push(Member::new(comm, operations, &adjust)?);
+        let world = std::sync::Arc::clone(&comm.world);
+        let member = Member::new(comm, operations, &adjust);
+        members.push(member.map_err(|error| world.refused(error))?);
     }
 
     // Messages go first, and their engine's thread serves them if the jobs take long.

@@ -5,6 +5,7 @@ mod buffer;
 mod composite;
 #[cfg_attr(not(feature = "cuda"), path = "no_device.rs")]
 mod device;
+mod elastic;
 mod group;
 mod inspect;
 mod joining;
@@ -23,6 +24,7 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 pub use crate::runtime::messages::Status;
 pub use crate::runtime::operation::Operation;
@@ -35,7 +37,7 @@ pub use pending::{Pending, Waitable, wait_any, wait_any_within};
 pub use start::Scope;
 pub use value::Value;
 
-use crate::control::{Config, Launch, Meeting, Member, World};
+use crate::control::{Config, Meeting, Member, World};
 use crate::host::{self, Tiles};
 use crate::runtime::call_cache::CallCache;
 use crate::runtime::messages::Engine;
@@ -68,16 +70,15 @@ pub struct Communicator {
 impl Communicator {
     /// Joins the ranks that a launcher started: `ringfold run`, torchrun, mpirun or srun. With no launcher
     /// the program runs unchanged as the only rank. Settings come from [`Config::from_env`].
+    ///
+    /// A process that `ringfold run` has restarted [joins the running job](Self::join_running) in its old rank.
     pub fn from_env() -> Result<Self> {
         Self::from_launcher(&Config::from_env()?)
     }
 
     /// [`from_env`](Self::from_env) with settings of your own.
     pub fn from_launcher(config: &Config) -> Result<Self> {
-        match Launch::from_env()? {
-            Some(launch) => Self::join(launch.meeting, launch.rank, launch.size, config),
-            None => Self::new(World::solo(config)?),
-        }
+        Self::from_launcher_or_cancel(config, &AtomicBool::new(false))
     }
 
     /// Joins as `rank` of `size` ranks that meet through a [`UniqueId`](crate::UniqueId) or at a
@@ -222,6 +223,17 @@ impl Communicator {
         self.world.check()
     }
 
+    /// Leaves the group, and returns the error that ended the communicator, if one has.
+    ///
+    /// Unlike dropping, it first waits until the neighbouring ranks have begun every collective that this rank
+    /// has, or have left. So it also reports a [mismatch](crate::Error::Mismatch) that no call could see, as when
+    /// two ranks each name themselves the root of the last broadcast.
+    pub fn close(mut self) -> Result<()> {
+        self.messenger.0.cancel_receives();
+        self.synchronize()?;
+        self.world.finish(&mut || self.host.heed_interrupt())
+    }
+
     /// Lets a call that is blocked be interrupted, as by Ctrl-C in an interpreter. The blocked thread
     /// calls `is_wanted` about ten times a second, and `true` [aborts](Monitor::abort) the communicator.
     pub fn interrupt_when(&mut self, mut is_wanted: impl FnMut() -> bool + Send + 'static) {
@@ -299,6 +311,22 @@ impl Monitor {
     pub fn check(&self) -> Result<()> {
         self.gpu.check()?;
         self.world.check()
+    }
+
+    /// The check that [`Communicator::close`] makes before it leaves. The communicator can still be used.
+    pub fn finish(&self) -> Result<()> {
+        self.gpu.check()?;
+        self.world.finish(&mut || ())
+    }
+
+    /// How long a call may make no progress. At first this is [`Config::timeout`].
+    pub fn timeout(&self) -> Duration {
+        self.world.timeout()
+    }
+
+    /// Changes that time on this rank, also for calls that are in progress.
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.world.set_timeout(timeout);
     }
 
     /// Ends the communicator on every rank. Pending and later calls return [`Error::Aborted`](crate::Error::Aborted).

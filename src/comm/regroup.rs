@@ -5,13 +5,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use crossbeam::channel::{self, RecvTimeoutError};
 
 use super::composite::Label;
-use super::{Communicator, Operation};
-use crate::control::{CANCEL_TICK, Config};
+use super::{Communicator, Monitor, Operation};
+use crate::control::{CANCEL_TICK, Config, Subset};
 use crate::types::call::Composite;
 use crate::types::error::{Error, Result};
-
-/// Any two ranks form their subgroups in the same order, so all can share one topic. Splits count from 1.
-const SUBGROUPS: u64 = 0;
 
 impl Communicator {
     /// Gives the ranks of each colour a communicator of their own, in the order of their keys and then of
@@ -26,7 +23,8 @@ impl Communicator {
     /// # Ok::<(), ringfold::Error>(())
     /// ```
     pub fn split(&mut self, colour: Option<usize>, key: i64) -> Result<Option<Self>> {
-        self.split_or_cancel(colour, key, &self.config().clone(), &AtomicBool::new(false))
+        let ranks = self.ranks_of_colour(colour, key)?;
+        self.split_off(ranks, &self.config().clone(), &AtomicBool::new(false))
     }
 
     /// [`split`](Self::split) with new settings. It gives up soon after another thread sets `cancel`, and
@@ -38,24 +36,35 @@ impl Communicator {
         config: &Config,
         cancel: &AtomicBool,
     ) -> Result<Option<Self>> {
+        let ranks = self.abort_on(cancel, |comm| comm.ranks_of_colour(colour, key))?;
+        self.split_off(ranks, config, cancel)
+    }
+
+    /// Gathers every rank's colour and key, and returns the ranks of this one's colour in their new order.
+    fn ranks_of_colour(&mut self, colour: Option<usize>, key: i64) -> Result<Option<Vec<usize>>> {
         let ours = [
             colour.is_some().into(),
             colour.unwrap_or(0) as u64,
             key as u64,
         ];
         let mut all = vec![[0_u64; 3]; self.size()];
-        self.abort_on(cancel, |comm| {
-            let colours = Operation::all_gather((&ours, all.as_flattened_mut()));
-            comm.run_within(Label::of(Composite::Split), colours)
-        })?;
-        let nonce = self.world.count_split();
-        if colour.is_none() {
-            return Ok(None);
-        }
-        let mut ranks =
-            Vec::from_iter((0..self.size()).filter(|&rank| all[rank][..2] == ours[..2]));
+        let colours = Operation::all_gather((&ours, all.as_flattened_mut()));
+        self.run_within(Label::of(Composite::Split), colours)?;
+        let is_ours = |rank: &usize| all[*rank][..2] == ours[..2];
+        let mut ranks = Vec::from_iter((0..self.size()).filter(is_ours));
         ranks.sort_by_key(|&rank| all[rank][2] as i64);
-        Self::new(self.world.subset(&ranks, nonce, config, cancel)?).map(Some)
+        Ok(colour.and(Some(ranks)))
+    }
+
+    fn split_off(
+        &self,
+        ranks: Option<Vec<usize>>,
+        config: &Config,
+        cancel: &AtomicBool,
+    ) -> Result<Option<Self>> {
+        let split = Subset::Split(self.world.count_split());
+        let form = |ranks: Vec<usize>| Self::new(self.world.subset(&ranks, split, config, cancel)?);
+        ranks.map(form).transpose()
     }
 
     /// A communicator in which `ranks[i]` is rank `i`. Only the listed ranks call it, with the same list.
@@ -74,24 +83,22 @@ impl Communicator {
         cancel: &AtomicBool,
     ) -> Result<Self> {
         self.finish_collectives()?;
-        Self::new(
-            self.world
-                .subset(ranks, SUBGROUPS, config, cancel)
-                .map_err(|error| match error {
-                    // The ranks are out of step, and the next subgroup would read what was meant for this one.
-                    Error::Aborted { .. } | Error::Timeout { .. } | Error::Disagreement { .. } => {
-                        self.world.fail(error)
-                    }
-                    _ => error,
-                })?,
-        )
+        match self.world.subset(ranks, Subset::InOrder, config, cancel) {
+            // The ranks are out of step, and the next subgroup would read what was meant for this one.
+            Err(
+                error
+                @ (Error::Aborted { .. } | Error::Timeout { .. } | Error::Disagreement { .. }),
+            ) => Err(self.world.fail(error)),
+            world => Self::new(world?),
+        }
     }
 
     /// A communicator of the ranks that are still there, less any that some caller lists in `exclude`. It
     /// comes with their ranks in this one, in order; all get the same list.
     ///
     /// All those ranks call it, whether this communicator is healthy or has failed. An excluded rank need
-    /// not, and gets an error if it does.
+    /// not, and gets an error if it does. If the network has split, only the larger side succeeds, unless a
+    /// caller excludes the ranks of the other by name.
     ///
     /// ```
     /// # let mut comm = ringfold::Communicator::from_env()?;
@@ -114,24 +121,19 @@ impl Communicator {
         config: &Config,
         cancel: &AtomicBool,
     ) -> Result<(Self, Vec<usize>)> {
-        let (world, survivors) = self
-            .world
-            .shrink(exclude, config, cancel)
-            .inspect_err(|_| {
-                if cancel.load(Relaxed) {
-                    self.world.leave();
-                }
-            })?;
+        let shrunk = self.world.shrink(exclude, config, cancel);
+        let (world, survivors) = self.leave_if_cancelled(shrunk, cancel)?;
         Ok((Self::new(world)?, survivors))
     }
 
     /// Makes `calls` while another thread turns `cancel` into an abort.
-    fn abort_on(
+    fn abort_on<T>(
         &mut self,
         cancel: &AtomicBool,
-        calls: impl FnOnce(&mut Self) -> Result<()>,
-    ) -> Result<()> {
-        let (monitor, (calling, returned)) = (self.monitor(), channel::bounded::<()>(0));
+        calls: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let monitor = self.monitor();
+        let (calling, returned) = channel::bounded::<()>(0);
         let watch = move || {
             while returned.recv_timeout(CANCEL_TICK) == Err(RecvTimeoutError::Timeout) {
                 if cancel.load(Relaxed) {
@@ -146,5 +148,22 @@ impl Communicator {
                 .map_err(Error::system("start a thread"))?;
             calls(self)
         })
+    }
+}
+
+impl Monitor {
+    /// A communicator in which `ranks[i]` is rank `i`. Only the listed ranks call it, with the same list and the
+    /// same `name`, which no other subgroup of this communicator has.
+    ///
+    /// Unlike [`Communicator::subgroup`], it may be called from any thread and in any order, and works even if
+    /// this communicator has failed. It gives up soon after another thread sets `cancel`.
+    pub fn subgroup(
+        &self,
+        ranks: &[usize],
+        name: &str,
+        config: &Config,
+        cancel: &AtomicBool,
+    ) -> Result<Communicator> {
+        Communicator::new((self.world).subset(ranks, Subset::Named(name), config, cancel)?)
     }
 }

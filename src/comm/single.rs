@@ -60,7 +60,8 @@ impl Communicator {
     ) -> Result<()> {
         let mut run = Run::blank();
         let job = &mut run.job;
-        self.planner.bind(operation, job)?;
+        let bound = self.planner.bind(operation, job);
+        bound.map_err(|error| self.world.refused(error))?;
         adjust(job);
         self.finish_collectives()?;
         number(&self.world, job);

@@ -1,53 +1,41 @@
 //! A way in to each decoder, for the targets in `fuzz/`. None may panic, whatever the bytes.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::stall::{View, find_mismatch, find_straggler};
+use super::history::History;
+use super::membership::{Activity, Membership, Message, Vote};
+use super::thread::envelope::Envelope;
+use super::thread::sessions::Frame;
 use super::{Config, UniqueId};
 use crate::bootstrap::handshake::{
     self, GREETING_BYTES, Purpose, REPLY_BYTES, REQUEST_BYTES, Secret, field,
 };
 use crate::bootstrap::id::RendezvousAddress;
-use crate::bootstrap::message::{Message, decode, encode};
-use crate::bootstrap::peer_info;
+use crate::bootstrap::message::{decode, encode};
+use crate::bootstrap::rendezvous::{Reply, Request};
 use crate::types::call::Call;
 
-/// A control message, and what is then done with it. What decodes must survive a round trip.
-pub fn control(bytes: &[u8]) {
-    _ = decode(bytes);
-    let framed = [&(bytes.len() as u32).to_le_bytes(), bytes].concat();
-    let Ok(Some((message, _))) = decode(&framed) else {
-        return;
-    };
-    assert_eq!(decode(&encode(&message)).unwrap().unwrap().0, message);
-    match message {
-        Message::Heartbeat(status) => {
-            let first = status.calls().next().map(|(_, call)| call);
-            _ = find_mismatch((0, |_| first), (1, status.calls())).map(|error| error.to_string());
-            let views = vec![
-                View {
-                    status: status.clone(),
-                    ..View::default()
-                };
-                4
-            ];
-            status
-                .waits
-                .iter()
-                .for_each(|&wait| _ = find_straggler(0, wait, &views, Duration::from_secs(1)));
+/// A series of control messages, which a rank's state machine takes in, and the messages of the rendezvous.
+pub fn control(mut bytes: &[u8]) {
+    _ = decode::<Frame<Envelope>>(bytes);
+    _ = postcard::from_bytes::<Request>(bytes);
+    _ = postcard::from_bytes::<Reply>(bytes);
+    let mut machine = Membership::new(2, 12, Arc::new(History::new()), Duration::ZERO);
+    machine.vote(0, Vote::default());
+    let mut now = Duration::ZERO;
+    while let Ok(((from, message), rest)) = postcard::take_from_bytes::<(usize, Message)>(bytes) {
+        bytes = rest;
+        now += Duration::from_millis(400);
+        assert_eq!(
+            decode(&encode(&message)).unwrap().map(|it| it.0),
+            Some(message.clone())
+        );
+        machine.receive(from, message, now);
+        machine.tick(Activity::default(), now);
+        while let Some(action) = machine.next_action() {
+            _ = format!("{action:?}");
         }
-        Message::Roster { peer_infos, .. } => {
-            _ = (
-                peer_info::compare_settings(&peer_infos),
-                peer_info::occupancy(&peer_infos),
-            )
-        }
-        Message::Group { body, .. } => {
-            _ = postcard::from_bytes::<super::regroup::Application>(&body)
-        }
-        Message::Goodbye(record) => _ = record.describe_last(),
-        Message::Failure(error) => _ = error.to_string(),
-        _ => {}
     }
 }
 

@@ -1,20 +1,23 @@
-//! How a world fails: what executors report, and the error that they get back.
+//! How a communicator fails: what executors report, and the error that they get back.
 
-use std::io;
-use std::sync::atomic::Ordering::Relaxed;
+use std::io::{self, ErrorKind};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
-use super::shared::Presence;
-use super::stall::{Wait, find_mismatch, find_straggler};
-use super::thread::{damage, describe_break};
-use super::{WARN_AFTER, World, inherited, warn};
+use super::membership::{Departure, Wait};
+use super::shared::State;
+use super::world::{World, inherited};
+use crate::bootstrap::rendezvous::WARN_AFTER;
+use crate::log::warn;
+use crate::transport::is_damage;
 use crate::types::call::Call;
 use crate::types::error::{Error, Result};
 
-/// How long a caller waits for the control thread to send its failure to the peers.
-const ANNOUNCE_LIMIT: Duration = Duration::from_millis(200);
-/// How long a broken wire waits for the control plane to explain it.
+/// How long a broken link waits for the control plane to explain it, and how long for the peer to answer.
 const EXPLAIN_LIMIT: Duration = Duration::from_millis(500);
+const ANSWER_LIMIT: Duration = Duration::from_secs(5);
+/// How long a wait lasts before it is worth a warning, if it shows a mistake in the program.
+const MISTAKE_AFTER: Duration = Duration::from_secs(3);
 
 /// An executor's report that it cannot go on until a peer does.
 #[derive(Clone, Copy, Debug)]
@@ -28,7 +31,7 @@ pub(crate) struct Stall {
 }
 
 impl World {
-    /// The failure that ended this world, if one has. A forked child is refused here too.
+    /// The failure that ended this communicator, if one has. A forked child is refused here too.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
         if self.shared.has_failed() || self.is_inherited() {
@@ -45,79 +48,90 @@ impl World {
         self.shared.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Ends the world on every rank. Returns the first failure, which need not be `error`.
+    /// Ends the communicator on every rank. Returns the first failure, which need not be `error`.
     #[cold]
     pub(crate) fn fail(&self, error: Error) -> Error {
         if self.is_inherited() {
             return inherited();
         }
-        self.reported.store(true, Relaxed);
-        let shared = &self.shared;
-        let first = shared
-            .failure
-            .get_or_init(|| error.into_fatal(self.rank()))
-            .clone();
-        shared.waker.ring();
-        let limit = if self.size() > 1 {
-            ANNOUNCE_LIMIT
-        } else {
-            Duration::ZERO
-        };
-        if shared
-            .watch(limit, |_| shared.has_failed().then_some(()))
-            .is_none()
-        {
-            shared.publish_failure();
-        }
-        first
+        let error = error.into_fatal(self.rank());
+        self.with(|participant| participant.membership.fail(error.clone()));
+        self.shared.publish_failure(error.clone());
+        self.failure().err().unwrap_or(error)
     }
 
-    /// Ends the world on every rank, from any thread.
+    /// Ends the communicator on every rank, from any thread.
     pub(crate) fn abort(&self) {
         self.fail(Error::Aborted { rank: self.rank() });
     }
 
-    /// Ends the world because a wire to `peer` broke. That is often a mere effect, so the control plane is
-    /// given a moment to bring the cause.
+    /// Notes that a call was refused with `error`, so that ranks that wait for the call are told why.
+    #[cold]
+    pub(crate) fn refused(&self, error: Error) -> Error {
+        if !error.is_fatal() && !self.is_inherited() {
+            self.shared.lock().refusal = Some((error.to_string(), self.shared.history.begun()));
+        }
+        error
+    }
+
+    /// Ends the communicator because a link to `peer` broke. That is often a mere effect, so the peer is asked
+    /// first, and the control plane is given a moment to bring the cause.
     #[cold]
     pub(crate) fn broken(&self, peer: usize, error: io::Error) -> Error {
         if self.is_inherited() {
             return inherited();
         }
-        if let Some(damage) = damage(self.rank(), peer, &error) {
-            return self.fail(damage);
+        let rank = self.rank();
+        if is_damage(&error) {
+            let detail = error.to_string();
+            return self.fail(Error::Damaged { rank, peer, detail });
         }
-        self.shared.watch(EXPLAIN_LIMIT, |state| {
-            (self.shared.has_failed() || state.is_gone(peer)).then_some(())
+        let asked = Instant::now();
+        self.with(|participant| participant.inquire(peer));
+        let is_explained =
+            |state: &State| self.shared.has_failed() || state.departures.contains_key(&peer);
+        let has_answered = |state: &State| state.heard.get(&peer).is_some_and(|it| it.1 > asked);
+        self.shared.watch(ANSWER_LIMIT, |state| {
+            (is_explained(state) || has_answered(state)).then_some(())
         });
-        self.fail(match self.has_left(peer) {
-            true => self.explain_absence(peer),
-            false => Error::Lost {
-                rank: peer,
-                cause: describe_break(&error),
-            },
-        })
+        // A peer that is leaving may close its links a moment before it says goodbye.
+        self.shared
+            .watch(EXPLAIN_LIMIT, |state| is_explained(state).then_some(()));
+        let state = self.shared.lock();
+        let (is_explained, has_answered) = (is_explained(&state), has_answered(&state));
+        drop(state);
+        if is_explained {
+            return self.fail(self.explain_absence(peer));
+        }
+        let what = match error.kind() {
+            ErrorKind::TimedOut => "the path between them no longer carries it".to_owned(),
+            ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
+                "something on the path between them reset it".to_owned()
+            }
+            _ => error.to_string(),
+        };
+        let detail = match has_answered {
+            true => format!("{what}, though both ranks are alive"),
+            false => format!("{what}, and rank {peer} does not answer"),
+        };
+        self.fail(Error::Disconnected { rank, peer, detail })
     }
 
-    /// Why `peer`, which has left, did not do its part.
+    /// Why `peer`, which has departed, did not do its part.
     pub(crate) fn explain_absence(&self, peer: usize) -> Error {
-        let record = self.shared.lock().peers[peer].status.record.clone();
-        find_mismatch(
-            (self.rank(), |sequence| self.recall(sequence)),
-            (peer, record.calls()),
-        )
-        .unwrap_or_else(|| {
-            let cause = format!(
-                "it left while rank {} still needed it; {}",
-                self.rank(),
-                record.describe_last()
-            );
-            Error::Lost { rank: peer, cause }
-        })
+        // A peer that is no neighbour may have exited on an error that has not reached this rank yet.
+        let unexplained = Departure::Ended { is_abrupt: false };
+        self.shared.watch(2 * EXPLAIN_LIMIT, |state| {
+            let is_unexplained = state.departures.get(&peer) == Some(&unexplained);
+            (self.shared.has_failed() || !is_unexplained).then_some(())
+        });
+        let departure = self.shared.lock().departures.get(&peer).cloned();
+        let departure = departure.unwrap_or(unexplained);
+        departure.explain(self.rank(), &self.shared.history, peer)
     }
 
     /// To be called before each sleep, and at least every 100 ms, for each peer that a call waits for.
-    /// An error means that the wait is hopeless, and that the world has failed.
+    /// An error means that the wait is hopeless, and that the communicator has failed.
     pub(crate) fn stalled(&self, stall: &Stall) -> Result<()> {
         self.check()?;
         let wait = Wait {
@@ -125,40 +139,51 @@ impl World {
             collective: stall.collective,
             call: stall.call,
         };
-        if let Some(departed_rank) = self.departed_rank(wait) {
-            return Err(self.fail(self.explain_absence(departed_rank)));
-        }
-
-        let (timeouts, now) = (&self.shared.timeouts, Instant::now());
+        let now = Instant::now();
         let mut state = self.shared.lock();
         let age = state.note_wait(wait, now);
         state.progressed = state.progressed.max(stall.since);
+        if age.is_zero() && wait.collective.is_some() && self.shared.has_departures.load(Acquire) {
+            // The call may need the departed rank, and should not wait for a tick to learn that.
+            drop(state);
+            self.with(|participant| participant.tick(now, Duration::ZERO));
+            return self.check();
+        }
+
+        let timeouts = self.shared.timeouts();
         if self.size() > 1 && now - state.pulse > timeouts.lapse() {
-            return Ok(()); // This process has just been resumed, and its knowledge is stale.
+            return Ok(()); // This process has just been resumed, and what it knows is stale.
         }
-        if age < timeouts.lapse().min(timeouts.timeout / 2) {
-            return Ok(()); // An old call has only now come to need this peer, whose heartbeat is older.
-        }
-        let waited = now - stall.since.max(state.awake_since);
-        let is_late = waited >= timeouts.timeout;
-        if !is_late
-            && (waited < WARN_AFTER || state.warned.is_some_and(|warned| warned > stall.since))
-        {
+        let since = stall.since.max(state.awake_since);
+        let waited = now - since;
+        let may_warn = state.warned.is_none_or(|warned| warned <= stall.since);
+        if waited < timeouts.timeout && (waited < MISTAKE_AFTER || !may_warn) {
             return Ok(());
         }
-        let limit = if is_late {
-            timeouts.timeout
-        } else {
-            WARN_AFTER
+        let trace = state.trace_of(wait, since);
+        let stuck_for = match trace {
+            Some((trace, at)) => trace.stuck_for().saturating_add(now - *at),
+            // A trace comes within a few ticks, unless the chain keeps changing.
+            None => age.saturating_sub(4 * timeouts.lapse()),
         };
-        let Some((rank, why)) =
-            find_straggler(self.rank(), wait, &state.views(timeouts, now), limit)
-        else {
+        let stuck_for = stuck_for.min(waited);
+        let trace = trace.map(|(trace, _)| trace);
+        let warn_after = match trace.is_some_and(|trace| trace.shows_a_mistake()) {
+            true => MISTAKE_AFTER,
+            false => WARN_AFTER,
+        };
+        let is_late = stuck_for >= timeouts.timeout;
+        if !is_late && (stuck_for < warn_after || !may_warn) {
             return Ok(());
-        };
+        }
+        let chain = trace.map_or(wait.to_string(), |trace| trace.to_string());
+        let rank = trace.and_then(|it| it.straggler()).unwrap_or(wait.peer);
         state.warned = Some(now);
         drop(state);
-        let detail = format!("no progress for {waited:.1?}: {why}");
+        let detail = format!(
+            "no progress for {waited:.1?}: rank {} waits for {chain}",
+            self.rank()
+        );
         if is_late {
             return Err(self.fail(Error::Timeout { rank, detail }));
         }
@@ -166,21 +191,58 @@ impl World {
         Ok(())
     }
 
-    /// A rank that left without beginning the awaited collective, or having begun another in its place.
-    fn departed_rank(&self, wait: Wait) -> Option<usize> {
-        let sequence = wait.collective?;
-        self.shared
-            .lock()
-            .peers
-            .iter()
-            .position(|peer| match &peer.presence {
-                Presence::Left(record) => {
-                    record.begun <= sequence
-                        || record
-                            .calls()
-                            .any(|(n, call)| n == sequence && call != wait.call)
-                }
-                Presence::Here | Presence::Lost => false,
-            })
+    /// Waits until every neighbour has begun as many collectives as this rank, and has compared them with its
+    /// own. If any two ranks differ on a call, two neighbours do.
+    pub(crate) fn finish(&self, interrupt: &mut dyn FnMut()) -> Result<()> {
+        let begun = self.shared.history.begun();
+        self.check()?;
+        let neighbours = crate::bootstrap::graph::neighbours(self.rank(), self.size());
+        let mut behind = if begun > 0 { neighbours } else { Vec::new() };
+        let started = Instant::now();
+        let mut warn_at = Some(started + WARN_AFTER);
+        let mut pause = Duration::from_millis(1);
+        while let Some(&first) = behind.first() {
+            self.with(|it| behind.iter().for_each(|&peer| it.inquire(peer)));
+            let mut deserter = None;
+            self.shared.watch(pause, |state| {
+                behind.retain(|peer| match state.departures.get(peer) {
+                    None => state.heard.get(peer).is_none_or(|it| it.0 < begun),
+                    Some(departure) => {
+                        let is_short = departure.record().is_some_and(|it| it.begun < begun);
+                        deserter = deserter.or(is_short.then_some(*peer));
+                        false
+                    }
+                });
+                (behind.is_empty() || self.shared.has_failed()).then_some(())
+            });
+            if let Some(peer) = deserter {
+                return Err(self.fail(self.explain_absence(peer)));
+            }
+            pause = Duration::from_millis(100).min(2 * pause);
+            interrupt();
+            self.check()?;
+
+            let rank = self.rank();
+            let waited = started.max(self.shared.lock().awake_since).elapsed();
+            let detail = || {
+                format!(
+                    "rank {rank} is closing after {begun} collectives, and has waited {waited:.1?} for rank \
+                     {first} to begin the last of them"
+                )
+            };
+            if waited > self.timeout() {
+                let detail = detail();
+                return Err(self.fail(Error::Timeout {
+                    rank: first,
+                    detail,
+                }));
+            }
+            if warn_at.take_if(|at| *at <= Instant::now()).is_some() {
+                warn(&detail());
+            }
+        }
+        // A neighbour may have left before this rank made its last calls.
+        self.with(|participant| participant.tick(Instant::now(), Duration::MAX));
+        self.check()
     }
 }

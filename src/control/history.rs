@@ -9,6 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use serde::{Deserialize, Serialize};
 
 use crate::types::call::{Call, Collective, Extent};
+use crate::types::error::Error;
 
 const SLOTS: u64 = 1024;
 /// Calls leave the ring in batches of this many.
@@ -26,7 +27,8 @@ pub(crate) struct History {
     begun: AtomicU64,
     /// A digest of all calls that were begun. Only the writer uses it.
     digest: AtomicU64,
-    slots: Box<[[AtomicU64; 2]; SLOTS as usize]>,
+    /// For each call, its signature and the digest of all calls up to it.
+    slots: Box<[[AtomicU64; 3]; SLOTS as usize]>,
     /// Older calls in which a peer may still be waiting. A rank that only sends can get far ahead.
     archive: Mutex<Runs>,
 }
@@ -36,7 +38,7 @@ impl History {
         Self {
             begun: AtomicU64::new(0),
             digest: AtomicU64::new(0),
-            slots: Box::new([const { [const { AtomicU64::new(0) }; 2] }; _]),
+            slots: Box::new([const { [const { AtomicU64::new(0) }; 3] }; _]),
             archive: Mutex::default(),
         }
     }
@@ -48,17 +50,18 @@ impl History {
         let mix = |digest: u64, word: u64| {
             (digest.rotate_left(31) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
         };
-        self.digest
-            .store(signature.into_iter().fold(past, mix), Relaxed);
+        let digest = signature.into_iter().fold(past, mix);
+        self.digest.store(digest, Relaxed);
         let sequence = self.begun.load(Relaxed);
         if sequence.is_multiple_of(BATCH) {
             self.archive_batch(sequence);
         }
         // Pairs with the fence in `recall`: whoever sees the new words also sees a count of `sequence`.
         fence(Release);
-        for (slot, word) in self.slots[(sequence % SLOTS) as usize]
-            .iter()
-            .zip(signature)
+        for (slot, word) in
+            self.slots[(sequence % SLOTS) as usize]
+                .iter()
+                .zip([signature[0], signature[1], digest])
         {
             slot.store(word, Relaxed);
         }
@@ -74,7 +77,8 @@ impl History {
         };
         let mut previous = None;
         let mut later = (first + BATCH..first + 2 * BATCH).map(|sequence| self.words(sequence));
-        if later.any(|words| previous.replace(words) != Some(words) && needs_every_rank(words)) {
+        let is_global = |words| Call::from_words(words).is_some_and(|it| needs_every_rank(&it));
+        if later.any(|words| previous.replace(words) != Some(words) && is_global(words)) {
             return;
         }
         let mut runs = self.runs();
@@ -95,9 +99,16 @@ impl History {
     }
 
     fn words(&self, sequence: u64) -> [u64; 2] {
-        self.slots[(sequence % SLOTS) as usize]
-            .each_ref()
-            .map(|word| word.load(Relaxed))
+        let slot = &self.slots[(sequence % SLOTS) as usize];
+        [slot[0].load(Relaxed), slot[1].load(Relaxed)]
+    }
+
+    /// The digest of the first `count` calls, if it is still known.
+    fn digest_of(&self, count: u64) -> Option<u64> {
+        let last = count.checked_sub(1).filter(|&last| last < self.begun())?;
+        let digest = self.slots[(last % SLOTS) as usize][2].load(Relaxed);
+        fence(Acquire);
+        (self.begun.load(Relaxed) - last < SLOTS).then_some(digest)
     }
 
     pub fn begun(&self) -> u64 {
@@ -123,6 +134,7 @@ impl History {
         let begun = self.begun();
         Record {
             begun,
+            digest: self.digest_of(begun),
             latest: (0..begun)
                 .rev()
                 .take(depth)
@@ -130,14 +142,51 @@ impl History {
                 .collect(),
         }
     }
+
+    /// The earliest of `peer`'s numbered calls that differs from the one that `rank` made under that number.
+    pub fn find_mismatch(
+        &self,
+        rank: usize,
+        peer: usize,
+        calls: impl IntoIterator<Item = (u64, Call)>,
+    ) -> Option<Error> {
+        let with_ours = |(sequence, theirs)| Some((sequence, self.recall(sequence)?, theirs));
+        let pairs = calls.into_iter().filter_map(with_ours);
+        let differing = pairs.filter(|(_, ours, theirs)| ours != theirs);
+        let (sequence, ours, theirs) = differing.min_by_key(|pair| pair.0)?;
+        Some(Error::Mismatch {
+            sequence,
+            rank,
+            ours: Box::new(ours),
+            peer,
+            theirs: Box::new(theirs),
+        })
+    }
+
+    /// The error to report if the calls in `peer`'s record differ from those of `rank`.
+    pub fn compare(&self, rank: usize, peer: usize, record: &Record) -> Option<Error> {
+        self.find_mismatch(rank, peer, record.calls())
+    }
+
+    /// The error to report if `peer`'s calls before those in its record differ from those of `rank`.
+    pub fn compare_digests(&self, rank: usize, peer: usize, record: &Record) -> Option<Error> {
+        let differs = record.digest? != self.digest_of(record.begun)?;
+        let listed = record.begun.saturating_sub(record.latest.len() as u64);
+        differs.then(|| Error::Disagreement {
+            rank,
+            peer,
+            detail: format!(
+                "some collective before #{listed} differed between them; every rank must make the same calls \
+                 in the same order"
+            ),
+        })
+    }
 }
 
-/// Whether a call cannot finish before every rank has begun it.
-fn needs_every_rank(words: [u64; 2]) -> bool {
-    Call::from_words(words).is_some_and(|call| {
-        call.collective == Collective::Barrier
-            || !call.collective.is_rooted() && call.extent != Extent::Count(0)
-    })
+/// Whether a call surely cannot finish before every rank has begun it.
+pub(crate) fn needs_every_rank(call: &Call) -> bool {
+    call.collective == Collective::Barrier
+        || call.collective.needs_every_rank() && matches!(call.extent, Extent::Count(1..))
 }
 
 /// The end of a rank's history, as it tells it to the others.
@@ -145,6 +194,8 @@ fn needs_every_rank(words: [u64; 2]) -> bool {
 pub(crate) struct Record {
     /// How many collectives it has begun.
     pub begun: u64,
+    /// A digest of all of them.
+    pub digest: Option<u64>,
     /// The last of them, the newest first.
     pub latest: Vec<Call>,
 }

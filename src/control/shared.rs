@@ -1,15 +1,20 @@
-//! What a world's callers and its control thread share.
+//! What a communicator's callers and the control thread share.
+//!
+//! The control thread holds its own lock when it takes the one here, so a caller must release this one first.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Acquire, Ordering::Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use super::history::{History, Record};
-use super::stall::{Status, View, Wait};
-use crate::bootstrap::message::Topic;
-use crate::bootstrap::peer_info::PeerInfo;
+use serde::{Deserialize, Serialize};
+
+use super::history::History;
+use super::membership::{Activity, Decision, Departure, Trace, Wait};
+use crate::bootstrap::config::Config;
+use crate::bootstrap::peer_info::Contact;
 use crate::os::Waker;
 use crate::transport::Connection;
 use crate::types::error::{Error, Result};
@@ -17,94 +22,77 @@ use crate::types::error::{Error, Result};
 /// A wait that has not been reported again for this long is over.
 const WAIT_EXPIRY: Duration = Duration::from_millis(300);
 
-/// How often ranks give signs of life, and how long they may fail to.
+/// The contacts of a communicator's ranks.
+pub(crate) type Roster = BTreeMap<usize, Contact>;
+
+/// Which conversation between callers a piece of mail belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Topic {
+    /// The ranks of a join exchange their contacts.
+    Join,
+    /// The members of a growing job have agreed to admit the receiver.
+    Admitted,
+    /// Subgroups that any two ranks form in the same order.
+    Subgroup,
+    /// The subgroups of the split with this number.
+    Split(u32),
+    /// The subgroup whose name has this digest.
+    Named([u8; 16]),
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Timeouts {
+    /// How long a call may make no progress.
     pub timeout: Duration,
-    pub heartbeat: Duration,
-    /// A rank that is silent for this long is lost.
+    /// How often the control thread looks at the communicator.
+    pub tick: Duration,
+    /// A rank whose machine does not answer for this long is lost.
     pub silence: Duration,
 }
 
 impl Timeouts {
-    /// Every rank beats fast enough for the one with the shortest timeout.
-    pub fn new(rank: usize, peer_infos: &[PeerInfo]) -> Self {
-        let timeout = peer_infos[rank].timeout;
-        let shortest = peer_infos
-            .iter()
-            .map(|peer_info| peer_info.timeout)
-            .min()
-            .unwrap_or(timeout);
-        let heartbeat = (shortest / 20).clamp(Duration::from_millis(10), Duration::from_secs(1));
-        // Silence is judged at each beat, and must be reported before the timeout or the minute is up.
-        let silence = timeout
-            .min(Duration::from_secs(60))
-            .saturating_sub(2 * heartbeat);
-        Self {
-            timeout,
-            heartbeat,
-            silence: silence.max(Duration::from_secs(1)),
-        }
+    fn tick_for(timeout: Duration) -> Duration {
+        (timeout / 20).clamp(Duration::from_millis(10), Duration::from_secs(1))
     }
 
-    /// A gap between heartbeats that a busy machine does not explain.
+    /// A gap between ticks that a busy machine does not explain.
     pub fn lapse(&self) -> Duration {
-        2 * self.heartbeat + Duration::from_millis(500)
+        2 * self.tick + Duration::from_millis(500)
     }
-}
-
-/// Something that a caller wants of the control thread.
-pub(crate) enum Request {
-    Connection {
-        peer: usize,
-        channel: u8,
-        bytes: u64,
-    },
-    Post {
-        to: Vec<usize>,
-        topic: Topic,
-        body: Vec<u8>,
-    },
-    Leave,
-    /// Drops every connection, as the death of the process would.
-    #[cfg(test)]
-    Vanish,
 }
 
 pub(crate) enum ConnectionState {
     Asked,
-    Ready(Connection),
+    Ready(Box<Connection>),
     Taken,
 }
 
-#[derive(Clone, Debug)]
-pub(crate) enum Presence {
-    Here,
-    /// It said goodbye, and every wire that it made with us is ready.
-    Left(Record),
-    Lost,
-}
-
-pub(crate) struct Peer {
-    pub presence: Presence,
-    /// Its last heartbeat, and when that came.
-    pub status: Status,
-    pub heard: Instant,
-}
-
 pub(crate) struct State {
-    pub requests: Vec<Request>,
-    pub wires: HashMap<(usize, u8), ConnectionState>,
-    pub peers: Vec<Peer>,
+    /// The data connections, by peer and channel.
+    pub connections: HashMap<(usize, u8), ConnectionState>,
+    /// The ranks that are known to have departed. Every connection that they made is in.
+    pub departures: BTreeMap<usize, Departure>,
+    pub first_departure: Option<usize>,
+    /// For each peer that has answered an inquiry: how many collectives it had begun, and when it answered.
+    pub heard: HashMap<usize, (u64, Instant)>,
     pub mail: HashMap<(usize, Topic), VecDeque<Vec<u8>>>,
+    /// The highest number of an agreement that some rank has entered, and the latest outcome.
+    pub latest_agreement: Option<u32>,
+    pub decided: Option<(u32, Result<Decision>)>,
+    /// While joining: why a lower neighbour could not be dialled.
+    pub unreachable: Option<Error>,
     pub wakers: Vec<Weak<Waker>>,
     /// What this rank's callers are waiting for, and when each first and last said so.
     waits: Vec<(Wait, Range<Instant>)>,
+    /// The latest trace of each of those waits, and when it came.
+    traces: Vec<(Trace, Instant)>,
+    /// The error of the last call that was refused, and how many collectives had been begun by then.
+    pub refusal: Option<(String, u64)>,
     /// When this rank was last known to make progress.
     pub progressed: Instant,
-    /// When the control thread last ran.
+    /// When the control thread last ticked.
     pub pulse: Instant,
-    /// Since when it has run without a lapse. Time before that is held against nobody.
+    /// Since when it has ticked without a lapse. The time before that is held against no peer.
     pub awake_since: Instant,
     /// When a stall was last warned of.
     pub warned: Option<Instant>,
@@ -113,122 +101,183 @@ pub(crate) struct State {
 impl State {
     /// Returns how long this very wait has lasted.
     pub fn note_wait(&mut self, wait: Wait, now: Instant) -> Duration {
-        let first = self
-            .waits
-            .iter()
-            .find(|(other, _)| *other == wait)
-            .map_or(now, |(_, seen)| seen.start);
-        self.waits
-            .retain(|(other, seen)| *other != wait && seen.end + WAIT_EXPIRY > now);
-        self.waits.push((wait, first..now));
-        now - first
-    }
-
-    pub fn waits(&self, now: Instant) -> Vec<Wait> {
-        self.waits
-            .iter()
-            .filter(|(_, seen)| seen.end + WAIT_EXPIRY > now)
-            .map(|(wait, _)| *wait)
-            .collect()
-    }
-
-    pub fn views(&self, timeouts: &Timeouts, now: Instant) -> Vec<View> {
-        let view = |peer: &Peer| {
-            let (mut status, age) = (peer.status.clone(), now - peer.heard);
-            status.idle = status.idle.saturating_add(age);
-            let left = matches!(peer.presence, Presence::Left(_));
-            View {
-                status,
-                silent: (age > timeouts.lapse() && !left).then_some(age),
-                left,
-            }
+        self.waits.retain(|(_, seen)| seen.end + WAIT_EXPIRY > now);
+        let Some((_, seen)) = self.waits.iter_mut().find(|(other, _)| *other == wait) else {
+            self.waits.push((wait, now..now));
+            return Duration::ZERO;
         };
-        self.peers.iter().map(view).collect()
+        seen.end = now;
+        now - seen.start
     }
 
-    pub fn is_gone(&self, peer: usize) -> bool {
-        !matches!(self.peers[peer].presence, Presence::Here)
+    pub fn note_trace(&mut self, trace: Trace) {
+        let is_current = |old: &Trace| self.waits.iter().any(|it| Some(it.0) == old.first());
+        self.traces
+            .retain(|(old, _)| old.first() != trace.first() && is_current(old));
+        self.traces.push((trace, Instant::now()));
+    }
+
+    /// The latest trace of `wait` that came after `since`, and when it came.
+    pub fn trace_of(&self, wait: Wait, since: Instant) -> Option<&(Trace, Instant)> {
+        let mut traces = self.traces.iter();
+        traces.find(|(trace, at)| trace.first() == Some(wait) && *at > since)
+    }
+
+    /// Takes the next piece of mail from `peer` on `topic`.
+    pub fn take_mail(&mut self, peer: usize, topic: Topic) -> Option<Vec<u8>> {
+        let queue = self.mail.get_mut(&(peer, topic))?;
+        let body = queue.pop_front();
+        if queue.is_empty() {
+            self.mail.remove(&(peer, topic));
+        }
+        body
     }
 }
 
 pub(crate) struct Shared {
     pub rank: usize,
-    pub timeouts: Timeouts,
-    pub history: History,
-    /// The first failure. Callers learn of it through `failed`.
+    pub size: usize,
+    pub history: Arc<History>,
+    /// Whether data connections between hosts are encrypted. Control connections always are.
+    pub encrypts_data: bool,
+    timeout_in_milliseconds: AtomicU64,
+    silence: Duration,
+    /// The first failure. `failed` is set after it, and is cheaper to read.
     pub failure: OnceLock<Error>,
-    /// Set once the peers have been sent the failure. A caller that exits on it then hides no cause.
-    pub failed: AtomicBool,
-    /// Mirrors `Presence::Left`, to be read without the lock.
+    failed: AtomicBool,
+    /// Which ranks have left or ended, and whether any has, to be read without the lock.
     pub left: Box<[AtomicBool]>,
+    pub has_departures: AtomicBool,
     /// How many connections are ready and have not been taken.
     pub untaken: AtomicUsize,
-    /// Wakes the control thread.
-    pub waker: Waker,
     state: Mutex<State>,
     changed: Condvar,
 }
 
 impl Shared {
-    pub fn new(rank: usize, peer_infos: &[PeerInfo]) -> Result<Arc<Self>> {
+    pub fn new(rank: usize, size: usize, config: &Config) -> Result<Arc<Self>> {
         let now = Instant::now();
-        let peer = |_| Peer {
-            presence: Presence::Here,
-            status: Status::default(),
-            heard: now,
-        };
         let state = State {
-            requests: Vec::new(),
-            wires: HashMap::new(),
-            peers: peer_infos.iter().map(peer).collect(),
+            connections: HashMap::new(),
+            departures: BTreeMap::new(),
+            first_departure: None,
+            heard: HashMap::new(),
             mail: HashMap::new(),
+            latest_agreement: None,
+            decided: None,
+            unreachable: None,
             wakers: Vec::new(),
             waits: Vec::new(),
+            traces: Vec::new(),
+            refusal: None,
             progressed: now,
             pulse: now,
             awake_since: now,
             warned: None,
         };
-        Ok(Arc::new(Self {
+        // Silence shows only after a probe, is judged at a tick, and must be reported before the limit is up.
+        let timeout = config.patience()?;
+        let limit = config.silence.min(timeout);
+        let silence = limit.saturating_sub(4 * Timeouts::tick_for(timeout));
+        let shared = Self {
             rank,
-            timeouts: Timeouts::new(rank, peer_infos),
-            history: History::new(),
+            size,
+            history: Arc::new(History::new()),
+            encrypts_data: config.encryption,
+            timeout_in_milliseconds: AtomicU64::new(0),
+            silence: silence.max(limit * 3 / 4).max(Duration::from_secs(1)),
             failure: OnceLock::new(),
             failed: AtomicBool::new(false),
-            left: peer_infos.iter().map(|_| AtomicBool::new(false)).collect(),
+            left: (0..size).map(|_| AtomicBool::new(false)).collect(),
+            has_departures: AtomicBool::new(false),
             untaken: AtomicUsize::new(0),
-            waker: Waker::new().map_err(Error::system("create an waker"))?,
             state: Mutex::new(state),
             changed: Condvar::new(),
-        }))
+        };
+        shared.set_timeout(timeout);
+        Ok(Arc::new(shared))
+    }
+
+    pub fn timeouts(&self) -> Timeouts {
+        let timeout = Duration::from_millis(self.timeout_in_milliseconds.load(Relaxed));
+        Timeouts {
+            timeout,
+            tick: Timeouts::tick_for(timeout.min(2 * self.silence)),
+            silence: self.silence,
+        }
+    }
+
+    pub fn set_timeout(&self, timeout: Duration) {
+        let milliseconds = timeout.as_nanos().div_ceil(1_000_000) as u64;
+        self.timeout_in_milliseconds.store(milliseconds, Relaxed);
     }
 
     pub fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn request(&self, request: Request) {
-        self.lock().requests.push(request);
-        self.waker.ring();
-    }
-
-    /// Changes the state, and wakes everyone who waits for news.
-    pub fn publish(&self, change: impl FnOnce(&mut State)) {
-        let mut state = self.lock();
-        change(&mut state);
-        state
-            .wakers
-            .retain(|waker| waker.upgrade().inspect(|waker| waker.ring()).is_some());
-        drop(state);
+    /// Changes the state, and wakes the callers that are in [`Self::watch`].
+    pub fn notify(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.lock());
         self.changed.notify_all();
     }
 
-    pub fn publish_failure(&self) {
+    /// The same, and rings the executors' wakers too.
+    pub fn publish(&self, change: impl FnOnce(&mut State)) {
+        self.notify(|state| {
+            change(state);
+            let ring = |waker: &Weak<Waker>| waker.upgrade().inspect(|it| it.ring()).is_some();
+            state.wakers.retain(ring);
+        });
+    }
+
+    /// Ends the communicator on this rank, unless it has ended already.
+    pub fn publish_failure(&self, error: Error) {
+        _ = self.failure.set(error);
         self.publish(|_| self.failed.store(true, Release));
     }
 
+    pub fn publish_departure(&self, peer: usize, departure: Departure) {
+        self.publish(|state| {
+            self.left[peer].store(departure != Departure::Unreachable, Release);
+            self.has_departures.store(true, Release);
+            state.departures.insert(peer, departure);
+        });
+    }
+
+    pub fn publish_first_departure(&self, peer: usize) {
+        self.notify(|state| state.first_departure = Some(peer));
+    }
+
+    #[inline]
     pub fn has_failed(&self) -> bool {
         self.failed.load(Acquire)
+    }
+
+    pub fn note_pulse(&self, now: Instant) {
+        let mut state = self.lock();
+        // The ticks of a timeout that has just been shortened were up to a second apart.
+        let longest_gap = self.timeouts().lapse().max(Duration::from_millis(1200));
+        if now - std::mem::replace(&mut state.pulse, now) > longest_gap {
+            state.awake_since = now;
+        }
+    }
+
+    /// What the callers are doing. Of their waits it lists those that have lasted `least_wait`.
+    pub fn activity(&self, now: Instant, least_wait: Duration) -> Activity {
+        let mut state = self.lock();
+        let is_listed =
+            |seen: &Range<Instant>| seen.end + WAIT_EXPIRY > now && now - seen.start >= least_wait;
+        let listed = state.waits.iter().filter(|(_, seen)| is_listed(seen));
+        let mut waits = Vec::from_iter(listed.map(|(wait, _)| *wait));
+        waits.sort_by_key(|wait| wait.collective.is_none());
+        let begun = self.history.begun();
+        state.refusal.take_if(|(_, then)| *then != begun);
+        Activity {
+            waits,
+            idle: now - state.progressed,
+            refusal: state.refusal.as_ref().map(|(error, _)| error.clone()),
+        }
     }
 
     /// Looks at the state whenever it changes, until `look` finds something or `timeout` has passed.
@@ -238,13 +287,11 @@ impl Shared {
         mut look: impl FnMut(&mut State) -> Option<T>,
     ) -> Option<T> {
         let mut found = None;
-        drop(
-            self.changed
-                .wait_timeout_while(self.lock(), timeout, |state| {
-                    found = look(state);
-                    found.is_none()
-                }),
-        );
+        let keep_waiting = |state: &mut State| {
+            found = look(state);
+            found.is_none()
+        };
+        drop((self.changed).wait_timeout_while(self.lock(), timeout, keep_waiting));
         found
     }
 }

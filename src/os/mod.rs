@@ -4,6 +4,7 @@
 //! system supplies the same names from a module of its own.
 
 mod common;
+mod lazy_waker;
 #[cfg(test)]
 mod tests;
 #[cfg(unix)]
@@ -14,6 +15,7 @@ mod waker;
 mod windows;
 
 pub(crate) use common::Interest;
+pub(crate) use lazy_waker::Waker;
 #[cfg(unix)]
 pub(crate) use unix::*;
 #[cfg(windows)]

@@ -259,7 +259,7 @@ fn what_cannot_start_is_named() {
             127,
             "could not start \"no-such-program\"",
         ),
-        ("run -n 0 true", 2, "from 1 to 1024"),
+        ("run -n 0 true", 2, "from 1 to 16384"),
         ("run -n 2", 2, "<PROGRAM>"),
     ] {
         let ended = outcome(&mut ringfold(arguments));

@@ -62,7 +62,7 @@ fn abort_and_drop_return_though_the_peers_are_dead_or_stopped(via: Via) {
 on_every_link!(a_drop_still_delivers_what_was_sent);
 fn a_drop_still_delivers_what_was_sent(via: Via) {
     // The long message is more than a TCP receiver takes unasked, so part of it is still with its sender.
-    let long = Call::message(if via == Via::Tcp { 100_000 } else { 10_000 }, 0, 1);
+    let long = Call::message(if via == Via::Tcp { 50_000 } else { 10_000 }, 0, 1);
     side_by_side([false, true], |leaves_one_unread| {
         let job = Job::with(via, 2, &[]);
         job.call(Call::message(1, 0, 1));

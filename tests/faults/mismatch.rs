@@ -220,8 +220,8 @@ fn a_receive_that_differs_from_its_send_is_shown(via: Via) {
         ];
         let (outcomes, _) = results(calls);
         assert!(!outcomes[1].0);
-        outcomes
-            .iter()
-            .for_each(|(_, error, _)| assert_shows(error, 1, &["1000 × f32", text]));
+        for (_, error, _) in outcomes {
+            assert_says(error, &["rank 0", "rank 1", "1000 × f32", text]);
+        }
     }
 }

@@ -98,11 +98,15 @@ fn kill_at_random(via: Via, run: u64) -> Duration {
     };
     job[victim].tell(run << 20, work);
     let working = job.tell(&[victim], run << 20, work);
-    // A rank makes its first alarm once the rendezvous has introduced it, before it connects to the others.
+    // Until the rendezvous has introduced it, a rank has six sockets: the puppet's, two listeners, two in
+    // reserve, and the one to the rendezvous.
     let is_introduced = || {
-        crate::strangers::descriptors(&job[victim])
+        let descriptors = crate::strangers::descriptors(&job[victim]);
+        descriptors
             .iter()
-            .any(|it| it.contains("eventfd"))
+            .filter(|it| it.contains("socket"))
+            .count()
+            > 6
     };
     let started = now();
     while !is_introduced() {

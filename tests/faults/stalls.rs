@@ -7,24 +7,27 @@ use ringfold::{Custom, Error, Operation};
 
 use crate::rig::*;
 
-on_every_link!(a_stopped_rank_is_named_within_the_timeout);
-fn a_stopped_rank_is_named_within_the_timeout(via: Via) {
-    within(2 * SECOND, "named", || {
-        stop_a_rank(Job::with(via, 4, &[("RINGFOLD_TIMEOUT", "2")]))
+on_every_link!(a_stopped_rank_is_named_at_the_timeout);
+fn a_stopped_rank_is_named_at_the_timeout(via: Via) {
+    within(3 * SECOND, "named", || {
+        let job = Job::with(via, 4, &[("RINGFOLD_TIMEOUT", "2")]);
+        job.call(Call::sum(1000));
+        let stopped = job[2].tell(Call::sum(1000), Rank::call_until_failure);
+        let (error, delay) = job.suffer(2, Call::sum(1000), || {
+            pause(20);
+            job[2].signal(SIGSTOP)
+        });
+        assert!(matches!(error, Error::Timeout { .. }), "{error}");
+        assert_says(error, &["stopped or cut off"]);
+        job[2].signal(SIGCONT);
+        assert_says(stopped.get(), &["rank 2", "stopped or cut off"]);
+        // It was only late, so it may go on with the others.
+        assert_eq!(
+            job.ask((), Rank::shrink_away),
+            vec![Ok(vec![0, 1, 2, 3]); 4]
+        );
+        delay
     });
-}
-
-fn stop_a_rank(job: Job) -> std::time::Duration {
-    job.call(Call::sum(1000));
-    let stopped = job[2].tell(Call::sum(1000), Rank::call_until_failure);
-    let (error, delay) = job.suffer(2, Call::sum(1000), || {
-        pause(20);
-        job[2].signal(SIGSTOP)
-    });
-    assert_says(error, &["stopped or cut off"]);
-    job[2].signal(SIGCONT);
-    assert_says(stopped.get(), &["rank 2", "stopped or cut off"]);
-    delay
 }
 
 on_every_link!(ranks_that_resume_in_time_get_the_right_result);
@@ -81,15 +84,13 @@ fn a_rank_that_never_calls_is_named_at_the_timeout(via: Via) {
 
 on_every_link!(
     #[ignore = "waits for a minute"]
-    a_minute_names_a_stopped_rank_and_warns_of_an_idle_one
+    a_minute_warns_of_a_stopped_or_idle_rank_and_the_job_goes_on
 );
-fn a_minute_names_a_stopped_rank_and_warns_of_an_idle_one(via: Via) {
+fn a_minute_warns_of_a_stopped_or_idle_rank_and_the_job_goes_on(via: Via) {
     side_by_side([true, false], |is_stopped| {
-        if is_stopped {
-            return within(60 * SECOND, "named", || stop_a_rank(Job::new(via)));
-        }
         let job = Job::new(via);
         job.call(Call::sum(7));
+        is_stopped.then(|| job[1].signal(SIGSTOP));
         let (started, waiting) = (now(), job.tell(&[1], Call::sum(1000), Rank::call));
         while job[3].log().is_empty() {
             assert!(now() - started < 70 * SECOND, "no warning came");
@@ -97,13 +98,17 @@ fn a_minute_names_a_stopped_rank_and_warns_of_an_idle_one(via: Via) {
         }
         println!("warned after {:.1?}: {}", now() - started, job[3].log());
         assert!(now() - started >= 60 * SECOND);
-        assert_says(
-            job[3].log(),
-            &[
+        if is_stopped {
+            assert_says(job[3].log(), &["rank 1 has not answered", "stopped"]);
+            pause(5000);
+            job[1].signal(SIGCONT);
+        } else {
+            let parts = [
                 "rank 1 has not made that call",
                 "#0, all_reduce(7 × f32, sum)",
-            ],
-        );
+            ];
+            assert_says(job[3].log(), &parts);
+        }
         assert_eq!(job[1].ask(Call::sum(1000), Rank::call), Ok(()));
         assert_eq!(results(waiting).0, vec![Ok(()); 3]);
         assert_eq!(job[3].log().lines().count(), 1);

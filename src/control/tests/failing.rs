@@ -3,25 +3,10 @@
 use super::*;
 
 #[test]
-fn a_dead_rank_is_named_by_all() {
-    for (dead, shared_memory) in [(0, true), (2, false)] {
-        let worlds = worlds(4, &config(shared_memory));
-        kill(&worlds[dead]);
-        // A wire to an innocent rank may be the first thing that a survivor sees break.
-        let first = worlds[3].broken(1, std::io::ErrorKind::UnexpectedEof.into());
-        assert!(
-            matches!(first, Error::Lost { rank, .. } if rank == dead),
-            "{first}"
-        );
-        assert!(matches!(failure(&worlds[1]), Error::Lost { rank, .. } if rank == dead));
-    }
-}
-
-#[test]
-fn the_first_failure_wins_though_its_rank_dies_of_it() {
+fn the_first_failure_wins_though_its_rank_leaves_on_it() {
     let worlds = worlds(3, &config(false));
     worlds[1].abort();
-    kill(&worlds[1]);
+    worlds[1].leave();
     assert!(
         worlds
             .iter()
@@ -177,40 +162,6 @@ fn a_peer_that_is_needed_only_after_a_long_wait_for_another_gets_a_moment() {
         }),
         Ok(())
     );
-}
-
-#[test]
-fn a_stopped_rank_is_named_unless_it_resumes_in_time() {
-    let worlds = worlds(
-        3,
-        &Config {
-            timeout: 2 * SECOND,
-            ..config(false)
-        },
-    );
-    // Holding a rank's lock stops its control thread.
-    let stopped = worlds[1].shared.lock();
-    thread::sleep(SECOND);
-    drop(stopped);
-    thread::sleep(SECOND * 3 / 2);
-    assert!(worlds.iter().all(|world| world.check().is_ok()));
-
-    let stopped = worlds[1].shared.lock();
-    assert!(matches!(failure(&worlds[0]), Error::Lost { rank: 1, .. }));
-    drop(stopped);
-    assert!(matches!(failure(&worlds[1]), Error::Lost { rank: 1, .. }));
-    assert!(matches!(
-        worlds[1].shrink(&[], worlds[1].config(), &false.into()),
-        Err(Error::Lost { rank: 1, .. })
-    ));
-}
-
-#[test]
-fn leaving_does_not_wait_long_for_a_stopped_rank() {
-    let worlds = worlds(2, &config(false));
-    let (_stopped, started) = (worlds[1].shared.lock(), Instant::now());
-    worlds[0].leave();
-    assert!(started.elapsed() < SECOND);
 }
 
 #[test]

@@ -160,7 +160,6 @@ fn a_dial_passes_over_a_silent_address_and_a_decoy() {
     let mut boards = doors
         .map(|listeners| crate::bootstrap::connector::Connector::new(listeners, secret).unwrap());
     boards[0].dial(crate::bootstrap::dial::DialTarget {
-        peer: 1,
         identity,
         endpoints: ways.to_vec(),
         purpose,
@@ -212,7 +211,7 @@ fn a_bad_meeting_is_refused_at_once() {
     assert!(refusal(taken.local_addr().unwrap().into(), 2).contains("is in use"));
     assert!(refusal("nowhere".into(), 2).contains("is not host:port"));
     assert!(refusal(UniqueId::from_bytes([0; 128]).into(), 2).contains("damaged"));
-    assert!(refusal(free_address().into(), MAX_RANKS + 1).contains("from 1 to 1024"));
+    assert!(refusal(free_address().into(), MAX_RANKS + 1).contains("from 1 to 16384"));
     let beyond = RendezvousAddress::of(&"node7:1234".into())
         .unwrap()
         .secret(&Config::default());

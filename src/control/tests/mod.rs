@@ -1,13 +1,23 @@
 //! Worlds whose ranks are threads, connected over local sockets and loopback.
 
 use std::net::{SocketAddr, TcpListener};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use super::form::Subset;
 use super::*;
+use crate::bootstrap::id::RendezvousAddress;
+use crate::bootstrap::listener::Scope;
+use crate::bootstrap::peer_info::PeerInfo;
+use crate::bootstrap::secret::Secret;
+use crate::os;
 use crate::os::Interest;
+use crate::transport::Connection;
+use crate::types::call::Call;
 use crate::types::call::{Algorithm, Collective, Extent, Memory};
 use crate::types::element::{ElementType, Format};
+use crate::types::error::Error;
 
 static NEVER: AtomicBool = AtomicBool::new(false);
 const SECOND: Duration = Duration::from_secs(1);
@@ -153,12 +163,6 @@ fn greet_all(world: &World) {
             (peer as u8, same_host)
         );
     }
-}
-
-/// Ends a rank as a kill would: its connections close with no goodbye.
-fn kill(world: &World) {
-    world.shared.request(Request::Vanish);
-    world.leave();
 }
 
 mod failing;

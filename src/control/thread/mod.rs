@@ -1,450 +1,250 @@
-//! The control plane: one connection to every other rank, and one thread that serves them all.
+//! The control thread. All communicators of a process share it, with its listeners and its connections.
 //!
-//! Of each pair the higher rank dials. The connections carry heartbeats, requests for wires, the first
-//! failure, and goodbyes; one that ends without a goodbye means that its rank is lost. They outlast a
-//! failure, so that the survivors can shrink.
+//! The thread waits on the sockets, makes and accepts connections, and gives the [`Router`] what has come. A
+//! caller that has something to send takes the router's lock and writes to the sockets itself, so only the
+//! receiving process has to wake a thread.
+//!
+//! The thread starts with the first communicator and ends with the last. A process has a second one only if its
+//! communicators differ in where they listen.
 
-mod forming;
-mod liveness;
+pub(super) mod envelope;
+mod participant;
+mod router;
+pub(super) mod sessions;
 
-use std::collections::{HashMap, HashSet};
-use std::io::{self, ErrorKind};
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Release;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::history::Record;
-use super::shared::{ConnectionState, Presence, Request, Shared};
-use crate::bootstrap::connector::{Authenticated, Connector, Event};
-use crate::bootstrap::dial::DialTarget;
-use crate::bootstrap::listener::{Endpoint, Listeners};
-use crate::bootstrap::message::{ControlStream, Message, encode};
+use crate::bootstrap::config::Config;
+use crate::bootstrap::connector::{Connector, Event};
+use crate::bootstrap::listener::Scope;
 use crate::bootstrap::peer_info::PeerInfo;
-use crate::bootstrap::purpose::Purpose;
-use crate::bootstrap::secret::Secret;
-use crate::transport::{Connection, is_damage};
+use crate::os::{self, Waker};
 use crate::types::error::{Error, Result};
+pub(super) use participant::Participant;
+pub(super) use router::warn_of_unreturned;
+use router::{Router, WAKER_KEY};
 
-/// The poller's keys: each peer's rank, and these.
-const WAKER: usize = super::MAX_RANKS;
-const RENDEZVOUS: usize = WAKER + 1;
-
-/// How long a rank that leaves waits for its peers to take its goodbye.
+/// How long the thread waits, before it ends, for the peers to acknowledge the last goodbyes.
 const FAREWELL: Duration = Duration::from_millis(400);
-/// How long a rank that cannot reach a peer waits for the rendezvous to say why.
-const VERDICT_LIMIT: Duration = Duration::from_millis(500);
-/// The most calls that a heartbeat or a goodbye recounts.
-const RECORD_DEPTH: usize = 64;
-/// The least time that connecting to a peer is given, however short the timeout.
-const LEAST_CONNECT_TIME: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
-struct ControlConnection {
-    channel: Option<ControlStream>,
-    /// Whether there has ever been a channel.
-    opened: bool,
-    /// The way by which we reached this peer, if we are the one that dials.
-    endpoint: Option<Endpoint>,
-    is_local: bool,
-    /// What its `Meshed` said.
-    leader: Option<usize>,
+/// What the control thread and the callers share.
+struct Hub {
+    info: Arc<PeerInfo>,
+    router: Mutex<Router>,
+    waker: Waker,
 }
 
-pub(super) struct Control {
-    shared: Arc<Shared>,
-    rank: usize,
-    peer_infos: Vec<PeerInfo>,
-    connector: Connector,
-    secret: Secret,
-    /// Whether data connections are encrypted. Control connections always are.
-    encrypts_data: bool,
-    lines: Vec<ControlConnection>,
-    rendezvous: Option<ControlStream>,
-    /// The wires that we have dialled or been dialled for.
-    wired: HashSet<(usize, u8)>,
-    /// Goodbyes that are held back until the last wires from their senders are in.
-    goodbyes: HashMap<usize, Record>,
-    announced: bool,
-    leaving: bool,
-    next_beat: Instant,
-    begun_at_last_beat: u64,
+impl Hub {
+    /// Changes the router on the caller's thread, and does what follows from that.
+    fn with<T>(&self, change: impl FnOnce(&mut Router) -> T) -> T {
+        let mut router = lock(&self.router);
+        let result = change(&mut router);
+        if router.dispatch() {
+            self.waker.ring();
+        }
+        result
+    }
+
+    fn run(&self, mut connector: Connector) {
+        let mut due = Instant::now();
+        let mut deadline = None;
+        loop {
+            let events = connector.poll(due.saturating_duration_since(Instant::now()));
+            if matches!(&events, Ok(it) if it.iter().any(|it| matches!(it, Event::Ready(WAKER_KEY))))
+            {
+                self.waker.clear();
+            }
+            let mut router = lock(&self.router);
+            let events = events.unwrap_or_else(|error| {
+                router.fail_all(&error);
+                Vec::new()
+            });
+            if router.should_stop && deadline.is_none() {
+                router.begin_closing();
+                deadline = Some(Instant::now() + FAREWELL);
+            }
+            due = router.turn(events, &mut connector);
+            if let Some(deadline) = deadline {
+                if router.is_delivered() || Instant::now() >= deadline {
+                    // A peer that sees its connection end must find nothing listening.
+                    drop(connector);
+                    return router.clear();
+                }
+                due = due.min(deadline);
+            }
+        }
+    }
 }
 
-impl Control {
-    pub fn new(
-        shared: Arc<Shared>,
-        peer_infos: Vec<PeerInfo>,
-        listeners: Listeners,
-        secret: Secret,
-        encrypts_data: bool,
-    ) -> Result<Self> {
-        let connector = Connector::new(listeners, secret)?;
-        connector
-            .poller
-            .watch(shared.waker.handle(), WAKER)
-            .map_err(Error::system("watch an waker"))?;
+/// A running control thread. Dropping this ends it.
+struct ControlThread {
+    hub: Arc<Hub>,
+    scope: Scope,
+    config: Config,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl ControlThread {
+    /// The thread of this process that listens as `scope` and `config` ask. It is started if there is none.
+    fn get(scope: Scope, config: &Config) -> Result<Arc<Self>> {
+        let mut threads = lock(&Registry::of_this_process().threads);
+        threads.retain(|thread| thread.strong_count() > 0);
+        let running = Vec::from_iter(threads.iter().filter_map(Weak::upgrade));
+        if let Some(thread) = running.iter().find(|it| it.serves(scope, config)) {
+            return Ok(Arc::clone(thread));
+        }
+        let thread = Arc::new(Self::start(scope, config)?);
+        threads.push(Arc::downgrade(&thread));
+        Ok(thread)
+    }
+
+    fn serves(&self, scope: Scope, config: &Config) -> bool {
+        let ours = &self.config;
+        self.scope == scope
+            && ours.interfaces == config.interfaces
+            && ours.family == config.family
+            && ours.ports == config.ports
+            && ours.advertise == config.advertise
+            && ours.shared_memory == config.shared_memory
+            && ours.host_id == config.host_id
+    }
+
+    fn start(scope: Scope, config: &Config) -> Result<Self> {
+        let (info, listeners) = PeerInfo::with_listeners(scope, config)?;
+        let connector = Connector::new(listeners, info.secret)?;
+        let watch = |waker: Waker| {
+            connector.poller.watch(waker.handle(), WAKER_KEY)?;
+            Ok(waker)
+        };
+        let waker = Waker::new().and_then(watch);
+        let info = Arc::new(info);
+        let hub = Arc::new(Hub {
+            router: Mutex::new(Router::new(Arc::clone(&info))),
+            waker: waker.map_err(Error::system("create a waker"))?,
+            info,
+        });
+        let theirs = Arc::clone(&hub);
+        let thread = std::thread::Builder::new().name("ringfold".into());
+        let thread = thread.spawn(move || theirs.run(connector));
         Ok(Self {
-            rank: shared.rank,
-            lines: peer_infos
-                .iter()
-                .map(|_| ControlConnection::default())
-                .collect(),
-            next_beat: Instant::now() + shared.timeouts.heartbeat,
-            shared,
-            peer_infos,
-            connector,
-            secret,
-            encrypts_data,
-            rendezvous: None,
-            wired: HashSet::new(),
-            goodbyes: HashMap::new(),
-            announced: false,
-            leaving: false,
-            begun_at_last_beat: 0,
+            hub,
+            scope,
+            config: config.clone(),
+            thread: Some(thread.map_err(Error::system("start a thread"))?),
+        })
+    }
+}
+
+impl Drop for ControlThread {
+    fn drop(&mut self) {
+        lock(&self.hub.router).should_stop = true;
+        self.hub.waker.ring();
+        if let Some(thread) = self.thread.take() {
+            _ = thread.join();
+        }
+    }
+}
+
+/// The control threads of one process. A forked child appends a registry of its own, because a thread of its
+/// parent may have held this one's lock.
+struct Registry {
+    process: u64,
+    threads: Mutex<Vec<Weak<ControlThread>>>,
+    next: OnceLock<Box<Registry>>,
+}
+
+impl Registry {
+    fn of_this_process() -> &'static Self {
+        static FIRST: OnceLock<Box<Registry>> = OnceLock::new();
+        let process = os::process_tag();
+        let mut slot = &FIRST;
+        loop {
+            let registry = slot.get_or_init(|| {
+                Box::new(Self {
+                    process,
+                    threads: Mutex::default(),
+                    next: OnceLock::new(),
+                })
+            });
+            if registry.process == process {
+                return registry;
+            }
+            slot = &registry.next;
+        }
+    }
+}
+
+/// One rank's place at the control thread. Dropping it makes the rank leave.
+pub(super) struct Mailbox {
+    number: u64,
+    hub: Arc<Hub>,
+    /// Keeps the thread running until the mailbox is closed.
+    thread: Mutex<Option<Arc<ControlThread>>>,
+    process: u64,
+}
+
+impl Mailbox {
+    /// Reserves the mailbox with this number. It keeps what comes until [`Self::open`].
+    pub fn reserve(number: u64, scope: Scope, config: &Config) -> Result<Self> {
+        let thread = ControlThread::get(scope, config)?;
+        lock(&thread.hub.router).reserve(number);
+        Ok(Self {
+            number,
+            hub: Arc::clone(&thread.hub),
+            thread: Mutex::new(Some(thread)),
+            process: os::process_tag(),
         })
     }
 
-    fn is_meshed(&self) -> bool {
-        self.lines[self.rank].leader.is_some()
+    pub fn number(&self) -> u64 {
+        self.number
     }
 
-    fn peers(&self) -> impl Iterator<Item = usize> + use<> {
-        let rank = self.rank;
-        (0..self.lines.len()).filter(move |&peer| peer != rank)
+    /// The peer info of the listeners, with the settings of the first rank that used them.
+    pub fn process_info(&self) -> &PeerInfo {
+        &self.hub.info
     }
 
-    fn connect_limit(&self) -> Duration {
-        self.shared.timeouts.silence.max(LEAST_CONNECT_TIME)
+    pub fn open(&self, participant: Participant) {
+        self.hub
+            .with(|router| router.open(self.number, participant));
     }
 
-    /// The control thread.
-    pub fn run(mut self) {
-        while !self.leaving {
-            self.turn(self.shared.timeouts.heartbeat);
-        }
-        self.connector.close_listeners();
-        self.connector.retain_dials(|_| false);
-        self.broadcast(&Message::Goodbye(self.shared.history.record(RECORD_DEPTH)));
-        // Of two ranks that leave together, one at least now reads the other's last calls.
-        self.turn(Duration::ZERO);
-        self.audit();
-        // Closing a TCP connection with unread bytes discards what is still unsent, so the peer closes first.
-        let is_settled = |line: &ControlConnection| {
-            line.channel
-                .as_ref()
-                .is_none_or(ControlStream::is_delivered)
-        };
-        let deadline = Instant::now() + FAREWELL;
-        while !self.lines.iter().all(is_settled) && Instant::now() < deadline {
-            self.turn(deadline - Instant::now());
-        }
+    /// Runs `change` on this mailbox's rank, unless that has left, and sends what follows from it.
+    pub fn with<T>(&self, change: impl FnOnce(&mut Participant) -> T) -> Option<T> {
+        self.hub
+            .with(|router| router.participant(self.number).map(change))
     }
 
-    fn turn(&mut self, longest: Duration) {
-        let events = self
-            .connector
-            .poll(longest.min(self.next_beat.saturating_duration_since(Instant::now())));
-        let now = Instant::now();
-        let mut state = self.shared.lock();
-        if now - std::mem::replace(&mut state.pulse, now) > self.shared.timeouts.lapse() {
-            state.awake_since = now;
-        }
-        drop(state);
-        for event in events.unwrap_or_else(|error| vec![Event::Fault(error)]) {
-            self.handle(event).unwrap_or_else(|error| self.fail(error));
-        }
-        if now >= self.next_beat {
-            self.next_beat = now + self.shared.timeouts.heartbeat;
-            self.beat(now);
-            self.audit();
-            self.check_liveness(now);
-        }
-        self.release_goodbyes();
+    /// Makes the next tick come within `period`.
+    pub fn tick_within(&self, period: Duration) {
+        self.hub.with(|router| router.tick_within(period));
     }
 
-    fn handle(&mut self, event: Event) -> Result<()> {
-        match event {
-            Event::Ready(WAKER) => self.serve_callers(),
-            Event::Ready(RENDEZVOUS) => self.hear_rendezvous(),
-            Event::Ready(peer) => self.hear(peer),
-            Event::Reached {
-                peer,
-                endpoint,
-                connection,
-            } => {
-                self.lines[peer].endpoint = Some(endpoint);
-                self.install(peer, connection)?;
-            }
-            Event::Answered(connection) => match connection.purpose {
-                Purpose::Control { rank } | Purpose::Connection { rank, .. }
-                    if (self.rank + 1..self.lines.len()).contains(&rank.into()) =>
-                {
-                    self.install(rank.into(), connection)?;
-                }
-                _ => {}
-            },
-            Event::Unreachable { peer, report } => {
-                self.await_rendezvous();
-                return Err(self.unreachable(peer, &report));
-            }
-            Event::Starved(error) if self.is_meshed() => tracing::warn!("{error}"),
-            Event::Starved(error) | Event::Fault(error) => {
-                return Err(error);
-            }
-        }
-        Ok(())
+    /// Says goodbye. Only the last mailbox of a process waits for the peers, and for less than half a second.
+    /// Returns whether it was still open.
+    pub fn close(&self) -> bool {
+        let mut thread = lock(&self.thread);
+        self.hub.with(|router| router.close(self.number));
+        thread.take().is_some()
     }
+}
 
-    fn unreachable(&self, peer: usize, report: &str) -> Error {
-        let (rank, host) = (self.rank, self.peer_infos[peer].host_name());
-        let message = format!("rank {rank} could not connect to rank {peer} on {host}: {report}");
-        if self.is_meshed() {
-            Error::System(message.into())
+impl Drop for Mailbox {
+    fn drop(&mut self) {
+        if os::is_this_process(self.process) {
+            self.close();
         } else {
-            Error::Join(message)
+            // A forked child has no control thread, and must not touch its parent's connections.
+            let thread = self.thread.get_mut();
+            std::mem::forget(thread.unwrap_or_else(PoisonError::into_inner).take());
+            std::mem::forget(Arc::clone(&self.hub));
         }
-    }
-
-    fn install(
-        &mut self,
-        peer: usize,
-        Authenticated {
-            purpose,
-            stream,
-            segment,
-        }: Authenticated,
-    ) -> Result<()> {
-        if let Purpose::Connection { channel, .. } = purpose {
-            let wire = Connection::new(stream, segment);
-            self.wired.insert((peer, channel));
-            self.shared.publish(|state| {
-                if let slot @ ConnectionState::Asked = state
-                    .wires
-                    .entry((peer, channel))
-                    .or_insert(ConnectionState::Asked)
-                {
-                    *slot = ConnectionState::Ready(wire);
-                    self.shared.untaken.fetch_add(1, Release);
-                }
-            });
-        } else if !self.lines[peer].opened {
-            let line = &mut self.lines[peer];
-            (line.opened, line.is_local) = (true, stream.socket().is_local());
-            line.channel = Some(ControlStream::new(stream, &self.connector.poller, peer)?);
-            self.shared.lock().peers[peer].heard = Instant::now();
-            if let Some(error) = self.shared.failure.get().cloned() {
-                self.send(peer, &encode(&Message::Failure(error)));
-            }
-        }
-        Ok(())
-    }
-
-    fn serve_callers(&mut self) {
-        self.shared.waker.clear();
-        let requests = std::mem::take(&mut self.shared.lock().requests);
-        self.announce_failure();
-        for request in requests {
-            match request {
-                Request::Connection {
-                    peer,
-                    channel,
-                    bytes,
-                } if peer < self.rank => self.dial_wire(peer, channel, bytes),
-                Request::Connection {
-                    peer,
-                    channel,
-                    bytes,
-                } => self.send(peer, &encode(&Message::WantWire { channel, bytes })),
-                Request::Post { to, topic, body } => {
-                    let frame = encode(&Message::Group { topic, body });
-                    to.into_iter().for_each(|peer| self.send(peer, &frame));
-                }
-                Request::Leave => self.leaving = true,
-                #[cfg(test)]
-                Request::Vanish => self.lines.iter_mut().for_each(|line| line.channel = None),
-            }
-        }
-    }
-
-    fn dial_wire(&mut self, peer: usize, channel: u8, bytes: u64) {
-        let ControlConnection {
-            channel: Some(_),
-            endpoint: Some(endpoint),
-            ..
-        } = self.lines[peer]
-        else {
-            return;
-        };
-        if !self.leaving && self.wired.insert((peer, channel)) {
-            let purpose = Purpose::Connection {
-                rank: self.rank as u16,
-                channel,
-                bytes,
-            };
-            // If the listeners has closed, the control connection will soon say why.
-            let (identity, endpoints) = (self.peer_infos[peer].identity, vec![endpoint]);
-            self.connector.dial(DialTarget {
-                peer,
-                identity,
-                endpoints,
-                purpose,
-                persistent: true,
-                secret: self.secret,
-                encrypt: self.encrypts_data,
-            });
-        }
-    }
-
-    fn hear_rendezvous(&mut self) {
-        let Some(channel) = &mut self.rendezvous else {
-            return;
-        };
-        match channel.receive(&self.connector.poller) {
-            Ok(None) => {}
-            Ok(Some(Message::Failure(error))) => self.fail(error),
-            Ok(Some(_)) | Err(_) => self.rendezvous = None,
-        }
-    }
-
-    /// A listeners is often closed only because its rank has given up on another. The rendezvous knows which.
-    fn await_rendezvous(&mut self) {
-        let deadline = Instant::now() + VERDICT_LIMIT;
-        while self.rendezvous.is_some()
-            && self.shared.failure.get().is_none()
-            && Instant::now() < deadline
-        {
-            std::thread::sleep(Duration::from_millis(1));
-            self.hear_rendezvous();
-        }
-    }
-
-    fn hear(&mut self, peer: usize) {
-        while let Some(channel) = &mut self.lines[peer].channel {
-            match channel.receive(&self.connector.poller) {
-                Ok(Some(message)) => self.obey(peer, message),
-                Ok(None) => break,
-                Err(error) => {
-                    if let Some(damage) = damage(self.rank, peer, &error) {
-                        self.fail(damage);
-                    }
-                    self.lose(peer, describe_break(&error));
-                }
-            }
-        }
-    }
-
-    fn obey(&mut self, peer: usize, message: Message) {
-        match message {
-            Message::Meshed { leader } => self.lines[peer].leader = Some(leader),
-            Message::Heartbeat(status) => {
-                if let Some(mismatch) = self.compare(peer, status.calls()) {
-                    self.fail(mismatch);
-                }
-                let known = &mut self.shared.lock().peers[peer];
-                (known.status, known.heard) = (status, Instant::now());
-            }
-            Message::WantWire { channel, bytes } => self.dial_wire(peer, channel, bytes),
-            Message::Group { topic, body } => {
-                self.shared
-                    .publish(|state| state.mail.entry((peer, topic)).or_default().push_back(body));
-            }
-            Message::Failure(error) => self.fail(error),
-            Message::Goodbye(record) => {
-                if let Some(mismatch) = self.compare(peer, record.calls()) {
-                    self.fail(mismatch);
-                }
-                self.lines[peer].channel = None;
-                self.goodbyes.insert(peer, record);
-            }
-            Message::Arrival { .. } | Message::Roster { .. } => {
-                self.lose(peer, "it sent a control message out of turn".into());
-            }
-        }
-    }
-
-    /// A peer may answer our dial, send on the wire and leave, all before we have read its answer.
-    fn release_goodbyes(&mut self) {
-        if self.goodbyes.is_empty() {
-            return;
-        }
-        self.connector.retain_dials(|dial| {
-            dial.is_greeted() || !self.goodbyes.contains_key(&dial.target.peer)
-        });
-        let is_settled = |peer: usize| self.connector.dials().all(|dial| dial.target.peer != peer);
-        for (peer, record) in self.goodbyes.extract_if(|&peer, _| is_settled(peer)) {
-            self.shared.publish(|state| {
-                state.peers[peer].status.record = record.clone();
-                state.peers[peer].presence = Presence::Left(record);
-                self.shared.left[peer].store(true, Release);
-            });
-        }
-    }
-
-    fn lose(&mut self, peer: usize, cause: String) {
-        if !self.leaving {
-            // The peer is told too, so that it learns the cause if it was only stopped.
-            self.fail(Error::Lost { rank: peer, cause });
-        }
-        self.lines[peer].channel = None;
-        self.connector.retain_dials(|dial| dial.target.peer != peer);
-        self.shared
-            .publish(|state| state.peers[peer].presence = Presence::Lost);
-    }
-
-    fn fail(&mut self, error: Error) {
-        let _ = self.shared.failure.set(error.into_fatal(self.rank));
-        self.announce_failure();
-    }
-
-    /// Every rank passes the failure on before its callers see it. So whoever sees a connection end has
-    /// read the true cause on it first, and does not blame a rank that merely exited on the error.
-    fn announce_failure(&mut self) {
-        if let Some(error) = self
-            .shared
-            .failure
-            .get()
-            .filter(|_| !self.announced)
-            .cloned()
-        {
-            self.announced = true;
-            let failure = Message::Failure(error);
-            self.broadcast(&failure);
-            self.shared.publish_failure();
-        }
-    }
-
-    fn send(&mut self, peer: usize, frame: &[u8]) {
-        if let Some(channel) = &mut self.lines[peer].channel {
-            channel.send(&self.connector.poller, frame);
-        }
-    }
-
-    fn broadcast(&mut self, message: &Message) {
-        let frame = encode(message);
-        let channels = self
-            .lines
-            .iter_mut()
-            .filter_map(|line| line.channel.as_mut());
-        self.rendezvous
-            .iter_mut()
-            .chain(channels)
-            .for_each(|it| it.send(&self.connector.poller, &frame));
     }
 }
 
-/// The error to report if `rank` has received damaged bytes from `peer`.
-pub(super) fn damage(rank: usize, peer: usize, error: &io::Error) -> Option<Error> {
-    let detail = is_damage(error).then(|| error.to_string())?;
-    Some(Error::Damaged { rank, peer, detail })
-}
-
-/// How a connection's end reads in [`Error::Lost`].
-pub(super) fn describe_break(error: &io::Error) -> String {
-    match error.kind() {
-        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
-            "its connection closed without a goodbye; its process probably crashed, exited or was killed"
-                .into()
-        }
-        _ => format!("its connection broke: {error}"),
-    }
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

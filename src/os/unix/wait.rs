@@ -15,6 +15,9 @@ use crate::os::common::Interest;
 pub(crate) struct Handle(RawFd);
 
 impl Handle {
+    /// [`wait`] passes over it.
+    pub(in crate::os) const NONE: Self = Self(-1);
+
     #[inline]
     pub(super) fn of(descriptor: &Private) -> Self {
         Self(descriptor.as_fd().as_raw_fd())

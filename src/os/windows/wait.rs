@@ -19,6 +19,11 @@ use crate::os::common::{Interest, milliseconds};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Handle(SOCKET);
 
+impl Handle {
+    /// [`wait`] passes over it.
+    pub(in crate::os) const NONE: Self = Self(SOCKET::MAX);
+}
+
 /// Sleeps until one of `interests` is satisfied or `timeout` has passed.
 pub(crate) fn wait(interests: &[(Handle, Interest)], timeout: Duration) {
     let entry = |&(Handle(fd), interest): &(Handle, Interest)| {
