@@ -38,6 +38,8 @@ def main() -> None:
     rank, ranks = int(os.environ["RINGFOLD_RANK"]), int(os.environ["RINGFOLD_SIZE"])
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
+    if device == "cuda":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     for size in map(int, sizes):
         positions = (torch.arange(size // 4, device=device, dtype=torch.int32) % 16381).float()
         tensor = positions + rank

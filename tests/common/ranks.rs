@@ -76,7 +76,9 @@ impl Ranks {
 
     pub fn config(&self, rank: usize) -> Config {
         let mut config = Config::default();
-        config.timeout = PATIENCE;
+        // A runner that kills slow tests sets a shorter timeout, so that a hang ends in an error that explains it.
+        let seconds = std::env::var("RINGFOLD_TEST_TIMEOUT").map(|text| text.parse().unwrap());
+        config.timeout = seconds.map_or(PATIENCE, Duration::from_secs);
         config.algorithm = self.algorithm;
         match self.links {
             Links::Shared => {}

@@ -1,26 +1,19 @@
 //! What Ringfold assumes of CUDA. This file must pass unchanged on the stand-in and on one real GPU.
-//! On a GPU, `--nocapture` shows the cost of a step.
 #![cfg(target_os = "linux")]
 
 mod support;
 
+use std::sync::Barrier;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Barrier, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUresult};
-use support::{ELEMENTS, Gpu, SharedFlag, Step, after, again, call, counter, message, status};
+use support::{
+    ELEMENTS, Gpu, SharedFlag, Step, after, again, call, export, import, message, status, take_gpu,
+};
 
 const STEPS: u32 = 100;
-
-/// The tests take turns, because they share a context and one's blocked wait may hold up another.
-fn gpu() -> (MutexGuard<'static, ()>, Gpu) {
-    static TURN: Mutex<()> = Mutex::new(());
-    (
-        TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner()),
-        Gpu::new(0),
-    )
-}
 
 /// Step `turn` waits until the flag shows that the earlier ones are done, and then counts itself.
 fn take_turn(gpu: &Gpu, step: &Step, data: u64, flag: u64, turn: u32) {
@@ -30,31 +23,23 @@ fn take_turn(gpu: &Gpu, step: &Step, data: u64, flag: u64, turn: u32) {
 }
 
 /// Waits for the last step, wherever it runs, and checks the result.
-fn finish(gpu: &Gpu, data: u64, flag: &SharedFlag, start: Instant, arrangement: &str) {
+fn finish(gpu: &Gpu, data: u64, flag: &SharedFlag) {
     gpu.wait(flag.address, STEPS);
     gpu.stream.synchronize().unwrap();
-    let cost = start.elapsed() / STEPS;
     assert_eq!(gpu.download(data), after(STEPS));
-    if counter(c"calls").is_none() {
-        println!(
-            "wait, kernel, write on {}, {arrangement}: {cost:?} a step",
-            gpu.context.name().unwrap()
-        );
-    }
 }
 
 #[test]
 fn one_stream_steps_through_host_flags() {
-    let (_turn, gpu) = gpu();
+    let (_turn, gpu) = take_gpu();
     let (step, data, flag) = (gpu.step(), gpu.upload(&after(0)), SharedFlag::new());
-    let start = Instant::now();
     (0..STEPS).for_each(|turn| take_turn(&gpu, &step, data, flag.address, turn));
-    finish(&gpu, data, &flag, start, "one stream");
+    finish(&gpu, data, &flag);
 }
 
 #[test]
 fn two_threads_that_submit_in_step_order_take_turns() {
-    let (_turn, gpu) = gpu();
+    let (_turn, gpu) = take_gpu();
     let (step, data, flag) = (gpu.step(), gpu.upload(&after(0)), SharedFlag::new());
     let (other, barrier) = (Gpu::new(0), Barrier::new(2));
     let submit = |gpu: &Gpu, parity| {
@@ -66,24 +51,24 @@ fn two_threads_that_submit_in_step_order_take_turns() {
             barrier.wait();
         }
     };
-    let start = Instant::now();
     std::thread::scope(|scope| {
         scope.spawn(|| submit(&other, 1));
         submit(&gpu, 0);
     });
-    finish(&gpu, data, &flag, start, "two threads");
+    finish(&gpu, data, &flag);
 }
 
 #[test]
 fn two_processes_take_turns_on_memory_shared_by_ipc() {
-    let (_turn, gpu) = gpu();
+    let (_turn, gpu) = take_gpu();
     let step = gpu.step();
-    let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
     if let Some(message) = message() {
-        let words: Vec<_> = message.split(' ').collect();
-        let (flag, ready, mut data) = (SharedFlag::open(words[0]), SharedFlag::open(words[1]), 0);
-        handle.reserved = std::array::from_fn(|i| words[2 + i].parse().unwrap());
-        call!(cuIpcOpenMemHandle_v2(&mut data, handle, 1));
+        let words: Vec<_> = message.splitn(3, ' ').collect();
+        let (flag, ready, data) = (
+            SharedFlag::open(words[0]),
+            SharedFlag::open(words[1]),
+            import(words[2]),
+        );
         ready.word().store(1, Release);
         (1..STEPS)
             .step_by(2)
@@ -92,31 +77,26 @@ fn two_processes_take_turns_on_memory_shared_by_ipc() {
         return call!(cuIpcCloseMemHandle(data));
     }
     let (data, flag, ready) = (gpu.upload(&after(0)), SharedFlag::new(), SharedFlag::new());
-    call!(cuIpcGetMemHandle(&mut handle, data));
-    let handle = handle.reserved.map(|byte| byte.to_string()).join(" ");
-    let mut child = again(&format!("{} {} {handle}", flag.path(), ready.path()))
-        .spawn()
-        .unwrap();
-    while ready.word().load(Acquire) == 0 {
-        assert_eq!(
-            child.try_wait().unwrap(),
-            None,
-            "the child ended before it opened the handle"
-        );
-        std::thread::sleep(Duration::from_micros(100));
-    }
-    let start = Instant::now();
+    let mut child = again(&format!(
+        "{} {} {}",
+        flag.path(),
+        ready.path(),
+        export(data)
+    ))
+    .spawn()
+    .unwrap();
+    ready.await_child(&mut child);
     (0..STEPS)
         .step_by(2)
         .for_each(|turn| take_turn(&gpu, &step, data, flag.address, turn));
-    finish(&gpu, data, &flag, start, "two processes");
+    finish(&gpu, data, &flag);
     assert!(child.wait().unwrap().success());
     call!(cuMemFree_v2(data));
 }
 
 #[test]
 fn a_store_by_the_host_releases_a_wait() {
-    let (_turn, gpu) = gpu();
+    let (_turn, gpu) = take_gpu();
     let (step, data, flag) = (gpu.step(), gpu.upload(&after(0)), SharedFlag::new());
     take_turn(&gpu, &step, data, flag.address, 5);
     flag.word().store(4, Release);
@@ -141,7 +121,7 @@ fn consume(gpu: &Gpu, flag: u64) {
 
 #[test]
 fn a_graph_replays_memory_operations_and_a_forked_stream() {
-    let (_turn, gpu) = gpu();
+    let (_turn, gpu) = take_gpu();
     let (step, data, flag, side) = (
         gpu.step(),
         gpu.upload(&after(0)),
@@ -175,7 +155,7 @@ fn a_graph_replays_memory_operations_and_a_forked_stream() {
 
 #[test]
 fn the_null_stream_and_the_per_thread_stream_wait_for_each_other() {
-    let (_turn, gpu) = gpu();
+    let (_turn, gpu) = take_gpu();
     let (step, data, flag) = (gpu.step(), gpu.upload(&after(0)), SharedFlag::new());
     let streams = [
         gpu.context.default_stream(),
@@ -197,4 +177,37 @@ fn the_null_stream_and_the_per_thread_stream_wait_for_each_other() {
     flag.word().store(1, Release);
     streams[0].synchronize().unwrap();
     assert_eq!(gpu.download(data), after(2));
+}
+
+/// The executor's words for aborts and errors, and its slots between hosts, are in such memory.
+#[test]
+fn a_spinning_kernel_and_the_host_exchange_words_in_pinned_memory() {
+    let source = r#"extern "C" __global__ void kernel(unsigned* words) {
+        unsigned flag;
+        do asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(flag) : "l"(words) : "memory"); while (flag == 0);
+        words[2] = words[1] + 1;
+        asm volatile("fence.acq_rel.sys; st.relaxed.sys.u32 [%0], 1;" :: "l"(words + 3) : "memory");
+    }"#;
+    let (_turn, gpu) = take_gpu();
+    let kernel = gpu.compile(source, "compute_75");
+    let (mut host, mut address) = (std::ptr::null_mut(), 0);
+    let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+    call!(cuMemHostAlloc(&mut host, 16, flags));
+    call!(cuMemHostGetDevicePointer_v2(&mut address, host, 0));
+    // SAFETY: the allocation is aligned, holds four words, and is freed after their last use.
+    let words = unsafe { &*host.cast::<[AtomicU32; 4]>() };
+    words.iter().for_each(|word| word.store(0, Release));
+    gpu.launch(&kernel, 1, 1, &[address]);
+    assert_eq!(
+        status!(cuStreamQuery(gpu.raw())),
+        CUresult::CUDA_ERROR_NOT_READY
+    );
+    words[1].store(41, Release);
+    words[0].store(1, Release);
+    while words[3].load(Acquire) == 0 {
+        std::thread::sleep(Duration::from_micros(100));
+    }
+    assert_eq!(words[2].load(Acquire), 42);
+    gpu.stream.synchronize().unwrap();
+    call!(cuMemFreeHost(host));
 }

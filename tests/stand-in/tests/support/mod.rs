@@ -4,9 +4,9 @@
 use std::ffi::{CStr, c_char};
 use std::fs::File;
 use std::os::fd::AsRawFd;
-use std::process::{Command, Output};
-use std::sync::Arc;
+use std::process::{Child, Command, Output};
 use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg, sys};
@@ -145,6 +145,32 @@ impl Gpu {
     }
 }
 
+/// The first GPU, for one test at a time. Tests share its context, so one's blocked wait may hold up another.
+pub fn take_gpu() -> (MutexGuard<'static, ()>, Gpu) {
+    static TURN: Mutex<()> = Mutex::new(());
+    (
+        TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner()),
+        Gpu::new(0),
+    )
+}
+
+/// The IPC handle of an allocation, as text.
+pub fn export(address: u64) -> String {
+    let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
+    call!(cuIpcGetMemHandle(&mut handle, address));
+    handle.reserved.map(|byte| byte.to_string()).join(" ")
+}
+
+pub fn import(text: &str) -> u64 {
+    let mut bytes = text.split(' ').map(|byte| byte.parse().unwrap());
+    let handle = sys::CUipcMemHandle {
+        reserved: [(); 64].map(|()| bytes.next().unwrap()),
+    };
+    let mut address = 0;
+    call!(cuIpcOpenMemHandle_v2(&mut address, handle, 1));
+    address
+}
+
 /// The kernel `to[i] = 3 * from[i] + i`.
 pub struct Step(CudaFunction);
 
@@ -212,6 +238,18 @@ impl SharedFlag {
 
     pub fn path(&self) -> String {
         format!("/proc/{}/fd/{}", std::process::id(), self.file.as_raw_fd())
+    }
+
+    /// Waits until the child has set the flag.
+    pub fn await_child(&self, child: &mut Child) {
+        while self.word().load(std::sync::atomic::Ordering::Acquire) == 0 {
+            assert_eq!(
+                child.try_wait().unwrap(),
+                None,
+                "the child ended before it was ready"
+            );
+            std::thread::sleep(Duration::from_micros(100));
+        }
     }
 
     pub fn word(&self) -> &AtomicU32 {

@@ -1,8 +1,11 @@
-//! What `scripts/gpu-check` needs beside `ringfold bench`: the machine's own speeds, and the time to a
-//! first result. Each line of output is a name, a colon and a value.
+//! What `scripts/gpu-check` needs beside `ringfold bench`: the machine's own speeds, the time to a
+//! first result, and a way to time NCCL on one GPU. Each line of output is a name, a colon and a value.
 //!
-//!     cargo bench --bench gpu [-- describe | copies BYTES | first]
+//!     cargo bench --bench gpu [-- describe | copies BYTES | first | two-copies LIBRARY COPY BYTES...]
 
+mod two_copies;
+
+#[path = "../timing/mod.rs"]
 mod timing;
 
 use std::error::Error;
@@ -28,7 +31,10 @@ fn main() -> std::process::ExitCode {
         ["describe"] => describe(),
         ["copies", bytes] => bytes.parse().map_err(Into::into).and_then(copies),
         ["first"] => first(),
-        _ => Err("expected describe, copies BYTES or first".into()),
+        ["two-copies", library, copy, ref sizes @ ..] => two_copies::run([library, copy], sizes),
+        _ => Err(
+            "expected describe, copies BYTES, first, or two-copies LIBRARY COPY BYTES...".into(),
+        ),
     };
     u8::from(outcome.inspect_err(|error| eprintln!("{error}")).is_err()).into()
 }
