@@ -115,7 +115,8 @@ fn first() -> Result {
     ];
     context.synchronize()?;
 
-    let (start, id) = (Instant::now(), UniqueId::local()?);
+    let start = Instant::now();
+    let id = UniqueId::local()?;
     let rank = |rank, buffer: &mut CudaSlice<f32>| -> Result<_> {
         let mut config = Config::from_env()?;
         config.device = Some(0);

@@ -111,7 +111,7 @@ class GpuBenchmarks(Timer):
 
     def threads_beside_nccl(self) -> float:
         nccl, version = self.nccl(oldest=230)
-        times = self.on_gpus(1, [*THREADS, "--against", nccl], **QUEUES)
+        times = self.on_gpus(1, [*THREADS, "--against", nccl], GIB, **QUEUES)
         return self.compare(f"Two threads through the queues, beside NCCL {version}", times, "nccl")
 
     def sockets_beside_nccl(self) -> float:

@@ -79,7 +79,8 @@ impl Driver {
             IllegalState,
             "the stream is capturing already"
         );
-        let (thread, invalidated) = (thread::current().id(), Cell::new(false));
+        let thread = thread::current().id();
+        let invalidated = Cell::new(false);
         let capture = self.captures.add(Capture {
             graph: Graph::default(),
             origin,
@@ -102,7 +103,7 @@ impl Driver {
         require!(
             !capture.invalidated.get(),
             CaptureInvalidated,
-            "an earlier error spoilt the capture"
+            "an earlier error invalidated the capture"
         );
         let after = std::mem::replace(&mut position.after, [capture.graph.vertices.len()].into());
         capture.graph.vertices.push(Vertex {
@@ -170,7 +171,7 @@ impl Driver {
         require!(
             !invalidated.get(),
             CaptureInvalidated,
-            "an earlier error spoilt the capture"
+            "an earlier error invalidated the capture"
         );
         let followed: BTreeSet<_> = graph
             .vertices
@@ -187,7 +188,7 @@ impl Driver {
         Ok(end.capture)
     }
 
-    /// Spoils a capture and returns the error to report.
+    /// Invalidates a capture and returns the error to report.
     pub fn invalidate(&self, capture: Handle, status: Status, reason: &str) -> Status {
         if let Some(capture) = self.captures.get(&capture) {
             capture.invalidated.set(true);

@@ -177,8 +177,8 @@ impl Memory {
         address
     }
 
-    pub fn remove(&mut self, doomed: impl Fn(&Region) -> bool) {
-        self.regions.retain(|_, region| !doomed(region));
+    pub fn remove(&mut self, is_freed: impl Fn(&Region) -> bool) {
+        self.regions.retain(|_, region| !is_freed(region));
     }
 
     pub fn regions(&self) -> impl Iterator<Item = &Arc<Region>> {

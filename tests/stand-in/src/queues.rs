@@ -68,7 +68,8 @@ impl Driver {
             exit::shut_down_first_at_exit();
         }
         after.retain(|mark| !reached(mark));
-        let (end, clock) = (Mark::default(), self.races.now());
+        let end = Mark::default();
+        let clock = self.races.now();
         let id = (
             device,
             stream.checked_rem(self.settings.queues).unwrap_or(stream),
@@ -205,8 +206,9 @@ impl Driver {
                 }
                 _ => spins(id).unwrap_or_else(|| "a host function".into()),
             };
-            let (device, stream, behind) =
-                (task.device, task.stream, self.queues.queues[&id].len() - 1);
+            let device = task.device;
+            let stream = task.stream;
+            let behind = self.queues.queues[&id].len() - 1;
             report += &format!(
                 "  device {device}, stream {stream:#x} waits for {obstacle} ({behind} behind)\n"
             );

@@ -32,7 +32,9 @@ fn finish(gpu: &Gpu, data: u64, flag: &SharedFlag) {
 #[test]
 fn one_stream_steps_through_host_flags() {
     let (_turn, gpu) = take_gpu();
-    let (step, data, flag) = (gpu.step(), gpu.upload(&after(0)), SharedFlag::new());
+    let step = gpu.step();
+    let data = gpu.upload(&after(0));
+    let flag = SharedFlag::new();
     (0..STEPS).for_each(|turn| take_turn(&gpu, &step, data, flag.address, turn));
     finish(&gpu, data, &flag);
 }
@@ -40,8 +42,11 @@ fn one_stream_steps_through_host_flags() {
 #[test]
 fn two_threads_that_submit_in_step_order_take_turns() {
     let (_turn, gpu) = take_gpu();
-    let (step, data, flag) = (gpu.step(), gpu.upload(&after(0)), SharedFlag::new());
-    let (other, barrier) = (Gpu::new(0), Barrier::new(2));
+    let step = gpu.step();
+    let data = gpu.upload(&after(0));
+    let flag = SharedFlag::new();
+    let other = Gpu::new(0);
+    let barrier = Barrier::new(2);
     let submit = |gpu: &Gpu, parity| {
         gpu.context.bind_to_thread().unwrap();
         for turn in 0..STEPS {
@@ -64,11 +69,9 @@ fn two_processes_take_turns_on_memory_shared_by_ipc() {
     let step = gpu.step();
     if let Some(message) = message() {
         let words: Vec<_> = message.splitn(3, ' ').collect();
-        let (flag, ready, data) = (
-            SharedFlag::open(words[0]),
-            SharedFlag::open(words[1]),
-            import(words[2]),
-        );
+        let flag = SharedFlag::open(words[0]);
+        let ready = SharedFlag::open(words[1]);
+        let data = import(words[2]);
         ready.word().store(1, Release);
         (1..STEPS)
             .step_by(2)
@@ -76,7 +79,9 @@ fn two_processes_take_turns_on_memory_shared_by_ipc() {
         gpu.stream.synchronize().unwrap();
         return call!(cuIpcCloseMemHandle(data));
     }
-    let (data, flag, ready) = (gpu.upload(&after(0)), SharedFlag::new(), SharedFlag::new());
+    let data = gpu.upload(&after(0));
+    let flag = SharedFlag::new();
+    let ready = SharedFlag::new();
     let mut child = again(&format!(
         "{} {} {}",
         flag.path(),
@@ -97,7 +102,9 @@ fn two_processes_take_turns_on_memory_shared_by_ipc() {
 #[test]
 fn a_store_by_the_host_releases_a_wait() {
     let (_turn, gpu) = take_gpu();
-    let (step, data, flag) = (gpu.step(), gpu.upload(&after(0)), SharedFlag::new());
+    let step = gpu.step();
+    let data = gpu.upload(&after(0));
+    let flag = SharedFlag::new();
     take_turn(&gpu, &step, data, flag.address, 5);
     flag.word().store(4, Release);
     std::thread::sleep(Duration::from_millis(30));
@@ -122,12 +129,10 @@ fn consume(gpu: &Gpu, flag: u64) {
 #[test]
 fn a_graph_replays_memory_operations_and_a_forked_stream() {
     let (_turn, gpu) = take_gpu();
-    let (step, data, flag, side) = (
-        gpu.step(),
-        gpu.upload(&after(0)),
-        SharedFlag::new(),
-        Gpu::new(0),
-    );
+    let step = gpu.step();
+    let data = gpu.upload(&after(0));
+    let flag = SharedFlag::new();
+    let side = Gpu::new(0);
     gpu.stream
         .begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         .unwrap();
@@ -156,7 +161,9 @@ fn a_graph_replays_memory_operations_and_a_forked_stream() {
 #[test]
 fn the_null_stream_and_the_per_thread_stream_wait_for_each_other() {
     let (_turn, gpu) = take_gpu();
-    let (step, data, flag) = (gpu.step(), gpu.upload(&after(0)), SharedFlag::new());
+    let step = gpu.step();
+    let data = gpu.upload(&after(0));
+    let flag = SharedFlag::new();
     let streams = [
         gpu.context.default_stream(),
         gpu.context.per_thread_stream(),
@@ -190,7 +197,8 @@ fn a_spinning_kernel_and_the_host_exchange_words_in_pinned_memory() {
     }"#;
     let (_turn, gpu) = take_gpu();
     let kernel = gpu.compile(source, "compute_75");
-    let (mut host, mut address) = (std::ptr::null_mut(), 0);
+    let mut host = std::ptr::null_mut();
+    let mut address = 0;
     let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
     call!(cuMemHostAlloc(&mut host, 16, flags));
     call!(cuMemHostGetDevicePointer_v2(&mut address, host, 0));

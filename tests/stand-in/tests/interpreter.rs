@@ -88,7 +88,8 @@ fn evaluate(arch: &'static str, helpers: &str, expressions: &[&str]) -> Vec<u64>
         .stream
         .alloc_zeros::<u64>(THREADS * expressions.len())
         .unwrap();
-    let (grid_dim, block_dim) = (((THREADS / BLOCK) as u32, 1, 1), (BLOCK as u32, 1, 1));
+    let grid_dim = ((THREADS / BLOCK) as u32, 1, 1);
+    let block_dim = (BLOCK as u32, 1, 1);
     let config = LaunchConfig {
         grid_dim,
         block_dim,

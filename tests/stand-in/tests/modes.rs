@@ -22,7 +22,8 @@ fn await_synchronisations(count: u64) {
 #[test]
 fn a_load_holds_the_context_lock_until_the_device_drains() {
     check(&[("CONTEXT_LOCK", "1")], "", |gpu| {
-        let (flag, other_device) = (SharedFlag::new(), Gpu::new(1));
+        let flag = SharedFlag::new();
+        let other_device = Gpu::new(1);
         gpu.context.bind_to_thread().unwrap();
         gpu.wait(flag.address, 1);
         let event = gpu.stream.record_event(None).unwrap();
@@ -43,7 +44,9 @@ fn a_load_holds_the_context_lock_until_the_device_drains() {
 #[test]
 fn with_blocking_launches_an_enqueue_returns_only_when_its_work_has_run() {
     check(&[("CUDA_LAUNCH_BLOCKING", "1")], "", |gpu| {
-        let (step, data, flag) = (gpu.step(), gpu.upload(&after(0)), SharedFlag::new());
+        let step = gpu.step();
+        let data = gpu.upload(&after(0));
+        let flag = SharedFlag::new();
         step.launch(&gpu.stream, data, data, ELEMENTS);
         assert_eq!(counter(c"launches"), Some(1));
         thread::scope(|scope| {
@@ -59,7 +62,8 @@ fn with_blocking_launches_an_enqueue_returns_only_when_its_work_has_run() {
 #[test]
 fn with_one_connection_a_wait_holds_up_other_streams() {
     check(&[("CUDA_DEVICE_MAX_CONNECTIONS", "1")], "", |gpu| {
-        let (other, flag) = (Gpu::new(0), SharedFlag::new());
+        let other = Gpu::new(0);
+        let flag = SharedFlag::new();
         gpu.wait(flag.address, 1);
         other.write(flag.address, 1);
         assert!(is_blocked(&other));
@@ -71,7 +75,8 @@ fn broken_peer_access_is_claimed_but_carries_nothing() {
     check(&[("PEERS", "broken")], "", |first| {
         let second = Gpu::new(1);
         let theirs = second.upload(&after(0));
-        let (step, ours) = (first.step(), first.upload(&after(1)));
+        let step = first.step();
+        let ours = first.upload(&after(1));
         let copy = |from| {
             first.context.bind_to_thread().unwrap();
             call!(cuMemcpyDtoDAsync_v2(theirs, from, BYTES, first.raw()));
@@ -144,7 +149,8 @@ fn a_display_watchdog_ends_a_kernel_that_spins_but_not_a_stream_wait() {
                 Ok(1)
             );
             let source = r#"extern "C" __global__ void kernel(volatile unsigned *flag) { while (*flag != 2) {} }"#;
-            let (spin, flag) = (gpu.compile(source, "compute_75"), SharedFlag::new());
+            let spin = gpu.compile(source, "compute_75");
+            let flag = SharedFlag::new();
             gpu.wait(flag.address, 1);
             gpu.launch(&spin, 1, 1, &[flag.address]);
             assert!(is_blocked(&gpu));
@@ -165,22 +171,18 @@ fn a_user_object_lives_as_long_as_its_graph_and_every_launch_of_it() {
     }
     check(&[], "", |gpu| {
         let flag = SharedFlag::new();
-        let (mut graph, mut object, mut executable) = (
-            std::ptr::null_mut(),
-            std::ptr::null_mut(),
-            std::ptr::null_mut(),
-        );
+        let mut graph = std::ptr::null_mut();
+        let mut object = std::ptr::null_mut();
+        let mut executable = std::ptr::null_mut();
         let mut capturing = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         gpu.stream
             .begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)
             .unwrap();
         gpu.wait(flag.address, 1);
-        let (id, nodes, edges, count) = (
-            std::ptr::null_mut(),
-            std::ptr::null_mut(),
-            std::ptr::null_mut(),
-            std::ptr::null_mut(),
-        );
+        let id = std::ptr::null_mut();
+        let nodes = std::ptr::null_mut();
+        let edges = std::ptr::null_mut();
+        let count = std::ptr::null_mut();
         call!(cuStreamGetCaptureInfo_v3(
             gpu.raw(),
             &mut capturing,

@@ -136,9 +136,11 @@ const CASES: [(Waiter, Flags); 4] = [
 #[test]
 fn ping_pong_between_two_streams() {
     let (_turn, gpu) = take_gpu();
-    let (other, kernel) = (Gpu::new(0), gpu.compile(PING_PONG, "compute_75"));
+    let other = Gpu::new(0);
+    let kernel = gpu.compile(PING_PONG, "compute_75");
     for (waiter, place) in CASES {
-        let (on_device, page) = (gpu.upload(&[0; ELEMENTS]), SharedFlag::new());
+        let on_device = gpu.upload(&[0; ELEMENTS]);
+        let page = SharedFlag::new();
         let flags = if place == Flags::OnDevice {
             on_device
         } else {
@@ -183,18 +185,17 @@ fn ping_pong_between_two_processes() {
     if let Some(message) = message() {
         let words = Vec::from_iter(message.splitn(3, ' '));
         let (waiter, place) = CASES[words[0].parse::<usize>().unwrap()];
-        let (page, on_device) = (SharedFlag::open(words[1]), import(words[2]));
+        let page = SharedFlag::open(words[1]);
+        let on_device = import(words[2]);
         side(place, on_device, &page, false).enqueue(waiter, ROUNDS);
         status!(cuStreamQuery(gpu.raw()));
         page.word().store(1, Release);
         return gpu.stream.synchronize().unwrap();
     }
     for (case, (waiter, place)) in CASES.into_iter().enumerate() {
-        let (on_device, page, gate) = (
-            gpu.upload(&[0; ELEMENTS]),
-            SharedFlag::new(),
-            SharedFlag::new(),
-        );
+        let on_device = gpu.upload(&[0; ELEMENTS]);
+        let page = SharedFlag::new();
+        let gate = SharedFlag::new();
         let mut child = again(&format!("{case} {} {}", page.path(), export(on_device)))
             .spawn()
             .unwrap();
@@ -212,8 +213,10 @@ fn an_abort_during_a_lazy_load() {
     let (_turn, gpu) = take_gpu();
     let source =
         r#"extern "C" __global__ void kernel(volatile unsigned* flag) { while (*flag == 0) {} }"#;
-    let (spin, flag) = (gpu.compile(source, "compute_75"), SharedFlag::new());
-    let (other, data) = (Gpu::new(0), gpu.upload(&[0; ELEMENTS]));
+    let spin = gpu.compile(source, "compute_75");
+    let flag = SharedFlag::new();
+    let other = Gpu::new(0);
+    let data = gpu.upload(&[0; ELEMENTS]);
     gpu.launch(&spin, 1, 1, &[flag.address]);
     let pause = Duration::from_millis(if counter(c"calls").is_some() {
         100

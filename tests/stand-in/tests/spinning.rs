@@ -146,7 +146,8 @@ fn stores_are_late_and_loads_stale_between_processes_too() {
     }
     let wrong_words = |weaken| {
         verdict(&child(&[("WEAK", "1"), ("WEAKEN", weaken)], |receiver| {
-            let (queue, wrong) = (SharedFlag::new(), zeros(&receiver));
+            let queue = SharedFlag::new();
+            let wrong = zeros(&receiver);
             receiver.launch(
                 &compile(&receiver, PIPE),
                 1,
@@ -176,7 +177,8 @@ fn only_accesses_wider_than_8_bytes_tear() {
         }
     }"#;
     check(&[("WEAK", "1")], "", |gpu| {
-        let (kernel, torn) = (compile(&gpu, source), zeros(&gpu));
+        let kernel = compile(&gpu, source);
+        let torn = zeros(&gpu);
         for _ in 0..20 {
             gpu.launch(&kernel, 2, 1, &[zeros(&gpu), torn]);
         }
@@ -301,7 +303,8 @@ fn the_hook_stops_kernels_at_the_chosen_instruction() {
         // SAFETY: this is the symbol's type.
         let arm = unsafe { driver.get::<Arm>("standInAfterInstructions") }.unwrap();
         for instructions in [0, 100, 1000] {
-            let (flag, before) = (SharedFlag::new(), count(c"instructions"));
+            let flag = SharedFlag::new();
+            let before = count(c"instructions");
             arm(instructions, abort, flag.word().as_ptr());
             gpu.launch(&kernel, 1, 1, &[flag.address]);
             gpu.stream.synchronize().unwrap();
@@ -331,7 +334,8 @@ fn barriers_votes_clocks_and_lanes_that_wait_for_each_other() {
         if (i == 0) { out[0] = count; out[1] = all; out[2] = any; out[3] = turn; out[5] = sum; }
     }"#;
     check(&[], "", |gpu| {
-        let (kernel, out) = (compile(&gpu, source), zeros(&gpu));
+        let kernel = compile(&gpu, source);
+        let out = zeros(&gpu);
         let start = std::time::Instant::now();
         gpu.launch(&kernel, 1, 96, &[out]);
         assert_eq!(gpu.download(out)[..6], [32, 0, 1, 2, 41, 496]);

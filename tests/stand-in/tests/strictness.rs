@@ -1,4 +1,4 @@
-//! The stand-in bites: each mistake here, most of which a GPU would often forgive, is caught.
+//! The stand-in catches each of these mistakes, most of which a GPU would often forgive.
 //! Faults are sticky and settings are read once, so every case has a process of its own.
 #![cfg(target_os = "linux")]
 
@@ -19,12 +19,14 @@ use support::{
 #[test]
 fn a_removed_wait_gives_wrong_results() {
     check(&[], "", |producer| {
-        let (consumer, step) = (Gpu::new(0), producer.step());
+        let consumer = Gpu::new(0);
+        let step = producer.step();
         let is_right = |with_wait: bool| {
             let [input, slot, output] =
                 [after(0), after(9), after(9)].map(|values| producer.upload(&values));
             // The gate holds both streams back until all is queued, however slow this thread is.
-            let (gate, full) = (SharedFlag::new(), SharedFlag::new());
+            let gate = SharedFlag::new();
+            let full = SharedFlag::new();
             producer.wait(gate.address, 1);
             step.launch(&producer.stream, slot, input, ELEMENTS);
             producer.write(full.address, 1);
@@ -46,13 +48,12 @@ fn a_removed_wait_gives_wrong_results() {
 #[test]
 fn conflicting_accesses_are_a_race_unless_an_event_orders_them() {
     check(&[], "a race", |first| {
-        let (second, step) = (Gpu::new(0), first.step());
+        let second = Gpu::new(0);
+        let step = first.step();
         let races = |offset: u64, with_event: bool| {
-            let (data, gate, before) = (
-                first.upload(&after(0)),
-                SharedFlag::new(),
-                counter(c"races"),
-            );
+            let data = first.upload(&after(0));
+            let gate = SharedFlag::new();
+            let before = counter(c"races");
             first.wait(gate.address, 1);
             second.stream.join(&first.stream).unwrap();
             step.launch(&first.stream, data, data + 2000, 100);
@@ -79,7 +80,10 @@ fn conflicting_accesses_are_a_race_unless_an_event_orders_them() {
 #[test]
 fn pool_memory_may_not_be_used_before_its_stream_has_allocated_it() {
     check(&[("STRICT", "1")], "a race", |owner| {
-        let (user, step, gate, mut data) = (Gpu::new(0), owner.step(), SharedFlag::new(), 0);
+        let user = Gpu::new(0);
+        let step = owner.step();
+        let gate = SharedFlag::new();
+        let mut data = 0;
         owner.wait(gate.address, 1);
         user.stream.join(&owner.stream).unwrap();
         call!(cuMemAllocAsync(&mut data, BYTES, owner.raw()));
@@ -95,7 +99,8 @@ fn an_overrun_by_one_element_is_a_sticky_fault() {
         &[],
         "at offset 4000 of an allocation of 4000 bytes",
         |gpu| {
-            let (step, data) = (gpu.step(), gpu.upload(&after(0)));
+            let step = gpu.step();
+            let data = gpu.upload(&after(0));
             step.launch(&gpu.stream, data, data, ELEMENTS);
             assert_eq!(gpu.download(data), after(1));
             step.launch(&gpu.stream, data, data, ELEMENTS + 1);
@@ -140,7 +145,8 @@ fn the_host_cannot_read_device_memory() {
 #[test]
 fn fresh_memory_is_poisoned_and_freed_memory_is_gone() {
     check(&[], "in no live allocation", |gpu| {
-        let (step, mut data) = (gpu.step(), 0);
+        let step = gpu.step();
+        let mut data = 0;
         call!(cuMemAllocAsync(&mut data, BYTES, gpu.raw()));
         assert_eq!(
             (gpu.download(data), counter(c"live_allocations")),
@@ -163,7 +169,8 @@ fn peer_access_is_one_way_and_its_traffic_is_counted() {
         "peer access is not enabled",
         |first| {
             let [second, third] = [1, 2].map(Gpu::new);
-            let (near, far) = (first.upload(&after(9)), second.upload(&after(0)));
+            let near = first.upload(&after(9));
+            let far = second.upload(&after(0));
             let step = first.step();
             assert_eq!(
                 status!(cuCtxEnablePeerAccess(third.context.cu_ctx(), 0)),
@@ -197,7 +204,8 @@ fn peer_access_is_one_way_and_its_traffic_is_counted() {
 #[test]
 fn pool_memory_is_neither_exported_nor_open_to_peers() {
     check(&[], "pool, which peer access does not cover", |first| {
-        let (second, mut pooled) = (Gpu::new(1), 0);
+        let second = Gpu::new(1);
+        let mut pooled = 0;
         call!(cuMemAllocAsync(&mut pooled, BYTES, second.raw()));
         let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
         assert_eq!(
@@ -228,13 +236,12 @@ fn ipc_opens_are_counted_and_the_exporter_must_outlast_them() {
         .and_then(|message| message.strip_prefix("import "))
     {
         let bytes: Vec<_> = bytes.split(' ').map(|byte| byte.parse().unwrap()).collect();
-        let (gpu, handle) = (
-            Gpu::new(1),
-            sys::CUipcMemHandle {
-                reserved: bytes.try_into().unwrap(),
-            },
-        );
-        let (first, second) = (open(handle), open(handle));
+        let gpu = Gpu::new(1);
+        let handle = sys::CUipcMemHandle {
+            reserved: bytes.try_into().unwrap(),
+        };
+        let first = open(handle);
+        let second = open(handle);
         assert_eq!(first, second);
         call!(cuIpcCloseMemHandle(first.1));
         assert_eq!(gpu.download(first.1), after(0));
@@ -242,10 +249,8 @@ fn ipc_opens_are_counted_and_the_exporter_must_outlast_them() {
         return drop(std::io::stdin().read(&mut [0]));
     }
     check(&[], "freed while another process has it open", |gpu| {
-        let (data, mut handle) = (
-            gpu.upload(&after(0)),
-            sys::CUipcMemHandle { reserved: [0; 64] },
-        );
+        let data = gpu.upload(&after(0));
+        let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
         assert_eq!(
             status!(cuIpcGetMemHandle(&mut handle, data + 256)),
             CUDA_ERROR_INVALID_VALUE
@@ -278,7 +283,8 @@ fn with_one_queue_a_wait_queued_before_its_write_stalls_and_is_named() {
         &[("QUEUES", "1"), ("STALL_MS", "0")],
         "AtLeast 0x7, but it holds 0x0",
         |gpu| {
-            let (other, flag) = (Gpu::new(0), SharedFlag::new());
+            let other = Gpu::new(0);
+            let flag = SharedFlag::new();
             gpu.wait(flag.address, 7);
             other.write(flag.address, 7);
             assert!(is_blocked(&gpu) && is_blocked(&other));
@@ -289,7 +295,8 @@ fn with_one_queue_a_wait_queued_before_its_write_stalls_and_is_named() {
 #[test]
 fn in_strict_mode_an_allocation_waits_for_the_context() {
     check(&[("STRICT", "1")], "", |gpu| {
-        let (other, flag) = (Gpu::new(0), SharedFlag::new());
+        let other = Gpu::new(0);
+        let flag = SharedFlag::new();
         gpu.wait(flag.address, 1);
         std::thread::scope(|scope| {
             let allocation = scope.spawn(|| other.upload(&[1]));
@@ -345,8 +352,8 @@ fn a_flag_is_named_by_its_device_address() {
 }
 
 #[test]
-fn an_allocation_spoils_a_capture() {
-    check(&[], "spoilt the capture", |gpu| {
+fn an_allocation_invalidates_a_capture() {
+    check(&[], "invalidated the capture", |gpu| {
         call!(cuStreamBeginCapture_v2(
             gpu.raw(),
             CU_STREAM_CAPTURE_MODE_GLOBAL

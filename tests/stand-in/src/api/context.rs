@@ -111,7 +111,8 @@ entry_points! {
     }
 
     fn cuCtxEnablePeerAccess(driver, peer: Handle, flags: u32) {
-        let (device, peer) = (driver.current()?, driver.healthy(driver.context(peer)?)?);
+        let device = driver.current()?;
+        let peer = driver.healthy(driver.context(peer)?)?;
         require!(flags == 0, InvalidValue, "peer access takes no flags");
         let possible = driver.settings.can_access_peer(device, peer);
         require!(possible, PeerAccessUnsupported, "device {device} cannot have device {peer} as a peer");
@@ -119,7 +120,8 @@ entry_points! {
     }
 
     fn cuCtxDisablePeerAccess(driver, peer: Handle) {
-        let (device, peer) = (driver.current()?, driver.context(peer)?);
+        let device = driver.current()?;
+        let peer = driver.context(peer)?;
         driver.contexts[device].peers.remove(&peer).then_some(()).ok_or(Status::PeerAccessNotEnabled)
     }
 }

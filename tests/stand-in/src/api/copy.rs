@@ -44,12 +44,14 @@ impl Driver {
 
 /// Copies on `stream`, or as the synchronous calls do if there is none.
 fn copy(driver: &mut Locked, to: At, from: At, len: usize, stream: Option<Handle>) -> Result {
-    let (synchronous, stream) = (stream.is_none(), driver.stream(stream.unwrap_or(LEGACY))?);
+    let synchronous = stream.is_none();
+    let stream = driver.stream(stream.unwrap_or(LEGACY))?;
     if len == 0 {
         return Ok(());
     }
     let device = driver.streams[&stream].device;
-    let (to, from) = (driver.end(to, len)?, driver.end(from, len)?);
+    let to = driver.end(to, len)?;
+    let from = driver.end(from, len)?;
     let on_device = |end: &End| matches!(end, End::Known(address) if is_device_address(*address));
     let blocks = match (&to, &from) {
         (End::Known(_), End::Known(_)) => synchronous && !(on_device(&to) && on_device(&from)),

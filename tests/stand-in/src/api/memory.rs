@@ -205,7 +205,8 @@ entry_points! {
         // SAFETY: the caller passes one location.
         let [kind, device] = unsafe { *location };
         require!(kind == ON_DEVICE, InvalidValue, "the location is no device");
-        let (owner, device) = (driver.device(pool.wrapping_sub(FIRST_POOL) as i32)?, driver.device(device)?);
+        let owner = driver.device(pool.wrapping_sub(FIRST_POOL) as i32)?;
+        let device = driver.device(device)?;
         put(access, if device == owner || driver.contexts[device].pools.contains(&owner) { READ_WRITE } else { 0 })
     }
 

@@ -83,7 +83,7 @@ fn admit(name: &'static str, driver: &mut Locked) -> Result {
     {
         driver.wait_for_context_lock(device);
     }
-    let doomed = driver
+    let must_fail = driver
         .settings
         .fail
         .as_ref()
@@ -91,7 +91,7 @@ fn admit(name: &'static str, driver: &mut Locked) -> Result {
             counters::without_version(target).eq_ignore_ascii_case(name) && *target_nth == nth
         });
     require!(
-        !doomed,
+        !must_fail,
         Unknown,
         "call {nth} of {name} fails, as STAND_IN_FAIL asks"
     );

@@ -81,12 +81,15 @@ entry_points! {
     ) {
         let stream = driver.stream(stream)?;
         let Function { module, kernel } = driver.functions.find(function)?;
-        let (module, kernel) = (*module, kernel.clone());
-        let (name, home) = (&kernel.name, driver.modules.find(module)?.device);
+        let module = *module;
+        let kernel = kernel.clone();
+        let name = &kernel.name;
+        let home = driver.modules.find(module)?.device;
         let at_home = home == driver.current()? && home == driver.streams[&stream].device;
         require!(at_home, InvalidHandle, "{name} needs the context and a stream of device {home}");
 
-        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
+        let grid = [grid_x, grid_y, grid_z];
+        let block = [block_x, block_y, block_z];
         let within = |size: [u32; 3], limit: [u32; 3]| (0..3).all(|i| (1..=limit[i]).contains(&size[i]));
         let fits = within(grid, MAX_GRID)
             && within(block, MAX_BLOCK)

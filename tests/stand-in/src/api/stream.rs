@@ -60,7 +60,8 @@ impl Driver {
 
     fn pending_on_event(&mut self, event: Handle) -> Result<Pending> {
         let Event { device, record, .. } = self.events.find(event)?;
-        let (device, record) = (*device, record.clone());
+        let device = *device;
+        let record = record.clone();
         let marks = match record {
             Record::Never => Vec::new(),
             Record::Queued(mark) => vec![mark],
@@ -85,7 +86,8 @@ impl Driver {
             } => mark.get().map(|(time, _)| *time).ok_or(Status::NotReady),
             _ => Err(Status::InvalidHandle.because("the event is not timed, or was not recorded")),
         };
-        let (start, end) = (time(start)?, time(end)?);
+        let start = time(start)?;
+        let end = time(end)?;
         Ok(((end - start).as_secs_f32() - (start - end).as_secs_f32()) * 1e3)
     }
 }

@@ -25,7 +25,8 @@ fn word_len(text: &[u8]) -> usize {
 
 impl<'a> Tokens<'a> {
     pub fn new(mut text: &'a str) -> Self {
-        let (mut tokens, mut line) = (Vec::new(), 1);
+        let mut tokens = Vec::new();
+        let mut line = 1;
         while let Some(first) = text.chars().next() {
             let through = |end: &str| {
                 text[1..]

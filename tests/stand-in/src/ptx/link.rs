@@ -41,7 +41,8 @@ impl Module {
             .functions
             .get(name)
             .filter(|function| function.is_entry)?;
-        let (max_threads, statics) = (function.max_threads, self.statics.clone());
+        let max_threads = function.max_threads;
+        let statics = self.statics.clone();
         let linker = Linker {
             module: self,
             kernel: Kernel {
@@ -88,7 +89,8 @@ fn special(name: &str) -> Option<Special> {
 
 impl<'a> Linker<'a> {
     fn entry(mut self, function: &'a Function) -> Result<Kernel> {
-        let (mut scope, mut top) = (Scope::new(), 0);
+        let mut scope = Scope::new();
+        let mut top = 0;
         for parameter in &function.parameters {
             let start = place(&mut top, parameter);
             self.kernel.parameters.push(start..top);
@@ -121,7 +123,8 @@ impl<'a> Linker<'a> {
     }
 
     fn scope(&mut self, body: &'a [Statement]) -> Result<()> {
-        let (mut scope, local_top) = (Scope::new(), self.local_top);
+        let mut scope = Scope::new();
+        let local_top = self.local_top;
         for statement in body {
             match statement {
                 Statement::Label(name) => {

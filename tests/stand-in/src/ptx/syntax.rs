@@ -119,7 +119,9 @@ fn function(tokens: &mut Tokens) -> Result<Option<(String, Function)>> {
         }),
         false => Ok(Vec::new()),
     };
-    let (results, name, parameters) = (signature(tokens)?, tokens.next()?, signature(tokens)?);
+    let results = signature(tokens)?;
+    let name = tokens.next()?;
+    let parameters = signature(tokens)?;
     let mut max_threads = None;
     loop {
         match tokens.next()? {
@@ -151,7 +153,9 @@ fn function(tokens: &mut Tokens) -> Result<Option<(String, Function)>> {
 /// The directives before a name, as a nameless variable of one element.
 fn attributes(tokens: &mut Tokens) -> Result<Variable> {
     let space = tokens.next()?.into();
-    let (mut size, mut align, mut is_pointer) = (1, None, false);
+    let mut size = 1;
+    let mut align = None;
+    let mut is_pointer = false;
     while let Some(directive) = tokens.peek().strip_prefix('.') {
         tokens.next()?;
         match directive {
@@ -227,7 +231,8 @@ fn statement(tokens: &mut Tokens) -> Result<Statement> {
     if tokens.eat("{") {
         return scope(tokens).map(Statement::Scope);
     }
-    let (line, mut guard) = (tokens.line(), None);
+    let line = tokens.line();
+    let mut guard = None;
     if tokens.eat("@") {
         let wanted = !tokens.eat("!");
         guard = Some((tokens.next()?.into(), wanted));

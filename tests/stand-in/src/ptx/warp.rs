@@ -64,7 +64,8 @@ pub struct Votes {
 }
 
 fn coordinates(index: u64, [x, y, _]: [u32; 3]) -> [u64; 3] {
-    let (x, y) = (u64::from(x), u64::from(y));
+    let x = u64::from(x);
+    let y = u64::from(y);
     [index % x, index / x % y, index / x / y]
 }
 

@@ -217,7 +217,8 @@ impl SharedFlag {
     }
 
     fn register(file: File) -> Self {
-        let (page, mut address) = (MmapRaw::map_raw(&file).unwrap(), 0);
+        let page = MmapRaw::map_raw(&file).unwrap();
+        let mut address = 0;
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         call!(cuMemHostRegister_v2(
             page.as_mut_ptr().cast(),

@@ -32,11 +32,8 @@ fn outcome(ordering: Option<Ordering>) -> u8 {
 
 impl Decoder<'_> {
     pub(super) fn compare(&mut self) -> Decoded {
-        let truth = match if self.name == "set" {
-            Some(self.take_type()?)
-        } else {
-            None
-        } {
+        let result_type = (self.name == "set").then(|| self.take_type()).transpose()?;
+        let truth = match result_type {
             None => 1,
             Some(Type::Int(_)) => u64::MAX,
             Some(Type::Float(format)) => format.encode(1.0, Rounding::Nearest),
@@ -45,15 +42,18 @@ impl Decoder<'_> {
         let Some(wanted) = self.take_if(comparison) else {
             return unknown();
         };
-        let (operands, flush) = (self.take_type()?, self.take("ftz"));
-        let (a, b) = (self.argument(1)?.value()?, self.argument(2)?.value()?);
+        let operands = self.take_type()?;
+        let flush = self.take("ftz");
+        let a = self.argument(1)?.value()?;
+        let b = self.argument(2)?.value()?;
 
         // The result is combined with a predicate `c`. Bit `2 * holds + c` of the table is the outcome.
         let (table, c) = match (self.take_any(&["and", "or", "xor"]), self.arguments.get(3)) {
             (None, None) => (0b1100, a),
             (Some(operation), Some(Argument::Value(c) | Argument::Not(c))) => {
                 let negated = matches!(self.arguments[3], Argument::Not(_));
-                let (holds, given) = (0b1100, if negated { 0b0101 } else { 0b1010 });
+                let holds = 0b1100;
+                let given = if negated { 0b0101 } else { 0b1010 };
                 let table = match operation {
                     "and" => holds & given,
                     "or" => holds | given,

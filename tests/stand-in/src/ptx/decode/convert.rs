@@ -16,7 +16,8 @@ fn to_whole(rounding: Option<Rounding>) -> fn(f64) -> f64 {
 
 impl Decoder<'_> {
     pub(super) fn convert(&mut self) -> Decoded {
-        let (to, from) = (self.take_type()?, self.take_type()?);
+        let to = self.take_type()?;
+        let from = self.take_type()?;
         let flush = self.take("ftz");
         let flushing = |mode: Mode| mode.flushing(flush && mode.format == F32);
         let rounding_to_whole = self.take_rounding("i");
@@ -60,9 +61,10 @@ impl Decoder<'_> {
                 })
             }
             (Type::Float(to), Type::Float(from)) => {
-                let (to, from) = (flushing(self.take_mode(to)), flushing(Mode::plain(from)));
+                let to = flushing(self.take_mode(to));
+                let from = flushing(Mode::plain(from));
                 let plain = to.is_plain() && from.is_plain() && rounding_to_whole.is_none();
-                // Naming the commonest formats lets the compiler fold their fields.
+                // Naming the commonest formats lets the compiler treat their fields as constants.
                 match (to.format, from.format) {
                     (F32, F16) if plain => {
                         self.map(|[a]| F32.encode(F16.decode(a), Rounding::Nearest))

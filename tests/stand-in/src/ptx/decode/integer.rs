@@ -55,11 +55,10 @@ impl Decoder<'_> {
             }
             "shr" => self.map(move |[a, n]| int.extend(a).checked_shr(n as u32).unwrap_or(0)),
             "shf" => {
-                let (left, clamp) = (
-                    self.take_any(&["l", "r"]),
-                    self.take_any(&["clamp", "wrap"]),
-                );
-                let (left, clamp) = (left == Some("l"), clamp == Some("clamp"));
+                let left = self.take_any(&["l", "r"]);
+                let clamp = self.take_any(&["clamp", "wrap"]);
+                let left = left == Some("l");
+                let clamp = clamp == Some("clamp");
                 self.map(move |[low, high, n]| {
                     let n = if clamp {
                         (n as u32).min(32)
@@ -112,11 +111,9 @@ impl Decoder<'_> {
 
     /// A link of a multi-word sum: `addc` and its kin read the carry, and `.cc` sets it.
     fn with_carry(&mut self, int: Int) -> Decoded {
-        let (reads, sets, subtracts) = (
-            self.name.ends_with('c'),
-            self.take("cc"),
-            self.name.starts_with("sub"),
-        );
+        let reads = self.name.ends_with('c');
+        let sets = self.take("cc");
+        let subtracts = self.name.starts_with("sub");
         let ([a, b, c], product_shift) = match self.take_any(&["lo", "hi"]) {
             Some(half) => (
                 self.sources()?,
@@ -124,7 +121,8 @@ impl Decoder<'_> {
             ),
             None => (self.sources().map(|[a, c]| [a, a, c])?, None),
         };
-        let (target, unsigned) = (self.argument(0)?.value()?, Int::new(int.bits, false));
+        let target = self.argument(0)?.value()?;
+        let unsigned = Int::new(int.bits, false);
         Ok(vec![Action::Compute(Box::new(move |registers, mask| {
             for lane in lanes(mask) {
                 let [a, b, c, carry] = [a, b, c, CARRY].map(|register| registers[register][lane]);

@@ -102,18 +102,19 @@ impl Decoder<'_> {
         let exchange = move |registers: &mut [Lanes], mask| {
             let mut results = [registers[a], [0; WARP]];
             for lane in 0..WARP {
-                let (b, c) = (registers[b][lane] as i64 & 31, registers[c][lane] as i64);
+                let b = registers[b][lane] as i64 & 31;
+                let c = registers[c][lane] as i64;
                 let segment = c >> 8 & 31;
-                let (from, limit) = (
-                    source(lane as i64, b, segment),
-                    lane as i64 & segment | c & 31 & !segment,
-                );
-                if if upwards {
+                let from = source(lane as i64, b, segment);
+                let limit = lane as i64 & segment | c & 31 & !segment;
+                let in_range = if upwards {
                     from >= limit
                 } else {
                     from <= limit
-                } {
-                    (results[0][lane], results[1][lane]) = (registers[a][from as usize], 1);
+                };
+                if in_range {
+                    results[0][lane] = registers[a][from as usize];
+                    results[1][lane] = 1;
                 }
             }
             targets
@@ -129,19 +130,20 @@ impl Decoder<'_> {
 
     fn vote(&mut self) -> Decoded {
         let tally: fn(Mask, Mask) -> Mask = match self.take_any(&["all", "any", "uni", "ballot"]) {
-            Some("all") => |ayes, voters| (ayes == voters).into(),
-            Some("any") => |ayes, _| (ayes != 0).into(),
-            Some("uni") => |ayes, voters| (ayes == 0 || ayes == voters).into(),
-            Some(_) => |ayes, _| ayes,
+            Some("all") => |in_favour, voters| (in_favour == voters).into(),
+            Some("any") => |in_favour, _| (in_favour != 0).into(),
+            Some("uni") => |in_favour, voters| (in_favour == 0 || in_favour == voters).into(),
+            Some(_) => |in_favour, _| in_favour,
             None => return unknown(),
         };
-        let (target, members) = (self.argument(0)?.value()?, self.argument(2)?.value()?);
+        let target = self.argument(0)?.value()?;
+        let members = self.argument(2)?.value()?;
         let (predicate, wanted) = self.argument(1)?.predicate()?;
         let count = move |registers: &mut [Lanes], mask: Mask| {
-            let ayes = mask_where(&registers[predicate], wanted);
+            let in_favour = mask_where(&registers[predicate], wanted);
             let results = registers[members]
                 .map(|members| members as Mask & mask)
-                .map(|v| tally(ayes & v, v).into());
+                .map(|v| tally(in_favour & v, v).into());
             write_lanes(&mut registers[target], &results, mask);
         };
         Ok(vec![
