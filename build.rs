@@ -114,7 +114,7 @@ records! {
         ordering_queues: u32,
         ordering_queue_count: u32,
         /// What each block writes to `ControlBlock::finished` when it ends; 0 for nothing.
-        ticket: u32,
+        number: u32,
         program_words: u32,
         program: u64[PROGRAM_WORDS],
     }
@@ -239,7 +239,7 @@ records! {
         commands: u32,
         /// Set by a block that gives up.
         failed: u32,
-        /// The ticket of the last launch that each block has finished.
+        /// The number of the last launch that each block has finished.
         finished: u32[MAX_STRIPES],
     }
 

@@ -255,3 +255,5 @@ template <class A> INLINE void reduce(const Pass& pass) {
     }
     ScalarLoop<A>::run(pass, done);
 }
+
+template <class A> INLINE void reduce_by_elements(const Pass& pass) { ScalarLoop<A>::run(pass, 0); }

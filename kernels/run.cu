@@ -4,9 +4,10 @@
 // another block of its kernel. A block with several ordering queues turns to the next whenever one must wait.
 
 // How often a stalled thread polls before the block reports the stall and reads the host's commands.
-constexpr u32 POLLS = 1024;
+// That is about every 100 µs.
+constexpr u32 POLLS = 256;
 // The same with several ordering queues, in rounds of one poll of each.
-constexpr u32 ROUNDS = 128;
+constexpr u32 ROUNDS = 64;
 // The index of the complete form in `Job::widths`.
 constexpr u32 COMPLETE = 2;
 
@@ -253,6 +254,6 @@ KERNEL run(ARGUMENT Launch launch) {
             store_relaxed(launch.failed, 1);
             store_relaxed((u64)&control_block->failed, 1);
         }
-        if (launch.ticket) store_relaxed((u64)&control_block->finished[blockIdx.x], launch.ticket);
+        if (launch.number) store_relaxed((u64)&control_block->finished[blockIdx.x], launch.number);
     }
 }

@@ -1,4 +1,4 @@
-//! What stands in for `device.rs` in a build without the feature `cuda`.
+//! What replaces the module `device` in a build without the feature `cuda`.
 
 use std::marker::PhantomData;
 use std::sync::Arc;

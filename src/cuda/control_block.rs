@@ -20,7 +20,9 @@ static ALL: Mutex<Vec<Weak<ControlBlock>>> = Mutex::new(Vec::new());
 
 pub(crate) struct ControlBlock {
     memory: Pinned,
-    /// The latest launch that uses queues: its ticket in the high half, and its blocks in the low half.
+    /// The ordinal of the rank's GPU.
+    ordinal: usize,
+    /// The latest launch that uses queues: its number in the high half, and its blocks in the low half.
     latest_launch: AtomicU64,
     /// The captured graphs that still exist. Each can be launched at any time.
     graphs: AtomicUsize,
@@ -31,6 +33,7 @@ impl ControlBlock {
     pub fn new(device: &Arc<Device>) -> Result<Arc<Self>> {
         let block = Arc::new(Self {
             memory: Pinned::new(device, ROUND_OFFSET + 4)?,
+            ordinal: device.ordinal,
             latest_launch: AtomicU64::new(0),
             graphs: AtomicUsize::new(0),
             is_closed: AtomicBool::new(false),
@@ -41,11 +44,23 @@ impl ControlBlock {
         Ok(block)
     }
 
-    /// Whether any open communicator of this process has kernels that may be waiting for a peer.
+    /// Those of the communicators of this process that have not been dropped.
+    fn all_open() -> Vec<Arc<Self>> {
+        let mut all = Vec::from_iter(lock(&ALL).iter().filter_map(Weak::upgrade));
+        all.retain(|block| !block.is_closed());
+        all
+    }
+
+    /// Whether any communicator of this process has kernels that may be waiting for a peer.
     pub fn any_is_running() -> bool {
-        let all = Vec::from_iter(lock(&ALL).iter().filter_map(Weak::upgrade));
-        all.iter()
-            .any(|block| !block.is_closed() && block.is_running())
+        Self::all_open().iter().any(|block| block.is_running())
+    }
+
+    /// Those of the other communicators of this process on the same GPU.
+    pub fn others_on_this_gpu(&self) -> Vec<Arc<Self>> {
+        let mut others = Self::all_open();
+        others.retain(|block| block.ordinal == self.ordinal && !std::ptr::eq(&**block, self));
+        others
     }
 
     /// The GPU's address of the kernels' record.
@@ -76,16 +91,16 @@ impl ControlBlock {
         self.memory.word(offset_of!(Record, failed)).load(Acquire) != 0
     }
 
-    /// Notes a launch that is about to be enqueued, and returns its ticket, which is never 0.
-    pub fn issue_ticket(&self, blocks: usize) -> u32 {
+    /// Notes a launch that is about to be enqueued, and returns its number, which is never 0.
+    pub fn number_launch(&self, blocks: usize) -> u32 {
         let previous = (self.latest_launch.load(Acquire) >> 32) as u32;
-        let ticket = previous.checked_add(1).unwrap_or(1);
+        let number = previous.checked_add(1).unwrap_or(1);
         self.latest_launch
-            .store(u64::from(ticket) << 32 | blocks as u64, Release);
-        ticket
+            .store(u64::from(number) << 32 | blocks as u64, Release);
+        number
     }
 
-    /// Whether the latest launch with a ticket has yet to finish. Launches run in order.
+    /// Whether the latest launch with a number has yet to finish. Launches run in order.
     pub fn is_running(&self) -> bool {
         let latest = self.latest_launch.load(Acquire);
         let finished = |block: u32| {

@@ -1,7 +1,7 @@
 //! The watchdog: finds out what a rank's GPU waits for, and ends the waits once the communicator has failed.
 //!
 //! It never calls CUDA, since another thread may hold the context's lock until the GPU drains. A kernel that
-//! spins writes reports to pinned memory. A stream that waits at gates writes the ticket of its round there.
+//! spins writes reports to pinned memory. A stream that waits at gates writes the id of its round there.
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -50,9 +50,9 @@ pub(crate) struct RoundNote {
 
 /// Names a round in the control block's round word, above three bits of state.
 #[derive(Clone, Copy)]
-pub(crate) struct RoundTicket(u32);
+pub(crate) struct RoundId(u32);
 
-impl RoundTicket {
+impl RoundId {
     const WAITING: u32 = 1;
     /// Set by the watchdog, so that it can tell a long wait from the same wait in a later replay.
     const SEEN: u32 = 2;
@@ -74,7 +74,7 @@ impl RoundTicket {
 struct RoundNotes {
     /// Those of the latest rounds, as far back as they may not have run.
     enqueued: VecDeque<RoundNote>,
-    /// The ticket of the last of those.
+    /// The id of the last of those.
     latest: u32,
     /// A graph can be replayed at any time, so these stay.
     captured: Vec<RoundNote>,
@@ -85,14 +85,14 @@ impl RoundNotes {
     fn behind(&self, word: u32) -> Option<usize> {
         let distance = self
             .latest
-            .wrapping_sub(word >> RoundTicket::SHIFT << RoundTicket::SHIFT);
-        (word & RoundTicket::CAPTURED == 0).then_some((distance >> RoundTicket::SHIFT) as usize)
+            .wrapping_sub(word >> RoundId::SHIFT << RoundId::SHIFT);
+        (word & RoundId::CAPTURED == 0).then_some((distance >> RoundId::SHIFT) as usize)
     }
 
     fn of(&self, word: u32) -> Option<&RoundNote> {
         match self.behind(word) {
             Some(behind) => self.enqueued.iter().nth_back(behind),
-            None => self.captured.get((word >> RoundTicket::SHIFT) as usize),
+            None => self.captured.get((word >> RoundId::SHIFT) as usize),
         }
     }
 }
@@ -165,12 +165,12 @@ impl Watchdog {
     }
 
     /// Takes note of a round whose stream will wait at gates.
-    pub(super) fn note_round(&self, note: RoundNote, is_captured: bool) -> RoundTicket {
+    pub(super) fn note_round(&self, note: RoundNote, is_captured: bool) -> RoundId {
         let mut notes = lock(&self.notes);
         if is_captured {
             notes.captured.push(note);
-            return RoundTicket(
-                (notes.captured.len() as u32 - 1) << RoundTicket::SHIFT | RoundTicket::CAPTURED,
+            return RoundId(
+                (notes.captured.len() as u32 - 1) << RoundId::SHIFT | RoundId::CAPTURED,
             );
         }
         let needed = notes
@@ -179,8 +179,8 @@ impl Watchdog {
         let outdated = notes.enqueued.len().saturating_sub(needed);
         notes.enqueued.drain(..outdated);
         notes.enqueued.push_back(note);
-        notes.latest = notes.latest.wrapping_add(1 << RoundTicket::SHIFT);
-        RoundTicket(notes.latest)
+        notes.latest = notes.latest.wrapping_add(1 << RoundId::SHIFT);
+        RoundId(notes.latest)
     }
 
     /// A rank whose kernel has given up and whose buffers this rank may have used. No header warns of that.
@@ -413,9 +413,7 @@ impl Watchdog {
             if std::mem::replace(&mut round, control.round().load(Acquire)) != round {
                 backoff = Backoff::polling();
             }
-            match round & RoundTicket::WAITING != 0
-                || round != 0 && backoff.since().elapsed() < TICK
-            {
+            match round & RoundId::WAITING != 0 || round != 0 && backoff.since().elapsed() < TICK {
                 true => _ = backoff.pause(),
                 false => self.sleep(TICK),
             }
@@ -467,12 +465,12 @@ impl Watchdog {
     fn inspect_stream(&self, since: &mut Instant) -> Result<()> {
         let round = self.control().round();
         let word = round.load(Acquire);
-        if word & RoundTicket::WAITING == 0 {
+        if word & RoundId::WAITING == 0 {
             return Ok(());
         }
-        if word & RoundTicket::SEEN == 0 {
+        if word & RoundId::SEEN == 0 {
             *since = Instant::now();
-            let _ = round.compare_exchange(word, word | RoundTicket::SEEN, AcqRel, Acquire);
+            let _ = round.compare_exchange(word, word | RoundId::SEEN, AcqRel, Acquire);
             return Ok(());
         }
         let Some(note) = lock(&self.notes).of(word).cloned() else {

@@ -55,7 +55,9 @@ fn wrong_arguments_leave_the_communicator_usable() {
     paths(2)[0].threads(|mut comm| {
         let gpu = Gpu::of(&mut comm);
         let mut values = gpu.put(&[1.0_f32; 4]);
-        let misspelt = Custom::cuda_commutative("T combine(T a, T b) {\n return a + bee; }");
+        // SAFETY: the snippet only computes with its operands.
+        let misspelt =
+            unsafe { Custom::cuda_commutative("T combine(T a, T b) {\n return a + bee; }") };
         assert_says(
             comm.all_reduce(&mut values, misspelt),
             &["reducer(2)", "\"bee\" is undefined"],
@@ -69,8 +71,10 @@ fn wrong_arguments_leave_the_communicator_usable() {
             &["device memory", "host memory"],
         );
 
-        let too_small =
-            Custom::<[u32; 2]>::cuda_ordered("typedef int T; T combine(T a, T b) { return a; }");
+        // SAFETY: the snippet only computes with its operands.
+        let too_small = unsafe {
+            Custom::<[u32; 2]>::cuda_ordered("typedef int T; T combine(T a, T b) { return a; }")
+        };
         // SAFETY: the views lie within `values`, and the calls are refused.
         let view = |offset, format| unsafe {
             View::from_raw(gpu.address(&values) + offset, 1, format, Memory::Device)

@@ -118,10 +118,8 @@ fn the_matrix_holds_for_one_to_nine_ranks() {
             .threads(|mut comm| {
                 let gpu = Gpu::of(&mut comm);
                 for (at, collective) in collectives().enumerate() {
-                    let (kind, seed) = (
-                        kinds[(5 * size + nth + at) % kinds.len()],
-                        (99 * turn + at) as u64,
-                    );
+                    let kind = kinds[(5 * size + nth + at) % kinds.len()];
+                    let seed = (99 * turn + at) as u64;
                     let operators = kind.all_operators();
                     let case = Case::new(
                         collective,
@@ -201,7 +199,8 @@ fn arbitrary_bits_reduce_as_on_the_host() {
             .into_iter()
             .filter(|kind| kind.format.kind() != ElementType::Bool)
         {
-            let (format, count) = (kind.format, 515);
+            let format = kind.format;
+            let count = 515;
             let bytes =
                 Vec::from_iter((0..count * format.size()).map(|at| hash(comm.rank(), at, 9) as u8));
             for operator in kind.all_operators() {
@@ -218,7 +217,8 @@ fn arbitrary_bits_reduce_as_on_the_host() {
                         .and_then(|()| comm.synchronize())
                         .unwrap();
                 };
-                let (mut on_host, mut on_gpu) = (bytes.clone(), bytes.clone());
+                let mut on_host = bytes.clone();
+                let mut on_gpu = bytes.clone();
                 reduce(on_host.as_mut_ptr() as usize, Memory::Host);
                 gpu.hold(&mut on_gpu, &mut |address| reduce(address, Memory::Device));
                 for (at, (host, gpu)) in on_host
@@ -256,10 +256,8 @@ fn is_nan(format: Format, bytes: &[u8]) -> bool {
 fn a_factor_on_the_device_is_read_when_the_work_runs() {
     let body = |mut comm: ringfold::Communicator| {
         let gpu = Gpu::of(&mut comm);
-        let (mut factor, mut values) = (
-            gpu.put(&[f16::ZERO]),
-            gpu.put(&[1.0, 2.0, 3.0].map(f16::from_f32)),
-        );
+        let mut factor = gpu.put(&[f16::ZERO]);
+        let mut values = gpu.put(&[1.0, 2.0, 3.0].map(f16::from_f32));
         gpu.0
             .memcpy_htod(&[f16::from_f32(2.0 + comm.rank() as f32)], &mut factor)
             .unwrap();
@@ -299,12 +297,17 @@ fn custom_reducers_reduce_structs_and_numbers_in_rank_order() {
         shift: a.shift.wrapping_mul(b.scale).wrapping_add(b.shift),
         terms: a.terms + b.terms,
     };
-    let composition = Custom::cuda_ordered(
+    // SAFETY: the snippet only computes with its operands.
+    let composition = unsafe {
+        Custom::cuda_ordered(
         "struct T { unsigned scale, shift, terms; };
          T combine(T a, T b) { return {a.scale * b.scale, a.shift * b.scale + b.shift, a.terms + b.terms}; }",
-    );
-    let lopsided = Custom::ordered(|a: f16, b: f16| f16::from_f32(a.to_f32() * 0.3 + b.to_f32()))
-        .with_cuda("__device__ T combine(T a, T b) { return a * 0.3f + b; }");
+    )
+    };
+    let lopsided = Custom::ordered(|a: f16, b: f16| f16::from_f32(a.to_f32() * 0.3 + b.to_f32()));
+    // SAFETY: the snippet only computes with its operands.
+    let lopsided =
+        unsafe { lopsided.with_cuda("__device__ T combine(T a, T b) { return a * 0.3f + b; }") };
     local(3).threads(|mut comm| {
         let gpu = Gpu::of(&mut comm);
         let map = |rank, at| Affine {
@@ -334,7 +337,8 @@ fn custom_reducers_reduce_structs_and_numbers_in_rank_order() {
 #[ignore = "it needs 8 GiB of device memory, and the stand-in would take minutes"]
 fn counts_may_pass_two_to_the_32() {
     local(2).threads(|mut comm| {
-        let (gpu, count) = (Gpu::of(&mut comm), (1 << 32) + 1001);
+        let gpu = Gpu::of(&mut comm);
+        let count = (1 << 32) + 1001;
         let mut values = gpu.0.alloc_zeros::<u8>(count).unwrap();
         let marks = [0, (1 << 31) + 5, (1 << 32) - 2, count - 4];
         for (at, mark) in marks.into_iter().zip(1..) {

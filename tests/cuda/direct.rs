@@ -61,7 +61,8 @@ fn ranks_may_use_different_allocators() {
 /// Short sends go through the slots and long ones directly, and may run ahead of their receives.
 pub fn sends_of_any_length_keep_their_order(mut comm: Communicator) {
     let gpu = Gpu::of(&mut comm);
-    let (slot, long) = (ROUND_BYTES / 4, LONG);
+    let slot = ROUND_BYTES / 4;
+    let long = LONG;
     for (count, salt) in [5, long, long, 0, 4 * slot + 1, 4 * slot, 7, long, 1]
         .into_iter()
         .zip(0..)
@@ -95,10 +96,8 @@ fn a_send_and_a_receive_of_different_lengths_touch_no_buffer() {
         sharing(2).threads(|mut comm| {
             let gpu = Gpu::of(&mut comm);
             let counts = [9, LONG, LONG + 1];
-            let (input, mut output) = (
-                gpu.put(&vec![1_u32; counts[sent]]),
-                gpu.put(&vec![7_u32; counts[expected]]),
-            );
+            let input = gpu.put(&vec![1_u32; counts[sent]]);
+            let mut output = gpu.put(&vec![7_u32; counts[expected]]);
             let called = if comm.rank() == 0 {
                 comm.send(&input, 1)
             } else {
@@ -122,17 +121,16 @@ fn a_send_and_a_receive_of_different_lengths_touch_no_buffer() {
 /// Each call takes the last one's result, on another stream, with no wait between. Then the input is
 /// overwritten, which must not reach a peer that still reads it.
 pub fn calls_follow_each_other(mut comm: Communicator) {
-    let (gpu, size) = (Gpu::of(&mut comm), comm.size());
+    let gpu = Gpu::of(&mut comm);
+    let size = comm.size();
     let context = CudaContext::new(comm.device().unwrap()).unwrap();
     let streams = [
         context.default_stream(),
         context.per_thread_stream(),
         context.new_stream().unwrap(),
     ];
-    let (mut values, mut sums) = (
-        gpu.put(&samples::<u32>(comm.rank(), 3000, 0)),
-        gpu.put(&[0_u32; 3000]),
-    );
+    let mut values = gpu.put(&samples::<u32>(comm.rank(), 3000, 0));
+    let mut sums = gpu.put(&[0_u32; 3000]);
     for stream in streams.iter().cycle().take(9) {
         comm.run(Operation::all_reduce(&mut values, Sum).on(Stream::from(stream)))
             .unwrap();
@@ -154,8 +152,10 @@ fn streams_alone_keep_calls_in_order() {
 fn calls_that_differ_touch_no_buffer() {
     (0..4).for_each(|how| _ = sharing(2).threads(|comm| rank_1_differs(comm, how)));
     sharing(2).threads(|mut comm| {
-        let (gpu, rank) = (Gpu::of(&mut comm), comm.rank());
-        let (input, mut output) = (gpu.put(&[1_u8; 4]), gpu.put(&vec![7_u8; 4 + rank]));
+        let gpu = Gpu::of(&mut comm);
+        let rank = comm.rank();
+        let input = gpu.put(&[1_u8; 4]);
+        let mut output = gpu.put(&vec![7_u8; 4 + rank]);
         let called = comm.all_to_all_uneven((&input, &mut output), &[2, 2], &[2 + rank, 2]);
         assert_says(
             called
@@ -189,7 +189,8 @@ fn a_fault_of_one_rank_spoils_the_results_of_all() {
 fn an_abort_ends_the_wait_for_an_offer() {
     let freed = Barrier::new(2);
     sharing(2).threads(|mut comm| {
-        let (gpu, monitor) = (Gpu::of(&mut comm), comm.monitor());
+        let gpu = Gpu::of(&mut comm);
+        let monitor = comm.monitor();
         let mut values = gpu.put(&[1_u32; 8]);
         let called = std::thread::scope(|scope| {
             if comm.rank() == 0 {

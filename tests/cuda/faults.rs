@@ -22,8 +22,10 @@ fn outcome(comm: &mut Communicator, gpu: &Gpu, called: Result<()>) -> Result<()>
 }
 
 pub fn rank_1_differs(mut comm: Communicator, how: usize) {
-    let (gpu, start) = (Gpu::of(&mut comm), Instant::now());
-    let (input, mut output) = (gpu.put(&[1.0_f32; 64]), gpu.put(&[7.0_f32; 64]));
+    let gpu = Gpu::of(&mut comm);
+    let start = Instant::now();
+    let input = gpu.put(&[1.0_f32; 64]);
+    let mut output = gpu.put(&[7.0_f32; 64]);
     let (called, words) = match (comm.rank() == 1, how) {
         (true, 0) => (comm.all_reduce((&input, &mut output), Max), "max"),
         (true, 1) => (
@@ -102,7 +104,8 @@ fn a_killed_rank_is_named_by_all_the_others() {
                 // SAFETY: it takes no pointer.
                 unsafe { libc::raise(libc::SIGKILL) };
             }
-            let (start, called) = (Instant::now(), comm.all_reduce(&mut values, Sum));
+            let start = Instant::now();
+            let called = comm.all_reduce(&mut values, Sum);
             assert!(matches!(
                 outcome(&mut comm, &gpu, called),
                 Err(Error::Lost { rank: 1, .. })
@@ -167,8 +170,9 @@ fn a_rank_that_never_calls_is_named_at_the_timeout() {
 
 pub fn rank_0_is_aborted(mut comm: Communicator) {
     let gpu = Gpu::of(&mut comm);
-    let (mut values, monitor, start) =
-        (gpu.put(&vec![1_u32; LONG]), comm.monitor(), Instant::now());
+    let mut values = gpu.put(&vec![1_u32; LONG]);
+    let monitor = comm.monitor();
+    let start = Instant::now();
     let called = std::thread::scope(|scope| {
         if comm.rank() != 0 {
             return await_failure(&comm);

@@ -27,9 +27,13 @@ pub fn capture(gpu: &Gpu, calls: impl FnOnce()) -> CudaGraph {
 }
 
 pub fn replays_mix_with_direct_calls(mut comm: Communicator) {
-    let (gpu, elsewhere) = (untracked(&comm), untracked(&comm));
-    let (rank, size, count) = (comm.rank(), comm.size(), LONG);
-    let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    let gpu = untracked(&comm);
+    let elsewhere = untracked(&comm);
+    let rank = comm.rank();
+    let size = comm.size();
+    let count = LONG;
+    let next = (rank + 1) % size;
+    let previous = (rank + size - 1) % size;
     let [mut mine, mut theirs, mut largest] = [(); 3].map(|()| gpu.put(&vec![0_i32; count]));
     let mut record = |comm: &mut Communicator, mine: &_| {
         capture(&gpu, || {
@@ -91,8 +95,10 @@ fn what_cannot_be_captured_is_refused_and_does_no_harm() {
         let mut comms = Ranks::new(2, Links::Shared)
             .with(one_gpu)
             .threads(|comm| comm);
-        let (gpu, other) = (untracked(&comms[0]), untracked(&comms[0]));
-        let (mut a, mut b) = (gpu.put(&[1_u8; 4]), other.put(&[2_u8; 4]));
+        let gpu = untracked(&comms[0]);
+        let other = untracked(&comms[0]);
+        let mut a = gpu.put(&[1_u8; 4]);
+        let mut b = other.put(&[2_u8; 4]);
         gpu.0
             .begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)
             .unwrap();

@@ -10,7 +10,8 @@ use crate::support::{Gpu, LONG, one_gpu, paths, spread};
 /// Two long sends to every rank, this one too, with all the receives listed first and a collective between.
 pub fn everything_in_one_group(mut comm: Communicator) {
     let gpu = Gpu::of(&mut comm);
-    let (rank, size) = (comm.rank(), comm.size());
+    let rank = comm.rank();
+    let size = comm.size();
     let message = |from, to: usize, nth: usize| {
         samples::<u32>(from, LONG >> (4 * nth), (2 * to + nth) as u64)
     };
@@ -85,13 +86,15 @@ fn host_and_device_operations_of_a_group_progress_together() {
 pub fn one_thread_drives(ranks: Ranks) {
     let mut comms = ranks.threads(|comm| comm);
     let gpus = Vec::from_iter(comms.iter_mut().map(Gpu::of));
-    let (size, count) = (ranks.size, LONG);
+    let size = ranks.size;
+    let count = LONG;
     let buffers =
         |rank: usize| [0, 1, 2].map(|salt| gpus[rank].put(&samples::<i32>(rank, count, salt)));
     let mut buffers = Vec::from_iter((0..size).map(buffers));
     Communicator::together(comms.iter_mut().zip(&mut buffers).map(
         |(comm, [sum, mine, theirs])| {
-            let (next, previous) = ((comm.rank() + 1) % size, (comm.rank() + size - 1) % size);
+            let next = (comm.rank() + 1) % size;
+            let previous = (comm.rank() + size - 1) % size;
             (
                 comm,
                 [
@@ -128,7 +131,8 @@ fn one_thread_can_drive_several_ranks() {
 #[test]
 fn calls_between_processes_return_before_the_peer_has_called() {
     paths(2)[0].processes(|mut comm| {
-        let (gpu, rank) = (Gpu::of(&mut comm), comm.rank());
+        let gpu = Gpu::of(&mut comm);
+        let rank = comm.rank();
         let [mut sum, mine, mut theirs] =
             [0, 1, 2].map(|salt| gpu.put(&samples::<i32>(rank, 999, salt)));
         if rank == 1 {
@@ -162,10 +166,8 @@ fn a_list_gives_the_same_bits_as_separate_calls() {
         comm.clear_stream();
         let len = |at: usize| if at == 7 { 100_000 } else { at % 23 };
         let tensor = |at: usize| gpus[at % 2].put(&samples::<u8>(comm.rank(), len(at), at as u64));
-        let (mut tensors, mut on_host) = (
-            Vec::from_iter((1..140).map(tensor)),
-            samples::<f32>(comm.rank(), 9, 0),
-        );
+        let mut tensors = Vec::from_iter((1..140).map(tensor));
+        let mut on_host = samples::<f32>(comm.rank(), 9, 0);
         let list = tensors
             .iter_mut()
             .map(IntoBuffers::into_buffers)
@@ -208,7 +210,8 @@ pub fn a_long_group_returns_before_the_peer_has_called(mut comm: Communicator) {
 /// Raw views can overlap, as the buffers of C programs do.
 fn overlapping_operations(mut comm: Communicator) {
     let gpu = Gpu::of(&mut comm);
-    let (rank, size) = (comm.rank(), comm.size());
+    let rank = comm.rank();
+    let size = comm.size();
     let values = gpu.put(&samples::<u32>(rank, LONG, 0));
     let start = gpu.address(&values);
     // SAFETY: the views lie within `values`, which outlives the calls.

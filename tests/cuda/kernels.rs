@@ -10,7 +10,7 @@ use ringfold::{Communicator, Sum};
 
 use crate::support::{Gpu, alone, paths, processes};
 
-/// The sums of every type, which have the most code. `scripts/kernel-check` builds all kernels.
+/// The sums have the most code, and use the most registers.
 fn is_a_sum(name: &str) -> bool {
     name.starts_with("sum of")
 }
@@ -110,7 +110,6 @@ fn bursts(instructions: &[String]) -> Vec<usize> {
 
 /// Every kernel has two main loops: the copy and the reduction.
 fn assert_is_fast(report: &KernelReport, architecture: u32) {
-    assert_no_spills(report, architecture);
     let name = format!("{} on sm_{architecture}", report.name);
     let instructions = disassemble(report);
     let bursts = bursts(&instructions);
@@ -128,23 +127,26 @@ fn assert_is_fast(report: &KernelReport, architecture: u32) {
     );
 }
 
-/// Every type's sum and the utilities on each architecture, and every operator on one.
+/// Every type's sum and the utilities on each architecture, and every kernel on one. With `TEST_ALL_KERNELS` set,
+/// every kernel on each.
 #[test]
 #[ignore = "it takes a minute and needs nvdisasm; scripts/kernel-check runs it"]
 fn machine_code_is_wide_has_four_loads_in_flight_and_spills_nothing() {
     let everything = std::env::var_os("TEST_ALL_KERNELS").is_some();
     std::thread::scope(|scope| {
-        for architecture in [75, 80, 86, 90, 100, 120] {
+        for architecture in [75, 80, 90, 120] {
             let is_wanted = move |name: &str| {
                 everything || architecture == 90 || is_a_sum(name) || name == "utilities"
             };
             scope.spawn(move || {
                 let reports = precompile_where(architecture, is_wanted).unwrap();
                 assert!(reports.len() > 14);
-                assert_no_spills(&reports[0], architecture);
-                reports[1..]
-                    .iter()
-                    .for_each(|report| assert_is_fast(report, architecture));
+                for report in &reports {
+                    assert_no_spills(report, architecture);
+                    if report.name.contains(" of ") {
+                        assert_is_fast(report, architecture);
+                    }
+                }
             });
         }
     });

@@ -188,7 +188,7 @@ fn a_drop_frees_everything() {
 
 #[test]
 fn a_driver_error_at_join_or_in_a_call_reaches_every_rank() {
-    for call in ["cuMemAlloc:3", "cuMemHostAlloc:3", "cuEventCreate:1"] {
+    for call in ["cuMemAlloc:3", "cuMemcpyHtoDAsync:1", "cuEventCreate:1"] {
         alone(&[("STAND_IN_FAIL", call)], || {
             let _kept = [0, 1].map(|ordinal| CudaContext::new(ordinal).unwrap());
             for joined in join_two([Some(0), Some(1)]) {
@@ -253,7 +253,8 @@ fn a_buffer_or_a_stream_of_another_gpu_is_refused() {
         let [ours, other] =
             [0, 1].map(|ordinal| Gpu(CudaContext::new(ordinal).unwrap().new_stream().unwrap()));
         let on = |values, gpu: &Gpu| Operation::all_reduce(values, Sum).on(&gpu.0);
-        let (mut here, mut there) = (ours.put(&[1_u8]), other.put(&[1_u8]));
+        let mut here = ours.put(&[1_u8]);
+        let mut there = other.put(&[1_u8]);
         assert_says(
             comm.run(on(&mut there, &ours)),
             &["buffer", "device 1", "device 0"],
@@ -276,7 +277,8 @@ fn directory_of(file: &str) -> PathBuf {
 /// A real driver or toolkit on the loader's default path would be found all the same.
 #[test]
 fn what_is_missing_is_named_with_its_remedy_and_nvrtc_is_found_where_it_is_installed() {
-    let (driver, nvrtc) = (directory_of("libcuda.so.1"), directory_of("libnvrtc.so.13"));
+    let driver = directory_of("libcuda.so.1");
+    let nvrtc = directory_of("libnvrtc.so.13");
     let site = nvrtc.ancestors().nth(3).unwrap_or(&nvrtc);
     let bare = |path, site| {
         let unset = [
@@ -298,7 +300,8 @@ fn what_is_missing_is_named_with_its_remedy_and_nvrtc_is_found_where_it_is_insta
         ]
         .concat()
     };
-    let (driver, site) = (driver.to_str().unwrap(), site.to_str().unwrap());
+    let driver = driver.to_str().unwrap();
+    let site = site.to_str().unwrap();
     let fails = |words: &[&str]| {
         join_two([Some(0); 2])
             .into_iter()
@@ -314,12 +317,24 @@ fn what_is_missing_is_named_with_its_remedy_and_nvrtc_is_found_where_it_is_insta
     alone(&bare(driver, ""), || {
         fails(&["NVRTC", "pip install nvidia-cuda-nvrtc"])
     });
-    let joins = || {
-        join_two([Some(0); 2])
-            .into_iter()
-            .for_each(|joined| _ = joined.unwrap())
-    };
+    // One rank compiles only the utilities.
+    let joins = || _ = paths(1)[0].threads(|comm| comm);
     alone(&bare(driver, site), joins);
+    // Only the interpreter knows this part of its path.
+    let bin = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("python/bin");
+    if std::env::var_os("TEST_WORLD").is_none() {
+        std::fs::create_dir_all(&bin).unwrap();
+        std::fs::write(
+            bin.join("python3"),
+            format!("#!/bin/sh\necho\necho '{site}'\n"),
+        )
+        .unwrap();
+        let executable = std::os::unix::fs::PermissionsExt::from_mode(0o755);
+        std::fs::set_permissions(bin.join("python3"), executable).unwrap();
+    }
+    let mut variables = bare(driver, "");
+    variables.push(("PATH", bin.to_str().unwrap()));
+    alone(&variables, joins);
     for (variable, directory) in [("CONDA_PREFIX", "lib"), ("CUDA_HOME", "lib64")] {
         let prefix = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(variable);
         if std::env::var_os("TEST_WORLD").is_none() {

@@ -31,6 +31,11 @@ fn assert_one_launch(
     call: impl Fn(&mut Communicator) -> ringfold::Result<()>,
 ) {
     call(comm).and_then(|()| comm.synchronize()).unwrap();
+    // With no context current, the call has to switch to its own and back.
+    // SAFETY: no context is a valid one to make current.
+    unsafe { sys::cuCtxSetCurrent(std::ptr::null_mut()) }
+        .result()
+        .unwrap();
     let mut calls = [0];
     let counts = counted(
         [
@@ -45,11 +50,11 @@ fn assert_one_launch(
         },
     );
     assert_eq!(counts, [1, 0, 0, 0], "{what}");
-    assert!(calls[0] <= 6, "{what} took {} driver calls", calls[0]);
+    assert!(calls[0] <= 7, "{what} took {} driver calls", calls[0]);
 }
 
 #[test]
-fn a_call_or_a_group_is_one_launch_and_six_driver_calls() {
+fn a_call_or_a_group_is_one_launch_and_at_most_seven_driver_calls() {
     let body = |mut comm: Communicator| {
         let gpu = Gpu::of(&mut comm);
         let size = comm.size();
@@ -178,9 +183,9 @@ fn an_all_reduce_between_two_threads_costs_what_the_manual_says() {
             assert_eq!([counts[0][0] + counts[1][0], counts[0][1]], expected);
         });
     };
-    check(paths(2)[0].with(one_gpu), false, [15, 1]);
-    check(paths(2)[0], true, [17, 1]);
-    check(paths(2)[0], false, [22, 1]);
+    check(paths(2)[0].with(one_gpu), false, [13, 1]);
+    check(paths(2)[0], true, [15, 1]);
+    check(paths(2)[0], false, [20, 1]);
 }
 
 /// The bytes that kernels moved, without the few that each step reads of the rank's state.
@@ -194,7 +199,9 @@ fn ranks_of_one_process_stage_no_byte() {
     use Collective::{
         AllGather, AllReduce, AllToAll, Broadcast, Gather, Reduce, ReduceScatter, Scatter,
     };
-    let (ranks, count, barrier) = (4, 16 << 10, Barrier::new(4));
+    let ranks = 4;
+    let count = 16 << 10;
+    let barrier = Barrier::new(4);
     // With the buffers or parts that are read and written.
     let costs = [
         (AllReduce, 8),
@@ -302,7 +309,8 @@ fn a_pool_that_its_owner_has_opened_is_used_where_it_lies() {
     let body = |mut comm: Communicator| {
         let gpu = Gpu::of(&mut comm);
         // A `CUmemAccessDesc`: the other device may read and write.
-        let (mut pool, grant) = (std::ptr::null_mut(), [1, 1 - comm.rank() as i32, 3]);
+        let mut pool = std::ptr::null_mut();
+        let grant = [1, 1 - comm.rank() as i32, 3];
         // SAFETY: each call is given what it reads and writes.
         unsafe {
             sys::cuDeviceGetDefaultMemPool(&mut pool, comm.rank() as i32)
@@ -334,8 +342,10 @@ fn a_pool_that_its_owner_has_opened_is_used_where_it_lies() {
 fn the_steady_state_neither_waits_nor_allocates_nor_loads() {
     let body = |mut comm: Communicator, barrier: &Barrier| {
         let gpu = Gpu::of(&mut comm);
-        let (mut small, mut large) = (gpu.put(&[0.0_f32; 258]), gpu.put(&vec![0.0_f32; LONG]));
-        let (next, previous) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3);
+        let mut small = gpu.put(&[0.0_f32; 258]);
+        let mut large = gpu.put(&vec![0.0_f32; LONG]);
+        let next = (comm.rank() + 1) % 3;
+        let previous = (comm.rank() + 2) % 3;
         let mut round = || {
             barrier.wait();
             comm.all_reduce(&mut small, Sum)

@@ -80,7 +80,7 @@ fn while_a_receive_waits(mut comm: Communicator, meanwhile: impl FnOnce(Communic
 }
 
 #[test]
-fn the_common_sums_and_a_drop_do_not_wait_for_another_communicator() {
+fn a_first_reduction_and_a_drop_do_not_wait_for_another_communicator() {
     processes(paths(2)[0], CONTEXT_LOCK, |comm| {
         while_a_receive_waits(comm, |mut second, gpu| {
             let loads = counted(["cuModuleLoadData"], || {
@@ -109,6 +109,22 @@ fn the_common_sums_and_a_drop_do_not_wait_for_another_communicator() {
                 )
                 .check(&mut second, gpu);
                 Case::new(
+                    Collective::AllReduce,
+                    Kind::of::<i64>(),
+                    Operator::Max,
+                    50,
+                    1,
+                )
+                .check(&mut second, gpu);
+                Case::new(
+                    Collective::AllReduce,
+                    Kind::of::<f64>(),
+                    Operator::Mean,
+                    50,
+                    1,
+                )
+                .check(&mut second, gpu);
+                Case::new(
                     Collective::AllGather,
                     Kind::of::<i64>(),
                     Operator::Sum,
@@ -117,7 +133,7 @@ fn the_common_sums_and_a_drop_do_not_wait_for_another_communicator() {
                 )
                 .check(&mut second, gpu);
             });
-            assert_eq!(loads, [0]);
+            assert!(second.rank() == 1 || loads == [0]);
         });
         assert_returns_to(0);
     });

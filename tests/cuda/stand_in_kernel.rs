@@ -1,6 +1,7 @@
 //! The spinning kernel under the stand-in's harsher schedules and its weak memory.
 
 use std::ffi::c_void;
+use std::process::Command;
 use std::sync::Mutex;
 
 use ringfold::{
@@ -8,7 +9,7 @@ use ringfold::{
 };
 
 use crate::common::matrix::{Case, Kind, algorithms, collectives};
-use crate::common::ranks::{Links, Ranks};
+use crate::common::ranks::{Children, Links, Ranks};
 use crate::common::reference::{assert_same, bf16, hash, reduced, samples};
 use crate::groups;
 use crate::stand_in::{counted, counter, stand_in_function};
@@ -182,7 +183,7 @@ fn removing_or_narrowing_any_fence_acquire_or_release_is_found_out() {
     }
 }
 
-/// Aborts `monitor` once kernels have run so many more instructions. They stand still until then.
+/// Aborts the `monitors` once kernels have run so many more instructions. They stand still until then.
 fn abort_after(instructions: u64, monitors: Vec<Monitor>) {
     static MONITORS: Mutex<Vec<Monitor>> = Mutex::new(Vec::new());
     extern "C" fn abort(_: *mut c_void) {
@@ -201,57 +202,59 @@ fn abort_after(instructions: u64, monitors: Vec<Monitor>) {
     arm(instructions, Some(abort), 0);
 }
 
-/// Many pairs of ranks are aborted at once, each wherever the seeded schedule has brought its blocks. The last
+/// In each of eight schedules, 25 pairs of ranks are aborted at once, each wherever the seeded schedule has brought its blocks. The last
 /// call of each rank has no partner, so no kernel ends by itself.
 #[test]
-#[ignore = "it takes minutes on the stand-in"]
 fn an_abort_at_a_random_instruction_ends_every_kernel() {
     const WORLDS: usize = 25;
-    for seed in 0..8 {
-        alone(
-            &[("STAND_IN_SEED", &seed.to_string()), ("STAND_IN_SMS", "32")],
-            || {
-                let mut worlds =
-                    Vec::from_iter((0..WORLDS).map(|_| spinning_threads(2).threads(|comm| comm)));
-                let monitors = Vec::from_iter(
-                    worlds
-                        .iter()
-                        .enumerate()
-                        .map(|(at, comms)| comms[at % 2].monitor()),
-                );
-                let mut ranks = Vec::new();
-                for (at, comms) in worlds.iter_mut().enumerate() {
-                    let count = [9, 300, 1100, 2500][hash(at, seed, 0) as usize % 4];
-                    for comm in comms {
-                        let gpu = Gpu::of(comm);
-                        let buffer = gpu.put(&samples::<f32>(comm.rank(), count, 0));
-                        gpu.0.synchronize().unwrap();
-                        ranks.push((comm, gpu, buffer));
-                    }
-                }
-                let [instructions] = counted(["instructions"], || {
-                    ranks
-                        .iter_mut()
-                        .for_each(|(comm, _, buffer)| comm.all_reduce(buffer, Sum).unwrap());
-                    ranks
-                        .iter_mut()
-                        .for_each(|(comm, ..)| Communicator::synchronize(comm).unwrap());
-                });
-                abort_after(1 + hash(0, seed, 1) % (instructions / 2), monitors);
-                for (comm, _, buffer) in &mut ranks {
-                    let peer = 1 - comm.rank();
-                    let _ = comm
-                        .all_reduce(&mut *buffer, Sum)
-                        .and_then(|()| comm.receive(buffer, peer));
-                }
-                for (comm, gpu, _) in &mut ranks {
-                    gpu.0.synchronize().unwrap();
-                    assert!(matches!(
-                        Communicator::synchronize(comm),
-                        Err(Error::Aborted { .. })
-                    ));
-                }
-            },
+    let prepare = |seed: usize, command: &mut Command| {
+        _ = command
+            .env("STAND_IN_SEED", seed.to_string())
+            .env("STAND_IN_SMS", "32")
+    };
+    let children = Children::start_with(8, prepare, |seed| {
+        let mut worlds =
+            Vec::from_iter((0..WORLDS).map(|_| spinning_threads(2).threads(|comm| comm)));
+        let monitors = Vec::from_iter(
+            worlds
+                .iter()
+                .enumerate()
+                .map(|(at, comms)| comms[at % 2].monitor()),
         );
-    }
+        let mut ranks = Vec::new();
+        for (at, comms) in worlds.iter_mut().enumerate() {
+            let count = [9, 300, 1100, 2500][hash(at, seed, 0) as usize % 4];
+            for comm in comms {
+                let gpu = Gpu::of(comm);
+                let buffer = gpu.put(&samples::<f32>(comm.rank(), count, 0));
+                gpu.0.synchronize().unwrap();
+                ranks.push((comm, gpu, buffer));
+            }
+        }
+        let [instructions] = counted(["instructions"], || {
+            ranks
+                .iter_mut()
+                .for_each(|(comm, _, buffer)| comm.all_reduce(buffer, Sum).unwrap());
+            ranks
+                .iter_mut()
+                .for_each(|(comm, ..)| Communicator::synchronize(comm).unwrap());
+        });
+        abort_after(1 + hash(0, seed, 1) % (instructions / 2), monitors);
+        for (comm, _, buffer) in &mut ranks {
+            let peer = 1 - comm.rank();
+            let _ = comm
+                .all_reduce(&mut *buffer, Sum)
+                .and_then(|()| comm.receive(&mut buffer.slice_mut(..9), peer));
+        }
+        for (comm, gpu, _) in &mut ranks {
+            gpu.0.synchronize().unwrap();
+            assert!(matches!(
+                Communicator::synchronize(comm),
+                Err(Error::Aborted { .. })
+            ));
+        }
+    });
+    children
+        .into_iter()
+        .for_each(|children| children.expect_success("aborts"));
 }

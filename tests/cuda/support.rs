@@ -184,13 +184,14 @@ pub fn calls_in_flight(comm: &mut Communicator, gpu: &Gpu) {
 /// Rank 0 sends to the next rank and receives from the last in one group. The others make two calls, in
 /// the one order and then in the other, so no fixed order of rank 0's steps would do for both.
 pub fn a_group_meets_single_calls(comm: &mut Communicator, gpu: &Gpu) {
-    let (rank, size, count) = (comm.rank(), comm.size(), LONG);
-    let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    let rank = comm.rank();
+    let size = comm.size();
+    let count = LONG;
+    let next = (rank + 1) % size;
+    let previous = (rank + size - 1) % size;
     for salt in 0..2 {
-        let (mine, mut theirs) = (
-            gpu.put(&samples::<u32>(rank, count, salt)),
-            gpu.put(&vec![0_u32; count]),
-        );
+        let mine = gpu.put(&samples::<u32>(rank, count, salt));
+        let mut theirs = gpu.put(&vec![0_u32; count]);
         let mut calls = [
             Operation::send(&mine, next),
             Operation::receive(&mut theirs, previous),

@@ -262,6 +262,10 @@ impl Device {
         unsafe { call!(cuDeviceGetUuid_v2(uuid.as_mut_ptr().cast(), self.handle)) }.map(|()| uuid)
     }
 
+    pub fn has_module(&self, module_name: &str) -> bool {
+        lock(&self.modules).contains_key(module_name)
+    }
+
     /// A kernel of the module called `module_name`. If this is the module's first use, `load` is called in
     /// this context to load it. Loading may wait for all of the context's work.
     pub fn function(
@@ -271,17 +275,27 @@ impl Device {
         load: impl FnOnce() -> Result<sys::CUmodule>,
     ) -> Result<Function> {
         self.within(|| {
-            let mut modules = lock(&self.modules);
-            let module = match modules.get(module_name) {
-                Some(&module) => module,
-                None => *modules.entry(module_name.into()).or_insert(load()?),
+            // The lock is not held during a load, which would keep other threads from the loaded modules.
+            let loaded = lock(&self.modules).get(module_name).copied();
+            let module = match loaded {
+                Some(module) => module,
+                None => self.keep_module(module_name, load()?),
             };
-            drop(modules);
             let mut function = null_mut();
             // SAFETY: the module stays loaded while `self` lives, and the name is a C string.
             unsafe { call!(cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
             Ok(Function(function as usize))
         })
+    }
+
+    /// Returns the module to use. If another thread has loaded the same one meanwhile, both are kept, since an
+    /// unload could wait for the GPU.
+    fn keep_module(&self, module_name: &str, module: sys::CUmodule) -> sys::CUmodule {
+        let mut modules = lock(&self.modules);
+        if modules.contains_key(module_name) {
+            modules.insert(format!("{module:?}"), module);
+        }
+        *modules.entry(module_name.into()).or_insert(module)
     }
 }
 

@@ -20,10 +20,8 @@ pub fn implied_device() -> Result<Option<usize>> {
 
 /// The address at which a GPU reaches the pinned host memory at `address`.
 pub fn mapped_address(device: usize, address: usize) -> Result<usize> {
-    let (mut mapped, attribute) = (
-        0_u64,
-        sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
-    );
+    let mut mapped = 0_u64;
+    let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER;
     // SAFETY: this attribute is one device address. The memory is not read.
     let ask = || unsafe {
         call!(cuPointerGetAttribute(

@@ -86,8 +86,25 @@ unsafe impl Send for Pinned {}
 unsafe impl Sync for Pinned {}
 
 impl Pinned {
-    /// Memory for this process alone. Every driver can make it.
+    /// Memory for this process alone.
+    ///
+    /// Where the driver allows, it is a segment of our own. Threads can still read that after the program has
+    /// reset the device or the driver has shut down, and a fork does not move it.
     pub fn new(device: &Arc<Device>, len: usize) -> Result<Self> {
+        Self::try_segment(device, len).map_or_else(|| Self::allocate(device, len), Ok)
+    }
+
+    /// A new segment, pinned; `None` if the driver cannot pin one.
+    pub fn try_segment(device: &Arc<Device>, len: usize) -> Option<Self> {
+        let supported = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED;
+        if device.attribute(supported) == Ok(0) {
+            return None;
+        }
+        let (segment, _) = Segment::create_with_handle(len.next_multiple_of(4096)).ok()?;
+        Self::register(device, segment).ok()
+    }
+
+    fn allocate(device: &Arc<Device>, len: usize) -> Result<Self> {
         let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
         let mut host = std::ptr::null_mut();
         // SAFETY: it stores the address of `len` bytes, which are then zeroed, and which `drop` frees.

@@ -60,7 +60,8 @@ pub fn locate(address: usize) -> Location {
     if !is_driver_loaded() {
         return Location::Pageable;
     }
-    let (mut kind, mut ordinal) = (0_u32, 0_i32);
+    let mut kind = 0_u32;
+    let mut ordinal = 0_i32;
     let mut attributes = [
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
         CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
@@ -148,7 +149,9 @@ pub fn describe() -> Installation {
 }
 
 fn inspect(ordinal: usize, count: usize) -> Result<DeviceInfo> {
-    let (handle, mut name, mut memory) = (handle_of(ordinal)?, [0_u8; 256], 0);
+    let handle = handle_of(ordinal)?;
+    let mut name = [0_u8; 256];
+    let mut memory = 0;
     // SAFETY: the name has room for the length given, and the other result is one `usize`.
     unsafe {
         call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, handle))?;

@@ -54,6 +54,22 @@ impl Stream {
         Ok(self.capture_info()?.map(|(id, _)| id))
     }
 
+    /// Like [`capture`](Self::capture), whatever context is current. `in_context` makes the
+    /// stream's own context current.
+    pub(crate) fn capture_on(
+        &self,
+        in_context: impl FnOnce() -> Result<Option<KeepContext>>,
+    ) -> Result<Option<u64>> {
+        // Any other stream names its own context, so asking at once saves three driver calls.
+        if self.handle != Self::PER_THREAD.handle
+            && let Ok(capture) = self.capture()
+        {
+            return Ok(capture);
+        }
+        let _restore = in_context()?;
+        self.capture()
+    }
+
     fn capture_info(&self) -> Result<Option<(u64, sys::CUgraph)>> {
         if self.handle <= 1 {
             return Ok(None); // The legacy stream cannot be captured.

@@ -13,7 +13,6 @@ use crate::cuda::control_block::ControlBlock;
 use crate::cuda::driver::api::OutsideCapture;
 use crate::cuda::driver::device::{Device, Event, handle_of};
 use crate::cuda::driver::stream::Stream;
-use crate::cuda::jit::programs::Arithmetic;
 use crate::cuda::jit::utilities::{Piece, Utilities};
 use crate::cuda::resources::{GrowingBuffer, Resources};
 use crate::cuda::transport::connect::{Waiting, connect};
@@ -89,9 +88,8 @@ impl Executor {
             connected.pool,
         )?);
         let mut launcher = Launcher::new(Arc::clone(&resources), utilities)?;
-        // A load waits for the GPU to drain, which it may never do while a kernel waits for a peer.
-        for arithmetic in Arithmetic::COMMON.into_iter().filter(|_| world.size() > 1) {
-            launcher.kernel(&[arithmetic])?;
+        if world.size() > 1 {
+            launcher.preload()?;
         }
 
         let shares = proxy::deal(connected.sockets, world);

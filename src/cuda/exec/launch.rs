@@ -87,6 +87,45 @@ impl Launcher {
         Ok(function)
     }
 
+    /// Loads the kernels that must be at hand while work waits for a peer. A load waits for the GPU to drain,
+    /// and the peer may be waiting for the very call that needs the kernel.
+    pub fn preload(&mut self) -> Result<()> {
+        for arithmetic in Arithmetic::COMMON {
+            self.kernel(&[arithmetic])?;
+        }
+        // Behind event gates, no work is enqueued that still waits for a call.
+        let may_wait = self
+            .resources
+            .links
+            .iter()
+            .any(|(_, link)| link.event_gates.is_none());
+        if may_wait && !self.resources.control.others_on_this_gpu().is_empty() {
+            Module::General.function(&self.resources.device, c"run")?;
+        }
+        Ok(())
+    }
+
+    /// The slower kernel with [all](Arithmetic::all_builtin) built-in arithmetics, if the one for `arithmetics`
+    /// would have to be loaded while another communicator's work may be waiting on this GPU.
+    pub fn substitute(&self, arithmetics: &[Arithmetic]) -> Result<Option<Function>> {
+        let device = &self.resources.device;
+        let is_needed = !self.kernels.contains_key(arithmetics)
+            && arithmetics
+                .iter()
+                .all(|it| matches!(it, Arithmetic::Builtin(..)))
+            && self
+                .resources
+                .control
+                .others_on_this_gpu()
+                .iter()
+                .any(|other| other.is_running())
+            && !Module::Run(arithmetics).is_loaded(device)
+            && Module::General.is_loaded(device);
+        is_needed
+            .then(|| Module::General.function(device, c"run"))
+            .transpose()
+    }
+
     /// Makes sure that each stripe has `bytes` of scratch memory.
     pub fn reserve_scratch(&mut self, bytes: usize) -> Result<()> {
         if bytes as u64 > self.argument.scratch_stride {
@@ -110,7 +149,7 @@ impl Launcher {
         stream: &Stream,
         is_captured: bool,
     ) -> Result<()> {
-        let has_ticket = program.uses_queues && !is_captured;
+        let is_numbered = program.uses_queues && !is_captured;
         let Some(program) = program.finish() else {
             return Ok(());
         };
@@ -132,8 +171,8 @@ impl Launcher {
         }
         argument.ordering_queues = program.ordering_queues;
         argument.ordering_queue_count = program.ordering_queue_count as u32;
-        argument.ticket = if has_ticket {
-            self.resources.control.issue_ticket(program.blocks)
+        argument.number = if is_numbered {
+            self.resources.control.number_launch(program.blocks)
         } else {
             0
         };

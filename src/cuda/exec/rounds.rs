@@ -389,15 +389,15 @@ impl Run {
                 wait: self.wait(),
                 gates: in_memory.to_vec(),
             };
-            let ticket = executor.watchdog.note_round(note, target.is_captured);
+            let id = executor.watchdog.note_round(note, target.is_captured);
             let round_word = executor.launcher.resources.control.round_address();
             let mut waits = MemoryOperations::default();
-            waits.write(round_word, ticket.waiting());
+            waits.write(round_word, id.waiting());
             for &(gate, address) in &addresses {
                 waits.wait(address, gate.before());
                 writes.write(address, gate.after());
             }
-            waits.write(round_word, ticket.passed());
+            waits.write(round_word, id.passed());
             // SAFETY: the gates and the control block are resources, which outlive the rank's work and graphs.
             unsafe { waits.enqueue(stream) }?;
         }

@@ -69,21 +69,24 @@ impl<'e> Batch<'e> {
         } else {
             &arithmetics[..]
         };
-        let kernel = has_jobs
-            .then(|| executor.launcher.kernel(wanted))
-            .transpose()?;
+        let mut kernel = None;
+        if let Some(general) = executor.launcher.substitute(wanted)? {
+            kernel = Some(general);
+            arithmetics = Arithmetic::all_builtin().into();
+        } else if has_jobs {
+            kernel = Some(executor.launcher.kernel(wanted)?);
+        }
 
-        let _restore = executor.device.enter()?;
         let stream = streams.first().cloned().unwrap_or(Stream::NULL);
         let others = SmallVec::<[_; 2]>::from_iter(streams.iter().skip(1).cloned());
-        let capture = stream.capture()?;
+        let capture = stream.capture_on(|| executor.device.enter())?;
         let refuse = |why: &str| {
             Err(Error::Invalid(format!(
                 "this call cannot be captured in a CUDA graph: {why}"
             )))
         };
         for other in &others {
-            if other.capture()? != capture {
+            if other.capture_on(|| executor.device.enter())? != capture {
                 return refuse("its streams are not all in the same capture");
             }
         }

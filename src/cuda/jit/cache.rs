@@ -62,6 +62,10 @@ fn read(path: &Path, key: &Key) -> Option<Image> {
 
 fn write(path: &Path, key: &Key, image: &Image) -> Option<()> {
     let contents = postcard::to_stdvec(image).ok()?;
+    // A write past the process's limit would kill it.
+    if (size_of::<Key>() + contents.len()) as u64 > os::file_size_limit() {
+        return None;
+    }
     let draft = path.with_extension(format!("{:016x}", os::process_tag()));
     let written = fs::write(&draft, [&seal(key, &contents), &contents[..]].concat());
     written

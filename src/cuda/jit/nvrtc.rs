@@ -3,6 +3,7 @@
 use std::env;
 use std::ffi::{CStr, CString};
 use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 use std::ptr::{null, null_mut};
 use std::sync::LazyLock;
 
@@ -49,15 +50,18 @@ fn load() -> Result<Nvrtc> {
             .iter()
             .filter(|(major, _)| major.is_some_and(|major| major <= supported))
     };
-    let files = usable().flat_map(|(_, name)| {
-        directories()
-            .into_iter()
-            .map(move |directory| directory.join(name))
-    });
+    let files_in = |directories: fn() -> Vec<PathBuf>| {
+        usable().flat_map(move |(_, name)| {
+            directories()
+                .into_iter()
+                .map(move |directory| directory.join(name))
+        })
+    };
     let Some((path, libraries)) = names
         .iter()
         .map(|(_, name)| name.into())
-        .chain(files)
+        .chain(files_in(usual_directories))
+        .chain(files_in(directories_on_pythons_path))
         .find_map(open)
     else {
         let (major, name) = usable().next().unwrap_or(&names[0]);
@@ -75,7 +79,9 @@ fn load() -> Result<Nvrtc> {
             ),
         ));
     };
-    let (mut major, mut minor, mut count) = (0, 0, 0);
+    let mut major = 0;
+    let mut minor = 0;
+    let mut count = 0;
     // SAFETY: cudarc finds the library that is now loaded. The list has the length that NVRTC gave.
     let architectures = unsafe {
         check(sys::nvrtcVersion(&mut major, &mut minor))?;
@@ -102,7 +108,7 @@ fn open(path: PathBuf) -> Option<(PathBuf, Vec<Library>)> {
 }
 
 /// Where toolkits, conda and pip put NVRTC.
-fn directories() -> Vec<PathBuf> {
+fn usual_directories() -> Vec<PathBuf> {
     let variable = |name: &str| {
         env::var_os(name)
             .filter(|value| !value.is_empty())
@@ -127,10 +133,8 @@ fn directories() -> Vec<PathBuf> {
     prefixes.push(env::home_dir().map(|home| home.join(".local")));
     prefixes.extend(["/usr/local/cuda", "/opt/cuda"].map(|toolkit| Some(toolkit.into())));
 
-    let (mut roots, mut sites) = (
-        Vec::from_iter(prefixes.into_iter().flatten()),
-        list("PYTHONPATH"),
-    );
+    let roots = Vec::from_iter(prefixes.into_iter().flatten());
+    let mut sites = list("PYTHONPATH");
     for prefix in &roots {
         for python in entries(&prefix.join("lib"), "python3")
             .into_iter()
@@ -139,6 +143,36 @@ fn directories() -> Vec<PathBuf> {
             sites.extend([python.join("site-packages"), python.join("dist-packages")]);
         }
     }
+    library_directories(roots, &sites)
+}
+
+/// Where pip has put NVRTC for the Python on the `PATH`. Only Python knows all of its path, such as what `.pth`
+/// files add. Starting it takes a moment, so this is the last resort.
+fn directories_on_pythons_path() -> Vec<PathBuf> {
+    let ask = |python| {
+        let mut command = Command::new(python);
+        command
+            .args(["-c", "import sys; print(*sys.path, sep='\\n')"])
+            .stdin(Stdio::null());
+        command
+            .output()
+            .ok()
+            .filter(|output| output.status.success())
+    };
+    let output = ["python3", "python"]
+        .into_iter()
+        .find_map(ask)
+        .map(|output| output.stdout);
+    let sites = Vec::from_iter(
+        String::from_utf8_lossy(&output.unwrap_or_default())
+            .lines()
+            .map(PathBuf::from),
+    );
+    library_directories(Vec::new(), &sites)
+}
+
+/// The directories of libraries within the `roots` of toolkits, and within the wheels on Python's `sites`.
+fn library_directories(mut roots: Vec<PathBuf>, sites: &[PathBuf]) -> Vec<PathBuf> {
     roots.extend(
         sites
             .iter()

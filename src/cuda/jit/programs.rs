@@ -1,10 +1,9 @@
 //! The programs in `kernels/`: which one a call needs, its source, and loading it.
 
-use std::collections::HashSet;
 use std::ffi::CStr;
 use std::fmt::Write;
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use super::cache;
 use super::nvrtc::{Image, nvrtc};
@@ -54,13 +53,29 @@ impl Arithmetic {
             I64 => U64,
             other => other,
         };
-        match (operator, kind) {
-            (Sum | Max, Bool) => Self::Builtin(U8, BitOr),
-            (Product | Min, Bool) => Self::Builtin(U8, BitAnd),
-            (Product | BitOr | BitAnd | BitXor, _) => Self::Builtin(unsigned, operator),
-            (Min | Max, _) => Self::Builtin(kind, operator),
-            _ => Self::Builtin(kind, Sum),
+        match operator.combining(kind) {
+            operator @ (Product | BitOr | BitAnd | BitXor) => Self::Builtin(unsigned, operator),
+            operator => Self::Builtin(kind, operator),
         }
+    }
+
+    /// Every built-in arithmetic, once.
+    pub fn all_builtin() -> &'static [Self] {
+        static ALL: LazyLock<Vec<Arithmetic>> = LazyLock::new(|| {
+            let mut all = Vec::new();
+            for format in ElementType::ALL.iter().filter_map(|&kind| Format::of(kind)) {
+                for &operator in Operator::ALL {
+                    let arithmetic = Arithmetic::builtin(format.kind(), operator);
+                    if Reduction::Builtin(operator).check(format).is_ok()
+                        && !all.contains(&arithmetic)
+                    {
+                        all.push(arithmetic);
+                    }
+                }
+            }
+            all
+        });
+        &ALL
     }
 
     /// C++ that defines it as the type `A{index}`.
@@ -81,35 +96,39 @@ pub(crate) enum Module<'a> {
     Utilities,
     /// `kernels/run.cu`, for jobs with these arithmetics. Only a group that mixes reductions has several.
     Run(&'a [Arithmetic]),
+    /// The same with [all](Arithmetic::all_builtin) built-in arithmetics. It reduces one element at a time,
+    /// which keeps it small enough to compile.
+    General,
 }
 
 impl Module<'_> {
     /// The source that is generated for it, which also tells it from other modules.
     fn generated_source(self) -> String {
-        let Self::Run(arithmetics) = self else {
-            return String::new();
+        let (arithmetics, reduce) = match self {
+            Self::Utilities => return String::new(),
+            Self::Run(arithmetics) => (arithmetics, "reduce"),
+            Self::General => (Arithmetic::all_builtin(), "reduce_by_elements"),
         };
-        let mut source = String::from_iter(
-            arithmetics
-                .iter()
-                .enumerate()
-                .map(|(index, it)| it.definition(index)),
-        );
+        let definitions = arithmetics
+            .iter()
+            .enumerate()
+            .map(|(index, it)| it.definition(index));
+        let mut source = String::from_iter(definitions);
         source += "INLINE void reduce_by(u32 arithmetic, const Pass& pass) {\n";
         for index in 1..arithmetics.len() {
             let _ = writeln!(
                 source,
-                "if (arithmetic == {index}) return reduce<A{index}>(pass);"
+                "if (arithmetic == {index}) return {reduce}<A{index}>(pass);"
             );
         }
-        source + "reduce<A0>(pass);\n}\n"
+        source + reduce + "<A0>(pass);\n}\n"
     }
 
     fn image(self, architecture: u32) -> Result<Arc<Image>> {
         let generated = self.generated_source();
         let source = || match self {
             Self::Utilities => [LAYOUT_SOURCE, MEMORY_SOURCE, UTILITIES_SOURCE].concat(),
-            Self::Run(_) => [
+            Self::Run(_) | Self::General => [
                 LAYOUT_SOURCE,
                 MEMORY_SOURCE,
                 ARITHMETIC_SOURCE,
@@ -142,6 +161,10 @@ impl Module<'_> {
     /// One of its kernels, compiled and loaded if this is the module's first use on the device.
     pub fn function(self, device: &Device, name: &CStr) -> Result<Function> {
         device.function(&self.generated_source(), name, || self.load(device))
+    }
+
+    pub fn is_loaded(self, device: &Device) -> bool {
+        device.has_module(&self.generated_source())
     }
 
     fn load(self, device: &Device) -> Result<sys::CUmodule> {
@@ -268,17 +291,13 @@ pub fn precompile_where(
         Ok::<_, Error>(())
     };
     compile("utilities".into(), Module::Utilities)?;
-    let mut seen = HashSet::new();
-    for format in ElementType::ALL.iter().filter_map(|&kind| Format::of(kind)) {
-        let is_defined =
-            |operator: &&Operator| Reduction::Builtin(**operator).check(format).is_ok();
-        for &operator in Operator::ALL.iter().filter(is_defined) {
-            let arithmetic = Arithmetic::builtin(format.kind(), operator);
-            if let Arithmetic::Builtin(kind, operator) = arithmetic
-                && seen.insert(arithmetic.clone())
-            {
-                compile(format!("{operator} of {kind}"), Module::Run(&[arithmetic]))?;
-            }
+    compile("general".into(), Module::General)?;
+    for arithmetic in Arithmetic::all_builtin() {
+        if let Arithmetic::Builtin(kind, operator) = arithmetic {
+            compile(
+                format!("{operator} of {kind}"),
+                Module::Run(std::slice::from_ref(arithmetic)),
+            )?;
         }
     }
     Ok(reports)

@@ -14,7 +14,7 @@ use crate::types::error::{Error, Result};
 /// How long to sleep before looking whether the world has failed.
 const NAP: Duration = Duration::from_millis(50);
 /// A peer may have to compile kernels first, so it gets this long even if the timeout is shorter.
-const LEAST_PATIENCE: Duration = Duration::from_secs(30);
+const SHORTEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A connection to a peer, with a shared segment if the peer is on this host.
 pub(super) struct Wire {
@@ -119,7 +119,7 @@ impl<'w> Exchange<'w> {
     fn pause(&self, peer: usize, interest: Option<(Handle, Interest)>) -> Result<()> {
         self.world.check()?;
         let waited = self.start.elapsed();
-        if waited > self.world.config().timeout.max(LEAST_PATIENCE) {
+        if waited > self.world.config().timeout.max(SHORTEST_TIMEOUT) {
             let detail = format!("it joined {waited:.1?} ago, but has not set up its GPU");
             return Err(Error::Timeout { rank: peer, detail });
         }

@@ -7,9 +7,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use sys::CUdevice_attribute::{
-    CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED, CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT,
-};
+use sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT;
 
 use crate::cuda::driver::api::{lock, sys};
 use crate::cuda::driver::device::Device;
@@ -17,7 +15,6 @@ use crate::cuda::driver::memory::Pinned;
 use crate::cuda::driver::stream::Stream;
 use crate::cuda::driver::stream_waits::MemoryOperations;
 use crate::cuda::jit::utilities::Utilities;
-use crate::os::Segment;
 use crate::transport::backoff::Backoff;
 use crate::types::error::{Error, Result};
 
@@ -48,7 +45,7 @@ pub(crate) fn abilities(device: &Arc<Device>, utilities: &Utilities) -> Result<A
     }
     let kernel =
         device.within(|| Stream::temporary(|stream| test_kernel(device, utilities, stream)))?;
-    let can_register = can_register(device)?;
+    let can_register = Pinned::try_segment(device, 4096).is_some();
     let abilities = Abilities {
         can_spin: kernel.is_asynchronous
             && kernel.saw_the_host
@@ -60,15 +57,6 @@ pub(crate) fn abilities(device: &Arc<Device>, utilities: &Utilities) -> Result<A
         holds_work_back: cfg!(windows) || !kernel.started_unasked,
     };
     Ok(*known.entry(device.ordinal).or_insert(abilities))
-}
-
-fn can_register(device: &Arc<Device>) -> Result<bool> {
-    let (segment, _) =
-        Segment::create_with_handle(4096).map_err(Error::system("allocate memory to pin"))?;
-    Ok(
-        device.attribute(CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED) != Ok(0)
-            && Pinned::register(device, segment).is_ok(),
-    )
 }
 
 /// Runs `enqueue`, which enqueues work that waits for `word`, and then sets the word. If the driver blocks in

@@ -516,7 +516,9 @@ fn what_only_a_gpu_can_do_is_refused() {
             .unwrap()
             .to_string()
     };
-    assert!(refusal(Custom::<f32>::cuda_ordered("…").reduction()).contains("only CUDA source"));
+    // SAFETY: the snippet is never compiled.
+    let for_the_gpu = unsafe { Custom::<f32>::cuda_ordered("…") };
+    assert!(refusal(for_the_gpu.reduction()).contains("only CUDA source"));
     // SAFETY: no work runs.
     let factor = unsafe { Factor::on_device(Format::of(ElementType::F32).unwrap(), 0x1000) };
     assert!(refusal(Reduction::PreMulSum(factor)).contains("device memory"));

@@ -113,18 +113,36 @@ impl<T: Element> Custom<T> {
     }
 
     /// A reducer for device buffers only, from a snippet of CUDA C, whose operands may change places.
-    pub fn cuda_commutative(snippet: impl Into<String>) -> Self {
-        Self::typed(CustomReduction::new(true).with_cuda(snippet))
+    ///
+    /// # Safety
+    ///
+    /// The snippet runs inside Ringfold's kernel, where it could overwrite any memory that the GPU can reach. Its
+    /// `combine` must only compute a result from its operands, and that result must be a valid element.
+    pub unsafe fn cuda_commutative(snippet: impl Into<String>) -> Self {
+        // SAFETY: the caller's promise.
+        Self::typed(unsafe { CustomReduction::new(true).with_cuda(snippet) })
     }
 
     /// A reducer for device buffers only, from a snippet of CUDA C, that is reduced in rank order.
-    pub fn cuda_ordered(snippet: impl Into<String>) -> Self {
-        Self::typed(CustomReduction::new(false).with_cuda(snippet))
+    ///
+    /// # Safety
+    ///
+    /// The snippet runs inside Ringfold's kernel, where it could overwrite any memory that the GPU can reach. Its
+    /// `combine` must only compute a result from its operands, and that result must be a valid element.
+    pub unsafe fn cuda_ordered(snippet: impl Into<String>) -> Self {
+        // SAFETY: the caller's promise.
+        Self::typed(unsafe { CustomReduction::new(false).with_cuda(snippet) })
     }
 
     /// Adds the same function as a snippet of CUDA C, so that it reduces device buffers too.
-    pub fn with_cuda(self, snippet: impl Into<String>) -> Self {
-        Self::typed(Arc::unwrap_or_clone(self.erased).with_cuda(snippet))
+    ///
+    /// # Safety
+    ///
+    /// The snippet runs inside Ringfold's kernel, where it could overwrite any memory that the GPU can reach. Its
+    /// `combine` must only compute a result from its operands, and that result must be a valid element.
+    pub unsafe fn with_cuda(self, snippet: impl Into<String>) -> Self {
+        // SAFETY: the caller's promise.
+        Self::typed(unsafe { Arc::unwrap_or_clone(self.erased).with_cuda(snippet) })
     }
 
     /// A reducer that the library provides, with the same function in CUDA C.

@@ -238,7 +238,12 @@ impl CustomReduction {
     }
 
     /// Gives it a snippet of CUDA C, for device buffers.
-    pub fn with_cuda(self, snippet: impl Into<String>) -> Self {
+    ///
+    /// # Safety
+    ///
+    /// The snippet runs inside Ringfold's kernel, where it could overwrite any memory that the GPU can reach. Its
+    /// `combine` must only compute a result from its operands, and that result must be a valid element.
+    pub unsafe fn with_cuda(self, snippet: impl Into<String>) -> Self {
         Self {
             cuda: Some(snippet.into()),
             ..self

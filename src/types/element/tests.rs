@@ -84,12 +84,9 @@ fn order_shows_in_float_arithmetic_and_custom_reducers() {
             .reduction()
             .order_shows(u8::FORMAT)
     );
-    assert!(
-        !Custom::ordered(u8::max)
-            .with_cuda("…")
-            .reduction()
-            .commutes()
-    );
+    // SAFETY: the snippet is never compiled.
+    let ordered = unsafe { Custom::ordered(u8::max).with_cuda("…") };
+    assert!(!ordered.reduction().commutes());
 }
 
 #[test]

@@ -1,73 +1,17 @@
-//! The communicator's side of the GPU: cudarc's buffers, the choice of stream, and the executor.
+//! The communicator's side of the GPU: the choice of stream, and the executor.
+
+mod buffers;
+mod work;
 
 use std::sync::{Arc, Weak};
 
-use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DeviceRepr, ValidAsZeroBits};
-use smallvec::SmallVec;
-
-use super::buffer::sealed::Sealed;
-use super::{Buffer, BufferMut, Buffers, Communicator, Operation, Resizable, View};
+use super::{Buffers, Communicator, Operation};
 use crate::control::World;
-use crate::cuda::{self, Batch, Executor, Hold, KeepContext, Owner, Piece, Stream, Watchdog};
+use crate::cuda::{self, Batch, Executor, KeepContext, Owner, Piece, Stream, Watchdog};
 use crate::plan::job::Job;
 use crate::types::call::Memory;
-use crate::types::cause::CudaErrorKind;
-use crate::types::element::Element;
 use crate::types::error::{Error, Result};
-
-macro_rules! device_buffers {
-    ($($type:ty $(: $mutable:ident)?,)*) => {$(
-        impl<T: Element> Sealed for $type {}
-
-        impl<T: Element> Buffer for $type {
-            type Element = T;
-
-            fn view(&self, _: super::buffer::sealed::Pass) -> View<'_> {
-                view::<T>(self.len(), Owner::reading(self))
-            }
-        }
-
-        $(impl<T: Element> $mutable for $type {
-            fn view_mut(&mut self, _: super::buffer::sealed::Pass) -> View<'_> {
-                view::<T>(self.len(), Owner::writing(self))
-            }
-        })?
-    )*};
-}
-
-device_buffers! {
-    CudaSlice<T>: BufferMut,
-    CudaViewMut<'_, T>: BufferMut,
-    CudaView<'_, T>,
-}
-
-impl<T: Element + DeviceRepr + ValidAsZeroBits> Resizable for CudaSlice<T> {
-    /// Replaces it with a new slice on the same stream, unless it has the length already.
-    fn refit(&mut self, len: usize) -> Result<()> {
-        let _restore = KeepContext::new();
-        let refusal = |error: cudarc::driver::DriverError| {
-            Error::cuda(
-                CudaErrorKind::Driver,
-                Some(error.0 as u32),
-                format!(
-                    "could not allocate {len} × {} on the GPU: {error}",
-                    T::FORMAT
-                ),
-            )
-        };
-        if self.len() != len {
-            // Zeros, because a call that fails leaves the slice unwritten.
-            *self = self.stream().alloc_zeros(len).map_err(refusal)?;
-        }
-        Ok(())
-    }
-}
-
-fn view<'a, T: Element>(len: usize, (address, owner): (usize, Owner)) -> View<'a> {
-    let mut view = View::new(address, len, T::FORMAT, Memory::Device);
-    view.owner = Some(owner);
-    view
-}
+pub(crate) use work::{DeviceScope, DeviceWork};
 
 impl Communicator {
     /// Orders later calls on device buffers on `stream`, unless an operation [names](Operation::on) its own.
@@ -304,105 +248,10 @@ impl Gpu {
             to: to as u64,
             bytes: bytes as u64,
         };
-        let (stream, pieces) = (
-            scope.streams.first().cloned().unwrap_or(Stream::NULL),
-            Vec::from_iter(copies.map(piece)),
-        );
+        let stream = scope.streams.first().cloned().unwrap_or(Stream::NULL);
+        let pieces = Vec::from_iter(copies.map(piece));
         // SAFETY: the caller's promise.
         unsafe { self.executor()?.copy_pieces(&stream, &pieces) }
-    }
-}
-
-/// The streams that a call uses, of which the first does the work, and its claims on cudarc's buffers.
-#[derive(Default)]
-pub(crate) struct DeviceScope {
-    streams: SmallVec<[Stream; 2]>,
-    holds: SmallVec<[Hold; 2]>,
-}
-
-impl DeviceScope {
-    fn add(&mut self, stream: Stream) {
-        if self
-            .streams
-            .iter()
-            .all(|known| known.as_raw() != stream.as_raw())
-        {
-            self.streams.push(stream);
-        }
-    }
-
-    /// Makes `operation` a part of the call.
-    pub fn direct<'a>(&self, operation: Operation<'a>) -> Operation<'a> {
-        Operation {
-            stream: self.streams.first().cloned(),
-            ..operation
-        }
-    }
-}
-
-/// One communicator's device jobs in a group, of which there may be none.
-pub(crate) struct DeviceWork<'g> {
-    batch: Option<Batch<'g>>,
-    _scope: DeviceScope,
-}
-
-impl DeviceWork<'_> {
-    /// Whether the jobs are being recorded in a graph.
-    pub fn is_captured(&self) -> bool {
-        self.batch.as_ref().is_some_and(Batch::is_captured)
-    }
-
-    /// Adds one of the device jobs that it was prepared for.
-    ///
-    /// # Safety
-    /// The planner made the job, from buffers that stay valid until the stream has passed it.
-    pub unsafe fn push(&mut self, job: Job) -> Result<()> {
-        // SAFETY: the caller's promise; the planner checks lengths and overlap, and gives only proved plans.
-        self.batch
-            .as_mut()
-            .map_or(Ok(()), |batch| unsafe { batch.push(job) })
-    }
-
-    /// Enqueues the work. During a long wait for a peer it calls `meanwhile` now and again.
-    pub fn submit(all: &mut [&mut Self], mut meanwhile: impl FnMut()) -> Result<()> {
-        Self::enqueue(all, |is_long| {
-            is_long.then(&mut meanwhile);
-            Ok(())
-        })
-    }
-
-    fn enqueue(all: &mut [&mut Self], meanwhile: impl FnMut(bool) -> Result<()>) -> Result<()> {
-        let batches = all.iter_mut().filter_map(|work| work.batch.as_mut());
-        cuda::submit(&mut SmallVec::<[_; 1]>::from_iter(batches), meanwhile)
-    }
-
-    /// Enqueues the work, and runs `host`, the groups' other jobs. Should a peer hold the enqueuing up,
-    /// `host` moves to a thread of its own, since that peer may be waiting for it.
-    pub fn submit_beside(
-        all: &mut [&mut Self],
-        host: impl FnOnce() -> Result<()> + Send,
-    ) -> Result<()> {
-        if all.iter().all(|work| work.batch.is_none()) {
-            return host();
-        }
-        let mut host = Some(host);
-        let outcome = std::thread::scope(|scope| {
-            let mut thread = None;
-            let enqueued = Self::enqueue(all, |_| {
-                if let Some(host) = host.take() {
-                    let spawned = std::thread::Builder::new().spawn_scoped(scope, host);
-                    thread = Some(spawned.map_err(Error::system("start a thread"))?);
-                }
-                Ok(())
-            });
-            let ran = thread.map(|thread| {
-                thread
-                    .join()
-                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            });
-            enqueued.and(ran.unwrap_or(Ok(())))
-        });
-        outcome.and(host.map_or(Ok(()), |host| host()))
     }
 }
 
