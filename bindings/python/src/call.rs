@@ -178,8 +178,19 @@ impl Call {
         comm: &mut Communicator,
         timeout: Option<Duration>,
     ) -> Result<()> {
-        let _ = timeout;
-        calls.iter().try_for_each(|call| call.run(comm))
+        let Some(timeout) = timeout else {
+            return calls.iter().try_for_each(|call| call.run(comm));
+        };
+        let monitor = comm.monitor();
+        let usual = monitor.timeout();
+        monitor.set_timeout(timeout);
+        let own = monitor.timeout();
+        let outcome = calls.iter().try_for_each(|call| call.run(comm));
+        // Another thread may have set a new timeout meanwhile.
+        if monitor.timeout() == own {
+            monitor.set_timeout(usual);
+        }
+        outcome
     }
 
     /// Carries the call out. It needs no GIL.

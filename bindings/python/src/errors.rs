@@ -1,5 +1,8 @@
 //! The library's errors as the exceptions of `ringfold._errors`.
 
+use std::collections::BTreeSet;
+
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 use ringfold::Error as Cause;
 
@@ -10,6 +13,13 @@ pyo3::import_exception!(ringfold._errors, RankLost);
 pyo3::import_exception!(ringfold._errors, RankTimeout);
 pyo3::import_exception!(ringfold._errors, Aborted);
 pyo3::import_exception!(ringfold._errors, Cancelled);
+
+/// The messages of the mismatches that have been raised, so that closing does not raise them again.
+static REPORTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+
+pub fn is_unreported_mismatch(cause: &Cause) -> bool {
+    matches!(cause, Cause::Mismatch { .. }) && !REPORTED.lock().contains(&cause.to_string())
+}
 
 pub trait Translate<T> {
     fn translate(self) -> PyResult<T>;
@@ -27,7 +37,10 @@ pub fn exception(cause: Cause) -> PyErr {
     let message = cause.to_string();
     match cause {
         Cause::Invalid(_) | Cause::Length { .. } => refusal(message),
-        Cause::Mismatch { .. } | Cause::Disagreement { .. } => MismatchError::new_err(message),
+        Cause::Mismatch { .. } | Cause::Disagreement { .. } => {
+            REPORTED.lock().insert(message.clone());
+            MismatchError::new_err(message)
+        }
         Cause::Lost { rank, .. } => RankLost::new_err((message, rank)),
         Cause::Timeout { rank, .. } => RankTimeout::new_err((message, rank)),
         Cause::Aborted { rank } => Aborted::new_err((message, rank)),

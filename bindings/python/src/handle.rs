@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use ringfold::{Communicator, Error, Messenger, Monitor, Result};
 
 use crate::call::Call;
-use crate::errors::refusal;
+use crate::errors::{is_unreported_mismatch, refusal};
 use crate::pending::{Pending, Started};
 use crate::signals::{TICK, cancellable, detached, is_interrupted};
 
@@ -79,15 +79,13 @@ impl Handle {
     }
 
     #[inline]
-    fn lock(&self, patience: Duration) -> Result<MutexGuard<'_, Option<Communicator>>> {
-        self.comm
-            .try_lock()
-            .map_or_else(|| self.queue(patience), Ok)
+    fn lock(&self, timeout: Duration) -> Result<MutexGuard<'_, Option<Communicator>>> {
+        self.comm.try_lock().map_or_else(|| self.queue(timeout), Ok)
     }
 
-    /// Waits for another thread's call to end, and aborts it after `patience`.
+    /// Waits for another thread's call to end, and aborts it after `timeout`.
     #[cold]
-    fn queue(&self, patience: Duration) -> Result<MutexGuard<'_, Option<Communicator>>> {
+    fn queue(&self, timeout: Duration) -> Result<MutexGuard<'_, Option<Communicator>>> {
         let start = Instant::now();
         loop {
             // In a forked child, the thread that holds the lock does not exist.
@@ -96,18 +94,18 @@ impl Handle {
                 return Ok(comm);
             }
             health?;
-            if is_interrupted() || start.elapsed() >= patience {
+            if is_interrupted() || start.elapsed() >= timeout {
                 self.monitor.abort();
             }
         }
     }
 
-    /// Leaves the group, after unfinished calls have had `patience` to end. Receives that have no message
+    /// Leaves the group, after unfinished calls have had `timeout` to end. Receives that have no message
     /// are cancelled at once.
-    pub fn close(&self, py: Python, patience: Duration) -> PyResult<()> {
+    pub fn close(&self, py: Python, timeout: Duration) -> PyResult<()> {
         detached(py, || {
             let start = Instant::now();
-            let mut comm = match self.lock(patience).map(|mut comm| comm.take()) {
+            let mut comm = match self.lock(timeout).map(|mut comm| comm.take()) {
                 Ok(Some(comm)) => comm,
                 Ok(None) => return Ok(()),
                 Err(_) => {
@@ -117,17 +115,27 @@ impl Handle {
             };
             self.is_closed.store(true, Relaxed);
             self.messenger.cancel_receives();
-            let mut has_aborted = false;
+            let had_failed = self.monitor.check().is_err();
+            // An earlier failure has been there for the asking, but a mismatch may be one that no call could see.
+            let leave = move || match comm.synchronize() {
+                Err(error) if !had_failed => Err(error),
+                _ => comm
+                    .close()
+                    .or_else(|error| match is_unreported_mismatch(&error) {
+                        true => Err(error),
+                        false => Ok(()),
+                    }),
+            };
+            if timeout == Duration::MAX {
+                return leave();
+            }
             let abort_if_due = || {
-                if start.elapsed() >= patience || is_interrupted() {
+                if start.elapsed() >= timeout || is_interrupted() {
                     self.monitor.abort();
-                    has_aborted = true;
                 }
                 false
             };
-            let outcome = cancellable(abort_if_due, move |_| comm.synchronize());
-            // Any other failure has been raised by the call that met it.
-            if has_aborted { outcome } else { Ok(()) }
+            cancellable(abort_if_due, move |_| leave())
         })
     }
 }

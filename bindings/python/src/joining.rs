@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString};
-use ringfold::{Communicator, Config, Launch, Meeting, UniqueId};
+use ringfold::{Communicator, Config, Meeting, UniqueId};
 
 use crate::errors::{Translate, duration, refusal};
 use crate::signals::{cancellable, detached};
@@ -62,10 +62,21 @@ pub fn join(
 /// Joins the ranks that a launcher started, or makes the only rank.
 pub fn join_launched(py: Python, settings: &Settings) -> PyResult<Communicator> {
     let config = settings.config()?;
-    match Launch::from_env().translate()? {
-        Some(launch) => join_at(py, launch.meeting, launch.rank, launch.size, &config),
-        None => detached(py, || Communicator::from_launcher(&config)),
-    }
+    let join = |cancel: &_| Communicator::from_launcher_or_cancel(&config, cancel);
+    detached(py, || cancellable(|| false, join))
+}
+
+/// Joins a job that is running, as a newcomer.
+pub fn join_running(
+    meeting: &Bound<PyAny>,
+    rank: Option<usize>,
+    settings: &Settings,
+) -> PyResult<Communicator> {
+    let py = meeting.py();
+    let meeting = meeting_of(meeting)?;
+    let config = settings.config()?;
+    let join = |cancel: &_| Communicator::join_running_or_cancel(meeting, rank, &config, cancel);
+    detached(py, || cancellable(|| false, join))
 }
 
 pub fn join_at(

@@ -5,7 +5,6 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 import numpy as np
 
-
 _context = None
 
 

@@ -2,6 +2,7 @@
 
 import array
 import gc
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -14,7 +15,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from ranks import communicators
+from ranks import communicators, processes
 
 import ringfold
 
@@ -377,6 +378,39 @@ def test_a_dead_rank_is_named_and_the_others_can_go_on():
         assert ours == 2
 
     communicators(3, body, {1: 9})
+
+
+def test_survivors_agree_on_a_step_and_admit_a_replacement():
+    ids = multiprocessing.get_context("fork").SimpleQueue()
+
+    def body(process):
+        if process == 0:
+            secret = ringfold.unique_id(local=True)
+            for _ in range(3):
+                ids.put(secret)
+        else:
+            secret = ids.get()
+        if process == 3:
+            has_died.wait()
+            comm = ringfold.Communicator.join_running(secret, timeout=60)
+        else:
+            comm = ringfold.Communicator(secret, process, 3, timeout=60)
+            assert comm.newcomers() == 0
+            if process == 1:
+                for source in [0, 2]:
+                    comm.receive_object(source)
+                has_died.set()
+                os._exit(9)
+            comm.send_object("ready", 1)
+            with pytest.raises(ringfold.RankLost):
+                comm.barrier()
+            assert comm.agree_on_step(7 - process) == 5
+            comm = comm.grow()
+        with comm:
+            assert comm.all_gather(process) == [0, 3, 2]
+
+    has_died = multiprocessing.get_context("fork").Event()
+    processes(4, body, {1: 9})
 
 
 def test_different_calls_are_an_error():

@@ -1,12 +1,14 @@
 """Programs that work on Gloo, and need a backend inside PyTorch's own process group to work on Ringfold."""
 
 import contextlib
+import gc
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -21,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ringfold
+import ringfold.torch
 from ringfold._torch import register, rendezvous
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -156,6 +159,67 @@ def test_the_methods_of_the_group_take_all_their_forms():
     groups(2, body)
 
 
+@pytest.mark.parametrize("how", ["set_timeout", "option", "async option"])
+def test_a_changed_timeout_and_a_calls_own_are_obeyed(how):
+    def body(rank, size):
+        group, short = dist.new_group(), timedelta(seconds=1)
+        dist.barrier(timeout=timedelta(seconds=20))
+        if rank == 0:
+            start = time.monotonic()
+            with pytest.raises(ringfold.RankTimeout, match="rank 1"):
+                if how == "set_timeout":
+                    group.set_timeout(short)
+                    dist.all_reduce(torch.ones(1), group=group)
+                elif how == "option":
+                    dist.barrier(group, timeout=short)
+                else:
+                    group.allreduce(torch.ones(1), timeout=short).wait()
+            assert time.monotonic() - start < 30
+        dist.barrier()
+
+    groups(2, body)
+
+
+def test_destroying_a_group_reports_a_mismatch_that_no_call_could_see():
+    def body(rank, size):
+        group = dist.new_group()
+        with pytest.raises(ringfold.MismatchError, match="root"):
+            dist.broadcast(torch.ones(1), rank, group)
+            dist.destroy_process_group(group)
+
+    groups(2, body)
+
+
+def test_a_hundred_groups_share_the_processs_threads_and_descriptors():
+    def body(rank, size):
+        def resources():
+            return len(os.listdir("/proc/self/task")) + len(os.listdir("/proc/self/fd"))
+
+        before = resources()
+        made = [dist.new_group() for _ in range(100)]
+        assert resources() - before < 10
+        dist.all_reduce(out := torch.tensor([rank]), group=made[-1])
+        assert out == 3
+
+    groups(3, body)
+
+
+def test_a_group_of_ones_own_can_be_made_again_with_other_ranks(tmp_path):
+    def body(rank):
+        for quorum, ranks in enumerate([[0, 1, 2], [2, 0]]):
+            if rank in ranks:
+                store = dist.PrefixStore(str(quorum), dist.FileStore(str(tmp_path / "store"), -1))
+                group = ringfold.torch.process_group(store, ranks.index(rank), len(ranks))
+                group.allreduce([out := torch.tensor([rank + 1])]).get_future().wait()
+                assert out == sum(ranks) + len(ranks)
+                member = weakref.ref(getattr(group._get_backend(out.device), "member", None) or group.member)
+                del group  # As torchft does, it does not shut the group down.
+                gc.collect()
+                assert member() is None
+
+    processes(3, body)
+
+
 def test_destroying_a_group_waits_for_its_async_work():
     def body(rank, size):
         group = dist.new_group()
@@ -231,12 +295,12 @@ def test_a_job_at_a_loopback_address_is_not_opened_by_a_request_that_claims_to_b
         def ask():
             rendezvous._network = lambda: threading.current_thread().name
             with pytest.raises(ringfold.RankTimeout):
-                rendezvous.join(store.clone(), "cpu", 1, 2, timedelta(seconds=2), None)
+                rendezvous.join(store.clone(), 1, 2, timedelta(seconds=2))
 
         store = dist.PrefixStore("group", dist.TCPStore("127.0.0.1", 0, is_master=True))
         threading.Thread(target=ask).start()
         with pytest.raises(ringfold.Error, match="loopback address"):
-            rendezvous.join(store, "cpu", 0, 2, timedelta(seconds=60), None)
+            rendezvous.join(store, 0, 2, timedelta(seconds=60))
 
     processes(1, body)
 
@@ -244,21 +308,21 @@ def test_a_job_at_a_loopback_address_is_not_opened_by_a_request_that_claims_to_b
 def test_a_rank_whose_place_is_taken_says_so():
     def body(_):
         def answer_another_request():
-            store.wait(["ringfold/cpu/first/1"])
-            store.set("ringfold/cpu/first/answered", "")
+            store.wait(["ringfold/first/1"])
+            store.set("ringfold/first/answered", "")
 
         store = dist.HashStore()
-        store.set("ringfold/cpu/attempt", "first")
+        store.set("ringfold/attempt", "first")
         threading.Thread(target=answer_another_request).start()
         with pytest.raises(ringfold.Error, match=r"^another process has taken the place of rank 1"):
-            rendezvous.join(store, "cpu", 1, 2, timedelta(seconds=60), None)
+            rendezvous.join(store, 1, 2, timedelta(seconds=60))
 
     processes(1, body)
 
 
 def test_the_store_never_holds_the_id(tmp_path):
     def body(rank):
-        comm = rendezvous.join(dist.FileStore(str(path), -1), "cpu", rank, 2, timedelta(seconds=60), None)
+        comm = rendezvous.join(dist.FileStore(str(path), -1), rank, 2, timedelta(seconds=60))
         comm.barrier()
         assert (
             b"answered" in path.read_bytes() and ringfold.unique_id(local=True)[:4] not in path.read_bytes()

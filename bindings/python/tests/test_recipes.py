@@ -49,3 +49,9 @@ def test_a_recipe_has_the_same_losses_as_on_gloo(name):
     assert len(set(on_gloo)) == 4 and not is_on_ringfold
     # With two ranks there is only one order to add in.
     assert losses(name, RINGFOLD_REPLACE="gloo") == (on_gloo, True)
+
+
+@pytest.mark.slow
+def test_torchft_can_reconfigure_the_group():
+    program = Path(__file__).with_name("reconfigure.py")
+    subprocess.run([*ONLY_LOOPBACK, sys.executable, program], timeout=200, check=True)

@@ -12,3 +12,9 @@ def test_ddp_and_fsdp2_match_gloo_under_torchrun():
         [*torchrun, *program], env=environment, stdout=subprocess.PIPE, timeout=240, check=True
     )
     assert run.stdout.count(b"0.0e+00 from Gloo") == 2
+
+
+def test_a_job_whose_ranks_are_killed_and_replaced_ends_with_the_same_bits():
+    example = Path(__file__).parents[1] / "examples" / "elastic_training.py"
+    run = subprocess.run([sys.executable, example], stdout=subprocess.PIPE, timeout=240, check=True)
+    assert b"the same weights" in run.stdout

@@ -311,7 +311,8 @@ impl Communicator {
         if sent.len() != self.size
             || sent.iter().copied().try_fold(0, usize::checked_add) != Some(input.len())
         {
-            let (len, size) = (input.len(), self.size);
+            let len = input.len();
+            let size = self.size;
             return Err(refusal(format!(
                 "{sent:?} does not split {len} elements among {size} ranks"
             )));

@@ -88,11 +88,37 @@ impl Communicator {
         Self::adopt(py, comm?)
     }
 
-    /// The seconds that a call may wait without progress.
+    /// Joins a job that is running, once its members `grow`. Without `rank` it takes any that is free.
+    #[staticmethod]
+    #[pyo3(signature = (meeting, rank = None, *, device = None, timeout = None))]
+    fn join_running(
+        meeting: Object,
+        rank: Option<Rank>,
+        device: Option<usize>,
+        timeout: Option<f64>,
+    ) -> PyResult<Py<Self>> {
+        let settings = Settings {
+            device,
+            timeout,
+            interfaces: None,
+        };
+        let comm = joining::join_running(meeting, rank.map(|rank| rank.0), &settings)?;
+        Self::adopt(meeting.py(), comm)
+    }
+
+    /// The seconds that a call may wait without progress. Setting it affects this rank alone.
     #[getter]
-    fn timeout(&self, py: Python) -> PyResult<f64> {
-        self.handle
-            .with(py, |comm| Ok(comm.config().timeout.as_secs_f64()))
+    fn timeout(&self) -> f64 {
+        self.handle.monitor.timeout().as_secs_f64()
+    }
+
+    #[setter]
+    fn set_timeout(&self, seconds: f64) -> PyResult<()> {
+        match duration(seconds)? {
+            Duration::ZERO => return Err(refusal("a timeout must be more than zero")),
+            timeout => self.handle.monitor.set_timeout(timeout),
+        }
+        Ok(())
     }
 
     /// Waits for all calls in the background and on the GPU, whose results are good once this returns.
@@ -111,6 +137,8 @@ impl Communicator {
     }
 
     /// Leaves the group once unfinished calls have ended. After `timeout` seconds they are aborted.
+    ///
+    /// It raises a `MismatchError` that no call could see, as when two ranks were each the last broadcast's root.
     #[pyo3(signature = (timeout = None))]
     fn close(&self, py: Python, timeout: Option<f64>) -> PyResult<()> {
         self.handle
@@ -142,7 +170,9 @@ impl Communicator {
     /// Wraps a communicator, and has it closed at exit: a rank that ends without leaving counts as lost.
     pub fn adopt(py: Python, comm: ringfold::Communicator) -> PyResult<Py<Self>> {
         static CLOSE_AT_EXIT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let (rank, size, device) = (comm.rank(), comm.size(), comm.device());
+        let rank = comm.rank();
+        let size = comm.size();
+        let device = comm.device();
         let this = Py::new(
             py,
             Self {

@@ -139,7 +139,8 @@ impl Communicator {
         let pickles = values.try_iter()?.map(|value| pickle(&value?));
         let pickles: Vec<Vec<u8>> = pickles.collect::<PyResult<_>>()?;
         if pickles.len() != self.size {
-            let (listed, size) = (pickles.len(), self.size);
+            let listed = pickles.len();
+            let size = self.size;
             return Err(refusal(format!(
                 "the list has {listed} objects, but there are {size} ranks"
             )));

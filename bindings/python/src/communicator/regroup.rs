@@ -59,6 +59,31 @@ impl Communicator {
         })?;
         Ok((Self::adopt(py, new)?, ranks))
     }
+
+    /// A communicator of `size` ranks, by default as many as now, in which the members keep their ranks.
+    ///
+    /// Newcomers take the ranks of those that are gone, and any beyond. Every member that is still there calls
+    /// it, whether this communicator is healthy or has failed.
+    #[pyo3(signature = (size = None))]
+    fn grow(&self, py: Python, size: Option<usize>) -> PyResult<Py<Self>> {
+        let size = size.unwrap_or(self.size);
+        let new = self.regroup(py, |comm, config, cancel| {
+            comm.grow_or_cancel(None, comm.rank(), size, config, cancel)
+        })?;
+        Self::adopt(py, new)
+    }
+
+    /// How many newcomers are waiting to be admitted. Every rank calls it, and all get the same answer.
+    fn newcomers(&self, py: Python) -> PyResult<usize> {
+        self.handle.with(py, ringfold::Communicator::newcomers)
+    }
+
+    /// The least `completed` of the ranks that are still there. All call it, and it works after a failure.
+    fn agree_on_step(&self, py: Python, completed: u64) -> PyResult<u64> {
+        self.regroup(py, |comm, _, cancel| {
+            comm.agree_on_step_or_cancel(completed, cancel)
+        })
+    }
 }
 
 impl Communicator {
@@ -69,7 +94,8 @@ impl Communicator {
         how: impl FnOnce(&mut ringfold::Communicator, &Config, &AtomicBool) -> Result<T> + Send,
     ) -> PyResult<T> {
         self.handle.with(py, |comm| {
-            let config = comm.config().clone();
+            let mut config = comm.config().clone();
+            config.timeout = comm.monitor().timeout();
             cancellable(|| false, |cancel| how(comm, &config, cancel))
         })
     }

@@ -1,4 +1,5 @@
-//! The two sides of handing an id over through PyTorch's store. The id never reaches Python.
+//! Makes a process group's communicator: from another's ranks, or through PyTorch's store. The id that crosses
+//! the store never reaches Python.
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -8,8 +9,28 @@ use ringfold::exchange;
 use crate::communicator::Communicator;
 use crate::errors::{Translate, refusal};
 use crate::joining::{Settings, join_at};
+use crate::signals::{cancellable, detached};
 
-/// Rank 0's side.
+/// A communicator of some ranks of `parent`, which they all call `name`. It waits for no call on `parent`.
+#[pyfunction]
+pub fn named_subgroup(
+    py: Python,
+    parent: &Communicator,
+    ranks: Vec<usize>,
+    name: &str,
+    settings: Settings,
+) -> PyResult<Py<Communicator>> {
+    let config = settings.config()?;
+    let form = |cancel: &_| {
+        parent
+            .handle
+            .monitor
+            .subgroup(&ranks, name, &config, cancel)
+    };
+    Communicator::adopt(py, detached(py, || cancellable(|| false, form))?)
+}
+
+/// Rank 0's side of handing an id over.
 #[pyclass(frozen, module = "ringfold._native")]
 pub struct IdIssuer {
     issuer: exchange::IdIssuer,

@@ -18,6 +18,7 @@ pub fn add_to(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<backend::GpuCalls>()?;
     module.add_class::<dispatch::GroupMethod>()?;
     module.add_class::<dispatch::Untraced>()?;
+    module.add_function(wrap_pyfunction!(joining::named_subgroup, module)?)?;
     module.add_class::<joining::IdIssuer>()?;
     module.add_class::<joining::IdRequest>()
 }

@@ -2,19 +2,20 @@
 
 import contextlib
 import functools
+import weakref
 from datetime import timedelta
 from typing import Any
 
 import torch
 from torch._C import _distributed_c10d as c10d
 
-from .._errors import ArgumentError, Error, MismatchError, RankLost, RankTimeout
+from .._errors import Error, MismatchError, RankLost, RankTimeout
 from .._exit import close_at_exit
 from .._native import BackendCalls, Communicator
 from . import register
 from .gpu import Gpu
 from .reductions import sum_sparse
-from .rendezvous import join
+from .rendezvous import Subgroups, join
 from .work import FINISHED, Completer, HostWork, Several, TransferWork, Work
 
 CALLS = [
@@ -29,18 +30,22 @@ CALLS = [
 class Member:
     """One rank's part in a process group. It does not depend on which class PyTorch has us derive from."""
 
-    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(self, store: Any, comm: Communicator) -> None:
         self.store = store
-        self.timeout = timeout
-        self.comm = join(store, "cpu", rank, size, timeout, None)
-        join_on_gpu = functools.partial(_join_on_gpu, store, rank, timeout)
-        self._gpu = Gpu(rank, size, join_on_gpu, register.CAN_SUBCLASS_BACKEND)
+        self.comm = comm
+        self.subgroups = Subgroups(comm)
+        self._gpu = Gpu(comm.rank, comm.size, self.subgroups.on_gpu, register.CAN_SUBCLASS_BACKEND)
         self._completer = Completer()
         new_work = type("Work", (HostWork,), {"completer": self._completer})
-        sparse = functools.partial(sum_sparse, size)
+        sparse = functools.partial(sum_sparse, comm.size)
         self.calls = BackendCalls(self.comm, self._gpu, new_work, TransferWork, FINISHED, sparse)
         self._monitored_barriers = 0
+        weakref.finalize(self, self._completer.stop)
         close_at_exit(self)
+
+    @property
+    def timeout(self) -> timedelta:
+        return timedelta(seconds=self.comm.timeout)
 
     def start_coalescing(self) -> None:
         self._gpu.is_in_batch = True
@@ -56,6 +61,8 @@ class Member:
         """A barrier that names all the ranks that do not come in time."""
         self._monitored_barriers += 1
         self.store.set(f"ringfold/monitored/{self.comm.rank}", str(self._monitored_barriers))
+        usual = self.comm.timeout
+        self.comm.timeout = max(usual, timeout.total_seconds())
         try:
             if not self.comm.barrier(background=True).wait(timeout.total_seconds()):
                 self.abort()
@@ -69,13 +76,16 @@ class Member:
             raise RankTimeout(
                 f"{ranks} failed to pass monitoredBarrier in {milliseconds} ms", late[0]
             ) from error
+        finally:
+            self.comm.timeout = usual
 
     def _has_come(self, rank: int) -> bool:
         key = f"ringfold/monitored/{rank}"
         return bool(self.store.check([key])) and int(self.store.get(key)) >= self._monitored_barriers
 
     def set_timeout(self, timeout: timedelta) -> None:
-        raise ArgumentError("a Ringfold group's timeout is fixed; make a `new_group(timeout=...)`")
+        for comm in self._communicators():
+            comm.timeout = timeout.total_seconds()
 
     def _communicators(self) -> list[Communicator]:
         return [self.comm, *self._gpu.communicators()]
@@ -101,22 +111,16 @@ class Member:
                 closing.callback(comm.close, timeout)
 
 
-def _join_on_gpu(
-    store: Any, rank: int, timeout: timedelta, name: str, ranks: list[int], gpu: int
-) -> Communicator:
-    return join(store, name, ranks.index(rank), len(ranks), timeout, gpu)
-
-
 class Backend(c10d.Backend):
     """Ringfold as a backend of a `ProcessGroup`, from PyTorch 2.14."""
 
     supports_splitting = True
 
-    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta, name: str = "ringfold") -> None:
-        super().__init__(rank, size)
+    def __init__(self, member: Member, name: str = "ringfold") -> None:
+        super().__init__(member.comm.rank, member.comm.size)
         self._name = name
-        self._options = c10d.Backend.Options(name, timeout)
-        self.member = Member(store, rank, size, timeout)
+        self._options = c10d.Backend.Options(name, member.timeout)
+        self.member = member
         for call in CALLS:
             # pybind11 takes a built-in function for one of its own, and not for an override. A partial
             # object hides what it is, and adds no Python frame.
@@ -151,10 +155,12 @@ class Backend(c10d.Backend):
     def split(self, store: Any, ranks: list[int], opts: Any) -> Any:
         if self.rank() not in ranks:
             return NotAMember(0, 1)
-        return Backend(store, ranks.index(self.rank()), len(ranks), opts._timeout, self._name)
+        return Backend(
+            Member(store, self.member.subgroups.form(opts.group_name, ranks, opts._timeout)), self._name
+        )
 
     def merge(self, store: Any, opts: Any, rank: int, size: int) -> Any:
-        return Backend(store, rank, size, opts._timeout, self._name)
+        return Backend(Member(store, join(store, rank, size, opts._timeout)), self._name)
 
     def eager_connect_single_device(self, device: Any) -> None:
         """The first collective on CUDA tensors connects the GPUs."""

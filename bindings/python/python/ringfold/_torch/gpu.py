@@ -134,7 +134,7 @@ class Gpu:
     def _channel(self, peer: int | None, device: Any) -> Channel:
         if peer not in self._channels:
             ranks = list(range(self._size)) if peer is None else sorted({self._rank, peer})
-            comm = self._join("gpu" if peer is None else f"gpu {ranks}", ranks, device.index)
+            comm = self._join("gpu" if peer is None else "gpu pair", ranks, device.index)
             self._channels[peer] = Channel(comm, device)
             if peer is not None:
                 self._orders[peer] = PeerOrder(comm, self._collectives)
@@ -146,7 +146,7 @@ class Gpu:
     def collective(self, calls: GpuCalls, staging: Staging, outputs: Sequence[Any], is_async: bool) -> Work:
         with self._lock:
             self.launch()
-            self._settle_order()
+            self._order_receives()
             channel = self._channel(None, staging.device)
             self._collectives += 1
             current = torch.cuda.current_stream(channel.device)
@@ -214,7 +214,7 @@ class Gpu:
                 undecided.append(peer)
         return undecided
 
-    def _settle_order(self) -> None:
+    def _order_receives(self) -> None:
         """Before a collective, enqueues just those held receives whose sends come before it."""
         for order in self._orders.values():
             order.tell_of_collective()

@@ -11,6 +11,7 @@ from torch._C import _distributed_c10d as c10d
 from .._native import GroupMethod, Untraced
 from . import register
 from .backend import CALLS, Backend, Member, NotAMember
+from .rendezvous import join
 from .work import Work
 
 _EARLIER_NAMES = {
@@ -25,15 +26,43 @@ _EARLIER_NAMES = {
 
 def create(options: Any, name: str) -> Any:
     """Makes what `init_process_group` and `new_group` ask a backend for."""
-    place = options.store, options.group_rank, options.group_size, options.timeout
     mend_process_groups()
+    ranks = list(options.global_ranks_in_group)
+    if ranks and (world := _world_member()):
+        comm = world.subgroups.form(options.group_id, ranks, options.timeout)
+    else:
+        comm = join(options.store, options.group_rank, options.group_size, options.timeout)
+    member = Member(options.store, comm)
     if not register.CAN_SUBCLASS_BACKEND:
-        return WholeGroup(*place)
-    backend = Backend(*place, name)
+        return WholeGroup(member)
+    backend = Backend(member, name)
     backend.options.global_ranks_in_group = options.global_ranks_in_group
     backend.options.group_name = options.group_id
     backend.keep_until_shutdown()
     return backend
+
+
+def create_unregistered(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    """A process group that `torch.distributed` does not know of."""
+    mend_process_groups()
+    member = Member(store, join(store, rank, size, timeout))
+    if not register.CAN_SUBCLASS_BACKEND:
+        return WholeGroup(member)
+    group = c10d.ProcessGroup(store, rank, size)
+    group._set_default_backend(c10d.ProcessGroup.BackendType.CUSTOM)
+    backend = Backend(member)
+    for device in register.Devices():
+        group._register_backend(torch.device(device), c10d.ProcessGroup.BackendType.CUSTOM, backend)
+    return group
+
+
+def _world_member() -> Member | None:
+    """This rank's part in the default group, if Ringfold serves that."""
+    world = torch.distributed.group.WORLD
+    if world is None or isinstance(world, WholeGroup):
+        return None if world is None else world.member
+    backends = (_backend_of(world, device) for device in world._device_types)
+    return next((it.member for it in backends if isinstance(it, Backend)), None)
 
 
 @functools.cache
@@ -86,9 +115,9 @@ class WholeGroup(c10d.ProcessGroup):
     It makes the same calls as `Backend`, but PyTorch's dispatcher does not see them.
     """
 
-    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)
-        self.member = Member(store, rank, size, timeout)
+    def __init__(self, member: Member) -> None:
+        super().__init__(member.comm.rank, member.comm.size)
+        self.member = member
         self._name = ""
         self._description = ""
 
@@ -133,7 +162,7 @@ class WholeGroup(c10d.ProcessGroup):
 
     @property
     def _device_types(self) -> list[Any]:
-        return [torch.device(it) for it in torch.distributed.Backend.backend_capability["ringfold"]]
+        return [torch.device(it) for it in register.Devices()]
 
     def get_group_store(self) -> Any:
         return self.member.store

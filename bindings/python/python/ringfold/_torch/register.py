@@ -21,7 +21,7 @@ def register() -> None:
     if not dist.is_available():
         return
     dist.Backend.register_backend("ringfold", _create, extended_api=True, devices=["cpu"])
-    dist.Backend.backend_capability["ringfold"] = _Devices()
+    dist.Backend.backend_capability["ringfold"] = Devices()
     if not CAN_SUBCLASS_BACKEND:
         _intercept_new_groups()
     elif os.environ.get("RINGFOLD_REPLACE", "").strip():
@@ -56,7 +56,7 @@ def _announce_replacement(rank: int) -> None:
     _is_announced = True
 
 
-class _Devices:
+class Devices:
     """The device types that the backend serves. It asks for a GPU only when a group is made."""
 
     def __iter__(self) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Joins a communicator through PyTorch's store.
+"""Makes a group's communicator: from the ranks of another, or else through PyTorch's store.
 
 Anybody may be able to read the store, so the id crosses it encrypted for each rank. The store may also
 outlive an attempt to join: torchrun restarts workers on the same store, and a program may make a second
@@ -10,6 +10,7 @@ group under the first one's name. So nothing in the store is trusted to be fresh
 3. Rank 0 makes the id, and posts an answer under each request's key.
 """
 
+import collections
 import hashlib
 import ipaddress
 import json
@@ -24,7 +25,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._errors import Error, RankTimeout
-from .._native import Communicator, IdIssuer, IdRequest
+from .._native import Communicator, IdIssuer, IdRequest, named_subgroup
 
 _WARN_AFTER = 10
 """Seconds. By then a restarted rank 0 has usually begun its new attempt."""
@@ -44,19 +45,33 @@ def settings(timeout: timedelta, device: int | None) -> Settings:
     return Settings(device, timeout.total_seconds(), f"={interfaces}" if interfaces else None)
 
 
-def join(store: Any, name: str, rank: int, size: int, timeout: timedelta, device: int | None) -> Communicator:
-    """Joins the `size` ranks that call this with the same `name`."""
-    prefix = f"ringfold/{name}"
+class Subgroups:
+    """Makes communicators of some ranks of a parent. They need no store, and share its connections."""
+
+    def __init__(self, parent: Communicator) -> None:
+        self._parent = parent
+        self._counts: collections.Counter[str] = collections.Counter()
+
+    def form(self, name: str, ranks: list[int], timeout: timedelta, gpu: int | None = None) -> Communicator:
+        name = f"{name} {hashlib.sha256(str(ranks).encode()).hexdigest()}"
+        self._counts[name] += 1  # A group that has been destroyed leaves its name to the next.
+        return named_subgroup(self._parent, ranks, f"{name} {self._counts[name]}", settings(timeout, gpu))
+
+    def on_gpu(self, name: str, ranks: list[int], gpu: int) -> Communicator:
+        return self.form(name, ranks, timedelta(seconds=self._parent.timeout), gpu)
+
+
+def join(store: Any, rank: int, size: int, timeout: timedelta) -> Communicator:
     if rank == 0:
-        return _answer_requests(store, prefix, size, settings(timeout, device)).join(size)
-    request = IdRequest(rank, settings(timeout, device))
-    return request.join(_await_answer(store, prefix, rank, request.public, timeout), size)
+        return _answer_requests(store, size, settings(timeout, None)).join(size)
+    request = IdRequest(rank, settings(timeout, None))
+    return request.join(_await_answer(store, rank, request.public, timeout), size)
 
 
-def _answer_requests(store: Any, prefix: str, size: int, settings: Settings) -> IdIssuer:
+def _answer_requests(store: Any, size: int, settings: Settings) -> IdIssuer:
     attempt = secrets.token_hex(16)
-    store.set(f"{prefix}/attempt", attempt)
-    keys = {rank: f"{prefix}/{attempt}/{rank}" for rank in range(1, size)}
+    store.set("ringfold/attempt", attempt)
+    keys = {rank: f"ringfold/{attempt}/{rank}" for rank in range(1, size)}
     poll = _Poll(settings.timeout)
     while keys and not store.check(list(keys.values())):
         if poll.pause():
@@ -76,12 +91,12 @@ def _answer_requests(store: Any, prefix: str, size: int, settings: Settings) -> 
     issuer = IdIssuer(not remote, settings)
     for rank, request in requests.items():
         public = bytes.fromhex(request["public"])
-        store.set(_answer_key(prefix, public), issuer.answer(rank, public))
-    store.set(f"{prefix}/{attempt}/answered", "")
+        store.set(_answer_key(public), issuer.answer(rank, public))
+    store.set(f"ringfold/{attempt}/answered", "")
     return issuer
 
 
-def _await_answer(store: Any, prefix: str, rank: int, public: bytes, timeout: timedelta) -> bytes:
+def _await_answer(store: Any, rank: int, public: bytes, timeout: timedelta) -> bytes:
     request = json.dumps({"public": public.hex(), "network": _network()})
     taken = f"another process has taken the place of rank {rank} in PyTorch's store"
     attempt = ""
@@ -89,16 +104,16 @@ def _await_answer(store: Any, prefix: str, rank: int, public: bytes, timeout: ti
     """Whether the attempt had yet to be answered when this rank found it. If not, it may be an old one."""
     poll = _Poll(timeout.total_seconds())
     while True:
-        is_answered = bool(attempt) and store.check([f"{prefix}/{attempt}/answered"])
-        if store.check([_answer_key(prefix, public)]):
-            return bytes(store.get(_answer_key(prefix, public)))
+        is_answered = bool(attempt) and store.check([f"ringfold/{attempt}/answered"])
+        if store.check([_answer_key(public)]):
+            return bytes(store.get(_answer_key(public)))
         if is_answered and is_live:
             raise Error(taken)
-        latest = bytes(store.get(f"{prefix}/attempt")).decode() if store.check([f"{prefix}/attempt"]) else ""
+        latest = bytes(store.get("ringfold/attempt")).decode() if store.check(["ringfold/attempt"]) else ""
         if latest != attempt:
             attempt = latest
-            is_live = not store.check([f"{prefix}/{attempt}/answered"])
-            store.set(f"{prefix}/{attempt}/{rank}", request)
+            is_live = not store.check([f"ringfold/{attempt}/answered"])
+            store.set(f"ringfold/{attempt}/{rank}", request)
             continue
         doubt = "rank 0 or another has not come" if is_live else f"rank 0 has not come back, or {taken}"
         if not is_live and poll.waited() > _WARN_AFTER:
@@ -107,8 +122,8 @@ def _await_answer(store: Any, prefix: str, rank: int, public: bytes, timeout: ti
             raise RankTimeout(f"timed out after {timeout.total_seconds()} s: {doubt}", 0)
 
 
-def _answer_key(prefix: str, public: bytes) -> str:
-    return f"{prefix}/answer/{hashlib.sha256(public).hexdigest()}"
+def _answer_key(public: bytes) -> str:
+    return f"ringfold/answer/{hashlib.sha256(public).hexdigest()}"
 
 
 def _network() -> str:

@@ -112,10 +112,14 @@ class Completer:
             job()
             del job  # It holds tensors.
 
+    def stop(self) -> None:
+        """Lets the thread end once it has done the jobs that it has."""
+        self._jobs.put(None)
+
     def close(self) -> None:
         thread = self._thread
         if thread is not None and thread is not threading.current_thread():
-            self._jobs.put(None)
+            self.stop()
             thread.join()
             self._thread = None
 
