@@ -117,6 +117,30 @@ static void nested_groups(ncclComm_t comm, int me) {
   if (me == 2) EACH(i, N) CHECK(out[i] == term(0, i));
 }
 
+static void sends_keep_their_order_and_exact_lengths(ncclComm_t comm, int me) {
+  const int lengths[] = {1, N, 0, 7, 2 * N, 3};
+  int *in = input(me), *out = input(9), next = (me + 1) % RANKS, previous = (me + RANKS - 1) % RANKS;
+  EACH(k, LENGTH(lengths)) {
+    if (me == 0) OK(ncclSend(in + k, lengths[k], ncclInt, 1, comm, NULL));
+    if (me == 1) OK(ncclRecv(out, lengths[k], ncclInt, 0, comm, NULL));
+    if (me == 1) EACH(i, lengths[k]) CHECK(out[i] == term(0, k + i));
+  }
+
+  OK(ncclGroupStart());
+  OK(ncclRecv(in, RANKS * N, ncclInt, previous, comm, NULL));
+  OK(ncclSend(in, RANKS * N, ncclInt, next, comm, NULL));
+  OK(ncclGroupEnd());
+  EACH(i, RANKS * N) CHECK(in[i] == term(previous, i));
+
+  OK(ringfoldBarrier(comm));
+  /* Every rank has left that barrier once the others' messages have come to rank 1. */
+  if (me != 1) OK(ncclSend(in, 1, ncclInt, 1, comm, NULL));
+  if (me == 1) EACH(peer, 2) OK(ncclRecv(out, 1, ncclInt, 2 * peer, comm, NULL));
+  if (me == 1) OK(ncclSend(in, 3, ncclInt, 0, comm, NULL));
+  if (me == 0) FAILS(ncclRecv(out, 8, ncclInt, 1, comm, NULL), ncclInvalidUsage, "rank 1");
+  CHECK(state_after(comm, ncclSuccess) == ncclInvalidUsage);
+}
+
 static void misuse_leaves_the_communicator_usable(ncclComm_t comm, int me) {
   int x = me + 1, y = -1, pair[3] = {0};
   ncclComm_t other;
@@ -306,6 +330,7 @@ int main(int argc, char **argv) {
       ON_RANKS(premultiplied_sum),   ON_RANKS(nested_groups), ON_RANKS(misuse_leaves_the_communicator_usable),
       ON_RANKS(ranks_that_disagree), ON_RANKS(extensions),    ON_RANKS(hints_and_refusals),
       ON_RANKS(uneven_collectives),  ON_RANKS(records_are_never_cut),
+      ON_RANKS(sends_keep_their_order_and_exact_lengths),
   };
   return run(tests, LENGTH(tests), NULL, argc > 1 ? argv[1] : NULL);
 }
