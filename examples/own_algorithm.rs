@@ -4,6 +4,7 @@
 //! and doubling, but a rank's partners lie alternately to its left and right, so on a torus they are nearer.
 //!
 //!     cargo run --example own_algorithm
+//!     cargo run --release --example own_algorithm -- --study swing.svg     # lists, draws and times it
 
 mod common;
 
@@ -12,6 +13,7 @@ use common::{Outcome, noise};
 use ringfold::plan::Form::{Complete, Partial, Term};
 use ringfold::plan::Place::{Input, Output, Scratch};
 use ringfold::plan::{Flaw, Plan, Proof, Step, Topology, check};
+use ringfold::study::Explanation;
 use ringfold::{Collective, Communicator, Operation, Sum};
 
 /// A rank's partner in a round. Even ranks look 1, −1, 3, −5, 11, … ranks ahead, and odd ranks as far back.
@@ -122,7 +124,23 @@ fn run<M: Memory>(comm: &mut Communicator, proof: &Proof, memory: &M, name: &str
     Ok(())
 }
 
+/// Does for Swing what `ringfold explain` and `ringfold bench` do for the built-in algorithms.
+fn study(picture: &str) -> Outcome {
+    let proof = prove(4, |_| {})?;
+    let explanation = Explanation::of_proof("swing", &proof);
+    println!("{explanation}");
+    std::fs::write(picture, explanation.svg()?)?;
+    let flags = "--algo auto,halving-doubling -b 1K -e 4M -f 16".split(' ');
+    ringfold::bench::time_plans(&[("swing", &proof)], flags)?;
+    Ok(())
+}
+
 fn main() -> Outcome {
+    match &Vec::from_iter(std::env::args().skip(1))[..] {
+        [] => {}
+        [flag, picture] if flag == "--study" => return study(picture),
+        _ => return Err("usage: own_algorithm [--study FILE.svg]".into()),
+    }
     common::launch(4, |launch| {
         if launch.size < 2 || !launch.size.is_power_of_two() {
             return Err("this form of Swing needs 2, 4, 8, … ranks".into());

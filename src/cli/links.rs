@@ -7,12 +7,15 @@ use ringfold::{Communicator, Memory};
 pub fn name(communicator: &Communicator, peer: usize, memory: Memory) -> String {
     let members = communicator.members();
     let shares_memory = members[peer].host == members[communicator.rank()].host;
-    let name = match (shares_memory, memory, communicator.protection(peer)) {
-        (true, Memory::Host, _) => "shm",
-        (true, ..) => "gpu",
-        (false, _, Protection::Encryption) => "tcp-encrypted",
-        (false, _, Protection::Checksum) => "tcp-checksum",
-        (false, ..) => "tcp",
+    let kind = match memory {
+        #[cfg(feature = "cuda")]
+        Memory::Device => communicator.device_link(peer).unwrap_or("none"),
+        _ if shares_memory => "shm",
+        _ => "tcp",
     };
-    name.into()
+    match communicator.protection(peer) {
+        Protection::Encryption => format!("{kind}-encrypted"),
+        Protection::Checksum => format!("{kind}-checksum"),
+        _ => kind.into(),
+    }
 }

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use crate::{RINGFOLD, distinct, figures, outcome, printed, ringfold, scratch};
 
-/// Our C library. Testing the workspace builds it; testing this package alone does not.
+/// Our C library. Testing the workspace builds it; testing this package alone does not, so then it is built here.
 pub static OURS: LazyLock<PathBuf> = LazyLock::new(|| {
     let library = Path::new(RINGFOLD)
         .with_file_name("deps")

@@ -158,7 +158,8 @@ fn without_checks_it_does_not_claim_any() {
 
 #[test]
 fn the_plot_has_a_point_for_each_figure() {
-    let (svg, json) = (scratch("plot.svg"), scratch("figures.json"));
+    let svg = scratch("plot.svg");
+    let json = scratch("figures.json");
     printed(
         ringfold("bench --algo auto,ring,tree -e 64 -n 1 --plot")
             .arg(&svg)
@@ -167,10 +168,8 @@ fn the_plot_has_a_point_for_each_figure() {
     );
     let document: serde_json::Value =
         serde_json::from_slice(&std::fs::read(json).unwrap()).unwrap();
-    let (results, svg) = (
-        document["results"].as_array().unwrap(),
-        std::fs::read_to_string(svg).unwrap(),
-    );
+    let results = document["results"].as_array().unwrap();
+    let svg = std::fs::read_to_string(svg).unwrap();
     assert_eq!(
         (distinct(results, "library"), results.len()),
         (vec!["ringfold".into(), "ring".into(), "tree".into()], 24)

@@ -37,6 +37,19 @@ fn as_in_nccl_tests_g_means_gpus_where_there_are_some() {
 }
 
 #[test]
+fn a_figure_names_the_link_between_the_gpus() {
+    for (layout, link) in [
+        ("-t 2", "direct"),
+        ("--ranks 2", "p2p"),
+        ("-t 2 --link shm", "pinned"),
+        ("--link tcp --ranks 2", "tcp"),
+    ] {
+        let (_, results) = figures(&mut bench(&format!("--memory cuda {layout}")));
+        assert_eq!(distinct(&results, "link"), [link]);
+    }
+}
+
+#[test]
 fn graphs_are_captured_checked_and_replayed() {
     for layout in ["-t 2", "-g 2", "--ranks 2"] {
         let (document, _) = figures(&mut bench(&format!(

@@ -111,15 +111,45 @@ for rank in 0 1 2 3; do
 done
 ip netns exec host2 tc qdisc add dev eth0 root tbf rate 100mbit burst 64kb latency 200ms
 export RINGFOLD_TOKEN=test RINGFOLD_TIMEOUT=60 WORLD_SIZE=4 MASTER_ADDR=10.7.0.10 MASTER_PORT=29500
-for rank in 1 2 3; do RANK=$rank ip netns exec host$rank "$0" doctor & done
-RANK=0 ip netns exec host0 "$0" doctor
+for rank in 1 2 3; do RANK=$rank ip netns exec host$rank "$0" "$@" & done
+RANK=0 ip netns exec host0 "$0" "$@"
 "#;
+
+fn on_four_hosts(arguments: &str) -> Command {
+    let mut command = Command::new("unshare");
+    command.args(["-Urnm", "sh", "-c", FOUR_HOSTS, RINGFOLD]);
+    command.args(arguments.split(' '));
+    command
+}
+
+#[test]
+#[ignore = "needs Linux, iproute2 and the right to make network namespaces"]
+fn the_protection_between_hosts_is_shown() {
+    for (setting, link, finding) in [
+        (
+            "1",
+            "tcp-encrypted",
+            "ok       protection     encryption (AES",
+        ),
+        (
+            "0",
+            "tcp-checksum",
+            "note     protection     only a checksum",
+        ),
+    ] {
+        let run =
+            |arguments| outcome(on_four_hosts(arguments).env("RINGFOLD_ENCRYPTION", setting)).out;
+        let table = run("bench -e 8 -n 1");
+        assert!(table.contains(link), "{table}");
+        let report = run("doctor");
+        assert!(report.contains(finding), "{report}");
+    }
+}
 
 #[test]
 #[ignore = "needs Linux, iproute2 and the right to make network namespaces"]
 fn a_throttled_host_is_pointed_out() {
-    let outcome =
-        outcome(Command::new("unshare").args(["-Urnm", "sh", "-c", FOUR_HOSTS, RINGFOLD]));
+    let outcome = outcome(&mut on_four_hosts("doctor"));
     println!("{}", outcome.out);
     let slow = Vec::from_iter(outcome.out.lines().filter(|line| line.contains("PROBLEM")));
     assert!(outcome.status == Some(1) && slow.len() == 3, "{outcome:#?}");

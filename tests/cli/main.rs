@@ -1,6 +1,6 @@
 //! The `ringfold` command, run as people run it.
 
-// The C library is for Linux only.
+// These load `libnccl.so`, and build a library of their own, with the names that Linux gives them.
 #[cfg(target_os = "linux")]
 mod against;
 mod bench;

@@ -37,7 +37,8 @@ impl Running {
 
     /// The status and the rest of the output, which ends only once every descendant has.
     fn end(mut self) -> (Option<i32>, String) {
-        let (start, mut rest) = (Instant::now(), String::new());
+        let start = Instant::now();
+        let mut rest = String::new();
         self.1.read_to_string(&mut rest).unwrap();
         assert!(
             start.elapsed() < Duration::from_secs(30),

@@ -36,8 +36,9 @@ fn the_log_says_why_a_link_is_not_faster() {
 
 /// Runs `body` on three threads, and returns the directory of their timelines.
 fn traced(name: &str, body: impl Fn(&mut Communicator, &Path) + Sync) -> PathBuf {
-    let (directory, id, mut config) =
-        (scratch(name), UniqueId::local().unwrap(), Config::default());
+    let directory = scratch(name);
+    let id = UniqueId::local().unwrap();
+    let mut config = Config::default();
     _ = std::fs::remove_dir_all(&directory);
     config.trace = Some(directory.clone());
     std::thread::scope(|scope| {
@@ -121,8 +122,11 @@ fn a_late_rank_stands_out_whatever_the_clocks_say() {
 #[test]
 fn groups_and_started_work_are_on_the_timeline() {
     let directory = traced("kinds", |comm, _| {
-        let (next, previous) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3);
-        let (sent, mut received, mut shared) = ([7_u8], [0_u8], [1_i32]);
+        let next = (comm.rank() + 1) % 3;
+        let previous = (comm.rank() + 2) % 3;
+        let sent = [7_u8];
+        let mut received = [0_u8];
+        let mut shared = [1_i32];
         let transfers = [
             Operation::send(&sent, next),
             Operation::receive(&mut received, previous),

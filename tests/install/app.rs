@@ -4,7 +4,8 @@ use ringfold::{Communicator, Sum};
 
 fn main() -> ringfold::Result<()> {
     let mut comm = Communicator::from_env()?;
-    let (rank, size) = (comm.rank(), comm.size());
+    let rank = comm.rank();
+    let size = comm.size();
     let mut values = Vec::from_iter((0..100_000).map(|index| (index * (rank + 1)) as u64));
     comm.all_reduce(&mut values, Sum)?;
     let factor = (size * (size + 1) / 2) as u64;

@@ -10,23 +10,21 @@ use crate::nccl::group;
 use crate::nccl::handle::Comm;
 use crate::nccl::status::Outcome;
 
-/// Exports each collective twice: plain, and with a config as its last argument.
+/// Declares each collective twice: plain, and with a config as its last argument.
 macro_rules! collectives {
-    ($($plain:ident, $configured:ident($($argument:ident),* ; $($number:ident),*) = $build:expr;)*) => {$(
+    ($($plain:ident, $configured:ident($send:ident, $receive:ident, $count:ident; $($number:ident),*) = $build:expr;)*) => {$(
         api!(
             fn $plain(
-                send: Pointer, receive: Pointer, count: usize, datatype: c_int, $($number: c_int,)*
+                $send: Pointer, $receive: Pointer, $count: usize, datatype: c_int, $($number: c_int,)*
                 comm: Comm, stream: RawStream,
             ) {
-                let ($($argument),*) = (send, receive, count);
                 submit(comm, datatype, stream, $build)
             }
 
             fn $configured(
-                send: Pointer, receive: Pointer, count: usize, datatype: c_int, $($number: c_int,)*
+                $send: Pointer, $receive: Pointer, $count: usize, datatype: c_int, $($number: c_int,)*
                 comm: Comm, stream: RawStream, config: CallConfig,
             ) {
-                let ($($argument),*) = (send, receive, count);
                 group::member(|| config.check())?;
                 submit(comm, datatype, stream, $build)
             }

@@ -59,13 +59,30 @@ static int *input(int rank) {
     EACH(i, N) CHECK(copy[i] == (expected));           \
   } while (0)
 
-static void dawdle(void *unused) {
+static void sleep_briefly(void *unused) {
   (void)unused;
   usleep(50000);
 }
 
 /* Holds up what comes next on the stream. */
-static void delay(cudaStream_t stream) { CU(LaunchHostFunc, stream, dawdle, NULL); }
+static void delay(cudaStream_t stream) { CU(LaunchHostFunc, stream, sleep_briefly, NULL); }
+
+/* Rank 1 has no part, and passes NULL for it. */
+static void uneven_parts(ncclComm_t comm, int me) {
+  const size_t counts[RANKS] = {1000, 0, N - 1000};
+  int *in = input(me), *part = me == 1 ? NULL : input(9), *out = input(9);
+  cudaStream_t stream = new_stream();
+  OK(ringfoldReduceScatterv(in, part, counts, ncclInt, ncclSum, comm, stream));
+  OK(ringfoldAllGatherv(part, out, counts, ncclInt, comm, stream));
+  HOLDS(out, stream, sum(i));
+  OK(ringfoldScatterv(in, counts, part, counts[me], ncclInt, 1, comm, stream));
+  OK(ringfoldGatherv(part, counts[me], out, counts, ncclInt, 2, comm, stream));
+  HOLDS(out, stream, me == 2 ? term(1, i) : sum(i));
+  /* Every rank sends its parts to rank 0 alone, so rank 1 neither sends nor receives. */
+  size_t sent[RANKS] = {counts[me]}, none[RANKS] = {0};
+  OK(ringfoldAlltoAllv(me == 1 ? NULL : in, sent, me ? NULL : out, me ? none : counts, ncclInt, comm, stream));
+  if (me == 0) HOLDS(out, stream, i < 1000 ? term(0, i) : term(2, i - 1000));
+}
 
 static void order_across_streams(ncclComm_t comm, int me) {
   int *a = input(me), *b = input(9), device;
@@ -265,6 +282,7 @@ static void prepare(int rank) {
 int main(int argc, char **argv) {
   static const struct test tests[] = {
       ON_RANKS(order_across_streams),
+      ON_RANKS(uneven_parts),
       ON_RANKS(pinned_memory_follows_the_stream),
       ON_RANKS(a_device_scalar_is_read_when_the_work_runs),
       ON_RANKS(a_split_keeps_the_device),
