@@ -6,6 +6,7 @@ use ringfold::raw::{Buffers, Format};
 use ringfold::{Memory, Operation, View};
 
 use crate::nccl::abi::{self, RawStream};
+use crate::nccl::group::Direction;
 use crate::nccl::handle::{Comm, Handle, Membership};
 use crate::nccl::operators::CallOperator;
 use crate::nccl::status::{Failure, Outcome};
@@ -74,8 +75,6 @@ pub struct Call {
     /// The record that the call's operator works on, if it has one. That is then the operation's element.
     record: Option<Format>,
     stream: RawStream,
-    /// Whether it is a send to this rank itself, or the receive of one. Those run only as a group.
-    is_to_self: bool,
 }
 
 impl Call {
@@ -85,9 +84,11 @@ impl Call {
     }
 
     #[inline(always)]
-    pub fn peer(&mut self, peer: c_int) -> Outcome<usize> {
+    pub fn peer(&self, peer: c_int, direction: Direction) -> Outcome<usize> {
         let peer = abi::rank_among("peer", peer, self.membership.size)?;
-        self.is_to_self = peer == self.membership.rank;
+        if peer == self.membership.rank {
+            group::count_transfer_with_self(self.handle, direction)?;
+        }
         Ok(peer)
     }
 
@@ -189,11 +190,11 @@ impl Call {
     /// Runs the operation, or adds it to the open group.
     #[inline(always)]
     pub fn run(&self, make: impl FnOnce() -> Operation<'static>) -> Outcome {
-        if self.handle.attributes.device.is_some() || self.is_to_self || group::is_open() {
+        if self.handle.attributes.device.is_some() || group::is_open() {
             let operation = make().on(gpu::stream(self.stream));
-            return run_or_queue(self.handle, operation, self.is_to_self);
+            return run_or_queue(self.handle, operation);
         }
-        Ok(self.handle.lock()?.communicator()?.run(make())?)
+        self.handle.run(make)
     }
 }
 
@@ -217,17 +218,10 @@ fn too_large(name: &str) -> Failure {
 }
 
 #[inline(never)]
-fn run_or_queue(
-    handle: &'static Handle,
-    operation: Operation<'static>,
-    is_to_self: bool,
-) -> Outcome {
-    if group::is_open() {
-        group::queue(handle, operation)
-    } else if is_to_self {
-        group::launch(vec![(handle, vec![operation])])
-    } else {
-        Ok(handle.lock()?.communicator()?.run(operation)?)
+fn run_or_queue(handle: &'static Handle, operation: Operation<'static>) -> Outcome {
+    match group::is_open() {
+        true => group::queue(handle, operation),
+        false => handle.run(|| operation),
     }
 }
 
@@ -248,7 +242,6 @@ pub fn submit(
             datatype: abi::format(datatype)?,
             record: None,
             stream,
-            is_to_self: false,
         })
     })
 }

@@ -21,9 +21,9 @@ type Ending = Box<dyn FnOnce(bool) -> Outcome<Progress>>;
 
 #[derive(Default)]
 struct Group {
-    /// Each communicator's operations, in the order of first use.
-    operations: Vec<(&'static Handle, Vec<Operation<'static>>)>,
-    /// The counts of uneven calls, which `operations` borrow.
+    /// One for each communicator, in the order of first use.
+    queues: Vec<Queue>,
+    /// The counts of uneven calls, which the queued operations borrow.
     counts: Vec<Vec<usize>>,
     /// The joinings that its end waits for.
     joinings: Vec<JoinMonitor>,
@@ -31,6 +31,19 @@ struct Group {
     makes_communicators: bool,
     blocking: Option<bool>,
     failure: Option<Failure>,
+}
+
+struct Queue {
+    handle: &'static Handle,
+    operations: Vec<Operation<'static>>,
+    /// The rank's sends to itself, less its receives from itself.
+    unmatched_sends_to_self: isize,
+}
+
+#[derive(Clone, Copy)]
+pub enum Direction {
+    Send,
+    Receive,
 }
 
 #[inline(always)]
@@ -62,16 +75,23 @@ pub fn queue(handle: &'static Handle, operation: Operation<'static>) -> Outcome 
         if group.makes_communicators {
             return Err(mixed());
         }
-        match group
-            .operations
-            .iter_mut()
-            .find(|(other, _)| std::ptr::eq(*other, handle))
-        {
-            Some((_, operations)) => operations.push(operation),
-            None => group.operations.push((handle, vec![operation])),
-        }
+        group.queue_of(handle).operations.push(operation);
         Ok(())
     })
+}
+
+/// NCCL requires both ends of a rank's message to itself to be in one group.
+pub fn count_transfer_with_self(handle: &'static Handle, direction: Direction) -> Outcome {
+    if !is_open() {
+        return Err(unmatched_transfer_with_self());
+    }
+    with(|group| {
+        group.queue_of(handle).unmatched_sends_to_self += match direction {
+            Direction::Send => 1,
+            Direction::Receive => -1,
+        };
+    });
+    Ok(())
 }
 
 /// Keeps a list of counts alive until the open group has run. With no group open it is freed now.
@@ -89,7 +109,7 @@ pub fn admit_new_communicator(blocking: bool) -> Outcome {
     with(|group| {
         group.admit(blocking)?;
         group.makes_communicators = true;
-        if group.operations.is_empty() {
+        if group.queues.is_empty() {
             Ok(())
         } else {
             Err(mixed())
@@ -142,6 +162,22 @@ pub fn abandon(failure: Failure) -> Outcome {
 }
 
 impl Group {
+    fn queue_of(&mut self, handle: &'static Handle) -> &mut Queue {
+        let found = self
+            .queues
+            .iter()
+            .position(|queue| std::ptr::eq(queue.handle, handle));
+        let index = found.unwrap_or_else(|| {
+            self.queues.push(Queue {
+                handle,
+                operations: Vec::new(),
+                unmatched_sends_to_self: 0,
+            });
+            self.queues.len() - 1
+        });
+        &mut self.queues[index]
+    }
+
     fn admit(&mut self, blocking: bool) -> Outcome {
         if *self.blocking.get_or_insert(blocking) == blocking {
             return Ok(());
@@ -152,7 +188,7 @@ impl Group {
     }
 
     fn run(self) -> Outcome<Progress> {
-        let launched = self.failure.map_or_else(|| launch(self.operations), Err);
+        let launched = self.failure.map_or_else(|| launch(self.queues), Err);
         let joined = launched.and_then(|()| Ok(JoinMonitor::wait_for_all(&self.joinings)?));
         // Every ending runs, even after a failure, and the first failure is the group's.
         let mut outcome = joined.map(Progress::from);
@@ -165,21 +201,34 @@ impl Group {
 }
 
 /// Runs the operations of several communicators together.
-pub fn launch(groups: Vec<(&'static Handle, Vec<Operation<'static>>)>) -> Outcome {
-    let mut guards = groups
+fn launch(queues: Vec<Queue>) -> Outcome {
+    if queues
         .iter()
-        .map(|(handle, _)| handle.lock())
-        .collect::<Outcome<Vec<_>>>()?;
-    let communicators = guards
-        .iter_mut()
-        .map(|guard| guard.communicator())
-        .collect::<Outcome<Vec<_>>>()?;
-    let operations = groups.into_iter().map(|(_, operations)| operations);
-    Communicator::together(communicators.into_iter().zip(operations)).map_err(|error| match error {
+        .any(|queue| queue.unmatched_sends_to_self != 0)
+    {
+        return Err(unmatched_transfer_with_self());
+    }
+    let handles = Vec::from_iter(queues.iter().map(|queue| queue.handle));
+    let guards = handles.iter().map(|handle| handle.lock());
+    let mut guards = guards.collect::<Outcome<Vec<_>>>()?;
+    let communicators = guards.iter_mut().map(|guard| guard.communicator());
+    let communicators = communicators.collect::<Outcome<Vec<_>>>()?;
+    let operations = queues.into_iter().map(|queue| queue.operations);
+    match Communicator::together(communicators.into_iter().zip(operations)) {
+        Ok(()) => Ok(()),
         // Each call's own arguments have passed, so what is wrong is how they were put together.
-        Error::Invalid(message) => Failure::usage(message),
-        error => error.into(),
-    })
+        Err(Error::Invalid(message)) => Err(Failure::usage(message)),
+        Err(error) => {
+            for handle in handles {
+                handle.report(error.clone());
+            }
+            Err(error.into())
+        }
+    }
+}
+
+fn unmatched_transfer_with_self() -> Failure {
+    Failure::usage("a rank's send to itself and its receive must be in the same group")
 }
 
 fn mixed() -> Failure {

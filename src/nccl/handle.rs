@@ -13,10 +13,10 @@ use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 use ringfold::raw::JoinMonitor;
-use ringfold::{Communicator, Joining};
+use ringfold::{Communicator, Error, Joining, Operation};
 
 use crate::nccl::abi::given;
-use crate::nccl::exit;
+use crate::nccl::exit::{self, LeavesAtExit};
 use crate::nccl::operators::Operators;
 use crate::nccl::status::{Code, Failure, Outcome, Progress};
 use crate::nccl::turns::{Turn, Turns};
@@ -35,6 +35,11 @@ pub struct Handle {
     pub attributes: Attributes,
     pub operators: Operators,
     pub finalized: AtomicBool,
+    pub revoked: AtomicBool,
+    /// Whether `ncclCommGetUniqueId` has made an id that no grow has used yet.
+    pub has_unused_id: AtomicBool,
+    /// Whether a call has returned the error that ended the communicator.
+    end_is_reported: AtomicBool,
     closed: AtomicBool,
     membership: OnceLock<Membership>,
     /// Reaches the communicator while a call holds the lock on `state`.
@@ -123,6 +128,9 @@ impl Handle {
             attributes,
             operators: Operators::default(),
             finalized: false.into(),
+            revoked: false.into(),
+            has_unused_id: false.into(),
+            end_is_reported: false.into(),
             closed: false.into(),
             membership: OnceLock::new(),
             monitor: ArcSwapOption::from_pointee(monitor),
@@ -148,11 +156,6 @@ impl Handle {
 
     pub fn put_back(&self, communicator: Box<Communicator>) {
         *self.state_even_if_poisoned() = State::Ready(communicator);
-    }
-
-    #[inline(always)]
-    pub fn is_closed(&self) -> bool {
-        self.closed.load(Acquire)
     }
 
     /// The handle, if it is neither null nor closed.
@@ -222,10 +225,17 @@ impl Handle {
         match self.monitor.load().as_ref().ok_or_else(closed)?.poll() {
             // A watchdog that is still running must not take the leaving for a failure, and end the process.
             Poll::Ready(Err(_)) if exit::has_begun() => Ok(Progress::Pending),
-            Poll::Ready(Err(error)) => Err(error.into()),
-            Poll::Ready(Ok(())) if !is_busy => Ok(Progress::Done),
+            Poll::Ready(Err(error)) if !self.revoked.load(Acquire) => Err(self.report(error)),
+            Poll::Ready(_) if !is_busy => Ok(Progress::Done),
             _ => Ok(Progress::Pending),
         }
+    }
+
+    /// Runs one operation now.
+    #[inline(always)]
+    pub fn run(&'static self, operation: impl FnOnce() -> Operation<'static>) -> Outcome {
+        let outcome = self.lock()?.communicator()?.run(operation());
+        outcome.map_err(|error| self.report(error))
     }
 
     /// Reserves a turn for work that another thread will do on the communicator.
@@ -242,6 +252,9 @@ impl Handle {
     pub fn admit_operation(&self) -> Outcome {
         if self.finalized.load(Acquire) {
             return Err(Failure::usage("the communicator has been finalized"));
+        }
+        if self.revoked.load(Acquire) {
+            return Err(Failure::usage("the communicator has been revoked"));
         }
         if self.is_busy() {
             Err(unready())
@@ -263,19 +276,31 @@ impl Handle {
         }
     }
 
-    /// Tells the other ranks that this one leaves, unless a call is in progress. It frees nothing.
-    pub fn leave_if_idle(&self) {
-        if let (Ok(_idle), Some(monitor)) = (self.state.try_lock(), &*self.monitor.load()) {
-            monitor.leave();
-        }
+    /// Turns a call's error into its failure, and notes whether the program has now been told of the end.
+    #[cold]
+    pub fn report(&self, error: Error) -> Failure {
+        self.end_is_reported.fetch_or(error.is_fatal(), AcqRel);
+        error.into()
     }
 
-    /// Leaves once all work has ended.
+    /// Leaves once all work has ended. It returns a mismatch of which the program has not been told.
     pub fn destroy(&'static self) -> Outcome {
         // The handle is closed last, so that another thread can abort it while this one waits for its work.
         drop(self.turns.draw());
+        let ending = match &mut *self.state_even_if_poisoned() {
+            State::Ready(communicator) => finish(communicator),
+            _ => Ok(()),
+        };
         self.empty();
-        self.close()
+        self.close()?;
+        match ending {
+            Err(error @ (Error::Mismatch { .. } | Error::Disagreement { .. }))
+                if !self.end_is_reported.load(Acquire) =>
+            {
+                Err(error.into())
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Leaves now. The communicator ends on every rank only if a call or queued work has to be interrupted.
@@ -313,6 +338,19 @@ impl Handle {
     }
 }
 
+impl LeavesAtExit for Handle {
+    #[inline(always)]
+    fn is_closed(&self) -> bool {
+        self.closed.load(Acquire)
+    }
+
+    fn leave_if_idle(&self) {
+        if let (Ok(_idle), Some(monitor)) = (self.state.try_lock(), &*self.monitor.load()) {
+            monitor.leave();
+        }
+    }
+}
+
 /// The right to work on a communicator after all that earlier calls have left to other threads.
 pub struct InTurn {
     handle: &'static Handle,
@@ -325,12 +363,17 @@ impl InTurn {
         work: impl FnOnce(&mut Communicator) -> ringfold::Result<T>,
     ) -> ringfold::Result<T> {
         self.turn.wait();
-        let gone =
-            |_| ringfold::Error::Invalid("the communicator was closed before its turn came".into());
+        let gone = |_| Error::Invalid("the communicator was closed before its turn came".into());
         self.handle.wait_until_joined().map_err(gone)?;
         let mut guard = self.handle.lock().map_err(gone)?;
         work(guard.communicator().map_err(gone)?)
     }
+}
+
+/// Waits for the communicator's work, and until the neighbouring ranks have confirmed its last calls.
+pub fn finish(communicator: &mut Communicator) -> ringfold::Result<()> {
+    communicator.synchronize()?;
+    communicator.monitor().finish()
 }
 
 pub fn spawn<T: Send + 'static>(

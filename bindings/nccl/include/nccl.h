@@ -109,6 +109,7 @@ typedef struct {
 #define NCCL_SPLIT_NOCOLOR (-1)
 #define NCCL_SHRINK_DEFAULT 0
 #define NCCL_SHRINK_ABORT 1
+#define NCCL_REVOKE_DEFAULT 0
 #define NCCL_WIN_DEFAULT 0
 #define NCCL_WIN_COLL_SYMMETRIC 1
 #define NCCL_WIN_REQUIRED_ALIGNMENT 4096
@@ -156,7 +157,15 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *part
 ncclResult_t ncclCommShrink(ncclComm_t comm, int *excluded, int nExcluded, ncclComm_t *rest,
                             ncclConfig_t *config, int flags);
 
-/* Ending them. Abort may come from any thread at any time. */
+/* From NCCL 2.29. One member makes an id for each grow, and passes it to the new ranks and to ncclCommGrow.
+ * The other members pass NULL for it. Members pass rank -1 and keep their ranks; new ranks pass a NULL `comm`. */
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *id);
+ncclResult_t ncclCommGrow(ncclComm_t comm, int nranks, const ncclUniqueId *id, int rank, ncclComm_t *grown,
+                          ncclConfig_t *config);
+
+/* Ending them. Abort and revoke may come from any thread. A revoked communicator can still be split, shrunk,
+ * grown and destroyed. Finalize and destroy report a mismatch in the last calls. */
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags);
 ncclResult_t ncclCommFinalize(ncclComm_t comm);
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
 ncclResult_t ncclCommAbort(ncclComm_t comm);

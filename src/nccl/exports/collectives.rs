@@ -6,7 +6,7 @@ use ringfold::Operation;
 
 use crate::nccl::abi::{CallConfig, RawStream};
 use crate::nccl::call::{Call, Pointer, submit};
-use crate::nccl::group;
+use crate::nccl::group::{self, Direction};
 use crate::nccl::handle::Comm;
 use crate::nccl::status::Outcome;
 
@@ -110,7 +110,7 @@ api!(
     ) {
         submit(comm, datatype, stream, |call| {
             let regions = call.regions(count, call.one(send), None)?;
-            let peer = call.peer(peer)?;
+            let peer = call.peer(peer, Direction::Send)?;
             call.run(|| Operation::send(regions.buffers(), peer))
         })
     }
@@ -125,7 +125,7 @@ api!(
     ) {
         submit(comm, datatype, stream, |call| {
             let regions = call.regions(count, None, call.one(receive))?;
-            let peer = call.peer(peer)?;
+            let peer = call.peer(peer, Direction::Receive)?;
             call.run(|| Operation::receive(regions.buffers(), peer))
         })
     }

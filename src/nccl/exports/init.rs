@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Release;
 
-use ringfold::{Communicator, Config, Joining, Launch, UniqueId, cuda};
+use ringfold::{Communicator, Config, Joining, UniqueId, cuda};
 
 use crate::nccl::abi::{self, CommConfig, EncryptionConfig, Id, Out};
 use crate::nccl::group;
@@ -25,12 +25,12 @@ fn store(out: &AtomicPtr<Handle>, comm: Comm) {
 }
 
 /// Sets the caller's variable for the new communicator to NULL.
-pub fn clear(out: NewComm) -> Outcome<&'static AtomicPtr<Handle>> {
+pub(super) fn clear(out: NewComm) -> Outcome<&'static AtomicPtr<Handle>> {
     abi::given("the pointer to the new communicator", out).inspect(|out| store(out, None))
 }
 
 /// Gives the caller a handle at once. If the call `blocks`, it or its group waits for the joining.
-pub fn hand_over(
+pub(super) fn hand_over(
     out: &'static AtomicPtr<Handle>,
     joining: Joining,
     attributes: Attributes,
@@ -62,7 +62,8 @@ pub fn hand_over(
     Ok(if blocks { ended } else { Progress::Pending })
 }
 
-fn init(
+/// Makes a communicator that has no parent, on the current GPU if there is one.
+pub(super) fn init(
     out: NewComm,
     config: CommConfig,
     begin: impl FnOnce(&Config) -> Outcome<Joining>,
@@ -145,15 +146,9 @@ api!(
 
     fn ringfoldCommInitFromEnv(out: NewComm, config: CommConfig) {
         init(out, config, |config| {
-            Ok(match Launch::from_env()? {
-                Some(launch) => {
-                    Communicator::begin_join(launch.meeting, launch.rank, launch.size, config)?
-                }
-                None => {
-                    let config = config.clone();
-                    Joining::spawn(move |_| Communicator::from_launcher(&config))?
-                }
-            })
+            let config = config.clone();
+            let join = move |cancel: &_| Communicator::from_launcher_or_cancel(&config, cancel);
+            Ok(Joining::spawn(join)?)
         })
     }
 

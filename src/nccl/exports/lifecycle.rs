@@ -1,12 +1,30 @@
 //! Ending communicators.
 
-use std::sync::atomic::Ordering::AcqRel;
+use std::ffi::c_int;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use ringfold::Communicator;
 
 use crate::nccl::group;
 use crate::nccl::handle::{self, Comm, Handle};
-use crate::nccl::status::{Failure, Progress};
+use crate::nccl::status::{Failure, Outcome, Progress};
+
+/// Runs `work` at the end of the open group, if there is one. For a non-blocking communicator another thread
+/// runs it. A failure then ends the communicator, which is where the program looks for it.
+fn wait_for(
+    handle: &'static Handle,
+    work: fn(&mut Communicator) -> ringfold::Result<()>,
+) -> Outcome<Progress> {
+    group::finish(move |_| {
+        let turn = handle.in_turn();
+        if handle.attributes.blocking {
+            turn.run(work).map_err(|error| handle.report(error))?;
+            return Ok(Progress::Done);
+        }
+        handle::spawn(move || turn.run(work))?;
+        Ok(Progress::Pending)
+    })
+}
 
 api!(
     fn ncclCommFinalize(comm: Comm) {
@@ -14,18 +32,39 @@ api!(
             return Ok(Progress::Done);
         }
         let (handle, _) = Handle::usable(comm)?;
+        if handle.revoked.load(Acquire) {
+            return Err(Failure::argument(
+                "a revoked communicator cannot be finalized",
+            ));
+        }
         if handle.finalized.swap(true, AcqRel) {
             return Err(Failure::argument(
                 "the communicator has been finalized already",
             ));
         }
-        group::finish(move |_| {
-            let turn = handle.in_turn();
-            if handle.attributes.blocking {
-                return Ok(turn.run(Communicator::synchronize)?.into());
-            }
-            // A failure ends the communicator, which is where the caller will look for it.
-            handle::spawn(|| turn.run(Communicator::synchronize)).map(|_| Progress::Pending)
+        wait_for(handle, handle::finish)
+    }
+
+    fn ncclCommRevoke(comm: Comm, flags: c_int) {
+        if comm.is_none() {
+            return Ok(Progress::Done);
+        }
+        let (handle, _) = Handle::usable(comm)?;
+        if flags != 0 {
+            return Err(Failure::argument(format_args!(
+                "revokeFlags is {flags}, not 0"
+            )));
+        }
+        if handle.finalized.load(Acquire) || handle.revoked.swap(true, AcqRel) {
+            return Err(Failure::argument(
+                "the communicator has been finalized or revoked already",
+            ));
+        }
+        handle.interrupt();
+        wait_for(handle, |communicator| {
+            // This returns the abort, once the interrupted work has ended.
+            _ = communicator.synchronize();
+            Ok(())
         })
     }
 

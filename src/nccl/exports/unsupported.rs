@@ -26,8 +26,6 @@ refuse! {
         ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement ncclLLA2ACreateRequirement
         ncclLsaBarrierCreateRequirement;
     "one-sided communication": ncclPutSignal ncclSignal ncclWaitSignal ncclWinGetUserPtr;
-    "growing a communicator; make a new one": ncclCommGetUniqueId ncclCommGrow;
-    "revoking a communicator; shrink it with NCCL_SHRINK_ABORT, or abort it": ncclCommRevoke;
     "suspending a communicator, nor its memory statistics": ncclCommSuspend ncclCommResume ncclCommMemStats;
     "NCCL's parameter registry":
         ncclParamBind ncclParamGet ncclParamGetAllParameterKeys ncclParamGetParameter ncclParamGetStr

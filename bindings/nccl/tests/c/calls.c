@@ -154,6 +154,9 @@ static void misuse_leaves_the_communicator_usable(ncclComm_t comm, int me) {
   FAILS(ncclBcast(&x, 1, ncclInt, RANKS, comm, NULL), ncclInvalidArgument, "root is 3");
   FAILS(ncclSend(&x, 1, ncclInt, -1, comm, NULL), ncclInvalidArgument, "peer is -1");
   FAILS(ncclSend(&x, 1, ncclInt, me, comm, NULL), ncclInvalidUsage, "same group");
+  OK(ncclGroupStart());
+  OK(ncclRecv(&y, 1, ncclInt, me, comm, NULL));
+  FAILS(ncclGroupEnd(), ncclInvalidUsage, "same group");
   FAILS(ncclCommCount(comm, NULL), ncclInvalidArgument, "count is NULL");
   FAILS(ncclGroupEnd(), ncclInvalidUsage, "no group");
 

@@ -157,8 +157,8 @@ static void shrink_without_a_live_rank(void) {
 static void survivor(ncclComm_t comm, int me) {
   int victim = 1, x = me, both[2];
   ncclComm_t rest;
-  CHECK(state_after(comm, ncclSuccess) == ncclRemoteError && strstr(ncclGetLastError(comm), "rank 1"));
   FAILS(ncclAllReduce(&x, &x, 1, ncclInt, ncclSum, comm, NULL), ncclRemoteError, "rank 1");
+  CHECK(state(comm) == ncclRemoteError && strstr(ncclGetLastError(comm), "rank 1"));
   OK(ncclCommShrink(comm, &victim, 1, &rest, NULL, NCCL_SHRINK_ABORT));
   OK(ncclAllGather(&me, both, 1, ncclInt, rest, NULL));
   CHECK(both[0] == 0 && both[1] == 2);
@@ -189,6 +189,91 @@ static void a_rank_is_killed(void) {
   }
   while (wait(&status) > 0) CHECK(status == 0 || (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL && ++killed));
   CHECK(killed == 1);
+}
+
+static void grow(void) {
+  ncclComm_t old[2], grown[RANKS];
+  ncclUniqueId id, second;
+  join_all(old, 2);
+  OK(ncclCommGetUniqueId(old[1], &id));
+  FAILS(ncclCommGetUniqueId(old[1], &second), ncclInvalidUsage, "not been used");
+  FAILS(ncclCommGrow(old[0], RANKS, NULL, 0, grown, NULL), ncclInvalidArgument, "passes -1");
+  FAILS(ncclCommGrow(old[0], 1, NULL, -1, grown, NULL), ncclInvalidArgument, "2 ranks already");
+  FAILS(ncclCommGrow(NULL, RANKS, NULL, 2, grown, NULL), ncclInvalidArgument, "uniqueId is NULL");
+  FAILS(ncclCommGrow(NULL, RANKS, &id, RANKS, grown, NULL), ncclInvalidArgument, "rank is 3");
+  OK(ncclGroupStart());
+  OK(ncclCommGrow(old[0], RANKS, NULL, -1, &grown[0], NULL));
+  OK(ncclCommGrow(old[1], RANKS, &id, -1, &grown[1], NULL));
+  OK(ncclCommGrow(NULL, RANKS, &id, 2, &grown[2], NULL));
+  OK(ncclGroupEnd());
+  EACH(r, RANKS) CHECK(has_place(grown[r], r, RANKS));
+  OK(ncclCommGetUniqueId(old[1], &second));
+  EACH(r, 2) OK(ncclCommDestroy(old[r]));
+  sum_together(grown);
+
+  /* Rank 0 goes, and a new rank takes its number. These communicators do not block. */
+  ncclComm_t again[RANKS];
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  OK(ncclCommAbort(grown[0]));
+  OK(ncclCommGetUniqueId(grown[2], &id));
+  CHECK(ncclCommGrow(NULL, RANKS, &id, 0, &again[0], &config) == ncclInProgress);
+  OK(ncclGroupStart());
+  for (int r = 1; r < RANKS; r++) OK(ncclCommGrow(grown[r], RANKS, r == 2 ? &id : NULL, -1, &again[r], &config));
+  OK(ncclGroupEnd());
+  EACH(r, RANKS) OK(state_after(again[r], ncclInProgress));
+  sum_together(again);
+}
+
+static void *wait_in_a_sum(void *comm) {
+  int x = 1;
+  CHECK(ncclAllReduce(&x, &x, 1, ncclInt, ncclSum, comm, NULL) != ncclSuccess);
+  return NULL;
+}
+
+static void revoke_and_regroup(void) {
+  ncclComm_t comms[RANKS], parts[RANKS], rest[2];
+  pthread_t thread;
+  int x = 0, excluded = 2;
+  join_all(comms, RANKS);
+  pthread_create(&thread, NULL, wait_in_a_sum, comms[0]);
+  usleep(30000);
+  FAILS(ncclCommRevoke(comms[0], 1), ncclInvalidArgument, "revokeFlags");
+  EACH(r, RANKS) OK(ncclCommRevoke(comms[r], NCCL_REVOKE_DEFAULT));
+  pthread_join(thread, NULL);
+  EACH(r, RANKS) OK(state(comms[r]));
+  FAILS(ncclBcast(&x, 1, ncclInt, 0, comms[0], NULL), ncclInvalidUsage, "revoked");
+  FAILS(ncclCommFinalize(comms[0]), ncclInvalidArgument, "revoked");
+  FAILS(ncclCommRevoke(comms[0], NCCL_REVOKE_DEFAULT), ncclInvalidArgument, "already");
+
+  OK(ncclGroupStart());
+  EACH(r, RANKS) OK(ncclCommSplit(comms[r], 0, -r, &parts[RANKS - 1 - r], NULL));
+  OK(ncclGroupEnd());
+  EACH(r, RANKS) CHECK(has_place(parts[r], r, RANKS));
+  sum_together(parts);
+  OK(ncclGroupStart());
+  EACH(r, 2) OK(ncclCommShrink(comms[r], &excluded, 1, &rest[r], NULL, NCCL_SHRINK_DEFAULT));
+  OK(ncclGroupEnd());
+  EACH(r, 2) CHECK(has_place(rest[r], r, 2));
+  EACH(r, RANKS) OK(ncclCommDestroy(comms[r]));
+}
+
+/* Each rank names itself the root, so each only sends, and neither call has to see the mismatch. */
+static void closing_reports_a_last_mismatch(void) {
+  EACH(finalizes, 2) {
+    ncclComm_t comms[2];
+    ncclResult_t calls[2];
+    int x = 1;
+    join_all(comms, 2);
+    EACH(r, 2) calls[r] = ncclBcast(&x, 1, ncclInt, r, comms[r], NULL);
+    CHECK(calls[0] == ncclSuccess);
+    EACH(r, 2) {
+      if (finalizes) FAILS(ncclCommFinalize(comms[r]), ncclInvalidUsage, "differs");
+      if (finalizes || calls[r] != ncclSuccess) OK(ncclCommDestroy(comms[r]));
+      else FAILS(ncclCommDestroy(comms[r]), ncclInvalidUsage, "differs");
+      FAILS(ncclCommDestroy(comms[r]), ncclInvalidArgument, "destroyed");
+    }
+  }
 }
 
 static ncclComm_t kept;
@@ -413,7 +498,7 @@ static void encryption(void) {
   OK(join_with_keys(key, key));
   OK(join_with_keys(NULL, NULL));
   FAILS(join_with_keys(key, other), ncclSystemError, "another secret");
-  FAILS(join_with_keys(key, NULL), ncclSystemError, "another secret");
+  FAILS(join_with_keys(key, NULL), ncclInvalidArgument, "made with a token");
 }
 
 int main(int argc, char **argv) {
@@ -426,7 +511,8 @@ int main(int argc, char **argv) {
       ALONE(exit_without_destroying),     ALONE(a_failed_init_ends_its_group),
       ALONE(a_bad_value_names_its_line),  ALONE(a_file_in_the_manner_of_a_shell_is_obeyed),
       ALONE(a_bad_line_is_named),         ALONE(the_environment_outranks_a_file),
-      ALONE(encryption),
+      ALONE(encryption),                  ALONE(closing_reports_a_last_mismatch),
+      ALONE(grow),                        ALONE(revoke_and_regroup),
   };
   return run(tests, LENGTH(tests), NULL, argc > 1 ? argv[1] : NULL);
 }

@@ -65,17 +65,26 @@ impl Case {
     /// The rows that the options ask for, in order.
     pub fn list(options: &Options, ranks: usize) -> Result<Vec<Self>> {
         let sizes = options.sizes()?;
-        let mut cases = Vec::new();
+        let mut unsized_cases = Vec::new();
         for pattern in options.patterns() {
-            let unsized_cases = Self::variants(pattern, options, ranks)?;
-            if cases.len() + unsized_cases.len() * sizes.len() > MOST_CASES {
-                return Err(Failure::usage("that is over a million rows; ask for fewer"));
-            }
+            unsized_cases.extend(Self::variants(pattern, options, ranks)?);
+        }
+        // `all` means the combinations that exist. If none does, the first says why.
+        if !unsized_cases.iter().any(|case| case.check().is_ok()) {
+            unsized_cases[0].check().map_err(Failure::usage)?;
+        }
+        unsized_cases.retain(|case| case.check().is_ok());
+        if unsized_cases.len() * sizes.len() > MOST_CASES {
+            return Err(Failure::usage("that is over a million rows; ask for fewer"));
+        }
+        let mut cases = Vec::new();
+        for of_one_pattern in unsized_cases.chunk_by(|a, b| a.pattern == b.pattern) {
             let before = cases.len();
-            for case in unsized_cases {
+            for case in of_one_pattern {
                 cases.extend(sizes.iter().filter_map(|&bytes| case.sized(bytes)));
             }
             if cases.len() == before {
+                let pattern = of_one_pattern[0].pattern;
                 return Err(Failure::usage(format!(
                     "every size is too small for {pattern} on {ranks} ranks; raise -e"
                 )));
@@ -117,11 +126,6 @@ impl Case {
                 }
             }
         }
-        // `-d all -o all` means the pairs that exist. If none does, the first says why.
-        if !cases.iter().any(|case| case.check().is_ok()) {
-            cases[0].check().map_err(Failure::usage)?;
-        }
-        cases.retain(|case| case.check().is_ok());
         Ok(cases)
     }
 
