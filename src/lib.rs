@@ -100,7 +100,8 @@ pub mod bench {
 
 pub mod config {
     //! The types of the fields of a [`Config`](crate::Config), and the library's limits.
-    pub use crate::bootstrap::config::{Family, GpuWait, InterfaceFilter, Token};
+    pub use crate::bootstrap::config::{GpuWait, Token};
+    pub use crate::bootstrap::filter::{Family, InterfaceFilter};
     pub use crate::control::MAX_RANKS;
     pub use crate::transport::Protection;
 }

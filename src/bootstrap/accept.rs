@@ -8,7 +8,7 @@ use super::secret::{Secret, random};
 use crate::os::{Handle, SegmentHandle, Socket};
 use crate::transport::Stream;
 
-/// Somebody who has been greeted and has yet to prove a secret.
+/// Somebody who has been greeted and has yet to prove the secret.
 pub(crate) struct Caller {
     socket: Socket,
     greeting: Greeting,
@@ -24,7 +24,7 @@ pub(crate) enum Progress {
     Proved(Proved),
 }
 
-/// A caller who has proved a secret, and waits for the reply.
+/// A caller who has proved the secret, and waits for the reply.
 pub(crate) struct Proved {
     socket: Socket,
     admitted: Admitted,
@@ -48,8 +48,8 @@ impl Caller {
         self.socket.handle()
     }
 
-    /// Reads what has come of the request, which may be made with any of `secrets`.
-    pub fn advance(mut self, secrets: &[Secret]) -> Progress {
+    /// Reads what has come of the request, which must be made with `secret`.
+    pub fn advance(mut self, secret: &Secret) -> Progress {
         while self.received < REQUEST_BYTES {
             if handshake::check_preamble(&self.request[..self.received]).is_err() {
                 return Progress::Refused;
@@ -63,8 +63,12 @@ impl Caller {
             }
         }
         let socket = self.socket;
-        let allowed = secrets.iter().filter(|secret| secret.admits(&socket));
-        match Admitted::new(allowed, &self.greeting, &self.request) {
+        let verdict = if secret.admits(&socket) {
+            Admitted::new(secret, &self.greeting, &self.request)
+        } else {
+            Err(Rejection::Secret)
+        };
+        match verdict {
             Ok(admitted) => Progress::Proved(Proved { socket, admitted }),
             Err(rejection) => {
                 if rejection == Rejection::Secret {
@@ -79,12 +83,6 @@ impl Caller {
 impl Proved {
     pub fn purpose(&self) -> &Purpose {
         &self.admitted.purpose
-    }
-
-    /// Which of the secrets the caller holds.
-    #[allow(dead_code)]
-    pub fn secret(&self) -> &Secret {
-        &self.admitted.secret
     }
 
     /// Whether the caller is on this host, and can be sent a segment.
@@ -126,7 +124,7 @@ mod tests {
             &[(caller.handle(), Interest::Read)],
             Duration::from_secs(10),
         );
-        matches!(caller.advance(&[secret]), Progress::Proved(_))
+        matches!(caller.advance(&secret), Progress::Proved(_))
     }
 
     #[test]

@@ -230,7 +230,7 @@ impl Connector {
 
     fn advance_caller(&mut self, key: usize) -> Option<Event> {
         let (caller, arrived) = self.callers.remove(&key)?;
-        let proved = match caller.advance(&[self.secret]) {
+        let proved = match caller.advance(&self.secret) {
             Progress::Pending(caller) => {
                 self.callers.insert(key, (caller, arrived));
                 return None;

@@ -273,7 +273,7 @@ impl Dial {
                 "another user listens there; ranks of different users need a RINGFOLD_TOKEN".into(),
             ));
         }
-        // If the listener may be on another host, any user here could take its name and relay our handshake.
+        // If the listener may be on another host, any user here could take its name and forward our handshake.
         if socket.is_local() && self.target.endpoints.len() > 1 && !socket.is_same_user() {
             return Err(Failure::Unreachable("another user holds it".into()));
         }

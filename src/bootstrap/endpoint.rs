@@ -6,7 +6,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::{Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
-use super::config::Family;
+use super::filter::Family;
 use super::interfaces;
 
 /// The pause between two lookups of a name doubles from the first value to the second.

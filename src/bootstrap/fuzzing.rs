@@ -1,11 +1,12 @@
 //! The fuzz targets for what a rank reads before it has joined.
 
+use super::address::RendezvousAddress;
 use super::config::Config;
 use super::exchange::IdRequest;
 use super::handshake::{
     self, Admitted, GREETING_BYTES, Greeting, REPLY_BYTES, REQUEST_BYTES, Request, Requested, field,
 };
-use super::id::{RendezvousAddress, UniqueId};
+use super::id::UniqueId;
 use super::launch::Environment;
 use super::purpose::Purpose;
 use super::secret::Secret;
@@ -20,9 +21,9 @@ pub fn handshake(input: &[u8]) {
     let forged: Request = field(&padded, GREETING_BYTES);
     let reply = field(&padded, GREETING_BYTES + REQUEST_BYTES);
     let secret = Secret::from_token("a token that the input does not know");
-    assert!(Admitted::new(&[secret], &greeting, &forged).is_err());
+    assert!(Admitted::new(&secret, &greeting, &forged).is_err());
     let forged = handshake::with_checksum(&greeting, forged);
-    assert!(Admitted::new(&[secret], &greeting, &forged).is_err());
+    assert!(Admitted::new(&secret, &greeting, &forged).is_err());
     if handshake::check_greeting(&greeting, 0).is_err() {
         return;
     }
@@ -31,7 +32,7 @@ pub fn handshake(input: &[u8]) {
     let request = || Requested::new(&secret, &greeting, &purpose, Protection::Checksum).unwrap();
     assert!(request().0.confirm(&reply).is_err());
     let (requested, request) = request();
-    let admitted = Admitted::new(&[secret], &greeting, &request).unwrap();
+    let admitted = Admitted::new(&secret, &greeting, &request).unwrap();
     assert_eq!(admitted.purpose, purpose);
     let (far, reply) = admitted.reply(Protection::None).unwrap();
     let near = requested.confirm(&reply).unwrap();

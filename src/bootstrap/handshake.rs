@@ -146,37 +146,25 @@ pub(crate) struct Admitted {
     /// The least protection that the dialler accepts.
     least: Protection,
     pub purpose: Purpose,
-    /// The secret that the dialler holds.
-    pub secret: Secret,
 }
 
 impl Admitted {
-    /// Checks that `request` answers `greeting`, and was made with one of `secrets`.
-    pub fn new<'s>(
-        secrets: impl IntoIterator<Item = &'s Secret>,
-        greeting: &Greeting,
-        request: &Request,
-    ) -> Result<Self, Rejection> {
+    /// Checks that `request` answers `greeting`, and was made with `secret`.
+    pub fn new(secret: &Secret, greeting: &Greeting, request: &Request) -> Result<Self, Rejection> {
         check_preamble(request)?;
         let (message, theirs) =
             request[PREAMBLE_BYTES..].split_at(REQUEST_BYTES - PREAMBLE_BYTES - CHECKSUM_BYTES);
         if theirs != checksum(greeting, message) {
             return Err(Rejection::Damaged);
         }
-        for &secret in secrets {
-            let mut noise = Noise::responder(&secret, greeting);
-            if let Some(payload) = noise.read(message) {
-                let (least, purpose) =
-                    postcard::from_bytes(&payload).map_err(|_| Rejection::Stranger)?;
-                return Ok(Self {
-                    noise,
-                    least,
-                    purpose,
-                    secret,
-                });
-            }
-        }
-        Err(Rejection::Secret)
+        let mut noise = Noise::responder(secret, greeting);
+        let payload = noise.read(message).ok_or(Rejection::Secret)?;
+        let (least, purpose) = postcard::from_bytes(&payload).map_err(|_| Rejection::Stranger)?;
+        Ok(Self {
+            noise,
+            least,
+            purpose,
+        })
     }
 
     /// Whether the dialler accepts a checksum in place of encryption.
@@ -231,7 +219,7 @@ mod tests {
     }
 
     fn admit(greeting: &Greeting, request: &Request) -> Result<Admitted, Rejection> {
-        Admitted::new(&[Secret::from_token("other"), ours()], greeting, request)
+        Admitted::new(&ours(), greeting, request)
     }
 
     #[test]
@@ -248,7 +236,6 @@ mod tests {
             let (requested, request) = request(&greeting, dialler);
             let admitted = admit(&greeting, &request).unwrap();
             assert_eq!(admitted.purpose, Purpose::Rendezvous);
-            assert_eq!(admitted.secret, ours());
             let (far, reply) = admitted.reply(listener).unwrap();
             let near = requested.confirm(&reply).unwrap();
             assert_eq!([near.protection, far.protection], [agreed; 2]);
@@ -262,7 +249,7 @@ mod tests {
     fn another_secret_is_refused() {
         let greeting = greet(7, [1; 16]);
         let (requested, request) = request(&greeting, Protection::None);
-        let verdict = Admitted::new(&[Secret::from_token("theirs")], &greeting, &request);
+        let verdict = Admitted::new(&Secret::from_token("theirs"), &greeting, &request);
         assert_eq!(verdict.err(), Some(Rejection::Secret));
         assert_eq!(requested.confirm(&REFUSAL).err(), Some(Rejection::Secret));
     }

@@ -2,7 +2,8 @@
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
-use super::config::{Config, Family};
+use super::config::Config;
+use super::filter::Family;
 use crate::types::error::{Error, Result};
 
 /// The most addresses that one rank advertises.

@@ -3,8 +3,9 @@
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use super::config::{Config, Family};
+use super::config::Config;
 pub(crate) use super::endpoint::Endpoint;
+use super::filter::Family;
 pub(crate) use super::interfaces::own_addresses;
 use super::interfaces::{self, Interface};
 use super::secret::random;

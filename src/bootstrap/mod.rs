@@ -1,11 +1,13 @@
 //! How ranks find each other and connect: ids, launchers, listeners, the handshake and the rendezvous.
 
 pub(crate) mod accept;
+pub(crate) mod address;
 pub(crate) mod config;
 pub(crate) mod connector;
 pub(crate) mod dial;
 mod endpoint;
 pub mod exchange;
+pub(crate) mod filter;
 #[cfg(any(fuzzing, test))]
 pub(crate) mod fuzzing;
 pub(crate) mod graph;

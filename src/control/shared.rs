@@ -176,7 +176,7 @@ impl Shared {
             warned: None,
         };
         // Silence shows only after a probe, is judged at a tick, and must be reported before the limit is up.
-        let timeout = config.patience()?;
+        let timeout = config.checked_timeout()?;
         let limit = config.silence.min(timeout);
         let silence = limit.saturating_sub(4 * Timeouts::tick_for(timeout));
         let shared = Self {

@@ -5,11 +5,10 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, fence};
 
-use super::Handle;
 #[cfg(unix)]
-use super::unix::Waker as SystemWaker;
+use super::unix::{Handle, Waker as SystemWaker};
 #[cfg(windows)]
-use super::windows::Waker as SystemWaker;
+use super::windows::{Handle, Waker as SystemWaker};
 
 /// Wakes a thread in [`wait`](super::wait). It is readable from `ring` until `clear`.
 #[derive(Debug, Default)]

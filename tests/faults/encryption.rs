@@ -158,6 +158,56 @@ fn damage(via: Via) {
 }
 
 #[test]
+#[ignore = "needs namespaces"]
+fn a_data_connection_that_is_reset_or_dead_is_named_and_both_ranks_may_shrink() {
+    for (fault, cause) in [("reset", "reset it"), ("dead", "no longer carries")] {
+        let network = Network::new();
+        let settings = [
+            TOKEN,
+            ("RINGFOLD_ADDRESS", "10.9.0.1:29600"),
+            ("RINGFOLD_SILENCE", "3"),
+        ];
+        let job = Job(network.start(Via::Shared, &[0, 1], &settings)).joined();
+        job.call(Call::sum(100_000));
+        let busiest = "ss -HtniO state established | sed -E 's/.* 10.9.0.2]?:([0-9]+) .*bytes_sent:([0-9]+).*/\\2 \\1/' \
+                       | sort -n | tail -1 | cut -d' ' -f2";
+        let port: u16 = network.0[1].run(busiest).trim().parse().unwrap();
+        if fault == "reset" {
+            job[1].ask(port, reset);
+        } else {
+            let rule = format!("ip rule add ipproto tcp dport {port} blackhole");
+            network.0[0].run(&rule);
+        }
+        for error in job.ask(Call::sum(100_000), Rank::call_until_failure) {
+            assert!(matches!(error, Error::Disconnected { .. }), "{error}");
+            assert_says(error, &[cause, "alive"]);
+        }
+        assert_eq!(job.ask((), Rank::shrink_away), vec![Ok(vec![0, 1]); 2]);
+        job.call(Call::sum(100_000));
+    }
+}
+
+/// Resets this process's connection from `port` behind the library's back.
+fn reset(_: &mut Rank, port: u16) {
+    for descriptor in 3..256 {
+        // SAFETY: both calls refuse a descriptor that is no socket, and `address` is as long as is stated.
+        unsafe {
+            let mut address: libc::sockaddr_in = std::mem::zeroed();
+            let mut length = size_of_val(&address) as libc::socklen_t;
+            libc::getsockname(descriptor, (&raw mut address).cast(), &mut length);
+            if address.sin_family == libc::AF_INET as u16 && u16::from_be(address.sin_port) == port
+            {
+                address.sin_family = libc::AF_UNSPEC as u16;
+                assert_eq!(
+                    libc::connect(descriptor, (&raw const address).cast(), length),
+                    0
+                );
+            }
+        }
+    }
+}
+
+#[test]
 fn a_relay_on_loopback_cannot_read_the_rendezvous() {
     let port = ReservedPort::new();
     let back = port.0.local_addr().unwrap().as_socket().unwrap().port();

@@ -8,10 +8,10 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::{Admission, CANCEL_TICK, RendezvousServer, Reply, Request, Role, WARN_AFTER};
+use crate::bootstrap::address::RendezvousAddress;
 use crate::bootstrap::config::Config;
 use crate::bootstrap::connector::{Connector, Event};
 use crate::bootstrap::dial::DialTarget;
-use crate::bootstrap::id::RendezvousAddress;
 use crate::bootstrap::listener::Listeners;
 use crate::bootstrap::message::ControlStream;
 use crate::bootstrap::peer_info::Contact;
@@ -98,7 +98,7 @@ impl<'a> Attendee<'a> {
         Ok(Self {
             address,
             config,
-            deadline: Instant::now() + config.patience()?,
+            deadline: Instant::now() + config.checked_timeout()?,
             interrupt,
             server: None,
             may_reopen: false,
@@ -110,7 +110,7 @@ impl<'a> Attendee<'a> {
     pub fn open_rendezvous(&mut self) -> Result<()> {
         if let Some(listeners) = self.address.open(self.config)? {
             let secret = self.address.secret(self.config)?;
-            let patience = self.config.patience()?;
+            let patience = self.config.checked_timeout()?;
             self.server = Some(RendezvousServer::start(listeners, secret, patience)?);
         }
         Ok(())

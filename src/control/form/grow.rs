@@ -13,8 +13,9 @@ use serde::{Deserialize, Serialize};
 
 use super::cancelled;
 use super::join::Attempt;
+use crate::bootstrap::address::RendezvousAddress;
 use crate::bootstrap::config::Config;
-use crate::bootstrap::id::{Meeting, RendezvousAddress};
+use crate::bootstrap::id::Meeting;
 use crate::bootstrap::message::to_bytes;
 use crate::bootstrap::peer_info::{MAX_RANKS, check_rank};
 use crate::bootstrap::rendezvous::{Attendee, Growth, NewcomerWatch, Role};
@@ -68,7 +69,7 @@ impl World {
     ) -> Result<Self> {
         self.check_present()?;
         check_rank(rank, size)?;
-        let address = meeting.map(RendezvousAddress::of).transpose()?;
+        let address = meeting.map(Meeting::address).transpose()?;
         let has_note = rank != self.rank() || address.is_some();
         let growing = Growing {
             old: self,
@@ -76,7 +77,7 @@ impl World {
             size,
             config,
             cancel,
-            deadline: Instant::now() + config.patience()?,
+            deadline: Instant::now() + config.checked_timeout()?,
         };
         growing.run(has_note.then(|| to_bytes(&Note { rank, address })))
     }
@@ -90,7 +91,7 @@ impl World {
     ) -> Result<Self> {
         crate::log::from_env()?;
         rank.map_or(Ok(()), |rank| check_rank(rank, MAX_RANKS))?;
-        let address = Arc::new(RendezvousAddress::of(meeting)?);
+        let address = Arc::new(meeting.address()?);
         let interrupt = || cancelled(cancel, rank.unwrap_or(0));
         let mut attendee = Attendee::new(&address, config, &interrupt)?;
         attendee.reopen_rendezvous_if_needed();

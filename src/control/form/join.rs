@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 
 use super::cancelled;
 use super::exchange::Exchange;
+use crate::bootstrap::address::RendezvousAddress;
 use crate::bootstrap::config::Config;
-use crate::bootstrap::id::{Meeting, RendezvousAddress};
+use crate::bootstrap::id::Meeting;
 use crate::bootstrap::peer_info::{Contact, check_rank, find_local_group};
 use crate::bootstrap::rendezvous::{Admission, Attendee, RendezvousClient, Role};
 use crate::control::shared::{Roster, Topic};
@@ -44,7 +45,7 @@ impl World {
     ) -> Result<Self> {
         crate::log::from_env()?;
         check_rank(rank, size)?;
-        let address = Arc::new(RendezvousAddress::of(&meeting.into())?);
+        let address = Arc::new(meeting.into().address()?);
         let interrupt = || cancelled(cancel, rank);
         let role = Role::Founder { rank, size };
         if size == 1 {

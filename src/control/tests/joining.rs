@@ -212,7 +212,7 @@ fn a_bad_meeting_is_refused_at_once() {
     assert!(refusal("nowhere".into(), 2).contains("is not host:port"));
     assert!(refusal(UniqueId::from_bytes([0; 128]).into(), 2).contains("damaged"));
     assert!(refusal(free_address().into(), MAX_RANKS + 1).contains("from 1 to 16384"));
-    let beyond = RendezvousAddress::of(&"node7:1234".into())
+    let beyond = RendezvousAddress::parse("node7:1234")
         .unwrap()
         .secret(&Config::default());
     assert!(beyond.err().unwrap().to_string().contains("RINGFOLD_TOKEN"));

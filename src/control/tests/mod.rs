@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::form::Subset;
 use super::*;
-use crate::bootstrap::id::RendezvousAddress;
+use crate::bootstrap::address::RendezvousAddress;
 use crate::bootstrap::listener::Scope;
 use crate::bootstrap::peer_info::PeerInfo;
 use crate::bootstrap::secret::Secret;

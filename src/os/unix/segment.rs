@@ -52,15 +52,9 @@ impl Segment {
         Self::map(&segment_handle, bytes)
     }
 
-    /// Memory that no other process will attach.
-    pub(crate) fn private(bytes: usize) -> io::Result<Self> {
-        let mapping = MmapOptions::new().len(bytes).map_anon()?;
-        Ok(Self(mapping.into()))
-    }
-
     fn map(segment_handle: &SegmentHandle, bytes: usize) -> io::Result<Self> {
         // This reserves the addresses. The files then take their place, one after another.
-        let segment = Self::private(bytes)?;
+        let segment = Self(MmapOptions::new().len(bytes).map_anon()?.into());
         let mut mapped = 0;
         for file in &segment_handle.0 {
             let length = (rustix::fs::fstat(file)?.st_size as usize).min(bytes - mapped);

@@ -36,12 +36,6 @@ impl SegmentHandle {
 }
 
 impl Segment {
-    /// Memory that no other process will attach.
-    #[cfg(feature = "cuda")]
-    pub(crate) fn private(bytes: usize) -> io::Result<Self> {
-        Ok(Self::create_with_handle(bytes)?.0)
-    }
-
     /// A segment, and the handle with which a peer attaches it.
     pub(crate) fn create_with_handle(bytes: usize) -> io::Result<(Self, SegmentHandle)> {
         let section = create_section(None, bytes as u64)?;
