@@ -286,7 +286,7 @@ pub fn wait_any_until<'p, W: Waitable + ?Sized + 'p>(
             break None;
         }
         if transfers.len() == handles.len() {
-            transfers[0].judge(since);
+            transfers[0].check_timeout(since);
         }
     };
     handles.iter().for_each(|handle| _ = handle.watch(None));

@@ -69,7 +69,7 @@ impl Engine {
                 let mut has_moved = false;
                 // SAFETY: the caller's promise.
                 match unsafe { state.look_for(receive, &mut has_moved) } {
-                    Found::Nothing if has_moved || !state.is_hopeless(receive.pattern) => {
+                    Found::Nothing if has_moved || !state.would_wait_in_vain(receive.pattern) => {
                         Continue(Blocked {
                             peer: receive.pattern.source,
                             envelope: receive.expected(),
@@ -126,7 +126,7 @@ impl Engine {
             if let Some(message) = state.unexpected.find(pattern, state.next_source) {
                 return Break(Ok(message.envelope.status(message.source)));
             }
-            if !has_deadline && state.is_hopeless(pattern) {
+            if !has_deadline && state.would_wait_in_vain(pattern) {
                 return Break(Err(match state.gone_source(pattern.source) {
                     Some(source) => state.lose(source),
                     None => nothing_from_itself(state.world.rank()),
@@ -264,7 +264,7 @@ impl State {
 
     /// Whether a blocking call would wait in vain for another message with this pattern.
     #[inline(always)]
-    fn is_hopeless(&self, pattern: Pattern) -> bool {
+    fn would_wait_in_vain(&self, pattern: Pattern) -> bool {
         self.gone_source(pattern.source).is_some() || self.is_only_from_itself(pattern)
     }
 

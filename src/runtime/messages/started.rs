@@ -203,12 +203,12 @@ impl Started {
     }
 
     /// Ends the communicator if a caller has waited for these, among other work, for longer than its timeout.
-    pub fn judge(&self, since: Instant) {
+    pub fn check_timeout(&self, since: Instant) {
         if !self.wait(&mut Limits::within(Duration::ZERO)) {
             let mut state = self.engine.lock();
             if self.finish_order(&mut state).is_none() {
                 let envelope = self.first_unfinished(&mut state).envelope();
-                _ = self.engine.judge(None, envelope, since);
+                _ = self.engine.check_timeout(None, envelope, since);
                 _ = state.check();
             }
         }

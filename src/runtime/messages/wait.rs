@@ -17,8 +17,8 @@ use crate::types::error::{Error, Result};
 /// A caller that waits for one link also polls all the others on every so many turns.
 const TURNS_PER_FULL_POLL: u32 = 32;
 
-/// A caller whose deadline has passed reads at most about this many more frames from each link.
-const TURNS_PAST_DEADLINE: u32 = 256;
+/// A caller that traffic keeps busy looks at its limits on every so many turns.
+const TURNS_PER_LIMIT_CHECK: u32 = 256;
 
 /// How often a waiter looks at the links in shared memory before it lets go of the lock.
 const LOOKS_PER_TURN: usize = 24;
@@ -111,7 +111,7 @@ impl Engine {
                         break;
                     }
                 }
-            } else if turns % TURNS_PAST_DEADLINE == 0 && limits.sleep_time().is_none() {
+            } else if turns % TURNS_PER_LIMIT_CHECK == 0 && limits.sleep_time().is_none() {
                 break;
             }
 
@@ -127,6 +127,10 @@ impl Engine {
                     continue;
                 }
                 drop(state);
+                // Other traffic can keep this thread from sleeping.
+                if turns % TURNS_PER_LIMIT_CHECK == 0 && clock.gives_up(limits) {
+                    return Ok(None);
+                }
                 for other in limits.others {
                     blocked.has_moved |= other.poll_once();
                 }
@@ -150,7 +154,7 @@ impl Engine {
         state.poll_all()
     }
 
-    /// Judges the wait, sleeps, and says whether to go on.
+    /// Checks the timeout, sleeps, and says whether to go on.
     #[cold]
     fn sleep(
         &self,
@@ -159,28 +163,22 @@ impl Engine {
         clock: &mut Clock,
         limits: &mut Limits,
     ) -> bool {
-        let now = Instant::now();
         if std::mem::take(&mut clock.has_moved) {
             clock.since = None;
         }
-        let since = *clock.since.get_or_insert(now);
-        match self.judge(blocked.peer, blocked.envelope, since) {
+        let since = *clock.since.get_or_insert_with(Instant::now);
+        match self.check_timeout(blocked.peer, blocked.envelope, since) {
             Ok(()) => state.sleep(limits.sleep_time().unwrap_or_default()),
             Err(error) => {
                 state.end_all(&error);
                 drop(state);
             }
         }
-        let asked = clock.asked.get_or_insert(now);
-        if asked.elapsed() < NAP {
-            return true;
-        }
-        *asked = Instant::now();
-        !limits.gives_up()
+        !clock.gives_up(limits)
     }
 
     /// Ends the communicator if a wait for `peer`, or for any rank, has made no progress for too long.
-    pub(super) fn judge(
+    pub(super) fn check_timeout(
         &self,
         peer: Option<usize>,
         envelope: Envelope,
@@ -214,7 +212,7 @@ impl Engine {
     }
 }
 
-/// The times of one wait. None is read before the thread first sleeps.
+/// The times of one wait. A short wait reads no clock.
 #[derive(Default)]
 struct Clock {
     /// Since when no byte has moved, and whether one has moved since that was set.
@@ -222,6 +220,18 @@ struct Clock {
     has_moved: bool,
     /// When the caller was last asked whether to give up.
     asked: Option<Instant>,
+}
+
+impl Clock {
+    /// Asks the caller whether to give up, if that is due.
+    fn gives_up(&mut self, limits: &mut Limits) -> bool {
+        let asked = self.asked.get_or_insert_with(Instant::now);
+        if asked.elapsed() < NAP {
+            return false;
+        }
+        *asked = Instant::now();
+        limits.gives_up()
+    }
 }
 
 impl State {
