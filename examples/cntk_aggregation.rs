@@ -39,11 +39,13 @@ fn predictions(worker: usize) -> Vec<f32> {
 
 /// Gradients in place and where the model is; counters of other types, on the host, not in place.
 fn aggregate(comm: &mut Communicator, memory: &impl Memory) -> Outcome {
-    let (rank, size) = (comm.rank(), comm.size());
+    let rank = comm.rank();
+    let size = comm.size();
     let store = |&len| memory.store(&gradient(rank..rank + 1, len));
     let mut gradients = TENSORS.iter().map(store).collect::<Outcome<Vec<_>>>()?;
-    let (count, mut total_count, mut loss) =
-        ([samples(rank) as u64], [0], [0.25 * samples(rank) as f64]);
+    let count = [samples(rank) as u64];
+    let mut total_count = [0];
+    let mut loss = [0.25 * samples(rank) as f64];
 
     let counters = [
         (&count, &mut total_count).into_buffers(),
@@ -69,10 +71,12 @@ fn aggregate(comm: &mut Communicator, memory: &impl Memory) -> Outcome {
 
 /// Every other worker evaluates, and only the first of them gets the results.
 fn evaluate(comm: &mut Communicator, memory: &impl Memory) -> Outcome {
-    let (worker, evaluators) = (comm.rank(), Vec::from_iter((0..comm.size()).step_by(2)));
+    let worker = comm.rank();
+    let evaluators = Vec::from_iter((0..comm.size()).step_by(2));
     if evaluators.contains(&worker) {
         let mut group = comm.subgroup(&evaluators)?;
-        let (mut all, mut errors) = (memory.store(&[0.0])?, [[worker as u32 + 1]]);
+        let mut all = memory.store(&[0.0])?;
+        let mut errors = [[worker as u32 + 1]];
         let lengths = group.concatenate(&memory.store(&predictions(worker))?, &mut all, &[0])?;
         group.reduce_list(&mut errors, Sum, &[0])?;
         let all = memory.fetch(&mut group, &all)?;

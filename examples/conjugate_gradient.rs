@@ -28,7 +28,8 @@ impl Slab {
         vector: &mut [f64],
         product: &mut [f64],
     ) -> Result<()> {
-        let (side, rows) = (self.side, self.rows);
+        let side = self.side;
+        let rows = self.rows;
         let (top_halo, rest) = vector.split_at_mut(side);
         let (own, bottom_halo) = rest.split_at_mut(rows * side);
         let own = &*own;
@@ -129,7 +130,8 @@ fn main() -> Outcome {
     let side: usize = arguments.first().map_or(Ok(48), |side| side.parse())?;
     launch(3, |_| {
         let mut comm = Communicator::from_env()?;
-        let (rank, size) = (comm.rank(), comm.size());
+        let rank = comm.rank();
+        let size = comm.size();
         if side < 2 * size {
             return Err("each rank needs at least two rows".into());
         }

@@ -27,7 +27,8 @@ fn backpropagate(
     [w1, b1, w2, b2]: &Tensors,
     samples: impl Iterator<Item = usize>,
 ) -> (f32, Tensors) {
-    let (mut loss, mut gradient) = (0.0, [w1, b1, w2, b2].map(|tensor| vec![0.0; tensor.len()]));
+    let mut loss = 0.0;
+    let mut gradient = [w1, b1, w2, b2].map(|tensor| vec![0.0; tensor.len()]);
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
     for sample in samples {
         let x: [f32; INPUTS] = std::array::from_fn(|feature| noise(1000 + sample, feature));
@@ -105,7 +106,9 @@ fn main() -> Outcome {
                 .all(|theirs| *theirs == weights)
         );
         if comm.rank() == 0 {
-            let (ranks, first, last) = (comm.size(), losses[0], losses[STEPS - 1]);
+            let ranks = comm.size();
+            let first = losses[0];
+            let last = losses[STEPS - 1];
             println!(
                 "{ranks} ranks took the loss from {first:.4} to {last:.4}, with the weights of one process"
             );

@@ -43,7 +43,8 @@ fn simulate(workers: usize) -> Vec<Vec<f32>> {
 }
 
 fn average<M: Memory>(comm: &mut Communicator, memory: &M) -> Outcome {
-    let (rank, size) = (comm.rank(), comm.size());
+    let rank = comm.rank();
+    let size = comm.size();
     let mut array = memory.store(&[0.0; PARAMETERS])?;
     for _ in 0..ROUNDS {
         array = memory.store(&train(rank, &memory.fetch(comm, &array)?))?;

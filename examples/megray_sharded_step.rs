@@ -39,8 +39,10 @@ fn descend(weights: &[f32], gradient: &[f32]) -> Vec<f32> {
 }
 
 fn step(comm: &mut Communicator, memory: &impl Memory) -> Outcome {
-    let (rank, size) = (comm.rank(), comm.size());
-    let (n, share) = (SHARE * size, |rank: usize| rank * SHARE..(rank + 1) * SHARE);
+    let rank = comm.rank();
+    let size = comm.size();
+    let n = SHARE * size;
+    let share = |rank: usize| rank * SHARE..(rank + 1) * SHARE;
     let zeros = |len| memory.store(&vec![0.0_f32; len]);
     let on_master = |values: &[f32]| (rank == 0).then(|| memory.store(values)).transpose();
 
@@ -61,10 +63,12 @@ fn step(comm: &mut Communicator, memory: &impl Memory) -> Outcome {
     };
 
     // The master hands out the model and the batch, and every rank computes on its samples.
-    let (mut weights, mut samples) = (zeros(n)?, zeros(SHARE * n)?);
+    let mut weights = zeros(n)?;
+    let mut samples = zeros(SHARE * n)?;
     comm.broadcast((on_master(&first_weights)?.as_ref(), &mut weights), 0)?;
     comm.scatter((on_master(&all_samples)?.as_ref(), &mut samples), 0)?;
-    let (old_weights, own_samples) = (memory.fetch(comm, &weights)?, memory.fetch(comm, &samples)?);
+    let old_weights = memory.fetch(comm, &weights)?;
+    let own_samples = memory.fetch(comm, &samples)?;
     let (predictions, gradient) = backpropagate(&old_weights, &own_samples);
 
     // Each rank updates its share of the weights. All learn the steepest slope, as clipping needs.
@@ -84,7 +88,8 @@ fn step(comm: &mut Communicator, memory: &impl Memory) -> Outcome {
     );
 
     // The master collects the metrics.
-    let (mut total, mut collected) = (on_master(&[0.0])?, on_master(&vec![0.0; n])?);
+    let mut total = on_master(&[0.0])?;
+    let mut collected = on_master(&vec![0.0; n])?;
     let predictions_here = memory.store(&predictions)?;
     comm.reduce(
         (&memory.store(&[loss(&predictions)])?, total.as_mut()),
@@ -108,8 +113,9 @@ fn step(comm: &mut Communicator, memory: &impl Memory) -> Outcome {
     assert_eq!(memory.fetch(comm, &resharded)?, columns(&all_samples, rank));
 
     // In a pipeline, each stage passes its activations to the next.
-    let (next, previous, mut incoming) =
-        ((rank + 1) % size, (rank + size - 1) % size, zeros(SHARE)?);
+    let next = (rank + 1) % size;
+    let previous = (rank + size - 1) % size;
+    let mut incoming = zeros(SHARE)?;
     comm.group([
         Operation::send(&predictions_here, next),
         Operation::receive(&mut incoming, previous),

@@ -113,7 +113,8 @@ fn show_flaws() {
 
 fn run<M: Memory>(comm: &mut Communicator, proof: &Proof, memory: &M, name: &str) -> Outcome {
     const LEN: usize = 5000;
-    let (rank, size) = (comm.rank(), comm.size());
+    let rank = comm.rank();
+    let size = comm.size();
     let mut values = memory.store(&Vec::from_iter((0..LEN).map(|at| noise(rank, at))))?;
     comm.run(Operation::all_reduce(&mut values, Sum).by(proof))?;
     let sums = Vec::from_iter((0..LEN).map(|at| (0..size).map(|rank| noise(rank, at)).sum()));

@@ -38,7 +38,8 @@ fn histogram(values: impl IntoIterator<Item = f32>, cuts: &[f32]) -> [u64; BINS]
 }
 
 fn bin(comm: &mut Communicator, memory: &impl Memory) -> Outcome {
-    let (rank, workers) = (comm.rank(), 0..comm.size());
+    let rank = comm.rank();
+    let workers = 0..comm.size();
     let mut joined = memory.store(&[0.0])?;
     let segments = comm.all_concatenate(&memory.store(&sketch(column(rank)))?, &mut joined)?;
     let mut entries = memory.fetch(comm, &joined)?;

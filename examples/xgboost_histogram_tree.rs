@@ -51,7 +51,8 @@ fn merge(mut left: Vec<Sketch>, right: Vec<Sketch>) -> Vec<Sketch> {
 
 /// The thresholds that divide a feature into bins of about equal weight.
 fn cuts(sketch: &Sketch) -> Vec<f32> {
-    let (total, mut seen) = (sketch.values().sum::<u64>(), 0);
+    let total = sketch.values().sum::<u64>();
+    let mut seen = 0;
     let bin = |seen| seen * BINS as u64 / (total + 1);
     let mut ends_a_bin = |count: u64| {
         seen += count;
@@ -106,7 +107,8 @@ fn best_split(feature: usize, cuts: &[f32], bins: &[[i64; 2]]) -> Split {
 
 /// The splits of the tree's inner nodes, level by level.
 fn grow(comm: &mut Communicator) -> Outcome<Vec<Split>> {
-    let (rank, size) = (comm.rank(), comm.size());
+    let rank = comm.rank();
+    let size = comm.size();
     let mut rows = Vec::from_iter((rank..ROWS).step_by(size).map(row));
 
     // Only rank 0 has read the settings.
@@ -119,7 +121,8 @@ fn grow(comm: &mut Communicator) -> Outcome<Vec<Split>> {
     let depth: usize = settings.trim_start_matches("max_depth=").parse()?;
 
     // A bit for each feature that any row has, and a sketch of each feature's values.
-    let (mut present, mut sketches) = ([0_u32], vec![Sketch::new(); FEATURES]);
+    let mut present = [0_u32];
+    let mut sketches = vec![Sketch::new(); FEATURES];
     for (feature, value) in rows
         .iter()
         .flat_map(|row| row.values.into_iter().enumerate())
@@ -167,7 +170,8 @@ fn grow(comm: &mut Communicator) -> Outcome<Vec<Split>> {
 
 fn main() -> Outcome {
     common::launch(4, |_| {
-        let (mut comm, mut alone) = (Communicator::from_env()?, common::alone()?);
+        let mut comm = Communicator::from_env()?;
+        let mut alone = common::alone()?;
         let tree = grow(&mut comm)?;
         assert!(!alone.is_distributed());
         assert_eq!(tree, grow(&mut alone)?);

@@ -16,7 +16,8 @@ pub fn launch(size: usize, rank: impl FnOnce(Launch) -> Outcome) -> Outcome {
     if let Some(launch) = Launch::from_env()? {
         return rank(launch);
     }
-    let (program, id) = (std::env::current_exe()?, UniqueId::local()?);
+    let program = std::env::current_exe()?;
+    let id = UniqueId::local()?;
     let start = |rank: usize| {
         let mut command = Command::new(&program);
         command

@@ -211,8 +211,7 @@ pub trait IntoBuffers<'a> {
 /// ```
 #[diagnostic::on_unimplemented(
     message = "this call writes its result on every rank, but `{Self}` has no output",
-    label = "needs `&mut`",
-    note = "pass `&mut buffer` to work in place, or `(&input, &mut output)`"
+    label = "write `(&input, &mut output)` as one argument, or `&mut buffer` to work in place"
 )]
 pub trait WithOutput<'a>: IntoBuffers<'a> {}
 

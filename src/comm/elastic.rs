@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::Communicator;
+use super::communicator::Communicator;
 use crate::control::{Config, Launch, Meeting, World};
 use crate::types::error::Result;
 
@@ -38,7 +38,7 @@ impl Communicator {
         config: &Config,
         cancel: &AtomicBool,
     ) -> Result<Self> {
-        let grown = (self.world).grow(meeting.as_ref(), rank, size, config, cancel);
+        let grown = (self.runtime.world).grow(meeting.as_ref(), rank, size, config, cancel);
         Self::new(self.leave_if_cancelled(grown, cancel)?)
     }
 
@@ -87,7 +87,7 @@ impl Communicator {
     pub fn newcomers(&mut self) -> Result<usize> {
         let mut count = [0_u64];
         if self.rank() == 0 {
-            count[0] = self.world.count_newcomers()? as u64;
+            count[0] = self.runtime.world.count_newcomers()? as u64;
         }
         self.broadcast(&mut count, 0)?;
         Ok(count[0] as usize)
@@ -105,7 +105,7 @@ impl Communicator {
     /// [`agree_on_step`](Self::agree_on_step), which gives up soon after another thread sets `cancel`. This rank
     /// then leaves this communicator, and the others go on without it.
     pub fn agree_on_step_or_cancel(&mut self, completed: u64, cancel: &AtomicBool) -> Result<u64> {
-        self.leave_if_cancelled(self.world.agree_on_least(completed, cancel), cancel)
+        self.leave_if_cancelled(self.runtime.world.agree_on_least(completed, cancel), cancel)
     }
 
     /// The other ranks would wait for a rank that has given an agreement up, unless it leaves.
@@ -115,7 +115,7 @@ impl Communicator {
         cancel: &AtomicBool,
     ) -> Result<T> {
         if outcome.is_err() && cancel.load(Relaxed) {
-            self.world.leave();
+            self.runtime.world.leave();
         }
         outcome
     }

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use super::{Communicator, Operation};
+use super::communicator::Communicator;
+use crate::runtime::operation::Operation;
 use crate::types::call::Algorithm;
 use crate::types::error::Result;
 use crate::{Config, control, host, os};
@@ -11,12 +12,12 @@ use crate::{Config, control, host, os};
 impl Communicator {
     /// The algorithm that [`run`](Self::run) would use for this operation. Nothing is sent.
     pub fn algorithm_for<'a>(&'a self, operation: Operation<'a>) -> Result<Algorithm> {
-        Ok(self.planner.job(&operation)?.call.algorithm)
+        Ok(self.runtime.planner.job(&operation)?.call.algorithm)
     }
 
     /// The ranks that this rank would send to or receive from in this collective. Nothing is sent.
     pub fn peers_for<'a>(&'a self, operation: Operation<'a>) -> Result<Vec<usize>> {
-        let job = self.planner.job(&operation)?;
+        let job = self.runtime.planner.job(&operation)?;
         let peers = job.plan.steps().iter().flat_map(|step| step.peers());
         Ok(Vec::from_iter(BTreeSet::from_iter(peers)))
     }
@@ -24,7 +25,7 @@ impl Communicator {
     /// How the data to and from `peer` are protected. See [`Config::encryption`]. A number that is no
     /// rank has no data, and so no protection.
     pub fn protection(&self, peer: usize) -> crate::config::Protection {
-        self.world.protection(peer)
+        self.runtime.world.protection(peer)
     }
 }
 

@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicBool, fence};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 
-use super::{Communicator, Monitor};
+use super::communicator::Communicator;
+use super::monitor::Monitor;
 use crate::control::{Config, Meeting, UniqueId};
 use crate::runtime::promise::{Promised, already_taken, promise};
 use crate::types::error::{Error, Result};
@@ -31,7 +32,8 @@ impl Communicator {
         size: usize,
         config: &Config,
     ) -> Result<Joining> {
-        let (meeting, config) = (meeting.into(), config.clone());
+        let meeting = meeting.into();
+        let config = config.clone();
         Joining::spawn(move |cancel| Self::join_or_cancel(meeting, rank, size, &config, cancel))
     }
 
@@ -46,7 +48,8 @@ impl Communicator {
     /// ```
     pub fn join_all(configs: &[Config]) -> Result<Vec<Self>> {
         if !(1..=crate::control::MAX_RANKS).contains(&configs.len()) {
-            let (most, given) = (crate::control::MAX_RANKS, configs.len());
+            let most = crate::control::MAX_RANKS;
+            let given = configs.len();
             return Err(Error::Invalid(format!(
                 "a world has from 1 to {most} ranks, not {given}"
             )));

@@ -7,7 +7,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::buffer::{Buffer, BufferMut, IntoBuffers, WithOutput};
-use super::operation::Filter;
+use super::filter::Filter;
 use super::pending::Pending;
 use super::value::{self, Value};
 use crate::runtime::anchored::Anchored;
@@ -49,7 +49,7 @@ impl Messenger {
     /// Runs one send or receive of a host buffer.
     #[inline(always)]
     pub fn transfer(&self, operation: Operation) -> Result<()> {
-        let transfer = transfers::of(&operation, self.0.world())?;
+        let transfer = self.transfer_of(&operation)?;
         // SAFETY: `operation` borrows the buffer and the status until this returns, and its rank exists.
         unsafe { self.block_on(&transfer) }
     }
@@ -282,8 +282,15 @@ impl Messenger {
         &self,
         operations: impl IntoIterator<Item = Operation<'a>>,
     ) -> Result<Transfers> {
-        let transfer = |operation| transfers::of(&operation, self.0.world());
+        let transfer = |operation| self.transfer_of(&operation);
         operations.into_iter().map(transfer).collect()
+    }
+
+    /// Checks an operation. If it is refused, a peer that waits for it is told why.
+    #[inline(always)]
+    fn transfer_of(&self, operation: &Operation) -> Result<Transfer> {
+        let world = self.0.world();
+        transfers::of(operation, world).map_err(|error| world.refused(error))
     }
 
     /// Starts operations on memory that the caller keeps borrowed.

@@ -1,51 +1,14 @@
 //! Operations: calls as values, and the one list from which both they and the communicator's methods come.
 
-use super::Communicator;
 use super::buffer::{Buffers, IntoBuffers, WithOutput};
+use super::communicator::Communicator;
+use super::filter::Filter;
 use crate::plan::Proof;
 use crate::runtime::messages::Status;
 use crate::runtime::operation::{Counts, Operation, Partner};
 use crate::types::call::Collective::{self, *};
 use crate::types::element::Reducer;
 use crate::types::error::Result;
-
-/// In a receive or a probe, any source or any tag.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Any;
-
-/// The source or the tag that a receive accepts: a number, or [`Any`]. With an `Option`, `None` is any.
-pub trait Filter<T> {
-    /// The one value that it accepts, unless it accepts any.
-    fn only(self) -> Option<T>;
-}
-
-impl<T> Filter<T> for Any {
-    #[inline]
-    fn only(self) -> Option<T> {
-        None
-    }
-}
-
-impl<T> Filter<T> for Option<T> {
-    #[inline]
-    fn only(self) -> Option<T> {
-        self
-    }
-}
-
-impl Filter<usize> for usize {
-    #[inline]
-    fn only(self) -> Option<usize> {
-        Some(self)
-    }
-}
-
-impl Filter<u64> for u64 {
-    #[inline]
-    fn only(self) -> Option<u64> {
-        Some(self)
-    }
-}
 
 impl<'a> Operation<'a> {
     /// Runs plans of your own in place of the selector's choice. Every rank must do so, with the same plans:

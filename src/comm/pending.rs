@@ -168,7 +168,9 @@ pub trait Waitable: sealed::Watch {}
 impl<T> Waitable for Pending<T> {}
 
 mod sealed {
-    use super::{Started, Waker};
+    use std::task::Waker;
+
+    use crate::runtime::messages::Started;
 
     pub struct Transfers<'p>(pub(super) &'p Started);
 

@@ -4,9 +4,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crossbeam::channel::{self, RecvTimeoutError};
 
-use super::composite::Label;
-use super::{Communicator, Monitor, Operation};
+use super::communicator::Communicator;
+use super::composite::label::Label;
+use super::monitor::Monitor;
 use crate::control::{CANCEL_TICK, Config, Subset};
+use crate::runtime::operation::Operation;
 use crate::types::call::Composite;
 use crate::types::error::{Error, Result};
 
@@ -62,8 +64,10 @@ impl Communicator {
         config: &Config,
         cancel: &AtomicBool,
     ) -> Result<Option<Self>> {
-        let split = Subset::Split(self.world.count_split());
-        let form = |ranks: Vec<usize>| Self::new(self.world.subset(&ranks, split, config, cancel)?);
+        let split = Subset::Split(self.runtime.world.count_split());
+        let form = |ranks: Vec<usize>| {
+            Self::new(self.runtime.world.subset(&ranks, split, config, cancel)?)
+        };
         ranks.map(form).transpose()
     }
 
@@ -82,13 +86,17 @@ impl Communicator {
         config: &Config,
         cancel: &AtomicBool,
     ) -> Result<Self> {
-        self.finish_collectives()?;
-        match self.world.subset(ranks, Subset::InOrder, config, cancel) {
+        self.runtime.finish_collectives()?;
+        match self
+            .runtime
+            .world
+            .subset(ranks, Subset::InOrder, config, cancel)
+        {
             // The ranks are out of step, and the next subgroup would read what was meant for this one.
             Err(
                 error
                 @ (Error::Aborted { .. } | Error::Timeout { .. } | Error::Disagreement { .. }),
-            ) => Err(self.world.fail(error)),
+            ) => Err(self.runtime.world.fail(error)),
             world => Self::new(world?),
         }
     }
@@ -121,7 +129,7 @@ impl Communicator {
         config: &Config,
         cancel: &AtomicBool,
     ) -> Result<(Self, Vec<usize>)> {
-        let shrunk = self.world.shrink(exclude, config, cancel);
+        let shrunk = self.runtime.world.shrink(exclude, config, cancel);
         let (world, survivors) = self.leave_if_cancelled(shrunk, cancel)?;
         Ok((Self::new(world)?, survivors))
     }

@@ -6,8 +6,8 @@ use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use super::Communicator;
 use super::buffer::{Buffer, BufferMut};
+use super::communicator::Communicator;
 use super::messenger::Messenger;
 use super::pending::Pending;
 use crate::runtime::anchored::Anchored;
@@ -51,11 +51,16 @@ impl Communicator {
         let (promise, outcome) = promise();
         let work: Box<dyn FnOnce(&mut Self) + Send + 'w> = Box::new(move |twin| {
             let result = catch_unwind(AssertUnwindSafe(|| work(twin)));
-            promise.keep(result.unwrap_or_else(|payload| Err(panicked(&twin.world, &*payload))));
+            promise.keep(
+                result.unwrap_or_else(|payload| Err(panicked(&twin.runtime.world, &*payload))),
+            );
         });
         // SAFETY: only the lifetime changes, and the caller vouches for that.
         let work: Work<Self> = unsafe { std::mem::transmute(work) };
-        Ok(Pending::collectives(outcome, self.queue_work(work)?))
+        Ok(Pending::collectives(
+            outcome,
+            self.runtime.queue_work(work)?,
+        ))
     }
 
     /// Runs `body` in a scope whose background work may borrow buffers, so that they need not be copied or moved.
@@ -129,7 +134,7 @@ impl<'scope> Scope<'_, 'scope, '_> {
     ) -> Pending<T> {
         // SAFETY: the scope waits for this communicator's worker before the borrows end.
         let started = unsafe { self.comm.start_borrowing(work) };
-        if let Some(runner) = self.comm.runner()
+        if let Some(runner) = self.comm.runtime.runner()
             && !self.runners.iter().any(|known| Arc::ptr_eq(known, &runner))
         {
             self.runners.push(runner);
@@ -194,13 +199,13 @@ impl<'scope> Scope<'_, 'scope, '_> {
         }
         // Each stays in its list until it is done, for `drop` to see if the user's interrupt panics.
         for runner in &self.runners {
-            runner.finish(&mut || self.comm.host.heed_interrupt());
+            runner.finish(&mut || self.comm.runtime.host.heed_interrupt());
         }
         for started in &self.transfers {
             result = result.and(started.block(&[]));
         }
         if !self.runners.is_empty() {
-            result = result.and(self.comm.world.check());
+            result = result.and(self.comm.runtime.world.check());
         }
         self.transfers.clear();
         self.runners.clear();

@@ -117,6 +117,17 @@ impl World {
         self.fail(Error::Disconnected { rank, peer, detail })
     }
 
+    /// A rank that has ended without a goodbye, if any has. Every rank learns of at least one.
+    pub(crate) fn first_crash(&self) -> Option<usize> {
+        if !self.shared.has_departures.load(Acquire) {
+            return None;
+        }
+        let state = self.shared.lock();
+        let mut departures = state.departures.iter();
+        let crashed = departures.find(|(_, it)| **it == Departure::Ended { is_abrupt: true });
+        crashed.map(|(&rank, _)| rank)
+    }
+
     /// Why `peer`, which has departed, did not do its part.
     pub(crate) fn explain_absence(&self, peer: usize) -> Error {
         // A peer that is no neighbour may have exited on an error that has not reached this rank yet.

@@ -53,7 +53,8 @@ impl View<'_> {
 
     #[inline]
     pub(crate) fn overlaps(&self, other: &View) -> bool {
-        let (ours, theirs) = (self.bytes(), other.bytes());
+        let ours = self.bytes();
+        let theirs = other.bytes();
         ours.start.max(theirs.start) < ours.end.min(theirs.end)
     }
 

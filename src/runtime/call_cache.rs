@@ -106,10 +106,8 @@ impl CallCache {
             .as_deref_mut()
             .filter(|entry| entry.key == key)?;
         let [input, output] = starts(buffers);
-        (run.job.input, run.job.output) = (
-            input.wrapping_add(offsets[0]),
-            output.wrapping_add(offsets[1]),
-        );
+        run.job.input = input.wrapping_add(offsets[0]);
+        run.job.output = output.wrapping_add(offsets[1]);
         Some(run)
     }
 

@@ -2,6 +2,7 @@
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::sync::Arc;
 
 use super::operation::{Operation, Partner};
@@ -52,14 +53,19 @@ impl Planner {
 
     /// Checks the operation and binds it. Nothing has been sent or numbered if this fails.
     pub fn job(&self, operation: &Operation) -> Result<Job> {
+        self.job_called(&operation.collective, operation)
+    }
+
+    /// The same, with the name that errors in its buffers give the call.
+    pub fn job_called(&self, name: &dyn Display, operation: &Operation) -> Result<Job> {
         let mut job = Job::blank();
-        self.bind(operation, &mut job).map(|()| job)
+        self.bind(name, operation, &mut job).map(|()| job)
     }
 
     /// The same, filling in a blank job where it lies.
     #[inline(always)]
-    pub fn bind(&self, operation: &Operation, job: &mut Job) -> Result<()> {
-        let total = shape::fit(operation, self.rank, self.topology().size(), job)?;
+    pub fn bind(&self, name: &dyn Display, operation: &Operation, job: &mut Job) -> Result<()> {
+        let total = shape::fit(name, operation, self.rank, self.topology().size(), job)?;
         let bytes = total.unwrap_or(0).saturating_mul(job.call.format.size());
         if let Some(real) = job.call.format.real_part() {
             lower_complex(job, real, operation.reduction.as_ref())?;
@@ -90,8 +96,8 @@ impl Planner {
             if let Reduction::Custom(custom) = reduction {
                 tag ^= custom.identity;
             }
-            (need.order_shows, need.commutes) =
-                (reduction.order_shows(format), reduction.commutes());
+            need.order_shows = reduction.order_shows(format);
+            need.commutes = reduction.commutes();
             job.call.operator = Some(reduction.operator());
         }
         let root = if let Partner::Root(root) = operation.partner {
@@ -101,23 +107,22 @@ impl Planner {
         };
         job.call.collective = collective;
         job.call.root = root as u16;
-        (job.ordering_queue, (job.call.algorithm, job.plan)) =
-            match (operation.partner, operation.proof) {
-                (Partner::To(peer), None) => (
-                    OrderingQueue::Send(peer),
-                    self.direct(&self.sends, self.rank, peer),
-                ),
-                (Partner::From(peer), None) => (
-                    OrderingQueue::Receive(peer),
-                    self.direct(&self.receives, peer, self.rank),
-                ),
-                (_, Some(proof)) => {
-                    job.call.extent = job.call.extent.with_plans(proof.digest);
-                    proof.check_limits(operation.buffers.overlap(), need.order_shows)?;
-                    (OrderingQueue::Collective, self.proved(proof, need, root)?)
-                }
-                (_, None) => (OrderingQueue::Collective, self.selected(need, root)?),
-            };
+        (job.call.algorithm, job.plan) = match (operation.partner, operation.proof) {
+            (Partner::To(peer), None) => {
+                job.ordering_queue = OrderingQueue::Send(peer);
+                self.direct(&self.sends, self.rank, peer)
+            }
+            (Partner::From(peer), None) => {
+                job.ordering_queue = OrderingQueue::Receive(peer);
+                self.direct(&self.receives, peer, self.rank)
+            }
+            (_, Some(proof)) => {
+                job.call.extent = job.call.extent.with_plans(proof.digest);
+                proof.check_limits(operation.buffers.overlap(), need.order_shows)?;
+                self.proved(proof, need, root)?
+            }
+            (_, None) => self.selected(need, root)?,
+        };
         if total == Some(0) && job.ordering_queue == OrderingQueue::Collective {
             job.plan = plan::nothing();
         }

@@ -1,5 +1,7 @@
 //! Checks an operation's arguments against each other, and works out where its chunks lie.
 
+use std::fmt::Display;
+
 use super::buffers::{SeparateParts, Use, View, find_conflict};
 use super::operation::{Counts, Operation, Partner};
 use crate::plan::job::{Job, Layout, Part, Parts};
@@ -11,12 +13,14 @@ use crate::types::error::{Error, Result};
 /// whole buffer, where every rank knows that.
 #[inline(always)]
 pub(crate) fn fit(
+    name: &dyn Display,
     operation: &Operation,
     rank: usize,
     ranks: usize,
     job: &mut Job,
 ) -> Result<Option<usize>> {
     let arguments = Arguments {
+        name,
         operation,
         rank,
         ranks,
@@ -35,11 +39,10 @@ pub(crate) fn fit(
     let Some(either) = input.or(output) else {
         return Ok(None);
     };
-    (job.call.format, job.call.memory) = (either.format, either.memory);
-    (job.input, job.output) = (
-        input.map_or(0, |view| view.address),
-        output.map_or(0, |view| view.address),
-    );
+    job.call.format = either.format;
+    job.call.memory = either.memory;
+    job.input = input.map_or(0, |view| view.address);
+    job.output = output.map_or(0, |view| view.address);
 
     // How far into the larger buffer the smaller starts, in place.
     let mut own_offset = 0;
@@ -51,20 +54,22 @@ pub(crate) fn fit(
                 arguments.parts(&mut job.call.extent, ("input", input), ("output", output))?;
             own_offset = input.map_or(0, |_| parts.of(rank, either.format.size()).offset);
             job.output += if in_place { own_offset } else { 0 };
-            (job.layout, whole) = (Layout::Scattered(parts), input);
+            job.layout = Layout::Scattered(parts);
+            whole = input;
         }
         AllGather | Gather => {
             let parts =
                 arguments.parts(&mut job.call.extent, ("output", output), ("input", input))?;
             own_offset = output.map_or(0, |_| parts.of(rank, either.format.size()).offset);
             job.input += if in_place { own_offset } else { 0 };
-            (job.layout, whole) = (Layout::Gathered(parts), output);
+            job.layout = Layout::Gathered(parts);
+            whole = output;
         }
         AllToAll => arguments.exchange(job, either, output.unwrap_or(either))?,
         _ => {
             arguments.expect("output", output.unwrap_or(either).len, either.len)?;
-            (job.call.extent, job.layout) =
-                (Extent::Count(either.len as u64), Layout::Whole(either.len));
+            job.call.extent = Extent::Count(either.len as u64);
+            job.layout = Layout::Whole(either.len);
         }
     }
     if let (Some(input), Some(output), false) = (input, output, in_place) {
@@ -78,6 +83,8 @@ pub(crate) fn fit(
 }
 
 struct Arguments<'o, 'a> {
+    /// What errors call the operation.
+    name: &'o dyn Display,
     operation: &'o Operation<'a>,
     rank: usize,
     ranks: usize,
@@ -342,7 +349,7 @@ impl<'o, 'a> Arguments<'o, 'a> {
     #[cold]
     fn wrong_length(&self, name: &str, actual: usize, expected: usize) -> Error {
         Error::Length {
-            what: format!("{}: the {name}", self.operation.collective),
+            what: format!("{}: the {name}", self.name),
             expected,
             actual,
         }
@@ -350,7 +357,7 @@ impl<'o, 'a> Arguments<'o, 'a> {
 
     #[cold]
     fn invalid(&self, problem: std::fmt::Arguments) -> Error {
-        Error::Invalid(format!("{}: {problem}", self.operation.collective))
+        Error::Invalid(format!("{}: {problem}", self.name))
     }
 }
 

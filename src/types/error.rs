@@ -145,7 +145,8 @@ fn describe_mismatch(
 ) -> String {
     let is_transfer =
         |call: &Call| call.collective == Collective::SendReceive && call.within.is_none();
-    let (our_text, their_text) = (ours.beside(theirs), theirs.beside(ours));
+    let our_text = ours.beside(theirs);
+    let their_text = theirs.beside(ours);
     if is_transfer(ours) && is_transfer(theirs) {
         return format!(
             "message #{sequence} from rank {peer} to rank {rank} does not fit its receive: rank {peer} sent it by \

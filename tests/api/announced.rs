@@ -13,8 +13,10 @@ pub fn part(rank: usize) -> Vec<i32> {
 #[test]
 fn uneven_buffers_are_joined_in_rank_order_on_the_roots() {
     everywhere(&[1, 2, 5], |mut comm| {
-        let (rank, size) = (comm.rank(), comm.size());
-        let (whole, mut output) = (Vec::from_iter((0..size).flat_map(part)), vec![9; 77]);
+        let rank = comm.rank();
+        let size = comm.size();
+        let whole = Vec::from_iter((0..size).flat_map(part));
+        let mut output = vec![9; 77];
         assert_eq!(
             comm.all_concatenate(&part(rank), &mut output).unwrap(),
             LENGTHS[..size]
@@ -63,7 +65,8 @@ fn a_length_past_any_ranks_limit_is_the_same_error_on_all() {
             .with(|rank, config| config.message_limit = [4000, 400, 4000][rank]);
         ranks.threads(|mut comm| {
             let refusal = "rank 2 announces 404 bytes, but rank 1 accepts at most 400";
-            let (mut ours, mut output) = (vec![1_u32; 99 + comm.rank()], Vec::new());
+            let mut ours = vec![1_u32; 99 + comm.rank()];
+            let mut output = Vec::new();
             assert_fails(comm.all_concatenate(&ours, &mut output), refusal);
             assert_fails(comm.broadcast_resizing(&mut ours, 2), refusal);
             assert_eq!((output.capacity(), ours.len()), (0, 99 + comm.rank()));

@@ -69,11 +69,13 @@ pub fn part(from: usize, to: usize, len: usize) -> Vec<u32> {
 #[test]
 fn each_part_may_be_a_buffer_of_its_own() {
     everywhere(&[1, 3], |mut comm| {
-        let (rank, size) = (comm.rank(), comm.size());
+        let rank = comm.rank();
+        let size = comm.size();
         let each = |part: &dyn Fn(usize) -> Vec<u32>| Vec::from_iter((0..size).map(part));
         for len in [0, 5, scaled(70_000, 5000)] {
             let blank = || vec![vec![0_u32; len]; size];
-            let (ours, outgoing) = (part(rank, 0, len), each(&|to| part(rank, to, len)));
+            let ours = part(rank, 0, len);
+            let outgoing = each(&|to| part(rank, to, len));
             let mut parts = blank();
             comm.all_gather((&ours, Separate(&mut parts))).unwrap();
             assert!(parts == each(&|from| part(from, 0, len)));
@@ -102,7 +104,8 @@ fn each_part_may_be_a_buffer_of_its_own() {
             );
 
             // Rank 1 passes whole buffers, which makes the same call.
-            let (mut parts, mut whole) = (blank(), vec![0_u32; size * len]);
+            let mut parts = blank();
+            let mut whole = vec![0_u32; size * len];
             match rank {
                 1 => comm.all_to_all((&outgoing.concat(), &mut whole)).unwrap(),
                 _ => comm
@@ -164,7 +167,8 @@ fn separate_parts_are_checked() {
 #[test]
 fn an_all_to_all_finds_its_own_counts() {
     everywhere(&[1, 3], |mut comm| {
-        let (rank, size) = (comm.rank(), comm.size());
+        let rank = comm.rank();
+        let size = comm.size();
         let count = |from: usize, to: usize| [0, 1, 70_000, 9][(from * 2 + to + 2) % 4];
         let sent = Vec::from_iter((0..size).map(|to| count(rank, to)));
         let input = Vec::from_iter((0..size).flat_map(|to| part(rank, to, sent[to])));
@@ -228,7 +232,8 @@ pub const GREATEST: [u32; 4] = [10, 10, 30, 10];
 #[test]
 fn a_minimum_or_maximum_keeps_its_index() {
     everywhere(&[3], |mut comm| {
-        let (mut least, mut greatest) = (candidates(comm.rank()), candidates(comm.rank()));
+        let mut least = candidates(comm.rank());
+        let mut greatest = candidates(comm.rank());
         comm.all_reduce(&mut least, Min).unwrap();
         comm.all_reduce(&mut greatest, Max).unwrap();
         assert_eq!(

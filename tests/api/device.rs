@@ -42,10 +42,8 @@ fn get_all(gpu: &Gpu, tensors: &[CudaSlice<f32>]) -> Vec<Vec<f32>> {
 fn mixed_list(mut comm: Communicator, gpu: Gpu) {
     // One tensor is past the threshold, and the others are more than one launch can pack.
     let lengths = Vec::from_iter([8193, 0].into_iter().chain(1..140));
-    let (floats, mut on_host) = (
-        tensors::<f32>(comm.rank(), &lengths),
-        tensors::<f32>(comm.rank(), &[4, 9]),
-    );
+    let floats = tensors::<f32>(comm.rank(), &lengths);
+    let mut on_host = tensors::<f32>(comm.rank(), &[4, 9]);
     let narrow = tensors::<f16>(comm.rank(), &[7, 33]);
     let expected = (
         separately(&mut comm, &floats, Operator::Mean),
@@ -53,10 +51,8 @@ fn mixed_list(mut comm: Communicator, gpu: Gpu) {
         separately(&mut comm, &narrow, Operator::Mean),
     );
     let other = Gpu(gpu.0.context().new_stream().unwrap());
-    let (mut floats, inputs) = (
-        put_all(&gpu, &floats),
-        Vec::from_iter(narrow.iter().map(|it| other.put(it))),
-    );
+    let mut floats = put_all(&gpu, &floats);
+    let inputs = Vec::from_iter(narrow.iter().map(|it| other.put(it)));
     let mut outputs = Vec::from_iter(
         narrow
             .iter()
@@ -145,7 +141,8 @@ fn a_list_that_fails_half_way_ends_the_communicator() {
     Ranks::new(2, Links::Shared)
         .with(spread)
         .threads(|mut comm| {
-            let (mut on_device, mut on_host) = (Gpu::of(&mut comm).put(&[1_u32]), [1_u32]);
+            let mut on_device = Gpu::of(&mut comm).put(&[1_u32]);
+            let mut on_host = [1_u32];
             let host_only = ringfold::Reducer::reduction(&Custom::commutative(u32::max));
             let error = comm.all_reduce_list(
                 [
@@ -164,8 +161,11 @@ fn device_buffers_take_the_lengths_announced() {
     let lengths = [5, 0, 20_003];
     let part = |rank: usize| samples::<i32>(rank, lengths[rank], 7);
     on_every_path(|mut comm, gpu| {
-        let (rank, whole) = (comm.rank(), Vec::from_iter((0..3).flat_map(part)));
-        let (mut ours, mut all, mut some) = (gpu.put(&part(rank)), gpu.put(&[9]), gpu.put(&[9]));
+        let rank = comm.rank();
+        let whole = Vec::from_iter((0..3).flat_map(part));
+        let mut ours = gpu.put(&part(rank));
+        let mut all = gpu.put(&[9]);
+        let mut some = gpu.put(&[9]);
         assert_eq!(comm.all_concatenate(&ours, &mut all).unwrap(), lengths);
         assert_eq!(
             comm.concatenate(&ours.as_view(), &mut some, &[1, 2])
@@ -259,7 +259,8 @@ fn a_communicator_that_failed_with_work_on_its_gpu_can_shrink() {
 #[test]
 fn device_calls_keep_their_order_with_started_work_but_cannot_be_started() {
     on_every_path(|mut comm, gpu| {
-        let (mut buffer, spare) = (gpu.put(&[2_u32]), || gpu.put(&[0_u32]));
+        let mut buffer = gpu.put(&[2_u32]);
+        let spare = || gpu.put(&[0_u32]);
         let started = comm.start(|comm| comm.all_gather_values(&comm.rank()));
         comm.all_reduce(&mut buffer, Sum).unwrap();
         comm.synchronize().unwrap();

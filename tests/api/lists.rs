@@ -121,7 +121,8 @@ fn only_the_roots_get_results() {
         let inputs = tensors::<f32>(comm.rank(), &lengths());
         let sums = separately(&mut comm, &inputs, Operator::Sum);
         for roots in [&[2][..], &[3, 1], &[0, 1, 2, 3]] {
-            let (is_root, mut list) = (roots.contains(&comm.rank()), inputs.clone());
+            let is_root = roots.contains(&comm.rank());
+            let mut list = inputs.clone();
             comm.reduce_list(&mut list, Sum, roots).unwrap();
             assert_all_same(&list, if is_root { &sums } else { &inputs });
 
@@ -174,12 +175,10 @@ fn a_list_does_not_match_one_buffer_of_its_total_length() {
 #[test]
 fn a_wrong_entry_is_refused_before_anything_is_sent() {
     Ranks::new(2, Links::Shared).threads(|mut comm| {
-        let (mut good, mut floats) = ([1_u32; 4], [1.0_f32; 4]);
+        let mut good = [1_u32; 4];
+        let mut floats = [1.0_f32; 4];
         let list = [(&mut good).into_buffers(), (&mut floats).into_buffers()];
-        assert_fails(
-            comm.all_reduce_list(list, Operator::BitOr),
-            "tensor 1 of the list: operator",
-        );
+        assert_fails(comm.all_reduce_list(list, Operator::BitOr), "cannot reduce");
         assert_fails(
             comm.all_reduce_list([(&good, &mut [0; 3])], Sum),
             "tensor 0 of the list: the output has 3",

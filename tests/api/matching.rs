@@ -11,7 +11,7 @@ use crate::common::ranks::{Links, PATIENCE, Ranks, scaled};
 
 const RANKS: usize = 3;
 
-/// The first two are equal in their low 16 bits once the high ones are folded in.
+/// The first two are equal in their low 16 bits once the high ones are mixed in.
 const TAGS: [u64; 4] = [65_538, 131_073, 0, u64::MAX];
 
 /// In elements: empty, within a cell, within a slot, eager in several frames, and announced.
@@ -174,7 +174,9 @@ impl Program<'_> {
     }
 
     fn send(&mut self, to: usize) {
-        let (source, tag, len) = (self.below(RANKS), self.pick(&TAGS), self.pick(&LENGTHS));
+        let source = self.below(RANKS);
+        let tag = self.pick(&TAGS);
+        let len = self.pick(&LENGTHS);
         self.start_send(source, to, tag, len);
         match self.start_send(source, to, FENCE, 0) {
             Some(at) => assert!(

@@ -358,7 +358,8 @@ fn very_many_receives_are_matched_in_any_order() {
 #[test]
 fn threads_share_a_messenger_while_the_communicator_is_in_a_collective() {
     everywhere(&[2], |mut comm| {
-        let (rank, peer) = (comm.rank(), 1 - comm.rank());
+        let rank = comm.rank();
+        let peer = 1 - comm.rank();
         std::thread::scope(|scope| {
             let threads = [0, 1, 2].map(|tag| {
                 let messenger = comm.messenger();
@@ -401,7 +402,8 @@ fn raw(buffer: &mut [u32]) -> Buffers<'static> {
 #[test]
 fn a_group_that_sends_from_and_receives_into_one_buffer_swaps() {
     everywhere(&[1, 2], |mut comm| {
-        let (rank, peer) = (comm.rank(), comm.size() - 1 - comm.rank());
+        let rank = comm.rank();
+        let peer = comm.size() - 1 - comm.rank();
         for (len, shift) in [(5, 0), (50_000, 3), (1 << 20, 0), (1 << 20, 1000)] {
             let mut buffer = [message(rank, len), vec![0; shift]].concat();
             let receive = Operation::receive(raw(&mut buffer[shift..]), peer);
@@ -415,12 +417,14 @@ fn a_group_that_sends_from_and_receives_into_one_buffer_swaps() {
 #[test]
 fn started_transfers_on_one_buffer_swap_or_are_refused() {
     Ranks::new(2, Links::Shared).threads(|mut comm| {
-        let (rank, peer) = (comm.rank(), 1 - comm.rank());
+        let rank = comm.rank();
+        let peer = 1 - comm.rank();
         let mut buffer = message(rank, LONG);
         let mut send =
             || comm.start_transfers((), |_| vec![Operation::send(raw(&mut buffer), peer)]);
         let sent = send();
-        let (again, room) = (raw(&mut buffer[7..]), raw(&mut buffer));
+        let again = raw(&mut buffer[7..]);
+        let room = raw(&mut buffer);
         let received = comm.start_transfers((), |_| vec![Operation::receive(room, peer)]);
         assert_fails(comm.send(again, peer), "overlaps that of a receive");
         assert!(sent.wait().is_ok() && received.wait().is_ok() && buffer == message(peer, LONG));
@@ -437,12 +441,16 @@ fn started_transfers_on_one_buffer_swap_or_are_refused() {
 #[test]
 fn a_scope_lends_buffers_to_background_work() {
     everywhere(&[1, 3], |mut comm| {
-        let (rank, size) = (comm.rank(), comm.size());
-        let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+        let rank = comm.rank();
+        let size = comm.size();
+        let next = (rank + 1) % size;
+        let previous = (rank + size - 1) % size;
         for len in [2, LONG] {
             let ours = message(rank, len);
-            let (mut first, mut second) = (vec![0_u32; len], vec![0_u32; len + 1]);
-            let (mut status, mut total) = (Status::default(), 1_u64);
+            let mut first = vec![0_u32; len];
+            let mut second = vec![0_u32; len + 1];
+            let mut status = Status::default();
+            let mut total = 1_u64;
             let outcome = comm.scope(|scope| {
                 let received = scope.start_receive(&mut first, previous);
                 _ = scope.start_send(&ours, next);
@@ -465,7 +473,8 @@ fn a_scope_lends_buffers_to_background_work() {
 #[test]
 fn a_scope_that_fails_or_panics_takes_its_buffers_back() {
     Ranks::new(2, Links::Shared).threads(|mut comm| {
-        let (peer, mut room) = (1 - comm.rank(), [0_u8]);
+        let peer = 1 - comm.rank();
+        let mut room = [0_u8];
         let outcome = comm.scope(|scope| {
             _ = scope.start_receive(&mut room, peer);
             _ = scope.start_send(&[1_u8], 2);
@@ -483,5 +492,22 @@ fn a_scope_that_fails_or_panics_takes_its_buffers_back() {
             assert!(std::panic::catch_unwind(panicking).is_err());
         }
         assert_fails(comm.barrier(), "rank 0 is lost: it panicked");
+    });
+}
+
+#[test]
+fn a_wait_for_any_source_names_a_rank_that_has_crashed() {
+    let ranks =
+        Ranks::new(3, Links::Shared).with(|_, config| config.timeout = Duration::from_secs(4));
+    ranks.processes(|mut comm| {
+        comm.barrier().unwrap();
+        if comm.rank() == 2 {
+            comm.send_message(&7_u8, 0, 0).unwrap();
+            return std::mem::forget(comm); // The process exits without a goodbye.
+        }
+        if comm.rank() == 0 {
+            assert_eq!(comm.receive_message(&mut 0_u8, Any, Any).unwrap().source, 2);
+        }
+        assert_fails(comm.receive_message(&mut 0_u8, Any, Any), "rank 2 is lost");
     });
 }

@@ -80,7 +80,8 @@ fn ranks_that_list_a_subgroup_differently_get_an_error() {
 #[test]
 fn new_communicators_take_new_settings() {
     Ranks::new(2, Links::Shared).threads(|mut comm| {
-        let (mut config, never) = (comm.config().clone(), AtomicBool::new(false));
+        let mut config = comm.config().clone();
+        let never = AtomicBool::new(false);
         config.shared_memory = false;
         let children = [
             comm.split_or_cancel(Some(0), 0, &config, &never)

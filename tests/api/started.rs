@@ -58,7 +58,7 @@ fn started_collectives_keep_their_order_with_blocking_ones() {
 #[test]
 fn work_progresses_while_its_caller_is_elsewhere() {
     for links in Links::ALL {
-        let meeting = Barrier::new(2);
+        let barrier = Barrier::new(2);
         Ranks::new(2, links).threads(|mut comm| {
             if comm.rank() == 0 {
                 let pending = (
@@ -68,16 +68,16 @@ fn work_progresses_while_its_caller_is_elsewhere() {
                 assert!(
                     !pending.0.is_done_within(Duration::from_millis(20)) && !pending.1.is_done()
                 );
-                meeting.wait();
-                meeting.wait();
+                barrier.wait();
+                barrier.wait();
                 assert_eq!(pending.0.wait().unwrap(), the_sum(2, 500_000));
                 assert!(pending.1.wait().unwrap() == message(1, LONG));
             } else {
-                meeting.wait();
+                barrier.wait();
                 comm.send(&message(1, LONG), 0).unwrap();
                 comm.all_reduce(&mut samples::<i32>(1, 500_000, 1), Sum)
                     .unwrap();
-                meeting.wait();
+                barrier.wait();
             }
         });
     }
@@ -86,8 +86,10 @@ fn work_progresses_while_its_caller_is_elsewhere() {
 #[test]
 fn a_ring_of_send_then_receive_finishes_at_any_size() {
     everywhere(&[2, 3], |mut comm| {
-        let (rank, size) = (comm.rank(), comm.size());
-        let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+        let rank = comm.rank();
+        let size = comm.size();
+        let next = (rank + 1) % size;
+        let previous = (rank + size - 1) % size;
         for len in [0, 1, LONG] {
             let sent = comm.start_send(message(rank, len), next);
             assert_eq!(sum(&mut comm, 1), size);
@@ -102,10 +104,13 @@ fn a_ring_of_send_then_receive_finishes_at_any_size() {
 #[test]
 fn transfers_keep_their_order_whether_started_or_blocking() {
     everywhere(&[2], |mut comm| {
-        let (rank, peer) = (comm.rank(), 1 - comm.rank());
+        let rank = comm.rank();
+        let peer = 1 - comm.rank();
         let _first = comm.start_send(message(rank, LONG), peer);
         let _second = comm.start_send(message(rank, 2), peer);
-        let (mut first, mut third, mut total) = (vec![0_u32; LONG], [0_u32; 3], [1]);
+        let mut first = vec![0_u32; LONG];
+        let mut third = [0_u32; 3];
+        let mut total = [1];
         comm.receive(&mut first, peer).unwrap();
         let second = comm.start_receive([0_u32; 2], peer);
         let ours = message(rank, 3);

@@ -18,7 +18,8 @@ fn table(rank: usize) -> BTreeMap<String, Vec<f64>> {
 #[test]
 fn values_are_broadcast_and_gathered() {
     everywhere(&[1, 4], |mut comm| {
-        let (rank, last) = (comm.rank(), comm.size() - 1);
+        let rank = comm.rank();
+        let last = comm.size() - 1;
         let mut text = "ü".repeat(rank * 3);
         comm.broadcast_value(&mut text, last / 2).unwrap();
         assert_eq!(text, "ü".repeat(last / 2 * 3));
@@ -34,25 +35,27 @@ fn values_are_broadcast_and_gathered() {
 }
 
 #[test]
-fn values_are_folded_in_the_one_order_and_no_rank_folds_many() {
+fn values_are_reduced_in_the_one_order_and_no_rank_combines_many() {
     let join = |a: String, b: String| format!("({a}+{b})");
     everywhere(&[1, 2, 3, 7, 9], |mut comm| {
-        let (rank, size, mut folds) = (comm.rank(), comm.size(), 0);
+        let rank = comm.rank();
+        let size = comm.size();
+        let mut reduces = 0;
         let expected = in_order(
             &Vec::from_iter(0..size),
             &|rank: usize| rank.to_string(),
             &join,
         );
         let counted = |a, b| {
-            folds += 1;
+            reduces += 1;
             join(a, b)
         };
         assert_eq!(
             comm.all_reduce_value(rank.to_string(), counted).unwrap(),
             expected
         );
-        assert!(folds <= size.next_power_of_two().ilog2());
-        assert_eq!(sum(&mut comm, folds as usize), size - 1);
+        assert!(reduces <= size.next_power_of_two().ilog2());
+        assert_eq!(sum(&mut comm, reduces as usize), size - 1);
         for root in [0, size - 1] {
             let result = comm.reduce_value(rank.to_string(), join, &[root]).unwrap();
             assert_eq!(result.as_ref(), (rank == root).then_some(&expected));
@@ -130,22 +133,22 @@ fn a_value_that_cannot_travel_is_an_error_that_names_its_rank() {
 }
 
 #[test]
-fn a_fold_that_outgrows_the_limit_is_the_same_error_on_all() {
+fn a_reduce_that_outgrows_the_limit_is_the_same_error_on_all() {
     Ranks::new(4, Links::Tcp)
         .with(|_, config| config.message_limit = 100)
         .threads(|mut comm| {
-            let mut fold = |len| comm.all_reduce_value("x".repeat(len), |a, b| a + &b);
+            let mut reduce = |len| comm.all_reduce_value("x".repeat(len), |a, b| a + &b);
             assert_fails(
-                fold(60),
+                reduce(60),
                 "rank 2 announces 121 bytes, but rank 0 accepts at most 100",
             );
-            assert_fails(fold(30), "rank 0 announces 121 bytes");
-            assert_eq!(fold(24).unwrap().len(), 96);
+            assert_fails(reduce(30), "rank 0 announces 121 bytes");
+            assert_eq!(reduce(24).unwrap().len(), 96);
         });
 }
 
 #[test]
-fn a_panic_in_the_fold_ends_the_communicator_even_if_it_is_caught() {
+fn a_panic_in_the_reduce_ends_the_communicator_even_if_it_is_caught() {
     Ranks::new(3, Links::Shared).threads(|mut comm| {
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             comm.all_reduce_value(1, |_, _| panic!("on purpose"))

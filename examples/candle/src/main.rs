@@ -31,7 +31,8 @@ impl InplaceOp1 for AllReduce {
     }
 
     fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
-        let (mut comm, range) = (self.0.borrow_mut(), elements(layout)?);
+        let mut comm = self.0.borrow_mut();
+        let range = elements(layout)?;
         match storage {
             CpuStorage::F16(values) => comm.all_reduce(&mut values[range], Sum),
             CpuStorage::BF16(values) => comm.all_reduce(&mut values[range], Sum),
@@ -43,7 +44,9 @@ impl InplaceOp1 for AllReduce {
     #[cfg(feature = "cuda")]
     fn cuda_fwd(&self, storage: &mut candle_core::CudaStorage, layout: &Layout) -> Result<()> {
         use candle_core::cuda::CudaStorageSlice;
-        let (mut comm, range, dtype) = (self.0.borrow_mut(), elements(layout)?, storage.dtype());
+        let mut comm = self.0.borrow_mut();
+        let range = elements(layout)?;
+        let dtype = storage.dtype();
         match &mut storage.slice {
             CudaStorageSlice::F16(values) => comm.all_reduce(&mut values.slice_mut(range), Sum),
             CudaStorageSlice::BF16(values) => comm.all_reduce(&mut values.slice_mut(range), Sum),
@@ -74,15 +77,14 @@ fn multiply(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 }
 
 fn run(comm: Communicator) -> Result<()> {
-    let (rank, share) = (comm.rank(), HIDDEN / comm.size());
+    let rank = comm.rank();
+    let share = HIDDEN / comm.size();
     let device = comm.device().map_or(Ok(Device::Cpu), Device::new_cuda)?;
     let all_reduce = AllReduce(RefCell::new(comm));
     for (dtype, tolerance) in [(DType::F16, 0.004), (DType::BF16, 0.03)] {
         let input = matrix(TOKENS, WIDTH, dtype, &device)?;
-        let (up, down) = (
-            matrix(WIDTH, HIDDEN, dtype, &device)?,
-            matrix(HIDDEN, WIDTH, dtype, &device)?,
-        );
+        let up = matrix(WIDTH, HIDDEN, dtype, &device)?;
+        let down = matrix(HIDDEN, WIDTH, dtype, &device)?;
         let forward = |up: &Tensor, down: &Tensor| multiply(&multiply(&input, up)?.relu()?, down);
 
         let output = forward(

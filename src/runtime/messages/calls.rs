@@ -72,6 +72,7 @@ impl Engine {
                     Found::Nothing if has_moved || !state.would_wait_in_vain(receive.pattern) => {
                         Continue(Blocked {
                             peer: receive.pattern.source,
+                            accepts_any: receive.pattern.source.is_none(),
                             envelope: receive.expected(),
                             has_moved,
                         })
@@ -134,6 +135,7 @@ impl Engine {
             }
             Continue(Blocked {
                 peer: pattern.source,
+                accepts_any: pattern.source.is_none(),
                 envelope: Envelope {
                     tag: pattern.tag.unwrap_or(0),
                     format: u8::FORMAT,
@@ -185,6 +187,7 @@ impl Engine {
                 if let Some(has_moved) = has_moved {
                     return Continue(Blocked {
                         peer,
+                        accepts_any: peer.is_none(),
                         envelope: transfer.envelope(),
                         has_moved,
                     });

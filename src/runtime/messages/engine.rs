@@ -33,13 +33,13 @@ struct Shared {
 #[derive(Default)]
 pub(super) struct Threads {
     pub progress: Option<JoinHandle<()>>,
-    /// Counts the callers' visits, and those of them that polled every link. If neither count changes, the
+    /// Counts how often callers have taken the lock, and how often they have polled every link. If neither count changes, the
     /// progress thread takes over.
-    pub visits: u64,
+    pub calls: u64,
     pub full_polls: u64,
     /// Whether a transfer has been left unfinished since the progress thread last looked.
     pub has_new_work: bool,
-    /// Whether the progress thread should take over at its next look, even if callers have just visited.
+    /// Whether the progress thread should take over at its next look, even if callers have just used the engine.
     pub is_urgent: bool,
     /// Whether the progress thread would be slow to look again unless it is unparked.
     pub is_pausing_long: bool,

@@ -187,7 +187,8 @@ impl State {
     pub fn park(&mut self, interests: &mut Vec<(Handle, Interest)>) {
         for rank in self.active.clone() {
             let peer = &mut self.peers[rank];
-            let (is_gone, is_backlogged) = (peer.is_gone, peer.is_backlogged);
+            let is_gone = peer.is_gone;
+            let is_backlogged = peer.is_backlogged;
             let Some(link) = peer.link().filter(|_| !is_gone) else {
                 continue;
             };

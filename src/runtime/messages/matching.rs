@@ -136,7 +136,8 @@ impl Unexpected {
     /// Takes out the message that [`find`](Self::find) gives.
     pub fn take(&mut self, pattern: Pattern, first_source: usize) -> Option<Message> {
         let found = self.find(pattern, first_source)?;
-        let (source, number) = (found.source, found.number);
+        let source = found.source;
+        let number = found.number;
         let message = self.messages.remove(&(source, number))?;
         self.by_tag.remove(&(message.envelope.tag, source, number));
         Some(message)

@@ -1,7 +1,7 @@
 //! The progress thread, and the beginning and end of an engine's work.
 //!
-//! While callers visit the engine, the thread only looks in now and then, and peers need not wake it. When it
-//! finds that nobody has visited since its last look, or that a future waits, it serves the links itself.
+//! While callers keep using the engine, the thread only looks in now and then, and peers need not wake it. When it
+//! finds that nobody has used it since its last look, or that a future waits, it serves the links itself.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,7 +27,7 @@ impl Engine {
     pub(super) fn enter(self: &Arc<Self>) -> Result<Guard<'_>> {
         self.world.check()?;
         let mut state = self.lock();
-        state.threads().visits += 1;
+        state.threads().calls += 1;
         if state.peers.is_empty() || state.has_ended() {
             self.open(&mut state)?;
         }
@@ -62,7 +62,7 @@ impl Engine {
         let mut backoff = Backoff::new(1);
         let mut may_spin = false;
         let mut pause = SHORTEST_PAUSE;
-        let mut visits = 0;
+        let mut calls = 0;
         let mut full_polls = 0;
         loop {
             let mut state = self.lock();
@@ -71,12 +71,12 @@ impl Engine {
             }
             let is_awaited = state.awaited > 0;
             let threads = state.threads();
-            let was_visited = std::mem::replace(&mut visits, threads.visits) != visits;
+            let was_called = std::mem::replace(&mut calls, threads.calls) != calls;
             let was_polled = std::mem::replace(&mut full_polls, threads.full_polls) != full_polls;
             let has_new_work = std::mem::take(&mut threads.has_new_work);
             let is_needed = std::mem::take(&mut threads.is_urgent) || is_awaited;
 
-            if threads.has_sleeper || was_visited && !is_needed {
+            if threads.has_sleeper || was_called && !is_needed {
                 pause = match has_new_work {
                     true => SHORTEST_PAUSE,
                     false => LONGEST_PAUSE.min(2 * pause),

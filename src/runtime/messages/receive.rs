@@ -76,7 +76,8 @@ impl State {
         mut message: Message,
         payload: usize,
     ) -> Option<Message> {
-        let (source, number) = (message.source, message.number);
+        let source = message.source;
+        let number = message.number;
         let receive = self.receive_of(id);
         if self.is_traced && receive.pattern.source.is_none() {
             self.trace(id, source);

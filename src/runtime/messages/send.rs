@@ -70,8 +70,8 @@ impl State {
             && !self.is_traced
             && (self.receive_ranges.is_empty() || !send.may_overlap)
             && self.has_credit(send.to, send.envelope);
-        // SAFETY: the caller's promise, and `whole_bytes` is at most `slot_bytes`.
         if !is_possible
+            // SAFETY: the caller's promise, and `whole_bytes` is at most `slot_bytes`.
             || !unsafe { self.peers[send.to].write(Frame::Whole(send.envelope), send.address) }
         {
             return SentAtOnce::No;

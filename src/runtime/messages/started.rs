@@ -176,6 +176,7 @@ impl Started {
             return Some(0);
         };
         let mut changes = None;
+        let mut accepts_any = false;
         let first = engine.wait(state, limits, |state| {
             let has_moved = state.poll_all();
             if changes.replace(state.changes) != Some(state.changes) {
@@ -184,10 +185,14 @@ impl Started {
                 if let Some((_, at)) = done.min() {
                     return Break(at);
                 }
+                accepts_any = all
+                    .iter()
+                    .any(|it| it.first_unfinished(state).peer().is_none());
             }
             let transfer = all[0].first_unfinished(state);
             Continue(Blocked {
                 peer: transfer.peer().filter(|_| all.len() == 1),
+                accepts_any,
                 envelope: transfer.envelope(),
                 has_moved,
             })
@@ -207,8 +212,14 @@ impl Started {
         if !self.wait(&mut Limits::within(Duration::ZERO)) {
             let mut state = self.engine.lock();
             if self.finish_order(&mut state).is_none() {
-                let envelope = self.first_unfinished(&mut state).envelope();
-                _ = self.engine.check_timeout(None, envelope, since);
+                let transfer = self.first_unfinished(&mut state);
+                let blocked = Blocked {
+                    peer: None,
+                    accepts_any: transfer.peer().is_none(),
+                    envelope: transfer.envelope(),
+                    has_moved: false,
+                };
+                _ = self.engine.check_timeout(&blocked, since);
                 _ = state.check();
             }
         }

@@ -23,6 +23,9 @@ const TURNS_PER_LIMIT_CHECK: u32 = 256;
 /// How often a waiter looks at the links in shared memory before it lets go of the lock.
 const LOOKS_PER_TURN: usize = 24;
 
+/// A message from any source may be due from a rank that has crashed. The wait fails after this long without one.
+const WAIT_AFTER_CRASH: Duration = Duration::from_secs(5);
+
 /// For the waiting policy, messages of this length take longer than a context switch.
 const LONG_BYTES: usize = 256 << 10;
 
@@ -63,6 +66,8 @@ impl Limits<'_> {
 pub(super) struct Blocked {
     /// The rank without which the wait cannot end, if there is one such rank.
     pub peer: Option<usize>,
+    /// Whether it waits for a message from any source.
+    pub accepts_any: bool,
     pub envelope: Envelope,
     /// Whether any byte moved during the turn.
     pub has_moved: bool,
@@ -82,7 +87,7 @@ impl Engine {
         let mut clock = Clock::default();
         let mut must_sleep = false;
         for turns in (1..=u32::MAX).cycle() {
-            state.threads().visits += 1;
+            state.threads().calls += 1;
             let mut blocked = match turn(&mut state) {
                 Break(result) => {
                     if clock.since.is_some() && state.awaited > 0 {
@@ -149,7 +154,7 @@ impl Engine {
     /// Polls every link once, and says whether any byte moved.
     pub fn poll_once(&self) -> bool {
         let mut state = self.lock();
-        state.threads().visits += 1;
+        state.threads().calls += 1;
         state.threads().full_polls += 1;
         state.poll_all()
     }
@@ -167,7 +172,7 @@ impl Engine {
             clock.since = None;
         }
         let since = *clock.since.get_or_insert_with(Instant::now);
-        match self.check_timeout(blocked.peer, blocked.envelope, since) {
+        match self.check_timeout(blocked, since) {
             Ok(()) => state.sleep(limits.sleep_time().unwrap_or_default()),
             Err(error) => {
                 state.end_all(&error);
@@ -177,15 +182,11 @@ impl Engine {
         !clock.gives_up(limits)
     }
 
-    /// Ends the communicator if a wait for `peer`, or for any rank, has made no progress for too long.
-    pub(super) fn check_timeout(
-        &self,
-        peer: Option<usize>,
-        envelope: Envelope,
-        since: Instant,
-    ) -> Result<()> {
+    /// Ends the communicator if a wait has made no progress for too long.
+    pub(super) fn check_timeout(&self, blocked: &Blocked, since: Instant) -> Result<()> {
         let world = &self.world;
-        let call = envelope.call();
+        let peer = blocked.peer;
+        let call = blocked.envelope.call();
         if let Some(peer) = peer.filter(|&peer| peer != world.rank()) {
             return world.stalled(&Stall {
                 peer,
@@ -195,7 +196,13 @@ impl Engine {
             });
         }
         let waited = since.elapsed();
-        if waited < world.config().timeout {
+        if blocked.accepts_any
+            && waited >= WAIT_AFTER_CRASH.min(world.timeout())
+            && let Some(crashed) = world.first_crash()
+        {
+            return Err(world.fail(world.explain_absence(crashed)));
+        }
+        if waited < world.timeout() {
             return Ok(());
         }
         let rank = world.rank();

@@ -4,65 +4,27 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::device::DeviceWork;
-use super::{Communicator, Operation};
+use super::buffers::View;
+use super::gpu::DeviceWork;
+use super::messages::{BorrowGuard, Engine, Started, Transfer};
+use super::operation::{Operation, Partner};
+use super::rank::{Runtime, Wrapper};
+use super::transfers;
+use super::worker::Worker;
 use crate::control::World;
 use crate::host::{self, Executor, Run, Task};
 use crate::plan::job::{Job, OrderingQueue};
-use crate::runtime::buffers::View;
-use crate::runtime::messages::{BorrowGuard, Engine, Started, Transfer};
-use crate::runtime::operation::Partner;
-use crate::runtime::transfers;
-use crate::runtime::worker::Worker;
 use crate::types::call::Memory;
 use crate::types::error::{Error, Result};
 
-impl Communicator {
-    /// Runs operations so that they progress together: no order of sends and receives within a group can
-    /// deadlock, whatever their size. Collectives keep their order, and so do sends and receives. If any
-    /// operation's arguments are wrong, none runs. A send whose buffer a receive of the group overwrites sends
-    /// what the buffer held before.
-    ///
-    /// ```
-    /// # use ringfold::{Communicator, Operation};
-    /// # let mut comm = Communicator::from_env()?;
-    /// let (next, previous) = ((comm.rank() + 1) % comm.size(), (comm.rank() + comm.size() - 1) % comm.size());
-    /// let (mine, mut theirs) = ([comm.rank() as u32; 1000], [u32::MAX; 1000]);
-    /// comm.group([Operation::send(&mine, next), Operation::receive(&mut theirs, previous)])?;
-    /// assert_eq!(theirs[0] as usize, previous);
-    /// # Ok::<(), ringfold::Error>(())
-    /// ```
-    pub fn group<'a>(&mut self, operations: impl IntoIterator<Item = Operation<'a>>) -> Result<()> {
-        Self::together([(self, operations)])
-    }
-
-    /// Runs a [group](Self::group) on each of several communicators, all progressing together. This is
-    /// how one thread drives several ranks.
-    ///
-    /// Collectives that any of them has [started](Self::start) are waited for first, so they must not need
-    /// one of these groups in order to finish.
-    pub fn together<'c, 'a, G>(groups: impl IntoIterator<Item = (&'c mut Self, G)>) -> Result<()>
-    where
-        G: IntoIterator<Item = Operation<'a>>,
-    {
-        run_groups(
-            groups
-                .into_iter()
-                .map(|(comm, group)| (comm, group.into_iter().collect()))
-                .collect(),
-            |_| {},
-        )
-    }
-}
-
-pub(crate) fn run_groups(
-    mut groups: Vec<(&mut Communicator, Vec<Operation>)>,
+pub(crate) fn run_groups<T: Wrapper>(
+    mut groups: Vec<(&mut Runtime<T>, Vec<Operation>)>,
     adjust: impl Fn(&mut Job),
 ) -> Result<()> {
     let mut members = Vec::with_capacity(groups.len());
-    for (comm, operations) in &mut groups {
-        let world = std::sync::Arc::clone(&comm.world);
-        let member = Member::new(comm, operations, &adjust);
+    for (runtime, operations) in &mut groups {
+        let world = Arc::clone(&runtime.world);
+        let member = Member::new(runtime, operations, &adjust);
         members.push(member.map_err(|error| world.refused(error))?);
     }
 
@@ -94,10 +56,10 @@ pub(crate) fn run_groups(
 }
 
 /// One communicator's group, once it has been checked.
-struct Member<'c> {
+struct Member<'c, T> {
     world: &'c World,
     host: &'c mut Executor,
-    worker: Option<&'c mut Worker<Communicator>>,
+    worker: Option<&'c mut Worker<T>>,
     engine: &'c Arc<Engine>,
     /// Its sends and receives of host buffers.
     transfers: SmallVec<[Transfer; 4]>,
@@ -106,30 +68,32 @@ struct Member<'c> {
     on_device: DeviceWork<'c>,
 }
 
-impl<'c> Member<'c> {
+impl<'c, T: Wrapper> Member<'c, T> {
     fn new(
-        comm: &'c mut Communicator,
+        runtime: &'c mut Runtime<T>,
         operations: &'c mut [Operation],
         adjust: impl Fn(&mut Job),
     ) -> Result<Self> {
-        comm.world.check()?;
+        runtime.world.check()?;
         operations.sort_by_key(Operation::is_message);
         let planned = operations.partition_point(|operation| !operation.is_message());
         let (planned, messages) = operations.split_at(planned);
         check_apart(planned, messages)?;
-        let transfers = messages.iter().map(|it| transfers::of(it, &comm.world));
+        let transfers = messages.iter().map(|it| transfers::of(it, &runtime.world));
         let transfers = transfers.collect::<Result<_>>()?;
-        let jobs = planned.iter().map(|operation| comm.planner.job(operation));
+        let jobs = planned
+            .iter()
+            .map(|operation| runtime.planner.job(operation));
         let mut jobs = jobs.collect::<Result<Vec<_>>>()?;
-        join_local_pairs(&mut jobs, comm.world.rank())?;
+        join_local_pairs(&mut jobs, runtime.world.rank())?;
         jobs.iter_mut().for_each(adjust);
         Ok(Self {
             // SAFETY: the member borrows the operations.
-            on_device: unsafe { comm.gpu.prepare(&jobs, planned) }?,
-            world: &comm.world,
-            host: &mut comm.host,
-            worker: comm.worker.as_mut(),
-            engine: &comm.messenger.0,
+            on_device: unsafe { runtime.gpu.prepare(&jobs, planned) }?,
+            world: &runtime.world,
+            host: &mut runtime.host,
+            worker: runtime.worker.as_mut(),
+            engine: &runtime.engine,
             transfers,
             jobs,
         })
@@ -165,7 +129,7 @@ fn check_apart(planned: &[Operation], messages: &[Operation]) -> Result<()> {
 }
 
 /// Runs the members' jobs on the host, and enqueues those on a GPU.
-fn run_jobs(members: &mut [Member]) -> Result<()> {
+fn run_jobs<T: Wrapper>(members: &mut [Member<T>]) -> Result<()> {
     for member in members.iter_mut() {
         let is_collective = |job: &Job| job.ordering_queue == OrderingQueue::Collective;
         if let Some(worker) = &mut member.worker
@@ -175,7 +139,9 @@ fn run_jobs(members: &mut [Member]) -> Result<()> {
         }
     }
 
-    let (mut started, mut enqueued, mut spans) = (Vec::new(), Vec::new(), Vec::new());
+    let mut started = Vec::new();
+    let mut enqueued = Vec::new();
+    let mut spans = Vec::new();
     for Member {
         world,
         host,
@@ -248,7 +214,8 @@ fn join_local_pairs(jobs: &mut [Job], rank: usize) -> Result<()> {
         )));
     }
     for (send, receive) in sends.into_iter().zip(receives) {
-        let (sent, received) = (send.call, receive.call);
+        let sent = send.call;
+        let received = receive.call;
         if sent != received {
             return Err(Error::Invalid(format!(
                 "rank {rank} sends {sent} to itself, but receives {received}"
@@ -260,7 +227,8 @@ fn join_local_pairs(jobs: &mut [Job], rank: usize) -> Result<()> {
                 "rank {rank} sends to itself between buffers that overlap"
             )));
         }
-        (send.ordering_queue, send.output) = (OrderingQueue::Local, receive.output);
+        send.ordering_queue = OrderingQueue::Local;
+        send.output = receive.output;
     }
     Ok(())
 }

@@ -2,9 +2,9 @@
 
 use smallvec::SmallVec;
 
-use crate::comm::Operation;
 use crate::cuda::{self, Batch, Hold, Stream};
 use crate::plan::job::Job;
+use crate::runtime::operation::Operation;
 use crate::types::error::{Error, Result};
 
 /// The streams that a call uses, of which the first does the work, and its claims on cudarc's buffers.

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use super::announced::{Limit, UNSERIALISABLE};
-use super::composite::{Label, RootSet};
-use super::value::{self, Value};
-use super::{Communicator, Operation};
+use super::label::{Label, RootSet};
 use crate::algo::{self, Edge};
+use crate::comm::communicator::Communicator;
+use crate::comm::value::{self, Value};
 use crate::control::World;
 use crate::plan::job::{Job, OrderingQueue};
+use crate::runtime::operation::Operation;
 use crate::types::call::{Composite, Extent};
 use crate::types::error::{Error, Result};
 
@@ -23,7 +24,8 @@ impl Communicator {
     /// # Ok::<(), ringfold::Error>(())
     /// ```
     pub fn broadcast_value<T: Value>(&mut self, value: &mut T, root: usize) -> Result<()> {
-        let (composite, _panic_guard) = (Composite::BroadcastValue, self.panic_guard());
+        let composite = Composite::BroadcastValue;
+        let _panic_guard = self.panic_guard();
         let label = label::<T>(composite, &self.root_set(composite, &[root])?);
         let bytes = if self.rank() == root {
             encode(value)
@@ -53,9 +55,11 @@ impl Communicator {
         value: &T,
         roots: &[usize],
     ) -> Result<Option<Vec<T>>> {
-        let (composite, _panic_guard) = (Composite::GatherValues, self.panic_guard());
-        let (root_set, ours, mut all) =
-            (self.root_set(composite, roots)?, encode(value), Vec::new());
+        let composite = Composite::GatherValues;
+        let _panic_guard = self.panic_guard();
+        let root_set = self.root_set(composite, roots)?;
+        let ours = encode(value);
+        let mut all = Vec::new();
         let label = label::<T>(composite, &root_set);
         let lengths = self.announce_parts(label, ours.as_ref().map(Vec::len), 1)?;
         self.gather_announced(
@@ -105,7 +109,8 @@ impl Communicator {
         mut combine: impl FnMut(T, T) -> T,
         roots: &[usize],
     ) -> Result<Option<T>> {
-        let (rank, _panic_guard) = (self.rank(), self.panic_guard());
+        let rank = self.rank();
+        let _panic_guard = self.panic_guard();
         let root_set = self.root_set(REDUCE, roots)?;
         let limit = self
             .announce(label::<T>(REDUCE, &root_set), Some(0), 1)?
@@ -154,18 +159,20 @@ impl Communicator {
         } else {
             (&message.header[..], &message.bytes[..])
         };
-        self.run_adjusted(Operation::send(header, to), among_collectives)?;
-        self.run_adjusted(Operation::send(bytes, to), among_collectives)
+        self.runtime
+            .run_adjusted(Operation::send(header, to), among_collectives)?;
+        self.runtime
+            .run_adjusted(Operation::send(bytes, to), among_collectives)
     }
 
     fn receive_from_child(&mut self, from: usize, limit: Limit) -> Result<Message> {
         let mut message = Message::default();
-        self.run_adjusted(
+        self.runtime.run_adjusted(
             Operation::receive(&mut message.header, from),
             among_collectives,
         )?;
         self.make_room(&mut message, limit)?;
-        self.run_adjusted(
+        self.runtime.run_adjusted(
             Operation::receive(&mut message.bytes, from),
             among_collectives,
         )?;
@@ -178,7 +185,7 @@ impl Communicator {
     }
 
     fn panic_guard(&self) -> PanicGuard {
-        PanicGuard((!std::thread::panicking()).then(|| Arc::clone(&self.world)))
+        PanicGuard((!std::thread::panicking()).then(|| Arc::clone(&self.runtime.world)))
     }
 }
 
@@ -187,8 +194,9 @@ const REDUCE: Composite = Composite::ReduceValue;
 /// Makes a send or receive this rank's part in a collective, in which several pairs transfer at once. It
 /// then uses the collectives' queues, and cannot meet the caller's own sends.
 fn among_collectives(job: &mut Job) {
-    (job.ordering_queue, job.call.extent, job.call.within) =
-        (OrderingQueue::Collective, Extent::Pairwise, Some(REDUCE));
+    job.ordering_queue = OrderingQueue::Collective;
+    job.call.extent = Extent::Pairwise;
+    job.call.within = Some(REDUCE);
 }
 
 /// The rank that is to blame for a failure, and what it announces in place of a length that will do.

@@ -1,11 +1,11 @@
-//! The communicator's side of the GPU: the choice of stream, and the executor.
+//! A communicator's GPU: the choice of stream, and the executor.
 
-mod buffers;
 mod work;
 
 use std::sync::{Arc, Weak};
 
-use super::{Buffers, Communicator, Operation};
+use super::buffers::Buffers;
+use super::operation::Operation;
 use crate::control::World;
 use crate::cuda::{self, Batch, Executor, KeepContext, Owner, Piece, Stream, Watchdog};
 use crate::plan::job::Job;
@@ -13,50 +13,12 @@ use crate::types::call::Memory;
 use crate::types::error::{Error, Result};
 pub(crate) use work::{DeviceScope, DeviceWork};
 
-impl Communicator {
-    /// Orders later calls on device buffers on `stream`, unless an operation [names](Operation::on) its own.
-    ///
-    /// Without it, a call is ordered on the stream that its cudarc buffer was made on (the output, if there
-    /// are two), or else on [`Stream::NULL`]. Calls run in the order in which they were made, whatever
-    /// their streams.
-    pub fn set_stream(&mut self, stream: impl Into<Stream>) {
-        self.gpu.stream = Some(stream.into());
-    }
-
-    /// What carries device buffers between this rank and `peer`, or `None` without a GPU or for this rank.
-    ///
-    /// | Word | Meaning |
-    /// |---|---|
-    /// | `direct` | All ranks are in this process, and use each other's buffers where they lie. |
-    /// | `p2p` | Queues in the receiver's GPU. |
-    /// | `pinned` | Queues in pinned host memory that both ranks map. |
-    /// | `tcp` | Queues in pinned host memory at each end, and a socket. |
-    pub fn device_link(&self, peer: usize) -> Option<&'static str> {
-        self.gpu.executor.as_ref().ok()?.link_name(peer)
-    }
-
-    /// Undoes [`set_stream`](Self::set_stream).
-    pub fn clear_stream(&mut self) {
-        self.gpu.stream = None;
-    }
-}
-
-impl Operation<'_> {
-    /// Orders it on `stream`, if its buffers are on a GPU. A group with several streams waits for all of
-    /// them, and all of them wait for it.
-    pub fn on(self, stream: impl Into<Stream>) -> Self {
-        Self {
-            stream: Some(stream.into()),
-            ..self
-        }
-    }
-}
-
 /// A communicator's GPU.
 pub(crate) struct Gpu {
     /// Or the error that a call on device buffers gets.
     executor: Result<Box<Executor>>,
-    stream: Option<Stream>,
+    /// The stream for calls that name none.
+    pub stream: Option<Stream>,
 }
 
 impl Gpu {
@@ -106,6 +68,10 @@ impl Gpu {
         self.executor
             .as_ref()
             .map_or(Ok(()), |executor| executor.synchronize(meanwhile))
+    }
+
+    pub fn link_name(&self, peer: usize) -> Option<&'static str> {
+        self.executor.as_ref().ok()?.link_name(peer)
     }
 
     pub fn monitor(&self) -> GpuMonitor {
@@ -255,7 +221,7 @@ impl Gpu {
     }
 }
 
-/// A [`Monitor`](super::Monitor)'s view of the GPU. It keeps none of the GPU's memory.
+/// A [`Monitor`](crate::Monitor)'s view of the GPU. It keeps none of the GPU's memory.
 #[derive(Clone)]
 pub(crate) struct GpuMonitor(Weak<Watchdog>);
 

@@ -1,8 +1,11 @@
 //! Calls on buffers whose lengths only their owners know. The ranks first announce them.
 
-use super::buffer::sealed::Pass;
-use super::composite::{Label, RootSet};
-use super::{Buffer, BufferMut, Buffers, Communicator, Operation, View};
+use super::label::{Label, RootSet};
+use crate::comm::buffer::sealed::Pass;
+use crate::comm::buffer::{Buffer, BufferMut};
+use crate::comm::communicator::Communicator;
+use crate::runtime::buffers::{Buffers, View};
+use crate::runtime::operation::Operation;
 use crate::types::call::Composite;
 use crate::types::element::Element;
 use crate::types::error::{Error, Result};
@@ -28,7 +31,8 @@ impl Communicator {
     ///
     /// ```
     /// # let mut comm = ringfold::Communicator::from_env()?;
-    /// let (ours, mut all) = (vec![0.5_f32; 3 + comm.rank()], Vec::new());
+    /// let ours = vec![0.5_f32; 3 + comm.rank()];
+    /// let mut all = Vec::new();
     /// let lengths = comm.all_concatenate(&ours, &mut all)?;
     /// assert_eq!(all.len(), lengths.iter().sum::<usize>());
     /// # Ok::<(), ringfold::Error>(())
@@ -50,8 +54,11 @@ impl Communicator {
         roots: &[usize],
     ) -> Result<Vec<usize>> {
         let composite = Composite::Concatenate;
-        let (root_set, view) = (self.root_set(composite, roots)?, input.view(Pass));
-        let (len, format, memory) = (view.len, view.format, view.memory);
+        let root_set = self.root_set(composite, roots)?;
+        let view = input.view(Pass);
+        let len = view.len;
+        let format = view.format;
+        let memory = view.memory;
         if root_set.has(self.rank()) {
             self.check_output(composite, &view, output)?;
         }
@@ -66,8 +73,10 @@ impl Communicator {
     /// buffers take it on. It may be up to [`Config::message_limit`](crate::Config) bytes.
     pub fn broadcast_resizing(&mut self, buffer: &mut impl Resizable, root: usize) -> Result<()> {
         let composite = Composite::BroadcastResizing;
-        let (root_only, view) = (self.root_set(composite, &[root])?, buffer.view(Pass));
-        let (len, format) = (if self.rank() == root { view.len } else { 0 }, view.format);
+        let root_only = self.root_set(composite, &[root])?;
+        let view = buffer.view(Pass);
+        let len = if self.rank() == root { view.len } else { 0 };
+        let format = view.format;
         self.check_reach(buffer)?;
         let label = Label::of(composite).agreeing_on((format, view.memory, root_only));
         let len = self.announce(label, Some(len), format.size())?.lengths[root];
@@ -81,7 +90,8 @@ impl Communicator {
     /// ```
     /// # let mut comm = ringfold::Communicator::from_env()?;
     /// let sent = Vec::from_iter(1..=comm.size()); // Rank r is sent r + 1 elements.
-    /// let (input, mut output) = (vec![7_u8; sent.iter().sum()], Vec::new());
+    /// let input = vec![7_u8; sent.iter().sum()];
+    /// let mut output = Vec::new();
     /// let received = comm.all_to_all_resizing(&input, &sent, &mut output)?;
     /// assert_eq!(received, vec![comm.rank() + 1; comm.size()]);
     /// # Ok::<(), ringfold::Error>(())
@@ -141,7 +151,8 @@ impl Communicator {
     fn check_reach(&self, buffer: &(impl Buffer + ?Sized)) -> Result<()> {
         // SAFETY: the scope is dropped at once, while the buffer is borrowed.
         unsafe {
-            self.gpu
+            self.runtime
+                .gpu
                 .scope(&[Buffers::new(Some(buffer.view(Pass)), None)])
         }
         .map(drop)
@@ -234,7 +245,9 @@ impl Communicator {
 
     /// A rank that is out of memory cannot do its part, so that ends the communicator.
     pub(crate) fn refit(&self, buffer: &mut impl Resizable, len: usize) -> Result<()> {
-        buffer.refit(len).map_err(|error| self.world.fail(error))
+        buffer
+            .refit(len)
+            .map_err(|error| self.runtime.world.fail(error))
     }
 }
 

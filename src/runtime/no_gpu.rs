@@ -1,9 +1,10 @@
-//! What replaces the module `device` in a build without the feature `cuda`.
+//! What replaces the module `gpu/` in a build without the feature `cuda`.
 
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::{Buffers, Operation};
+use super::buffers::Buffers;
+use super::operation::Operation;
 use crate::control::World;
 use crate::plan::job::Job;
 use crate::types::call::Memory;

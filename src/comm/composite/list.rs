@@ -5,20 +5,19 @@
 
 use std::ops::Range;
 
-use super::composite::{Label, RootSet};
-use super::device::DeviceScope;
-use super::{Buffers, Communicator, IntoBuffers, Operation, View};
+use super::label::{Label, RootSet};
+use crate::comm::buffer::IntoBuffers;
+use crate::comm::communicator::Communicator;
+use crate::runtime::buffers::{Buffers, View};
 use crate::runtime::buffers::{Use, find_conflict};
+use crate::runtime::gpu::DeviceScope;
+use crate::runtime::operation::Operation;
 use crate::types::call::{Algorithm, Collective, Composite, Memory};
 use crate::types::element::{Format, Reducer, Reduction};
 use crate::types::error::{Error, Result};
 
 /// The most bytes that are packed into one message: few enough to stay in a core's cache.
 const BUCKET_BYTES: usize = 512 << 10;
-
-/// Where host tensors are packed. It is allocated when first needed.
-#[derive(Default)]
-pub(crate) struct Bucket(Vec<u128>);
 
 impl Communicator {
     /// [`all_reduce`](Self::all_reduce) on each of `tensors`, with the same bits as separate calls, and in
@@ -34,7 +33,8 @@ impl Communicator {
     /// let mut gradients = vec![vec![0.5_f32; 64], vec![0.5_f32; 100_000]];
     /// comm.all_reduce_list(&mut gradients, Sum)?;
     ///
-    /// let (samples, mut total) = ([32_u64], [0_u64]);
+    /// let samples = [32_u64];
+    /// let mut total = [0_u64];
     /// let mixed = [(&mut gradients[0]).into_buffers(), (&samples, &mut total).into_buffers()];
     /// comm.all_reduce_list(mixed, Operator::Sum)?;
     /// # Ok::<(), ringfold::Error>(())
@@ -70,9 +70,9 @@ impl Communicator {
         reduction: Reduction,
         root_set: RootSet,
     ) -> Result<()> {
-        self.world.check()?;
+        self.runtime.world.check()?;
         // SAFETY: the buffers are borrowed for this call, which the scope does not outlive.
-        let scope = unsafe { self.gpu.scope(&buffers) }?;
+        let scope = unsafe { self.runtime.gpu.scope(&buffers) }?;
         // A rank that is not a root checks its arguments as it would in a reduce to one that is.
         let receives = root_set.has(self.rank());
         let root = if receives {
@@ -80,10 +80,7 @@ impl Communicator {
         } else {
             root_set.ranks()[0]
         };
-        let check = |(at, buffers)| {
-            self.tensor(buffers, &reduction, root)
-                .map_err(|error| in_tensor(at, error))
-        };
+        let check = |(at, buffers)| self.tensor(at, buffers, &reduction, root);
         let mut tensors = buffers
             .into_iter()
             .enumerate()
@@ -106,7 +103,7 @@ impl Communicator {
             scope,
             has_begun: false,
         };
-        list.comm.gpu.line_up(&list.scope)?;
+        list.comm.runtime.gpu.line_up(&list.scope)?;
         let (mut small, large): (Vec<_>, Vec<_>) =
             tensors.into_iter().partition(|tensor| list.packs(tensor));
         small.sort_by_key(|tensor| {
@@ -124,12 +121,20 @@ impl Communicator {
                 .iter()
                 .try_for_each(|tensor| list.reduce_large(tensor))
         });
-        outcome.and(list.comm.gpu.line_up(&list.scope))
+        outcome.and(list.comm.runtime.gpu.line_up(&list.scope))
     }
 
-    fn tensor(&self, buffers: Buffers, reduction: &Reduction, root: usize) -> Result<Tensor> {
+    /// Checks the entry at position `at` of a list.
+    fn tensor(
+        &self,
+        at: usize,
+        buffers: Buffers,
+        reduction: &Reduction,
+        root: usize,
+    ) -> Result<Tensor> {
         let operation = Operation::reduce(buffers, reduction, root);
-        let job = self.planner.job(&operation)?;
+        let name = format_args!("tensor {at} of the list");
+        let job = self.runtime.planner.job_called(&name, &operation)?;
         let view = operation
             .buffers
             .input()
@@ -145,10 +150,12 @@ impl Communicator {
     fn bucket(&mut self, memory: Memory) -> Result<usize> {
         match memory {
             Memory::Host => {
-                self.bucket.0.resize(BUCKET_BYTES / size_of::<u128>(), 0);
-                Ok(self.bucket.0.as_mut_ptr() as usize)
+                self.runtime
+                    .bucket
+                    .resize(BUCKET_BYTES / size_of::<u128>(), 0);
+                Ok(self.runtime.bucket.as_mut_ptr() as usize)
             }
-            Memory::Device => self.gpu.bucket(BUCKET_BYTES),
+            Memory::Device => self.runtime.gpu.bucket(BUCKET_BYTES),
         }
     }
 
@@ -168,7 +175,7 @@ impl Communicator {
                 unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, bytes) }
             }),
             // SAFETY: as above.
-            Memory::Device => unsafe { self.gpu.copy(scope, copies) }?,
+            Memory::Device => unsafe { self.runtime.gpu.copy(scope, copies) }?,
         }
         Ok(())
     }
@@ -191,10 +198,8 @@ impl Tensor {
 
     fn slice(&self, elements: Range<usize>) -> Self {
         let offset = elements.start * self.kind.1.size();
-        let (input, output) = (
-            self.input + offset,
-            self.output.map(|output| output + offset),
-        );
+        let input = self.input + offset;
+        let output = self.output.map(|output| output + offset);
         Self {
             len: elements.len(),
             input,
@@ -335,27 +340,5 @@ fn check_apart(tensors: &[Tensor]) -> Result<()> {
             "tensor {} of the list: it overlaps tensor {}",
             owners[later], owners[earlier]
         ))),
-    }
-}
-
-fn in_tensor(at: usize, error: Error) -> Error {
-    let place = |text: String| {
-        format!(
-            "tensor {at} of the list: {}",
-            text.trim_start_matches("reduce: ")
-        )
-    };
-    match error {
-        Error::Invalid(problem) => Error::Invalid(place(problem)),
-        Error::Length {
-            what,
-            expected,
-            actual,
-        } => Error::Length {
-            what: place(what),
-            expected,
-            actual,
-        },
-        other => other,
     }
 }

@@ -3,7 +3,8 @@
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::{Communicator, Operation};
+use crate::comm::communicator::Communicator;
+use crate::runtime::operation::Operation;
 use crate::types::call::{Composite, Extent};
 use crate::types::element::Reduction;
 use crate::types::error::{Error, Result};
@@ -54,12 +55,12 @@ impl Communicator {
     /// take this rank's next call for the rest of this one.
     pub(crate) fn continue_within(&mut self, label: Label, operation: Operation) -> Result<()> {
         self.run_within(label, operation)
-            .map_err(|error| self.world.fail(error))
+            .map_err(|error| self.runtime.world.fail(error))
     }
 
     /// Runs the first part of a composite call.
     pub(crate) fn run_within(&mut self, label: Label, operation: Operation) -> Result<()> {
-        self.run_adjusted(operation, |job| {
+        self.runtime.run_adjusted(operation, |job| {
             job.call.within = Some(label.composite);
             let reducer = match &job.reduction {
                 Some(Reduction::Custom(custom)) => custom.identity,
