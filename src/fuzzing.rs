@@ -1,7 +1,6 @@
 //! A way in to each decoder, for the targets in `fuzz/`. None may panic, whatever the bytes.
 
 pub use crate::bootstrap::fuzzing::{environment, handshake, id};
-#[cfg(fuzzing)]
 pub use crate::control::fuzzing::control;
 pub use crate::transport::tcp::fuzzing::records;
 use crate::types::call::Call;
@@ -28,7 +27,7 @@ mod tests {
             let block = |number: u8| digest::<32>(&[&[seed, number]]);
             let mut input = Vec::from_iter((0..10).flat_map(block));
             input.truncate(3 * usize::from(seed));
-            for target in [environment, handshake, id, records, signature] {
+            for target in [control, environment, handshake, id, records, signature] {
                 target(&input);
             }
             handshake(&[&greet(0, [seed; 16])[..], &input].concat());

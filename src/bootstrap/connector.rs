@@ -21,7 +21,7 @@ pub(crate) const LISTENER_KEY: usize = 1 << 30;
 const MOST_CALLERS: usize = 128;
 /// A caller has this long to prove the secret, and a shorter time if others are waiting for its place.
 const CALLER_LIMIT: Duration = Duration::from_secs(10);
-const CROWDED_CALLER_LIMIT: Duration = Duration::from_millis(200);
+const CALLER_LIMIT_WHEN_FULL: Duration = Duration::from_millis(200);
 /// How many connections are accepted from a listener in one turn, so that a flood cannot starve the owner.
 const ACCEPT_BATCH: usize = 32;
 /// How long to wait before accepting again when there is no room.
@@ -216,7 +216,7 @@ impl Connector {
 
     fn drop_a_silent_caller(&mut self) -> bool {
         let oldest = self.callers.first_entry();
-        let silent = oldest.filter(|entry| entry.get().1.elapsed() > CROWDED_CALLER_LIMIT);
+        let silent = oldest.filter(|entry| entry.get().1.elapsed() > CALLER_LIMIT_WHEN_FULL);
         silent.map(|entry| entry.remove()).is_some()
     }
 

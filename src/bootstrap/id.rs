@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::address::RendezvousAddress;
 use super::config::Config;
 use super::listener::{Listeners, Scope};
-use super::rendezvous::RendezvousServer;
+use super::rendezvous::server::RendezvousServer;
 use super::secret::{Secret, digest};
 use crate::os;
 use crate::types::error::{Error, Result};

@@ -98,7 +98,8 @@ impl World {
         self.shared
             .watch(EXPLAIN_LIMIT, |state| is_explained(state).then_some(()));
         let state = self.shared.lock();
-        let (is_explained, has_answered) = (is_explained(&state), has_answered(&state));
+        let is_explained = is_explained(&state);
+        let has_answered = has_answered(&state);
         drop(state);
         if is_explained {
             return self.fail(self.explain_absence(peer));
@@ -214,19 +215,19 @@ impl World {
         let mut pause = Duration::from_millis(1);
         while let Some(&first) = behind.first() {
             self.with(|it| behind.iter().for_each(|&peer| it.inquire(peer)));
-            let mut deserter = None;
+            let mut left_early = None;
             self.shared.watch(pause, |state| {
                 behind.retain(|peer| match state.departures.get(peer) {
                     None => state.heard.get(peer).is_none_or(|it| it.0 < begun),
                     Some(departure) => {
                         let is_short = departure.record().is_some_and(|it| it.begun < begun);
-                        deserter = deserter.or(is_short.then_some(*peer));
+                        left_early = left_early.or(is_short.then_some(*peer));
                         false
                     }
                 });
                 (behind.is_empty() || self.shared.has_failed()).then_some(())
             });
-            if let Some(peer) = deserter {
+            if let Some(peer) = left_early {
                 return Err(self.fail(self.explain_absence(peer)));
             }
             pause = Duration::from_millis(100).min(2 * pause);

@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use crate::control::{Stall, World};
+use super::health::Stall;
+use super::world::World;
 use crate::transport::Header;
 use crate::types::call::{Call, Extent};
 use crate::types::error::Error;

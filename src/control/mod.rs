@@ -9,8 +9,8 @@
 //! No payload passes through this module.
 
 mod form;
-#[cfg(fuzzing)]
-pub mod fuzzing;
+#[cfg(any(fuzzing, test))]
+pub(crate) mod fuzzing;
 mod health;
 mod history;
 mod membership;
@@ -30,6 +30,7 @@ pub(crate) use crate::bootstrap::peer_info::name_ranks;
 pub(crate) use crate::bootstrap::peer_info::pass_a_segment;
 pub use crate::bootstrap::peer_info::{MAX_RANKS, Member};
 pub(crate) use crate::bootstrap::rendezvous::CANCEL_TICK;
+#[cfg(feature = "cuda")]
 pub(crate) use crate::log::warn;
 pub(crate) use form::Subset;
 pub(crate) use health::Stall;

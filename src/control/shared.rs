@@ -72,7 +72,6 @@ pub(crate) struct State {
     pub connections: HashMap<(usize, u8), ConnectionState>,
     /// The ranks that are known to have departed. Every connection that they made is in.
     pub departures: BTreeMap<usize, Departure>,
-    pub first_departure: Option<usize>,
     /// For each peer that has answered an inquiry: how many collectives it had begun, and when it answered.
     pub heard: HashMap<usize, (u64, Instant)>,
     pub mail: HashMap<(usize, Topic), VecDeque<Vec<u8>>>,
@@ -160,7 +159,6 @@ impl Shared {
         let state = State {
             connections: HashMap::new(),
             departures: BTreeMap::new(),
-            first_departure: None,
             heard: HashMap::new(),
             mail: HashMap::new(),
             latest_agreement: None,
@@ -243,10 +241,6 @@ impl Shared {
             self.has_departures.store(true, Release);
             state.departures.insert(peer, departure);
         });
-    }
-
-    pub fn publish_first_departure(&self, peer: usize) {
-        self.notify(|state| state.first_departure = Some(peer));
     }
 
     #[inline]

@@ -92,7 +92,8 @@ impl World {
         let waker = Arc::new(Waker::lazy());
         shared.lock().wakers.push(Arc::downgrade(&waker));
         if let Some(mailbox) = &mailbox {
-            let (shared, roster) = (Arc::clone(&shared), Arc::clone(&roster));
+            let shared = Arc::clone(&shared);
+            let roster = Arc::clone(&roster);
             let mut participant = Participant::new(mailbox.number(), shared, roster);
             participant.is_joining = !participant.roster.contains_key(&rank);
             mailbox.open(participant);
@@ -245,7 +246,8 @@ impl World {
         let has_left = self.has_left(peer);
         let channels = (0..self.sockets[peer]).map(|socket| channel + socket * CHANNELS);
         let mut state = self.shared.lock();
-        let (mut new, mut is_whole) = (Vec::new(), true);
+        let mut new = Vec::new();
+        let mut is_whole = true;
         for channel in channels.clone() {
             let connection = state.connections.entry((peer, channel));
             let connection = connection.or_insert_with(|| {

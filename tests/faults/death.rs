@@ -152,3 +152,20 @@ pub fn recover(rank: &mut Rank) -> Result<Vec<usize>, Error> {
         }
     }
 }
+
+#[test]
+fn a_root_that_only_sends_to_a_dead_rank_is_told() {
+    let job = Job::with(Via::Shared, 2, &[]);
+    job.call(Call::broadcast(5, 0));
+    job[1].signal(SIGKILL);
+    pause(500);
+    let error = job[0].ask((), |rank, ()| {
+        assert_eq!(rank.monitor().check(), Ok(()));
+        _ = rank.call(Call::broadcast(5, 0));
+        (0..1000).find_map(|_| rank.monitor().check().inspect(|()| pause(10)).err())
+    });
+    assert!(
+        matches!(error, Some(Error::Lost { rank: 1, .. })),
+        "{error:?}"
+    );
+}

@@ -84,7 +84,7 @@ fn a_drop_still_delivers_what_was_sent(via: Via) {
 }
 
 /// Descriptors, threads, shared mappings, and all mappings.
-fn holdings(_: &mut Rank, (): ()) -> [usize; 4] {
+pub fn holdings(_: &mut Rank, (): ()) -> [usize; 4] {
     let entries = |path| std::fs::read_dir(path).unwrap().count();
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
     let shared = maps
@@ -156,4 +156,39 @@ fn cycles_leave_nothing_behind(via: Via) {
 #[ignore = "slow"]
 fn a_thousand_cycles_leave_nothing_behind() {
     side_by_side([Via::Shared, Via::Tcp], |via| run_cycles(via, 1000));
+}
+
+on_every_link!(what_a_rank_sent_before_it_exited_can_be_read);
+fn what_a_rank_sent_before_it_exited_can_be_read(via: Via) {
+    let job = Job::with(via, 3, &[]);
+    let broadcast = Call::broadcast(1000, 0);
+    job[0]
+        .ask(broadcast, Rank::call)
+        .unwrap_or_else(|it| panic!("{it}"));
+    // SAFETY: exiting is always sound.
+    job[0].tell::<(), ()>((), |_, ()| unsafe { libc::_exit(0) });
+    pause(500);
+    assert_eq!(
+        results(job.tell(&[0], broadcast, Rank::call)).0,
+        [Ok(()), Ok(())]
+    );
+    for error in results(job.tell(&[0], Call::sum(1), Rank::call_until_failure)).0 {
+        assert_says(error, &["rank 0 is lost", "without a goodbye"]);
+    }
+}
+
+#[test]
+fn a_long_message_arrives_though_its_receiver_first_sends_to_the_closed_rank() {
+    side_by_side([(2, 1), (24, 12)], |(size, receiver)| {
+        let job = Job::with(Via::Tcp, size, &[]);
+        let long = Call::message(50_000, 0, receiver);
+        job[0].ask(long, Rank::call).unwrap();
+        job[0].ask((), Rank::leave);
+        pause(1000);
+        let calls = [Call::message(1, receiver, 0), long];
+        assert_eq!(
+            calls.map(|it| job[receiver].ask(it, Rank::call)),
+            [Ok(()), Ok(())]
+        );
+    });
 }

@@ -10,12 +10,15 @@ mod rig;
 
 mod admission;
 mod death;
+mod elastic;
 mod encryption;
 mod ending;
 mod environments;
+mod groups;
 mod hosts;
 mod launchers;
 mod mismatch;
+mod paths;
 mod process;
 mod soak;
 mod stalls;

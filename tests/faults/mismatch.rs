@@ -225,3 +225,27 @@ fn a_receive_that_differs_from_its_send_is_shown(via: Via) {
         }
     }
 }
+
+on_every_link!(closing_returns_a_mismatch_that_no_call_could_see);
+fn closing_returns_a_mismatch_that_no_call_could_see(via: Via) {
+    // In the second case the differing call is too old to be listed, and shows only in the digest.
+    for (later_calls, texts) in [(0, ["root 0", "root 1"]), (200, ["rank 1", "differ"])] {
+        let job = Job::with(via, 2, &[]);
+        job.call(SUM);
+        let outcomes = job.ask(later_calls, |rank, later_calls| {
+            pause(300 * rank.rank() as u64);
+            Call::broadcast(5, rank.rank()).make(rank)?;
+            (0..later_calls).try_for_each(|_| rank.call(Call::broadcast(0, 0)))?;
+            rank.comm.take().unwrap().close()
+        });
+        for outcome in outcomes {
+            assert_says(outcome.unwrap_err(), &texts);
+        }
+    }
+    let job = Job::new(via);
+    job.call(Call::broadcast(5, 2));
+    assert_eq!(
+        job.ask((), |rank, ()| rank.comm.take().unwrap().close()),
+        vec![Ok(()); 4]
+    );
+}

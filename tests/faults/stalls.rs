@@ -120,9 +120,9 @@ fn a_minute_warns_of_a_stopped_or_idle_rank_and_the_job_goes_on(via: Via) {
 fn slow_progress_is_no_timeout() {
     side_by_side(
         [(Via::Shared, true), (Via::Tcp, true), (Via::Shared, false)],
-        |(via, folds)| {
+        |(via, reduces)| {
             let (job, started) = (Job::with(via, 4, &[("RINGFOLD_TIMEOUT", "2")]), now());
-            let outcomes = job.ask((), if folds { fold_slowly } else { send_slowly });
+            let outcomes = job.ask((), if reduces { reduce_slowly } else { send_slowly });
             assert_eq!(outcomes, vec![Ok(()); 4]);
             assert!(now() - started > 3 * SECOND);
         },
@@ -130,10 +130,10 @@ fn slow_progress_is_no_timeout() {
 }
 
 /// One call in which rank 1 takes 100 ms over each 128 KiB.
-fn fold_slowly(rank: &mut Rank, (): ()) -> ringfold::Result<()> {
-    let (is_slow, folded) = (rank.rank() == 1, AtomicUsize::new(0));
+fn reduce_slowly(rank: &mut Rank, (): ()) -> ringfold::Result<()> {
+    let (is_slow, reduced) = (rank.rank() == 1, AtomicUsize::new(0));
     let add = Custom::commutative(move |a: u64, b| {
-        if is_slow && folded.fetch_add(1, Relaxed).is_multiple_of(3 << 14) {
+        if is_slow && reduced.fetch_add(1, Relaxed).is_multiple_of(3 << 14) {
             pause(100);
         }
         a + b
@@ -179,5 +179,46 @@ fn waiting_for_a_late_rank_costs_under_two_percent_of_a_core(via: Via) {
         pause(3000);
         job[2].ask(Call::sum(1000), Rank::call).unwrap();
         results(waiting).0.into_iter().max().unwrap()
+    });
+}
+
+/// Waits until the puppet has printed all of `parts`, and returns how long that took.
+fn await_warning(puppet: &Puppet, parts: &[&str]) -> std::time::Duration {
+    let started = now();
+    while !parts.iter().all(|part| puppet.log().contains(part)) {
+        assert!(
+            now() - started < 30 * SECOND,
+            "no warning: {}",
+            puppet.log()
+        );
+        pause(50);
+    }
+    now() - started
+}
+
+#[test]
+fn a_rank_that_waits_for_a_refused_call_is_told_within_seconds() {
+    within(8 * SECOND, "told", || {
+        let job = Job::with(Via::Shared, 2, &[]);
+        let waiting = job[0].tell(Call::broadcast(5, 1), Rank::call);
+        assert!(job[1].ask(Call::broadcast(5, 9), Rank::call).is_err());
+        let delay = await_warning(
+            &job[0],
+            &["rank 1 has not made that call", "was refused", "9"],
+        );
+        assert_eq!(job[1].ask(Call::broadcast(5, 1), Rank::call), Ok(()));
+        assert_eq!(waiting.get(), Ok(()));
+        delay
+    });
+}
+
+#[test]
+fn a_receive_that_waits_against_a_collective_is_told_within_seconds() {
+    within(8 * SECOND, "told", || {
+        let job = Job::with(Via::Shared, 2, &[]);
+        job[0].tell(Call::sum(7), Rank::call);
+        job[1].tell(Call::message(3, 0, 1), Rank::call);
+        let parts = ["wait for each other", "all_reduce(7", "send_receive("];
+        await_warning(&job[0], &parts) + await_warning(&job[1], &parts)
     });
 }

@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::{Admission, CANCEL_TICK, RendezvousServer, Reply, Request, Role, WARN_AFTER};
+use super::protocol::{Admission, CANCEL_TICK, Reply, Request, Role, WARN_AFTER};
+use super::server::RendezvousServer;
 use crate::bootstrap::address::RendezvousAddress;
 use crate::bootstrap::config::Config;
 use crate::bootstrap::connector::{Connector, Event};
@@ -110,8 +111,8 @@ impl<'a> Attendee<'a> {
     pub fn open_rendezvous(&mut self) -> Result<()> {
         if let Some(listeners) = self.address.open(self.config)? {
             let secret = self.address.secret(self.config)?;
-            let patience = self.config.checked_timeout()?;
-            self.server = Some(RendezvousServer::start(listeners, secret, patience)?);
+            let timeout = self.config.checked_timeout()?;
+            self.server = Some(RendezvousServer::start(listeners, secret, timeout)?);
         }
         Ok(())
     }
@@ -165,7 +166,7 @@ impl<'a> Attendee<'a> {
         }
         client.send(&Request::Arrival {
             role,
-            patience: self.deadline.saturating_duration_since(Instant::now()),
+            timeout: self.deadline.saturating_duration_since(Instant::now()),
             contact: contact.clone(),
         });
         loop {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::{Admission, Growth, Reply, Request, Role, WARN_AFTER};
+use super::protocol::{Admission, Growth, Reply, Request, Role, WARN_AFTER};
 use crate::bootstrap::config::{Config, LONGEST_WAIT};
 use crate::bootstrap::connector::{Connector, Event};
 use crate::bootstrap::graph;
@@ -40,10 +40,10 @@ pub(crate) struct RendezvousServer {
 }
 
 impl RendezvousServer {
-    /// A rendezvous for one join. If no rank ever comes, it ends after `patience` or the default timeout,
+    /// A rendezvous for one join. If no rank ever comes, it ends after `timeout` or the default one,
     /// whichever is longer.
-    pub fn start(listeners: Listeners, secret: Secret, patience: Duration) -> Result<Self> {
-        let deadline = Instant::now() + patience.max(Config::default().timeout);
+    pub fn start(listeners: Listeners, secret: Secret, timeout: Duration) -> Result<Self> {
+        let deadline = Instant::now() + timeout.max(Config::default().timeout);
         Self::spawn(listeners, secret, Lifetime::OneJoin(deadline))
     }
 
@@ -143,14 +143,16 @@ impl Gathering {
 
     fn check(&self, rank: usize, size: usize, contact: &Contact) -> Result<()> {
         check_rank(rank, size)?;
-        let (first, expected) = (self.first, self.size);
+        let first = self.first;
+        let expected = self.size;
         if size != expected {
             return Err(Error::Join(format!(
                 "rank {first} was given a world size of {expected}, but rank {rank} a world size of {size}"
             )));
         }
         if let Some((_, earlier)) = self.ranks.get(&rank) {
-            let (one, other) = (earlier.info.host_name(), contact.info.host_name());
+            let one = earlier.info.host_name();
+            let other = contact.info.host_name();
             return Err(Error::Join(format!(
                 "rank {rank} joined twice, from {one} and from {other}"
             )));
@@ -284,9 +286,9 @@ impl Server {
                 Ok(None) => return,
                 Ok(Some(Request::Arrival {
                     role,
-                    patience,
+                    timeout,
                     contact,
-                })) if is_new => self.arrive(key, role, patience, contact),
+                })) if is_new => self.arrive(key, role, timeout, contact),
                 Ok(Some(Request::Watch)) if is_new => {
                     client.state = ClientState::Watching;
                     self.tell(key, &Reply::Newcomers(self.newcomers().count()));
@@ -318,7 +320,7 @@ impl Server {
         }
     }
 
-    fn arrive(&mut self, key: usize, role: Role, patience: Duration, contact: Contact) {
+    fn arrive(&mut self, key: usize, role: Role, timeout: Duration, contact: Contact) {
         let ongoing = self.gathering.as_ref().map(|gathering| gathering.growth);
         let (rank, size, growth) = match (role, ongoing) {
             (Role::Newcomer { rank }, _) => return self.add_newcomer(key, rank, contact),
@@ -344,7 +346,7 @@ impl Server {
                 warn_at: Some(now + WARN_AFTER),
             }
         });
-        gathering.deadline = gathering.deadline.min(now + patience.min(LONGEST_WAIT));
+        gathering.deadline = gathering.deadline.min(now + timeout.min(LONGEST_WAIT));
         if let Err(error) = gathering.check(rank, size, &contact) {
             // The ranks may disagree on the size, and this one has come too.
             gathering.size = gathering.size.max(size) - 1;
@@ -433,7 +435,8 @@ impl Server {
         let sponsor = gathering.growth.and(gathering.ranks.keys().next().copied());
         gathering.ranks.extend(chosen);
         self.end_round();
-        let (size, round) = (gathering.size, self.rounds);
+        let size = gathering.size;
+        let round = self.rounds;
         for (&rank, (key, _)) in &gathering.ranks {
             let contact_of = |peer: usize| (peer, gathering.ranks[&peer].1.clone());
             let neighbours = graph::neighbours(rank, size).into_iter().map(contact_of);
@@ -454,7 +457,8 @@ impl Server {
         // Only a running job takes a newcomer that wants no particular rank, and such newcomers choose last.
         newcomers.retain(|(_, rank, _)| rank.is_some() || gathering.growth.is_some());
         newcomers.sort_by_key(|(_, rank, _)| rank.is_none());
-        let (mut chosen, mut refused) = (BTreeMap::new(), Vec::new());
+        let mut chosen = BTreeMap::new();
+        let mut refused = Vec::new();
         let mut vacant = gathering.vacant();
         for (key, wanted, contact) in newcomers {
             let rank = wanted.or_else(|| vacant.find(|rank| !chosen.contains_key(rank)));

@@ -2,6 +2,7 @@
 //!
 //! The values go up a [tree](graph), and the whole list comes down it. So a rank talks to O(log n) others.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use serde::Serialize;
@@ -14,6 +15,11 @@ use crate::control::shared::{State, Topic};
 use crate::control::world::World;
 use crate::log::warn;
 use crate::types::error::{Error, Result};
+
+/// The error with which `rank` gives up, if `cancel` is set.
+pub(super) fn cancelled(cancel: &AtomicBool, rank: usize) -> Option<Error> {
+    cancel.load(Relaxed).then_some(Error::Aborted { rank })
+}
 
 /// What a subtree sends up: the list of ranks that its root was given, and its values by rank.
 type Subtree<T> = (Vec<usize>, Vec<(usize, T)>);
@@ -34,7 +40,8 @@ impl Exchange<'_> {
         &self,
         own: Result<T>,
     ) -> Result<Vec<(usize, T)>> {
-        let (world, rank) = (self.world, self.world.rank());
+        let world = self.world;
+        let rank = world.rank();
         let everyone = || Vec::from_iter(0..world.size());
         let mut sorted = self.ranks.map_or_else(everyone, Vec::from);
         sorted.sort_unstable();

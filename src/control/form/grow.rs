@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::cancelled;
+use super::exchange::cancelled;
 use super::join::Attempt;
 use crate::bootstrap::address::RendezvousAddress;
 use crate::bootstrap::config::Config;
@@ -175,7 +175,7 @@ impl Growing<'_> {
 
     /// Tries to form the grown communicator with the members that the agreement with this number has listed.
     fn attempt(&self, number: u32, decision: &Decision) -> Result<Grown> {
-        let (old, config) = (self.old, self.config);
+        let Self { old, config, .. } = *self;
         let survivors = decision.survivors(old.size());
         let members = self.new_ranks(&survivors, decision)?;
         let named = (survivors.iter()).find_map(|&rank| decision.note_of::<Note>(rank)?.address);

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
-use super::cancelled;
-use super::exchange::Exchange;
+use super::exchange::{Exchange, cancelled};
 use crate::bootstrap::address::RendezvousAddress;
 use crate::bootstrap::config::Config;
 use crate::bootstrap::id::Meeting;

@@ -9,12 +9,4 @@ mod join;
 mod shrink;
 mod subset;
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
-use crate::types::error::Error;
 pub(crate) use subset::Subset;
-
-/// The error with which `rank` gives up, if `cancel` is set.
-fn cancelled(cancel: &AtomicBool, rank: usize) -> Option<Error> {
-    cancel.load(Relaxed).then_some(Error::Aborted { rank })
-}

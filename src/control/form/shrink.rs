@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use serde::de::DeserializeOwned;
 
-use super::cancelled;
+use super::exchange::cancelled;
 use super::subset::checked_roster;
 use crate::bootstrap::config::Config;
 use crate::bootstrap::message::to_bytes;

@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::cancelled;
-use super::exchange::Exchange;
+use super::exchange::{Exchange, cancelled};
 use crate::bootstrap::config::Config;
 use crate::bootstrap::peer_info::{Contact, PeerInfo, check_rank, compare_settings};
 use crate::bootstrap::secret::digest;

@@ -12,6 +12,7 @@
 //! report to their grandparent. Both rounds of reports need a [quorum](Tally::check_quorum), so at most one
 //! side of a split network concludes.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
@@ -242,8 +243,8 @@ impl Membership {
             return;
         }
         self.begin_repairs();
-        if !self.agreements.open.contains_key(&number) {
-            self.agreements.open.insert(number, Agreement::default());
+        if let Entry::Vacant(entry) = self.agreements.open.entry(number) {
+            entry.insert(Agreement::default());
             self.actions.push_back(Action::Begun(number));
             // `Prepare` and the later steps are flooded themselves, and a report answers one of those.
             if matches!(&step, Step::Begin(excluded) if excluded.is_empty()) {
@@ -395,7 +396,8 @@ impl Membership {
         agreement: &Agreement,
         leader: usize,
     ) -> (Vec<usize>, Vec<(usize, Absence)>) {
-        let (mut children, mut absent) = (Vec::new(), Vec::new());
+        let mut children = Vec::new();
+        let mut absent = Vec::new();
         let mut parents = Vec::from_iter(self.rank.checked_sub(leader));
         while let Some(position) = parents.pop() {
             for child in graph::children(position, self.size - leader) {

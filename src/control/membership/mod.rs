@@ -43,8 +43,8 @@ pub(crate) enum Message {
     Watching,
     /// The sender has left.
     Goodbye(Goodbye),
-    /// Flooded, once: some rank has departed. Later departures are known only to the ranks that they
-    /// concern, or the end of a job would cost n² messages.
+    /// Flooded once for a rank that has left, and once for one that has ended. Later departures are known only
+    /// to the ranks that they concern, or the end of a job would cost n² messages.
     FirstDeparture(usize, Departure),
     /// Flooded: the machines of these ranks do not answer.
     Unreachable(Vec<usize>),
@@ -113,8 +113,8 @@ pub(crate) enum Action {
     /// The communicator has ended. The messages that tell the neighbours come before this action.
     Failed(Error),
     Departed(usize, Departure),
-    /// This rank is known to be the first that departed.
-    FirstDeparture(usize),
+    /// A departure has become known to all ranks. The calls that are waiting may need the departed rank.
+    FirstDeparture,
     /// A peer has answered. It has begun so many collectives.
     Heard(usize, u64),
     /// A chain of waiting ranks has been followed to its end.
@@ -136,8 +136,9 @@ pub(crate) struct Membership {
     /// How far away the nearest remaining rank is, downwards and upwards, while the ring is being repaired.
     ring_distances: Option<[usize; 2]>,
     departed: BTreeMap<usize, Departure>,
-    /// The first rank known to have departed, and how many collectives this rank had begun by then.
-    first_departure: Option<(usize, u64)>,
+    /// The first rank known to have left and the first known to have ended, each with the number of
+    /// collectives that this rank had begun by then.
+    first_departures: [Option<(usize, u64)>; 2],
     failure: Option<Error>,
     /// Whether the others have found this rank unreachable. They go on without it.
     is_given_up: bool,
@@ -159,7 +160,7 @@ impl Membership {
             neighbours,
             ring_distances: None,
             departed: BTreeMap::new(),
-            first_departure: None,
+            first_departures: [None; 2],
             failure: None,
             is_given_up: false,
             agreements: agreement::Agreements::default(),
@@ -369,15 +370,17 @@ impl Membership {
     }
 
     fn spread_first_departure(&mut self, rank: usize, from: Option<usize>) {
-        if self.first_departure.is_some() || self.failure.is_some() {
-            return;
-        }
         let Some(departure) = self.departed.get(&rank).cloned() else {
             return;
         };
-        self.first_departure = Some((rank, self.history.begun()));
+        let has_ended = matches!(departure, Departure::Ended { .. });
+        let first = &mut self.first_departures[usize::from(has_ended)];
+        if first.is_some() || self.failure.is_some() {
+            return;
+        }
+        *first = Some((rank, self.history.begun()));
         self.flood(&Message::FirstDeparture(rank, departure), from);
-        self.actions.push_back(Action::FirstDeparture(rank));
+        self.actions.push_back(Action::FirstDeparture);
     }
 
     /// Fails if `peer`'s calls differ from ours.
@@ -416,7 +419,7 @@ impl Membership {
         let Some(mut distances) = self.ring_distances else {
             return;
         };
-        let (rank, size) = (self.rank, self.size);
+        let Self { rank, size, .. } = *self;
         for (side, distance) in distances.iter_mut().enumerate() {
             let rank_at = |distance| [rank + size - distance, rank + distance][side] % size;
             let before = *distance;

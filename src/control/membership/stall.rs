@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Action, Membership, Message, RECORD_DEPTH};
 use crate::control::history::{Record, needs_every_rank};
-use crate::types::call::Call;
+use crate::types::call::{Call, Collective, Extent};
 
 /// How long an inquiry or a trace counts as recent. Ticks are at most a second apart.
 const RECENT: Duration = Duration::from_millis(2500);
@@ -314,7 +314,8 @@ impl Membership {
         self.compare(peer, &status.record);
     }
 
-    /// Fails if a departed rank made a different call, or will be missed by a collective that somebody waits in.
+    /// Fails if a departed rank made a different call, or is missed by this rank's last collective or by one
+    /// that somebody waits in.
     fn check_departures(&mut self) {
         if self.departed.is_empty() || self.has_failed() {
             return;
@@ -322,14 +323,24 @@ impl Membership {
         self.compare_with_departed();
         let theirs = self.stalls.waiters.values().map(|(wait, _)| wait);
         let waits = self.stalls.activity.waits.iter().chain(theirs);
-        let awaited = Vec::from_iter(waits.filter_map(|it| Some((it.collective?, it.call))));
+        let mut calls = Vec::from_iter(waits.filter_map(|it| Some((it.collective?, it.call))));
+        calls.extend(self.history.record(1).calls());
+        let is_needed_by_all = |call: &Call| {
+            let is_root = matches!(call.collective, Collective::Broadcast | Collective::Scatter)
+                && usize::from(call.root) == self.rank;
+            needs_every_rank(call) || is_root && matches!(call.extent, Extent::Count(1..))
+        };
         let is_missed = |peer: usize, record: Option<&Record>| {
-            awaited.iter().any(|&(sequence, call)| match record {
+            calls.iter().any(|&(sequence, call)| match record {
                 Some(record) => record.begun <= sequence,
                 // It cannot have finished a call that this rank had not begun when it departed.
-                None => self.first_departure.is_some_and(|(first, begun)| {
-                    first == peer && begun <= sequence && needs_every_rank(&call)
-                }),
+                None => self
+                    .first_departures
+                    .iter()
+                    .flatten()
+                    .any(|&(first, begun)| {
+                        first == peer && begun <= sequence && is_needed_by_all(&call)
+                    }),
             })
         };
         let mut departed = self.departed.iter();

@@ -142,24 +142,24 @@ fn a_dial_passes_over_a_silent_address_and_a_decoy() {
         Secret::random().unwrap(),
         TcpListener::bind("127.0.0.1:0").unwrap(),
     );
-    let doors = [(); 2].map(|()| {
+    let listeners = [(); 2].map(|()| {
         PeerInfo::with_listeners(Scope::Host, &config(false))
             .unwrap()
             .1
     });
     let ways = [
         silent.local_addr().unwrap(),
-        doors[0].addresses[0],
-        doors[1].addresses[0],
+        listeners[0].addresses[0],
+        listeners[1].addresses[0],
     ]
     .map(crate::bootstrap::listener::Endpoint::Tcp);
     let (identity, purpose) = (
-        doors[1].identity,
+        listeners[1].identity,
         crate::bootstrap::purpose::Purpose::Rendezvous,
     );
-    let mut boards = doors
+    let mut connectors = listeners
         .map(|listeners| crate::bootstrap::connector::Connector::new(listeners, secret).unwrap());
-    boards[0].dial(crate::bootstrap::dial::DialTarget {
+    connectors[0].dial(crate::bootstrap::dial::DialTarget {
         identity,
         endpoints: ways.to_vec(),
         purpose,
@@ -168,7 +168,7 @@ fn a_dial_passes_over_a_silent_address_and_a_decoy() {
         encrypt: true,
     });
     let reached = (0..2000)
-        .flat_map(|turn| boards[turn % 2].poll(SECOND / 200).unwrap())
+        .flat_map(|turn| connectors[turn % 2].poll(SECOND / 200).unwrap())
         .find_map(|event| match event {
             crate::bootstrap::connector::Event::Reached { endpoint, .. } => Some(endpoint),
             _ => None,

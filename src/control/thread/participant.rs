@@ -70,7 +70,7 @@ pub(in crate::control) struct Participant {
 
 impl Participant {
     pub fn new(mailbox: u64, shared: Arc<Shared>, roster: Arc<Roster>) -> Self {
-        let (rank, size) = (shared.rank, shared.size);
+        let Shared { rank, size, .. } = *shared;
         let origin = Instant::now();
         Self {
             membership: Membership::new(rank, size, Arc::clone(&shared.history), Duration::ZERO),
@@ -269,8 +269,7 @@ impl Participant {
                     self.shared.publish_failure(error);
                 }
                 Action::Departed(peer, departure) => self.note_departure(peer, departure),
-                Action::FirstDeparture(peer) => {
-                    self.shared.publish_first_departure(peer);
+                Action::FirstDeparture => {
                     self.tick(Instant::now(), Duration::ZERO);
                 }
                 Action::Heard(peer, begun) => self.shared.notify(|state| {
@@ -319,7 +318,8 @@ impl Participant {
 
     fn send(&self, peer: usize, body: Body, outbox: &mut Outbox) {
         if let Some(contact) = self.roster.get(&peer) {
-            let (from, to) = (self.address, Self::address_of(peer, contact));
+            let from = self.address;
+            let to = Self::address_of(peer, contact);
             outbox.send(&contact.info, Envelope { from, to, body });
         }
     }

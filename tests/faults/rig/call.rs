@@ -175,7 +175,7 @@ impl Call {
     }
 
     fn expected(self, rank: usize, size: usize, at: usize) -> i16 {
-        let fold = |at| {
+        let reduce = |at| {
             let values = (0..size).map(|peer| self.value(peer, at));
             if self.max {
                 values.max().unwrap()
@@ -185,8 +185,8 @@ impl Call {
         };
         let own_part = rank * self.count;
         match self.collective {
-            AllReduce | Reduce => fold(at),
-            ReduceScatter => fold(own_part + at),
+            AllReduce | Reduce => reduce(at),
+            ReduceScatter => reduce(own_part + at),
             AllGather | Gather => self.value(at / self.count, at % self.count),
             AllToAll => self.value(at / self.count, own_part + at % self.count),
             Scatter => self.value(self.root, own_part + at),

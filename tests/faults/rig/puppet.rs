@@ -93,6 +93,11 @@ impl Puppet {
         self.tell(argument, action).get()
     }
 
+    /// The answer to an order whose promise was dropped.
+    pub fn next_answer<R: Data>(&self) -> Promise<'_, R> {
+        Promise(self, PhantomData)
+    }
+
     pub fn pid(&self) -> u32 {
         self.child.id()
     }
