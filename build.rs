@@ -79,6 +79,8 @@ constants! {
     SIGNS_LENGTH = 1;
     /// `Job::flags`: the job ends a captured call, which the kernel counts.
     COUNTS_REPLAY = 2;
+    /// `Job::flags`: no block may begin the job until all have finished the job before it.
+    AWAITS_ALL_BLOCKS = 4;
 
     /// The flagged words of a report: the last `ControlBlock::commands` read, the queue's position, the call's
     /// number (two), our header (six) and theirs (six). Their flag is the kind, below the position's low bits.
@@ -161,8 +163,10 @@ records! {
         widths: u16[3],
         /// Which of the kernel's arithmetics reduces it.
         arithmetic: u16,
-        channel: u32,
-        flags: u32,
+        channel: u16,
+        flags: u16,
+        /// With `AWAITS_ALL_BLOCKS`, the blocks that have come to it. The kernel counts them here.
+        arrivals: u32,
     }
 
     /// One step. Its offsets count from the first step of its plan, so that jobs can share the plan.

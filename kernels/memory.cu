@@ -41,17 +41,17 @@ INLINE bool load_line(u64 address, u32& first, u32& second, u32 flag) {
     return (a >> 32 == flag) & (b >> 32 == flag);
 }
 
-// `RELEASE` orders the block's accesses before its last barrier ahead of this thread's later stores, for the
-// whole system. `ACQUIRE` reads the 32-bit word that such a store wrote, and orders the block's accesses after its
-// next barrier behind them. An acquiring load is much cheaper than a fence, which would also wait for the
-// block's own stores. The name goes into the PTX as a comment, by which tests find the instruction and weaken it.
+// `RELEASE` orders the block's accesses before its last barrier ahead of this thread's later stores. `ACQUIRE`
+// reads the 32-bit word that such a store wrote, and orders the block's accesses after its next barrier behind
+// them. An acquiring load is much cheaper than a fence, which would also wait for the block's own stores.
+// The scope is "sys" or "gpu". The name goes into the PTX as a comment, by which tests find the instruction.
 #if __CUDA_ARCH__ >= 700
-#define RELEASE(name) asm volatile("fence.acq_rel.sys; // order:" name ::: "memory")
-#define ACQUIRE(name, word, address) \
-    asm volatile("ld.acquire.sys.global.u32 %0, [%1]; // order:" name : "=r"(word) : "l"(address) : "memory")
+#define RELEASE(scope, name) asm volatile("fence.acq_rel." scope "; // order:" name ::: "memory")
+#define ACQUIRE(scope, name, word, address) \
+    asm volatile("ld.acquire." scope ".global.u32 %0, [%1]; // order:" name : "=r"(word) : "l"(address) : "memory")
 #else
-#define RELEASE(name) __threadfence_system()
-#define ACQUIRE(name, word, address) (word = load_relaxed(address), __threadfence_system())
+#define RELEASE(scope, name) __threadfence_system()
+#define ACQUIRE(scope, name, word, address) (word = load_relaxed(address), __threadfence_system())
 #endif
 
 // What one instruction loads or stores of a payload, in global or shared memory.

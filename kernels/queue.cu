@@ -102,7 +102,7 @@ INLINE u32 await_header(const Launch& launch, u64 call_number, u32 polls) {
     if (message.is_short) return READS_LINES;
     // This reads the first flag again. Using the value keeps the assembler from dropping the load.
     u32 acquired;
-    ACQUIRE("acquire-payload", acquired, mailbox + 4);
+    ACQUIRE("sys", "acquire-payload", acquired, mailbox + 4);
     return acquired == flag ? 0 : WAITING;
 }
 
@@ -113,7 +113,7 @@ INLINE u32 await_room(u32 known_credit, u32 polls) {
     if (position - known_credit >= SLOTS) {
         u64 credit = message.credit;
 #pragma unroll 1
-        do ACQUIRE("acquire-credit", known_credit, credit);
+        do ACQUIRE("sys", "acquire-credit", known_credit, credit);
         while (position - known_credit >= SLOTS && --polls);
         if (position - known_credit >= SLOTS) return WAITING;
         message.end->known_credit = known_credit;
@@ -192,11 +192,11 @@ INLINE void write_lines(u32 sink_count) {
 INLINE void close_message() {
     const Message& message = messages[threadIdx.x];
     if (is_source()) {
-        if (message.follows_long) RELEASE("release-credit");
+        if (message.follows_long) RELEASE("sys", "release-credit");
         store_relaxed(message.credit, message.position + 1);
         if (!message.is_short) message.end->last_long = message.position;
     } else {
-        if (!message.is_short) RELEASE("release-payload");
+        if (!message.is_short) RELEASE("sys", "release-payload");
 #pragma unroll
         for (int i = 0; i < HEADER_WORDS; i += 2) {
             store_line(message.mailbox + 8 * i, message.header[i], message.header[i + 1], flag_of(message));

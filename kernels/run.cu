@@ -2,6 +2,7 @@
 //
 // Each block runs every step on its own stripe of the tiles, with queues of its own, so no block waits for
 // another block of its kernel. A block with several ordering queues turns to the next whenever one must wait.
+// The one exception is a group in which a job uses the buffer of an earlier job.
 
 // How often a stalled thread polls before the block reports the stall and reads the host's commands.
 // That is about every 100 µs.
@@ -178,11 +179,31 @@ struct Turn {
     }
 };
 
+// Counts this block among those that have finished the jobs before `job`. The whole block must call it.
+INLINE void arrive_at(const Job& job) {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        RELEASE("gpu", "release-job");
+        atomicAdd((u32*)&job.arrivals, 1);
+    }
+}
+
+// The whole block must call it.
+INLINE bool have_all_arrived_at(const Job& job) {
+    __shared__ u32 arrivals;
+    __syncthreads();
+    if (threadIdx.x == 0) ACQUIRE("gpu", "acquire-job", arrivals, (u64)&job.arrivals);
+    __syncthreads();
+    return arrivals == gridDim.x;
+}
+
 // Runs an ordering queue's jobs from the cursor on, until they are done or a step must wait.
 INLINE Outcome advance(const Launch& launch, const u8* program, Cursor& cursor, u32 stripe, u32 polls, bool reports) {
 #pragma unroll 1
     while (cursor.job) {
         const Job& job = *(const Job*)(program + cursor.job);
+        bool is_at_start = cursor.turn == 0 && cursor.step == 0;
+        if (job.flags & AWAITS_ALL_BLOCKS && is_at_start && !have_all_arrived_at(job)) return STALLED;
         if (stripe < job.stripes && job.first_turn + cursor.turn < job.end_turn) {
             const Step& step = ((const Step*)(program + job.steps))[cursor.step];
             u32 turn = job.first_turn + cursor.turn;
@@ -198,6 +219,8 @@ INLINE Outcome advance(const Launch& launch, const u8* program, Cursor& cursor, 
                 if (threadIdx.x == 0) ((u32*)launch.replays)[job.replay_index]++;
                 __syncthreads();
             }
+            const Job& next = *(const Job*)(program + job.next);
+            if (job.next && next.flags & AWAITS_ALL_BLOCKS) arrive_at(next);
             cursor = {job.next, 0, 0};
         }
     }

@@ -10,6 +10,7 @@ use super::driver::api::lock;
 use super::driver::device::Device;
 use super::driver::memory::Pinned;
 use super::layout::ControlBlock as Record;
+use crate::transport::backoff::Backoff;
 use crate::types::error::Result;
 
 /// The word in which a stream notes which round it waits for, on a cache line after the kernels' record.
@@ -52,7 +53,7 @@ impl ControlBlock {
     }
 
     /// Whether any communicator of this process has kernels that may be waiting for a peer.
-    pub fn any_is_running() -> bool {
+    fn any_is_running() -> bool {
         Self::all_open().iter().any(|block| block.is_running())
     }
 
@@ -139,4 +140,22 @@ impl ControlBlock {
     pub fn is_closed(&self) -> bool {
         self.is_closed.load(Acquire)
     }
+}
+
+/// Drops `memory` now, unless a kernel of this process may be waiting for a peer. A free waits for all of the
+/// context's work, and that peer may need this thread's next call, so a new thread then drops it later.
+pub(crate) fn free_when_idle(memory: impl Send + 'static) {
+    if !ControlBlock::any_is_running() {
+        return;
+    }
+    let free_later = move || {
+        let mut backoff = Backoff::polling();
+        while ControlBlock::any_is_running() {
+            backoff.pause();
+        }
+        drop(memory);
+    };
+    let _ = std::thread::Builder::new()
+        .name("ringfold-free".into())
+        .spawn(free_later);
 }

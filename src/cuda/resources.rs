@@ -3,14 +3,14 @@
 use std::ops::Deref;
 use std::sync::{Arc, Mutex};
 
-use super::control_block::ControlBlock;
+use super::control_block::{ControlBlock, free_when_idle};
 use super::driver::api::lock;
 use super::driver::device::Device;
 use super::driver::memory::{DeviceMemory, Pinned};
 use super::layout::REPORT_WORDS;
 use super::transport::link::Links;
 use super::transport::pool::Pool;
-use crate::transport::backoff::Backoff;
+
 use crate::types::error::Result;
 
 pub(crate) struct Allocations {
@@ -62,24 +62,9 @@ impl Deref for Resources {
 }
 
 impl Drop for Resources {
-    /// A free waits for all of the context's work. Another communicator's kernel may be waiting for a peer
-    /// that needs this thread's next call, so in that case a new thread frees the memory later.
     fn drop(&mut self) {
         self.control.close();
-        if !ControlBlock::any_is_running() {
-            return;
-        }
-        let allocations = self.0.take();
-        let free_later = move || {
-            let mut backoff = Backoff::polling();
-            while ControlBlock::any_is_running() {
-                backoff.pause();
-            }
-            drop(allocations);
-        };
-        let _ = std::thread::Builder::new()
-            .name("ringfold-free".into())
-            .spawn(free_later);
+        free_when_idle(self.0.take());
     }
 }
 

@@ -341,9 +341,14 @@ impl Watchdog {
         let has_failed = || {
             self.world.is_inherited() || self.world.check().is_err() || self.control().has_failed()
         };
-        wait_until(GRACE, || has_failed() || !self.control().is_running())
-            && !has_failed()
-            && self.await_delivery(GRACE.saturating_sub(start.elapsed()))
+        if !wait_until(GRACE, || has_failed() || !self.control().is_running()) || has_failed() {
+            return false;
+        }
+        if !self.proxies.is_empty() {
+            // No fence orders a block's last header before its note that it has finished.
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        self.await_delivery(GRACE.saturating_sub(start.elapsed()))
     }
 
     /// Waits until the peers on other hosts have what kernels have sent them. Returns whether they have.

@@ -268,3 +268,49 @@ fn a_group_may_be_large_and_mix_reductions() {
         }
     });
 }
+
+/// Rank 0's group has a sum that needs an earlier one, and a receive. Rank 1 makes single calls, and sends first
+/// or last. Returns whether the results were right.
+pub fn dependent_sums_beside_a_receive(mut comm: Communicator) -> bool {
+    let gpu = Gpu::of(&mut comm);
+    let mut are_right = true;
+    // Two stripes of short messages. After the first few, no fence of theirs happens to order the blocks.
+    const COUNT: usize = 2048;
+    for (turn, length) in [LONG, LONG, 1, 1, 1, 1, 1, 1].into_iter().enumerate() {
+        let sends_first = turn % 2 == 0;
+        let values = gpu.put(&samples::<u32>(comm.rank(), COUNT, 0));
+        let mut message = gpu.put(&samples::<u32>(comm.rank(), length, 1));
+        let start = gpu.address(&values);
+        // SAFETY: the views lie within `values`, which outlives the calls.
+        let view = |from: usize| unsafe {
+            View::from_raw(start + 4 * from, COUNT - from, u32::FORMAT, Memory::Device)
+        };
+        let mut calls = Vec::from(
+            [0, 600]
+                .map(|from| Operation::all_reduce(Buffers::in_place(view(from)), Operator::Sum)),
+        );
+        if comm.rank() == 0 {
+            calls.push(Operation::receive(&mut message, 1));
+            comm.group(calls).unwrap();
+        } else {
+            calls.insert(
+                if sends_first { 0 } else { 2 },
+                Operation::send(&message, 0),
+            );
+            calls.into_iter().for_each(|call| comm.run(call).unwrap());
+        }
+        comm.synchronize().unwrap();
+        let mut expected = reduced::<u32>(Operator::Sum, 2, COUNT, 0);
+        expected[600..]
+            .iter_mut()
+            .for_each(|sum| *sum = sum.wrapping_mul(2));
+        are_right &=
+            gpu.get(&values) == expected && gpu.get(&message) == samples::<u32>(1, length, 1);
+    }
+    are_right
+}
+
+#[test]
+fn a_sum_that_needs_an_earlier_one_holds_up_no_receive_of_its_group() {
+    paths(2)[0].processes(|comm| assert!(dependent_sums_beside_a_receive(comm)));
+}

@@ -193,7 +193,11 @@ fn the_cache_is_private_survives_damage_and_is_not_needed() {
             .map(|file| (fs::read(&file).unwrap(), file)),
     );
     if is_parent {
-        assert_eq!(built.len(), 4, "the utilities and three sums, and no draft");
+        assert_eq!(
+            built.len(),
+            5,
+            "the utilities, three sums and the general kernel, and no draft"
+        );
         assert_eq!(
             fs::metadata(&directory).unwrap().permissions().mode() & 0o777,
             0o700

@@ -140,6 +140,26 @@ fn a_first_reduction_and_a_drop_do_not_wait_for_another_communicator() {
 }
 
 #[test]
+fn a_split_does_not_wait_for_another_communicator() {
+    for ranks in paths(2) {
+        processes(ranks, CONTEXT_LOCK, |mut comm| {
+            let gpu = Gpu::of(&mut comm);
+            let other = Gpu(gpu.0.context().new_stream().unwrap());
+            let mut message = gpu.put(&[comm.rank() as u32; 4]);
+            if comm.rank() == 0 {
+                comm.receive(&mut message, 1).unwrap();
+            }
+            let mut second = comm.split(Some(0), 0).unwrap().unwrap();
+            calls_in_flight(&mut second, &other);
+            if comm.rank() == 1 {
+                comm.send(&message, 0).unwrap();
+            }
+            assert_eq!(gpu.get(&message), [1; 4]);
+        });
+    }
+}
+
+#[test]
 fn joining_and_calls_end_where_launches_block() {
     let blocking = &[
         ("CUDA_LAUNCH_BLOCKING", "1"),

@@ -153,33 +153,48 @@ fn unordered_accesses() -> u64 {
     counter("data_races") + counter("unfenced_reuses")
 }
 
-/// The names are those that `kernels/queue.cu` gives its orderings.
+/// The same for a group whose blocks wait for each other.
+fn unordered_accesses_between_blocks() -> u64 {
+    spinning_threads(2).threads(groups::dependent_sums_beside_a_receive);
+    counter("data_races") + counter("unfenced_reuses")
+}
+
+/// The names are those that the kernels give their orderings.
 #[test]
 fn removing_or_narrowing_any_fence_acquire_or_release_is_found_out() {
-    const ORDERINGS: [&str; 4] = [
+    const BETWEEN_GPUS: [&str; 4] = [
         "release-payload",
         "acquire-payload",
         "release-credit",
         "acquire-credit",
     ];
+    const BETWEEN_BLOCKS: [&str; 2] = ["release-job", "acquire-job"];
     alone(&[WEAK], || {
-        assert_eq!(unordered_accesses(), 0);
+        assert_eq!(
+            unordered_accesses() + unordered_accesses_between_blocks(),
+            0
+        );
+        let known = (BETWEEN_GPUS.len() + BETWEEN_BLOCKS.len()) as u64;
         assert_eq!(
             counter("orderings"),
-            ORDERINGS.len() as u64,
-            "the kernel has an ordering that this test does not know"
+            known,
+            "this test must know every ordering"
         );
     });
-    for mutation in ORDERINGS
-        .into_iter()
-        .flat_map(|name| [format!("order:{name}"), format!("order:{name}:gpu")])
-    {
+    let check = |mutation: String, unordered: fn() -> u64| {
         alone(&[WEAK, ("STAND_IN_WEAKEN", &mutation)], || {
             assert!(
-                unordered_accesses() > 0 && counter("weakened") > 0,
+                unordered() > 0 && counter("weakened") > 0,
                 "{mutation} went unnoticed"
             );
         });
+    };
+    for name in BETWEEN_GPUS {
+        check(format!("order:{name}"), unordered_accesses);
+        check(format!("order:{name}:gpu"), unordered_accesses);
+    }
+    for name in BETWEEN_BLOCKS {
+        check(format!("order:{name}"), unordered_accesses_between_blocks);
     }
 }
 

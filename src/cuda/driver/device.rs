@@ -376,11 +376,8 @@ impl Event {
     /// Whether the latest record has been reached. It needs no current context.
     pub fn is_reached(&self) -> Result<bool> {
         // SAFETY: the handle is alive.
-        self.device.within(|| {
-            is_done("cuEventQuery", unsafe {
-                sys::cuEventQuery(self.handle as _)
-            })
-        })
+        let query = || unsafe { sys::cuEventQuery(self.handle as _) };
+        self.device.within(|| is_done("cuEventQuery", query()))
     }
 }
 

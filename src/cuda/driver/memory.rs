@@ -35,8 +35,8 @@ impl DeviceMemory {
     pub fn export(&self) -> Result<IpcHandle> {
         let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
         // SAFETY: the address is the base of a live allocation, and it stores one handle.
-        self.device
-            .within(|| unsafe { call!(cuIpcGetMemHandle(&mut handle, self.address)) })?;
+        let export = || unsafe { call!(cuIpcGetMemHandle(&mut handle, self.address)) };
+        self.device.within(export)?;
         Ok(bytemuck::cast(handle.reserved))
     }
 

@@ -99,7 +99,7 @@ impl Launcher {
             .links
             .iter()
             .any(|(_, link)| link.event_gates.is_none());
-        if may_wait && !self.resources.control.others_on_this_gpu().is_empty() {
+        if may_wait {
             Module::General.function(&self.resources.device, c"run")?;
         }
         Ok(())
@@ -154,7 +154,7 @@ impl Launcher {
             return Ok(());
         };
         let argument = &mut *self.argument;
-        if program.words.len() <= PROGRAM_WORDS {
+        if program.words.len() <= PROGRAM_WORDS && !program.has_counters {
             argument.program[..program.words.len()].copy_from_slice(&program.words);
             argument.program_words = program.words.len() as u32;
             argument.long_program = 0;

@@ -9,7 +9,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::steps::{FORMS, Steps, append};
-use crate::cuda::layout::{self, MAX_THREADS, OrderingQueue};
+use crate::cuda::layout::{self, AWAITS_ALL_BLOCKS, MAX_THREADS, OrderingQueue};
 use crate::plan::Form;
 use crate::plan::job::Job;
 use crate::types::element::{FactorValue, Operator};
@@ -109,6 +109,9 @@ pub(super) struct Program {
     recent_steps: SmallVec<[Range<usize>; 4]>,
     most_stripes: usize,
     threads: usize,
+    /// Whether the next job must wait for all blocks, and whether any does.
+    awaits_all_blocks: bool,
+    has_counters: bool,
     pub uses_queues: bool,
 }
 
@@ -117,6 +120,8 @@ pub(super) struct Finished {
     pub words: Vec<u64>,
     pub ordering_queues: u32,
     pub ordering_queue_count: usize,
+    /// Whether the kernel writes to it. It must then be copied to device memory for each launch.
+    pub has_counters: bool,
     pub blocks: usize,
     pub threads: usize,
 }
@@ -132,6 +137,8 @@ impl Program {
             recent_steps: SmallVec::new(),
             most_stripes: 0,
             threads: 32,
+            awaits_all_blocks: false,
+            has_counters: false,
             uses_queues: false,
         }
     }
@@ -139,6 +146,11 @@ impl Program {
     /// Makes the jobs that follow progress beside the earlier ones, and not after them.
     pub fn begin_ordering_queue(&mut self) {
         self.last_job = None;
+    }
+
+    /// Keeps every block from the next job until all blocks have finished the ordering queue's earlier jobs.
+    pub fn await_all_blocks(&mut self) {
+        self.awaits_all_blocks = true;
     }
 
     /// Adds a job. `place` is asked about each chunk of its steps.
@@ -229,7 +241,11 @@ impl Program {
     }
 
     /// Appends a job's record to the current ordering queue.
-    fn link(&mut self, record: layout::Job, stripes: usize) {
+    fn link(&mut self, mut record: layout::Job, stripes: usize) {
+        if std::mem::take(&mut self.awaits_all_blocks) && self.last_job.is_some() {
+            record.flags |= AWAITS_ALL_BLOCKS as u16;
+            self.has_counters = true;
+        }
         let offset = append(&mut self.words, &[record]);
         match (
             self.last_job.replace(offset),
@@ -266,6 +282,7 @@ impl Program {
             ordering_queues: append(&mut self.words, &records),
             ordering_queue_count: records.len(),
             words: self.words,
+            has_counters: self.has_counters,
             blocks,
             threads: self.threads,
         })

@@ -283,7 +283,8 @@ impl<'e> Batch<'e> {
 /// Takes the tasks of the next launch, which are usually all.
 ///
 /// A block may begin a task while another block is still in the one before. So a task that uses memory which an
-/// earlier task of its ordering queue writes, or the reverse, is left for a later launch.
+/// earlier task of its ordering queue writes, or the reverse, is left for a later launch. If other ordering queues
+/// must progress meanwhile, it stays in this launch, and waits there for all blocks.
 fn take_program(ordering_queues: &mut Vec<VecDeque<Task>>) -> Program {
     let mut program = Program::new();
     // Without queues no task waits, and such a launch may have more blocks than there are cursors for.
@@ -291,6 +292,7 @@ fn take_program(ordering_queues: &mut Vec<VecDeque<Task>>) -> Program {
         .iter()
         .flatten()
         .any(|task| task.steps.uses_queues);
+    let needs_one_launch = runs_side_by_side && ordering_queues.len() > 1;
     for tasks in ordering_queues.iter_mut() {
         if runs_side_by_side {
             program.begin_ordering_queue();
@@ -300,7 +302,11 @@ fn take_program(ordering_queues: &mut Vec<VecDeque<Task>>) -> Program {
             if tasks.len() + earlier.len() > 1 {
                 let footprint = task.footprint();
                 if earlier.iter().any(|other| other.conflicts_with(&footprint)) {
-                    break;
+                    if !needs_one_launch {
+                        break;
+                    }
+                    program.await_all_blocks();
+                    earlier.clear();
                 }
                 earlier.push(footprint);
             }

@@ -144,9 +144,9 @@ impl Task {
             scratch_window: job.plan.scratch_window() as u32,
             first_spare: job.plan.scratch_tiles() as u32,
             replay_index: ordering_queue_index(job.ordering_queue) as u32,
-            channel: self.channel() as u32,
+            channel: self.channel() as u16,
             flags: (usize::from(signs_length) * SIGNS_LENGTH
-                + usize::from(counts_replay) * COUNTS_REPLAY) as u32,
+                + usize::from(counts_replay) * COUNTS_REPLAY) as u16,
             ..reduction_record(job, self.arithmetic, self.ranks)
         };
         let factor = job.factor();

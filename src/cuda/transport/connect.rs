@@ -20,6 +20,7 @@ use super::pool::Pool;
 use super::self_test::{Abilities, abilities};
 use crate::bootstrap::config::GpuWait;
 use crate::control::{World, name_ranks, warn};
+use crate::cuda::control_block::free_when_idle;
 use crate::cuda::driver::api::{call, lock};
 use crate::cuda::driver::device::Device;
 use crate::cuda::driver::memory::{DeviceMemory, IpcHandle, Pinned};
@@ -183,7 +184,8 @@ impl Setup<'_> {
             let memory = shared_memory.remove(&peer.rank);
             self.add_link(&mut connected, (&offer, &ours), peer, wire, memory)?;
         }
-        drop(ManuallyDrop::into_inner(exported));
+        // If no link uses the pool, this frees it.
+        free_when_idle((offer, ManuallyDrop::into_inner(exported)));
         Ok(connected)
     }
 
@@ -365,7 +367,7 @@ impl Setup<'_> {
         let probes = Vec::from_iter(peers.iter().zip(&are_mapped).map(probe));
         let works = self.test_paths(ours.nonce, wires, &probes)?;
         for (at, peer) in peers.iter_mut().enumerate().filter(|(at, _)| !works[*at]) {
-            peer.pool = None;
+            free_when_idle(peer.pool.take());
             if are_mapped[at] && rank < peer.rank {
                 warn(&format!(
                     "the driver claims peer access between the GPUs of ranks {rank} and {}, but a test word did not \
@@ -404,10 +406,9 @@ impl Setup<'_> {
                 .as_ref()
                 .is_some_and(|probe| words.long_word(8 * (1 + at)).load(Acquire) == probe.expected)
         };
-        self.exchange.both(
-            wires,
-            &Vec::from_iter(probes.iter().enumerate().map(has_arrived)),
-        )
+        let have_arrived = Vec::from_iter(probes.iter().enumerate().map(has_arrived));
+        free_when_idle(words);
+        self.exchange.both(wires, &have_arrived)
     }
 
     fn choose_waiting(&self, everyone: &[GpuInfo]) -> Waiting {

@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::cuda::control_block::free_when_idle;
 use crate::cuda::driver::memory::DeviceMemory;
 use crate::os::{self, Interest};
 use crate::transport::Stream as Socket;
@@ -27,7 +28,7 @@ impl Drop for Pool {
         if !await_importers(&mut importers, Duration::from_millis(20)) {
             let free_later = move || {
                 while !await_importers(&mut importers, Duration::from_secs(3600)) {}
-                drop(memory);
+                free_when_idle(memory);
             };
             let _ = std::thread::Builder::new()
                 .name("ringfold-pool".into())
