@@ -13,6 +13,9 @@ const KIB: usize = 1024;
 /// Direct exchange needs a link to every peer, so it is for worlds of up to this many ranks, or hosts.
 const MOST_PEERS: usize = 16;
 
+/// The same within a host, where a link costs less and each further round costs relatively more.
+const MOST_LOCAL_PEERS: usize = 32;
+
 /// Why a rule chooses as it does, worded to follow "because".
 pub(crate) type Why = &'static str;
 
@@ -140,7 +143,7 @@ impl Selector {
             _ if self.oversubscribed => (16, 128 * KIB),
             _ => (16, 32 * KIB),
         };
-        let is_large = ranks > MOST_PEERS && need.memory == Memory::Host;
+        let is_large = ranks > MOST_LOCAL_PEERS && need.memory == Memory::Host;
         match need.collective {
             AllReduce | Barrier if ranks <= most_ranks && need.bytes <= round_bytes / ranks => (
                 OneShot,
@@ -150,7 +153,12 @@ impl Selector {
             AllReduce | ReduceScatter | AllGather if is_large && self.may_join_chunks(need) => {
                 (Grid, FEWEST_LINKS)
             }
-            AllToAll if is_large && self.has_short_parts(need, KIB) => (Bruck, SHORT_PARTS),
+            // Bruck's algorithm is no faster here once the links exist, but it needs far fewer.
+            AllToAll
+                if is_large && ranks > 2 * MOST_LOCAL_PEERS && self.has_short_parts(need, 256) =>
+            {
+                (Bruck, SHORT_PARTS)
+            }
             Broadcast | Reduce if is_large => (Tree, MANY_CHILDREN),
             Broadcast
                 if need.memory == Memory::Host

@@ -136,7 +136,7 @@ fn hierarchical_sends_each_chunk_between_hosts_no_more_often_than_it_must() {
 fn the_selector_keeps_one_order_of_summation_for_every_size() {
     let apart = (1..=18).map(|p| Topology::new(0..p));
     for topology in (1..=10)
-        .chain([17])
+        .chain([33])
         .map(Topology::one_host)
         .chain(apart)
         .chain(layered_worlds(3..=9))

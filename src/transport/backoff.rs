@@ -20,8 +20,10 @@ use std::time::{Duration, Instant};
 
 use crate::os;
 
-/// The polls before the waiter first reads the clock. Together they take less than a context switch.
-const FIRST_SPINS: u32 = 12;
+/// The polls before the waiter first reads the clock, which would delay its noticing a short message.
+const FIRST_SPINS: u32 = 48;
+/// The same where ranks outnumber cores. Together they take less than a context switch.
+const OVERSUBSCRIBED_SPINS: u32 = 12;
 
 /// How long a waiter spins where each rank has a core: about as long as a peer needs for a tile.
 const SPIN: Duration = Duration::from_micros(50);
@@ -60,7 +62,10 @@ impl Backoff {
 
     #[inline]
     pub fn reset(&mut self) {
-        *self = Self::new(self.ranks_per_core);
+        *self = Self {
+            has_long_messages: self.has_long_messages,
+            ..Self::new(self.ranks_per_core)
+        };
     }
 
     /// Says whether the awaited messages are so long that a context switch for each does not matter.
@@ -73,11 +78,11 @@ impl Backoff {
     /// awaited rank is known to run on this thread's core.
     #[inline]
     pub fn wait(&mut self, mut peer_needs_core: impl FnMut() -> bool) -> bool {
-        let must_yield = match self.ranks_per_core {
-            0 | 1 => HISTORY.with_borrow(History::shares_core),
-            _ => peer_needs_core(),
+        let may_spin = match self.ranks_per_core {
+            0 | 1 => self.spins < FIRST_SPINS && !HISTORY.with_borrow(History::shares_core),
+            _ => !peer_needs_core() && self.spins < OVERSUBSCRIBED_SPINS,
         };
-        if self.spins < FIRST_SPINS && !must_yield {
+        if may_spin {
             self.spins += 1;
             std::hint::spin_loop();
             return true;
@@ -231,6 +236,8 @@ impl Backoff {
     pub fn polling() -> Self {
         Self {
             started: Some(Instant::now()),
+            // No rank is awaited, so there is no reason to change cores.
+            has_long_messages: true,
             ..Self::new(1)
         }
     }

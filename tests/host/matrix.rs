@@ -179,10 +179,10 @@ fn any_length_and_alignment() {
     }
 }
 
-/// Worlds large enough for the grid, Bruck's all-to-all and halving between hosts to be the defaults.
+/// Worlds large enough for the grid, Bruck's algorithms and halving-doubling to be the defaults.
 #[test]
 fn many_ranks_by_the_default_algorithms() {
-    for (links, size) in scaled(vec![(Links::Shared, 19), (Links::Tcp, 17)], vec![]) {
+    for (links, size) in scaled(vec![(Links::Shared, 35), (Links::Tcp, 17)], vec![]) {
         let kinds = [Kind::of::<half::f16>(), Kind::of::<u64>()];
         let short = |collective| Case::new(collective, kinds[1], Operator::Sum, 5, 3);
         let mut cases = long_cases(size, 0);
