@@ -382,18 +382,21 @@ impl Setting<'_> {
         ranks.iter().map(|(_, clock)| clock.now).fold(0.0, f64::max)
     }
 
-    /// Plays one rank, whose peers send when it last did, or, unless it `waits`, have done so long ago.
+    /// Plays one rank alone. If it `waits`, each peer is taken to have sent a tile when this rank last sent
+    /// that tile. Otherwise all messages have come already.
     fn mirror(&self, rank: usize, plan: &Plan, tiles: usize, waits: bool) -> f64 {
         let mut cursor = Cursor::default();
         let mut clock = Clock::default();
-        let mut sent = 0.0;
-        while let Some((step, _)) = cursor.current(plan, tiles) {
+        let mut sent = vec![0.0; tiles];
+        while let Some((step, tile)) = cursor.current(plan, tiles) {
             self.reduce(rank, step, &mut clock, |_, flight| {
-                waits.then_some(sent + flight)
+                waits.then_some(sent[tile] + flight)
             });
             let mut sends = false;
             self.send(rank, step, &mut clock, |_, _| sends = true);
-            sent = if sends { clock.now } else { sent };
+            if sends {
+                sent[tile] = clock.now;
+            }
             cursor.advance();
         }
         clock.now
