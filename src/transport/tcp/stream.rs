@@ -33,9 +33,9 @@ pub(crate) struct Stream {
     sockets: StripedSockets,
     protection: Protection,
     silence_limit: Duration,
-    sender: Sender,
+    sender: Box<Sender>,
     /// `None` if the stream is plain.
-    receiver: Option<Receiver>,
+    receiver: Option<Box<Receiver>>,
 }
 
 impl From<Socket> for Stream {
@@ -45,7 +45,7 @@ impl From<Socket> for Stream {
             sockets: socket.into(),
             protection: Protection::None,
             silence_limit: DEFAULT_SILENCE_LIMIT,
-            sender: Sender::default(),
+            sender: Box::default(),
             receiver: None,
         }
     }
@@ -56,7 +56,9 @@ impl Stream {
         let mut stream = Self::from(socket);
         stream.protection = protection;
         stream.sender.codec = Codec::new(protection, &keys.sending);
-        stream.receiver = Codec::new(protection, &keys.receiving).map(Receiver::new);
+        stream.receiver = Codec::new(protection, &keys.receiving)
+            .map(Receiver::new)
+            .map(Box::new);
         stream.set_silence_limit(DEFAULT_SILENCE_LIMIT);
         stream
     }
