@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -68,6 +69,8 @@ def check(arguments: argparse.Namespace, scratch: Path) -> int:
     log.write_text("")
     environment = {**os.environ, "XDG_CACHE_HOME": str(scratch / "cache"), "PYTHONUNBUFFERED": "1"}
     run = Runner(files, log, environment, start + arguments.seconds)
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, _: run.stop(received))
     try:
         machine = Machine.survey(run, arguments.nccl and arguments.nccl.resolve())
     except (FailedError, OutOfTimeError, OSError) as error:

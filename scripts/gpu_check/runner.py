@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import dataclass, field
@@ -25,6 +26,12 @@ class OutOfTimeError(Exception):
     """Earlier steps used up this one's time."""
 
 
+def kill(process: subprocess.Popen[bytes]) -> None:
+    """End a command and all that it has started."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
 @dataclass
 class Runner:
     bundle: Path
@@ -34,6 +41,14 @@ class Runner:
     """The time, by `time.monotonic`, at which the current step must end."""
     hides_timings: bool = False
     outcomes: dict[str, str | Exception] = field(default_factory=dict)
+    running: set[subprocess.Popen[bytes]] = field(default_factory=set)
+
+    def stop(self, signal_number: int) -> None:
+        """End the script and its commands, which have sessions of their own and would otherwise keep the GPU."""
+        self.deadline = 0
+        for process in list(self.running):
+            kill(process)
+        sys.exit(128 + signal_number)
 
     def measure(self, command: list[Any], limit: float, **variables: str) -> str:
         """Run a benchmark once, however many figures come from it."""
@@ -64,13 +79,14 @@ class Runner:
                 stderr=stderr,
                 start_new_session=True,
             )
+            self.running.add(process)
             try:
                 status: int | None = process.wait(min(limit, left))
             except subprocess.TimeoutExpired:
                 status = None
             finally:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                kill(process)
+                self.running.remove(process)
                 # A process that is stuck inside the driver must not hold up the rest.
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(2)

@@ -13,7 +13,8 @@ from .report import Report
 from .runner import FailedError, NotRunError, OutOfTimeError, Runner, fields
 
 # A collective that hangs fails with its own error, which names what it waits for, before the test is killed.
-KILL_SECONDS = 60
+# The first test of every type and operator also compiles all the kernels, which takes most of a minute.
+KILL_SECONDS = 180
 TIMEOUT_SECONDS = 40
 
 # Tests that need the stand-in, and those that only compile kernels and so learn nothing from a GPU.
