@@ -48,7 +48,7 @@ pub fn examine(config: &Config) -> Vec<Finding> {
             "{}, sm_{}, {mebibytes} MiB",
             device.name, device.architecture
         );
-        findings.push(match nvrtc.is_ok().then(|| run_a_kernel(ordinal)) {
+        findings.push(match nvrtc.is_ok().then(|| run_a_kernel(ordinal, config)) {
             None => Finding::good(&topic, fact),
             Some(Ok(())) => Finding::good(&topic, format!("{fact}; compiled and ran a kernel")),
             Some(Err(error)) => Finding::problem(
@@ -63,8 +63,9 @@ pub fn examine(config: &Config) -> Vec<Finding> {
 }
 
 /// A scaled sum needs a kernel even on one rank.
-fn run_a_kernel(ordinal: usize) -> Result<(), Box<dyn std::error::Error>> {
-    let mut config = Config::default();
+fn run_a_kernel(ordinal: usize, settings: &Config) -> Result<(), Box<dyn std::error::Error>> {
+    let mut config = settings.clone();
+    config.trace = None;
     config.device = Some(ordinal);
     let mut comm = Communicator::join(UniqueId::local()?, 0, 1, &config)?;
     let stream = CudaContext::new(ordinal)?.new_stream()?;

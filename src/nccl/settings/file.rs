@@ -132,7 +132,7 @@ mod tests {
             ("NCCL_SOCKET_IFNAME=\"eth0", "not closed"),
             ("NCCL_SOCKET_IFNAME=“^lo”", "typographic"),
             ("export NCCL_DEBUG=INFO NCCL_ALGO=Ring", "its own"),
-            ("N\0C\0C\0L\0_\0A\0=\01\0", "UTF-8"),
+            ("N\0C\0C\0L\0_\0A\0=\0x\0", "UTF-8"),
         ] {
             let bad = parse(text.as_bytes()).remove(0).unwrap_err();
             assert!(

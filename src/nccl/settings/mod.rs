@@ -41,8 +41,10 @@ pub fn config() -> Result<Config> {
         .unwrap_or_else(PoisonError::into_inner)
         .clone();
     let mut config = Config::default();
-    // `RINGFOLD_ENCRYPTION=1` overrules a program that turns encryption off.
-    config.encryption = !matches!(asked, Some(Encryption::Off));
+    // This comes first, so that `RINGFOLD_ENCRYPTION=1` overrules it.
+    if let Some(Encryption::Off) = asked {
+        config.encryption = false;
+    }
 
     let ours = Config::NAMES.iter().map(|name| format!("RINGFOLD_{name}"));
     let mut set = Vec::new();

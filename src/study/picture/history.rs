@@ -20,6 +20,13 @@ pub struct Message {
     pub is_complete: bool,
 }
 
+/// A message that has been sent and not yet received.
+struct InFlight {
+    from: Moment,
+    /// How many ranks' inputs each of its chunks holds.
+    terms: Vec<usize>,
+}
+
 /// What a rank has of a chunk.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Content {
@@ -40,8 +47,8 @@ pub struct History {
     pub rounds: usize,
     /// For each rank and chunk, the contents that it has had, each with its round.
     contents: Vec<BTreeMap<usize, Vec<(usize, Content)>>>,
-    /// For each sender and receiver, the messages on their way: when they left, and each chunk's terms.
-    queues: HashMap<(usize, usize), VecDeque<(Moment, Vec<usize>)>>,
+    /// For each sender and receiver, the messages on their way.
+    queues: HashMap<(usize, usize), VecDeque<InFlight>>,
     /// The terms in each rank's chunks of output and scratch memory.
     stored: HashMap<(usize, usize, Place), usize>,
 }
@@ -80,7 +87,8 @@ impl History {
                 Place::Peer(peer) => {
                     let queue = self.queues.get_mut(&(peer, now.rank));
                     let sent = queue.and_then(VecDeque::pop_front);
-                    let (from, terms) = sent.expect("a message is sent before it is received");
+                    let InFlight { from, terms } =
+                        sent.expect("a message is sent before it is received");
                     self.messages.push(Message {
                         from,
                         to: now,
@@ -115,7 +123,10 @@ impl History {
         }
         for peer in step.sinks.iter().filter_map(Place::peer) {
             let queue = self.queues.entry((now.rank, peer)).or_default();
-            queue.push_back((now, terms.into()));
+            queue.push_back(InFlight {
+                from: now,
+                terms: terms.into(),
+            });
         }
     }
 
