@@ -42,7 +42,9 @@ class Ranks:
         lengths = array(*[4] * self.size)
         gathered = array()
         own = ctypes.c_int32(value)
-        self.adapter.adapter_all_gather(ctypes.byref(own), 4, starts, lengths, self.size, gathered, 4 * self.size)
+        self.adapter.adapter_all_gather(
+            ctypes.byref(own), 4, starts, lengths, self.size, gathered, 4 * self.size
+        )
         return list(gathered)
 
 
@@ -80,6 +82,15 @@ class Run:
     predictions: NDArray[np.float64]
 
 
+def check_first_tree(booster: lightgbm.Booster, ranks: int, rows: int) -> None:
+    """A leaf's weight comes from the reduced histograms, and must count the rows of all ranks that fall in it."""
+    all_rows = np.concatenate([make_rows(1 + rank, rows)[0] for rank in range(ranks)])
+    leaves = np.asarray(booster.predict(all_rows, num_iteration=1, pred_leaf=True, num_threads=1))
+    lines = booster.model_to_string(num_iteration=1).splitlines()
+    weights = next(line for line in lines if line.startswith("leaf_weight=")).removeprefix("leaf_weight=")
+    np.testing.assert_allclose([float(weight) for weight in weights.split()], np.bincount(leaves.ravel()))
+
+
 def train(ranks: Ranks, rows: int, trees: int) -> Run:
     parameters = {
         "objective": "regression",
@@ -98,11 +109,14 @@ def train(ranks: Ranks, rows: int, trees: int) -> Run:
     for _ in range(trees):
         booster.update()
     seconds = time.perf_counter() - start
+    check_first_tree(booster, ranks.size, rows)
     return Run(seconds, np.asarray(booster.predict(make_rows(0, 2000)[0], num_threads=1)))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("adapter", help="the path of adapter.so")
     parser.add_argument("--rows", type=int, default=20_000, help="for each rank")
     parser.add_argument("--trees", type=int, default=50)
@@ -129,7 +143,9 @@ def main() -> None:
         np.testing.assert_allclose(repeats[0].predictions, predictions, atol=1e-6)
         if ranks.rank == 0:
             seconds = statistics.median(run.seconds for run in repeats)
-            print(f"{name}: {options.trees} trees on {ranks.size} ranks in {seconds:.3f} s, R² {explained:.3f}")
+            print(
+                f"{name}: {options.trees} trees on {ranks.size} ranks in {seconds:.3f} s, R² {explained:.3f}"
+            )
     ranks.adapter.adapter_leave()
 
 
