@@ -95,9 +95,17 @@ impl Pending {
 #[pymethods]
 impl Pending {
     /// Whether the call has ended, well or badly, so that `wait` would return at once.
-    fn done(&self) -> bool {
-        let work = self.work.read_recursive();
-        work.as_ref().is_none_or(ringfold::Pending::is_done)
+    pub fn done(&self, py: Python) -> bool {
+        let is_done = self
+            .work
+            .read_recursive()
+            .as_ref()
+            .is_none_or(ringfold::Pending::is_done);
+        if is_done {
+            // This completes a staged array. `wait` raises the error, if there is one.
+            _ = self.outcome(py);
+        }
+        is_done
     }
 
     /// Waits for the call, and raises its error. Returns `False` if `timeout` seconds pass first.
@@ -118,7 +126,7 @@ impl Pending {
         }
     }
 
-    /// Undoes a receive that `wait` has not reported. If it had a message, that stays for another receive.
+    /// Undoes a receive that neither `wait` nor `done` has reported. If it had a message, that stays for another receive.
     ///
     /// Sends and collectives cannot be undone, and go on. Afterwards `wait` raises `Cancelled`.
     fn cancel(&self, py: Python) -> PyResult<()> {

@@ -475,6 +475,18 @@ def test_messages_match_by_source_and_tag_and_tell_their_length():
     communicators(3, body)
 
 
+def test_a_strided_array_is_filled_once_its_receive_is_done_or_synchronized():
+    with ringfold.Communicator() as comm:
+        for is_polled in [False, True]:
+            pending = comm.receive(out := np.zeros(10)[::2], 0, background=True)
+            comm.send(np.arange(5.0), 0)
+            while is_polled and not pending.done():
+                time.sleep(0.001)
+            if not is_polled:
+                comm.synchronize()
+            same(out, np.arange(5.0))
+
+
 def test_receives_can_be_waited_for_together_and_cancelled():
     def body(comm):
         if comm.rank == 1:

@@ -31,6 +31,7 @@ SKIPS = {skip.exit_code: skip.message for skip in common.TEST_SKIPS.values()}
 # The cases that are known to fail, by a pattern for their names.
 KNOWN: dict[str, str] = {
     "barrier_timeout|monitored_barrier_(gloo$|gloo_rank_0|failure)": "it expects Gloo's wording of a timeout",
+    "ddp_logging_data_cpu": 'PyTorch names every backend of another package "custom"',
 }
 
 

@@ -109,6 +109,11 @@ impl Array {
         Ok(())
     }
 
+    #[inline]
+    pub fn is_staged(&self) -> bool {
+        self.staging.is_some()
+    }
+
     /// The number of elements.
     #[inline]
     pub fn len(&self) -> usize {

@@ -130,10 +130,8 @@ impl Communicator {
         let stream = stream_of(transfers.iter().map(|it| &it.array))?;
         if background {
             refuse_gpu(stream)?;
-            return self
-                .handle
-                .start_transfers(Started::Transfers(transfers))?
-                .into_bound_py_any(py);
+            let is_staged = transfers.iter().any(|it| it.array.is_staged());
+            return self.start(py, Started::Transfers(transfers), is_staged);
         }
         self.handle.with(py, |comm| {
             stream.into_iter().for_each(|it| comm.set_stream(it));
@@ -144,6 +142,31 @@ impl Communicator {
 }
 
 impl Communicator {
+    fn start<'py>(&self, py: Python<'py>, transfers: Started, is_staged: bool) -> Outcome<'py> {
+        let pending = Bound::new(py, self.handle.start_transfers(transfers)?)?;
+        if is_staged {
+            // Pruning only when the list is full keeps the cost of a start constant on average.
+            let is_full = {
+                let staged = self.staged.lock();
+                staged.len() == staged.capacity()
+            };
+            if is_full {
+                self.complete_staged(py);
+            }
+            self.staged.lock().push(pending.clone().unbind());
+        }
+        Ok(pending.into_any())
+    }
+
+    /// Writes the finished receives that are staged to their arrays, and forgets them.
+    pub(super) fn complete_staged(&self, py: Python) {
+        let mut unfinished = std::mem::take(&mut *self.staged.lock());
+        unfinished.retain(|pending| !pending.get().done(py));
+        let mut staged = self.staged.lock();
+        staged.reserve(2 * unfinished.len());
+        staged.append(&mut unfinished);
+    }
+
     #[inline]
     fn transfer<'py>(
         &self,
@@ -154,10 +177,8 @@ impl Communicator {
         let stream = stream_of(std::iter::once(&transfer.array))?;
         if background {
             refuse_gpu(stream)?;
-            return self
-                .handle
-                .start_transfers(Started::Transfer(transfer))?
-                .into_bound_py_any(py);
+            let is_staged = transfer.array.is_staged();
+            return self.start(py, Started::Transfer(transfer), is_staged);
         }
         match stream {
             None => {

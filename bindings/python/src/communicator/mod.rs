@@ -7,6 +7,7 @@ mod regroup;
 
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
@@ -14,6 +15,7 @@ use crate::array::Finder;
 use crate::errors::{Translate, duration, refusal};
 use crate::handle::Handle;
 use crate::joining::{self, Settings};
+use crate::pending::Pending;
 
 /// How long unfinished calls may go on after an exception has left a `with` block.
 const AFTER_EXCEPTION: Duration = Duration::from_secs(10);
@@ -50,6 +52,8 @@ impl<'py> FromPyObject<'_, 'py> for Rank {
 #[pyclass(frozen, weakref, module = "ringfold")]
 pub struct Communicator {
     pub handle: Handle,
+    /// Transfers in the background whose arrays are staged. `synchronize` must complete them.
+    staged: Mutex<Vec<Py<Pending>>>,
     /// This rank's number, from 0.
     #[pyo3(get)]
     pub rank: usize,
@@ -123,7 +127,9 @@ impl Communicator {
 
     /// Waits for all calls in the background and on the GPU, whose results are good once this returns.
     fn synchronize(&self, py: Python) -> PyResult<()> {
-        self.handle.with(py, ringfold::Communicator::synchronize)
+        let outcome = self.handle.with(py, ringfold::Communicator::synchronize);
+        self.complete_staged(py);
+        outcome
     }
 
     /// Raises the error that has ended the communicator, if one has. It does not wait.
@@ -141,8 +147,11 @@ impl Communicator {
     /// It raises a `MismatchError` that no call could see, as when two ranks were each the last broadcast's root.
     #[pyo3(signature = (timeout = None))]
     fn close(&self, py: Python, timeout: Option<f64>) -> PyResult<()> {
-        self.handle
-            .close(py, timeout.map_or(Ok(Duration::MAX), duration)?)
+        let outcome = self
+            .handle
+            .close(py, timeout.map_or(Ok(Duration::MAX), duration)?);
+        self.complete_staged(py);
+        outcome
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
@@ -177,6 +186,7 @@ impl Communicator {
             py,
             Self {
                 handle: Handle::new(comm),
+                staged: Mutex::default(),
                 rank,
                 size,
                 device,

@@ -181,7 +181,7 @@ class Backend(c10d.Backend):
         return self.member.calls.count()
 
     def _wait_for_pending_works(self) -> None:
-        self.member.comm.synchronize()
+        """It serves hooks on completion, which this backend does not run."""
 
     def abort(self) -> None:
         self.member.abort()
