@@ -47,10 +47,8 @@ fn receive([link, sender]: [&mut Link; 2], number: usize, bytes: usize) -> Resul
         // SAFETY: there is no landing place.
         if let Some(arrived) = unsafe { link.receive(&header, bytes, None)? } {
             // SAFETY: the payload has `bytes` bytes until it is released.
-            assert!(
-                unsafe { std::slice::from_raw_parts(arrived, bytes) } == payload,
-                "message {number}"
-            );
+            let arrived = unsafe { std::slice::from_raw_parts(arrived, bytes) };
+            assert!(arrived == payload, "message {number}");
             link.release();
             return Ok(());
         }
