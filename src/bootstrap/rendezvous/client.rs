@@ -118,7 +118,7 @@ impl<'a> Attendee<'a> {
     }
 
     /// For the members and newcomers of a running job, whose rendezvous may have ended or died: from now on
-    /// this process opens it again whenever nobody runs it, if its address belongs to this host.
+    /// this process opens it again whenever it can bind the address. Only the right host's is ever dialled.
     pub fn reopen_rendezvous_if_needed(&mut self) {
         self.may_reopen = true;
     }

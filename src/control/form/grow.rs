@@ -122,7 +122,8 @@ impl World {
         let watch = self.newcomer_watch.lock();
         let mut watch = watch.unwrap_or_else(PoisonError::into_inner);
         if let (None, Some(address)) = (&*watch, self.origin.clone()) {
-            *watch = Some(NewcomerWatch::start(address, self.config().clone())?);
+            let started = NewcomerWatch::start(address, self.config().clone());
+            *watch = Some(started.map_err(|error| self.refused(error))?);
         }
         Ok(watch.as_ref().map_or(0, NewcomerWatch::newcomers))
     }

@@ -151,7 +151,8 @@ impl Participant {
         let limit = self.shared.timeouts().silence;
         let too_long = silences.iter().filter(|silence| silence.duration > limit);
         let with_ranks = too_long.map(|silence| (silence, self.ranks_in(silence.identity)));
-        let lost = Vec::from_iter(with_ranks.filter(|(_, ranks)| !ranks.is_empty()));
+        let mut lost = Vec::from_iter(with_ranks.filter(|(_, ranks)| !ranks.is_empty()));
+        lost.sort_by_key(|(_, ranks)| ranks[0]);
         let Some((silence, peer)) = lost.first().map(|(silence, ranks)| (silence, ranks[0])) else {
             return;
         };
@@ -160,6 +161,9 @@ impl Participant {
             (silences.iter()).any(|it| Some(it.identity) == identity && it.duration > limit / 3)
         };
         let rank = self.address.rank;
+        if self.is_joining && peer > rank && silence.duration < 2 * limit {
+            return; // The higher rank is the one that dials, and can say which addresses it has tried.
+        }
         let error = if self.is_joining {
             let report = silence.report.as_deref();
             self.cannot_connect(peer, report.unwrap_or("no answer"))

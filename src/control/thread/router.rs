@@ -395,7 +395,12 @@ impl Router {
         if now - std::mem::replace(&mut self.last_tick, now) > 2 * LONGEST_TICK {
             sessions.resumed(now);
         }
-        let silences = sessions.check(now, |identity| is_answering(connector, identity));
+        let mut silences = sessions.check(now, |identity| is_answering(connector, identity));
+        for silence in &mut silences {
+            let mut dials = connector.dials();
+            let running = dials.find(|dial| dial.target.identity == silence.identity);
+            silence.report = silence.report.take().or(running.map(Dial::report));
+        }
         let suspects = (silences.iter()).any(|it| it.duration > Duration::from_millis(400));
         if suspects && !self.suspects {
             sessions.ping_all();
