@@ -140,8 +140,8 @@ template <class A, int N, int ALIGNMENT> struct Values {
 // four sources together, and reduces them as (a + b) + (c + d). A second four is added to the right of that.
 template <class A> struct VectorLoop {
     static constexpr int LANES = 16 / sizeof(typename A::Element);
-    // Sixteen lanes of one pack already fill the registers.
-    static constexpr int UNROLL = LANES == 16 ? 1 : 2;
+    // Two packs of many lanes would not fit the registers. Those of the 16-bit sums just do.
+    static constexpr int UNROLL = LANES < 8 || (LANES == 8 && A::SCALES) ? 2 : 1;
     typedef Values<A, LANES, 16> V;
 
     // The values of a source, given its first 16 bytes. Wide values have more, mostly in the same cache line.
