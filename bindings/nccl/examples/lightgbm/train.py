@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 import lightgbm
 import numpy as np
-from lightgbm.basic import _LIB as LIGHTGBM
+from lightgbm.basic import _LIB as LIGHTGBM  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
 FEATURES = 40
