@@ -23,7 +23,6 @@ use tcp::link::TcpLink;
 pub use tcp::record::Protection;
 pub(crate) use tcp::stream::{Stream, is_damage};
 
-#[allow(clippy::large_enum_variant, reason = "every link is boxed as a whole")]
 pub(crate) enum Link {
     Shared(SharedLink),
     Tcp(TcpLink),

@@ -64,8 +64,8 @@ fn wrong_arguments_are_named_and_leave_the_communicator_usable() {
         let mut output = [0_u32; 5];
         let mut word = [0_u32; 1];
         let base = output.as_mut_ptr() as usize;
-        // SAFETY: each view lies within `output`, and no call gets as far as using one.
         let raw = |at: usize, format| {
+            // SAFETY: each view lies within `output`, and no call gets as far as using one.
             Some(unsafe { View::from_raw(base + 4 * at, 4, format, Memory::Host) })
         };
         // Only rank 0 errs, so anything that it sent or counted would spoil the call at the end.

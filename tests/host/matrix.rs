@@ -183,17 +183,11 @@ fn any_length_and_alignment() {
 #[test]
 fn many_ranks_by_the_default_algorithms() {
     for (links, size) in scaled(vec![(Links::Shared, 35), (Links::Tcp, 17)], vec![]) {
-        let kinds = [Kind::of::<half::f16>(), Kind::of::<u64>()];
-        let short = |collective| Case::new(collective, kinds[1], Operator::Sum, 5, 3);
-        let mut cases = long_cases(size, 0);
-        cases.extend(collectives().map(short));
-        cases.push(Case::new(
-            ringfold::Collective::AllReduce,
-            kinds[0],
-            Operator::PreMulSum,
-            70_001,
-            1,
-        ));
+        let words =
+            |collective, count| Case::new(collective, Kind::of::<u64>(), Operator::Sum, count, 3);
+        let mut cases = Vec::from_iter(collectives().map(|collective| words(collective, 5)));
+        // The reference costs size² for each element, so this is only just too long for doubling.
+        cases.push(words(ringfold::Collective::AllReduce, 8201));
         Ranks::new(size, links)
             .threads(|mut comm| cases.iter().for_each(|case| case.check(&mut comm, &Host)));
     }
