@@ -17,7 +17,7 @@ use crate::transfer::{Transfer, status_object};
 /// What work in the background owns until it has ended.
 pub enum Started {
     Collectives { _calls: Vec<Call> },
-    Transfer(Transfer),
+    Transfer(Box<Transfer>),
     Transfers(Vec<Transfer>),
 }
 

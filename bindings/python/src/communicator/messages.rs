@@ -178,7 +178,7 @@ impl Communicator {
         if background {
             refuse_gpu(stream)?;
             let is_staged = transfer.array.is_staged();
-            return self.start(py, Started::Transfer(transfer), is_staged);
+            return self.start(py, Started::Transfer(Box::new(transfer)), is_staged);
         }
         match stream {
             None => {

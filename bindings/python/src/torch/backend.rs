@@ -197,7 +197,7 @@ impl BackendCalls {
             .comm
             .get()
             .handle
-            .start_transfers(Started::Transfer(transfer))?;
+            .start_transfers(Started::Transfer(Box::new(transfer)))?;
         self.noted(background_work(
             self.new_transfer.bind(py),
             pending,
