@@ -121,11 +121,11 @@ def main() -> None:
         "--rounds", type=int, default=3, help="runs beside each MPI; the median counts (default: 3)"
     )
     parser.add_argument("--busy", type=int, default=0, help="unrelated busy processes to run meanwhile")
-    parser.add_argument("--fresh", action="store_true", help="write inputs and read outputs, and time that too")
-    parser.add_argument("--in-place", action="store_true", help="where MPI has that form")
     parser.add_argument(
-        "--flags", default="", help="more for ringfold bench, as in --flags='-u 1'"
+        "--fresh", action="store_true", help="write inputs and read outputs, and time that too"
     )
+    parser.add_argument("--in-place", action="store_true", help="where MPI has that form")
+    parser.add_argument("--flags", default="", help="more for ringfold bench, as in --flags='-u 1'")
     parser.add_argument("--ringfold", type=Path, default=HERE.parent / "target" / "release" / "ringfold")
     options = parser.parse_args()
 

@@ -69,7 +69,8 @@ def main() -> None:
     sh("mount -t tmpfs tmpfs /run")
     connect_hosts()
     contenders = {"encrypted": (str(RINGFOLD), 1), "checksums": (str(RINGFOLD), 0)}
-    contenders |= {"baseline": (command, 0) for command in sys.argv[2:3]}
+    if len(sys.argv) > 2:
+        contenders["baseline"] = (sys.argv[2], 0)
 
     for name, time in compare(contenders, 8, 5000).items():
         print(f"8 B, {name}: {time * 1e6:.2f} µs")
@@ -83,7 +84,9 @@ def main() -> None:
         for name in HOSTS:
             sh(f"tc -n {name} qdisc replace dev eth0 root tbf rate {gigabits}gbit burst 256kb latency 20ms")
         time = seconds(*contenders["encrypted"], size, gigabits + 1)
-        print(f"32 MiB at {gigabits} Gbit/s, encrypted: {8 * size / time / gigabits / 1e9:.1%} of the line rate")
+        print(
+            f"32 MiB at {gigabits} Gbit/s, encrypted: {8 * size / time / gigabits / 1e9:.1%} of the line rate"
+        )
 
 
 if __name__ == "__main__":

@@ -32,17 +32,23 @@ class Library:
         end_of_options = ["--"] if self.name == "Ringfold" else []
         line = [*self.launcher, "-n", str(ranks), *end_of_options, *command]
         environment = os.environ | self.variables
-        output = subprocess.run(line, env=environment, check=True, stdout=subprocess.PIPE, text=True, timeout=120)
+        output = subprocess.run(
+            line, env=environment, check=True, stdout=subprocess.PIPE, text=True, timeout=120
+        )
         return output.stdout.splitlines()
 
 
 def build_ringfold(link: str) -> Library:
     targets = ["--bin", "ringfold", "--bench", "messages", "--example", "conjugate_gradient"]
     command = ["cargo", "build", "--quiet", "--release", "--message-format=json-render-diagnostics", *targets]
-    lines = subprocess.run(command, cwd=HERE, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    lines = subprocess.run(
+        command, cwd=HERE, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout.splitlines()
     built = {it["target"]["name"]: it["executable"] for it in map(json.loads, lines) if it.get("executable")}
     variables = {"RINGFOLD_SHM_DISABLE": "1"} if link == "tcp" else {}
-    return Library("Ringfold", [built["ringfold"], "run"], variables, built["messages"], built["conjugate_gradient"])
+    return Library(
+        "Ringfold", [built["ringfold"], "run"], variables, built["messages"], built["conjugate_gradient"]
+    )
 
 
 def build_mpi(prefix: Path, link: str, program: Path) -> Library:
@@ -66,10 +72,14 @@ def measure(library: Library, ranks: list[int], sides: list[str]) -> dict[str, f
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("prefixes", nargs="*", type=Path, metavar="PREFIX")
     parser.add_argument("--link", choices=["shm", "tcp"], default="shm")
-    parser.add_argument("--ranks", nargs="*", type=int, default=[2], help="with more than 2, only the task farm runs")
+    parser.add_argument(
+        "--ranks", nargs="*", type=int, default=[2], help="with more than 2, only the task farm runs"
+    )
     parser.add_argument("--sides", nargs="*", default=["32", "128"], help="of the solver's grid")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
@@ -77,7 +87,9 @@ def main() -> None:
     figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with tempfile.TemporaryDirectory() as directory:
         libraries = [build_ringfold(options.link)]
-        libraries += [build_mpi(it, options.link, Path(directory, str(at))) for at, it in enumerate(options.prefixes)]
+        libraries += [
+            build_mpi(it, options.link, Path(directory, str(at))) for at, it in enumerate(options.prefixes)
+        ]
         for _ in range(options.rounds):
             for library in libraries:
                 for name, micros in measure(library, options.ranks, options.sides).items():
