@@ -235,7 +235,7 @@ impl World {
             self.check()?;
 
             let rank = self.rank();
-            let waited = started.max(self.shared.lock().awake_since).elapsed();
+            let waited = self.shared.awake_for(started);
             let detail = || {
                 format!(
                     "rank {rank} is closing after {begun} collectives, and has waited {waited:.1?} for rank \

@@ -257,6 +257,15 @@ impl Shared {
         }
     }
 
+    /// How long this process has been running since `start`. That is no time while it has only just been resumed.
+    pub fn awake_for(&self, start: Instant) -> Duration {
+        let state = self.lock();
+        if state.pulse.elapsed() > self.timeouts().lapse() {
+            return Duration::ZERO;
+        }
+        start.max(state.awake_since).elapsed()
+    }
+
     /// What the callers are doing. Of their waits it lists those that have lasted `least_wait`.
     pub fn activity(&self, now: Instant, least_wait: Duration) -> Activity {
         let mut state = self.lock();

@@ -163,7 +163,7 @@ impl Exchange<'_> {
             // A rank that waits for its parent lets the ranks that wait for a child name the right one first.
             let timeouts = shared.timeouts();
             let limit = timeouts.timeout + timeouts.lapse() * (1 + u32::from(has_sent));
-            if started.max(shared.lock().awake_since).elapsed() > limit {
+            if shared.awake_for(started) > limit {
                 let detail = detail.to_owned();
                 return Err(Error::Timeout { rank: peer, detail });
             }

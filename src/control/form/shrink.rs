@@ -143,7 +143,7 @@ impl World {
             };
             let timeouts = self.shared.timeouts();
             let limit = timeouts.timeout.max(timeouts.silence) + lapses * timeouts.lapse();
-            if started.max(self.shared.lock().awake_since).elapsed() > limit {
+            if self.shared.awake_for(started) > limit {
                 self.with(|participant| {
                     let membership = &mut participant.membership;
                     let rank = child.or(membership.leader(number)).unwrap_or(rank);

@@ -424,7 +424,12 @@ fn overlapping_shrinks_exclude_stopped_ranks() {
     }
 }
 
-/// Every rank waits in a barrier for the rank that `awaited` gives. Returns the simulation after five seconds.
+/// How long a stall is simulated. Finding a cycle takes two trips around it.
+fn stall_seconds(size: usize) -> u64 {
+    5 + size as u64 / 400
+}
+
+/// Every rank waits in a barrier for the rank that `awaited` gives. Returns the simulation after [`stall_seconds`].
 fn wait_in_a_chain(size: usize, awaited: impl Fn(usize) -> Option<usize>) -> Simulation {
     let call = Call {
         within: None,
@@ -448,7 +453,7 @@ fn wait_in_a_chain(size: usize, awaited: impl Fn(usize) -> Option<usize>) -> Sim
             call,
         });
         let phase = simulation.below(SECOND);
-        for time in (0..5).map(|tick| phase + tick * SECOND) {
+        for time in (0..stall_seconds(size)).map(|tick| phase + tick * SECOND) {
             let activity = Activity {
                 waits: Vec::from_iter(wait),
                 idle: Duration::from_micros(time),
@@ -491,12 +496,12 @@ fn check_scale(size: usize, seeds: std::ops::Range<u64>) {
     let one_death = one_death.most_sent();
     let many_deaths = seeds.map(|seed| kill_and_shrink(size, seed).most_sent());
     let many_deaths = many_deaths.max().unwrap();
-    let chains = check_chains(size);
+    let chains = check_chains(size).div_ceil(stall_seconds(size) as usize);
     println!(
         "{size} ranks, the most messages from one rank: {one_death} for a death and a shrink, {many_deaths} \
-         with up to 22 deaths, {chains} in 5 s of a stall"
+         with up to 22 deaths, {chains} in each second of a stall"
     );
-    assert!(one_death <= 10 * log && many_deaths <= 25 * log && chains <= 10 * log);
+    assert!(one_death <= 10 * log && many_deaths <= 25 * log && chains <= 2 * log);
 }
 
 #[test]
