@@ -25,7 +25,7 @@ pub use crate::bootstrap::config::Config;
 pub use crate::bootstrap::id::{Meeting, UniqueId};
 pub use crate::bootstrap::launch::Launch;
 pub(crate) use crate::bootstrap::listener::own_addresses;
-#[cfg(any(feature = "cli", feature = "cuda"))]
+#[cfg(feature = "cuda")]
 pub(crate) use crate::bootstrap::peer_info::name_ranks;
 pub(crate) use crate::bootstrap::peer_info::pass_a_segment;
 pub use crate::bootstrap::peer_info::{MAX_RANKS, Member};
