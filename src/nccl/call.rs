@@ -53,6 +53,14 @@ impl Regions {
         Buffers::new(self.input.map(Region::view), self.output.map(Region::view))
     }
 
+    /// Puts both buffers in host memory. They are empty.
+    pub fn on_host(mut self) -> Self {
+        for region in self.input.iter_mut().chain(&mut self.output) {
+            region.memory = Memory::Host;
+        }
+        self
+    }
+
     /// For uneven calls. An empty buffer may be NULL, so it is taken to be in the other buffer's memory.
     pub fn with_empty_beside_other(mut self) -> Self {
         if let (Some(input), Some(output)) = (&mut self.input, &mut self.output) {

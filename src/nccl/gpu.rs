@@ -34,6 +34,13 @@ pub fn locate(device: Option<usize>, address: usize, raw: RawStream) -> Outcome<
     }
 }
 
+/// Whether an empty buffer is in pageable memory. It may start just past the end of an allocation, so the byte
+/// before it counts too.
+pub fn is_empty_buffer_pageable(address: usize) -> bool {
+    let is_pageable = |address| matches!(cuda::locate(address), Location::Pageable);
+    address != 0 && is_pageable(address) && is_pageable(address - 1)
+}
+
 /// The address at which a communicator's GPU reads a scalar.
 pub fn scalar_address(device: Option<usize>, address: usize) -> Outcome<u64> {
     match locate(device, address, std::ptr::null_mut())? {

@@ -20,7 +20,8 @@ ncclResult_t ringfoldBarrier(ncclComm_t comm);
 #define ringfoldUint16 ((ncclDataType_t)101)
 
 /* Collectives with uneven parts. A list of counts has one entry for each rank, and the parts lie end to end
- * in rank order. A buffer with no elements may be NULL. */
+ * in rank order. A buffer with no elements may be NULL. But where all ranks have GPUs, a rank whose buffers are
+ * all empty and NULL takes the call to be on GPU memory, so in a call on host memory it passes any host pointer. */
 
 /* Every rank gets counts[r] elements from rank r. Every rank passes the same counts. */
 ncclResult_t ringfoldAllGatherv(const void *send, void *recv, const size_t *counts, ncclDataType_t type,
@@ -48,7 +49,8 @@ typedef enum { ringfoldAnd, ringfoldOr, ringfoldXor } ringfoldBitwise_t;
 ncclResult_t ringfoldRedOpCreateBitwise(ncclRedOp_t *op, ringfoldBitwise_t kind, ncclComm_t comm);
 
 /* Sets left[i] = left[i] op right[i] for `count` elements or records. It must be associative, and must
- * neither throw, jump out, nor call this library. Several threads may call it at once. */
+ * neither throw, jump out, nor call this library. Several threads may call it at once. Both arrays are
+ * aligned to 16 bytes. */
 typedef void (*ringfoldHostReducer_t)(void *left, const void *right, size_t count, void *context);
 
 /* An operator for host memory that combines single elements of one type. A buffer may be cut between any two
@@ -57,9 +59,9 @@ typedef void (*ringfoldHostReducer_t)(void *left, const void *right, size_t coun
 ncclResult_t ringfoldRedOpCreateHost(ncclRedOp_t *op, ringfoldHostReducer_t function, void *context,
                                      ncclDataType_t type, int commutative, ncclComm_t comm);
 
-/* The same for records of `size` bytes, from 1 to 4096. The function always gets whole records, and its
- * `count` is in records. A call with this operator gives its counts in any type, such as ncclChar, and each
- * count must make a whole number of records. */
+/* An operator for host memory that combines records of `size` bytes, from 1 to 4096. The function always gets
+ * whole records, and its `count` is in records. A call with this operator gives its counts in any type, such as
+ * ncclChar, and each count must make a whole number of records. */
 ncclResult_t ringfoldRedOpCreateRecord(ncclRedOp_t *op, ringfoldHostReducer_t function, void *context,
                                        size_t size, int commutative, ncclComm_t comm);
 

@@ -6,6 +6,7 @@ use ringfold::Operation;
 
 use crate::nccl::abi::{self, RawStream};
 use crate::nccl::call::{Call, Pointer, Regions, submit};
+use crate::nccl::gpu;
 use crate::nccl::group;
 use crate::nccl::handle::Comm;
 use crate::nccl::status::Outcome;
@@ -65,6 +66,21 @@ fn regions(call: &Call, send: Buffer, receive: Buffer) -> Outcome<Regions> {
     Ok(regions.with_empty_beside_other())
 }
 
+/// [`regions`] for a call in which one rank's buffers can all be empty while its peers move data. That rank must
+/// use the same memory as they do, and only its pointers can tell which.
+fn regions_of_own_parts(call: &Call, send: Buffer, receive: Buffer) -> Outcome<Regions> {
+    let regions = regions(call, send, receive)?;
+    let buffers = || send.into_iter().chain(receive);
+    let is_on_host = call.membership.all_have_gpus
+        && buffers().all(|(_, len)| len == 0)
+        && buffers().any(|(pointer, _)| gpu::is_empty_buffer_pageable(pointer as usize));
+    Ok(if is_on_host {
+        regions.on_host()
+    } else {
+        regions
+    })
+}
+
 api!(
     fn ringfoldAllGatherv(
         send: Pointer,
@@ -118,7 +134,7 @@ api!(
             let root = call.root(root)?;
             let counts = Counts::read_at_root(call, root, counts)?;
             let whole = (root == call.membership.rank).then(|| (receive, counts.total()));
-            let regions = regions(call, Some((send, count)), whole)?;
+            let regions = regions_of_own_parts(call, Some((send, count)), whole)?;
             // SAFETY: the operation runs or is queued in the next statement.
             let list = unsafe { counts.for_operation() };
             call.run(|| Operation::gather_uneven(regions.buffers(), list, root))
@@ -139,7 +155,7 @@ api!(
             let root = call.root(root)?;
             let counts = Counts::read_at_root(call, root, counts)?;
             let whole = (root == call.membership.rank).then(|| (send, counts.total()));
-            let regions = regions(call, whole, Some((receive, count)))?;
+            let regions = regions_of_own_parts(call, whole, Some((receive, count)))?;
             // SAFETY: the operation runs or is queued in the next statement.
             let list = unsafe { counts.for_operation() };
             call.run(|| Operation::scatter_uneven(regions.buffers(), list, root))
@@ -159,7 +175,7 @@ api!(
             let sent = Counts::read(call, "sendCounts", send_counts)?;
             let received = Counts::read(call, "recvCounts", receive_counts)?;
             let input = Some((send, sent.total()));
-            let regions = regions(call, input, Some((receive, received.total())))?;
+            let regions = regions_of_own_parts(call, input, Some((receive, received.total())))?;
             // SAFETY: the operation runs or is queued in the next statement.
             let (sent, received) = unsafe { (sent.for_operation(), received.for_operation()) };
             call.run(|| Operation::all_to_all_uneven(regions.buffers(), sent, received))

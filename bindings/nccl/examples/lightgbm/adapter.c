@@ -35,8 +35,16 @@ void adapter_leave(void) {
 }
 
 /* LightGBM's blocks lie end to end in rank order, as Ringfold's parts do. Their lengths are in bytes. */
-static const size_t *to_counts(const int32_t *lengths, int blocks) {
-  for (int rank = 0; rank < blocks; rank++) counts[rank] = (size_t)lengths[rank];
+static const size_t *to_counts(const int32_t *starts, const int32_t *lengths, int blocks) {
+  int32_t end = 0;
+  for (int rank = 0; rank < blocks; rank++) {
+    if (lengths[rank] > 0 && starts[rank] != end) {
+      fprintf(stderr, "LightGBM's blocks do not lie end to end\n");
+      exit(1);
+    }
+    counts[rank] = (size_t)lengths[rank];
+    end += lengths[rank];
+  }
   return counts;
 }
 
@@ -54,11 +62,11 @@ static void reduce_records(void *left, const void *right, size_t count, void *co
 void adapter_reduce_scatter(char *input, int32_t input_size, int record_size, const int32_t *starts,
                             const int32_t *lengths, int blocks, char *output, int32_t output_size,
                             const lightgbm_reducer *function) {
-  (void)input_size, (void)starts, (void)output_size;
+  (void)input_size, (void)output_size;
   struct reducer reducer = {*function, record_size};
   ncclRedOp_t op;
   check(ringfoldRedOpCreateRecord(&op, reduce_records, &reducer, (size_t)record_size, 1, comm));
-  check(ringfoldReduceScatterv(input, output, to_counts(lengths, blocks), ncclChar, op, comm, NULL));
+  check(ringfoldReduceScatterv(input, output, to_counts(starts, lengths, blocks), ncclChar, op, comm, NULL));
   check(ncclRedOpDestroy(op, comm));
 }
 
@@ -69,5 +77,5 @@ void adapter_all_gather(char *input, int32_t input_size, const int32_t *starts, 
   check(ncclCommUserRank(comm, &rank));
   /* LightGBM may pass the start of the output as the input, so this rank's block is moved into place. */
   char *own = memmove(output + starts[rank], input, (size_t)lengths[rank]);
-  check(ringfoldAllGatherv(own, output, to_counts(lengths, blocks), ncclChar, comm, NULL));
+  check(ringfoldAllGatherv(own, output, to_counts(starts, lengths, blocks), ncclChar, comm, NULL));
 }

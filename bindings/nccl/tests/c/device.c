@@ -82,6 +82,13 @@ static void uneven_parts(ncclComm_t comm, int me) {
   size_t sent[RANKS] = {counts[me]}, none[RANKS] = {0};
   OK(ringfoldAlltoAllv(me == 1 ? NULL : in, sent, me ? NULL : out, me ? none : counts, ncclInt, comm, stream));
   if (me == 0) HOLDS(out, stream, i < 1000 ? term(0, i) : term(2, i - 1000));
+
+  /* The same communicator on host memory. Only rank 1's pointer shows that its empty part is there too. */
+  int own[N], whole[N];
+  EACH(i, N) own[i] = term(me, i);
+  CU(StreamSynchronize, stream);
+  OK(ringfoldGatherv(own, counts[me], whole, counts, ncclInt, 0, comm, NULL));
+  if (me == 0) EACH(i, N) CHECK(whole[i] == (i < 1000 ? term(0, i) : term(2, i - 1000)));
 }
 
 static void order_across_streams(ncclComm_t comm, int me) {
