@@ -162,7 +162,8 @@ fn run_jobs<T: Wrapper>(members: &mut [Member<T>]) -> Result<()> {
                 spans.extend(world.trace(&job));
             }
             match job.call.memory {
-                // SAFETY: as in `run`; the member borrows the operations, and so their buffers, until the end.
+                // SAFETY: the member borrows the operations, and so their buffers, until the runs have ended. The
+                // planner has checked their lengths and overlap, and hands out only plans that the checker accepts.
                 Memory::Host => runs.push(unsafe { Run::new(host, job) }?),
                 // SAFETY: as above. After that, cudarc frees a slice only behind its stream, and the maker
                 // of a raw view vouches for it.

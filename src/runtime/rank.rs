@@ -11,7 +11,10 @@ use crate::control::World;
 use crate::host::{self, Tiles};
 use crate::types::error::{Error, Result};
 
-/// The public type around a runtime. Started work makes its calls on one that holds a twin.
+/// The public type that holds a runtime, which is `Communicator`.
+///
+/// Started work needs a communicator while the caller keeps its own. So it gets a second one, whose runtime is a
+/// *twin* of the caller's: the same rank and message engine, with a host executor of its own.
 pub(crate) trait Wrapper: worker::Twin + Sized {
     fn around(runtime: Runtime<Self>) -> Self;
 }
@@ -25,7 +28,7 @@ pub(crate) struct Runtime<T: Wrapper> {
     pub engine: Arc<Engine>,
     /// Made when work is first started.
     pub(super) worker: Option<Worker<T>>,
-    /// A twin is the same rank with a host executor of its own, and does not own the membership.
+    /// Dropping a twin does not leave the communicator.
     is_twin: bool,
     /// Where small host tensors of a list are packed. It is allocated when first needed.
     pub bucket: Vec<u128>,

@@ -25,12 +25,12 @@ impl<T: Wrapper> Runtime<T> {
     /// Runs one collective on host buffers, from the call cache if it has been made before.
     pub fn run_on_host(&mut self, operation: &Operation) -> Result<()> {
         self.world.check()?;
-        let has_links = self
+        let owns_links = self
             .worker
             .as_ref()
             .is_none_or(|worker| !worker.has_links());
         let key = Key::of(operation);
-        let cached = key.filter(|_| has_links);
+        let cached = key.filter(|_| owns_links);
         let Some(run) = cached.and_then(|key| self.call_cache.find(key, &operation.buffers)) else {
             return self.run_afresh(operation, key, &|_| {});
         };
