@@ -8,7 +8,9 @@ use crate::plan::Form::{Complete, Partial, Term};
 use crate::plan::Place::{Input, Output};
 use crate::plan::Step;
 
-/// Reduce-scatter. A chunk's *owner* is the rank that is to hold its sum. The rank after the owner sends its
+/// Reduce-scatter if every rank owns a chunk, and reduce if the root is the only owner.
+///
+/// A chunk's *owner* is the rank that is to hold its sum. The rank after the owner sends its
 /// input to the next, and each rank adds its own and passes the sum on, until the sum reaches the owner.
 ///
 /// Cost: (p − 1)·α + (p − 1)/p · n·(β + γ). Order: owner + 1, owner + 2, …, owner.
@@ -29,7 +31,9 @@ pub(super) fn reduce(me: Position, owners: &[usize]) -> Vec<Step> {
     steps.collect()
 }
 
-/// All-gather. The owner sends its chunk to the next rank. Each rank stores it and passes it on, except the
+/// All-gather if every rank owns a chunk, and broadcast if the root is the only owner.
+///
+/// The owner sends its chunk to the next rank. Each rank stores it and passes it on, except the
 /// rank before the owner.
 ///
 /// Cost: (p − 1)·α + (p − 1)/p · n·β.

@@ -15,7 +15,7 @@ use crate::types::error::{Error, Result};
 /// The longest sleep. Between sleeps the thread reports its wait, so that timeouts and stalls are noticed.
 pub(crate) const NAP: Duration = Duration::from_millis(100);
 
-/// One communicator's share of the set.
+/// The runs of one communicator, and the executor that they use.
 pub(crate) struct Task<'t> {
     executor: &'t mut Executor,
     /// The runs that are still to do, in order.
@@ -75,7 +75,8 @@ struct Idle {
     traffic: u64,
 }
 
-/// Sleeps until some obstacle may have gone. Says whether a step ran instead.
+/// Sleeps until a message or room in a queue may have come. It polls once more just before it sleeps, and
+/// returns true without sleeping if that poll ran a step.
 #[cold]
 fn sleep(tasks: &mut [Task], idle: &mut Option<Idle>) -> bool {
     let all_traffic = |tasks: &[Task]| tasks.iter().map(|task| task.executor.links.traffic()).sum();
@@ -173,7 +174,7 @@ impl<'t> Task<'t> {
         }
     }
 
-    /// Why it failed. Failing a world again gives the first reason.
+    /// The error that ended the task. `World::fail` keeps only its first error, and returns that one.
     #[cold]
     fn failure(&self) -> Error {
         let world = &self.executor.world;

@@ -16,7 +16,7 @@ const MANY_READERS: usize = 7;
 
 pub(super) struct Links {
     slot_bytes: usize,
-    ends: Box<[End]>,
+    ends: Box<[PeerLink]>,
     /// The peers that have a link.
     opened: Vec<usize>,
     /// The peers whose links have been used since they were last flushed.
@@ -26,12 +26,12 @@ pub(super) struct Links {
 }
 
 #[derive(Default)]
-struct End {
+struct PeerLink {
     link: Option<Box<Link>>,
     unflushed: bool,
 }
 
-impl End {
+impl PeerLink {
     #[inline(always)]
     fn shared(&mut self) -> Option<&mut SharedLink> {
         self.link.as_deref_mut()?.shared()
@@ -43,7 +43,7 @@ impl Links {
         Self {
             opened: Vec::new(),
             slot_bytes,
-            ends: (0..ranks).map(|_| End::default()).collect(),
+            ends: (0..ranks).map(|_| PeerLink::default()).collect(),
             unflushed: Vec::new(),
             multicast_buffer: None,
         }
@@ -55,9 +55,9 @@ impl Links {
         self.ends[peer].link.as_deref_mut()
     }
 
-    /// The same, to send or release on: it will be flushed.
+    /// The link to `peer`, for a caller that will send or release a message. The next `flush` includes it.
     #[inline(always)]
-    pub fn touch(&mut self, peer: usize) -> Option<&mut Link> {
+    pub fn get_and_mark(&mut self, peer: usize) -> Option<&mut Link> {
         let end = &mut self.ends[peer];
         if !std::mem::replace(&mut end.unflushed, true) {
             self.unflushed.push(peer);
@@ -81,7 +81,8 @@ impl Links {
     /// A page of the multicast buffer for a message of `bytes` from `step`, or `None` if each receiver is to
     /// get a copy.
     ///
-    /// If no page is free, the error is a receiver whose queue is full. The checker has proved that a step
+    /// If no page is free, `Err` holds the rank of a receiver whose queue is full.
+    /// The checker has proved that a step
     /// may wait for such a queue. If there is none, the step must not wait, so it sends copies.
     #[inline(never)]
     pub fn page_for(&mut self, step: &Step, bytes: usize) -> Result<Option<Page>, usize> {
@@ -136,7 +137,7 @@ impl Links {
     /// Sends such a peer a message whose payload is on `page`.
     pub fn send_page(&mut self, peer: usize, header: &Header, page: Page) -> io::Result<()> {
         let link = self
-            .touch(peer)
+            .get_and_mark(peer)
             .and_then(Link::shared)
             .ok_or(io::ErrorKind::NotConnected)?;
         let message = link.send_page(header, page)?;

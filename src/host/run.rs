@@ -44,6 +44,7 @@ pub(crate) struct Run {
     sends_factors: bool,
     /// The bytes per element in each `Form`.
     widths: [usize; 3],
+    /// The call's signature, as messages carry it.
     pub(super) words: [u64; 2],
     pub(super) tiling: Tiling,
     pub(super) cursor: Cursor,

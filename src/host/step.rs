@@ -1,4 +1,5 @@
-//! One step on one tile: wait for room, receive, reduce, and publish. The data are passed over once.
+//! One step on one tile: wait for room, receive, reduce, and publish.
+//! The third phase begins by claiming the slots that it writes. The data are passed over once.
 
 use smallvec::SmallVec;
 
@@ -27,9 +28,9 @@ pub(super) struct StepOnTile<'t> {
     pub header: Header,
 }
 
-/// What the four phases of a step know about it.
+/// The shape of a step, which each of its phases needs.
 #[derive(Clone, Copy)]
-struct Pass<'t> {
+struct StepShape<'t> {
     sources: &'t [Source],
     sinks: &'t [Place],
     /// The form of the result, and the size of a message that holds it.
@@ -65,8 +66,8 @@ const NO_TARGET: *mut u8 = std::ptr::null_mut();
 impl StepOnTile<'_> {
     /// Runs the step, or changes nothing if it would have to wait.
     ///
-    /// Every arm does the same. The commonest shapes get a copy of their own in which the compiler can
-    /// unroll the loops, which halves the cost of a tiny message.
+    /// All arms of the match run the same phases. The commonest shapes have arms of their own, so that the
+    /// compiler unrolls the loops over sources and sinks, which halves the cost of a tiny message.
     #[inline(always)]
     pub fn run(&self, links: &mut Links, workspace: &mut Workspace) -> Result<(), Stop> {
         let Workspace {
@@ -78,19 +79,19 @@ impl StepOnTile<'_> {
         let step = self.step;
         match (step.chunks(), &step.sources[..], &step.sinks[..]) {
             ([_], from @ [_], to @ [_]) => self.run_phases(
-                self.pass(from, to, true, tiles),
+                self.shape(from, to, true, tiles),
                 &mut [NO_OPERAND],
                 &mut [NO_TARGET],
                 links,
             ),
             ([_], from @ [_], to @ [_, _]) => self.run_phases(
-                self.pass(from, to, true, tiles),
+                self.shape(from, to, true, tiles),
                 &mut [NO_OPERAND],
                 &mut [NO_TARGET; 2],
                 links,
             ),
             ([_], from @ [_, _], to @ [_]) => self.run_phases(
-                self.pass(from, to, true, tiles),
+                self.shape(from, to, true, tiles),
                 &mut [NO_OPERAND; 2],
                 &mut [NO_TARGET],
                 links,
@@ -99,7 +100,7 @@ impl StepOnTile<'_> {
                 operands.resize(from.len(), NO_OPERAND);
                 targets.resize(to.len(), NO_TARGET);
                 self.run_phases(
-                    self.pass(from, to, chunks.len() == 1, tiles),
+                    self.shape(from, to, chunks.len() == 1, tiles),
                     operands,
                     targets,
                     links,
@@ -109,16 +110,16 @@ impl StepOnTile<'_> {
     }
 
     #[inline(always)]
-    fn pass<'p>(
+    fn shape<'p>(
         &self,
         sources: &'p [Source],
         sinks: &'p [Place],
         is_contiguous: bool,
         workspace: *mut u8,
-    ) -> Pass<'p> {
+    ) -> StepShape<'p> {
         let form = Step::form_of(sources, sinks);
         let has_trailer = self.run.trailer_bytes(form) > 0;
-        Pass {
+        StepShape {
             sources,
             sinks,
             form,
@@ -139,52 +140,52 @@ impl StepOnTile<'_> {
     #[inline(always)]
     fn run_phases(
         &self,
-        pass: Pass,
+        shape: StepShape,
         operands: &mut [Operand],
         targets: &mut [*mut u8],
         links: &mut Links,
     ) -> Result<(), Stop> {
-        let page = self.wait_for_room(pass, links)?;
-        self.receive(pass, operands, links)?;
-        let mut destinations = self.claim(pass, operands, targets, page, links)?;
-        if pass.has_trailer {
+        let page = self.wait_for_room(shape, links)?;
+        self.receive(shape, operands, links)?;
+        let mut destinations = self.claim(shape, operands, targets, page, links)?;
+        if shape.has_trailer {
             for target in &*destinations.targets {
                 let trailer = target
-                    .wrapping_add(pass.bytes - size_of::<u64>())
+                    .wrapping_add(shape.bytes - size_of::<u64>())
                     .cast::<u64>();
                 // SAFETY: a term has no local sink, so each target is a slot, a page or the staging tile, with
                 // room for the whole message. A copy reuses no slot, so nothing reads these bytes.
                 unsafe { trailer.write_unaligned(operands[0].factor.unwrap_or_default()) };
             }
         }
-        // SAFETY: each operand and target is a tile of a buffer that the run's maker vouched for, a tile of
+        // SAFETY: each operand and target is a tile of a buffer that `Run::start` was promised, a tile of
         // the workspace, or a slot or a page that is ours until `publish`; all hold this tile in their
         // form. A target overlaps an operand only by being equal to it, at the same width: the output and
         // the input in place, scratch, a reused slot, or a message that was received into the output.
         unsafe {
-            match pass.is_contiguous {
-                true => self.reduce(pass, operands, &destinations, self.tile.count),
-                false => self.reduce_each_chunk(pass, operands, &mut destinations),
+            match shape.is_contiguous {
+                true => self.reduce(shape, operands, &destinations, self.tile.count),
+                false => self.reduce_each_chunk(shape, operands, &mut destinations),
             }
         }
-        self.publish(pass, destinations.payload, page, links)
+        self.publish(shape, destinations.payload, page, links)
     }
 
     /// Stops unless every queue to a sink has room. Returns the page that a multicast is to be written on.
     #[inline(always)]
-    fn wait_for_room(&self, pass: Pass, links: &mut Links) -> Result<Option<Page>, Stop> {
-        for &sink in pass.sinks {
+    fn wait_for_room(&self, shape: StepShape, links: &mut Links) -> Result<Option<Page>, Stop> {
+        for &sink in shape.sinks {
             if let Place::Peer(peer) = sink
                 && !links
                     .get(peer)
-                    .is_some_and(|link| link.has_room(pass.bytes))
+                    .is_some_and(|link| link.has_room(shape.bytes))
             {
                 return Err(Stop::for_room(peer));
             }
         }
-        if pass.sinks.len() > 1 && self.step.is_multicast && pass.bytes >= MULTICAST_BYTES {
+        if shape.sinks.len() > 1 && self.step.is_multicast && shape.bytes >= MULTICAST_BYTES {
             return links
-                .page_for(self.step, pass.bytes)
+                .page_for(self.step, shape.bytes)
                 .map_err(Stop::for_room);
         }
         Ok(None)
@@ -192,14 +193,19 @@ impl StepOnTile<'_> {
 
     /// Finds the address of each operand, and stops if a message has not come.
     #[inline(always)]
-    fn receive(&self, pass: Pass, operands: &mut [Operand], links: &mut Links) -> Result<(), Stop> {
+    fn receive(
+        &self,
+        shape: StepShape,
+        operands: &mut [Operand],
+        links: &mut Links,
+    ) -> Result<(), Stop> {
         // A socket can put a message that is only copied straight into the output.
-        let is_for_output = pass.is_contiguous && pass.copies && pass.sinks[0] == Place::Output;
+        let is_for_output = shape.is_contiguous && shape.copies && shape.sinks[0] == Place::Output;
         let landing = is_for_output.then_some(self.tile.output as *mut u8);
-        for (source, operand) in pass.sources.iter().zip(operands) {
+        for (source, operand) in shape.sources.iter().zip(operands) {
             let ptr = match source.place {
                 Place::Peer(peer) => self.receive_from(links, peer, source.form, landing)?,
-                local => self.address(pass, local, self.step.chunks()[0], self.tile),
+                local => self.address(shape, local, self.step.chunks()[0], self.tile),
             };
             let factor = match source.place {
                 Place::Input => self.run.factor,
@@ -235,7 +241,7 @@ impl StepOnTile<'_> {
             link.spin_for_message(bytes);
         }
         // SAFETY: the step is about to copy the message to the landing place, which is this tile of the
-        // output. The run's maker has made that ours alone, and the plan no longer needs it as input.
+        // output. `Run::start` was promised sole use of it, and the plan no longer needs it as input.
         match unsafe { link.receive(&self.header, bytes, landing) } {
             Ok(payload) => payload.ok_or(Stop::for_message(peer)),
             Err(fault) => Err(self.fail(peer, fault)),
@@ -246,7 +252,7 @@ impl StepOnTile<'_> {
     #[inline(always)]
     fn claim<'d>(
         &self,
-        pass: Pass,
+        shape: StepShape,
         operands: &[Operand],
         targets: &'d mut [*mut u8],
         page: Option<Page>,
@@ -258,14 +264,14 @@ impl StepOnTile<'_> {
             found += 1;
         };
         let mut feeds_socket = false;
-        for &sink in pass.sinks {
+        for &sink in shape.sinks {
             match sink {
                 Place::Peer(peer) if page.is_some() && links.reads_multicast_buffer(peer) => {}
-                Place::Peer(peer) => match self.claim_slot(pass, peer, links)? {
+                Place::Peer(peer) => match self.claim_slot(shape, peer, links)? {
                     Some(slot) => push(slot),
                     None => feeds_socket = true,
                 },
-                local => push(self.address(pass, local, self.step.chunks()[0], self.tile)),
+                local => push(self.address(shape, local, self.step.chunks()[0], self.tile)),
             }
         }
         if let Some(page) = page {
@@ -274,19 +280,20 @@ impl StepOnTile<'_> {
 
         // A socket has no slot. It takes the bytes from the operand of a copy, or from the local sink. If
         // neither holds them in one piece, the step writes them to the staging tile too.
-        let is_stored = pass.sinks[0].peer().is_none();
-        let payload = if !feeds_socket || pass.is_contiguous && pass.copies && !pass.has_trailer {
+        let is_stored = shape.sinks[0].peer().is_none();
+        let payload = if !feeds_socket || shape.is_contiguous && shape.copies && !shape.has_trailer
+        {
             operands[0].ptr
-        } else if pass.is_contiguous && is_stored {
+        } else if shape.is_contiguous && is_stored {
             targets[0]
         } else {
-            push(pass.workspace);
-            pass.workspace
+            push(shape.workspace);
+            shape.workspace
         };
         Ok(Destinations {
             targets: &mut targets[..found],
             payload,
-            streaming: self.run.streaming && pass.sinks[0] == Place::Output && !feeds_socket,
+            streaming: self.run.streaming && shape.sinks[0] == Place::Output && !feeds_socket,
         })
     }
 
@@ -294,19 +301,19 @@ impl StepOnTile<'_> {
     #[inline(always)]
     fn claim_slot(
         &self,
-        pass: Pass,
+        shape: StepShape,
         peer: usize,
         links: &mut Links,
     ) -> Result<Option<*mut u8>, Stop> {
         // A reduction that answers the peer can overwrite the peer's own message, which is in our cache.
         let is_overwritable = |source: &Source| {
             source.place == Place::Peer(peer)
-                && self.run.width(source.form) == self.run.width(pass.form)
+                && self.run.width(source.form) == self.run.width(shape.form)
         };
-        let reuse = !pass.copies && pass.sources.iter().any(is_overwritable);
+        let reuse = !shape.copies && shape.sources.iter().any(is_overwritable);
         let slot = links
             .get(peer)
-            .map_or(Ok(None), |link| link.claim(pass.bytes, reuse));
+            .map_or(Ok(None), |link| link.claim(shape.bytes, reuse));
         slot.map_err(|error| self.fail(peer, error.into()))
     }
 
@@ -315,9 +322,15 @@ impl StepOnTile<'_> {
     /// # Safety
     /// As for [`HostReducer::reduce`](reduce::HostReducer::reduce), and a target overlaps an operand only at the same width.
     #[inline(always)]
-    unsafe fn reduce(&self, pass: Pass, operands: &[Operand], to: &Destinations, count: usize) {
+    unsafe fn reduce(
+        &self,
+        shape: StepShape,
+        operands: &[Operand],
+        to: &Destinations,
+        count: usize,
+    ) {
         let has_work = || {
-            !pass.copies
+            !shape.copies
                 || to
                     .targets
                     .iter()
@@ -328,9 +341,9 @@ impl StepOnTile<'_> {
             match &self.run.thread_pool {
                 _ if count == 0 => {}
                 Some(pool) if has_work() => {
-                    self.reduce_in_parallel(pool, pass, operands, to, count)
+                    self.reduce_in_parallel(pool, shape, operands, to, count)
                 }
-                _ => self.reduce_here(pass, operands, to.targets, count, to.streaming),
+                _ => self.reduce_here(shape, operands, to.targets, count, to.streaming),
             }
         }
     }
@@ -343,7 +356,7 @@ impl StepOnTile<'_> {
     #[inline(never)]
     unsafe fn reduce_each_chunk(
         &self,
-        pass: Pass,
+        shape: StepShape,
         operands: &mut [Operand],
         to: &mut Destinations,
     ) {
@@ -352,17 +365,17 @@ impl StepOnTile<'_> {
             let Some(tile) = run.job.tile(run.tiling, chunk, self.index) else {
                 continue;
             };
-            for (source, operand) in pass.sources.iter().zip(&mut *operands) {
+            for (source, operand) in shape.sources.iter().zip(&mut *operands) {
                 if source.place.peer().is_none() {
-                    operand.ptr = self.address(pass, source.place, chunk, tile);
+                    operand.ptr = self.address(shape, source.place, chunk, tile);
                 }
             }
-            if pass.sinks[0].peer().is_none() {
-                to.targets[0] = self.address(pass, pass.sinks[0], chunk, tile);
+            if shape.sinks[0].peer().is_none() {
+                to.targets[0] = self.address(shape, shape.sinks[0], chunk, tile);
             }
             // SAFETY: the caller's promise.
-            unsafe { self.reduce(pass, operands, to, tile.count) };
-            self.skip(pass, operands, to.targets, tile.count);
+            unsafe { self.reduce(shape, operands, to, tile.count) };
+            self.skip(shape, operands, to.targets, tile.count);
         }
     }
 
@@ -372,28 +385,28 @@ impl StepOnTile<'_> {
     unsafe fn reduce_in_parallel(
         &self,
         pool: &ThreadPool,
-        pass: Pass,
+        shape: StepShape,
         operands: &[Operand],
         to: &Destinations,
         count: usize,
     ) {
         struct Shared<'t>(
             &'t StepOnTile<'t>,
-            Pass<'t>,
+            StepShape<'t>,
             &'t [Operand],
             &'t Destinations<'t>,
         );
         // SAFETY: the threads only read these, and each uses its own part of what the pointers reach.
         unsafe impl Sync for Shared<'_> {}
 
-        let shared = &Shared(self, pass, operands, to);
+        let shared = &Shared(self, shape, operands, to);
         pool.share(count, self.run.part_len(), |start, count| {
-            let &Shared(step, pass, operands, to) = shared;
+            let &Shared(step, shape, operands, to) = shared;
             let mut operands = SmallVec::<[_; 8]>::from_slice(operands);
             let mut targets = SmallVec::<[_; 8]>::from_slice(to.targets);
-            step.skip(pass, &mut operands, &mut targets, start);
+            step.skip(shape, &mut operands, &mut targets, start);
             // SAFETY: the caller's promise, for elements that no other part has.
-            unsafe { step.reduce_here(pass, &operands, &targets, count, to.streaming) }
+            unsafe { step.reduce_here(shape, &operands, &targets, count, to.streaming) }
         });
     }
 
@@ -402,7 +415,7 @@ impl StepOnTile<'_> {
     #[inline(always)]
     unsafe fn reduce_here(
         &self,
-        pass: Pass,
+        shape: StepShape,
         operands: &[Operand],
         targets: &[*mut u8],
         count: usize,
@@ -411,13 +424,13 @@ impl StepOnTile<'_> {
         // SAFETY: the caller's promise.
         unsafe {
             match &self.run.reducer {
-                Some(reducer) if !pass.copies => {
-                    reducer.reduce(operands, targets, count, pass.form, streaming)
+                Some(reducer) if !shape.copies => {
+                    reducer.reduce(operands, targets, count, shape.form, streaming)
                 }
                 _ => reduce::copy(
                     operands[0].ptr,
                     targets,
-                    count * self.run.width(pass.form),
+                    count * self.run.width(shape.form),
                     streaming,
                 ),
             }
@@ -425,14 +438,20 @@ impl StepOnTile<'_> {
     }
 
     /// Moves every address on by `count` elements.
-    fn skip(&self, pass: Pass, operands: &mut [Operand], targets: &mut [*mut u8], count: usize) {
+    fn skip(
+        &self,
+        shape: StepShape,
+        operands: &mut [Operand],
+        targets: &mut [*mut u8],
+        count: usize,
+    ) {
         for operand in operands {
             operand.ptr = operand
                 .ptr
                 .wrapping_add(count * self.run.width(operand.form));
         }
         for target in targets {
-            *target = target.wrapping_add(count * self.run.width(pass.form));
+            *target = target.wrapping_add(count * self.run.width(shape.form));
         }
     }
 
@@ -440,12 +459,12 @@ impl StepOnTile<'_> {
     #[inline(always)]
     fn publish(
         &self,
-        pass: Pass,
+        shape: StepShape,
         payload: *const u8,
         page: Option<Page>,
         links: &mut Links,
     ) -> Result<(), Stop> {
-        for &sink in pass.sinks {
+        for &sink in shape.sinks {
             let Place::Peer(peer) = sink else { continue };
             let sent = match page {
                 Some(page) if links.reads_multicast_buffer(peer) => {
@@ -453,17 +472,17 @@ impl StepOnTile<'_> {
                 }
                 // SAFETY: the link has room, and `claim` has run. If it is a socket, `payload` holds the
                 // step's bytes.
-                _ => links.touch(peer).map_or(Ok(()), |link| unsafe {
-                    link.send(&self.header, (payload, pass.bytes), || {
+                _ => links.get_and_mark(peer).map_or(Ok(()), |link| unsafe {
+                    link.send(&self.header, (payload, shape.bytes), || {
                         self.run.sends_next_to(peer)
                     })
                 }),
             };
             sent.map_err(|error| self.fail(peer, error.into()))?;
         }
-        for source in pass.sources {
+        for source in shape.sources {
             if let Place::Peer(peer) = source.place
-                && let Some(link) = links.touch(peer)
+                && let Some(link) = links.get_and_mark(peer)
             {
                 link.release();
             }
@@ -473,11 +492,11 @@ impl StepOnTile<'_> {
 
     /// Where a local place has this `tile` of `chunk`.
     #[inline(always)]
-    fn address(&self, pass: Pass, local: Place, chunk: usize, tile: Tile) -> *mut u8 {
+    fn address(&self, shape: StepShape, local: Place, chunk: usize, tile: Tile) -> *mut u8 {
         match local {
             Place::Input => tile.input as *mut u8,
             Place::Output => tile.output as *mut u8,
-            _ => pass
+            _ => shape
                 .workspace
                 .wrapping_add(self.run.scratch_offset(chunk, self.index)),
         }

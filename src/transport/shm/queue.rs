@@ -1,4 +1,4 @@
-//! The protocol of a shared-memory link: two rings of cells, and one pool of slots for both directions.
+//! The protocol of a shared-memory link: two queues of cells, and one pool of slots for both directions.
 //!
 //! A cell holds a message's stamp, its header and, if it is short, its payload, so that one cache line
 //! carries all of a tiny message. A longer payload goes in a slot, and the slot goes with it: the
@@ -19,10 +19,10 @@ const CELLS: usize = 32;
 /// The longest payload that travels in its cell.
 pub(crate) const INLINE_BYTES: usize = 224;
 
-/// What stands before it there.
+/// The bytes of a cell before its payload: the stamp and the header.
 pub(crate) const PREFIX_BYTES: usize = 32;
 
-/// Enough for a full queue each way while the other end keeps a spare.
+/// Both directions can have a full queue of slots at once, even while one end keeps a spare slot.
 pub(crate) const SLOTS: usize = 2 * QUEUE_DEPTH + 1;
 
 const NO_SLOT: u8 = u8::MAX;
@@ -31,18 +31,18 @@ const NO_SLOT: u8 = u8::MAX;
 struct Cell {
     /// Written last, so it tells the receiver that the message is there. Byte 0 is the low byte of the
     /// message's number, and byte 1 is its slot. The other bytes say how many messages the sender had
-    /// released from the other ring, which mostly saves the receiver a read of that ring's `released`.
+    /// released from the other queue, which mostly saves the receiver a read of that queue's `released`.
     stamp: AtomicU64,
     header: UnsafeCell<Header>,
     payload: UnsafeCell<[u8; INLINE_BYTES]>,
 }
 
 #[repr(C)]
-struct Ring {
+struct Queue {
     cells: [Cell; CELLS],
     /// How many messages the receiver has released.
     released: CachePadded<AtomicU64>,
-    /// Whether the sender on this ring is asleep, for a message or for room.
+    /// Whether the sender on this queue is asleep, for a message or for room.
     asleep: CachePadded<AtomicU32>,
     /// One more than the core on which that sender last waited, as a hint.
     core: CachePadded<AtomicU32>,
@@ -51,7 +51,7 @@ struct Ring {
 /// What the two ends share, besides the slots. All zeros is its starting state.
 #[repr(C)]
 pub(crate) struct ControlBlock {
-    rings: [Ring; 2],
+    queues: [Queue; 2],
     /// A bit for each slot that is not in the pool.
     taken: CachePadded<AtomicU32>,
 }
@@ -68,7 +68,7 @@ pub(crate) enum Payload {
 pub(crate) struct End {
     side: usize,
     sent: u64,
-    /// How many of those the peer is known to have released. It is refreshed only when the ring seems full.
+    /// How many of those the peer is known to have released. It is refreshed only when the queue seems full.
     acknowledged: u64,
     received: u64,
     /// A bit for each of the last messages sent, the latest lowest: whether it had a slot.
@@ -128,7 +128,7 @@ impl End {
 
     #[inline(always)]
     fn refresh(&mut self, control: &ControlBlock) {
-        self.acknowledged = control.rings[self.side].released.load(Acquire);
+        self.acknowledged = control.queues[self.side].released.load(Acquire);
     }
 
     /// Where to write the next payload, after `has_room`. `None` only if the peer has broken the protocol.
@@ -187,14 +187,15 @@ impl End {
     #[inline(always)]
     pub fn release(&mut self, control: &ControlBlock) {
         let held = self.held.take();
-        // The slot goes back before the sender learns that it has room, so the pool is never found empty.
+        // Keep the slot as the spare, and return the older spare to the pool. That must come before the store to
+        // `released`: a sender that sees room counts on finding a slot in the pool.
         if let Some((slot, true)) = held
             && let Some(older) = self.spare.replace(slot)
         {
             control.taken.fetch_and(!(1 << older), Release);
         }
         self.received += 1;
-        control.rings[1 - self.side]
+        control.queues[1 - self.side]
             .released
             .store(self.received, Release);
     }
@@ -202,18 +203,18 @@ impl End {
     /// Announces sleep. With the fence that the peer makes between a `publish` or `release` and its
     /// `must_wake`, either the peer sees the flag or our next poll sees what it did.
     pub fn park(&self, control: &ControlBlock) {
-        control.rings[self.side].asleep.store(1, Relaxed);
+        control.queues[self.side].asleep.store(1, Relaxed);
         fence(SeqCst);
     }
 
     pub fn unpark(&self, control: &ControlBlock) {
-        control.rings[self.side].asleep.store(0, Relaxed);
+        control.queues[self.side].asleep.store(0, Relaxed);
     }
 
     /// Notes that this end is on `core`, and says whether the peer is too, if it has ever told us.
     pub fn shares_core(&self, control: &ControlBlock, core: u32) -> Option<bool> {
-        let ours = &control.rings[self.side].core;
-        let theirs = &control.rings[1 - self.side].core;
+        let ours = &control.queues[self.side].core;
+        let theirs = &control.queues[1 - self.side].core;
         if ours.load(Relaxed) != core + 1 {
             ours.store(core + 1, Relaxed);
         }
@@ -226,7 +227,7 @@ impl End {
     /// Whether the peer is asleep and we are the first to notice.
     #[inline(always)]
     pub fn must_wake(&self, control: &ControlBlock) -> bool {
-        let asleep = &control.rings[1 - self.side].asleep;
+        let asleep = &control.queues[1 - self.side].asleep;
         asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0
     }
 
@@ -243,12 +244,12 @@ impl End {
 
     #[inline(always)]
     fn incoming<'b>(&self, control: &'b ControlBlock) -> &'b Cell {
-        &control.rings[1 - self.side].cells[self.received as usize % CELLS]
+        &control.queues[1 - self.side].cells[self.received as usize % CELLS]
     }
 
     #[inline(always)]
     fn outgoing<'b>(&self, control: &'b ControlBlock) -> &'b Cell {
-        &control.rings[self.side].cells[self.sent as usize % CELLS]
+        &control.queues[self.side].cells[self.sent as usize % CELLS]
     }
 }
 
