@@ -241,7 +241,7 @@ struct Unsent {
 
 impl Sender {
     fn send(&mut self, sockets: &mut StripedSockets, bytes: &[u8]) -> io::Result<()> {
-        let is_clear = self.flush_backlog(sockets)?;
+        let is_clear = self.flush_backlog(sockets);
         // What travels is `wire` and then `tail`, which is still in the caller's buffer.
         let mut wire = std::mem::take(&mut self.spare);
         let tail = match &mut self.codec {
@@ -258,22 +258,23 @@ impl Sender {
         self.gathered.clear();
 
         let length = wire.len() + tail.len();
-        let sent = if is_clear && length > 0 {
-            moved(sockets.write(&wire, tail))?
-        } else {
-            0
+        let written = match is_clear {
+            Ok(true) if length > 0 => moved(sockets.write(&wire, tail)),
+            other => other.map(|_| 0),
         };
+        // The bytes are kept even after an error, which may pass. Later bytes must not take their place.
+        let sent = *written.as_ref().unwrap_or(&0);
         if sent == length {
             self.recycle(wire);
-            return Ok(());
+        } else {
+            let sent_of_wire = sent.min(wire.len());
+            wire.extend_from_slice(&tail[sent - sent_of_wire..]);
+            self.backlog.push_back(Unsent {
+                wire,
+                sent: sent_of_wire,
+            });
         }
-        let sent_of_wire = sent.min(wire.len());
-        wire.extend_from_slice(&tail[sent - sent_of_wire..]);
-        self.backlog.push_back(Unsent {
-            wire,
-            sent: sent_of_wire,
-        });
-        Ok(())
+        written.map(drop)
     }
 
     fn flush_backlog(&mut self, sockets: &mut StripedSockets) -> io::Result<bool> {
