@@ -64,7 +64,7 @@ impl View<'_> {
     }
 }
 
-/// The buffers of one call, with their types erased. See [`IntoBuffers`].
+/// The buffers of one call, with their types erased. See [`IntoBuffers`](crate::IntoBuffers).
 #[derive(Debug)]
 pub struct Buffers<'a> {
     pub(crate) input: Option<View<'a>>,
