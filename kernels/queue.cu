@@ -9,6 +9,8 @@
 //
 // The receiver then returns a credit, which lets the sender reuse the slot.
 //
+// A *line* is two flagged words, which one instruction loads or stores (see memory.cu).
+//
 // Thread `i` of the block handles source `i`, and thread `FAN + i` sink `i`.
 
 // Bits of an operand's status. The low four bits are those of its address.
@@ -157,9 +159,9 @@ INLINE bool read_lines(u32 source_count, u32 polls) {
     if (threadIdx.x == 0) is_incomplete = false;
     __syncthreads();
 #pragma unroll 1
-    for (u32 turn = threadIdx.x / 32; turn < (longest + 31) / 32 * source_count; turn += blockDim.x / 32) {
-        u32 source = turn % source_count;
-        u32 line = turn / source_count * 32 + threadIdx.x % 32;
+    for (u32 batch = threadIdx.x / 32; batch < (longest + 31) / 32 * source_count; batch += blockDim.x / 32) {
+        u32 source = batch % source_count;
+        u32 line = batch / source_count * 32 + threadIdx.x % 32;
         Message& message = messages[source];
         if (line >= message.line_count) continue;
         u64 address = message.lines + 16 * line;

@@ -1,14 +1,17 @@
 // The kernel that runs a rank's plans. It follows a definition of `reduce_by(arithmetic, pass)`.
 //
 // Each block runs every step on its own stripe of the tiles, with queues of its own, so no block waits for
-// another block of its kernel. A block with several ordering queues turns to the next whenever one must wait.
+// another block of its kernel. A block with several ordering queues moves to the next whenever one must wait.
 // The one exception is a group in which a job uses the buffer of an earlier job.
+//
+// A *turn* is one run through a job's steps, each on its next tile. A step may work on several chunks, and a
+// *piece* is the part of its message that belongs to one of them.
 
 // How often a stalled thread polls before the block reports the stall and reads the host's commands.
 // That is about every 100 µs.
 constexpr u32 POLLS = 256;
-// The same with several ordering queues, in rounds of one poll of each.
-constexpr u32 ROUNDS = 64;
+// The same with several ordering queues, in sweeps that poll each of them once.
+constexpr u32 SWEEPS = 64;
 // The index of the complete form in `Job::widths`.
 constexpr u32 COMPLETE = 2;
 
@@ -28,14 +31,14 @@ INLINE u32 joint_status() {
 INLINE u8& own_status() { return ((u8*)&statuses)[threadIdx.x]; }
 
 // One step on one tile, as one block runs it.
-struct Turn {
+struct StepOnTile {
     const Launch& launch;
     const u8* program;
     const Job& job;
     const Step& step;
     u32 stripe;
     // The tile's number within the stripe, and within the chunk.
-    u32 round;
+    u32 tile_in_stripe;
     u64 tile;
 
     INLINE const Chunk& chunk(u32 piece) const {
@@ -95,7 +98,7 @@ struct Turn {
         } else if (operand.kind == BUFFER || operand.kind == SCALED_BUFFER) {
             address = ((const u64*)(&chunk + 1))[operand.index] + tile * chunk.tile_len * width;
         } else {
-            u32 index = operand.kind == SCRATCH ? chunk.scratch + round % job.scratch_window
+            u32 index = operand.kind == SCRATCH ? chunk.scratch + tile_in_stripe % job.scratch_window
                                                 : job.first_spare + operand.index * step.piece_count + piece;
             address = launch.scratch + stripe * launch.scratch_stride + (u64)index * job.scratch_tile_bytes;
         }
@@ -208,8 +211,8 @@ INLINE Outcome advance(const Launch& launch, const u8* program, Cursor& cursor, 
             const Step& step = ((const Step*)(program + job.steps))[cursor.step];
             u32 turn = job.first_turn + cursor.turn;
             if (turn >= step.lag) {
-                u32 round = turn - step.lag;
-                Turn work = {launch, program, job, step, stripe, round, (u64)round * job.stripes + stripe};
+                u32 tile_in_stripe = turn - step.lag;
+                StepOnTile work = {launch, program, job, step, stripe, tile_in_stripe, (u64)tile_in_stripe * job.stripes + stripe};
                 Outcome outcome = work.attempt(polls, reports);
                 if (outcome != DONE) return outcome;
             }
@@ -239,13 +242,13 @@ INLINE Outcome run_all(const Launch& launch, const u8* program) {
     Cursor* saved = (Cursor*)launch.cursors + blockIdx.x * count;
     Cursor cursor;
 #pragma unroll 1
-    for (u64 round = 0;; round++) {
-        bool reports = count == 1 || round % ROUNDS == ROUNDS - 1;
+    for (u64 sweep = 0;; sweep++) {
+        bool reports = count == 1 || sweep % SWEEPS == SWEEPS - 1;
         bool is_stalled = false;
 #pragma unroll 1
         for (u32 i = 0; i < count; i++) {
             OrderingQueue queue = ((const OrderingQueue*)(program + launch.ordering_queues))[i];
-            if (round == 0) {
+            if (sweep == 0) {
                 cursor = {queue.first_job, 0, 0};
             } else if (count > 1) {
                 cursor = saved[i];

@@ -75,7 +75,7 @@ pub(super) struct ChunkPlace {
 
 /// One job of a program.
 pub(super) struct Entry<'a> {
-    /// What the job says of its call. The program fills in the rest.
+    /// The fields of the record that describe the call. `Program::add` fills in the offsets and the turns.
     pub record: layout::Job,
     pub steps: &'a Steps,
     pub striping: Striping,

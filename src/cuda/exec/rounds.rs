@@ -197,7 +197,7 @@ impl Rounds {
 
 /// Whether it is a send or a receive that an empty queue can hold whole.
 fn fits_a_queue(task: &Task) -> bool {
-    task.job.ordering_queue != OrderingQueue::Collective && task.rounds(0) <= SLOTS
+    task.job.ordering_queue != OrderingQueue::Collective && task.tiles_per_stripe(0) <= SLOTS
 }
 
 #[derive(Clone, Copy, Default)]
@@ -210,8 +210,12 @@ struct Position {
 fn next_round(task: &Task, from: Position) -> Option<Position> {
     let steps = &task.steps.steps;
     let turns = |step: &KernelStep| {
-        let rounds = step.chunks.iter().map(|&chunk| task.rounds(chunk)).max();
-        step.lag..step.lag + rounds.unwrap_or(0)
+        let tiles = step
+            .chunks
+            .iter()
+            .map(|&chunk| task.tiles_per_stripe(chunk))
+            .max();
+        step.lag..step.lag + tiles.unwrap_or(0)
     };
     let find = |turn: usize, first: usize| {
         let step = (first..steps.len()).find(|&step| turns(&steps[step]).contains(&turn))?;

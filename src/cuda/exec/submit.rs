@@ -216,7 +216,8 @@ impl<'e> Batch<'e> {
                 executor.watchdog.wake_proxies();
             }
         }
-        // SAFETY: each piece is from a send's input to memory of the executor's, which earlier work has left.
+        // SAFETY: each piece is from a send's input to `saved_inputs`. Earlier launches that read that
+        // memory are ahead in the stream.
         unsafe { executor.launcher.utilities.copy_pieces(stream, copies) }?;
 
         let Some(kernel) = self.kernel else {
@@ -272,7 +273,8 @@ impl<'e> Batch<'e> {
     }
 
     fn fail(&mut self, error: Error) -> Error {
-        // The world fails first. That frees any rank that a direct call must wait for as it is dropped.
+        // Dropping an unfinished direct call may wait for another rank. The world fails first, which ends
+        // that rank's own waits.
         let error = self.executor.fail(error);
         self.tasks.clear();
         self.rounds = None;

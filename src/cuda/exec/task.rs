@@ -23,7 +23,7 @@ pub(super) struct Task {
     pub arithmetic: usize,
     pub is_captured: bool,
     ranks: usize,
-    /// Makes each chunk one tile, to find where it lies.
+    /// A tiling in which each chunk is a single tile. It gives a chunk's address and length.
     whole: Tiling,
 }
 
@@ -95,7 +95,7 @@ impl Task {
     }
 
     /// The tiles that the first stripe has of a chunk. No other stripe has more.
-    pub fn rounds(&self, chunk: usize) -> usize {
+    pub fn tiles_per_stripe(&self, chunk: usize) -> usize {
         self.striping
             .tiles(self.chunk(chunk).count)
             .div_ceil(self.striping.stripes)

@@ -21,7 +21,7 @@ use crate::transport::tcp::link::TcpLink;
 use crate::transport::{Fault, Header, Stream as Socket};
 
 /// A GPU cannot wake a proxy, so the proxy polls while a kernel may run, and for this long afterwards.
-const AFTERGLOW: Duration = Duration::from_millis(2);
+const EXTRA_POLLING: Duration = Duration::from_millis(2);
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// The most proxy threads of a rank.
 const MOST_THREADS: usize = 4;
@@ -152,7 +152,7 @@ pub(crate) fn serve(
         is_due_for_review = false;
         if has_moved {
             backoff = Backoff::polling();
-        } else if is_running || backoff.since().elapsed() < AFTERGLOW {
+        } else if is_running || backoff.since().elapsed() < EXTRA_POLLING {
             is_due_for_review = backoff.pause();
         } else {
             let sockets = connections.iter().flat_map(Connection::awaited);
