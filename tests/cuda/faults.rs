@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use ringfold::{Communicator, Config, Error, Max, Operator, Result, Sum};
 
-use crate::common::ranks::{Children, Links, Ranks};
+use crate::common::ranks::{Children, Links, PATIENCE, Ranks};
 use crate::common::reference::{assert_same, reduced, samples};
 use crate::support::{Gpu, LONG, assert_says, calls_in_flight, paths, spread};
 
@@ -139,8 +139,10 @@ fn a_rank_that_leaves_without_calling_is_named() {
 
 /// Stays alive without a call until the communicator fails.
 fn await_failure(comm: &Communicator) -> Result<()> {
+    let start = Instant::now();
     loop {
         comm.monitor().check()?;
+        assert!(start.elapsed() < PATIENCE, "the communicator did not fail");
         std::thread::sleep(Duration::from_millis(10));
     }
 }

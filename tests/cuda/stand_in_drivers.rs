@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use ringfold::cudarc::driver::CudaContext;
 use ringfold::raw::JoinMonitor;
-use ringfold::{Collective, Communicator, Error, Operator, Sum};
+use ringfold::{Collective, Communicator, Custom, Error, Operator, Sum};
 
 use crate::common::matrix::{Case, Kind};
 use crate::common::reference::{bf16, f16};
@@ -13,6 +13,15 @@ use crate::stand_in::{assert_returns_to, counted, counter, stand_in_function};
 use crate::support::{Gpu, LONG, alone, assert_says, calls_in_flight, in_rounds, paths, processes};
 
 const CONTEXT_LOCK: &[(&str, &str)] = &[("STAND_IN_CONTEXT_LOCK", "1")];
+
+/// Whether `condition` holds within a minute.
+fn becomes_true(condition: impl Fn() -> bool) -> bool {
+    let start = Instant::now();
+    while !condition() && start.elapsed() < Duration::from_secs(60) {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    condition()
+}
 
 /// A short and a long call, and the path that they took.
 fn sums_over(mut comm: Communicator, link: &str) {
@@ -35,26 +44,25 @@ fn an_abort_ends_a_wait_while_another_thread_loads_a_kernel() {
     for ranks in [paths(2)[0], paths(2)[0].with(in_rounds)] {
         processes(ranks, CONTEXT_LOCK, |mut comm| {
             if comm.rank() == 1 {
-                while comm.monitor().check().is_ok() {
-                    std::thread::sleep(Duration::from_millis(10));
-                }
-                return;
+                return assert!(becomes_true(|| comm.monitor().check().is_err()));
             }
             let mut solo = paths(1)[0].threads(|comm| comm).remove(0);
             let gpu = Gpu::of(&mut comm);
             let other = Gpu::of(&mut solo);
             let mut values = gpu.put(&[1.0_f32; 4]);
             let mut numbers = other.put(&[1_u32; 4]);
-            ringfold::cuda::precompile_where(90, |name| name == "sum of u32").unwrap();
+            // A built-in reduction would use the general kernel, and load nothing.
+            // SAFETY: the snippet only computes with its operands.
+            let custom =
+                unsafe { Custom::cuda_commutative("T combine(T a, T b) { return a + b; }") };
             comm.all_reduce(&mut values, Sum).unwrap();
             let loads = counter("cuModuleLoadData");
             std::thread::scope(|scope| {
-                scope.spawn(|| solo.all_reduce(&mut numbers, Sum).unwrap());
-                while counter("cuModuleLoadData") == loads {
-                    std::thread::sleep(Duration::from_millis(5));
-                }
+                scope.spawn(|| solo.all_reduce(&mut numbers, custom).unwrap());
+                let has_begun = becomes_true(|| counter("cuModuleLoadData") > loads);
                 std::thread::sleep(Duration::from_millis(100));
                 assert_eq!(counted(["thread_calls"], || comm.monitor().abort()), [0]);
+                assert!(has_begun, "no kernel was loaded");
             });
             assert_eq!(comm.synchronize(), Err(Error::Aborted { rank: 0 }));
         });
@@ -216,10 +224,7 @@ fn a_rank_that_exits_with_unfinished_work_does_not_leave_in_good_order() {
             JoinMonitor::from(comm.monitor()).leave();
             return std::mem::forget((comm, values, gpu));
         }
-        let start = Instant::now();
-        while comm.monitor().check().is_ok() && start.elapsed() < Duration::from_secs(20) {
-            std::thread::sleep(Duration::from_millis(10));
-        }
+        assert!(becomes_true(|| comm.monitor().check().is_err()));
         assert_says(
             comm.monitor().check(),
             &["rank 0", "before its work on the GPU had finished"],
