@@ -67,6 +67,8 @@ pub(crate) struct Connector {
     /// Descriptors that are given up when the process has no others. It can then still accept a connection,
     /// and tell the peer what is wrong.
     reserve: Option<(Socket, Socket)>,
+    /// Why no connection can be accepted, even with the reserve.
+    exhaustion: Option<Error>,
 }
 
 impl Connector {
@@ -89,6 +91,7 @@ impl Connector {
             last_key: LISTENER_KEY,
             accept_due: None,
             reserve,
+            exhaustion: None,
         })
     }
 
@@ -103,6 +106,11 @@ impl Connector {
 
     pub fn retain_dials(&mut self, mut keep: impl FnMut(&Dial) -> bool) {
         self.dials.retain(|_, dial| keep(dial));
+    }
+
+    /// The system's error, while the process has no descriptor left to accept a connection with.
+    pub fn exhaustion(&self) -> Option<&Error> {
+        self.exhaustion.as_ref().filter(|_| self.callers.is_empty())
     }
 
     /// Stops listening, which frees the ports.
@@ -187,6 +195,7 @@ impl Connector {
 
     fn accept(&mut self) {
         self.accept_due = None;
+        self.exhaustion = None;
         for listener in 0..self.listeners.listeners.len() {
             if let Some(pause) = self.accept_from(listener) {
                 self.accept_due = Some(Instant::now() + pause);
@@ -205,6 +214,7 @@ impl Connector {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return None,
                 Err(error) if os::is_exhausted(&error) => {
                     if !self.drop_a_silent_caller() && self.reserve.take().is_none() {
+                        self.exhaustion = Some(Error::system("accept a connection")(error));
                         return Some(ACCEPT_PAUSE);
                     }
                 }

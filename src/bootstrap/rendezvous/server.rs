@@ -204,16 +204,16 @@ impl Server {
                 match event {
                     Event::Ready(STOP_KEY) => return self.stop(),
                     Event::Ready(key) => self.hear(key),
-                    Event::Accepted {
-                        connection,
-                        shortage,
-                    } if connection.purpose == Purpose::Rendezvous => {
-                        self.welcome(connection.stream, shortage);
+                    Event::Accepted { connection, .. }
+                        if connection.purpose == Purpose::Rendezvous =>
+                    {
+                        self.welcome(connection.stream);
                     }
                     _ => {}
                 }
             }
             self.check_clocks();
+            self.check_descriptors();
             if std::mem::take(&mut self.has_changed) {
                 self.admit_if_complete();
                 self.announce();
@@ -231,7 +231,7 @@ impl Server {
             for event in self.connector.poll(TICK).unwrap_or_default() {
                 match event {
                     Event::Ready(key) => self.hear(key),
-                    Event::Accepted { connection, .. } => self.welcome(connection.stream, None),
+                    Event::Accepted { connection, .. } => self.welcome(connection.stream),
                     _ => {}
                 }
             }
@@ -267,15 +267,22 @@ impl Server {
         }
     }
 
-    fn welcome(&mut self, stream: crate::transport::Stream, shortage: Option<Error>) {
+    fn welcome(&mut self, stream: crate::transport::Stream) {
         self.last_key += 1;
         if let Ok(stream) = ControlStream::new(stream, &self.connector.poller, self.last_key) {
             let state = ClientState::Connected;
             self.clients.insert(self.last_key, Client { stream, state });
         }
-        if let Some(error) = shortage {
-            let needed = "the rendezvous needs a descriptor for each rank";
-            self.fail_gathering(Error::Join(format!("{needed}, and {error}")));
+    }
+
+    /// Ends a gathering whose missing ranks cannot be accepted.
+    fn check_descriptors(&mut self) {
+        let size = self.gathering.as_ref().map_or(0, |it| it.size);
+        if let Some(error) = self.connector.exhaustion()
+            && self.clients.len() < size
+        {
+            let message = format!("the rendezvous needs a descriptor for each rank, and {error}");
+            self.fail_gathering(Error::Join(message));
         }
     }
 
