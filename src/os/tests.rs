@@ -67,6 +67,14 @@ fn a_local_name_has_one_listener_and_is_free_once_that_closes() {
 }
 
 #[test]
+fn a_thread_can_make_many_connections_to_its_own_listener_before_it_accepts_one() {
+    let name = getrandom::u64().unwrap();
+    let _listener = Listener::local(name).unwrap();
+    let connections = Vec::from_iter((0..40).map(|_| Socket::connect_local(name)));
+    assert!(connections.iter().all(Result::is_ok), "{connections:?}");
+}
+
+#[test]
 fn a_refused_connection_wakes_its_reader_with_the_error() {
     // Bound but not listening, so that no other test can take the port.
     let holder = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use socket2::{Domain, Type};
 use windows_sys::Win32::Networking::WinSock::{
-    SIO_TCP_INITIAL_RTO, SOCKET, SOMAXCONN, TCP_INITIAL_RTO_NO_SYN_RETRANSMISSIONS,
+    SIO_TCP_INITIAL_RTO, SOCKET, TCP_INITIAL_RTO_NO_SYN_RETRANSMISSIONS,
     TCP_INITIAL_RTO_PARAMETERS, WSAIoctl,
 };
 
@@ -16,6 +16,10 @@ use super::local::{Mailbox, Name};
 use super::segment::SegmentHandle;
 use super::wait::{Handle, Watchable, wait};
 use crate::os::common::{Interest, keepalive};
+
+/// `SOMAXCONN` of Winsock 2, which asks for the longest queue. The constant of that name in `windows-sys`
+/// is Winsock 1's, which is 5.
+const BACKLOG: i32 = i32::MAX;
 
 /// A non-blocking stream.
 #[derive(Debug)]
@@ -202,7 +206,7 @@ impl Listener {
                 ErrorKind::PermissionDenied => io::Error::new(ErrorKind::AddrInUse, error),
                 _ => error,
             })?;
-        socket.listen(SOMAXCONN as i32)?;
+        socket.listen(BACKLOG)?;
         Ok(Self {
             name: None,
             socket: Watchable::new(socket)?,
