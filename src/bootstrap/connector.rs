@@ -130,6 +130,9 @@ impl Connector {
             .map_err(Error::system("wait for connections"))?;
 
         let now = Instant::now();
+        for dial in self.dials.values_mut() {
+            dial.probe_slow_attempts(now);
+        }
         let is_due = |due: Option<Instant>| due.is_some_and(|due| due <= now);
         let due_dials = self.dials.iter().filter(|(_, dial)| is_due(dial.due()));
         keys.extend(due_dials.map(|(key, _)| key));

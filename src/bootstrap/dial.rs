@@ -23,6 +23,10 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// If no machine has accepted an attempt after this long, a persistent dial makes a new one.
 const STALE: Duration = Duration::from_secs(5);
 
+/// When an attempt without a greeting is first probed, and the limit on silence that gives a probe every 2 s.
+const PROBE_AFTER: Duration = Duration::from_secs(1);
+const PROBE_LIMIT: Duration = Duration::from_secs(12);
+
 /// A listener, and the connection that we want to it.
 #[derive(Clone, Debug)]
 pub(crate) struct DialTarget {
@@ -47,6 +51,7 @@ struct Attempt {
     endpoint: Endpoint,
     socket: Socket,
     started: Instant,
+    is_probed: bool,
     received: Vec<u8>,
     segment_handle: Option<SegmentHandle>,
     /// Set once the greeting has come and our request has been sent.
@@ -144,6 +149,17 @@ impl Dial {
         self.attempts.iter().any(Attempt::is_connected)
     }
 
+    /// Has the kernel probe the attempts that have waited long for a greeting. Nothing else is sent on them, so
+    /// a connection that the other machine has forgotten would otherwise look like a stopped process for ever.
+    pub fn probe_slow_attempts(&mut self, now: Instant) {
+        for attempt in &mut self.attempts {
+            let is_slow = now > attempt.started + PROBE_AFTER && attempt.requested.is_none();
+            if is_slow && !std::mem::replace(&mut attempt.is_probed, true) {
+                _ = attempt.socket.keep_alive(PROBE_LIMIT);
+            }
+        }
+    }
+
     /// Whether the listener's machine has said that it is not there, and no attempt is still open. Only the
     /// likeliest address counts: the others, such as a bridge's, may lead to some other machine.
     pub fn is_refused(&self) -> bool {
@@ -215,6 +231,7 @@ impl Dial {
                     endpoint,
                     socket,
                     started: now,
+                    is_probed: false,
                     received: Vec::new(),
                     segment_handle: None,
                     requested: None,

@@ -235,9 +235,10 @@ fn train_with_kills(via: Via, run: u64) {
     let models = results(promises.collect()).0;
     std::fs::remove_file(&stop).unwrap();
 
-    let steps = models[0]
-        .as_ref()
-        .unwrap_or_else(|it| panic!("run {run}: {it}"))[WEIGHTS];
+    let errors = Vec::from_iter(models.iter().map(|model| model.as_ref().err()));
+    assert!(errors.iter().all(Option::is_none), "run {run}: {errors:?}");
+    let models = Vec::from_iter(models.into_iter().flatten());
+    let steps = models[0][WEIGHTS];
     let mut expected = vec![0; WEIGHTS];
     for step in 0..steps {
         for (at, weight) in expected.iter_mut().enumerate() {
@@ -246,10 +247,7 @@ fn train_with_kills(via: Via, run: u64) {
     }
     expected.extend([steps, 1]);
     for model in models {
-        assert!(
-            model.unwrap_or_else(|it| panic!("run {run}: {it}")) == expected,
-            "run {run}"
-        );
+        assert!(model == expected, "run {run}");
     }
     job.ask((), Rank::leave);
     // Descriptors, threads and shared mappings. A thread that has ended may stay listed for a moment.

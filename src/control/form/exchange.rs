@@ -3,7 +3,7 @@
 //! The values go up a [tree](graph), and the whole list comes down it. So a rank talks to O(log n) others.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -15,6 +15,9 @@ use crate::control::shared::{State, Topic};
 use crate::control::world::World;
 use crate::log::warn;
 use crate::types::error::{Error, Result};
+
+/// How often a rank that waits for mail asks whether the sender is still there.
+const INQUIRY_PERIOD: Duration = Duration::from_secs(1);
 
 /// The error with which `rank` gives up, if `cancel` is set.
 pub(super) fn cancelled(cancel: &AtomicBool, rank: usize) -> Option<Error> {
@@ -147,6 +150,7 @@ impl Exchange<'_> {
     ) -> Result<Option<T>> {
         let shared = &self.world.shared;
         let started = Instant::now();
+        let mut inquire_at = started + INQUIRY_PERIOD;
         let mut warn_at = Some(started + WARN_AFTER);
         loop {
             let found = shared.watch(CANCEL_TICK, |state| match look(state) {
@@ -158,6 +162,11 @@ impl Exchange<'_> {
             }
             if let Some(error) = (self.interrupt)(has_sent) {
                 return Err(error);
+            }
+            if inquire_at <= Instant::now() {
+                // A peer that gave up before it was admitted says so only in reply to a message.
+                self.world.with(|participant| participant.inquire(peer));
+                inquire_at = Instant::now() + INQUIRY_PERIOD;
             }
             let detail = "it is alive, but has not joined in forming the new communicator";
             // A rank that waits for its parent lets the ranks that wait for a child name the right one first.

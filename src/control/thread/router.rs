@@ -429,7 +429,8 @@ impl Router {
     /// Whether to go on with a dial. One for data that gets no answer for too long ends its communicator.
     fn is_worth_waiting_for(&mut self, dial: &Dial) -> bool {
         let Purpose::Data(data) = dial.target.purpose else {
-            return true;
+            let identity = dial.target.identity;
+            return dial.is_greeted() || self.outbox.sessions.needs_connection(identity);
         };
         let Some(participant) = self.participant(data.from.mailbox) else {
             return false;

@@ -30,6 +30,9 @@ const IDLE_LIMIT: Duration = Duration::from_secs(3);
 /// The pause between two dials doubles from the first value to the second.
 const FIRST_PAUSE: Duration = Duration::from_micros(500);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// A dial that meets a listener just as its process ends can go unanswered: Linux may drop the request, or complete
+/// it and then forget the connection. So after a connection has ended, a second dial follows after this time.
+const SECOND_DIAL_AFTER: Duration = Duration::from_millis(100);
 /// How long a peer that has closed its connection, and that we cannot dial, has to connect again.
 const RETURN_LIMIT: Duration = Duration::from_millis(500);
 
@@ -58,6 +61,8 @@ struct Connection {
 struct Outage {
     /// When to dial; `None` while a dial is running.
     dial_at: Option<Instant>,
+    has_dialled: bool,
+    needs_second_dial: bool,
     pause: Duration,
     /// When the peer's machine was last known to answer.
     answered: Instant,
@@ -247,12 +252,14 @@ impl Sessions {
         let due = Instant::now() + delay;
         let outage = self.outages.entry(identity).or_insert(Outage {
             dial_at: Some(due),
+            has_dialled: false,
+            needs_second_dial: false,
             pause: FIRST_PAUSE,
             answered: due,
             closed: None,
             report: String::new(),
         });
-        if outage.report.is_empty() {
+        if !outage.has_dialled {
             outage.dial_at = outage.dial_at.map(|at| at.min(due));
             outage.answered = outage.answered.min(due);
         }
@@ -291,6 +298,10 @@ impl Sessions {
         endpoint.filter(|endpoint| matches!(endpoint, Endpoint::Tcp(_)))
     }
 
+    pub fn needs_connection(&self, identity: u64) -> bool {
+        self.outages.contains_key(&identity)
+    }
+
     pub fn next_dial(&self) -> Option<Instant> {
         let outages = self.outages.values();
         let returns = outages.filter_map(|it| Some(it.closed? + RETURN_LIMIT));
@@ -307,6 +318,10 @@ impl Sessions {
                 return false;
             };
             if outage.dial_at.take_if(|at| *at <= now).is_some() {
+                outage.has_dialled = true;
+                if std::mem::take(&mut outage.needs_second_dial) {
+                    outage.dial_at = Some(now + SECOND_DIAL_AFTER);
+                }
                 targets.push(DialTarget {
                     identity: *identity,
                     endpoints: session.endpoints(&self.own, info),
@@ -459,6 +474,7 @@ impl Sessions {
         self.connect_within(identity, Duration::ZERO);
         if let Some(outage) = self.outages.get_mut(&identity) {
             outage.closed = may_have_ended.then(Instant::now);
+            outage.needs_second_dial = true;
         }
     }
 
