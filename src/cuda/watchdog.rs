@@ -368,26 +368,51 @@ impl Watchdog {
 
     /// The body of the watchdog's thread.
     pub(super) fn run(&self) {
-        let failure = self.watch();
+        let mut stalls = HashMap::new();
+        let mut round_since = Instant::now();
+        let failure = self.watch(&mut stalls, &mut round_since);
         // The rank that aborts has let its own work finish already, unless that was the replay of a graph.
         if let Err(Error::Aborted { rank }) = failure
             && (rank != self.world.rank() || self.control().has_graphs())
         {
+            // A wait that began before the abort has had some of its grace. It still gets a moment, since the
+            // aborting rank may have sent the awaited message just before.
+            let aborted = Instant::now();
+            let is_stuck =
+                || aborted.elapsed() > 2 * TICK && self.has_outlasted_grace(&stalls, round_since);
             wait_until(GRACE, || {
-                self.control().is_closed() || self.control().has_failed()
+                self.control().is_closed() || self.control().has_failed() || is_stuck()
             });
         }
         self.release_waits(failure.is_ok() && !self.control().has_failed());
     }
 
+    /// Whether one of the waits that `watch` last saw still stands, and has lasted for [`GRACE`].
+    fn has_outlasted_grace(
+        &self,
+        stalls: &HashMap<Route, KnownStall>,
+        round_since: Instant,
+    ) -> bool {
+        let is_old = |report: Report| {
+            stalls.get(&report.route).is_some_and(|stall| {
+                (stall.end, stall.position) == (report.end, report.position)
+                    && stall.since.elapsed() >= GRACE
+            })
+        };
+        let is_same_round = self.control().round().load(Acquire) & RoundId::SEEN != 0;
+        is_same_round && round_since.elapsed() >= GRACE || self.reports(REPORT_STALL).any(is_old)
+    }
+
     /// Reports stalls until the world fails or the communicator closes.
-    fn watch(&self) -> Result<()> {
-        let mut stalls = HashMap::new();
-        let mut round_since = Instant::now();
+    fn watch(
+        &self,
+        stalls: &mut HashMap<Route, KnownStall>,
+        round_since: &mut Instant,
+    ) -> Result<()> {
         while !self.control().is_closed() {
             self.check()?;
-            self.inspect_kernels(&mut stalls)?;
-            self.inspect_stream(&mut round_since)?;
+            self.inspect_kernels(stalls)?;
+            self.inspect_stream(round_since)?;
             self.sleep(TICK);
         }
         Ok(())
