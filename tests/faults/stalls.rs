@@ -1,6 +1,7 @@
 //! A rank is stopped, late, slow, or never calls.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use libc::{SIGCONT, SIGSTOP};
 use ringfold::{Custom, Error, Operation};
@@ -164,17 +165,32 @@ fn send_slowly(rank: &mut Rank, (): ()) -> ringfold::Result<()> {
     rank.barrier()
 }
 
-on_every_link!(waiting_for_a_late_rank_costs_under_two_percent_of_a_core);
-fn waiting_for_a_late_rank_costs_under_two_percent_of_a_core(via: Via) {
-    // The stand-in driver polls on the same CPUs, so on it this can only show that nothing spins.
-    let percent = if via.is_cuda() { 10 } else { 2 };
+/// The CPU time of this process, without that of the stand-in driver's thread, which does a GPU's work.
+fn host_cpu_time() -> Duration {
+    let mut time = clock(libc::CLOCK_PROCESS_CPUTIME_ID);
+    for thread in std::fs::read_dir("/proc/self/task").unwrap() {
+        let folder = thread.unwrap().path();
+        let read = |file| std::fs::read_to_string(folder.join(file));
+        if read("comm").is_ok_and(|name| name == "stand-in\n") {
+            let statistics = read("schedstat").unwrap();
+            let nanoseconds = statistics.split(' ').next().unwrap().parse().unwrap();
+            time = time.saturating_sub(Duration::from_nanos(nanoseconds));
+        }
+    }
+    time
+}
+
+on_every_link!(waiting_for_a_late_rank_costs_little_cpu_time);
+fn waiting_for_a_late_rank_costs_little_cpu_time(via: Via) {
+    // A GPU rank also has a watchdog and a proxy thread, which wake on timers.
+    let percent = if via.is_cuda() { 4 } else { 2 };
     within(3 * SECOND * percent / 100, "CPU time in 3 s", || {
         let job = Job::new(via);
         job.call(Call::sum(1000));
         let waiting = job.tell(&[2], (), |rank, ()| {
-            let before = clock(libc::CLOCK_PROCESS_CPUTIME_ID);
+            let before = host_cpu_time();
             rank.call(Call::sum(1000)).unwrap();
-            clock(libc::CLOCK_PROCESS_CPUTIME_ID) - before
+            host_cpu_time().saturating_sub(before)
         });
         pause(3000);
         job[2].ask(Call::sum(1000), Rank::call).unwrap();
@@ -183,7 +199,7 @@ fn waiting_for_a_late_rank_costs_under_two_percent_of_a_core(via: Via) {
 }
 
 /// Waits until the puppet has printed all of `parts`, and returns how long that took.
-fn await_warning(puppet: &Puppet, parts: &[&str]) -> std::time::Duration {
+fn await_warning(puppet: &Puppet, parts: &[&str]) -> Duration {
     let started = now();
     while !parts.iter().all(|part| puppet.log().contains(part)) {
         assert!(
