@@ -40,12 +40,12 @@ constants! {
     MAX_THREADS = 512;
     /// The most sources, and the most sinks, of a step. A power of two, so that reducing in groups of this
     /// many keeps the order of the reduction.
-    FAN = 8;
+    MAX_FAN = 8;
     /// The slots in a queue.
     SLOTS = 4;
     /// The longest message that travels as flagged words.
     SHORT_BYTES = 4096;
-    /// The 32-bit words of a message's header: sequence, place, signature (four), length, and one unused.
+    /// The 32-bit words of a message's header: sequence, position, signature (four), length, and one unused.
     HEADER_WORDS = 8;
 
     /// The head of a queue begins with the credit of the opposite queue: how many messages have been
@@ -70,7 +70,7 @@ constants! {
     SCALED_BUFFER = 1;
     /// `Operand::kind`: the chunk's tile of scratch memory.
     SCRATCH = 2;
-    /// `Operand::kind`: scratch memory that connects the parts of a step which exceeded `FAN`.
+    /// `Operand::kind`: scratch memory that connects the parts of a step which exceeded `MAX_FAN`.
     SPARE = 3;
     /// `Operand::kind`: the queue from or to a peer.
     PEER = 4;
@@ -133,9 +133,9 @@ records! {
         /// The call's number, for reports.
         number: u64,
         signature: u64[2],
-        /// The sequence and the place that a header of the first tile of chunk 0 has.
+        /// The sequence and the position that a header of the first tile of chunk 0 has.
         sequence: u32,
-        place: u32,
+        position: u32,
         /// The offset of the next job of the ordering queue; 0 after the last.
         next: u32,
         /// The offset of the `Step`s, and their number.

@@ -59,8 +59,8 @@ def delayed_hosts() -> list[str]:
 def relay(tunnels: list[int]) -> None:
     held: deque[tuple[float, bytes]] = deque()
     while True:
-        patience = max(0.0, held[0][0] - time.monotonic()) if held else None
-        for tunnel in select.select(tunnels, [], [], patience)[0]:
+        timeout = max(0.0, held[0][0] - time.monotonic()) if held else None
+        for tunnel in select.select(tunnels, [], [], timeout)[0]:
             held.append((time.monotonic() + DELAY, os.read(tunnel, 2048)))
         while held and held[0][0] <= time.monotonic():
             packet = held.popleft()[1]

@@ -11,7 +11,7 @@
 //
 // A *line* is two flagged words, which one instruction loads or stores (see memory.cu).
 //
-// Thread `i` of the block handles source `i`, and thread `FAN + i` sink `i`.
+// Thread `i` of the block handles source `i`, and thread `MAX_FAN + i` sink `i`.
 
 // Bits of an operand's status. The low four bits are those of its address.
 constexpr u32 MISALIGNMENT = 15;
@@ -45,13 +45,13 @@ struct Message {
     bool is_late;
 };
 
-__shared__ Message messages[2 * FAN];
+__shared__ Message messages[2 * MAX_FAN];
 // The host's commands, as the block last read them.
 __shared__ u32 commands;
 // The short payload of each source, and last the one that all sinks get.
-__shared__ uint4 staging[FAN + 1][SHORT_BYTES / 16];
+__shared__ uint4 staging[MAX_FAN + 1][SHORT_BYTES / 16];
 
-INLINE bool is_source() { return threadIdx.x < FAN; }
+INLINE bool is_source() { return threadIdx.x < MAX_FAN; }
 INLINE u32 flag_of(const Message& message) { return message.position + FIRST_FLAG; }
 
 // A flag repeats after 2^32 messages, and a line that no message overwrote since then would pass for new.
@@ -137,7 +137,7 @@ INLINE u32 open_message(const Launch& launch, QueueEnd* address, u64 call_number
     message.lines = end.head + SHORT_OFFSET + slot * 2 * SHORT_BYTES;
     message.is_short = end.takes_short && bytes <= SHORT_BYTES;
     if (message.is_short) {
-        message.payload = (u64)staging[min(threadIdx.x, FAN)];
+        message.payload = (u64)staging[min(threadIdx.x, MAX_FAN)];
         message.line_count = (bytes + 7) / 8;
     } else {
         message.payload = end.slots + slot * launch.slot_bytes;
@@ -181,10 +181,10 @@ INLINE bool read_lines(u32 source_count, u32 polls) {
 INLINE void write_lines(u32 sink_count) {
 #pragma unroll 1
     for (u32 sink = 0; sink < sink_count; sink++) {
-        const Message& message = messages[FAN + sink];
+        const Message& message = messages[MAX_FAN + sink];
 #pragma unroll 1
         for (u32 line = threadIdx.x; line < message.line_count; line += blockDim.x) {
-            uint2 data = ((const uint2*)staging[FAN])[line];
+            uint2 data = ((const uint2*)staging[MAX_FAN])[line];
             store_line(message.lines + 16 * line, data.x, data.y, flag_of(message));
         }
     }

@@ -13,8 +13,8 @@ struct Location {
     bool is_wide;
 };
 
-// The sources, and from `FAN` on the sinks.
-__shared__ Location locations[2 * FAN];
+// The sources, and from `MAX_FAN` on the sinks.
+__shared__ Location locations[2 * MAX_FAN];
 
 struct Pass {
     // Elements; for a copy, bytes.
@@ -40,7 +40,7 @@ template <int BYTES, int UNROLL> INLINE void copy_words(const Pass& pass, u32 fr
         }
 #pragma unroll 1
         for (u32 i = 0; i < pass.sink_count; i++) {
-            u64 sink = locations[FAN + i].address;
+            u64 sink = locations[MAX_FAN + i].address;
             if (sink == source) continue;
 #pragma unroll
             for (int u = 0; u < UNROLL; u++) {
@@ -52,7 +52,7 @@ template <int BYTES, int UNROLL> INLINE void copy_words(const Pass& pass, u32 fr
 }
 
 INLINE void copy(const Pass& pass) {
-    if (pass.sink_count == 1 && locations[FAN].address == locations[0].address) return;
+    if (pass.sink_count == 1 && locations[MAX_FAN].address == locations[0].address) return;
     u32 done = 0;
     if (pass.misalignment == 0) {
         copy_words<16, 4>(pass, 0, pass.count / 16);
@@ -79,7 +79,7 @@ template <class T, int N, int ALIGNMENT> union Pack {
     INLINE void store_to_sinks(const Pass& pass, u32 index) const {
 #pragma unroll 1
         for (u32 sink = 0; sink < pass.sink_count; sink++) {
-            u64 address = locations[FAN + sink].address + (u64)index * BYTES;
+            u64 address = locations[MAX_FAN + sink].address + (u64)index * BYTES;
             for (int i = 0; i < BYTES / WORD; i++) Word<WORD>::store(address + i * WORD, words[i]);
         }
     }
@@ -124,7 +124,7 @@ template <class A, int N, int ALIGNMENT> struct Values {
                 for (int i = 0; i < N; i++) at[i] = A::divide(at[i], pass.divisor);
             }
         }
-        if (is_wide(locations[FAN])) {
+        if (is_wide(locations[MAX_FAN])) {
             Wide pack;
             for (int i = 0; i < N; i++) pack.at[i] = at[i];
             pack.store_to_sinks(pass, index);

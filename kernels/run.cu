@@ -53,11 +53,11 @@ struct StepOnTile {
     }
 
     INLINE bool has_operand() const {
-        return is_source() ? threadIdx.x < step.source_count : threadIdx.x - FAN < step.sink_count;
+        return is_source() ? threadIdx.x < step.source_count : threadIdx.x - MAX_FAN < step.sink_count;
     }
 
     INLINE Operand operand() const {
-        u32 index = is_source() ? threadIdx.x : threadIdx.x - FAN + step.source_count;
+        u32 index = is_source() ? threadIdx.x : threadIdx.x - MAX_FAN + step.source_count;
         return ((const Operand*)(program + job.steps + step.operands))[index];
     }
 
@@ -67,7 +67,7 @@ struct StepOnTile {
         u64 extent = job.signature[1] ^ (job.flags & SIGNS_LENGTH ? length : 0);
         // A captured call cannot be numbered on the host, so stripe 0 counts the replays.
         header[0] = job.sequence + (stripe == 0 ? ((const u32*)launch.replays)[job.replay_index] : 0);
-        header[1] = ((u32)tile + (step.chunk << 16 | step.chunk >> 16)) ^ job.place;
+        header[1] = ((u32)tile + (step.chunk << 16 | step.chunk >> 16)) ^ job.position;
         header[2] = job.signature[0];
         header[3] = job.signature[0] >> 32;
         header[4] = extent;
@@ -146,9 +146,9 @@ struct StepOnTile {
         // An empty chunk has one empty tile, so that its two ends still compare their calls.
         if (elements == 0 && tile > 0) return DONE;
 
-        Message& message = messages[threadIdx.x % (2 * FAN)];
+        Message& message = messages[threadIdx.x % (2 * MAX_FAN)];
         bool has_message = false;
-        if (threadIdx.x < 2 * FAN) {
+        if (threadIdx.x < 2 * MAX_FAN) {
             u32 status = load_relaxed(launch.failed) ? FAILED : 0;
             message.line_count = 0;
             message.is_late = false;

@@ -71,7 +71,7 @@ mod timeline;
 mod transport;
 mod types;
 
-pub use algo::Scenario;
+pub use algo::{Scenario, Selection};
 pub use bootstrap::config::Config;
 pub use bootstrap::exchange;
 pub use bootstrap::id::{Meeting, UniqueId};

@@ -189,7 +189,7 @@ impl Timeline {
             end.phase = 'E';
         }
         begin.args = Some(Details::Call {
-            sequence: job.sequence,
+            sequence: job.number.sequence,
             call: format!("{:#}", job.call),
         });
         self.write(&begin);

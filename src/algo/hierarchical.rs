@@ -17,7 +17,7 @@ use crate::types::call::Collective;
 ///
 /// Cost between h hosts: α + (h − 1)/h · n·β for each host.
 pub(super) fn reduce(me: Position, topology: &Topology) -> Vec<Step> {
-    let home = Home::of(me, topology);
+    let home = OwnHost::of(me, topology);
     let mut steps = Vec::new();
     for batch in home.batches().rev() {
         let (kept, others): (Vec<usize>, _) = batch
@@ -49,7 +49,7 @@ pub(super) fn reduce(me: Position, topology: &Topology) -> Vec<Step> {
 
 /// The way back: from each owner to its keepers, and from them to their neighbours.
 pub(super) fn broadcast(me: Position, topology: &Topology) -> Vec<Step> {
-    let home = Home::of(me, topology);
+    let home = OwnHost::of(me, topology);
     let mut steps = Vec::new();
     for batch in home.batches() {
         let (kept, others): (Vec<usize>, _) = batch
@@ -83,7 +83,7 @@ pub(super) fn broadcast(me: Position, topology: &Topology) -> Vec<Step> {
 ///
 /// Cost between h hosts: ⌈log₂ h⌉·α + (h − 1)/h · n·β for each host.
 pub(super) fn reduce_by_halving(me: Position, topology: &Topology) -> Vec<Step> {
-    let home = Home::of(me, topology);
+    let home = OwnHost::of(me, topology);
     let hosts = home.position_among_hosts();
     let kept = home.kept();
     let within = (0..me.size).filter_map(|chunk| match home.keeper(chunk) {
@@ -104,7 +104,7 @@ pub(super) fn reduce_by_halving(me: Position, topology: &Topology) -> Vec<Step> 
 
 /// The way back: recursive doubling between hosts, and then from each keeper to the ranks of its host.
 pub(super) fn broadcast_by_doubling(me: Position, topology: &Topology) -> Vec<Step> {
-    let home = Home::of(me, topology);
+    let home = OwnHost::of(me, topology);
     let hosts = home.position_among_hosts();
     let kept = home.kept();
     let double = |merge: Merge| {
@@ -144,7 +144,7 @@ pub(super) fn through_leaders(
     topology: &Topology,
     between: impl FnOnce(Position, usize) -> Vec<Step>,
 ) -> Vec<Step> {
-    let home = Home::of(me, topology);
+    let home = OwnHost::of(me, topology);
     let hosts = topology.hosts();
     let leader = |host: usize| {
         if topology.host_of(root) == host {
@@ -177,14 +177,14 @@ pub(super) fn through_leaders(
 }
 
 /// A rank's own host.
-struct Home<'a> {
+struct OwnHost<'a> {
     me: Position,
     topology: &'a Topology,
     host: usize,
     ranks: &'a [usize],
 }
 
-impl<'a> Home<'a> {
+impl<'a> OwnHost<'a> {
     fn of(me: Position, topology: &'a Topology) -> Self {
         let host = topology.host_of(me.rank);
         Self {

@@ -41,7 +41,7 @@ pub struct Scenario {
     /// Where the buffers live.
     pub memory: Memory,
     /// Whether some machine has more ranks than cores.
-    pub crowded: bool,
+    pub oversubscribed: bool,
     /// As [`Config::algorithm`](crate::Config::algorithm).
     pub forced: Option<Algorithm>,
 }
@@ -57,7 +57,7 @@ impl Scenario {
             reduction: Reduction::Builtin(Operator::Sum),
             root: 0,
             memory: Memory::Host,
-            crowded: false,
+            oversubscribed: false,
             forced: None,
         }
     }
@@ -143,7 +143,8 @@ impl Scenario {
             need.commutes = self.reduction.commutes();
         }
         let (choice, why) =
-            Selector::new(self.topology.clone(), self.crowded, |_| self.forced).choose(need)?;
+            Selector::new(self.topology.clone(), self.oversubscribed, |_| self.forced)
+                .choose(need)?;
         Ok(Selection {
             scenario: self,
             choice,

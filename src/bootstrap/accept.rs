@@ -9,7 +9,7 @@ use crate::os::{Handle, SegmentHandle, Socket};
 use crate::transport::Stream;
 
 /// Somebody who has been greeted and has yet to prove the secret.
-pub(crate) struct Caller {
+pub(crate) struct Incoming {
     socket: Socket,
     greeting: Greeting,
     request: Box<Request>,
@@ -18,7 +18,7 @@ pub(crate) struct Caller {
 
 pub(crate) enum Progress {
     /// The request has not come whole.
-    Pending(Caller),
+    Pending(Incoming),
     /// The caller has been dropped.
     Refused,
     Proved(Proved),
@@ -30,7 +30,7 @@ pub(crate) struct Proved {
     admitted: Admitted,
 }
 
-impl Caller {
+impl Incoming {
     /// Greets a connection that the listener with this `identity` has accepted.
     pub fn greet(socket: Socket, identity: u64) -> io::Result<Self> {
         let greeting = handshake::greet(identity, random().map_err(io::Error::other)?);
@@ -115,7 +115,7 @@ mod tests {
 
     /// Whether a dialler that knows the secret, and does not check who listens, is let in.
     fn is_admitted((near, far): (Socket, Socket), secret: Secret) -> bool {
-        let caller = Caller::greet(far, 7).unwrap();
+        let caller = Incoming::greet(far, 7).unwrap();
         let greeting = caller.greeting;
         let (_, request) =
             Requested::new(&secret, &greeting, &Purpose::Rendezvous, Protection::None).unwrap();

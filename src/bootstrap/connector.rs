@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
-use super::accept::{Caller, Progress};
+use super::accept::{Incoming, Progress};
 use super::dial::{Dial, DialTarget};
 use super::listener::{Endpoint, Listeners};
 use super::purpose::Purpose;
@@ -59,7 +59,7 @@ pub(crate) struct Connector {
     listeners: Listeners,
     secret: Secret,
     /// Connections that have yet to prove the secret, the oldest first, with the times at which they came.
-    callers: BTreeMap<usize, (Caller, Instant)>,
+    callers: BTreeMap<usize, (Incoming, Instant)>,
     dials: BTreeMap<usize, Dial>,
     last_key: usize,
     /// When to accept again without an event, because connections were left waiting.
@@ -234,7 +234,7 @@ impl Connector {
     }
 
     fn greet(&mut self, socket: Socket) -> io::Result<()> {
-        let caller = Caller::greet(socket, self.listeners.identity)?;
+        let caller = Incoming::greet(socket, self.listeners.identity)?;
         self.last_key += 1;
         self.poller.watch(caller.handle(), self.last_key)?;
         self.callers.insert(self.last_key, (caller, Instant::now()));

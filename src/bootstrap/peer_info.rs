@@ -295,7 +295,7 @@ impl Occupancy {
     }
 
     /// The ranks that take turns on a core.
-    pub fn crowd(self) -> usize {
+    pub fn ranks_per_core(self) -> usize {
         self.ranks.div_ceil(self.cpus.max(1))
     }
 }
@@ -384,7 +384,7 @@ mod tests {
         let shares = Vec::from_iter(
             occupancy(&peer_infos.each_ref())
                 .into_iter()
-                .map(|it| (it.cores(), it.crowd())),
+                .map(|it| (it.cores(), it.ranks_per_core())),
         );
         assert_eq!(shares, [(1, 1), (0, 2), (1, 1), (0, 2), (3, 1)]);
     }

@@ -107,7 +107,7 @@ impl Options {
         if self.cuda {
             scenario.memory = Memory::Device;
         }
-        scenario.crowded = self.oversubscribed;
+        scenario.oversubscribed = self.oversubscribed;
         scenario.forced = config.algorithm;
         Ok(scenario)
     }

@@ -5,7 +5,7 @@ use half::{bf16, f16};
 pub use crate::runtime::buffers::{Buffers, View};
 use crate::types::call::Memory;
 use crate::types::element::{Complex, Element, F8E4M3, F8E5M2, Indexed, IndexedBy};
-use sealed::Pass;
+use sealed::Internal;
 
 /// Memory that a call can read: a slice, array, vector or boxed slice, a single number, a [`Container`] of your
 /// own, or one of cudarc's slices or views.
@@ -26,20 +26,20 @@ pub trait Buffer: sealed::Sealed {
     type Element: Element;
 
     #[doc(hidden)]
-    fn view(&self, _: Pass) -> View<'_>;
+    fn view(&self, _: Internal) -> View<'_>;
 }
 
 /// Memory that a call can also write.
 pub trait BufferMut: Buffer {
     #[doc(hidden)]
-    fn view_mut(&mut self, _: Pass) -> View<'_>;
+    fn view_mut(&mut self, _: Internal) -> View<'_>;
 }
 
 pub(crate) mod sealed {
     pub trait Sealed {}
 
     /// Keeps other crates from calling `view`: they could pass the view of a shared reference as an output.
-    pub struct Pass;
+    pub struct Internal;
 }
 
 /// Makes a type whose elements lie side by side in host memory a [`Buffer`].
@@ -86,7 +86,7 @@ impl<C: Container + ?Sized> Buffer for C {
     type Element = C::Element;
 
     #[inline]
-    fn view(&self, _: Pass) -> View<'_> {
+    fn view(&self, _: Internal) -> View<'_> {
         let elements = self.elements();
         let address = elements.as_ptr() as usize;
         View::new(address, elements.len(), C::Element::FORMAT, Memory::Host)
@@ -96,7 +96,7 @@ impl<C: Container + ?Sized> Buffer for C {
 #[diagnostic::do_not_recommend]
 impl<C: Container + ?Sized> BufferMut for C {
     #[inline]
-    fn view_mut(&mut self, _: Pass) -> View<'_> {
+    fn view_mut(&mut self, _: Internal) -> View<'_> {
         let elements = self.elements_mut();
         let address = elements.as_mut_ptr() as usize;
         View::new(address, elements.len(), C::Element::FORMAT, Memory::Host)
@@ -169,13 +169,16 @@ containers! {
 pub struct Separate<P>(pub P);
 
 fn views<'a, A: Buffer + ?Sized + 'a>(parts: impl IntoIterator<Item = &'a A>) -> Vec<View<'a>> {
-    parts.into_iter().map(|part| part.view(Pass)).collect()
+    parts.into_iter().map(|part| part.view(Internal)).collect()
 }
 
 fn views_mut<'a, B: BufferMut + ?Sized + 'a>(
     parts: impl IntoIterator<Item = &'a mut B>,
 ) -> Vec<View<'a>> {
-    parts.into_iter().map(|part| part.view_mut(Pass)).collect()
+    parts
+        .into_iter()
+        .map(|part| part.view_mut(Internal))
+        .collect()
 }
 
 /// The buffers of a call, as one argument.
@@ -244,27 +247,27 @@ macro_rules! with_output {
 }
 
 into_buffers! {
-    [A: Buffer + ?Sized] input: &'a A => A::Element, Buffers::new(Some(input.view(Pass)), None);
+    [A: Buffer + ?Sized] input: &'a A => A::Element, Buffers::new(Some(input.view(Internal)), None);
 }
 
 with_output! {
     [] buffers: Buffers<'a> => Untyped, buffers;
-    [B: BufferMut + ?Sized] buffer: &'a mut B => B::Element, Buffers::in_place(buffer.view_mut(Pass));
+    [B: BufferMut + ?Sized] buffer: &'a mut B => B::Element, Buffers::in_place(buffer.view_mut(Internal));
     [A: Buffer + ?Sized, B: BufferMut<Element = A::Element> + ?Sized]
         (input, output): (&'a A, &'a mut B) => A::Element,
-        Buffers::new(Some(input.view(Pass)), Some(output.view_mut(Pass)));
+        Buffers::new(Some(input.view(Internal)), Some(output.view_mut(Internal)));
     [A: Buffer + ?Sized, B: BufferMut<Element = A::Element> + ?Sized]
         (input, output): (&'a A, Option<&'a mut B>) => A::Element,
-        Buffers::new(Some(input.view(Pass)), output.map(|output| output.view_mut(Pass)));
+        Buffers::new(Some(input.view(Internal)), output.map(|output| output.view_mut(Internal)));
     [A: Buffer + ?Sized, B: BufferMut<Element = A::Element> + ?Sized]
         (input, output): (Option<&'a A>, &'a mut B) => A::Element,
-        Buffers::new(input.map(|input| input.view(Pass)), Some(output.view_mut(Pass)));
+        Buffers::new(input.map(|input| input.view(Internal)), Some(output.view_mut(Internal)));
     [A: Buffer + ?Sized, B: BufferMut<Element = A::Element> + ?Sized + 'a, Q: IntoIterator<Item = &'a mut B>]
         (input, outputs): (&'a A, Separate<Q>) => A::Element,
-        Buffers::new(Some(input.view(Pass)), None).with_output_parts(views_mut(outputs.0));
+        Buffers::new(Some(input.view(Internal)), None).with_output_parts(views_mut(outputs.0));
     [A: Buffer + ?Sized + 'a, B: BufferMut<Element = A::Element> + ?Sized, P: IntoIterator<Item = &'a A>]
         (inputs, output): (Separate<P>, &'a mut B) => A::Element,
-        Buffers::new(None, Some(output.view_mut(Pass))).with_input_parts(views(inputs.0));
+        Buffers::new(None, Some(output.view_mut(Internal))).with_input_parts(views(inputs.0));
     [A: Buffer + ?Sized + 'a, B: BufferMut<Element = A::Element> + ?Sized + 'a,
         P: IntoIterator<Item = &'a A>, Q: IntoIterator<Item = &'a mut B>]
         (inputs, outputs): (Separate<P>, Separate<Q>) => A::Element,

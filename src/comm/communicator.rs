@@ -123,7 +123,7 @@ impl Communicator {
         self.synchronize()?;
         self.runtime
             .world
-            .finish(&mut || self.runtime.host.heed_interrupt())
+            .finish(&mut || self.runtime.host.check_interrupt())
     }
 
     /// Lets a call that is blocked be interrupted, as by Ctrl-C in an interpreter. The blocked thread

@@ -2,7 +2,7 @@
 
 use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DeviceRepr, ValidAsZeroBits};
 
-use super::buffer::sealed::{Pass, Sealed};
+use super::buffer::sealed::{Internal, Sealed};
 use super::buffer::{Buffer, BufferMut};
 use super::communicator::Communicator;
 use super::composite::announced::Resizable;
@@ -21,13 +21,13 @@ macro_rules! device_buffers {
         impl<T: Element> Buffer for $type {
             type Element = T;
 
-            fn view(&self, _: Pass) -> View<'_> {
+            fn view(&self, _: Internal) -> View<'_> {
                 view::<T>(self.len(), Owner::reading(self))
             }
         }
 
         $(impl<T: Element> $mutable for $type {
-            fn view_mut(&mut self, _: Pass) -> View<'_> {
+            fn view_mut(&mut self, _: Internal) -> View<'_> {
                 view::<T>(self.len(), Owner::writing(self))
             }
         })?

@@ -199,7 +199,7 @@ impl<'scope> Scope<'_, 'scope, '_> {
         }
         // Each stays in its list until it is done, for `drop` to see if the user's interrupt panics.
         for runner in &self.runners {
-            runner.finish(&mut || self.comm.runtime.host.heed_interrupt());
+            runner.finish(&mut || self.comm.runtime.host.check_interrupt());
         }
         for started in &self.transfers {
             result = result.and(started.block(&[]));

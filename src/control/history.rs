@@ -8,18 +8,18 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
-use crate::types::call::{Call, Collective, Extent};
+use crate::types::call::{Call, CallNumber, Collective, Extent};
 use crate::types::error::Error;
 
 const SLOTS: u64 = 1024;
-/// Calls leave the ring in batches of this many.
+/// Calls leave the circular buffer in batches of this many.
 const BATCH: u64 = SLOTS / 4;
-/// The most runs of equal calls that are kept after they leave the ring.
+/// The most runs of equal calls that are kept after they leave the circular buffer.
 const MOST_RUNS: usize = 1 << 16;
 
 type Runs = VecDeque<(Range<u64>, [u64; 2])>;
 
-/// A ring of calls with one writer at a time and any number of readers. The count doubles as a sequence
+/// A circular buffer of calls with one writer at a time and any number of readers. The count doubles as a sequence
 /// lock: a reader looks at it again to learn whether its slot was being reused.
 #[derive(Debug)]
 #[repr(align(128))]
@@ -43,14 +43,14 @@ impl History {
         }
     }
 
-    /// Returns the call's number, and a digest of the calls before it.
+    /// Records a call, and returns its number.
     #[inline]
-    pub fn begin(&self, signature: [u64; 2]) -> (u64, u32) {
-        let past = self.digest.load(Relaxed);
+    pub fn begin(&self, signature: [u64; 2]) -> CallNumber {
+        let earlier = self.digest.load(Relaxed);
         let mix = |digest: u64, word: u64| {
             (digest.rotate_left(31) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
         };
-        let digest = signature.into_iter().fold(past, mix);
+        let digest = signature.into_iter().fold(earlier, mix);
         self.digest.store(digest, Relaxed);
         let sequence = self.begun.load(Relaxed);
         if sequence.is_multiple_of(BATCH) {
@@ -66,7 +66,10 @@ impl History {
             slot.store(word, Relaxed);
         }
         self.begun.store(sequence + 1, Release);
-        (sequence, (past >> 32) as u32)
+        CallNumber {
+            sequence,
+            history_hash: (earlier >> 32) as u32,
+        }
     }
 
     /// Keeps the calls that will soon be overwritten, unless a later one has shown all ranks to be past them.

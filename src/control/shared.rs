@@ -220,12 +220,12 @@ impl Shared {
         self.changed.notify_all();
     }
 
-    /// The same, and rings the executors' wakers too.
+    /// The same, and wakes the executors' threads too.
     pub fn publish(&self, change: impl FnOnce(&mut State)) {
         self.notify(|state| {
             change(state);
-            let ring = |waker: &Weak<Waker>| waker.upgrade().inspect(|it| it.ring()).is_some();
-            state.wakers.retain(ring);
+            let wake = |waker: &Weak<Waker>| waker.upgrade().inspect(|it| it.wake()).is_some();
+            state.wakers.retain(wake);
         });
     }
 

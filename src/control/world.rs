@@ -19,7 +19,7 @@ use crate::os::{self, Waker};
 use crate::plan::job::Job;
 use crate::timeline::{Span, Timeline};
 use crate::transport::{Connection, Protection};
-use crate::types::call::Call;
+use crate::types::call::{Call, CallNumber};
 use crate::types::error::{Error, Result};
 
 /// The channels that executors may ask for. The numbers above them are for further sockets of the same channels.
@@ -208,7 +208,9 @@ impl World {
 
     /// Whether any machine is oversubscribed. All ranks get the same answer.
     pub(crate) fn any_oversubscribed(&self) -> bool {
-        self.occupancy.iter().any(|machine| machine.crowd() > 1)
+        self.occupancy
+            .iter()
+            .any(|machine| machine.ranks_per_core() > 1)
     }
 
     /// Rings when a connection is ready, a peer leaves, or the communicator fails. It serves one waiting thread.
@@ -228,7 +230,7 @@ impl World {
     ///
     /// The first call by either end has the control threads make it. Both ends must give the same
     /// `segment_bytes`. If the peer has left without making it, the communicator fails.
-    pub(crate) fn wire(
+    pub(crate) fn connection(
         &self,
         peer: usize,
         channel: u8,
@@ -296,8 +298,8 @@ impl World {
         }
     }
 
-    /// The peers that have opened a connection to this rank on `channel` which [`World::wire`] has not
-    /// handed out yet. The waker rings when one is added. While there is none, this takes no lock.
+    /// The peers that have opened a connection to this rank on `channel` which [`World::connection`] has not
+    /// handed out yet. The waker is woken when one is added. While there is none, this takes no lock.
     pub(crate) fn offered(&self, channel: u8) -> Vec<usize> {
         if self.shared.untaken.load(Acquire) == 0 {
             return Vec::new();
@@ -312,13 +314,13 @@ impl World {
     /// Records the start of a collective, and returns its sequence number and a digest of the collectives
     /// before it. One thread at a time may call it.
     #[inline]
-    pub(crate) fn begin(&self, call: Call) -> (u64, u32) {
-        self.begin_signed(call.to_words())
+    pub(crate) fn begin(&self, call: Call) -> CallNumber {
+        self.begin_with_signature(call.to_words())
     }
 
     /// The same, given the call's words.
     #[inline]
-    pub(crate) fn begin_signed(&self, signature: [u64; 2]) -> (u64, u32) {
+    pub(crate) fn begin_with_signature(&self, signature: [u64; 2]) -> CallNumber {
         self.history.begin(signature)
     }
 

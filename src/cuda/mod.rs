@@ -41,7 +41,7 @@ pub use driver::query::{
     locate,
 };
 pub use driver::stream::Stream;
-pub(crate) use driver::stream::{Hold, Owner};
+pub(crate) use driver::stream::{Owner, UseGuard};
 pub(crate) use exec::executor::Executor;
 pub(crate) use exec::submit::{Batch, submit};
 pub use jit::programs::{KernelReport, precompile, precompile_where};

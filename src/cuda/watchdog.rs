@@ -153,14 +153,14 @@ impl Watchdog {
     }
 
     pub(super) fn wake_proxies(&self) {
-        self.proxies.iter().for_each(|waker| waker.ring());
+        self.proxies.iter().for_each(|waker| waker.wake());
     }
 
     /// Tells the rank's threads that the communicator is gone. Returns whether graphs of it still exist.
     pub(super) fn close(&self) -> bool {
         self.control().close();
         self.wake_proxies();
-        self.waker.ring();
+        self.waker.wake();
         self.control().has_graphs()
     }
 
@@ -302,10 +302,10 @@ impl Watchdog {
     /// Whether nothing more can come from the peer on this route.
     fn is_gone(&self, route: Route) -> bool {
         let has_left = self.world.has_left(route.peer);
-        match self.resources.links.to(route.peer).mirror() {
+        match self.resources.links.to(route.peer).proxy_queues() {
             // What the peer sent before it left may still be on its way.
-            Some(mirror) => {
-                mirror.has_ended.load(Acquire) || has_left && route.direction == Direction::Out
+            Some(queues) => {
+                queues.has_ended.load(Acquire) || has_left && route.direction == Direction::Out
             }
             None => has_left,
         }
@@ -360,7 +360,7 @@ impl Watchdog {
         wait_until(limit, || is_delivered() || self.control().is_aborted()) && is_delivered()
     }
 
-    /// Sleeps until the waker rings, at most for `time`.
+    /// Sleeps until another thread wakes it, at most for `time`.
     fn sleep(&self, time: Duration) {
         os::wait(&[(self.waker.handle(), Interest::Read)], time);
         self.waker.clear();

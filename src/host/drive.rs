@@ -13,10 +13,10 @@ use crate::transport::backoff::Backoff;
 use crate::types::error::{Error, Result};
 
 /// The longest sleep. Between sleeps the thread reports its wait, so that timeouts and stalls are noticed.
-pub(crate) const NAP: Duration = Duration::from_millis(100);
+pub(crate) const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
 /// The runs of one communicator, and the executor that they use.
-pub(crate) struct Task<'t> {
+pub(crate) struct Batch<'t> {
     executor: &'t mut Executor,
     /// The runs that are still to do, in order.
     runs: &'t mut [Run],
@@ -33,37 +33,44 @@ enum State {
     Failed,
 }
 
-/// Runs all tasks to their ends, and returns the first error among them.
+/// Runs all batches to their ends, and returns the first error among them.
 #[inline(always)]
-pub(crate) fn drive(tasks: &mut [Task]) -> Result<()> {
-    let ranks_per_core = tasks.iter().map(|task| task.executor.ranks_per_core).max();
+pub(crate) fn drive(batches: &mut [Batch]) -> Result<()> {
+    let ranks_per_core = batches
+        .iter()
+        .map(|batch| batch.executor.ranks_per_core)
+        .max();
     let mut backoff = Backoff::new(ranks_per_core.unwrap_or(1));
     let mut idle = None;
     loop {
-        let progressed = poll(tasks);
-        if tasks.iter().all(|task| task.state != State::Running) {
-            let failed = tasks.iter().find(|task| task.state == State::Failed);
-            return failed.map_or(Ok(()), |task| Err(task.failure()));
+        let progressed = poll(batches);
+        if batches.iter().all(|batch| batch.state != State::Running) {
+            let failed = batches.iter().find(|batch| batch.state == State::Failed);
+            return failed.map_or(Ok(()), |batch| Err(batch.failure()));
         }
         if progressed {
             backoff.reset();
             idle = None;
             continue;
         }
-        backoff.set_long_messages(tasks.iter().any(Task::has_long_messages));
-        if !backoff.wait(|| tasks.iter_mut().any(Task::peer_needs_core)) && sleep(tasks, &mut idle)
+        backoff.set_long_messages(batches.iter().any(Batch::has_long_messages));
+        if !backoff.wait(|| batches.iter_mut().any(Batch::peer_needs_core))
+            && sleep(batches, &mut idle)
         {
             backoff.reset();
         }
     }
 }
 
-/// Polls every unfinished task once, and says whether any step ran.
+/// Polls every unfinished batch once, and says whether any step ran.
 #[inline(always)]
-fn poll(tasks: &mut [Task]) -> bool {
+fn poll(batches: &mut [Batch]) -> bool {
     let mut progressed = false;
-    for task in tasks.iter_mut().filter(|task| task.state == State::Running) {
-        task.state = task.poll(&mut progressed);
+    for batch in batches
+        .iter_mut()
+        .filter(|batch| batch.state == State::Running)
+    {
+        batch.state = batch.poll(&mut progressed);
     }
     progressed
 }
@@ -78,10 +85,15 @@ struct Idle {
 /// Sleeps until a message or room in a queue may have come. It polls once more just before it sleeps, and
 /// returns true without sleeping if that poll ran a step.
 #[cold]
-fn sleep(tasks: &mut [Task], idle: &mut Option<Idle>) -> bool {
-    let all_traffic = |tasks: &[Task]| tasks.iter().map(|task| task.executor.links.traffic()).sum();
-    let all_waits = |tasks: &mut [Task]| Vec::from_iter(tasks.iter_mut().map(Task::waits));
-    let traffic = all_traffic(tasks);
+fn sleep(batches: &mut [Batch], idle: &mut Option<Idle>) -> bool {
+    let all_traffic = |batches: &[Batch]| {
+        batches
+            .iter()
+            .map(|batch| batch.executor.links.traffic())
+            .sum()
+    };
+    let all_waits = |batches: &mut [Batch]| Vec::from_iter(batches.iter_mut().map(Batch::waits));
+    let traffic = all_traffic(batches);
     idle.take_if(|idle| idle.traffic != traffic);
     let since = idle
         .get_or_insert_with(|| Idle {
@@ -90,26 +102,26 @@ fn sleep(tasks: &mut [Task], idle: &mut Option<Idle>) -> bool {
         })
         .since;
 
-    let waits = all_waits(tasks);
+    let waits = all_waits(batches);
     let mut interests = Vec::new();
-    for (task, waits) in tasks.iter_mut().zip(&waits) {
-        if task.state == State::Running
-            && let Err(error) = task.park(waits, since, &mut interests)
+    for (batch, waits) in batches.iter_mut().zip(&waits) {
+        if batch.state == State::Running
+            && let Err(error) = batch.park(waits, since, &mut interests)
         {
-            task.fail(error);
+            batch.fail(error);
         }
     }
     // A peer may have acted before it could see that we park, so poll once more. If that moves any byte, do
     // not sleep: the next byte may come on another socket than the one in `interests`.
-    let progressed = poll(tasks);
+    let progressed = poll(batches);
     if progressed {
         *idle = None;
-    } else if all_waits(tasks) == waits && all_traffic(tasks) == traffic {
-        os::wait(&interests, NAP);
+    } else if all_waits(batches) == waits && all_traffic(batches) == traffic {
+        os::wait(&interests, LONGEST_SLEEP);
     }
-    for (task, waits) in tasks.iter_mut().zip(&waits) {
+    for (batch, waits) in batches.iter_mut().zip(&waits) {
         for wait in waits {
-            if let Some(link) = task.executor.links.get(wait.peer) {
+            if let Some(link) = batch.executor.links.get(wait.peer) {
                 link.unpark();
             }
         }
@@ -117,7 +129,7 @@ fn sleep(tasks: &mut [Task], idle: &mut Option<Idle>) -> bool {
     progressed
 }
 
-/// A link that holds a task up.
+/// A link that holds a batch up.
 #[derive(PartialEq)]
 struct Wait {
     peer: usize,
@@ -125,7 +137,7 @@ struct Wait {
     interest: Option<Interest>,
 }
 
-impl<'t> Task<'t> {
+impl<'t> Batch<'t> {
     #[inline]
     pub fn new(executor: &'t mut Executor, runs: &'t mut [Run]) -> Self {
         Self {
@@ -165,7 +177,7 @@ impl<'t> Task<'t> {
         self.runs.first().is_some_and(Run::has_long_messages)
     }
 
-    /// Whether a rank that the task waits for may in turn be waiting for this thread's core.
+    /// Whether a rank that the batch waits for may in turn be waiting for this thread's core.
     #[inline]
     fn peer_needs_core(&mut self) -> bool {
         match (os::current_core(), self.runs.first()) {
@@ -174,7 +186,7 @@ impl<'t> Task<'t> {
         }
     }
 
-    /// The error that ended the task. `World::fail` keeps only its first error, and returns that one.
+    /// The error that ended the batch. `World::fail` keeps only its first error, and returns that one.
     #[cold]
     fn failure(&self) -> Error {
         let world = &self.executor.world;
@@ -213,8 +225,8 @@ impl<'t> Task<'t> {
         since: Instant,
         interests: &mut Vec<(Handle, Interest)>,
     ) -> Result<()> {
-        if since.elapsed() >= NAP {
-            self.executor.heed_interrupt();
+        if since.elapsed() >= LONGEST_SLEEP {
+            self.executor.check_interrupt();
         }
         let Executor {
             world,
@@ -231,7 +243,7 @@ impl<'t> Task<'t> {
         for &Wait { peer, interest } in waits {
             world.stalled(&Stall {
                 peer,
-                collective: Some(job.sequence),
+                collective: Some(job.number.sequence),
                 call: job.call,
                 since,
             })?;
@@ -246,8 +258,8 @@ impl<'t> Task<'t> {
     }
 }
 
-impl Drop for Task<'_> {
-    /// Only a panic, in a custom reducer, leaves a task unfinished. Its peers must not wait for the rest.
+impl Drop for Batch<'_> {
+    /// Only a panic, in a custom reducer, leaves a batch unfinished. Its peers must not wait for the rest.
     #[inline]
     fn drop(&mut self) {
         if self.state == State::Running {

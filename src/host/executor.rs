@@ -46,7 +46,7 @@ impl Executor {
         Self {
             waker,
             interrupt: None,
-            ranks_per_core: world.occupancy().crowd() as u32,
+            ranks_per_core: world.occupancy().ranks_per_core() as u32,
             links: Links::new(world.size(), tiles.slot_bytes),
             world,
             tiles,
@@ -82,7 +82,7 @@ impl Executor {
     }
 
     /// Aborts the world if the caller wants a long wait to end.
-    pub fn heed_interrupt(&mut self) {
+    pub fn check_interrupt(&mut self) {
         if self.interrupt.as_mut().is_some_and(|is_wanted| is_wanted()) {
             self.world.abort();
         }

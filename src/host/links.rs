@@ -16,7 +16,7 @@ const MANY_READERS: usize = 7;
 
 pub(super) struct Links {
     slot_bytes: usize,
-    ends: Box<[PeerLink]>,
+    by_peer: Box<[PeerLink]>,
     /// The peers that have a link.
     opened: Vec<usize>,
     /// The peers whose links have been used since they were last flushed.
@@ -43,7 +43,7 @@ impl Links {
         Self {
             opened: Vec::new(),
             slot_bytes,
-            ends: (0..ranks).map(|_| PeerLink::default()).collect(),
+            by_peer: (0..ranks).map(|_| PeerLink::default()).collect(),
             unflushed: Vec::new(),
             multicast_buffer: None,
         }
@@ -52,30 +52,32 @@ impl Links {
     /// The link to `peer`, if it has been made.
     #[inline(always)]
     pub fn get(&mut self, peer: usize) -> Option<&mut Link> {
-        self.ends[peer].link.as_deref_mut()
+        self.by_peer[peer].link.as_deref_mut()
     }
 
     /// The link to `peer`, for a caller that will send or release a message. The next `flush` includes it.
     #[inline(always)]
     pub fn get_and_mark(&mut self, peer: usize) -> Option<&mut Link> {
-        let end = &mut self.ends[peer];
-        if !std::mem::replace(&mut end.unflushed, true) {
+        let entry = &mut self.by_peer[peer];
+        if !std::mem::replace(&mut entry.unflushed, true) {
             self.unflushed.push(peer);
         }
-        end.link.as_deref_mut()
+        entry.link.as_deref_mut()
     }
 
     /// Asks the world for the link to `peer`, and says whether it is there.
     #[cold]
     pub fn open(&mut self, world: &World, peer: usize) -> Result<bool> {
-        if self.ends[peer].link.is_none()
-            && let Some(wire) = world.wire(peer, CHANNEL, Link::segment_bytes(self.slot_bytes))?
+        if self.by_peer[peer].link.is_none()
+            && let Some(connection) =
+                world.connection(peer, CHANNEL, Link::segment_bytes(self.slot_bytes))?
         {
-            let link = Link::new(wire, self.slot_bytes, world.rank() < peer);
-            self.ends[peer].link = Some(Box::new(link.map_err(|error| world.broken(peer, error))?));
+            let link = Link::new(connection, self.slot_bytes, world.rank() < peer);
+            self.by_peer[peer].link =
+                Some(Box::new(link.map_err(|error| world.broken(peer, error))?));
             self.opened.push(peer);
         }
-        Ok(self.ends[peer].link.is_some())
+        Ok(self.by_peer[peer].link.is_some())
     }
 
     /// A page of the multicast buffer for a message of `bytes` from `step`, or `None` if each receiver is to
@@ -87,14 +89,14 @@ impl Links {
     #[inline(never)]
     pub fn page_for(&mut self, step: &Step, bytes: usize) -> Result<Option<Page>, usize> {
         let Self {
-            ends,
+            by_peer,
             multicast_buffer,
             slot_bytes,
             ..
         } = self;
         let mut count = |test: &mut dyn FnMut(&mut SharedLink) -> bool| {
             step.receivers()
-                .filter(|&peer| ends[peer].shared().is_some_and(&mut *test))
+                .filter(|&peer| by_peer[peer].shared().is_some_and(&mut *test))
                 .count()
         };
         // A slot that this rank has just read is in its cache, so it is cheaper to write than a page that
@@ -111,7 +113,7 @@ impl Links {
             return Ok(None);
         }
         let is_released = |reader: Reader| {
-            ends[reader.peer]
+            by_peer[reader.peer]
                 .shared()
                 .is_some_and(|link| link.is_released(reader.message))
         };
@@ -119,7 +121,7 @@ impl Links {
             return Ok(Some(page));
         }
         let is_full = |&peer: &usize| {
-            ends[peer]
+            by_peer[peer]
                 .shared()
                 .is_some_and(|link| link.unreleased() >= QUEUE_DEPTH)
         };
@@ -129,7 +131,7 @@ impl Links {
     /// Whether `peer` can read the page that `page_for` gave.
     #[inline(always)]
     pub fn reads_multicast_buffer(&mut self, peer: usize) -> bool {
-        self.ends[peer]
+        self.by_peer[peer]
             .shared()
             .is_some_and(|link| link.reads_multicast_buffer())
     }
@@ -153,14 +155,14 @@ impl Links {
         fence(Ordering::SeqCst);
         for at in (0..self.unflushed.len()).rev() {
             let peer = self.unflushed[at];
-            let end = &mut self.ends[peer];
-            if end
+            let entry = &mut self.by_peer[peer];
+            if entry
                 .link
                 .as_deref_mut()
                 .map_or(Ok(true), Link::flush)
                 .map_err(|error| (peer, error))?
             {
-                end.unflushed = false;
+                entry.unflushed = false;
                 self.unflushed.swap_remove(at);
             }
         }
@@ -178,7 +180,7 @@ impl Links {
         let links = self
             .opened
             .iter()
-            .filter_map(|&peer| self.ends[peer].link.as_deref());
+            .filter_map(|&peer| self.by_peer[peer].link.as_deref());
         links.map(Link::traffic).sum()
     }
 }

@@ -12,7 +12,7 @@ mod run;
 mod step;
 mod workspace;
 
-pub(crate) use drive::{NAP, Task, drive};
+pub(crate) use drive::{Batch, LONGEST_SLEEP, drive};
 pub(crate) use executor::Executor;
 pub(crate) use run::Run;
 

@@ -29,10 +29,10 @@ impl Run {
             };
             if let Some(tile) = tile {
                 let header = Header::new(
-                    (self.job.sequence, self.job.history_hash),
+                    self.job.number,
                     step.chunks()[0],
                     index,
-                    self.job.signature(self.words, tile),
+                    self.job.signature(self.signature, tile),
                 );
                 let step_on_tile = StepOnTile {
                     run: self,

@@ -45,7 +45,7 @@ pub(crate) struct Run {
     /// The bytes per element in each `Form`.
     widths: [usize; 3],
     /// The call's signature, as messages carry it.
-    pub(super) words: [u64; 2],
+    pub(super) signature: [u64; 2],
     pub(super) tiling: Tiling,
     pub(super) cursor: Cursor,
     /// What the last poll stopped at.
@@ -113,7 +113,7 @@ impl Run {
             factor: None,
             sends_factors: false,
             widths: [0; 3],
-            words: [0; 2],
+            signature: [0; 2],
             tiling: Tiling {
                 longest: 0,
                 len: 0,
@@ -146,7 +146,7 @@ impl Run {
         self.factor = self.reducer.as_ref().and_then(HostReducer::factor);
         self.sends_factors = job.width(Form::Term) > size;
         self.widths = [size, job.width(Form::Partial), size];
-        self.words = job.call.to_words();
+        self.signature = job.call.to_words();
         self.tiling = executor.tiles.cut(job);
         self.spins_in_step = !executor.is_oversubscribed();
         if self.tiling.tiles > 1 {
@@ -180,7 +180,7 @@ impl Run {
     pub unsafe fn restart(&mut self, executor: &mut Executor) {
         self.cursor = Cursor::default();
         self.spins_in_step = !executor.is_oversubscribed();
-        (self.job.sequence, self.job.history_hash) = executor.world.begin_signed(self.words);
+        self.job.number = executor.world.begin_with_signature(self.signature);
     }
 
     /// Whether the run waits for a rank that needs this `core` to go on. A peer whose core is not known

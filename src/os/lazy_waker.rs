@@ -5,17 +5,21 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, fence};
 
+#[cfg(all(target_os = "linux", not(ringfold_posix)))]
+use super::unix::EventFd as SystemWaker;
 #[cfg(unix)]
-use super::unix::{Handle, Waker as SystemWaker};
+use super::unix::Handle;
+#[cfg(any(not(target_os = "linux"), ringfold_posix))]
+use super::waker::Waker as SystemWaker;
 #[cfg(windows)]
-use super::windows::{Handle, Waker as SystemWaker};
+use super::windows::Handle;
 
-/// Wakes a thread in [`wait`](super::wait). It is readable from `ring` until `clear`.
+/// Wakes a thread in [`wait`](super::wait). It is readable from `wake` until `clear`.
 #[derive(Debug, Default)]
 pub(crate) struct Waker {
     opened: OnceLock<SystemWaker>,
-    /// Whether it was rung before it had a descriptor.
-    is_rung: AtomicBool,
+    /// Whether it was woken before it had a descriptor.
+    is_woken: AtomicBool,
 }
 
 impl Waker {
@@ -36,25 +40,25 @@ impl Waker {
         }
         let fresh = SystemWaker::new()?;
         let opened = self.opened.get_or_init(|| fresh);
-        // Pairs with the fence in `ring`: either that finds the descriptor, or this finds the flag.
+        // Pairs with the fence in `wake`: either that finds the descriptor, or this finds the flag.
         fence(SeqCst);
-        if self.is_rung.load(SeqCst) {
-            opened.ring();
+        if self.is_woken.load(SeqCst) {
+            opened.wake();
         }
         Ok(opened)
     }
 
-    pub(crate) fn ring(&self) {
+    pub(crate) fn wake(&self) {
         if self.opened.get().is_none() {
-            self.is_rung.store(true, SeqCst);
+            self.is_woken.store(true, SeqCst);
             fence(SeqCst);
         }
         if let Some(opened) = self.opened.get() {
-            opened.ring();
+            opened.wake();
         }
     }
 
-    /// Clear first and look for news afterwards, so that no ring is missed.
+    /// Clear first and look for news afterwards, so that no wake-up is missed.
     pub(crate) fn clear(&self) {
         if let Ok(opened) = self.open() {
             opened.clear();

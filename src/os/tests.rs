@@ -35,7 +35,7 @@ fn a_waker_is_readable_from_ring_until_clear() {
         wait(&[(waker.handle(), Interest::Read)], timeout);
         started.elapsed() >= timeout / 2
     };
-    waker.ring();
+    waker.wake();
     assert!(!sleeps(LONG) && !sleeps(LONG));
     waker.clear();
     assert!(sleeps(Duration::from_millis(20)));

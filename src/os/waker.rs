@@ -7,7 +7,7 @@ use super::unix::{socket::Socket, wait::Handle};
 #[cfg(windows)]
 use super::windows::{socket::Socket, wait::Handle};
 
-/// Wakes a thread in [`wait`](super::wait). It is readable from `ring` until `clear`.
+/// Wakes a thread in [`wait`](super::wait). It is readable from `wake` until `clear`.
 #[derive(Debug)]
 pub(crate) struct Waker {
     writer: Socket,
@@ -19,18 +19,18 @@ impl Waker {
         Socket::pair().map(|(writer, reader)| Self { writer, reader })
     }
 
-    pub(crate) fn ring(&self) {
-        // This fails only when the socket is full, and then the waker is ringing already.
+    pub(crate) fn wake(&self) {
+        // This fails only when the socket is full, and then the waker is readable already.
         let _ = self.writer.write(&[1]);
     }
 
-    /// Clear first and look for news afterwards, so that no ring is missed.
+    /// Clear first and look for news afterwards, so that no wake-up is missed.
     pub(crate) fn clear(&self) {
-        let mut rings = [0; 256];
+        let mut bytes = [0; 256];
         while self
             .reader
-            .read(&mut rings)
-            .is_ok_and(|count| count == rings.len())
+            .read(&mut bytes)
+            .is_ok_and(|count| count == bytes.len())
         {}
     }
 

@@ -36,8 +36,8 @@ pub struct Machine {
     pub local: Link,
     /// Between hosts.
     pub network: Link,
-    /// γ: the seconds that it takes to reduce in a byte.
-    pub fold: f64,
+    /// γ: the seconds that it takes to reduce one byte of an operand.
+    pub reduce_per_byte: f64,
 }
 
 impl Machine {
@@ -54,7 +54,7 @@ impl Machine {
             gap: 4e-6,
             per_byte: 0.46e-9,
         },
-        fold: 0.02e-9,
+        reduce_per_byte: 0.02e-9,
     };
 
     /// On this, time counts rounds.
@@ -67,7 +67,7 @@ impl Machine {
         Self {
             local: link,
             network: link,
-            fold: 0.0,
+            reduce_per_byte: 0.0,
         }
     };
 }
@@ -163,9 +163,9 @@ pub fn estimate(
     }
 }
 
-/// Calls `visit` with each rank's steps on one tile, and the round that each is in. A message's sending
+/// Calls `on_step` with each rank's steps on one tile, and the round that each is in. A message's sending
 /// is visited before its receipt.
-pub fn schedule<'p>(plans: &'p [Plan], mut visit: impl FnMut(usize, &'p Step, usize)) {
+pub fn schedule<'p>(plans: &'p [Plan], mut on_step: impl FnMut(usize, &'p Step, usize)) {
     let topology = Topology::one_host(plans.len());
     let setting = Setting {
         topology: &topology,
@@ -174,7 +174,7 @@ pub fn schedule<'p>(plans: &'p [Plan], mut visit: impl FnMut(usize, &'p Step, us
         shares: &[1.0],
     };
     setting.play(plans, 1, |rank, step, time| {
-        visit(rank, step, time as usize)
+        on_step(rank, step, time as usize)
     });
 }
 
@@ -346,7 +346,7 @@ impl Setting<'_> {
         &self,
         plans: &'p [Plan],
         tiles: usize,
-        mut visit: impl FnMut(usize, &'p Step, f64),
+        mut on_step: impl FnMut(usize, &'p Step, f64),
     ) -> f64 {
         let mut ranks = vec![(Cursor::default(), Clock::default()); plans.len()];
         let mut arrivals = HashMap::<(usize, usize), VecDeque<f64>>::new();
@@ -367,7 +367,7 @@ impl Setting<'_> {
                         .and_then(VecDeque::pop_front)
                 };
                 self.reduce(rank, step, clock, arrival);
-                visit(rank, step, clock.now);
+                on_step(rank, step, clock.now);
                 self.send(rank, step, clock, |peer, arrival| {
                     arrivals.entry((rank, peer)).or_default().push_back(arrival);
                     ready.extend(
@@ -425,7 +425,7 @@ impl Setting<'_> {
         let is_copy =
             step.sources.len() == 1 && step.reads(Place::Input) && step.writes(Place::Output);
         let operands = step.sources.iter().skip(usize::from(!is_copy));
-        clock.now += self.machine.fold
+        clock.now += self.machine.reduce_per_byte
             * operands
                 .map(|source| self.tile_bytes(step, source.form))
                 .sum::<f64>();

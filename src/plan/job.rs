@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::plan::definition::{Plan, nothing};
 use crate::plan::step::{Place, Source};
-use crate::types::call::{Algorithm, Call, Collective, Extent, Memory};
+use crate::types::call::{Algorithm, Call, CallNumber, Collective, Extent, Memory};
 use crate::types::element::{Element, Form, Operator, Reduction};
 use crate::types::error::{Error, Result};
 
@@ -12,12 +12,7 @@ use crate::types::error::{Error, Result};
 pub(crate) struct Job {
     pub call: Call,
     pub ordering_queue: OrderingQueue,
-    /// The number of a collective among the communicator's collectives. The CUDA executor numbers
-    /// sends and receives itself, for each peer.
-    pub sequence: u64,
-    /// For a collective, a digest of those before it. Its messages carry that, so a rank that only sent in a
-    /// call on which the ranks differed finds out with the next message that it needs.
-    pub history_hash: u32,
+    pub number: CallNumber,
     pub plan: Arc<Plan>,
     /// Addresses in the memory that `call` names; 0 for a buffer that this rank does not have.
     pub input: usize,
@@ -146,8 +141,7 @@ impl Job {
         Self {
             call,
             ordering_queue: OrderingQueue::Collective,
-            sequence: 0,
-            history_hash: 0,
+            number: CallNumber::default(),
             plan: nothing(),
             input: 0,
             output: 0,

@@ -43,5 +43,4 @@ pub use step::{Place, Source, Step};
 pub(crate) use tiles::Tiles;
 pub use topology::Topology;
 
-pub use crate::algo::Selection;
 pub use crate::types::element::Form;

@@ -12,7 +12,7 @@ use super::rank::{Runtime, Wrapper};
 use super::transfers;
 use super::worker::Worker;
 use crate::control::World;
-use crate::host::{self, Executor, Run, Task};
+use crate::host::{self, Batch, Executor, Run};
 use crate::plan::job::{Job, OrderingQueue};
 use crate::types::call::Memory;
 use crate::types::error::{Error, Result};
@@ -21,28 +21,28 @@ pub(crate) fn run_groups<T: Wrapper>(
     mut groups: Vec<(&mut Runtime<T>, Vec<Operation>)>,
     adjust: impl Fn(&mut Job),
 ) -> Result<()> {
-    let mut members = Vec::with_capacity(groups.len());
+    let mut checked = Vec::with_capacity(groups.len());
     for (runtime, operations) in &mut groups {
         let world = Arc::clone(&runtime.world);
-        let member = Member::new(runtime, operations, &adjust);
-        members.push(member.map_err(|error| world.refused(error))?);
+        let group = CheckedGroup::new(runtime, operations, &adjust);
+        checked.push(group.map_err(|error| world.refused(error))?);
     }
 
     // Messages go first, and their engine's thread serves them if the jobs take long.
     let mut messages = SmallVec::<[Started; 1]>::new();
     let mut outcome = Ok(());
-    for member in members.iter().filter(|member| !member.transfers.is_empty()) {
+    for group in checked.iter().filter(|group| !group.transfers.is_empty()) {
         // SAFETY: `groups` borrows the buffers until the loop below has ended each, or a guard has ended its
         // communicator. `transfers::of` has checked the ranks.
-        match unsafe { member.engine.start(&member.transfers) } {
+        match unsafe { group.engine.start(&group.transfers) } {
             Ok(started) => messages.push(started),
             Err(error) => outcome = outcome.and(Err(error)),
         }
     }
     let engines = SmallVec::<[_; 1]>::from_iter(messages.iter().map(|it| &**it.engine()));
     let guards = SmallVec::<[_; 1]>::from_iter(engines.iter().copied().map(BorrowGuard));
-    if outcome.is_ok() && members.iter().any(|member| !member.jobs.is_empty()) {
-        outcome = run_jobs(&mut members);
+    if outcome.is_ok() && checked.iter().any(|group| !group.jobs.is_empty()) {
+        outcome = run_jobs(&mut checked);
     }
     let others = if engines.len() > 1 { &engines[..] } else { &[] };
     for started in &messages {
@@ -56,7 +56,7 @@ pub(crate) fn run_groups<T: Wrapper>(
 }
 
 /// One communicator's group, once it has been checked.
-struct Member<'c, T> {
+struct CheckedGroup<'c, T> {
     world: &'c World,
     host: &'c mut Executor,
     worker: Option<&'c mut Worker<T>>,
@@ -68,7 +68,7 @@ struct Member<'c, T> {
     on_device: DeviceWork<'c>,
 }
 
-impl<'c, T: Wrapper> Member<'c, T> {
+impl<'c, T: Wrapper> CheckedGroup<'c, T> {
     fn new(
         runtime: &'c mut Runtime<T>,
         operations: &'c mut [Operation],
@@ -88,7 +88,7 @@ impl<'c, T: Wrapper> Member<'c, T> {
         join_local_pairs(&mut jobs, runtime.world.rank())?;
         jobs.iter_mut().for_each(adjust);
         Ok(Self {
-            // SAFETY: the member borrows the operations.
+            // SAFETY: the group borrows the operations.
             on_device: unsafe { runtime.gpu.prepare(&jobs, planned) }?,
             world: &runtime.world,
             host: &mut runtime.host,
@@ -128,27 +128,27 @@ fn check_apart(planned: &[Operation], messages: &[Operation]) -> Result<()> {
     Ok(())
 }
 
-/// Runs the members' jobs on the host, and enqueues those on a GPU.
-fn run_jobs<T: Wrapper>(members: &mut [Member<T>]) -> Result<()> {
-    for member in members.iter_mut() {
+/// Runs the groups' jobs on the host, and enqueues those on a GPU.
+fn run_jobs<T: Wrapper>(checked: &mut [CheckedGroup<T>]) -> Result<()> {
+    for group in checked.iter_mut() {
         let is_collective = |job: &Job| job.ordering_queue == OrderingQueue::Collective;
-        if let Some(worker) = &mut member.worker
-            && member.jobs.iter().any(is_collective)
+        if let Some(worker) = &mut group.worker
+            && group.jobs.iter().any(is_collective)
         {
-            worker.finish(member.host)?;
+            worker.finish(group.host)?;
         }
     }
 
     let mut started = Vec::new();
     let mut enqueued = Vec::new();
     let mut spans = Vec::new();
-    for Member {
+    for CheckedGroup {
         world,
         host,
         on_device,
         jobs,
         ..
-    } in members
+    } in checked
     {
         let mut runs = Vec::new();
         for mut job in jobs
@@ -162,7 +162,7 @@ fn run_jobs<T: Wrapper>(members: &mut [Member<T>]) -> Result<()> {
                 spans.extend(world.trace(&job));
             }
             match job.call.memory {
-                // SAFETY: the member borrows the operations, and so their buffers, until the runs have ended. The
+                // SAFETY: the group borrows the operations, and so their buffers, until the runs have ended. The
                 // planner has checked their lengths and overlap, and hands out only plans that the checker accepts.
                 Memory::Host => runs.push(unsafe { Run::new(host, job) }?),
                 // SAFETY: as above. After that, cudarc frees a slice only behind its stream, and the maker
@@ -177,11 +177,13 @@ fn run_jobs<T: Wrapper>(members: &mut [Member<T>]) -> Result<()> {
         DeviceWork::submit(&mut enqueued, || {
             started
                 .iter_mut()
-                .for_each(|(host, _)| host.heed_interrupt())
+                .for_each(|(host, _)| host.check_interrupt())
         })?;
     } else {
-        let tasks = started.iter_mut().map(|(host, runs)| Task::new(host, runs));
-        DeviceWork::submit_beside(&mut enqueued, || host::drive(&mut Vec::from_iter(tasks)))?;
+        let batches = started
+            .iter_mut()
+            .map(|(host, runs)| Batch::new(host, runs));
+        DeviceWork::submit_beside(&mut enqueued, || host::drive(&mut Vec::from_iter(batches)))?;
     }
     Ok(())
 }
@@ -190,7 +192,7 @@ fn run_jobs<T: Wrapper>(members: &mut [Member<T>]) -> Result<()> {
 #[inline]
 pub(crate) fn number(world: &World, job: &mut Job) {
     if job.ordering_queue == OrderingQueue::Collective {
-        (job.sequence, job.history_hash) = world.begin(job.call);
+        job.number = world.begin(job.call);
     }
 }
 

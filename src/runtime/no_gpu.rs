@@ -34,7 +34,7 @@ impl Gpu {
         Self
     }
 
-    pub fn synchronize(&self, _meanwhile: impl FnMut()) -> Result<()> {
+    pub fn synchronize(&self, _while_waiting: impl FnMut()) -> Result<()> {
         Ok(())
     }
 
@@ -103,7 +103,7 @@ impl DeviceWork<'_> {
         Err(unsupported())
     }
 
-    pub fn submit(_all: &mut [&mut Self], _meanwhile: impl FnMut()) -> Result<()> {
+    pub fn submit(_all: &mut [&mut Self], _while_waiting: impl FnMut()) -> Result<()> {
         Ok(())
     }
 

@@ -109,7 +109,7 @@ impl<T: Wrapper> Runtime<T> {
         self.world.check_process()?;
         self.finish_collectives()?;
         self.engine.finish_all()?;
-        self.gpu.synchronize(|| self.host.heed_interrupt())?;
+        self.gpu.synchronize(|| self.host.check_interrupt())?;
         self.world.check()
     }
 

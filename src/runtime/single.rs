@@ -4,7 +4,7 @@ use super::call_cache::Key;
 use super::group::{number, run_groups};
 use super::operation::Operation;
 use super::rank::{Runtime, Wrapper};
-use crate::host::{self, Executor, Run, Task};
+use crate::host::{self, Batch, Executor, Run};
 use crate::plan::job::Job;
 use crate::types::error::Result;
 
@@ -19,7 +19,7 @@ impl<T: Wrapper> Runtime<T> {
             return run_groups(vec![(self, vec![operation])], adjust);
         }
         self.world.check()?;
-        self.run_afresh(&operation, None, &adjust)
+        self.plan_and_run(&operation, None, &adjust)
     }
 
     /// Runs one collective on host buffers, from the call cache if it has been made before.
@@ -32,7 +32,7 @@ impl<T: Wrapper> Runtime<T> {
         let key = Key::of(operation);
         let cached = key.filter(|_| owns_links);
         let Some(run) = cached.and_then(|key| self.call_cache.find(key, &operation.buffers)) else {
-            return self.run_afresh(operation, key, &|_| {});
+            return self.plan_and_run(operation, key, &|_| {});
         };
         // SAFETY: `operation` borrows the buffers until the run has ended, and they have the types, lengths
         // and overlap of those that the run was checked for.
@@ -42,7 +42,7 @@ impl<T: Wrapper> Runtime<T> {
 
     /// Checks, plans and runs the operation, and keeps the run if there is a `key` to find it by.
     #[inline(never)]
-    fn run_afresh(
+    fn plan_and_run(
         &mut self,
         operation: &Operation,
         key: Option<Key>,
@@ -69,5 +69,5 @@ impl<T: Wrapper> Runtime<T> {
 
 #[inline(always)]
 fn finish(executor: &mut Executor, run: &mut Run) -> Result<()> {
-    host::drive(&mut [Task::new(executor, std::slice::from_mut(run))])
+    host::drive(&mut [Batch::new(executor, std::slice::from_mut(run))])
 }

@@ -13,7 +13,7 @@ use std::thread::{JoinHandle, ThreadId};
 use std::time::{Duration, Instant};
 
 use crate::control::World;
-use crate::host::{Executor, NAP};
+use crate::host::{Executor, LONGEST_SLEEP};
 use crate::types::error::{Error, Result};
 
 /// The name of the worker thread.
@@ -72,8 +72,8 @@ pub(crate) trait Runner: Send + Sync {
     /// Has the worker thread begin at once, because the caller will not run the work itself.
     fn hurry(&self);
 
-    /// Waits until all work has run. It calls `meanwhile` about ten times a second.
-    fn finish(&self, meanwhile: &mut dyn FnMut());
+    /// Waits until all work has run. It calls `while_waiting` about ten times a second.
+    fn finish(&self, while_waiting: &mut dyn FnMut());
 }
 
 impl<T: Twin> Worker<T> {
@@ -134,7 +134,7 @@ impl<T: Twin> Worker<T> {
     pub fn finish(&mut self, host: &mut Executor) -> Result<()> {
         if self.has_links {
             host.world().check_process()?;
-            self.shared.finish(&mut || host.heed_interrupt());
+            self.shared.finish(&mut || host.check_interrupt());
             if let Ok(twin) = &mut self.shared.lock().twin {
                 host.swap_links(twin.executor());
                 self.has_links = false;
@@ -265,7 +265,7 @@ impl<T: Twin> Runner for Shared<T> {
         }
     }
 
-    fn finish(&self, meanwhile: &mut dyn FnMut()) {
+    fn finish(&self, while_waiting: &mut dyn FnMut()) {
         while !self.world.is_inherited() {
             self.run_until(&|| false);
             let mut queue = self.lock();
@@ -273,12 +273,14 @@ impl<T: Twin> Runner for Shared<T> {
                 return;
             }
             queue.idle_waiters += 1;
-            let woken = self.idle.wait_timeout_while(queue, NAP, |it| !it.is_idle());
+            let woken = self
+                .idle
+                .wait_timeout_while(queue, LONGEST_SLEEP, |it| !it.is_idle());
             let (mut queue, wait) = woken.unwrap_or_else(PoisonError::into_inner);
             queue.idle_waiters -= 1;
             drop(queue);
             if wait.timed_out() {
-                meanwhile();
+                while_waiting();
             }
         }
     }

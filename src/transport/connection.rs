@@ -6,8 +6,8 @@ use crate::os::{Segment, Socket};
 /// One end of a connection.
 #[derive(Debug)]
 pub(crate) enum Connection {
-    /// Memory that both ends have mapped. A byte written on `bell` wakes the other end.
-    Shared { segment: Segment, bell: Socket },
+    /// Memory that both ends have mapped. A byte written on `socket` wakes the other end.
+    Shared { segment: Segment, socket: Socket },
     /// One TCP connection, or several.
     Tcp(Stream),
 }
@@ -18,7 +18,7 @@ impl Connection {
         match segment {
             Some(segment) => Self::Shared {
                 segment,
-                bell: stream.into_socket(),
+                socket: stream.into_socket(),
             },
             None => Self::Tcp(stream),
         }
@@ -48,7 +48,7 @@ impl Connection {
 
     /// Both ends of so many TCP connections over loopback. One is plain, and several are encrypted.
     pub fn tcp_pair(sockets: usize) -> std::io::Result<(Self, Self)> {
-        use super::Protection;
+        use super::tcp::record::Protection;
         let protection = if sockets == 1 {
             Protection::None
         } else {

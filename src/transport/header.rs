@@ -2,6 +2,8 @@
 
 use std::io;
 
+use crate::types::call::CallNumber;
+
 /// The call at which the number in a header first wraps. It is small, so that tests cover the wrap.
 const FIRST_WRAP: u32 = 1000;
 
@@ -12,23 +14,19 @@ const FIRST_WRAP: u32 = 1000;
 pub(crate) struct Header {
     /// The low bits of the call's number, less `FIRST_WRAP`.
     pub sequence: u32,
-    /// The message's place in the plan, mixed with a digest of the earlier calls.
-    pub place: u32,
+    /// The message's chunk and tile, mixed with a digest of the earlier calls.
+    pub position: u32,
     /// The call's signature.
     pub signature: [u64; 2],
 }
 
 impl Header {
     #[inline(always)]
-    pub fn new(
-        (sequence, history_hash): (u64, u32),
-        chunk: usize,
-        tile: usize,
-        signature: [u64; 2],
-    ) -> Self {
+    pub fn new(number: CallNumber, chunk: usize, tile: usize, signature: [u64; 2]) -> Self {
         Self {
-            sequence: (sequence as u32).wrapping_sub(FIRST_WRAP),
-            place: (tile as u32).wrapping_add((chunk as u32).rotate_left(16)) ^ history_hash,
+            sequence: (number.sequence as u32).wrapping_sub(FIRST_WRAP),
+            position: (tile as u32).wrapping_add((chunk as u32).rotate_left(16))
+                ^ number.history_hash,
             signature,
         }
     }

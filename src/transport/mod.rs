@@ -34,11 +34,11 @@ impl Link {
         shm::mapping::segment_bytes(slot_bytes)
     }
 
-    /// One end of a link for payloads of up to `slot_bytes`. Exactly one of the two is the `lower`.
-    pub fn new(wire: Connection, slot_bytes: usize, lower: bool) -> io::Result<Self> {
-        Ok(match wire {
-            Connection::Shared { segment, bell } => {
-                Self::Shared(SharedLink::new(segment, bell, slot_bytes, lower)?)
+    /// One end of a link for payloads of up to `slot_bytes`. `is_lower` is true at the end whose rank is the lower.
+    pub fn new(connection: Connection, slot_bytes: usize, is_lower: bool) -> io::Result<Self> {
+        Ok(match connection {
+            Connection::Shared { segment, socket } => {
+                Self::Shared(SharedLink::new(segment, socket, slot_bytes, is_lower)?)
             }
             Connection::Tcp(sockets) => Self::Tcp(TcpLink::new(sockets)),
         })
@@ -73,7 +73,8 @@ impl Link {
     pub unsafe fn send(
         &mut self,
         header: &Header,
-        (payload, bytes): (*const u8, usize),
+        payload: *const u8,
+        bytes: usize,
         is_followed: impl FnOnce() -> bool,
     ) -> io::Result<()> {
         match self {
@@ -82,7 +83,7 @@ impl Link {
                 Ok(())
             }
             Self::Tcp(link) => {
-                // SAFETY: the caller vouches for the payload, since a TCP link never gives a slot.
+                // SAFETY: a TCP link never gives a slot, so the caller promises that the payload is readable.
                 link.send(
                     header,
                     unsafe { raw_slice(payload.cast_mut(), bytes).as_ref() },
@@ -102,23 +103,23 @@ impl Link {
     }
 
     /// The payload of the next message, once it has come whole. It stays valid, and further calls return
-    /// it again, until `release`. A link may put it straight at `landing`.
+    /// it again, until `release`. A link may put it straight at `destination`.
     ///
     /// # Safety
-    /// `landing` is writable for `bytes`, and nothing else uses that memory until `release`.
+    /// `destination` is writable for `bytes`, and nothing else uses that memory until `release`.
     #[inline(always)]
     pub unsafe fn receive(
         &mut self,
         expected: &Header,
         bytes: usize,
-        landing: Option<*mut u8>,
+        destination: Option<*mut u8>,
     ) -> Result<Option<*const u8>, Fault> {
         match self {
             Self::Shared(link) => link.receive(expected, bytes),
             Self::Tcp(link) => {
-                // SAFETY: the caller vouches for the landing place.
-                let landing = landing.map(|at| unsafe { raw_slice(at, bytes).as_mut() });
-                link.receive(expected, bytes, landing)
+                // SAFETY: the caller promises that `destination` is writable and not otherwise in use.
+                let destination = destination.map(|at| unsafe { raw_slice(at, bytes).as_mut() });
+                link.receive(expected, bytes, destination)
             }
         }
     }
@@ -143,8 +144,7 @@ impl Link {
     }
 
     /// Wakes a sleeping peer, or hands unsent bytes to the kernel, and says whether nothing is left to do.
-    /// It must follow a
-    /// `SeqCst` fence, and come before the caller waits or leaves.
+    /// It must follow a `SeqCst` fence, and come before the caller waits or leaves.
     #[inline(always)]
     pub fn flush(&mut self) -> io::Result<bool> {
         match self {

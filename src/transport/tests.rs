@@ -20,7 +20,11 @@ fn pairs() -> [[Link; 2]; 3] {
 
 fn message(number: usize, bytes: usize) -> (Header, Vec<u8>) {
     (
-        Header::new((number as u64, 0), 1, 2, [3, bytes as u64]),
+        Header {
+            sequence: number as u32,
+            position: 2,
+            signature: [3, bytes as u64],
+        },
         (0..bytes)
             .map(|at| (at * 7 + at / 251 + number) as u8)
             .collect(),
@@ -35,7 +39,7 @@ fn send(link: &mut Link, number: usize, bytes: usize) {
         if let Some(slot) = link.claim(bytes, false).unwrap() {
             slot.copy_from(payload.as_ptr(), bytes);
         }
-        link.send(&header, (payload.as_ptr(), bytes), || number % 4 != 3)
+        link.send(&header, payload.as_ptr(), bytes, || number % 4 != 3)
             .unwrap();
     }
 }
@@ -44,7 +48,7 @@ fn receive([link, sender]: [&mut Link; 2], number: usize, bytes: usize) -> Resul
     let (header, payload) = message(number, bytes);
     loop {
         sender.flush()?;
-        // SAFETY: there is no landing place.
+        // SAFETY: there is no destination.
         if let Some(arrived) = unsafe { link.receive(&header, bytes, None)? } {
             // SAFETY: the payload has `bytes` bytes until it is released.
             let arrived = unsafe { std::slice::from_raw_parts(arrived, bytes) };

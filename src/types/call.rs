@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::types::element::{ElementType, Format, Operator};
+use crate::types::element::kind::{ElementType, Format, Operator};
 use crate::types::names::named_enum;
 
 named_enum! {
@@ -191,6 +191,16 @@ impl Extent {
             Self::TaggedDigest(digest) => (5, digest),
         }
     }
+}
+
+/// Where a call stands among a communicator's calls.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct CallNumber {
+    /// How many collectives came before it. The CUDA executor counts sends and receives apart, for each peer.
+    pub sequence: u64,
+    /// For a collective, a digest of those before it. Its messages carry that. So if ranks differed on an earlier
+    /// call, in which one of them only sent, that one finds out from the next message that it receives.
+    pub history_hash: u32,
 }
 
 /// The signature of a call. Every message carries it, and its receiver compares it with its own.

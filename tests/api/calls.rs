@@ -354,7 +354,9 @@ fn an_id_is_a_value_and_joining_is_a_future() {
             .is_pending()
     );
     let _second = Communicator::join(copy, 1, 2, &config).unwrap();
-    woken.recv_timeout(crate::common::ranks::PATIENCE).unwrap();
+    woken
+        .recv_timeout(crate::common::ranks::TIME_LIMIT)
+        .unwrap();
     assert!(
         matches!(first.poll(&mut Context::from_waker(&waker)), Poll::Ready(Ok(comm)) if comm.rank() == 0)
     );

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ringfold::{Communicator, Error, Pending, Status};
 
-use crate::common::ranks::{Links, PATIENCE, Ranks, scaled};
+use crate::common::ranks::{Links, Ranks, TIME_LIMIT, scaled};
 
 const RANKS: usize = 3;
 
@@ -182,7 +182,7 @@ impl Program<'_> {
             Some(at) => assert!(
                 self.models[to].receives[at]
                     .pending
-                    .is_done_within(PATIENCE)
+                    .is_done_within(TIME_LIMIT)
             ),
             None => self.receive(to, Some(source), Some(FENCE), 0),
         }

@@ -12,7 +12,7 @@ use ringfold::{
     wait_any_within,
 };
 
-use crate::common::ranks::{Links, PATIENCE, Ranks, scaled};
+use crate::common::ranks::{Links, Ranks, TIME_LIMIT, scaled};
 use crate::{assert_fails, everywhere, sum};
 
 /// More elements than are sent before their receive has been posted.
@@ -220,7 +220,7 @@ fn closing_cancels_a_receive_at_once() {
             let messenger = comm.messenger();
             let start = Instant::now();
             drop(comm);
-            assert!(start.elapsed() < PATIENCE / 4);
+            assert!(start.elapsed() < TIME_LIMIT / 4);
             assert_eq!(stop.wait(), Err(Error::Cancelled));
             assert!(messenger.send_message(&[0_u8], 1, 0).is_err());
         }
@@ -236,7 +236,7 @@ fn a_receive_from_a_rank_that_has_left_fails_only_when_it_is_waited_for() {
         }
         let peer = 1 - comm.rank();
         let stop = comm.start_receive_message([0_u8], 2, 9);
-        assert!(stop.is_done_within(PATIENCE));
+        assert!(stop.is_done_within(TIME_LIMIT));
         if comm.rank() == 0 {
             let mut room = Vec::<u32>::new();
             comm.receive_resizing(&mut room, Any, 1).unwrap();
@@ -270,7 +270,7 @@ fn a_dropped_receive_swallows_no_message() {
             }
             let late = comm.start_receive(vec![0_u32; len], 0);
             comm.barrier().unwrap();
-            assert!(late.is_done_within(PATIENCE));
+            assert!(late.is_done_within(TIME_LIMIT));
             drop(late);
             for seed in 0..2 {
                 assert!(

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ringfold::{Communicator, Error, Operation, Operator, Pending, Sum};
 
-use crate::common::ranks::{Links, PATIENCE, Ranks};
+use crate::common::ranks::{Links, Ranks, TIME_LIMIT};
 use crate::common::reference::{reduced, samples};
 use crate::{assert_fails, everywhere, sum};
 
@@ -222,7 +222,7 @@ fn a_receive_wakes_whoever_awaits_it() {
             let mut future = pin!(comm.start_receive(vec![0_u32; len], 1));
             assert!(future.as_mut().poll(&mut context).is_pending());
             comm.barrier().unwrap();
-            woken.recv_timeout(PATIENCE).unwrap();
+            woken.recv_timeout(TIME_LIMIT).unwrap();
             assert!(future.poll(&mut context) == Poll::Ready(Ok(message(1, len))));
         }
     });
@@ -245,7 +245,7 @@ fn a_handle_wakes_whoever_awaits_it() {
                 .is_pending()
         );
         polled.wait();
-        woken.recv_timeout(PATIENCE).unwrap();
+        woken.recv_timeout(TIME_LIMIT).unwrap();
         assert_eq!(
             future.poll(&mut Context::from_waker(&waker)),
             Poll::Ready(Ok(vec!['a', 'b']))

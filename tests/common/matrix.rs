@@ -221,7 +221,7 @@ impl<'c> Scene<'c> {
         (self.case.kind.sample)(rank, usize::MAX, self.case.seed)
     }
 
-    fn fold(&self, indices: std::ops::Range<usize>) -> Vec<u64> {
+    fn reduce_terms(&self, indices: std::ops::Range<usize>) -> Vec<u64> {
         let factors = Vec::from_iter((0..self.ranks).map(|rank| self.factor(rank)));
         let terms = |index| Vec::from_iter((0..self.ranks).map(|rank| self.value(rank, index)));
         indices
@@ -267,8 +267,8 @@ impl<'c> Scene<'c> {
         let (me, all, everyone) = (self.rank, 0..self.case.count, 0..self.ranks);
         Some(match self.case.collective {
             Collective::Reduce | Collective::Gather if me != self.root => return None,
-            Collective::AllReduce | Collective::Reduce => self.fold(all),
-            Collective::ReduceScatter => self.fold(self.part(0, me)),
+            Collective::AllReduce | Collective::Reduce => self.reduce_terms(all),
+            Collective::ReduceScatter => self.reduce_terms(self.part(0, me)),
             Collective::Broadcast => self.values(self.root, all),
             Collective::Scatter => self.values(self.root, self.part(0, me)),
             Collective::AllGather | Collective::Gather => everyone

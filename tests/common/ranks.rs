@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use ringfold::{Algorithm, Communicator, Config, UniqueId};
 
 /// No rank of any test waits longer than this.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIME_LIMIT: Duration = Duration::from_secs(120);
 
 /// The extent of a test: `full`, or `emulated` if `TEST_EMULATED` is set, as under qemu and Wine.
 pub fn scaled<T>(full: T, emulated: T) -> T {
@@ -78,7 +78,7 @@ impl Ranks {
         let mut config = Config::default();
         // A runner that kills slow tests sets a shorter timeout, so that a hang ends in an error that explains it.
         let seconds = std::env::var("RINGFOLD_TEST_TIMEOUT").map(|text| text.parse().unwrap());
-        config.timeout = seconds.map_or(PATIENCE, Duration::from_secs);
+        config.timeout = seconds.map_or(TIME_LIMIT, Duration::from_secs);
         config.algorithm = self.algorithm;
         match self.links {
             Links::Shared => {}
@@ -194,7 +194,7 @@ impl Children {
 
     /// The same for one rank. Returns what it printed.
     pub fn expect_success_of(&mut self, rank: usize, world: &str) -> String {
-        let (child, deadline) = (&mut self.0[rank], Instant::now() + 2 * PATIENCE);
+        let (child, deadline) = (&mut self.0[rank], Instant::now() + 2 * TIME_LIMIT);
         while child.try_wait().unwrap().is_none() {
             assert!(Instant::now() < deadline, "rank {rank} of {world} hangs");
             std::thread::sleep(Duration::from_millis(2));

@@ -73,7 +73,7 @@ pub fn assert_same<T: Sample>(actual: &[T], expected: &[T], context: impl std::f
     }
 }
 
-/// Folds in the promised order: split at the largest power of two below the number of terms.
+/// Reduces in the promised order: split at the largest power of two below the number of terms.
 pub fn in_order<T: Copy, A>(
     terms: &[T],
     leaf: &impl Fn(T) -> A,

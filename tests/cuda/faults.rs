@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use ringfold::{Communicator, Config, Error, Max, Operator, Result, Sum};
 
-use crate::common::ranks::{Children, Links, PATIENCE, Ranks};
+use crate::common::ranks::{Children, Links, Ranks, TIME_LIMIT};
 use crate::common::reference::{assert_same, reduced, samples};
 use crate::support::{Gpu, LONG, assert_says, calls_in_flight, paths, spread};
 
@@ -142,7 +142,10 @@ fn await_failure(comm: &Communicator) -> Result<()> {
     let start = Instant::now();
     loop {
         comm.monitor().check()?;
-        assert!(start.elapsed() < PATIENCE, "the communicator did not fail");
+        assert!(
+            start.elapsed() < TIME_LIMIT,
+            "the communicator did not fail"
+        );
         std::thread::sleep(Duration::from_millis(10));
     }
 }

@@ -12,13 +12,13 @@ fn become_user(_: &mut Rank, user: u32) {
     assert_eq!(unsafe { libc::setuid(user) }, 0);
 }
 
-fn start(rank: usize, settings: &[(&str, &str)]) -> Puppet {
+fn start(rank: usize, settings: &[(&str, &str)]) -> Subprocess {
     let timeout = [("RINGFOLD_TIMEOUT", "60")];
     Via::Shared.start(&[], rank, 2, &[settings, &timeout].concat())
 }
 
 /// Another user claims rank 1 and is refused. The real rank 1 then joins.
-fn assert_only_this_user_joins(first: Puppet, settings: &[(&str, &str)]) {
+fn assert_only_this_user_joins(first: Subprocess, settings: &[(&str, &str)]) {
     let job = Job(vec![first, start(1, settings)]);
     let joining = job[0].tell((), Rank::join);
     let intruder = start(1, settings);

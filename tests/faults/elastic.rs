@@ -33,7 +33,7 @@ impl Meeting {
         }
     }
 
-    fn start(&self, via: Via, rank: usize, size: usize, restarts: &str) -> Puppet {
+    fn start(&self, via: Via, rank: usize, size: usize, restarts: &str) -> Subprocess {
         let (name, value) = &self.variable;
         let settings = [
             (*name, value.as_str()),
@@ -231,7 +231,10 @@ fn train_with_kills(via: Via, run: u64) {
         job[victim].tell(stop.clone(), train);
     }
     std::fs::write(&stop, "").unwrap();
-    let promises = job.0.iter().map(Puppet::next_answer::<Result<Vec<u64>>>);
+    let promises = job
+        .0
+        .iter()
+        .map(Subprocess::next_answer::<Result<Vec<u64>>>);
     let models = results(promises.collect()).0;
     std::fs::remove_file(&stop).unwrap();
 

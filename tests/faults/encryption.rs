@@ -22,7 +22,7 @@ static BYTES_UNTIL_DAMAGE: AtomicUsize = AtomicUsize::new(0);
 /// relay opens a new TCP connection, so what it changes arrives with a valid TCP checksum.
 struct RelayedJob {
     job: Job,
-    relay: Puppet,
+    relay: Subprocess,
     _network: Network,
 }
 
@@ -30,7 +30,7 @@ impl RelayedJob {
     fn start(via: Via, encryption: &str) -> Self {
         let network = Network::new();
         network.0[1].run("ip address add 10.9.0.3/24 dev eth0");
-        let relay = Puppet::start(&network.0[1].entrance(), &[]);
+        let relay = Subprocess::start(&network.0[1].entrance(), &[]);
         relay.ask((), |_, ()| {
             for (front, back) in [(29600, "10.9.0.1"), (5000, "10.9.0.1"), (5001, "10.9.0.2")] {
                 let listener = TcpListener::bind(("10.9.0.3", front)).unwrap();
@@ -61,7 +61,7 @@ impl RelayedJob {
     }
 }
 
-fn has_seen(relay: &Puppet, bytes: &[u8]) -> bool {
+fn has_seen(relay: &Subprocess, bytes: &[u8]) -> bool {
     relay.ask(bytes.to_vec(), |_, bytes| {
         let recording = RECORDING.lock().unwrap();
         recording.windows(bytes.len()).any(|it| it == bytes)
@@ -211,7 +211,7 @@ fn reset(_: &mut Rank, port: u16) {
 fn a_relay_on_loopback_cannot_read_the_rendezvous() {
     let port = ReservedPort::new();
     let back = port.0.local_addr().unwrap().as_socket().unwrap().port();
-    let relay = Puppet::start(&[], &[]);
+    let relay = Subprocess::start(&[], &[]);
     let front = relay.ask(back, |_, back| {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let front = listener.local_addr().unwrap().to_string();

@@ -22,7 +22,7 @@ fn in_a_pod(pod: &[(&str, &str)]) -> Job {
             ("OMPI_COMM_WORLD_LOCAL_SIZE", "4"),
             ("PMIX_NAMESPACE", &name),
         ];
-        Puppet::start(&[], &[pod, &launcher].concat())
+        Subprocess::start(&[], &[pod, &launcher].concat())
     };
     Job((0..4).map(start).collect())
 }
@@ -47,7 +47,7 @@ fn a_launcher_in_one_of_several_pods_is_an_error_that_names_both() {
 fn a_program_that_sets_its_own_world_of_one_keeps_it() {
     let sizes = in_a_pod(&[]).ask((), |rank, ()| {
         for (name, value) in [("RANK", "0"), ("WORLD_SIZE", "1")] {
-            // SAFETY: a puppet has one thread.
+            // SAFETY: this subprocess has one thread.
             unsafe { std::env::set_var(name, value) };
         }
         rank.join(()).map(|()| rank.size())
@@ -114,7 +114,7 @@ fn link_local_ipv6_alone_is_enough() {
         "ip link add ib0 type veth peer name ib1; ip address add fe80::9/64 dev ib0 nodad
          ip link set ib0 up; ip link set ib1 up",
     );
-    let maker = Puppet::start(&network.0[0].entrance(), &[]);
+    let maker = Subprocess::start(&network.0[0].entrance(), &[]);
     let id = maker.ask((), |_, ()| UniqueId::new().unwrap().to_string());
     let by_address = |address| ("RINGFOLD_ADDRESS", address);
     for settings in [

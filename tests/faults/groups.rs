@@ -55,7 +55,7 @@ fn dropping_fifty_groups_does_not_wait_for_a_stopped_peer() {
         job[1].tell((), |rank, ()| std::mem::forget(make_groups(rank, 50)));
         job[0].ask(job[1].pid(), |rank, peer| {
             let groups = make_groups(rank, 50);
-            // SAFETY: the test keeps its puppet, so the number is still that puppet's.
+            // SAFETY: the test keeps its process, so the number is still that process's.
             assert_eq!(unsafe { libc::kill(peer as i32, SIGSTOP) }, 0);
             let started = now();
             drop(groups);

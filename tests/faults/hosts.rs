@@ -15,7 +15,7 @@ const PLACES: [usize; 4] = [0, 1, 0, 1];
 
 /// Requires right results, and that memory is shared exactly as `hosts` has it.
 #[track_caller]
-fn assert_works(ranks: Vec<Puppet>, hosts: &[usize]) -> Job {
+fn assert_works(ranks: Vec<Subprocess>, hosts: &[usize]) -> Job {
     let job = Job(ranks).joined();
     for call in [
         Call::sum(3),
@@ -39,7 +39,7 @@ fn assert_works(ranks: Vec<Puppet>, hosts: &[usize]) -> Job {
 fn assert_connects(network: &Network, address: &str, settings: &[(&str, &str)]) {
     let by_address = [&[("RINGFOLD_ADDRESS", address), TOKEN], settings].concat();
     assert_works(network.start(Via::Shared, &PLACES, &by_address), &PLACES);
-    let maker = Puppet::start(&network.0[1].entrance(), settings);
+    let maker = Subprocess::start(&network.0[1].entrance(), settings);
     let id = maker.ask((), |_, ()| UniqueId::new().unwrap().to_string());
     assert_works(
         network.start(
@@ -115,10 +115,10 @@ fn meeting_beyond_loopback_needs_a_token() {
 #[ignore = "needs root and namespaces"]
 fn another_user_cannot_pose_as_a_remote_rendezvous() {
     let network = Network::new();
-    let maker = Puppet::start(&network.0[1].entrance(), &[]);
+    let maker = Subprocess::start(&network.0[1].entrance(), &[]);
     let id = maker.ask((), |_, ()| UniqueId::new().unwrap().to_string());
     let name = network.0[1].run("grep -o 'ringfold-[0-9a-f]*' /proc/net/unix");
-    let stranger = Puppet::start(&network.0[0].entrance(), &[]);
+    let stranger = Subprocess::start(&network.0[0].entrance(), &[]);
     let heard = stranger.tell(name, |_, name| {
         // SAFETY: the call takes no pointer.
         assert_eq!(unsafe { libc::setuid(65534) }, 0);

@@ -35,7 +35,7 @@ fn assert_launches(commands: &[(&Host, String)], variables: &[(&str, &str)], hos
             .chain(confined)
             .chain(words.split_whitespace())
             .collect();
-        let mut command = Puppet::command(&wrapper, "launched");
+        let mut command = Subprocess::command(&wrapper, "launched");
         command
             .envs(variables.iter().copied())
             .stdin(Stdio::null())

@@ -1,6 +1,6 @@
 //! Faults, put to real processes through the public API: no hang, no wrong answer, and no stranger let in.
 //!
-//! Each test directs [puppets](rig::Puppet), which stay alive until it ends, since a survivor that exits
+//! Each test directs [subprocesses](rig::Subprocess), which stay alive until it ends, since a survivor that exits
 //! would release the others. The ignored tests are slow or need tools; `scripts/test-faults` runs them.
 
 #![cfg(target_os = "linux")]

@@ -98,7 +98,7 @@ fn kill_at_random(via: Via, run: u64) -> Duration {
     };
     job[victim].tell(run << 20, work);
     let working = job.tell(&[victim], run << 20, work);
-    // Until the rendezvous has introduced it, a rank has six sockets: the puppet's, two listeners, two in
+    // Until the rendezvous has introduced it, a rank has six sockets: the process's, two listeners, two in
     // reserve, and the one to the rendezvous.
     let is_introduced = || {
         let descriptors = crate::strangers::descriptors(&job[victim]);

@@ -198,14 +198,14 @@ fn waiting_for_a_late_rank_costs_little_cpu_time(via: Via) {
     });
 }
 
-/// Waits until the puppet has printed all of `parts`, and returns how long that took.
-fn await_warning(puppet: &Puppet, parts: &[&str]) -> Duration {
+/// Waits until the process has printed all of `parts`, and returns how long that took.
+fn await_warning(process: &Subprocess, parts: &[&str]) -> Duration {
     let started = now();
-    while !parts.iter().all(|part| puppet.log().contains(part)) {
+    while !parts.iter().all(|part| process.log().contains(part)) {
         assert!(
             now() - started < 30 * SECOND,
             "no warning: {}",
-            puppet.log()
+            process.log()
         );
         pause(50);
     }

@@ -14,9 +14,9 @@ const GREETING_BYTES: usize = 36;
 const REQUEST_BYTES: usize = 193;
 const REPLY_BYTES: usize = 49;
 
-/// What each of a puppet's descriptors refers to.
-pub fn descriptors(puppet: &Puppet) -> Vec<String> {
-    let entries = std::fs::read_dir(format!("/proc/{}/fd", puppet.pid()))
+/// What each of a process's descriptors refers to.
+pub fn descriptors(process: &Subprocess) -> Vec<String> {
+    let entries = std::fs::read_dir(format!("/proc/{}/fd", process.pid()))
         .unwrap()
         .flatten();
     entries
@@ -24,11 +24,11 @@ pub fn descriptors(puppet: &Puppet) -> Vec<String> {
         .collect()
 }
 
-/// The rows of one of the kernel's tables of sockets that are the puppet's own.
-fn own_sockets(puppet: &Puppet, table: &str, inode_column: usize) -> Vec<Vec<String>> {
-    let own = descriptors(puppet);
+/// The rows of one of the kernel's tables of sockets that are the process's own.
+fn own_sockets(process: &Subprocess, table: &str, inode_column: usize) -> Vec<Vec<String>> {
+    let own = descriptors(process);
     let text =
-        std::fs::read_to_string(format!("/proc/{}/net/{table}", puppet.pid())).unwrap_or_default();
+        std::fs::read_to_string(format!("/proc/{}/net/{table}", process.pid())).unwrap_or_default();
     let rows = text.lines().map(|line| {
         line.split_whitespace()
             .map(String::from)
@@ -39,10 +39,10 @@ fn own_sockets(puppet: &Puppet, table: &str, inode_column: usize) -> Vec<Vec<Str
 }
 
 /// Where it listens for TCP: the address as the kernel prints it, and the port.
-pub fn listeners(puppet: &Puppet) -> Vec<(String, u16)> {
+pub fn listeners(process: &Subprocess) -> Vec<(String, u16)> {
     let rows = ["tcp", "tcp6"]
         .into_iter()
-        .flat_map(|table| own_sockets(puppet, table, 9));
+        .flat_map(|table| own_sockets(process, table, 9));
     let place = |row: Vec<String>| {
         let (address, port) = row[1].split_once(':').unwrap();
         (address.to_owned(), u16::from_str_radix(port, 16).unwrap())
@@ -53,12 +53,12 @@ pub fn listeners(puppet: &Puppet) -> Vec<(String, u16)> {
 trait Stream: Read + Write {}
 impl<T: Read + Write> Stream for T {}
 
-/// A new connection to each of the puppet's listeners, TCP and local.
-fn knock(puppet: &Puppet, ports: &[u16], names: &[String]) -> Vec<Box<dyn Stream>> {
+/// A new connection to each of the process's listeners, TCP and local.
+fn knock(process: &Subprocess, ports: &[u16], names: &[String]) -> Vec<Box<dyn Stream>> {
     assert!(
         !ports.is_empty() && !names.is_empty(),
         "{} listens nowhere",
-        puppet.pid()
+        process.pid()
     );
     let tcp = ports
         .iter()
@@ -72,16 +72,16 @@ fn knock(puppet: &Puppet, ports: &[u16], names: &[String]) -> Vec<Box<dyn Stream
 
 /// Scans, checks health, announces huge lengths, and forges a proof. Returns 100 silent connections to each
 /// listener.
-fn pester(puppet: &Puppet) -> Vec<Box<dyn Stream>> {
-    let ports: Vec<_> = listeners(puppet)
+fn pester(process: &Subprocess) -> Vec<Box<dyn Stream>> {
+    let ports: Vec<_> = listeners(process)
         .into_iter()
         .map(|(_, port)| port)
         .collect();
-    let rows = own_sockets(puppet, "unix", 6)
+    let rows = own_sockets(process, "unix", 6)
         .into_iter()
         .filter(|row| row[3] == "00010000");
     let names: Vec<_> = rows.map(|row| row[7][1..].to_owned()).collect();
-    let knock = || knock(puppet, &ports, &names);
+    let knock = || knock(process, &ports, &names);
     drop(knock());
     for talk in [&b"GET /healthz HTTP/1.1\r\n\r\n"[..], &[0xff; 1 << 16], b""] {
         for mut connection in knock() {
@@ -100,9 +100,9 @@ fn pester(puppet: &Puppet) -> Vec<Box<dyn Stream>> {
 }
 
 /// Resident KiB, and shared segments.
-fn footprint(puppet: &Puppet) -> (usize, usize) {
+fn footprint(process: &Subprocess) -> (usize, usize) {
     let read =
-        |file: &str| std::fs::read_to_string(format!("/proc/{}/{file}", puppet.pid())).unwrap();
+        |file: &str| std::fs::read_to_string(format!("/proc/{}/{file}", process.pid())).unwrap();
     let status = read("status");
     let resident = status
         .split("RssAnon:")
@@ -117,7 +117,7 @@ fn footprint(puppet: &Puppet) -> (usize, usize) {
     )
 }
 
-fn start(rank: usize, address: &str, token: &str) -> Puppet {
+fn start(rank: usize, address: &str, token: &str) -> Subprocess {
     Via::Shared.start(
         &[],
         rank,
@@ -126,8 +126,8 @@ fn start(rank: usize, address: &str, token: &str) -> Puppet {
     )
 }
 
-fn await_listeners(puppet: &Puppet, count: usize) {
-    assert!((0..10_000).any(|_| listeners(puppet).len() == count || (pause(2), false).1));
+fn await_listeners(process: &Subprocess, count: usize) {
+    assert!((0..10_000).any(|_| listeners(process).len() == count || (pause(2), false).1));
 }
 
 #[test]
@@ -162,7 +162,7 @@ fn strangers_disturb_neither_the_rendezvous_nor_the_job() {
         "{before:?} became {after:?}"
     );
     assert!(descriptors(&job[0]).len() < 160);
-    // The links are made only now, through the crowd.
+    // The links are made only now, while the strangers are still connected.
     job.call(Call::sum(100_000));
     job.call(Call::message(1000, 1, 0));
     assert_eq!(job[0].log() + &job[1].log(), "");

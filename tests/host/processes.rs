@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use ringfold::{Communicator, Error, Sum};
 
-use crate::common::ranks::{Children, Links, PATIENCE, Ranks};
+use crate::common::ranks::{Children, Links, Ranks, TIME_LIMIT};
 
 #[test]
 fn a_killed_rank_is_named_long_before_the_timeout() {
@@ -23,7 +23,7 @@ fn a_killed_rank_is_named_long_before_the_timeout() {
                     .into_iter()
                     .for_each(|peer| comm.receive(&mut [0_u8], peer).unwrap());
                 println!("{READY}");
-                std::thread::sleep(PATIENCE);
+                std::thread::sleep(TIME_LIMIT);
             }
             comm.send(&[0_u8], 1).unwrap();
             let start = Instant::now();
@@ -32,7 +32,7 @@ fn a_killed_rank_is_named_long_before_the_timeout() {
                 matches!(outcome, Err(Error::Lost { rank: 1, .. })),
                 "{outcome:?}"
             );
-            assert!(start.elapsed() < PATIENCE / 4);
+            assert!(start.elapsed() < TIME_LIMIT / 4);
         };
         let Some(mut children) = Children::start(3, body) else {
             continue;
@@ -111,7 +111,7 @@ mod launcher {
         let start = Instant::now();
         then(&mut launcher);
         rest.for_each(drop);
-        assert!(start.elapsed() < PATIENCE / 2, "a rank outlived the job");
+        assert!(start.elapsed() < TIME_LIMIT / 2, "a rank outlived the job");
         launcher.wait().unwrap().code()
     }
 
@@ -126,7 +126,7 @@ mod launcher {
             if rank == 1 {
                 std::process::exit(7)
             } else {
-                std::thread::sleep(PATIENCE)
+                std::thread::sleep(TIME_LIMIT)
             }
         };
         assert_eq!(end(launch(body), |_| {}), Some(7));
@@ -134,7 +134,7 @@ mod launcher {
 
     #[test]
     fn no_rank_outlives_a_killed_launcher() {
-        end(launch(|_| std::thread::sleep(PATIENCE)), |launcher| {
+        end(launch(|_| std::thread::sleep(TIME_LIMIT)), |launcher| {
             launcher.kill().unwrap()
         });
     }

@@ -1,4 +1,4 @@
-//! Copies the real `src/transport/shm/queue.rs` with loom's types for the standard ones, a ring short enough to lap,
+//! Copies the real `src/transport/shm/queue.rs` with loom's types for the standard ones, a queue short enough to wrap around,
 //! and each ordered operation numbered so that a test can weaken it.
 
 const SOURCE: &str = "../../src/transport/shm/queue.rs";

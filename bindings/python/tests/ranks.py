@@ -8,7 +8,7 @@ from datetime import timedelta
 
 import ringfold
 
-PATIENCE = 120
+TIME_LIMIT = 120
 
 
 def processes(size: int, body: Callable[[int], object], statuses: dict[int, int] | None = None) -> None:
@@ -16,7 +16,7 @@ def processes(size: int, body: Callable[[int], object], statuses: dict[int, int]
     ranks = [multiprocessing.get_context("fork").Process(target=body, args=(rank,)) for rank in range(size)]
     for rank in ranks:
         rank.start()
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIME_LIMIT
     for rank in ranks:
         rank.join(max(0, deadline - time.monotonic()))
     ended = [rank.exitcode for rank in ranks]

@@ -25,7 +25,7 @@ for backends in common.DistTestCases.backend_feature.values():
 
 from torch.testing._internal.distributed import distributed_test as upstream  # noqa: E402
 
-SIZE, PATIENCE = int(os.environ["WORLD_SIZE"]), 90
+SIZE, TIME_LIMIT = int(os.environ["WORLD_SIZE"]), 90
 SKIPS = {skip.exit_code: skip.message for skip in common.TEST_SKIPS.values()}
 
 # The cases that are known to fail, by a pattern for their names.
@@ -65,7 +65,7 @@ def run(name: str) -> tuple[str, str]:
         ranks = [fork.Process(target=rank_main, args=(rank, name, directory)) for rank in range(SIZE)]
         for rank in ranks:
             rank.start()
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIME_LIMIT
         for rank in ranks:
             rank.join(max(0, deadline - time.monotonic()))
         statuses = [rank.exitcode for rank in ranks]

@@ -75,7 +75,7 @@ impl RendezvousClient {
 }
 
 /// A process that wants to meet others at a rendezvous.
-pub(crate) struct Attendee<'a> {
+pub(crate) struct Joiner<'a> {
     address: &'a RendezvousAddress,
     config: &'a Config,
     deadline: Instant,
@@ -89,7 +89,7 @@ pub(crate) struct Attendee<'a> {
     job_absent_since: Option<Instant>,
 }
 
-impl<'a> Attendee<'a> {
+impl<'a> Joiner<'a> {
     pub fn new(
         address: &'a RendezvousAddress,
         config: &'a Config,
@@ -151,7 +151,7 @@ impl<'a> Attendee<'a> {
     }
 
     /// Hands in `contact`, and waits until all ranks have come. Gives `None` if the rendezvous goes away first.
-    pub fn attend(
+    pub fn register(
         &mut self,
         role: Role,
         contact: &mut Contact,
@@ -382,10 +382,10 @@ impl WatchState {
             let should_stop = self.should_stop.load(Relaxed);
             should_stop.then(|| Error::Join("the watch has ended".into()))
         };
-        let mut attendee = Attendee::new(address, config, &stop)?;
-        attendee.reopen_rendezvous_if_needed();
-        let mut client = attendee.connect(None)?;
-        if attendee.server.is_some() {
+        let mut joiner = Joiner::new(address, config, &stop)?;
+        joiner.reopen_rendezvous_if_needed();
+        let mut client = joiner.connect(None)?;
+        if joiner.server.is_some() {
             // Newcomers that have been dialling in vain should count in the first answer.
             std::thread::park_timeout(REDIAL_TIME);
         }

@@ -11,5 +11,5 @@ mod client;
 pub(crate) mod protocol;
 pub(super) mod server;
 
-pub(crate) use client::{Attendee, NewcomerWatch, RendezvousClient};
+pub(crate) use client::{Joiner, NewcomerWatch, RendezvousClient};
 pub(crate) use protocol::{Admission, CANCEL_TICK, Growth, Role, WARN_AFTER};

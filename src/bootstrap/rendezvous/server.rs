@@ -91,7 +91,7 @@ impl Drop for RendezvousServer {
     fn drop(&mut self) {
         match self.thread.take() {
             Some(thread) if os::is_this_process(self.process) => {
-                self.stop.ring();
+                self.stop.wake();
                 _ = thread.join();
             }
             // A forked child has the handle, but no thread behind it.

@@ -88,7 +88,7 @@ pub fn sequence_if_all_needed(event: &Value) -> Option<u64> {
 /// A last line that is cut short, as by a full disk, is left out.
 pub fn for_each_event(
     path: &Path,
-    mut visit: impl FnMut(Value) -> io::Result<()>,
+    mut on_event: impl FnMut(Value) -> io::Result<()>,
 ) -> io::Result<()> {
     let mut lines = (1..)
         .zip(BufReader::new(File::open(path)?).split(b'\n'))
@@ -97,7 +97,7 @@ pub fn for_each_event(
         let line = line?;
         let text = String::from_utf8_lossy(&line);
         match serde_json::from_str::<Value>(text.trim_start_matches(['[', ','])) {
-            Ok(event) if event.is_object() => visit(event)?,
+            Ok(event) if event.is_object() => on_event(event)?,
             _ if lines.peek().is_none() && number > 1 => {}
             _ => return Err(io::Error::other(format!("line {number} is not an event"))),
         }

@@ -1,7 +1,7 @@
 //! Calls on buffers whose lengths only their owners know. The ranks first announce them.
 
 use super::label::{Label, RootSet};
-use crate::comm::buffer::sealed::Pass;
+use crate::comm::buffer::sealed::Internal;
 use crate::comm::buffer::{Buffer, BufferMut};
 use crate::comm::communicator::Communicator;
 use crate::runtime::buffers::{Buffers, View};
@@ -55,7 +55,7 @@ impl Communicator {
     ) -> Result<Vec<usize>> {
         let composite = Composite::Concatenate;
         let root_set = self.root_set(composite, roots)?;
-        let view = input.view(Pass);
+        let view = input.view(Internal);
         let len = view.len;
         let format = view.format;
         let memory = view.memory;
@@ -74,7 +74,7 @@ impl Communicator {
     pub fn broadcast_resizing(&mut self, buffer: &mut impl Resizable, root: usize) -> Result<()> {
         let composite = Composite::BroadcastResizing;
         let root_only = self.root_set(composite, &[root])?;
-        let view = buffer.view(Pass);
+        let view = buffer.view(Internal);
         let len = if self.rank() == root { view.len } else { 0 };
         let format = view.format;
         self.check_reach(buffer)?;
@@ -103,7 +103,7 @@ impl Communicator {
         output: &mut impl Resizable<Element = A::Element>,
     ) -> Result<Vec<usize>> {
         let composite = Composite::AllToAllResizing;
-        let view = input.view(Pass);
+        let view = input.view(Internal);
         let lengths = [
             ("list of counts", self.size(), sent.len()),
             ("input", total(sent), view.len),
@@ -138,7 +138,7 @@ impl Communicator {
 
     /// Refuses an output that is not in the same memory as the input.
     fn check_output(&self, composite: Composite, input: &View, output: &impl Buffer) -> Result<()> {
-        if output.view(Pass).memory != input.memory {
+        if output.view(Internal).memory != input.memory {
             return Err(Error::Invalid(format!(
                 "{composite}: the input is in {} memory, but the output is not",
                 input.memory
@@ -153,7 +153,7 @@ impl Communicator {
         unsafe {
             self.runtime
                 .gpu
-                .scope(&[Buffers::new(Some(buffer.view(Pass)), None)])
+                .scope(&[Buffers::new(Some(buffer.view(Internal)), None)])
         }
         .map(drop)
     }

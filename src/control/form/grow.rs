@@ -18,7 +18,7 @@ use crate::bootstrap::config::Config;
 use crate::bootstrap::id::Meeting;
 use crate::bootstrap::message::to_bytes;
 use crate::bootstrap::peer_info::{MAX_RANKS, check_rank};
-use crate::bootstrap::rendezvous::{Attendee, Growth, NewcomerWatch, Role};
+use crate::bootstrap::rendezvous::{Growth, Joiner, NewcomerWatch, Role};
 use crate::control::membership::{Decision, Vote};
 use crate::control::shared::Topic;
 use crate::control::world::World;
@@ -93,12 +93,12 @@ impl World {
         rank.map_or(Ok(()), |rank| check_rank(rank, MAX_RANKS))?;
         let address = Arc::new(meeting.address()?);
         let interrupt = || cancelled(cancel, rank.unwrap_or(0));
-        let mut attendee = Attendee::new(&address, config, &interrupt)?;
-        attendee.reopen_rendezvous_if_needed();
+        let mut joiner = Joiner::new(&address, config, &interrupt)?;
+        joiner.reopen_rendezvous_if_needed();
         let role = Role::Newcomer { rank };
         let mut faults = 0;
         loop {
-            let error = match Self::attempt(&mut attendee, role, &address, config, &interrupt)? {
+            let error = match Self::attempt(&mut joiner, role, &address, config, &interrupt)? {
                 Attempt::Formed { world, sponsor } => {
                     match (*world).await_admission(sponsor, &interrupt) {
                         Ok(world) => return Ok(world),
@@ -110,7 +110,7 @@ impl World {
             };
             interrupt().map_or(Ok(()), Err)?;
             faults += usize::from(!is_a_death(&error));
-            if faults > MOST_FAULTS || attendee.is_overdue() {
+            if faults > MOST_FAULTS || joiner.is_overdue() {
                 return Err(error);
             }
         }
@@ -198,8 +198,8 @@ impl Growing<'_> {
                 || state.latest_agreement > Some(number);
             cancel().or(is_spoilt.then_some(Error::Aborted { rank }))
         };
-        let mut attendee = Attendee::new(&address, config, &interrupt)?;
-        attendee.set_deadline(self.deadline);
+        let mut joiner = Joiner::new(&address, config, &interrupt)?;
+        joiner.set_deadline(self.deadline);
         let mut hosts = HashSet::new();
         let is_first_of_host = |&&rank: &&usize| hosts.insert(old.members()[rank].host);
         if survivors
@@ -207,7 +207,7 @@ impl Growing<'_> {
             .filter(is_first_of_host)
             .any(|&it| it == rank)
         {
-            attendee.reopen_rendezvous_if_needed();
+            joiner.reopen_rendezvous_if_needed();
         }
         let role = Role::Member {
             rank: self.rank,
@@ -218,7 +218,7 @@ impl Growing<'_> {
                 members: members.len(),
             },
         };
-        match World::attempt(&mut attendee, role, &address, config, &cancel)? {
+        match World::attempt(&mut joiner, role, &address, config, &cancel)? {
             Attempt::Formed { world, .. } => Ok(Grown {
                 world: *world,
                 members,

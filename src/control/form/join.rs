@@ -10,7 +10,7 @@ use crate::bootstrap::address::RendezvousAddress;
 use crate::bootstrap::config::Config;
 use crate::bootstrap::id::Meeting;
 use crate::bootstrap::peer_info::{Contact, check_rank, find_local_group};
-use crate::bootstrap::rendezvous::{Admission, Attendee, RendezvousClient, Role};
+use crate::bootstrap::rendezvous::{Admission, Joiner, RendezvousClient, Role};
 use crate::control::shared::{Roster, Topic};
 use crate::control::thread::Mailbox;
 use crate::control::world::{World, contact_without_listeners, random_mailbox};
@@ -50,29 +50,29 @@ impl World {
         if size == 1 {
             if matches!(*address, RendezvousAddress::Maker { .. }) {
                 // The maker's thread is waiting for us, and other ranks may have been given another size.
-                let mut attendee = Attendee::new(&address, config, &interrupt)?;
-                let met = attendee.attend(role, &mut contact_without_listeners(config)?)?;
-                let (_, client) = met.ok_or_else(|| attendee.rendezvous_lost())?;
+                let mut joiner = Joiner::new(&address, config, &interrupt)?;
+                let met = joiner.register(role, &mut contact_without_listeners(config)?)?;
+                let (_, client) = met.ok_or_else(|| joiner.rendezvous_lost())?;
                 client.report(None);
             }
             return Self::alone(Some(address), config);
         }
         // All ranks may be threads of this process, each with a connection to the rendezvous.
         os::raise_descriptor_limit(1024 + 16 * size as u64);
-        let mut attendee = Attendee::new(&address, config, &interrupt)?;
+        let mut joiner = Joiner::new(&address, config, &interrupt)?;
         if rank == 0 {
-            attendee.open_rendezvous()?;
+            joiner.open_rendezvous()?;
         }
-        match Self::attempt(&mut attendee, role, &address, config, &interrupt)? {
+        match Self::attempt(&mut joiner, role, &address, config, &interrupt)? {
             Attempt::Formed { world, sponsor } => (*world).await_admission(sponsor, &interrupt),
-            Attempt::RendezvousLost => Err(attendee.rendezvous_lost()),
+            Attempt::RendezvousLost => Err(joiner.rendezvous_lost()),
             Attempt::Spoilt(error) => Err(error),
         }
     }
 
     /// Meets the others at the rendezvous, and forms a communicator with them.
     pub(super) fn attempt(
-        attendee: &mut Attendee,
+        joiner: &mut Joiner,
         role: Role,
         address: &Arc<RendezvousAddress>,
         config: &Config,
@@ -84,7 +84,7 @@ impl World {
             mailbox: mailbox.number(),
             local_group: 0,
         };
-        let Some((admission, client)) = attendee.attend(role, &mut contact)? else {
+        let Some((admission, client)) = joiner.register(role, &mut contact)? else {
             return Ok(Attempt::RendezvousLost);
         };
         let Admission {

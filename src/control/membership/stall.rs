@@ -76,7 +76,7 @@ pub(crate) struct Trace {
     /// The first wait, the last, and those at which the call changes.
     chain: Vec<Wait>,
     length: usize,
-    end: End,
+    end: ChainEnd,
     /// How long no rank on the chain has made progress.
     all_idle: Duration,
     /// If the last rank has not begun the call: how long it, and the rank that waits for it, have been idle.
@@ -85,7 +85,7 @@ pub(crate) struct Trace {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-enum End {
+enum ChainEnd {
     /// None has been found yet. This rank started the trace.
     Open(usize),
     /// The chain leads back to this rank.
@@ -108,17 +108,17 @@ impl Trace {
     /// Whether the chain shows a mistake in the program, and not just a slow rank.
     pub fn shows_a_mistake(&self) -> bool {
         match self.end {
-            End::Open(_) => false,
-            End::Cycle(_) => true,
-            End::Rank { was_refused, .. } => was_refused,
+            ChainEnd::Open(_) => false,
+            ChainEnd::Cycle(_) => true,
+            ChainEnd::Rank { was_refused, .. } => was_refused,
         }
     }
 
     /// The rank that holds the chain up.
     pub fn straggler(&self) -> Option<usize> {
         let wait = match self.end {
-            End::Rank { .. } => self.chain.last(),
-            End::Open(_) | End::Cycle(_) => self.chain.first(),
+            ChainEnd::Rank { .. } => self.chain.last(),
+            ChainEnd::Open(_) | ChainEnd::Cycle(_) => self.chain.first(),
         };
         wait.map(|wait| wait.peer)
     }
@@ -147,8 +147,8 @@ impl std::fmt::Display for Trace {
             }
         }
         match (&self.end, previous) {
-            (End::Rank { state, .. }, Some(last)) => write!(f, "; rank {} {state}", last.peer),
-            (End::Cycle(_), _) => {
+            (ChainEnd::Rank { state, .. }, Some(last)) => write!(f, "; rank {} {state}", last.peer),
+            (ChainEnd::Cycle(_), _) => {
                 f.write_str("; they wait for each other, so their calls are in different orders")
             }
             _ => Ok(()),
@@ -399,7 +399,7 @@ impl Membership {
         let trace = Trace {
             chain: Vec::new(),
             length: 0,
-            end: End::Rank { state, was_refused },
+            end: ChainEnd::Rank { state, was_refused },
             all_idle: idle,
             end_absent: if has_begun { Duration::ZERO } else { idle },
         };
@@ -411,7 +411,7 @@ impl Membership {
             let trace = Trace {
                 chain: Vec::new(),
                 length: 0,
-                end: End::Open(self.rank),
+                end: ChainEnd::Open(self.rank),
                 all_idle: Duration::MAX,
                 end_absent: Duration::ZERO,
             };
@@ -426,13 +426,13 @@ impl Membership {
         };
         let is_followed = self.first_wait() == Some(wait);
         match trace.end {
-            End::Open(origin) if origin == self.rank && is_followed => {
+            ChainEnd::Open(origin) if origin == self.rank && is_followed => {
                 // The chain begins after this rank's wait, and ends with that wait.
-                trace.end = End::Cycle(origin);
+                trace.end = ChainEnd::Cycle(origin);
                 trace.chain.pop();
             }
-            End::Open(origin) if priority(origin) <= priority(self.rank) => return,
-            End::Cycle(origin) if origin == self.rank => return,
+            ChainEnd::Open(origin) if priority(origin) <= priority(self.rank) => return,
+            ChainEnd::Cycle(origin) if origin == self.rank => return,
             _ if is_followed => self.stalls.passed_on = Some(now),
             _ => {}
         }
@@ -442,7 +442,7 @@ impl Membership {
     /// Adds this rank's `wait` to a trace, shows it to this rank's callers, and passes it on.
     fn extend_trace(&mut self, wait: Wait, mut trace: Trace, now: Duration) {
         trace.prepend(wait);
-        if !matches!(trace.end, End::Open(_)) {
+        if !matches!(trace.end, ChainEnd::Open(_)) {
             self.actions.push_back(Action::Traced(trace.clone()));
         }
         if self.first_wait() != Some(wait) {

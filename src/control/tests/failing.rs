@@ -41,7 +41,7 @@ fn a_departure_fails_only_the_collectives_that_the_rank_never_began() {
     until(&worlds[0], || worlds[0].has_left(2).then_some(()));
     let stall = || Stall {
         peer: 1,
-        collective: Some(worlds[0].begin(call(1)).0),
+        collective: Some(worlds[0].begin(call(1)).sequence),
         call: call(1),
         since: Instant::now(),
     };
@@ -61,7 +61,12 @@ fn a_differing_call_is_found_though_the_peer_has_moved_on_or_left() {
             worlds[1].leave();
         }
         let started = Instant::now();
-        let error = wait_in_vain(&worlds[0], 1, Some(worlds[0].begin(call(7)).0), call(7));
+        let error = wait_in_vain(
+            &worlds[0],
+            1,
+            Some(worlds[0].begin(call(7)).sequence),
+            call(7),
+        );
         let Error::Mismatch {
             sequence: 0,
             rank,
@@ -88,7 +93,7 @@ fn a_timeout_names_the_rank_at_the_end_of_the_chain() {
         wait_in_vain(
             &worlds[rank],
             rank + 1,
-            Some(worlds[rank].begin(call(2)).0),
+            Some(worlds[rank].begin(call(2)).sequence),
             call(2),
         )
     }) {
@@ -109,7 +114,10 @@ fn a_receive_that_waits_against_a_collective_is_explained() {
         collective: Collective::SendReceive,
         ..call(3)
     };
-    let waits = [(Some(worlds[0].begin(call(2)).0), call(2)), (None, receive)];
+    let waits = [
+        (Some(worlds[0].begin(call(2)).sequence), call(2)),
+        (None, receive),
+    ];
     for error in each(2, |rank| {
         wait_in_vain(&worlds[rank], 1 - rank, waits[rank].0, waits[rank].1)
     }) {
@@ -152,7 +160,7 @@ fn slow_progress_further_along_is_no_timeout() {
 fn a_peer_that_is_needed_only_after_a_long_wait_for_another_gets_a_moment() {
     let (worlds, since) = (worlds(2, &impatient()), Instant::now());
     thread::sleep(SECOND * 5 / 4);
-    let collective = Some(worlds[0].begin(call(1)).0);
+    let collective = Some(worlds[0].begin(call(1)).sequence);
     assert_eq!(
         worlds[0].stalled(&Stall {
             peer: 1,
@@ -173,7 +181,7 @@ fn recall_never_gives_a_torn_or_overwritten_call() {
         ..call(n)
     };
     thread::scope(|scope| {
-        scope.spawn(|| (0..CALLS).for_each(|n| assert_eq!(world.begin(nth(n)).0, n)));
+        scope.spawn(|| (0..CALLS).for_each(|n| assert_eq!(world.begin(nth(n)).sequence, n)));
         while world.recall(CALLS - 1).is_none() {
             let oldest = world.shared.history.begun().saturating_sub(1023);
             assert!(world.recall(oldest).is_none_or(|call| call == nth(oldest)));

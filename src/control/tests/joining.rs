@@ -1,4 +1,4 @@
-//! Meeting, wires, and strangers.
+//! Meeting, connections, and strangers.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
@@ -29,7 +29,7 @@ fn connect_when_open(address: SocketAddr) -> TcpStream {
 }
 
 #[test]
-fn every_pair_gets_a_wire_on_either_link() {
+fn every_pair_gets_a_connection_on_either_link() {
     for (size, shared_memory) in [(1, true), (2, true), (2, false), (7, true), (7, false)] {
         let worlds = worlds(size, &config(shared_memory));
         each(size, |rank| greet_all(&worlds[rank]));
@@ -72,18 +72,18 @@ fn what_was_sent_arrives_after_the_sender_has_left() {
     for (sender, shared_memory) in [(0, true), (1, true), (0, false), (1, false)].repeat(10) {
         let mut worlds = worlds(2, &config(shared_memory));
         let world = worlds.remove(sender);
-        write_byte(&mut wire(&world, 1 - sender, 1), 42);
+        write_byte(&mut connection(&world, 1 - sender, 1), 42);
         drop(world);
         until(&worlds[0], || worlds[0].has_left(sender).then_some(()));
         assert_eq!(worlds[0].offered(1), [sender]);
         assert_eq!(
-            read_byte(&mut worlds[0].wire(sender, 1, 4096).unwrap().unwrap()),
+            read_byte(&mut worlds[0].connection(sender, 1, 4096).unwrap().unwrap()),
             42
         );
         assert!(worlds[0].offered(1).is_empty());
         assert_eq!(worlds[0].check(), Ok(()));
         assert!(
-            matches!(worlds[0].wire(sender, 0, 4096), Err(Error::Lost { rank, .. }) if rank == sender)
+            matches!(worlds[0].connection(sender, 0, 4096), Err(Error::Lost { rank, .. }) if rank == sender)
         );
     }
 }

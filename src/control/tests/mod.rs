@@ -101,23 +101,23 @@ fn until<T>(world: &World, mut look: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-fn wire(world: &World, peer: usize, channel: u8) -> Connection {
-    until(world, || world.wire(peer, channel, 4096).unwrap())
+fn connection(world: &World, peer: usize, channel: u8) -> Connection {
+    until(world, || world.connection(peer, channel, 4096).unwrap())
 }
 
-fn write_byte(wire: &mut Connection, byte: u8) {
-    match wire {
-        Connection::Shared { bell, .. } => assert_eq!(bell.write(&[byte]).unwrap(), 1),
+fn write_byte(connection: &mut Connection, byte: u8) {
+    match connection {
+        Connection::Shared { socket, .. } => assert_eq!(socket.write(&[byte]).unwrap(), 1),
         Connection::Tcp(stream) => stream.send(&[byte]).unwrap(),
     }
 }
 
-fn read_byte(wire: &mut Connection) -> u8 {
+fn read_byte(connection: &mut Connection) -> u8 {
     let mut byte = [0];
-    let read = match wire {
-        Connection::Shared { bell, .. } => {
-            os::wait(&[(bell.handle(), Interest::Read)], 10 * SECOND);
-            bell.read(&mut byte)
+    let read = match connection {
+        Connection::Shared { socket, .. } => {
+            os::wait(&[(socket.handle(), Interest::Read)], 10 * SECOND);
+            socket.read(&mut byte)
         }
         Connection::Tcp(stream) => {
             os::wait(&[stream.awaited(Interest::Read)], 10 * SECOND);
@@ -149,17 +149,20 @@ fn wait_in_vain(world: &World, peer: usize, collective: Option<u64>, call: Call)
     }
 }
 
-/// Every rank sends its number to every other, on wires of the kind that their hosts call for.
+/// Every rank sends its number to every other, on connections of the kind that their hosts call for.
 fn greet_all(world: &World) {
     let peers = || (0..world.size()).filter(|&peer| peer != world.rank());
-    let mut wires: Vec<_> = peers().map(|peer| wire(world, peer, 0)).collect();
-    wires
+    let mut connections: Vec<_> = peers().map(|peer| connection(world, peer, 0)).collect();
+    connections
         .iter_mut()
-        .for_each(|wire| write_byte(wire, world.rank() as u8));
-    for (peer, wire) in peers().zip(&mut wires) {
+        .for_each(|connection| write_byte(connection, world.rank() as u8));
+    for (peer, connection) in peers().zip(&mut connections) {
         let same_host = world.members()[peer].host == world.members()[world.rank()].host;
         assert_eq!(
-            (read_byte(wire), matches!(wire, Connection::Shared { .. })),
+            (
+                read_byte(connection),
+                matches!(connection, Connection::Shared { .. })
+            ),
             (peer as u8, same_host)
         );
     }

@@ -30,19 +30,19 @@ use router::{Router, WAKER_KEY};
 const FAREWELL: Duration = Duration::from_millis(400);
 
 /// What the control thread and the callers share.
-struct Hub {
+struct ThreadState {
     info: Arc<PeerInfo>,
     router: Mutex<Router>,
     waker: Waker,
 }
 
-impl Hub {
+impl ThreadState {
     /// Changes the router on the caller's thread, and does what follows from that.
     fn with<T>(&self, change: impl FnOnce(&mut Router) -> T) -> T {
         let mut router = lock(&self.router);
         let result = change(&mut router);
         if router.dispatch() {
-            self.waker.ring();
+            self.waker.wake();
         }
         result
     }
@@ -80,7 +80,7 @@ impl Hub {
 
 /// A running control thread. Dropping this ends it.
 struct ControlThread {
-    hub: Arc<Hub>,
+    state: Arc<ThreadState>,
     scope: Scope,
     config: Config,
     thread: Option<JoinHandle<()>>,
@@ -120,16 +120,16 @@ impl ControlThread {
         };
         let waker = Waker::new().and_then(watch);
         let info = Arc::new(info);
-        let hub = Arc::new(Hub {
+        let state = Arc::new(ThreadState {
             router: Mutex::new(Router::new(Arc::clone(&info))),
             waker: waker.map_err(Error::system("create a waker"))?,
             info,
         });
-        let theirs = Arc::clone(&hub);
+        let theirs = Arc::clone(&state);
         let thread = std::thread::Builder::new().name("ringfold".into());
         let thread = thread.spawn(move || theirs.run(connector));
         Ok(Self {
-            hub,
+            state,
             scope,
             config: config.clone(),
             thread: Some(thread.map_err(Error::system("start a thread"))?),
@@ -139,8 +139,8 @@ impl ControlThread {
 
 impl Drop for ControlThread {
     fn drop(&mut self) {
-        lock(&self.hub.router).should_stop = true;
-        self.hub.waker.ring();
+        lock(&self.state.router).should_stop = true;
+        self.state.waker.wake();
         if let Some(thread) = self.thread.take() {
             _ = thread.join();
         }
@@ -179,7 +179,7 @@ impl Registry {
 /// One rank's place at the control thread. Dropping it makes the rank leave.
 pub(super) struct Mailbox {
     number: u64,
-    hub: Arc<Hub>,
+    state: Arc<ThreadState>,
     /// Keeps the thread running until the mailbox is closed.
     thread: Mutex<Option<Arc<ControlThread>>>,
     process: u64,
@@ -189,10 +189,10 @@ impl Mailbox {
     /// Reserves the mailbox with this number. It keeps what comes until [`Self::open`].
     pub fn reserve(number: u64, scope: Scope, config: &Config) -> Result<Self> {
         let thread = ControlThread::get(scope, config)?;
-        lock(&thread.hub.router).reserve(number);
+        lock(&thread.state.router).reserve(number);
         Ok(Self {
             number,
-            hub: Arc::clone(&thread.hub),
+            state: Arc::clone(&thread.state),
             thread: Mutex::new(Some(thread)),
             process: os::process_tag(),
         })
@@ -204,30 +204,30 @@ impl Mailbox {
 
     /// The peer info of the listeners, with the settings of the first rank that used them.
     pub fn process_info(&self) -> &PeerInfo {
-        &self.hub.info
+        &self.state.info
     }
 
     pub fn open(&self, participant: Participant) {
-        self.hub
+        self.state
             .with(|router| router.open(self.number, participant));
     }
 
     /// Runs `change` on this mailbox's rank, unless that has left, and sends what follows from it.
     pub fn with<T>(&self, change: impl FnOnce(&mut Participant) -> T) -> Option<T> {
-        self.hub
+        self.state
             .with(|router| router.participant(self.number).map(change))
     }
 
     /// Makes the next tick come within `period`.
     pub fn tick_within(&self, period: Duration) {
-        self.hub.with(|router| router.tick_within(period));
+        self.state.with(|router| router.tick_within(period));
     }
 
     /// Says goodbye. Only the last mailbox of a process waits for the peers, and for less than half a second.
     /// Returns whether it was still open.
     pub fn close(&self) -> bool {
         let mut thread = lock(&self.thread);
-        self.hub.with(|router| router.close(self.number));
+        self.state.with(|router| router.close(self.number));
         thread.take().is_some()
     }
 }
@@ -240,7 +240,7 @@ impl Drop for Mailbox {
             // A forked child has no control thread, and must not touch its parent's connections.
             let thread = self.thread.get_mut();
             std::mem::forget(thread.unwrap_or_else(PoisonError::into_inner).take());
-            std::mem::forget(Arc::clone(&self.hub));
+            std::mem::forget(Arc::clone(&self.state));
         }
     }
 }

@@ -31,13 +31,13 @@ const MEMORY: Duration = Duration::from_secs(10);
 const ABANDON_AFTER: Duration = Duration::from_secs(10);
 
 /// Something that came for a rank before it had finished forming its communicator.
-enum Early {
+enum EarlyArrival {
     Message(u64, Envelope),
     Connection(DataPurpose, Connection),
 }
 
 /// A rank that has left.
-struct Former {
+struct DepartedRank {
     goodbye: Goodbye,
     /// Its calls, unless it left with an error. A peer that leaves at the same moment may yet show a mismatch.
     history: Option<Arc<History>>,
@@ -46,9 +46,9 @@ struct Former {
 
 pub(super) struct Router {
     outbox: Outbox,
-    reserved: HashMap<u64, Vec<Early>>,
+    reserved: HashMap<u64, Vec<EarlyArrival>>,
     participants: HashMap<u64, Participant>,
-    former: HashMap<u64, Former>,
+    departed: HashMap<u64, DepartedRank>,
     /// The participants that may have something to do, and those that hold back departures.
     touched: BTreeSet<u64>,
     holding: BTreeSet<u64>,
@@ -76,7 +76,7 @@ impl Router {
             },
             reserved: HashMap::new(),
             participants: HashMap::new(),
-            former: HashMap::new(),
+            departed: HashMap::new(),
             touched: BTreeSet::new(),
             holding: BTreeSet::new(),
             peers: 0,
@@ -122,19 +122,19 @@ impl Router {
             Some(_) => MEMORY.max(shared.timeouts().timeout.min(Duration::from_secs(3600))),
             None => MEMORY,
         };
-        let former = Former {
+        let former = DepartedRank {
             goodbye,
             history: (!shared.has_failed()).then(|| Arc::clone(&shared.history)),
             forget_at: Instant::now() + memory,
         };
-        self.former.insert(mailbox, former);
+        self.departed.insert(mailbox, former);
     }
 
     fn deliver_early(&mut self, mailbox: u64) {
         for early in self.reserved.remove(&mailbox).unwrap_or_default() {
             match early {
-                Early::Message(sender, envelope) => self.deliver(sender, envelope),
-                Early::Connection(data, connection) => self.accept(data, connection),
+                EarlyArrival::Message(sender, envelope) => self.deliver(sender, envelope),
+                EarlyArrival::Connection(data, connection) => self.accept(data, connection),
             }
         }
     }
@@ -183,7 +183,7 @@ impl Router {
             participant.act(&mut self.outbox);
             self.touched.insert(mailbox);
         } else if let Some(early) = self.reserved.get_mut(&mailbox) {
-            early.push(Early::Message(sender, envelope));
+            early.push(EarlyArrival::Message(sender, envelope));
         } else {
             self.answer_for_former(sender, envelope);
         }
@@ -191,7 +191,7 @@ impl Router {
 
     fn answer_for_former(&mut self, sender: u64, envelope: Envelope) {
         let Envelope { from, to, body } = envelope;
-        let former = self.former.get_mut(&to.mailbox);
+        let former = self.departed.get_mut(&to.mailbox);
         if let Body::Membership(Message::Goodbye(theirs)) = body {
             if let (Some(former), Some(record)) = (former, theirs.record)
                 && let Some(history) = &former.history
@@ -217,7 +217,7 @@ impl Router {
 
     fn accept(&mut self, data: DataPurpose, connection: Connection) {
         if let Some(early) = self.reserved.get_mut(&data.to.mailbox) {
-            early.push(Early::Connection(data, connection));
+            early.push(EarlyArrival::Connection(data, connection));
         } else if let Some(participant) = self.participants.get_mut(&data.to.mailbox)
             && data.from.rank < participant.shared.size
         {
@@ -422,7 +422,7 @@ impl Router {
                 self.outbox.sessions.abandon(silence.identity);
             }
         }
-        self.former.retain(|_, former| now < former.forget_at);
+        self.departed.retain(|_, former| now < former.forget_at);
         connector.retain_dials(|dial| self.is_worth_waiting_for(dial));
     }
 

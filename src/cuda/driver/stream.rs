@@ -206,13 +206,13 @@ unsafe impl Send for Owner {}
 unsafe impl Sync for Owner {}
 
 /// Keeps a buffer marked as in use on a stream. Dropping it records the end of that use.
-pub(crate) struct Hold {
+pub(crate) struct UseGuard {
     guard: Option<SyncOnDrop<'static>>,
     /// The guard borrows it.
     _stream: Arc<CudaStream>,
 }
 
-impl Drop for Hold {
+impl Drop for UseGuard {
     fn drop(&mut self) {
         let _restore = KeepContext::new();
         self.guard = None;
@@ -274,11 +274,11 @@ impl Owner {
     ///
     /// # Safety
     /// The buffer stays borrowed until the result is dropped, and is held only once at a time.
-    pub unsafe fn hold(&self, stream: &Stream) -> Option<Hold> {
+    pub unsafe fn hold(&self, stream: &Stream) -> Option<UseGuard> {
         let stream = stream.cudarc.clone()?;
-        // SAFETY: the caller's promise for the buffer, and the `Hold` keeps the stream alive.
+        // SAFETY: the caller's promise for the buffer, and the `UseGuard` keeps the stream alive.
         let guard = unsafe { lengthen((self.methods.acquire)(self.buffer, &stream)) };
-        Some(Hold {
+        Some(UseGuard {
             guard: Some(guard),
             _stream: stream,
         })

@@ -173,8 +173,8 @@ impl Executor {
     }
 
     /// Waits for all that has been enqueued, and says whether its results are good. During a long wait
-    /// it calls `meanwhile` now and again. The driver's own wait would keep a core busy.
-    pub fn synchronize(&self, mut meanwhile: impl FnMut()) -> Result<()> {
+    /// it calls `while_waiting` periodically. The driver's own wait would keep a core busy.
+    pub fn synchronize(&self, mut while_waiting: impl FnMut()) -> Result<()> {
         let mut backoff = Backoff::polling();
         while !self
             .events
@@ -183,7 +183,7 @@ impl Executor {
             .map_err(|error| self.fail(error))?
         {
             if backoff.pause() {
-                meanwhile();
+                while_waiting();
             }
         }
         self.watchdog.check()
@@ -209,7 +209,7 @@ impl Executor {
     }
 
     /// Checks a job, and makes the scratch memory that it needs.
-    pub(super) fn provide_for(&mut self, job: &Job) -> Result<()> {
+    pub(super) fn reserve_for(&mut self, job: &Job) -> Result<()> {
         let format = job.call.format;
         job.check_fits(self.launcher.resources.links.geometry.slot_bytes())?;
         let task = self.task(job.clone());
@@ -246,7 +246,7 @@ impl Executor {
     /// The number of a job that is being enqueued. The world numbers only collectives.
     pub(super) fn number(&mut self, job: &Job) -> u64 {
         if job.ordering_queue == OrderingQueue::Collective {
-            return job.sequence;
+            return job.number.sequence;
         }
         let next = &mut self.numbers[ordering_queue_index(job.ordering_queue)];
         std::mem::replace(next, *next + 1)

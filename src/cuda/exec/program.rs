@@ -65,7 +65,7 @@ impl Striping {
 }
 
 /// Where one chunk lies.
-pub(super) struct ChunkPlace {
+pub(super) struct ChunkLocation {
     pub len: usize,
     /// Its first tile of scratch memory.
     pub scratch: usize,
@@ -153,8 +153,8 @@ impl Program {
         self.awaits_all_blocks = true;
     }
 
-    /// Adds a job. `place` is asked about each chunk of its steps.
-    pub fn add(&mut self, entry: Entry, place: impl Fn(usize) -> ChunkPlace) {
+    /// Adds a job. `locate` is asked about each chunk of its steps.
+    pub fn add(&mut self, entry: Entry, locate: impl Fn(usize) -> ChunkLocation) {
         let Entry {
             mut record,
             steps,
@@ -185,11 +185,11 @@ impl Program {
         let mut tiles = 0;
         let mut longest_tile = 0;
         for &chunk in &steps.chunks {
-            let ChunkPlace {
+            let ChunkLocation {
                 len,
                 scratch,
                 addresses,
-            } = place(chunk);
+            } = locate(chunk);
             let tile_len = striping.tile_len(len);
             append(
                 &mut self.words,

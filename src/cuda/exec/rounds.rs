@@ -25,7 +25,7 @@ use super::task::Task;
 use crate::cuda::driver::device::Function;
 use crate::cuda::driver::stream::Stream;
 use crate::cuda::driver::stream_waits::MemoryOperations;
-use crate::cuda::layout::{FAN, SLOTS};
+use crate::cuda::layout::{MAX_FAN, SLOTS};
 use crate::cuda::transport::gate::{EventGates, Gate, MemoryGates};
 use crate::cuda::transport::geometry::{Direction, Route};
 use crate::cuda::transport::link::Links;
@@ -33,7 +33,7 @@ use crate::cuda::watchdog::{RoundNote, Wait};
 use crate::plan::job::OrderingQueue;
 use crate::types::error::Result;
 
-type Gates = SmallVec<[Gate; 2 * FAN]>;
+type Gates = SmallVec<[Gate; 2 * MAX_FAN]>;
 
 /// One communicator's tasks in one group.
 pub(super) struct Rounds {
@@ -372,7 +372,7 @@ impl Run {
     ) -> Result<()> {
         let stream = &target.stream;
         let mut in_memory = Gates::new();
-        let mut addresses = SmallVec::<[_; 2 * FAN]>::new();
+        let mut addresses = SmallVec::<[_; 2 * MAX_FAN]>::new();
         for &gate in &gates {
             match target.gates(links, gate) {
                 LinkGates::Events(events) => events.enter(gate, stream)?,
@@ -439,7 +439,7 @@ impl Run {
             self.task.job.ordering_queue == OrderingQueue::Collective && !self.task.is_captured;
         Wait {
             call: self.task.job.call,
-            collective: is_numbered.then_some(self.task.job.sequence),
+            collective: is_numbered.then_some(self.task.job.number.sequence),
         }
     }
 

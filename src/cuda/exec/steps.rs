@@ -1,11 +1,11 @@
-//! A plan's steps as the kernel takes them: with at most [`FAN`] sources and sinks each.
+//! A plan's steps as the kernel takes them: with at most [`MAX_FAN`] sources and sinks each.
 
 use std::collections::HashMap;
 
 use bytemuck::Pod;
 use smallvec::{SmallVec, smallvec};
 
-use crate::cuda::layout::{self, BUFFER, FAN, Operand, PEER, SCALED_BUFFER, SCRATCH, SPARE};
+use crate::cuda::layout::{self, BUFFER, MAX_FAN, Operand, PEER, SCALED_BUFFER, SCRATCH, SPARE};
 use crate::plan::job::Job;
 use crate::plan::{Form, Place, Step};
 use crate::types::element::Operator;
@@ -56,8 +56,8 @@ impl Operand {
 
 #[derive(Clone)]
 pub(super) struct KernelStep {
-    pub sources: SmallVec<[Operand; FAN]>,
-    pub sinks: SmallVec<[Operand; FAN]>,
+    pub sources: SmallVec<[Operand; MAX_FAN]>,
+    pub sinks: SmallVec<[Operand; MAX_FAN]>,
     pub chunks: SmallVec<[usize; 2]>,
     pub lag: usize,
     /// The form of the result.
@@ -92,7 +92,7 @@ impl KernelStep {
         }
     }
 
-    /// Appends it to `steps`, in several parts if it has more than [`FAN`] sources or sinks. Returns the spare
+    /// Appends it to `steps`, in several parts if it has more than [`MAX_FAN`] sources or sinks. Returns the spare
     /// tiles of scratch memory that connect the parts.
     ///
     /// The parts wait for the same queues as the whole, only not all at once, so they cannot deadlock where the
@@ -103,9 +103,9 @@ impl KernelStep {
             spares += 1;
             Operand::new(SPARE, form, spares - 1)
         };
-        while self.sources.len() > FAN {
+        while self.sources.len() > MAX_FAN {
             let sources = std::mem::take(&mut self.sources);
-            for group in sources.chunks(FAN) {
+            for group in sources.chunks(MAX_FAN) {
                 let mut sum = group[0];
                 if group.len() > 1 {
                     sum = spare(Form::Partial);
@@ -122,7 +122,7 @@ impl KernelStep {
             }
         }
         let sinks = std::mem::take(&mut self.sinks);
-        if sinks.len() > FAN && (!self.copies || self.sources[0].peer().is_some()) {
+        if sinks.len() > MAX_FAN && (!self.copies || self.sources[0].peer().is_some()) {
             let result = spare(self.form);
             steps.push(Self {
                 sinks: smallvec![result],
@@ -131,7 +131,7 @@ impl KernelStep {
             self.sources = smallvec![result];
             self.copies = true;
         }
-        steps.extend(sinks.chunks(FAN).map(|sinks| Self {
+        steps.extend(sinks.chunks(MAX_FAN).map(|sinks| Self {
             sinks: sinks.into(),
             ..self.clone()
         }));

@@ -57,7 +57,7 @@ impl<'e> Batch<'e> {
         let mut has_jobs = false;
         for job in jobs {
             has_jobs = true;
-            executor.provide_for(job)?;
+            executor.reserve_for(job)?;
             arithmetics.extend(arithmetic_of(job)?.filter(|it| !arithmetics.contains(it)));
         }
         if arithmetics.len() > 1 {
@@ -127,7 +127,7 @@ impl<'e> Batch<'e> {
     /// it, its addresses are memory that the GPU can use and that holds what its layout says. Nothing outside the
     /// batch uses its output, which overlaps its input only as the collective's in-place form has it.
     pub unsafe fn push(&mut self, mut job: Job) -> Result<()> {
-        job.sequence = if self.is_captured() {
+        job.number.sequence = if self.is_captured() {
             CAPTURED_NUMBER
         } else {
             self.executor.number(&job)
@@ -231,7 +231,7 @@ impl<'e> Batch<'e> {
         };
         if !spins {
             let tasks = std::mem::take(&mut self.tasks);
-            // SAFETY: the promise of the caller of `push`, and `new` provided for the tasks.
+            // SAFETY: the promise of the caller of `push`, and `new` reserved what the tasks need.
             self.rounds =
                 Some(unsafe { Rounds::new(executor, tasks, kernel, stream.clone(), is_captured) }?);
         }
@@ -343,11 +343,11 @@ impl Stages<'_, '_, '_> {
     }
 }
 
-/// Enqueues all batches, and returns the first error among them. If the caller is held back, `meanwhile`
-/// is called at once and then now and again, and is told whether the wait has been long.
+/// Enqueues all batches, and returns the first error among them. If the caller is held back, `while_waiting`
+/// is called at once and then periodically, and is told whether the wait has been long.
 pub(crate) fn submit(
     batches: &mut [&mut Batch],
-    mut meanwhile: impl FnMut(bool) -> Result<()>,
+    mut while_waiting: impl FnMut(bool) -> Result<()>,
 ) -> Result<()> {
     let _restore = match batches {
         [] => return Ok(()),
@@ -388,7 +388,7 @@ pub(crate) fn submit(
         if backoff.is_none() || review_since.is_some() {
             // The caller's check for an interrupt may run anything, such as Python's signal handlers.
             let _restore = review_since.map(|_| KeepContext::new());
-            if let Err(error) = meanwhile(review_since.is_some()) {
+            if let Err(error) = while_waiting(review_since.is_some()) {
                 stages.each(|_, _| Err(error.clone()));
             }
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use smallvec::smallvec;
 
-use super::program::{ChunkPlace, Entry, Program, Striping, reduction_record};
+use super::program::{ChunkLocation, Entry, Program, Striping, reduction_record};
 use super::steps::{INPUT, OUTPUT, Steps};
 use crate::cuda::layout::{self, COUNTS_REPLAY, SIGNS_LENGTH};
 use crate::cuda::transport::link::Links;
@@ -15,7 +15,7 @@ use crate::transport::Header;
 use crate::types::call::{Algorithm, Collective};
 
 pub(super) struct Task {
-    /// Its `sequence` is the call's number on its ordering queue.
+    /// Its number counts the calls on its own ordering queue.
     pub job: Job,
     pub steps: Arc<Steps>,
     pub striping: Striping,
@@ -134,12 +134,12 @@ impl Task {
         };
         let signs_length = job.signature(words, sample) != words;
         let counts_replay = self.is_captured && is_last && self.steps.uses_queues;
-        let header = Header::new((job.sequence, job.history_hash), 0, 0, words);
+        let header = Header::new(job.number, 0, 0, words);
         let record = layout::Job {
-            number: job.sequence,
+            number: job.number.sequence,
             signature: words,
             sequence: header.sequence,
-            place: header.place,
+            position: header.position,
             scratch_tile_bytes: self.scratch_tile_bytes() as u32,
             scratch_window: job.plan.scratch_window() as u32,
             first_spare: job.plan.scratch_tiles() as u32,
@@ -159,7 +159,7 @@ impl Task {
         };
         program.add(entry, |chunk| {
             let whole = self.chunk(chunk);
-            ChunkPlace {
+            ChunkLocation {
                 len: whole.count,
                 scratch: job.plan.scratch_tile(chunk, 0),
                 addresses: smallvec![whole.input as u64, whole.output as u64],

@@ -12,10 +12,10 @@ use std::sync::{Arc, Mutex, Weak};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::exchange::{Exchange, Wire};
+use super::exchange::{Exchange, PeerConnection};
 use super::gate::{EventGateHalf, EventGates, MemoryGates, PAGE_BYTES, Page};
 use super::geometry::Geometry;
-use super::link::{Link, Links, Mirror, Path, Region};
+use super::link::{Link, Links, Path, ProxyQueues, Region};
 use super::pool::Pool;
 use super::self_test::{Abilities, abilities};
 use crate::bootstrap::config::GpuWait;
@@ -137,21 +137,21 @@ impl Setup<'_> {
         // If joining fails, nobody can say which processes have mapped the pool, so it is never freed.
         let exported = ManuallyDrop::new(offer.pool.clone().filter(|_| ours.is_exported != 0));
         let ranks = Vec::from_iter((0..self.world.size()).filter(|&peer| peer != rank));
-        let mut wires = self.exchange.open(&ranks, MAIN_CHANNEL, PAGE_BYTES)?;
-        let infos = self.exchange.swap(&mut wires, |_| ours)?;
-        let mut peers = wires
+        let mut connections = self.exchange.open(&ranks, MAIN_CHANNEL, PAGE_BYTES)?;
+        let infos = self.exchange.swap(&mut connections, |_| ours)?;
+        let mut peers = connections
             .iter()
             .zip(infos)
-            .map(|(wire, info)| self.peer(wire, info))
+            .map(|(connection, info)| self.peer(connection, info))
             .collect::<Result<Vec<_>>>()?;
-        self.map_pools(&offer, &ours, &mut wires, &mut peers)?;
+        self.map_pools(&offer, &ours, &mut connections, &mut peers)?;
 
         let is_direct = peers.iter().all(|peer| peer.pool.is_some());
         let needs_no_socket = peers
             .iter()
             .all(|peer| peer.pool.is_some() || peer.shares_memory);
-        let all_are_direct = self.holds_for_all(&mut wires, is_direct)?;
-        let world_has_sockets = !self.holds_for_all(&mut wires, needs_no_socket)?;
+        let all_are_direct = self.holds_for_all(&mut connections, is_direct)?;
+        let world_has_sockets = !self.holds_for_all(&mut connections, needs_no_socket)?;
         let everyone = Vec::from_iter(peers.iter().map(|peer| peer.info).chain([ours]));
         let waiting = self.choose_waiting(&everyone);
         let geometry = choose_geometry(&everyone, waiting.spins, all_are_direct);
@@ -180,9 +180,9 @@ impl Setup<'_> {
             connected.shared = theirs.collect();
             connected.shared.insert(rank, shared);
         }
-        for (peer, wire) in peers.into_iter().zip(wires) {
+        for (peer, connection) in peers.into_iter().zip(connections) {
             let memory = shared_memory.remove(&peer.rank);
-            self.add_link(&mut connected, (&offer, &ours), peer, wire, memory)?;
+            self.add_link(&mut connected, (&offer, &ours), peer, connection, memory)?;
         }
         // If no link uses the pool, this frees it.
         free_when_idle((offer, ManuallyDrop::into_inner(exported)));
@@ -190,10 +190,10 @@ impl Setup<'_> {
     }
 
     /// Whether every rank of the world says yes.
-    fn holds_for_all(&self, wires: &mut [Wire], ours: bool) -> Result<bool> {
+    fn holds_for_all(&self, connections: &mut [PeerConnection], ours: bool) -> Result<bool> {
         Ok(!self
             .exchange
-            .both(wires, &vec![ours; wires.len()])?
+            .both(connections, &vec![ours; connections.len()])?
             .contains(&false))
     }
 
@@ -298,7 +298,7 @@ impl Setup<'_> {
             .within(|| Stream::temporary(|stream| enqueue(stream).and(stream.wait())))
     }
 
-    fn peer(&self, wire: &Wire, info: GpuInfo) -> Result<Peer> {
+    fn peer(&self, connection: &PeerConnection, info: GpuInfo) -> Result<Peer> {
         if !info.geometry.is_valid(self.world.size()) {
             let detail = format!(
                 "it proposes GPU queues of {:?}, which no rank can have",
@@ -306,17 +306,17 @@ impl Setup<'_> {
             );
             return Err(Error::Disagreement {
                 rank: self.world.rank(),
-                peer: wire.peer,
+                peer: connection.peer,
                 detail,
             });
         }
         let offer = || lock(&OFFERS).get(&info.nonce)?.upgrade();
         Ok(Peer {
-            rank: wire.peer,
+            rank: connection.peer,
             info,
-            offer: self.is_sibling(wire.peer).then(offer).flatten(),
+            offer: self.is_sibling(connection.peer).then(offer).flatten(),
             pool: None,
-            shares_memory: wire.segment.is_some()
+            shares_memory: connection.segment.is_some()
                 && self.abilities.can_register
                 && info.can_register != 0,
         })
@@ -327,12 +327,12 @@ impl Setup<'_> {
         &self,
         offer: &Offer,
         ours: &GpuInfo,
-        wires: &mut [Wire],
+        connections: &mut [PeerConnection],
         peers: &mut [Peer],
     ) -> Result<()> {
         let rank = self.world.rank();
-        for (peer, wire) in peers.iter_mut().zip(&*wires) {
-            if offer.pool.is_none() || wire.segment.is_none() {
+        for (peer, connection) in peers.iter_mut().zip(&*connections) {
+            if offer.pool.is_none() || connection.segment.is_none() {
                 continue;
             }
             peer.pool = match &peer.offer {
@@ -349,7 +349,7 @@ impl Setup<'_> {
             };
         }
         let are_mapped = self.exchange.both(
-            wires,
+            connections,
             &Vec::from_iter(peers.iter().map(|peer| peer.pool.is_some())),
         )?;
         let probe = |(peer, &is_mapped): (&Peer, &bool)| {
@@ -365,7 +365,7 @@ impl Setup<'_> {
             })
         };
         let probes = Vec::from_iter(peers.iter().zip(&are_mapped).map(probe));
-        let works = self.test_paths(ours.nonce, wires, &probes)?;
+        let works = self.test_paths(ours.nonce, connections, &probes)?;
         for (at, peer) in peers.iter_mut().enumerate().filter(|(at, _)| !works[*at]) {
             free_when_idle(peer.pool.take());
             if are_mapped[at] && rank < peer.rank {
@@ -380,11 +380,11 @@ impl Setup<'_> {
     }
 
     /// A kernel writes our nonce through each path, and another reads what the peer's kernel wrote. Returns for
-    /// each wire whether both nonces arrived.
+    /// each connection whether both nonces arrived.
     fn test_paths(
         &self,
         nonce: u64,
-        wires: &mut [Wire],
+        connections: &mut [PeerConnection],
         probes: &[Option<Probe>],
     ) -> Result<Vec<bool>> {
         let words = Pinned::new(self.device, 8 * (1 + probes.len()))?;
@@ -399,7 +399,7 @@ impl Setup<'_> {
             self.run_now(|stream| unsafe { self.utilities.copy_pieces(stream, &pieces) })
         };
         copy(&|_, probe| (words.address, probe.outgoing))?;
-        self.exchange.swap(wires, |_| 0_u8)?;
+        self.exchange.swap(connections, |_| 0_u8)?;
         copy(&|at, probe| (probe.incoming, words.address + 8 * (1 + at) as u64))?;
         let has_arrived = |(at, probe): (usize, &Option<Probe>)| {
             probe
@@ -408,7 +408,7 @@ impl Setup<'_> {
         };
         let have_arrived = Vec::from_iter(probes.iter().enumerate().map(has_arrived));
         free_when_idle(words);
-        self.exchange.both(wires, &have_arrived)
+        self.exchange.both(connections, &have_arrived)
     }
 
     fn choose_waiting(&self, everyone: &[GpuInfo]) -> Waiting {
@@ -464,13 +464,13 @@ impl Setup<'_> {
             return Ok(HashMap::new());
         }
         let ranks = Vec::from_iter(peers.iter().map(|peer| peer.rank));
-        let mut wires = self
-            .exchange
-            .open(&ranks, QUEUES_CHANNEL, 2 * geometry.region_bytes())?;
+        let mut connections =
+            self.exchange
+                .open(&ranks, QUEUES_CHANNEL, 2 * geometry.region_bytes())?;
         let mut memories = HashMap::new();
         let mut probes = Vec::new();
-        for (peer, wire) in peers.iter().zip(&mut wires) {
-            let memory = wire
+        for (peer, connection) in peers.iter().zip(&mut connections) {
+            let memory = connection
                 .segment
                 .take()
                 .map(|segment| Pinned::register(self.device, segment))
@@ -486,7 +486,7 @@ impl Setup<'_> {
             memories.extend(memory.map(|memory| (peer.rank, memory)));
         }
         match self
-            .test_paths(ours.nonce, &mut wires, &probes)?
+            .test_paths(ours.nonce, &mut connections, &probes)?
             .iter()
             .position(|works| !works)
         {
@@ -508,7 +508,7 @@ impl Setup<'_> {
         connected: &mut Connected<T>,
         (offer, ours): (&Offer, &GpuInfo),
         peer: Peer,
-        wire: Wire,
+        connection: PeerConnection,
         shared_memory: Option<Pinned>,
     ) -> Result<()> {
         let rank = self.world.rank();
@@ -520,7 +520,7 @@ impl Setup<'_> {
                 connected
                     .pool
                     .importers
-                    .extend(peer.offer.is_none().then_some(wire.socket));
+                    .extend(peer.offer.is_none().then_some(connection.socket));
                 let incoming = self.region(own, ours.geometry, peer.rank, rank);
                 let outgoing = self.region(&theirs, peer.info.geometry, rank, peer.rank);
                 (
@@ -533,10 +533,10 @@ impl Setup<'_> {
                 let regions = halves(&memory, geometry, is_lower);
                 (Path::Host { _memory: memory }, regions)
             } else {
-                connected.sockets.push((peer.rank, wire.socket));
+                connected.sockets.push((peer.rank, connection.socket));
                 let memory = Pinned::new(self.device, 2 * geometry.region_bytes())?;
                 let regions = halves(&memory, geometry, true);
-                (Path::Socket(Mirror::new(memory)), regions)
+                (Path::Socket(ProxyQueues::new(memory)), regions)
             };
 
         let waiting = connected.waiting;
@@ -549,7 +549,9 @@ impl Setup<'_> {
         // A graph cannot use event gates.
         let may_capture_rounds = !waiting.spins_when_captured && waiting.has_stream_waits;
         let memory_gates = if !waiting.spins && event_gates.is_none() || may_capture_rounds {
-            let segment = wire.segment.filter(|_| !matches!(path, Path::Socket(_)));
+            let segment = connection
+                .segment
+                .filter(|_| !matches!(path, Path::Socket(_)));
             let is_shared = segment.is_some();
             let page = match segment {
                 Some(segment) if waiting.has_stream_waits => {

@@ -12,12 +12,12 @@ use crate::transport::{Connection, Stream as Socket};
 use crate::types::error::{Error, Result};
 
 /// How long to sleep before looking whether the world has failed.
-const NAP: Duration = Duration::from_millis(50);
+const LONGEST_SLEEP: Duration = Duration::from_millis(50);
 /// A peer may have to compile kernels first, so it gets this long even if the timeout is shorter.
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A connection to a peer, with a shared segment if the peer is on this host.
-pub(super) struct Wire {
+pub(super) struct PeerConnection {
     pub peer: usize,
     pub segment: Option<Segment>,
     pub socket: Socket,
@@ -37,42 +37,46 @@ impl<'w> Exchange<'w> {
     }
 
     /// Connects to `peers` on one of the world's channels, with segments of `bytes`.
-    pub fn open(&self, peers: &[usize], channel: u8, bytes: usize) -> Result<Vec<Wire>> {
-        let mut wires = Vec::from_iter(peers.iter().map(|_| None));
+    pub fn open(&self, peers: &[usize], channel: u8, bytes: usize) -> Result<Vec<PeerConnection>> {
+        let mut connections = Vec::from_iter(peers.iter().map(|_| None));
         while !peers.is_empty() {
             self.world.waker().clear();
-            for (wire, &peer) in wires
+            for (connection, &peer) in connections
                 .iter_mut()
                 .zip(peers)
-                .filter(|(wire, _)| wire.is_none())
+                .filter(|(connection, _)| connection.is_none())
             {
-                *wire = self
+                *connection = self
                     .world
-                    .wire(peer, channel, bytes)?
+                    .connection(peer, channel, bytes)?
                     .map(|connection| match connection {
-                        Connection::Shared { segment, bell } => Wire {
+                        Connection::Shared { segment, socket } => PeerConnection {
                             peer,
                             segment: Some(segment),
-                            socket: bell.into(),
+                            socket: socket.into(),
                         },
-                        Connection::Tcp(socket) => Wire {
+                        Connection::Tcp(socket) => PeerConnection {
                             peer,
                             segment: None,
                             socket,
                         },
                     });
             }
-            match wires.iter().position(Option::is_none) {
+            match connections.iter().position(Option::is_none) {
                 Some(missing) => self.pause(peers[missing], None)?,
                 None => break,
             }
         }
-        Ok(wires.into_iter().flatten().collect())
+        Ok(connections.into_iter().flatten().collect())
     }
 
-    /// Sends `message(i)` over wire `i`, and returns what came over each.
-    pub fn swap<T: Pod>(&self, wires: &mut [Wire], message: impl Fn(usize) -> T) -> Result<Vec<T>> {
-        for (at, Wire { peer, socket, .. }) in wires.iter_mut().enumerate() {
+    /// Sends `message(i)` over connection `i`, and returns what came over each.
+    pub fn swap<T: Pod>(
+        &self,
+        connections: &mut [PeerConnection],
+        message: impl Fn(usize) -> T,
+    ) -> Result<Vec<T>> {
+        for (at, PeerConnection { peer, socket, .. }) in connections.iter_mut().enumerate() {
             let broken = |error| self.world.broken(*peer, error);
             socket
                 .send(bytemuck::bytes_of(&message(at)))
@@ -82,12 +86,15 @@ impl<'w> Exchange<'w> {
                 self.pause(*peer, Some(socket.awaited(Interest::Write)))?;
             }
         }
-        wires.iter_mut().map(|wire| self.receive(wire)).collect()
+        connections
+            .iter_mut()
+            .map(|connection| self.receive(connection))
+            .collect()
     }
 
-    /// Swaps answers to a question, and returns for each wire whether both ends said yes.
-    pub fn both(&self, wires: &mut [Wire], ours: &[bool]) -> Result<Vec<bool>> {
-        let theirs = self.swap(wires, |at| u8::from(ours[at]))?;
+    /// Swaps answers to a question, and returns for each connection whether both ends said yes.
+    pub fn both(&self, connections: &mut [PeerConnection], ours: &[bool]) -> Result<Vec<bool>> {
+        let theirs = self.swap(connections, |at| u8::from(ours[at]))?;
         Ok(ours
             .iter()
             .zip(theirs)
@@ -95,7 +102,10 @@ impl<'w> Exchange<'w> {
             .collect())
     }
 
-    fn receive<T: Pod>(&self, Wire { peer, socket, .. }: &mut Wire) -> Result<T> {
+    fn receive<T: Pod>(
+        &self,
+        PeerConnection { peer, socket, .. }: &mut PeerConnection,
+    ) -> Result<T> {
         let mut message = T::zeroed();
         let mut rest = bytemuck::bytes_of_mut(&mut message);
         while !rest.is_empty() {
@@ -124,7 +134,10 @@ impl<'w> Exchange<'w> {
             return Err(Error::Timeout { rank: peer, detail });
         }
         let waker = (self.world.waker().handle(), Interest::Read);
-        os::wait(&Vec::from_iter(interest.into_iter().chain([waker])), NAP);
+        os::wait(
+            &Vec::from_iter(interest.into_iter().chain([waker])),
+            LONGEST_SLEEP,
+        );
         Ok(())
     }
 }

@@ -21,11 +21,11 @@ pub(crate) enum Path {
     /// In pinned memory that both ranks have mapped.
     Host { _memory: Pinned },
     /// In pinned memory at each end, which proxy threads keep alike.
-    Socket(Mirror),
+    Socket(ProxyQueues),
 }
 
 /// One end's copy of the queues of a link over a socket: the incoming region, and then the outgoing one.
-pub(crate) struct Mirror {
+pub(crate) struct ProxyQueues {
     pub memory: Pinned,
     /// Whether the socket has ended, so that no more will come.
     pub has_ended: AtomicBool,
@@ -35,7 +35,7 @@ pub(crate) struct Mirror {
     pub deliveries_confirmed: AtomicU32,
 }
 
-impl Mirror {
+impl ProxyQueues {
     pub fn new(memory: Pinned) -> Self {
         Self {
             memory,
@@ -64,9 +64,9 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub fn mirror(&self) -> Option<&Mirror> {
+    pub fn proxy_queues(&self) -> Option<&ProxyQueues> {
         match &self.path {
-            Path::Socket(mirror) => Some(mirror),
+            Path::Socket(queues) => Some(queues),
             _ => None,
         }
     }
@@ -84,7 +84,7 @@ impl Link {
             slots: region.address + region.layout.slots_offset(route.channel, stripe) as u64,
             credit: head(opposite),
             // Flags would double the bytes on the network.
-            takes_short: self.mirror().is_none().into(),
+            takes_short: self.proxy_queues().is_none().into(),
             ..Zeroable::zeroed()
         }
     }
@@ -139,19 +139,19 @@ impl Links {
 
     /// Asks the proxies to confirm the delivery of all that kernels have published so far.
     pub fn request_delivery(&self) {
-        for mirror in self.iter().filter_map(|(_, link)| link.mirror()) {
-            mirror.deliveries_requested.fetch_add(1, AcqRel);
+        for queues in self.iter().filter_map(|(_, link)| link.proxy_queues()) {
+            queues.deliveries_requested.fetch_add(1, AcqRel);
         }
     }
 
     /// The peers for which the last request has not been confirmed, and still could be.
     pub fn undelivered(&self) -> impl Iterator<Item = usize> {
-        let is_pending = |mirror: &Mirror| {
-            mirror.deliveries_confirmed.load(Acquire) != mirror.deliveries_requested.load(Acquire)
-                && !mirror.has_ended.load(Acquire)
+        let is_pending = |queues: &ProxyQueues| {
+            queues.deliveries_confirmed.load(Acquire) != queues.deliveries_requested.load(Acquire)
+                && !queues.has_ended.load(Acquire)
         };
         self.iter()
-            .filter(move |(_, link)| link.mirror().is_some_and(is_pending))
+            .filter(move |(_, link)| link.proxy_queues().is_some_and(is_pending))
             .map(|(peer, _)| peer)
     }
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use super::gate::{Gate, MemoryGates};
 use super::geometry::{CHANNELS, Direction, Geometry};
-use super::link::{Links, Mirror};
+use super::link::{Links, ProxyQueues};
 use crate::control::World;
 use crate::cuda::control_block::ControlBlock;
 use crate::cuda::layout::{FIRST_FLAG, HEADER_WORDS, MAILBOX_BYTES, MAILBOXES_OFFSET, SLOTS};
@@ -49,13 +49,13 @@ impl Notice {
         };
         Header {
             sequence: kind,
-            place: index as u32,
+            position: index as u32,
             signature: [value.into(), 0],
         }
     }
 
     fn from_header(header: Header) -> Option<Self> {
-        let index = header.place as usize;
+        let index = header.position as usize;
         let value = u32::try_from(header.signature[0]).ok()?;
         Some(match header.sequence {
             0 => Self::Message {
@@ -85,7 +85,7 @@ struct Counts {
 struct Connection<'a> {
     peer: usize,
     link: TcpLink,
-    mirror: &'a Mirror,
+    shared: &'a ProxyQueues,
     gates: Option<&'a MemoryGates>,
     geometry: Geometry,
     /// By channel, and then by stripe.
@@ -121,7 +121,7 @@ pub(crate) fn deal(sockets: Vec<(usize, Socket)>, world: &World) -> Vec<Vec<(usi
     shares
 }
 
-/// The body of a proxy thread. `waker` rings after each launch, when a delivery is requested, and when the communicator closes.
+/// The body of a proxy thread. `waker` wakes it after each launch, when a delivery is requested, and when the communicator closes.
 pub(crate) fn serve(
     world: &World,
     links: &Links,
@@ -144,7 +144,7 @@ pub(crate) fn serve(
             match connection.poll(is_due_for_review) {
                 Ok(moved) => has_moved |= moved,
                 Err(error) => {
-                    connection.mirror.has_ended.store(true, Release);
+                    connection.shared.has_ended.store(true, Release);
                     world.broken(connection.peer, error);
                 }
             }
@@ -194,7 +194,7 @@ impl<'a> Connection<'a> {
         Some(Self {
             peer,
             link: TcpLink::new(socket),
-            mirror: link.mirror()?,
+            shared: link.proxy_queues()?,
             gates,
             geometry: links.geometry,
             queues: vec![Counts::default(); CHANNELS * links.geometry.stripes()],
@@ -213,7 +213,7 @@ impl<'a> Connection<'a> {
     }
 
     fn awaited(&self) -> impl Iterator<Item = (os::Handle, Interest)> {
-        let is_open = !self.mirror.has_ended.load(Acquire);
+        let is_open = !self.shared.has_ended.load(Acquire);
         let reads = is_open.then(|| self.link.awaited(Interest::Read));
         let writes = (is_open && self.can_write && !self.is_flushed)
             .then(|| self.link.awaited(Interest::Write));
@@ -223,7 +223,7 @@ impl<'a> Connection<'a> {
     /// Moves what it can in both directions, and says whether that was anything. A closed socket is no failure
     /// by itself: the watchdog makes it one if a kernel waits for more.
     fn poll(&mut self, checks_the_path: bool) -> io::Result<bool> {
-        if self.mirror.has_ended.load(Acquire) {
+        if self.shared.has_ended.load(Acquire) {
             return Ok(false);
         }
         if checks_the_path {
@@ -231,7 +231,7 @@ impl<'a> Connection<'a> {
         }
         let traffic = self.link.traffic();
         match self.receive_all() {
-            Err(error) if is_closure(&error) => self.mirror.has_ended.store(true, Release),
+            Err(error) if is_closure(&error) => self.shared.has_ended.store(true, Release),
             outcome => outcome?,
         }
         if self.can_write {
@@ -244,7 +244,7 @@ impl<'a> Connection<'a> {
         Ok(self.link.traffic() != traffic)
     }
 
-    /// The offset in the mirror of a queue's head.
+    /// The offset in `shared.memory` of a queue's head.
     fn head(&self, direction: Direction, queue: usize) -> usize {
         direction as usize * self.geometry.region_bytes() + self.geometry.head_offset(0, queue)
     }
@@ -258,12 +258,12 @@ impl<'a> Connection<'a> {
         let slots = direction as usize * self.geometry.region_bytes()
             + self.geometry.slots_offset(0, queue);
         let offset = slots + position as usize % SLOTS * self.geometry.slot_bytes();
-        std::ptr::slice_from_raw_parts_mut(self.mirror.memory.at(offset, bytes), bytes)
+        std::ptr::slice_from_raw_parts_mut(self.shared.memory.at(offset, bytes), bytes)
     }
 
     /// How many incoming messages of a queue the kernel has consumed.
     fn consumed(&self, queue: usize) -> u32 {
-        self.mirror
+        self.shared
             .memory
             .word(self.head(Direction::Out, queue))
             .load(Acquire)
@@ -275,7 +275,7 @@ impl<'a> Connection<'a> {
 
     /// What is unsent is bounded by the queues themselves, so this never waits for room in the link.
     fn send_all(&mut self) -> io::Result<()> {
-        let request = self.mirror.deliveries_requested.load(Acquire);
+        let request = self.shared.deliveries_requested.load(Acquire);
         // A gate is read first and sent last, so that it follows the messages and credits of its round.
         let has_passed = |&(gate, is_our_turn): &(Gate, bool)| {
             is_our_turn
@@ -303,7 +303,7 @@ impl<'a> Connection<'a> {
         }
         self.is_flushed = self.link.flush()?;
         if self.messages_sent == self.messages_acknowledged {
-            self.mirror.deliveries_confirmed.store(request, Release);
+            self.shared.deliveries_confirmed.store(request, Release);
         }
         Ok(())
     }
@@ -312,7 +312,7 @@ impl<'a> Connection<'a> {
     fn send_message(&mut self, queue: usize) -> io::Result<bool> {
         let position = self.queues[queue].sent;
         let mailbox = self
-            .mirror
+            .shared
             .memory
             .read_flagged::<HEADER_WORDS>(self.mailbox(Direction::Out, queue, position));
         let Some(([header @ .., bytes, _], _)) =
@@ -362,7 +362,7 @@ impl<'a> Connection<'a> {
                 if sent.wrapping_sub(consumed) as usize > SLOTS {
                     return Err(invalid());
                 }
-                self.mirror
+                self.shared
                     .memory
                     .word(self.head(Direction::In, queue))
                     .store(consumed, Release);
@@ -404,7 +404,7 @@ impl<'a> Connection<'a> {
         let [start @ .., length, _] = &mut words;
         *start = bytemuck::cast(header);
         *length = bytes as u32;
-        self.mirror.memory.write_flagged(
+        self.shared.memory.write_flagged(
             self.mailbox(Direction::In, queue, position),
             &words,
             flag_of(position),

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::arithmetic::Constants;
 use super::kernel::Simd;
-use super::pass::{self, Job, Operand};
+use super::pass::{self, Operand, Pass};
 use crate::types::element::Form;
 
 /// Copies `bytes` bytes to every sink but one that is the source. `streaming` writes `sinks[0]` past the cache.
@@ -76,7 +76,7 @@ unsafe fn copy_long(source: *const u8, sinks: &[*mut u8], bytes: usize, streamin
         form: Form::Complete,
         factor: None,
     }];
-    let job = Job {
+    let pass = Pass {
         operands,
         sinks: &others,
         result: Form::Complete,
@@ -95,7 +95,7 @@ unsafe fn copy_long(source: *const u8, sinks: &[*mut u8], bytes: usize, streamin
                 ptr::copy_nonoverlapping(source, sink, bytes);
             }
         } else if !others.is_empty() {
-            Simd::best().copying_kernel().run(&job, bytes, streaming);
+            Simd::best().copying_kernel().run(&pass, bytes, streaming);
         }
     }
 }

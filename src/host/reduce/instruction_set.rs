@@ -1,7 +1,7 @@
 //! What each kind of CPU supplies: the loops of `pass`, compiled for its vectors.
 
 use super::arithmetic::Arithmetic;
-use super::pass::Job;
+use super::pass::Pass;
 
 /// A set of instructions, and the loops of [`pass`](super::pass) compiled for it.
 pub(super) trait InstructionSet {
@@ -16,12 +16,12 @@ pub(super) trait InstructionSet {
     /// # Safety
     ///
     /// As for [`pass::run`](super::pass::run) with one vector to a block.
-    unsafe fn pieces<A: Arithmetic>(job: &Job, start: usize, end: usize);
+    unsafe fn pieces<A: Arithmetic>(pass: &Pass, start: usize, end: usize);
 
     /// Also fences what it streamed.
     ///
     /// # Safety
     ///
     /// As for [`pass::run`](super::pass::run) with blocks of the size above.
-    unsafe fn blocks<A: Arithmetic>(job: &Job, start: usize, end: usize, streaming: bool);
+    unsafe fn blocks<A: Arithmetic>(pass: &Pass, start: usize, end: usize, streaming: bool);
 }

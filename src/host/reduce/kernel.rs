@@ -7,7 +7,7 @@ use super::arithmetic::{
 };
 use super::floats::{Bf16, E4M3, E5M2, F16, F32, F64};
 use super::instruction_set::InstructionSet;
-use super::pass::Job;
+use super::pass::Pass;
 use super::vector;
 use crate::types::element::{ElementType, Operator};
 
@@ -119,8 +119,8 @@ fn select<T: InstructionSet>(kind: ElementType, operator: Operator) -> &'static 
 
 /// The loops of one [`Arithmetic`], compiled for one [`InstructionSet`].
 pub(super) struct Kernel {
-    pieces: unsafe fn(&Job, usize, usize),
-    blocks: unsafe fn(&Job, usize, usize, bool),
+    pieces: unsafe fn(&Pass, usize, usize),
+    blocks: unsafe fn(&Pass, usize, usize, bool),
     /// Lanes in a block: a power of two.
     block: usize,
     /// Bytes of a lane in memory, when it is not wide.
@@ -154,16 +154,16 @@ impl Kernel {
 
     /// # Safety
     ///
-    /// As for [`HostReducer::reduce`](super::HostReducer::reduce), and the job's constants are for this kernel.
+    /// As for [`HostReducer::reduce`](super::HostReducer::reduce), and the pass's constants are for this kernel.
     #[inline]
-    pub unsafe fn run(&self, job: &Job, count: usize, streaming: bool) {
+    pub unsafe fn run(&self, pass: &Pass, count: usize, streaming: bool) {
         let lanes = count * self.lanes_per_element;
         // SAFETY: the caller's promise; a kernel comes only from a `Simd`, so the CPU can run it.
         unsafe {
             if lanes < self.block {
-                (self.pieces)(job, 0, lanes)
+                (self.pieces)(pass, 0, lanes)
             } else {
-                self.run_long(job, lanes, streaming)
+                self.run_long(pass, lanes, streaming)
             }
         }
     }
@@ -173,13 +173,13 @@ impl Kernel {
     /// # Safety
     ///
     /// As for [`Kernel::run`], and `lanes` fills a block.
-    unsafe fn run_long(&self, job: &Job, lanes: usize, streaming: bool) {
-        let width = if job.constants.is_wide(job.result) {
+    unsafe fn run_long(&self, pass: &Pass, lanes: usize, streaming: bool) {
+        let width = if pass.constants.is_wide(pass.result) {
             size_of::<f32>()
         } else {
             self.size
         };
-        let gap = job
+        let gap = pass
             .sinks
             .first()
             .map_or(0, |sink| sink.addr().wrapping_neg() % CACHE_LINE);
@@ -194,11 +194,11 @@ impl Kernel {
         // never overtakes the wide operand under it. Blocks stream only from a cache line's start.
         unsafe {
             if start > 0 {
-                (self.pieces)(job, 0, start);
+                (self.pieces)(pass, 0, start);
             }
-            (self.blocks)(job, start, end, streaming && aligns);
+            (self.blocks)(pass, start, end, streaming && aligns);
             if end < lanes {
-                (self.pieces)(job, end, lanes);
+                (self.pieces)(pass, end, lanes);
             }
         }
     }

@@ -24,8 +24,8 @@ use arithmetic::Constants;
 pub(crate) use copy::copy;
 use float_mode::DefaultFloatMode;
 use kernel::{Kernel, Simd};
-use pass::Job;
 pub(crate) use pass::Operand;
+use pass::Pass;
 
 /// The names of the sets of vector instructions that this CPU has. Reductions use the first.
 pub(crate) fn instruction_sets() -> impl Iterator<Item = &'static str> {
@@ -116,7 +116,7 @@ impl HostReducer {
                 // SAFETY: the caller's promise; the kernel and the constants are for the same reduction.
                 unsafe {
                     kernel.run(
-                        &Job {
+                        &Pass {
                             operands,
                             sinks,
                             result,

@@ -28,7 +28,7 @@ pub(crate) struct Operand {
 }
 
 /// The arguments of one reduction.
-pub(super) struct Job<'a> {
+pub(super) struct Pass<'a> {
     pub operands: &'a [Operand],
     pub sinks: &'a [*mut u8],
     pub result: Form,
@@ -38,7 +38,7 @@ pub(super) struct Job<'a> {
 /// Reduces the elements `start..end` in blocks of `N` vectors. If `N` is 1 there may be any number of them,
 /// and those that do not fill a vector go by falling powers of two.
 ///
-/// The commonest job, the sum of two plain operands into one or two sinks, gets its own copy of the loop. There the compiler
+/// The commonest pass, the sum of two plain operands into one or two sinks, gets its own copy of the loop. There the compiler
 /// can see what the operands are, so it keeps them in registers and drops every test on them.
 ///
 /// # Safety
@@ -46,16 +46,16 @@ pub(super) struct Job<'a> {
 /// As for [`sweep`].
 #[inline(always)]
 pub(super) unsafe fn run<V: Vector, A: Arithmetic, const N: usize>(
-    job: &Job,
+    pass: &Pass,
     start: usize,
     end: usize,
     streaming: bool,
 ) {
     if const { A::IS_COMMON && V::BYTES > 8 }
-        && let [left, right] = job.operands
-        && is_plain::<A>(job, left)
-        && is_plain::<A>(job, right)
-        && let (&[first] | &[first, _], [.., last]) = (job.sinks, job.sinks)
+        && let [left, right] = pass.operands
+        && is_plain::<A>(pass, left)
+        && is_plain::<A>(pass, right)
+        && let (&[first] | &[first, _], [.., last]) = (pass.sinks, pass.sinks)
         && !streaming
     {
         let plain = |ptr| Operand {
@@ -64,16 +64,16 @@ pub(super) unsafe fn run<V: Vector, A: Arithmetic, const N: usize>(
             factor: None,
         };
         let operands = &[plain(left.ptr), plain(right.ptr)];
-        let constants = &{ *job.constants };
-        let sinks = &[first, *last][..job.sinks.len()];
+        let constants = &{ *pass.constants };
+        let sinks = &[first, *last][..pass.sinks.len()];
         // SAFETY: the caller's promise; the new operands are read as the old ones would be.
         unsafe {
             sweep::<V, A, N>(
-                &Job {
+                &Pass {
                     operands,
                     sinks,
                     constants,
-                    ..*job
+                    ..*pass
                 },
                 start,
                 end,
@@ -82,14 +82,14 @@ pub(super) unsafe fn run<V: Vector, A: Arithmetic, const N: usize>(
         }
     } else {
         // SAFETY: the caller's promise.
-        unsafe { sweep::<V, A, N>(job, start, end, streaming) }
+        unsafe { sweep::<V, A, N>(pass, start, end, streaming) }
     }
 }
 
 /// Whether the operand is element-sized and needs no scaling.
 #[inline(always)]
-fn is_plain<A: Arithmetic>(job: &Job, operand: &Operand) -> bool {
-    operand.factor.is_none() && (A::SIZE == A::LANE || !job.constants.is_wide(operand.form))
+fn is_plain<A: Arithmetic>(pass: &Pass, operand: &Operand) -> bool {
+    operand.factor.is_none() && (A::SIZE == A::LANE || !pass.constants.is_wide(operand.form))
 }
 
 /// # Safety
@@ -97,17 +97,17 @@ fn is_plain<A: Arithmetic>(job: &Job, operand: &Operand) -> bool {
 /// As for [`step`], for the elements `start..end`. Unless `N` is 1, they are a whole number of blocks.
 #[inline(always)]
 unsafe fn sweep<V: Vector, A: Arithmetic, const N: usize>(
-    job: &Job,
+    pass: &Pass,
     start: usize,
     end: usize,
     streaming: bool,
 ) {
     let full = V::BYTES / A::LANE;
     // Unless something is stored wide, the order of the lanes is free, and `bf16`s need not cross between them.
-    let is_narrow = |operand: &Operand| !job.constants.is_wide(operand.form);
+    let is_narrow = |operand: &Operand| !pass.constants.is_wide(operand.form);
     let zipped = const { A::IS_UPPER_HALF && N > 1 }
-        && !job.constants.is_wide(job.result)
-        && job.operands.iter().all(is_narrow);
+        && !pass.constants.is_wide(pass.result)
+        && pass.operands.iter().all(is_narrow);
     let mut at = start;
     while at < end {
         let lanes = if N > 1 || end - at >= full {
@@ -117,7 +117,7 @@ unsafe fn sweep<V: Vector, A: Arithmetic, const N: usize>(
         };
         // SAFETY: the caller's promise. `lanes` is a power of two that fits a vector and what is left,
         // and a whole block keeps the sink's alignment.
-        unsafe { step::<V, A, N>(job, at, lanes, streaming, zipped) };
+        unsafe { step::<V, A, N>(pass, at, lanes, streaming, zipped) };
         at += N * lanes;
     }
 }
@@ -130,12 +130,12 @@ unsafe fn sweep<V: Vector, A: Arithmetic, const N: usize>(
 ///
 /// # Safety
 ///
-/// The CPU has `V`. The job's operands and sinks hold these elements. `lanes` is a power of two that fits
+/// The CPU has `V`. The pass's operands and sinks hold these elements. `lanes` is a power of two that fits
 /// a vector. If `streaming`, element `at` of the first sink is aligned for [`Vector::stream`]. If `zipped`,
 /// `N` is even, the vectors are full, and operands and sinks hold `bf16`s.
 #[inline(always)]
 unsafe fn step<V: Vector, A: Arithmetic, const N: usize>(
-    job: &Job,
+    pass: &Pass,
     at: usize,
     lanes: usize,
     streaming: bool,
@@ -146,17 +146,17 @@ unsafe fn step<V: Vector, A: Arithmetic, const N: usize>(
     let mut next = 0;
     let mut value = loop {
         // SAFETY: the caller's promise.
-        let mut value = unsafe { load::<V, A, N>(job, &job.operands[next], at, lanes, zipped) };
-        if let Some(right) = job.operands.get(next + 1) {
+        let mut value = unsafe { load::<V, A, N>(pass, &pass.operands[next], at, lanes, zipped) };
+        if let Some(right) = pass.operands.get(next + 1) {
             // SAFETY: the caller's promise.
             value = combine::<V, A, N>(value, unsafe {
-                load::<V, A, N>(job, right, at, lanes, zipped)
+                load::<V, A, N>(pass, right, at, lanes, zipped)
             });
         }
-        if job.operands.len() <= 2 {
+        if pass.operands.len() <= 2 {
             break value;
         }
-        let last = next + 2 >= job.operands.len();
+        let last = next + 2 >= pass.operands.len();
         let remaining = if last {
             0
         } else {
@@ -176,7 +176,7 @@ unsafe fn step<V: Vector, A: Arithmetic, const N: usize>(
         next += 2;
     };
 
-    A::finish(&mut value, job.result, job.constants);
+    A::finish(&mut value, pass.result, pass.constants);
     // SAFETY: the caller's promise, for the width that the result's form has.
     unsafe {
         if zipped {
@@ -185,18 +185,18 @@ unsafe fn step<V: Vector, A: Arithmetic, const N: usize>(
             }
             store(
                 &value[..N / 2],
-                job.sinks,
+                pass.sinks,
                 at * A::SIZE,
                 V::BYTES,
                 streaming,
             );
-        } else if A::SIZE == A::LANE || job.constants.is_wide(job.result) {
-            store(&value, job.sinks, at * A::LANE, lanes * A::LANE, streaming);
+        } else if A::SIZE == A::LANE || pass.constants.is_wide(pass.result) {
+            store(&value, pass.sinks, at * A::LANE, lanes * A::LANE, streaming);
         } else {
             for vector in &mut value {
                 *vector = A::narrow(*vector);
             }
-            store(&value, job.sinks, at * A::SIZE, lanes * A::SIZE, streaming);
+            store(&value, pass.sinks, at * A::SIZE, lanes * A::SIZE, streaming);
         }
     }
 }
@@ -216,13 +216,13 @@ fn combine<V: Vector, A: Arithmetic, const N: usize>(mut left: [V; N], right: [V
 /// As for [`step`].
 #[inline(always)]
 unsafe fn load<V: Vector, A: Arithmetic, const N: usize>(
-    job: &Job,
+    pass: &Pass,
     operand: &Operand,
     at: usize,
     lanes: usize,
     zipped: bool,
 ) -> [V; N] {
-    let is_wide = A::SIZE < A::LANE && job.constants.is_wide(operand.form);
+    let is_wide = A::SIZE < A::LANE && pass.constants.is_wide(operand.form);
     if N > 1 {
         let width = if is_wide { A::LANE } else { A::SIZE };
         let ahead = operand.ptr.wrapping_add(at * width + PREFETCH_BYTES);
@@ -254,7 +254,7 @@ unsafe fn load<V: Vector, A: Arithmetic, const N: usize>(
             value
         }
     };
-    A::prepare(&mut value, operand.factor, job.constants);
+    A::prepare(&mut value, operand.factor, pass.constants);
     value
 }
 

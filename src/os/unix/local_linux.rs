@@ -40,7 +40,7 @@ fn address(name: u64) -> io::Result<SocketAddrUnix> {
     )?)
 }
 
-/// Wakes a thread in [`wait`](super::wait). It is readable from `ring` until `clear`.
+/// Wakes a thread in [`wait`](super::wait). It is readable from `wake` until `clear`.
 #[derive(Debug)]
 pub(crate) struct Waker(Private);
 
@@ -49,12 +49,12 @@ impl Waker {
         Private::open(|| Ok(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)).map(Self)
     }
 
-    pub(crate) fn ring(&self) {
-        // This fails only when the counter is full, and then the waker is ringing already.
+    pub(crate) fn wake(&self) {
+        // This fails only when the counter is full, and then the waker is readable already.
         let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
     }
 
-    /// Clear first and look for news afterwards, so that no ring is missed.
+    /// Clear first and look for news afterwards, so that no wake-up is missed.
     pub(crate) fn clear(&self) {
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }

@@ -22,12 +22,10 @@ pub(super) mod socket;
 mod tests;
 pub(super) mod wait;
 
-#[cfg(any(not(target_os = "linux"), ringfold_posix))]
-pub(crate) use super::waker::Waker;
 pub(crate) use fork::{is_this_process, process_tag};
 pub(crate) use kernel::{allowed_cpus, current_core, leave_core, was_set_at_launch};
 #[cfg(all(target_os = "linux", not(ringfold_posix)))]
-pub(crate) use local::Waker;
+pub(super) use local::Waker as EventFd;
 pub(crate) use machine::{
     file_size_limit, host_name, is_exhausted, launcher_pid, machine_id, raise_descriptor_limit,
     user_id,

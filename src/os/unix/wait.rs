@@ -1,4 +1,4 @@
-//! Sleeping until a socket is ready or another thread rings.
+//! Sleeping until a socket is ready or another thread wakes the sleeper.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};

@@ -12,7 +12,6 @@ pub(super) mod socket;
 mod user;
 pub(super) mod wait;
 
-pub(crate) use super::waker::Waker;
 pub(crate) use machine::{
     allowed_cpus, current_core, host_name, is_exhausted, launcher_pid, leave_core, machine_id,
 };

@@ -13,7 +13,7 @@ const TEXTBOOK: Machine = {
     Machine {
         local: link,
         network: link,
-        fold: GAMMA,
+        reduce_per_byte: GAMMA,
     }
 };
 const N: usize = 1 << 20;

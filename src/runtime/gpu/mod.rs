@@ -64,10 +64,10 @@ impl Gpu {
         }
     }
 
-    pub fn synchronize(&self, meanwhile: impl FnMut()) -> Result<()> {
+    pub fn synchronize(&self, while_waiting: impl FnMut()) -> Result<()> {
         self.executor
             .as_ref()
-            .map_or(Ok(()), |executor| executor.synchronize(meanwhile))
+            .map_or(Ok(()), |executor| executor.synchronize(while_waiting))
     }
 
     pub fn link_name(&self, peer: usize) -> Option<&'static str> {
@@ -101,7 +101,7 @@ impl Gpu {
     ///
     /// # Safety
     /// The buffers stay borrowed for as long as the scope lives, and are added only once.
-    unsafe fn attend(
+    unsafe fn register(
         &self,
         scope: &mut DeviceScope,
         named: Option<&Stream>,
@@ -153,7 +153,7 @@ impl Gpu {
         let mut scope = DeviceScope::default();
         for (_, operation) in on_device() {
             // SAFETY: the caller's promise.
-            unsafe { self.attend(&mut scope, operation.stream.as_ref(), &operation.buffers) }?;
+            unsafe { self.register(&mut scope, operation.stream.as_ref(), &operation.buffers) }?;
         }
         let batch = match &scope.streams[..] {
             [] => None,
@@ -177,7 +177,7 @@ impl Gpu {
         let mut scope = DeviceScope::default();
         for buffers in buffers.iter().filter(|buffers| buffers.touch_a_device()) {
             // SAFETY: the caller's promise.
-            unsafe { self.attend(&mut scope, None, buffers) }?;
+            unsafe { self.register(&mut scope, None, buffers) }?;
         }
         Ok(scope)
     }

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::cuda::{self, Batch, Hold, Stream};
+use crate::cuda::{self, Batch, Stream, UseGuard};
 use crate::plan::job::Job;
 use crate::runtime::operation::Operation;
 use crate::types::error::{Error, Result};
@@ -11,7 +11,7 @@ use crate::types::error::{Error, Result};
 #[derive(Default)]
 pub(crate) struct DeviceScope {
     pub(super) streams: SmallVec<[Stream; 2]>,
-    pub(super) holds: SmallVec<[Hold; 2]>,
+    pub(super) holds: SmallVec<[UseGuard; 2]>,
 }
 
 impl DeviceScope {
@@ -57,17 +57,17 @@ impl DeviceWork<'_> {
             .map_or(Ok(()), |batch| unsafe { batch.push(job) })
     }
 
-    /// Enqueues the work. During a long wait for a peer it calls `meanwhile` now and again.
-    pub fn submit(all: &mut [&mut Self], mut meanwhile: impl FnMut()) -> Result<()> {
+    /// Enqueues the work. During a long wait for a peer it calls `while_waiting` periodically.
+    pub fn submit(all: &mut [&mut Self], mut while_waiting: impl FnMut()) -> Result<()> {
         Self::enqueue(all, |is_long| {
-            is_long.then(&mut meanwhile);
+            is_long.then(&mut while_waiting);
             Ok(())
         })
     }
 
-    fn enqueue(all: &mut [&mut Self], meanwhile: impl FnMut(bool) -> Result<()>) -> Result<()> {
+    fn enqueue(all: &mut [&mut Self], while_waiting: impl FnMut(bool) -> Result<()>) -> Result<()> {
         let batches = all.iter_mut().filter_map(|work| work.batch.as_mut());
-        cuda::submit(&mut SmallVec::<[_; 1]>::from_iter(batches), meanwhile)
+        cuda::submit(&mut SmallVec::<[_; 1]>::from_iter(batches), while_waiting)
     }
 
     /// Enqueues the work, and runs `host`, the groups' other jobs. Should a peer hold the enqueuing up,

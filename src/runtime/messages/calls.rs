@@ -55,7 +55,7 @@ impl Engine {
         let mut state = self.enter()?;
         let may_overlap = receive.may_overlap && !state.send_ranges.is_empty();
         if !(state.is_traced || may_overlap) {
-            let mut interrupt = || self.heed_interrupt();
+            let mut interrupt = || self.check_interrupt();
             let mut limits = Limits {
                 give_up: Some(&mut interrupt),
                 ..Limits::default()
@@ -112,7 +112,7 @@ impl Engine {
 
     /// The status of the message that a receive with this pattern would take, once there is one.
     pub fn probe(self: &Arc<Self>, pattern: Pattern, limits: Limits) -> Result<Option<Status>> {
-        let mut interrupt = || self.heed_interrupt();
+        let mut interrupt = || self.check_interrupt();
         let mut limits = Limits {
             give_up: Some(&mut interrupt),
             ..limits
@@ -158,7 +158,7 @@ impl Engine {
 
     /// Waits for transfers on behalf of a blocking call, which the user can interrupt.
     pub(super) fn block_on(&self, ids: &[TransferId], others: &[&Engine]) -> Result<()> {
-        let mut interrupt = || self.heed_interrupt();
+        let mut interrupt = || self.check_interrupt();
         let mut limits = Limits {
             deadline: None,
             give_up: Some(&mut interrupt),
@@ -208,7 +208,7 @@ impl Engine {
     }
 
     /// Aborts the communicator if the user wants a blocking call to end. The wait then ends with that error.
-    fn heed_interrupt(&self) -> bool {
+    fn check_interrupt(&self) -> bool {
         if self.is_interrupted() {
             self.world.abort();
         }

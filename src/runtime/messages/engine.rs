@@ -141,7 +141,7 @@ impl<'e> Guard<'e> {
         let changes = self.changes;
         let mut interests = vec![(waker.handle(), Interest::Read)];
         self.park(&mut interests);
-        // What happened before the waker was cleared, or before a peer could see us park, rings nobody.
+        // What happened before the waker was cleared, or before a peer could see us park, wakes nobody.
         let has_moved = self.poll_all();
         self.review_peers();
         if !has_moved && self.changes == changes && self.check().is_ok() {
@@ -176,7 +176,7 @@ impl<'e> Guard<'e> {
             return;
         }
         if threads.has_sleeper && !std::mem::replace(&mut threads.is_sleeper_woken, true) {
-            engine.waker.get().inspect(|waker| waker.ring());
+            engine.waker.get().inspect(|waker| waker.wake());
         }
         if threads.followers > 0 {
             engine.changed.notify_all();

@@ -3,7 +3,7 @@
 //! | Word of the header | Holds |
 //! |---|---|
 //! | `sequence` | the credit that the frame's sender has returned so far, modulo 2^32 |
-//! | `place` | the kind of frame (8 bits), the element type (8) and the element's size (16) |
+//! | `position` | the kind of frame (8 bits), the element type (8) and the element's size (16) |
 //! | `signature[0]` | a tag, or the number of a message |
 //! | `signature[1]` | a length in elements, or in bytes for `Data` |
 
@@ -44,10 +44,10 @@ impl Frame {
     #[inline(always)]
     pub fn encode(self, returned_credit: u32) -> Header {
         let begin = |kind: u32, Envelope { tag, format, len }| {
-            let place = kind | (format.kind as u32) << 8 | u32::from(format.size) << 16;
-            (place, [tag, len as u64])
+            let position = kind | (format.kind as u32) << 8 | u32::from(format.size) << 16;
+            (position, [tag, len as u64])
         };
-        let (place, signature) = match self {
+        let (position, signature) = match self {
             Self::Whole(envelope) => begin(0, envelope),
             Self::Eager(envelope) => begin(1, envelope),
             Self::Announce(envelope) => begin(2, envelope),
@@ -58,7 +58,7 @@ impl Frame {
         };
         Header {
             sequence: returned_credit,
-            place,
+            position,
             signature,
         }
     }
@@ -70,8 +70,8 @@ impl Frame {
         let len = usize::try_from(len).ok()?;
         let envelope = || {
             let format = Format {
-                kind: ElementType::from_code((header.place >> 8) as u8)?,
-                size: (header.place >> 16) as u16,
+                kind: ElementType::from_code((header.position >> 8) as u8)?,
+                size: (header.position >> 16) as u16,
             };
             isize::try_from(len.checked_mul(format.size())?).ok()?;
             Some(Envelope {
@@ -80,7 +80,7 @@ impl Frame {
                 len,
             })
         };
-        Some(match header.place as u8 {
+        Some(match header.position as u8 {
             0 => Self::Whole(envelope()?),
             1 => Self::Eager(envelope()?),
             2 => Self::Announce(envelope()?),
@@ -106,8 +106,8 @@ mod tests {
         fn any_header_is_refused_or_gives_a_frame_that_encodes_to_the_same(
             kind in 0_u32..9, element in 0_u32..20, size: u16, first: u64, len: u64, shift in 0..64,
         ) {
-            let place = kind | element << 8 | u32::from(size) << 16;
-            let header = Header { sequence: 7, place, signature: [first, len >> shift] };
+            let position = kind | element << 8 | u32::from(size) << 16;
+            let header = Header { sequence: 7, position, signature: [first, len >> shift] };
             if let Some(frame) = Frame::decode(&header) {
                 frame.payload_bytes(); // It would panic on an overflow.
                 prop_assert_eq!(Frame::decode(&frame.encode(7)), Some(frame));

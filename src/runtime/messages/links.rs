@@ -41,7 +41,7 @@ impl State {
     #[cold]
     pub fn connect(&mut self, peer: usize) -> bool {
         let world = &self.world;
-        let connection = world.wire(peer, CHANNEL, Link::segment_bytes(self.slot_bytes));
+        let connection = world.connection(peer, CHANNEL, Link::segment_bytes(self.slot_bytes));
         let link = connection.and_then(|connection| {
             let is_lower = world.rank() < peer;
             let link = connection.map(|it| Link::new(it, self.slot_bytes, is_lower));

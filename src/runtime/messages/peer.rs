@@ -140,7 +140,7 @@ impl Peer {
             if let Some(slot) = slot {
                 copy(payload, slot as usize, bytes);
             }
-            link.send(&header, (payload as *const u8, bytes), || false)
+            link.send(&header, payload as *const u8, bytes, || false)
         });
         sent.map_err(|error| self.note_hang_up(error)).is_ok()
     }

@@ -10,7 +10,7 @@ use super::engine::{Engine, Guard};
 use super::links::CHANNEL;
 use super::peer::Peer;
 use super::state::{Outcome, closed};
-use crate::host::NAP;
+use crate::host::LONGEST_SLEEP;
 use crate::transport::backoff::Backoff;
 use crate::types::error::{Error, Result};
 
@@ -98,7 +98,7 @@ impl Engine {
                 drop(state);
                 may_spin = backoff.wait(|| false);
             } else if state.check().is_ok() {
-                state.sleep(10 * NAP);
+                state.sleep(10 * LONGEST_SLEEP);
             }
         }
     }

@@ -272,10 +272,10 @@ impl State {
         let end = &self.peers[peer];
         if let Transfer::Send(_) = transfer {
             job.ordering_queue = OrderingQueue::Send(peer);
-            job.sequence = end.sent + end.queued.len() as u64;
+            job.number.sequence = end.sent + end.queued.len() as u64;
         } else {
             job.ordering_queue = OrderingQueue::Receive(peer);
-            job.sequence = end.received;
+            job.number.sequence = end.received;
         }
         self.entry(id).span = self.world.trace(&job);
     }

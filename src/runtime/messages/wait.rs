@@ -8,7 +8,7 @@ use super::peer::Peer;
 use super::state::State;
 use super::transfer::Envelope;
 use crate::control::Stall;
-use crate::host::NAP;
+use crate::host::LONGEST_SLEEP;
 use crate::os::{self, Interest};
 use crate::transport::Link;
 use crate::transport::backoff::Backoff;
@@ -51,10 +51,11 @@ impl Limits<'_> {
     /// How long the thread may sleep now; `None` once the deadline has passed.
     pub fn sleep_time(&self) -> Option<Duration> {
         let Some(deadline) = self.deadline else {
-            return Some(NAP);
+            return Some(LONGEST_SLEEP);
         };
         let left = deadline.checked_duration_since(Instant::now());
-        left.filter(|left| !left.is_zero()).map(|it| it.min(NAP))
+        left.filter(|left| !left.is_zero())
+            .map(|it| it.min(LONGEST_SLEEP))
     }
 
     pub fn gives_up(&mut self) -> bool {
@@ -82,7 +83,7 @@ impl Engine {
         limits: &mut Limits,
         mut turn: impl FnMut(&mut State) -> ControlFlow<R, Blocked>,
     ) -> Result<Option<R>> {
-        let ranks_per_core = self.world.occupancy().crowd() as u32;
+        let ranks_per_core = self.world.occupancy().ranks_per_core() as u32;
         let mut backoff = Backoff::new(ranks_per_core);
         let mut clock = Clock::default();
         let mut must_sleep = false;
@@ -233,7 +234,7 @@ impl Clock {
     /// Asks the caller whether to give up, if that is due.
     fn gives_up(&mut self, limits: &mut Limits) -> bool {
         let asked = self.asked.get_or_insert_with(Instant::now);
-        if asked.elapsed() < NAP {
+        if asked.elapsed() < LONGEST_SLEEP {
             return false;
         }
         *asked = Instant::now();

@@ -75,7 +75,7 @@ struct Picture<'a> {
 }
 
 /// How a chunk's box looks.
-struct Look {
+struct BoxStyle {
     colour: String,
     label: String,
     /// The share of the box that is tinted.
@@ -196,11 +196,11 @@ impl Picture<'_> {
         }
     }
 
-    fn look(&self, cell: Moment, chunk: usize, has_just_arrived: bool) -> Look {
+    fn look(&self, cell: Moment, chunk: usize, has_just_arrived: bool) -> BoxStyle {
         let ranks = self.subject.ranks();
         let content = self.history.content(cell, chunk);
         let whole = if self.reduces { ranks } else { 1 };
-        Look {
+        BoxStyle {
             colour: self.colour_of(chunk),
             label: match self.is_all_to_all() {
                 true => format!("{}→{}", chunk / ranks, chunk % ranks),
@@ -231,7 +231,7 @@ impl Picture<'_> {
                 "The chunk is in this rank's output",
             ),
         };
-        let sample = |is_in_output, has_just_arrived| Look {
+        let sample = |is_in_output, has_just_arrived| BoxStyle {
             colour: colour(usize::from(self.is_all_to_all())),
             label: label.into(),
             share: if self.reduces { 0.5 } else { 1.0 },
@@ -304,7 +304,7 @@ impl Picture<'_> {
     }
 }
 
-fn draw_box(canvas: &mut Canvas, area: Rectangle, look: &Look) {
+fn draw_box(canvas: &mut Canvas, area: Rectangle, look: &BoxStyle) {
     let colour = &look.colour;
     let outline = match look.has_just_arrived {
         true => "stroke=\"#000\" stroke-width=\"2\"",

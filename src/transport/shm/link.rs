@@ -5,13 +5,13 @@ use std::io::{self, ErrorKind};
 use super::mapping::Mapping;
 use super::multicast::Multicast;
 use super::prefetch;
-use super::queue::{End, INLINE_BYTES, PREFIX_BYTES, Payload};
+use super::queue::{INLINE_BYTES, LinkEnd, PREFIX_BYTES, Payload};
 use crate::os::{self, Handle, Segment, Socket};
 use crate::transport::backoff::PollDelay;
 use crate::transport::header::{Fault, Header};
 
 pub(crate) struct SharedLink {
-    pub(super) end: End,
+    pub(super) end: LinkEnd,
     pub(super) mapping: Mapping,
     /// A local socket to the peer. A byte on it wakes the peer, and it closes when the peer's process ends.
     pub(super) socket: Socket,
@@ -33,15 +33,15 @@ impl SharedLink {
         segment: Segment,
         socket: Socket,
         slot_bytes: usize,
-        lower: bool,
+        is_lower: bool,
     ) -> io::Result<Self> {
         Ok(Self {
-            end: End::new(lower),
+            end: LinkEnd::new(is_lower),
             mapping: Mapping::new(segment, slot_bytes)?,
             socket,
             hung_up: false,
             poll_delay: PollDelay::default(),
-            multicast: Multicast::new(lower),
+            multicast: Multicast::new(is_lower),
         })
     }
 

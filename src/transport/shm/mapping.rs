@@ -8,13 +8,13 @@ use crate::os::Segment;
 
 /// What a segment starts with. The slots follow.
 #[repr(C)]
-struct Front {
+struct SegmentHead {
     control: ControlBlock,
     /// For each end, how far the offer of its multicast buffer to the other end has got.
     offers: [AtomicU32; 2],
 }
 
-const FIRST_SLOT: usize = size_of::<Front>();
+const FIRST_SLOT: usize = size_of::<SegmentHead>();
 
 pub(crate) fn segment_bytes(slot_bytes: usize) -> usize {
     FIRST_SLOT + SLOTS * slot_bytes
@@ -52,9 +52,9 @@ impl Mapping {
     }
 
     #[inline(always)]
-    fn front(&self) -> &Front {
+    fn front(&self) -> &SegmentHead {
         // SAFETY: `new` checked the segment's size, and a mapping is aligned to a page. It starts as zeros,
-        // any bytes are a valid `Front`, and every field of it allows shared mutation.
+        // any bytes are a valid `SegmentHead`, and every field of it allows shared mutation.
         unsafe { &*self.segment.as_ptr().cast() }
     }
 

@@ -65,7 +65,7 @@ pub(crate) enum Payload {
 
 /// One end's private state. Every method takes the same `ControlBlock`, which the other end shares.
 #[derive(Default)]
-pub(crate) struct End {
+pub(crate) struct LinkEnd {
     side: usize,
     sent: u64,
     /// How many of those the peer is known to have released. It is refreshed only when the queue seems full.
@@ -75,16 +75,23 @@ pub(crate) struct End {
     had_slot: u64,
     /// The slot of the message being built.
     claimed: Option<u8>,
-    /// The slot of the message being read, and whether it is still ours to keep.
-    held: Option<(u8, bool)>,
+    /// The slot of the message being read.
+    held: Option<HeldSlot>,
     /// The slot of the last message that was read, kept for the next one to be sent.
     spare: Option<u8>,
 }
 
-impl End {
-    pub fn new(lower: bool) -> Self {
+#[derive(Clone, Copy)]
+struct HeldSlot {
+    slot: u8,
+    /// Whether `claim` has taken it for the next message, so that it is not this end's to keep.
+    is_reused: bool,
+}
+
+impl LinkEnd {
+    pub fn new(is_lower: bool) -> Self {
         Self {
-            side: lower.into(),
+            side: is_lower.into(),
             ..Self::default()
         }
     }
@@ -138,9 +145,9 @@ impl End {
             return Some(Payload::Inline(self.outgoing(control).payload.get().cast()));
         }
         self.claimed = match &mut self.held {
-            Some((slot, ours)) if reuse && *ours => {
-                *ours = false;
-                Some(*slot)
+            Some(held) if reuse && !held.is_reused => {
+                held.is_reused = true;
+                Some(held.slot)
             }
             _ => self.spare.take().or_else(|| take_from_pool(control)),
         };
@@ -177,7 +184,10 @@ impl End {
         // is written, and the sender leaves the cell alone until `release`. Any bytes are a valid header.
         let header = unsafe { cell.header.get().read() };
         let slot = Some((stamp >> 8) as u8).filter(|&slot| slot != NO_SLOT);
-        self.held = slot.map(|slot| (slot, true));
+        self.held = slot.map(|slot| HeldSlot {
+            slot,
+            is_reused: false,
+        });
         Some((
             header,
             slot.map_or(Payload::Inline(cell.payload.get().cast()), Payload::Slot),
@@ -189,8 +199,9 @@ impl End {
         let held = self.held.take();
         // Keep the slot as the spare, and return the older spare to the pool. That must come before the store to
         // `released`: a sender that sees room counts on finding a slot in the pool.
-        if let Some((slot, true)) = held
-            && let Some(older) = self.spare.replace(slot)
+        if let Some(held) = held
+            && !held.is_reused
+            && let Some(older) = self.spare.replace(held.slot)
         {
             control.taken.fetch_and(!(1 << older), Release);
         }

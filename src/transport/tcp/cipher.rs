@@ -83,19 +83,19 @@ mod tests {
         let builder = || snow::Builder::new("Noise_NN_25519_AESGCM_SHA256".parse().unwrap());
         let mut near = builder().build_initiator().unwrap();
         let mut far = builder().build_responder().unwrap();
-        let mut wire = [0; 1024];
-        let length = near.write_message(&[], &mut wire).unwrap();
-        far.read_message(&wire[..length], &mut []).unwrap();
-        let length = far.write_message(&[], &mut wire).unwrap();
-        near.read_message(&wire[..length], &mut []).unwrap();
+        let mut encoded = [0; 1024];
+        let length = near.write_message(&[], &mut encoded).unwrap();
+        far.read_message(&encoded[..length], &mut []).unwrap();
+        let length = far.write_message(&[], &mut encoded).unwrap();
+        near.read_message(&encoded[..length], &mut []).unwrap();
 
         let (key, _) = near.dangerously_get_raw_split();
         let mut reference = near.into_transport_mode().unwrap();
         let mut ciphers = [Cipher::new(&key), Cipher::portable(&key)];
         let plain = Vec::from_iter((0..777).map(|at| (at * 5) as u8));
         for counter in 0..4 {
-            let length = reference.write_message(&plain, &mut wire).unwrap();
-            let (expected, tag) = wire[..length].split_at(plain.len());
+            let length = reference.write_message(&plain, &mut encoded).unwrap();
+            let (expected, tag) = encoded[..length].split_at(plain.len());
             for cipher in &ciphers {
                 let mut bytes = plain.clone();
                 assert_eq!(cipher.encrypt(counter, &mut bytes), tag);

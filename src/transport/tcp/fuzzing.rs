@@ -17,29 +17,32 @@ pub fn records(input: &[u8]) {
 
     let mut sender = codec();
     let mut sent = Vec::new();
-    let mut wire = Vec::new();
+    let mut encoded = Vec::new();
     for &length in lengths {
         let start = sent.len();
         sent.extend(input.repeat(scale(length).div_ceil(input.len())));
         sent.truncate(start + scale(length));
-        let tail = sender.seal(&sent[start..], &mut wire);
-        wire.extend_from_slice(tail);
+        let tail = sender.seal(&sent[start..], &mut encoded);
+        encoded.extend_from_slice(tail);
     }
-    let original = wire.clone();
+    let original = encoded.clone();
     match mode & 6 {
-        0 => wire.extend_from_slice(changes),
+        0 => encoded.extend_from_slice(changes),
         // Up to three bytes change. More could, with a search, be made to match a checksum.
         _ => {
             for change in changes.chunks_exact(3).take(3) {
                 let at = scale(change[0]) + usize::from(change[1]) - 1;
-                wire.get_mut(at).into_iter().for_each(|it| *it ^= change[2]);
+                encoded
+                    .get_mut(at)
+                    .into_iter()
+                    .for_each(|it| *it ^= change[2]);
             }
         }
     }
 
     let mut receiver = Receiver::new(codec());
-    let mut unread = &wire[..];
-    let mut received = vec![0; wire.len() + 1];
+    let mut unread = &encoded[..];
+    let mut received = vec![0; encoded.len() + 1];
     let mut count = 0;
     let mut blocks = false;
     let is_clean = loop {
@@ -48,12 +51,12 @@ pub fn records(input: &[u8]) {
             if blocks {
                 return Err(ErrorKind::WouldBlock.into());
             }
-            let most = buffer.len().min(scale(cut).max(wire.len() / 200));
+            let most = buffer.len().min(scale(cut).max(encoded.len() / 200));
             unread.read(&mut buffer[..most])
         };
         let end = received
             .len()
-            .min(count + scale(room).max(wire.len() / 200));
+            .min(count + scale(room).max(encoded.len() / 200));
         match receiver.read(socket, &mut received[count..end], mode & 8 != 0) {
             Ok(0) => break true,
             Ok(more) => count += more,
@@ -62,7 +65,7 @@ pub fn records(input: &[u8]) {
         }
     };
     assert!(sent.starts_with(&received[..count]));
-    assert_eq!(is_clean, wire == original);
+    assert_eq!(is_clean, encoded == original);
     assert!(!is_clean || count == sent.len());
 }
 

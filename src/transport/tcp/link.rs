@@ -5,7 +5,7 @@
 
 use std::io;
 
-use super::stream::{IN_PLACE_BYTES, Stream, moved};
+use super::stream::{Stream, UNBUFFERED_BYTES, moved};
 use crate::os::{Handle, Interest};
 use crate::plan::QUEUE_DEPTH;
 use crate::transport::header::{Fault, Header};
@@ -69,33 +69,33 @@ impl TcpLink {
         self.stream.flush()
     }
 
-    /// The payload of the next message, once all its `bytes` have come. A long one is put in `landing`,
+    /// The payload of the next message, once all its `bytes` have come. A long one is put in `destination`,
     /// which must be the same in every call for one message.
     pub fn receive(
         &mut self,
         expected: &Header,
         bytes: usize,
-        landing: Option<&mut [u8]>,
+        destination: Option<&mut [u8]>,
     ) -> Result<Option<*const u8>, Fault> {
-        let mut landing = landing.filter(|_| bytes >= IN_PLACE_BYTES);
-        let inbox_bytes = HEADER_BYTES + if landing.is_some() { 0 } else { bytes };
+        let mut destination = destination.filter(|_| bytes >= UNBUFFERED_BYTES);
+        let inbox_bytes = HEADER_BYTES + if destination.is_some() { 0 } else { bytes };
         self.inbox.resize(self.inbox.len().max(inbox_bytes), 0);
         loop {
-            // Nothing lands in the caller's buffer before its header has been compared.
+            // Nothing is written to the caller's buffer before its header has been compared.
             if let Some(header) = self.header().filter(|header| header != expected) {
                 return Err(Fault::Unexpected(header));
             }
             if self.received >= HEADER_BYTES + bytes {
                 break;
             }
-            let target = match &mut landing {
+            let target = match &mut destination {
                 Some(payload) if self.received >= HEADER_BYTES => {
                     &mut payload[self.received - HEADER_BYTES..]
                 }
                 _ => &mut self.inbox[self.received..inbox_bytes],
             };
             let read = if self.received >= HEADER_BYTES {
-                self.stream.read_in_place(target)
+                self.stream.read_unbuffered(target)
             } else {
                 self.stream.read(target)
             };
@@ -104,7 +104,9 @@ impl TcpLink {
                 count => self.received += count,
             }
         }
-        let payload = landing.as_deref().unwrap_or(&self.inbox[HEADER_BYTES..]);
+        let payload = destination
+            .as_deref()
+            .unwrap_or(&self.inbox[HEADER_BYTES..]);
         Ok(Some(payload.as_ptr()))
     }
 

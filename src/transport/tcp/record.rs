@@ -101,36 +101,36 @@ impl Codec {
         })
     }
 
-    /// Encodes `bytes` as records. These are what it appends to `wire`, followed by what it returns. A body
+    /// Encodes `bytes` as records. These are what it appends to `encoded`, followed by what it returns. A body
     /// with a checksum is not changed, so the last one is returned instead of being copied.
-    pub fn seal<'b>(&mut self, bytes: &'b [u8], wire: &mut Vec<u8>) -> &'b [u8] {
+    pub fn seal<'b>(&mut self, bytes: &'b [u8], encoded: &mut Vec<u8>) -> &'b [u8] {
         let mut uncopied: &[u8] = &[];
         for body in bytes.chunks(LONGEST_BODY) {
-            wire.extend_from_slice(uncopied);
+            encoded.extend_from_slice(uncopied);
             let length = body.len() as u32;
-            wire.extend_from_slice(&length.to_le_bytes());
-            wire.extend_from_slice(&self.check_of(length));
+            encoded.extend_from_slice(&length.to_le_bytes());
+            encoded.extend_from_slice(&self.check_of(length));
             match &self.cipher {
                 None => {
                     for piece in body.chunks(PIECE_BYTES) {
-                        wire.extend_from_slice(&crc32c(piece).to_le_bytes());
+                        encoded.extend_from_slice(&crc32c(piece).to_le_bytes());
                     }
                     uncopied = body;
                 }
-                Some(cipher) => self.encrypt(cipher, body, wire),
+                Some(cipher) => self.encrypt(cipher, body, encoded),
             }
             self.advance(body.len());
         }
         uncopied
     }
 
-    fn encrypt(&self, cipher: &Cipher, body: &[u8], wire: &mut Vec<u8>) {
-        let start = wire.len();
+    fn encrypt(&self, cipher: &Cipher, body: &[u8], encoded: &mut Vec<u8>) {
+        let start = encoded.len();
         let length = body.len();
         let tag_bytes = self.tag_bytes(length);
-        wire.resize(start + tag_bytes, 0);
-        wire.extend_from_slice(body);
-        let (tags, body) = wire[start..].split_at_mut(tag_bytes);
+        encoded.resize(start + tag_bytes, 0);
+        encoded.extend_from_slice(body);
+        let (tags, body) = encoded[start..].split_at_mut(tag_bytes);
         let pieces = body
             .chunks_mut(PIECE_BYTES)
             .zip(tags.chunks_mut(cipher::TAG_BYTES));
@@ -140,9 +140,9 @@ impl Codec {
             });
     }
 
-    /// The layout of the next record, if `wire` holds its header.
-    pub fn layout(&self, wire: &[u8]) -> Result<Option<Layout>, Damaged> {
-        let Some(&[a, b, c, d, ref check @ ..]) = wire.first_chunk::<HEADER_BYTES>() else {
+    /// The layout of the next record, if `encoded` holds its header.
+    pub fn layout(&self, encoded: &[u8]) -> Result<Option<Layout>, Damaged> {
+        let Some(&[a, b, c, d, ref check @ ..]) = encoded.first_chunk::<HEADER_BYTES>() else {
             return Ok(None);
         };
         let length = u32::from_le_bytes([a, b, c, d]);

@@ -14,12 +14,12 @@ use super::striped::StripedSockets;
 use crate::os::{Handle, Interest, Socket};
 
 /// From this size on, a second read costs less than a copy out of a buffer.
-pub(super) const IN_PLACE_BYTES: usize = 16 << 10;
+pub(super) const UNBUFFERED_BYTES: usize = 16 << 10;
 
 /// The bounds on a read whose record has an unknown length. The upper one holds any record that is too
 /// short to be read in place.
 const LEAST_READ_AHEAD: usize = 2 << 10;
-const MOST_READ_AHEAD: usize = IN_PLACE_BYTES + 256;
+const MOST_READ_AHEAD: usize = UNBUFFERED_BYTES + 256;
 
 const DEFAULT_SILENCE_LIMIT: Duration = Duration::from_secs(60);
 
@@ -119,16 +119,16 @@ impl Stream {
 
     /// Like `read`, but saves a copy by receiving a long record in `target` and verifying it there. After
     /// `WouldBlock`, the next call must pass the same `target`.
-    pub fn read_in_place(&mut self, target: &mut [u8]) -> io::Result<usize> {
+    pub fn read_unbuffered(&mut self, target: &mut [u8]) -> io::Result<usize> {
         self.receive(target, true)
     }
 
-    fn receive(&mut self, target: &mut [u8], in_place: bool) -> io::Result<usize> {
+    fn receive(&mut self, target: &mut [u8], unbuffered: bool) -> io::Result<usize> {
         let Some(receiver) = &mut self.receiver else {
             return self.sockets.read(target);
         };
         let sockets = &mut self.sockets;
-        match receiver.read(|buffer| sockets.read(buffer), target, in_place) {
+        match receiver.read(|buffer| sockets.read(buffer), target, unbuffered) {
             Ok(count) => Ok(count),
             Err(ReadError::Io(error)) => Err(error),
             Err(ReadError::Damaged) => Err(self.damage()),
@@ -234,7 +234,7 @@ struct Sender {
 }
 
 struct Unsent {
-    wire: Vec<u8>,
+    encoded: Vec<u8>,
     /// How much of it the kernel has taken.
     sent: usize,
 }
@@ -242,36 +242,36 @@ struct Unsent {
 impl Sender {
     fn send(&mut self, sockets: &mut StripedSockets, bytes: &[u8]) -> io::Result<()> {
         let is_clear = self.flush_backlog(sockets);
-        // What travels is `wire` and then `tail`, which is still in the caller's buffer.
-        let mut wire = std::mem::take(&mut self.spare);
+        // What travels is `encoded` and then `tail`, which is still in the caller's buffer.
+        let mut encoded = std::mem::take(&mut self.spare);
         let tail = match &mut self.codec {
             None => {
-                wire.extend_from_slice(&self.gathered);
+                encoded.extend_from_slice(&self.gathered);
                 bytes
             }
             Some(codec) => {
-                let rest = codec.seal(&self.gathered, &mut wire);
-                wire.extend_from_slice(rest);
-                codec.seal(bytes, &mut wire)
+                let rest = codec.seal(&self.gathered, &mut encoded);
+                encoded.extend_from_slice(rest);
+                codec.seal(bytes, &mut encoded)
             }
         };
         self.gathered.clear();
 
-        let length = wire.len() + tail.len();
+        let length = encoded.len() + tail.len();
         let written = match is_clear {
-            Ok(true) if length > 0 => moved(sockets.write(&wire, tail)),
+            Ok(true) if length > 0 => moved(sockets.write(&encoded, tail)),
             other => other.map(|_| 0),
         };
         // The bytes are kept even after an error, which may pass. Later bytes must not take their place.
         let sent = *written.as_ref().unwrap_or(&0);
         if sent == length {
-            self.recycle(wire);
+            self.recycle(encoded);
         } else {
-            let sent_of_wire = sent.min(wire.len());
-            wire.extend_from_slice(&tail[sent - sent_of_wire..]);
+            let sent_of_encoded = sent.min(encoded.len());
+            encoded.extend_from_slice(&tail[sent - sent_of_encoded..]);
             self.backlog.push_back(Unsent {
-                wire,
-                sent: sent_of_wire,
+                encoded,
+                sent: sent_of_encoded,
             });
         }
         written.map(drop)
@@ -279,21 +279,21 @@ impl Sender {
 
     fn flush_backlog(&mut self, sockets: &mut StripedSockets) -> io::Result<bool> {
         while let Some(first) = self.backlog.front_mut() {
-            first.sent += moved(sockets.write(&first.wire[first.sent..], &[]))?;
-            if first.sent < first.wire.len() {
+            first.sent += moved(sockets.write(&first.encoded[first.sent..], &[]))?;
+            if first.sent < first.encoded.len() {
                 return Ok(false);
             }
-            let wire = std::mem::take(&mut first.wire);
+            let encoded = std::mem::take(&mut first.encoded);
             self.backlog.pop_front();
-            self.recycle(wire);
+            self.recycle(encoded);
         }
         Ok(true)
     }
 
-    fn recycle(&mut self, mut wire: Vec<u8>) {
-        if wire.capacity() > self.spare.capacity() {
-            wire.clear();
-            self.spare = wire;
+    fn recycle(&mut self, mut encoded: Vec<u8>) {
+        if encoded.capacity() > self.spare.capacity() {
+            encoded.clear();
+            self.spare = encoded;
         }
     }
 }
@@ -324,7 +324,7 @@ pub(super) struct Receiver {
     /// The part of `buffer` that has come from the socket, and that has not been verified.
     encoded: Range<usize>,
     /// How much of a body that is read in place lies in the caller's buffer.
-    landed: usize,
+    unbuffered_bytes: usize,
 }
 
 impl Receiver {
@@ -334,7 +334,7 @@ impl Receiver {
             buffer: Vec::new(),
             verified: 0..0,
             encoded: 0..0,
-            landed: 0,
+            unbuffered_bytes: 0,
         }
     }
 
@@ -343,7 +343,7 @@ impl Receiver {
         &mut self,
         mut source: impl FnMut(&mut [u8]) -> io::Result<usize>,
         target: &mut [u8],
-        in_place: bool,
+        unbuffered: bool,
     ) -> Result<usize, ReadError> {
         while self.verified.is_empty() {
             let layout = self.codec.layout(&self.buffer[self.encoded.clone()])?;
@@ -355,11 +355,11 @@ impl Receiver {
                     break;
                 }
                 Some(layout)
-                    if in_place && (IN_PLACE_BYTES..=target.len()).contains(&layout.body) =>
+                    if unbuffered && (UNBUFFERED_BYTES..=target.len()).contains(&layout.body) =>
                 {
-                    return self.land(source, layout, &mut target[..layout.body]);
+                    return self.read_unbuffered(source, layout, &mut target[..layout.body]);
                 }
-                Some(_) if self.landed > 0 => {
+                Some(_) if self.unbuffered_bytes > 0 => {
                     return Err(io::Error::other("a read in place changed its target").into());
                 }
                 Some(layout) => layout.prefix + layout.body,
@@ -405,7 +405,7 @@ impl Receiver {
     }
 
     /// Receives the next record's body in `body`, and verifies it there.
-    fn land(
+    fn read_unbuffered(
         &mut self,
         mut source: impl FnMut(&mut [u8]) -> io::Result<usize>,
         layout: Layout,
@@ -414,17 +414,17 @@ impl Receiver {
         let prefix = self.encoded.start..self.encoded.start + layout.prefix;
         let read_ahead = &self.buffer[prefix.end..self.encoded.end];
         body[..read_ahead.len()].copy_from_slice(read_ahead);
-        self.landed += read_ahead.len();
+        self.unbuffered_bytes += read_ahead.len();
         self.encoded.end = prefix.end;
-        while self.landed < body.len() {
-            match source(&mut body[self.landed..])? {
+        while self.unbuffered_bytes < body.len() {
+            match source(&mut body[self.unbuffered_bytes..])? {
                 0 => return Err(io::Error::from(ErrorKind::UnexpectedEof).into()),
-                count => self.landed += count,
+                count => self.unbuffered_bytes += count,
             }
         }
         self.codec.open(&self.buffer[prefix], body)?;
         self.encoded = 0..0;
-        self.landed = 0;
+        self.unbuffered_bytes = 0;
         Ok(body.len())
     }
 }

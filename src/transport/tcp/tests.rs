@@ -48,15 +48,15 @@ fn codec(protection: Protection) -> Codec {
 }
 
 fn seal(codec: &mut Codec, bytes: &[u8]) -> Vec<u8> {
-    let mut wire = Vec::new();
-    let tail = codec.seal(bytes, &mut wire);
-    [&wire, tail].concat()
+    let mut encoded = Vec::new();
+    let tail = codec.seal(bytes, &mut encoded);
+    [&encoded, tail].concat()
 }
 
-/// What a receiver returns from `wire`, which arrives `step` bytes at a time, and how the stream ends.
-fn open(protection: Protection, mut wire: &[u8], step: usize) -> (Vec<u8>, &'static str) {
+/// What a receiver returns from `encoded`, which arrives `step` bytes at a time, and how the stream ends.
+fn open(protection: Protection, mut encoded: &[u8], step: usize) -> (Vec<u8>, &'static str) {
     let mut receiver = Receiver::new(codec(protection));
-    let mut target = vec![0; wire.len()];
+    let mut target = vec![0; encoded.len()];
     let mut received = 0;
     let mut blocks = false;
     let end = loop {
@@ -66,7 +66,7 @@ fn open(protection: Protection, mut wire: &[u8], step: usize) -> (Vec<u8>, &'sta
                 return Err(ErrorKind::WouldBlock.into());
             }
             let count = buffer.len().min(step);
-            io::Read::read(&mut wire, &mut buffer[..count])
+            io::Read::read(&mut encoded, &mut buffer[..count])
         };
         match receiver.read(source, &mut target[received..], true) {
             Ok(0) => break "closed",
@@ -86,13 +86,13 @@ fn records_of_any_length_arrive_whole_however_the_socket_cuts_them() {
     for protection in PROTECTED {
         let mut sender = codec(protection);
         let bodies = lengths.map(|length| data(length, length));
-        let wire = bodies.each_ref().map(|body| seal(&mut sender, body));
+        let encoded = bodies.each_ref().map(|body| seal(&mut sender, body));
         for step in [997, 70_000, usize::MAX] {
-            let (received, end) = open(protection, &wire.concat(), step);
+            let (received, end) = open(protection, &encoded.concat(), step);
             assert!(received == bodies.concat(), "{protection}, step {step}");
             assert_eq!(end, "closed");
         }
-        let short = wire[..4].concat();
+        let short = encoded[..4].concat();
         assert_eq!(open(protection, &short, 1).0, bodies[..4].concat());
         assert_eq!(open(protection, &short[..40], 1).1, "cut short");
     }
@@ -109,9 +109,9 @@ fn any_changed_bit_is_damage_and_no_byte_of_its_record_is_returned() {
             let second = seal(&mut sender, &data(length, 1));
             let prefix_bits = 8 * (second.len() - length);
             for bit in (0..prefix_bits).chain((prefix_bits..8 * second.len()).step_by(stride)) {
-                let mut wire = [&first[..], &second].concat();
-                wire[first.len() + bit / 8] ^= 1 << (bit % 8);
-                let outcome = open(protection, &wire, usize::MAX);
+                let mut encoded = [&first[..], &second].concat();
+                encoded[first.len() + bit / 8] ^= 1 << (bit % 8);
+                let outcome = open(protection, &encoded, usize::MAX);
                 assert_eq!(outcome, (data(10, 0), "damaged"), "{protection}, bit {bit}");
             }
         }
@@ -123,8 +123,8 @@ fn a_record_that_is_repeated_or_left_out_is_damage() {
     for protection in PROTECTED {
         let mut sender = codec(protection);
         let [a, _, c] = [0, 1, 2].map(|seed| seal(&mut sender, &data(30, seed)));
-        for wire in [[&a[..], &a].concat(), [&a[..], &c].concat()] {
-            assert_eq!(open(protection, &wire, 64), (data(30, 0), "damaged"));
+        for encoded in [[&a[..], &a].concat(), [&a[..], &c].concat()] {
+            assert_eq!(open(protection, &encoded, 64), (data(30, 0), "damaged"));
         }
     }
 }
@@ -133,8 +133,8 @@ fn a_record_that_is_repeated_or_left_out_is_damage() {
 fn encrypted_records_hide_their_bytes_and_never_repeat() {
     let mut sender = codec(Protection::Encryption);
     let zeros = vec![0; 128 << 10];
-    let wire = Vec::from_iter((0..60).map(|_| seal(&mut sender, &zeros)));
-    let piece_ends = wire.iter().flat_map(|record| {
+    let encoded = Vec::from_iter((0..60).map(|_| seal(&mut sender, &zeros)));
+    let piece_ends = encoded.iter().flat_map(|record| {
         let body = &record[record.len() - zeros.len()..];
         body.chunks(64 << 10).map(|piece| &piece[..16])
     });
@@ -152,11 +152,11 @@ fn helpers_write_the_same_records_as_one_core_and_find_the_same_damage() {
         codec
     };
     let body = data(1_000_000, 0);
-    let wire = seal(&mut with_helpers(), &body);
-    assert!(wire == seal(&mut codec(Protection::Encryption), &body));
+    let encoded = seal(&mut with_helpers(), &body);
+    assert!(encoded == seal(&mut codec(Protection::Encryption), &body));
     for changed in [None, Some(5), Some(500_000), Some(999_999)] {
-        let mut record = wire.clone();
-        let (prefix, bytes) = record.split_at_mut(wire.len() - body.len());
+        let mut record = encoded.clone();
+        let (prefix, bytes) = record.split_at_mut(encoded.len() - body.len());
         changed.into_iter().for_each(|at| bytes[at] ^= 1);
         let outcome = with_helpers().open(prefix, bytes);
         assert_eq!(outcome.is_ok(), changed.is_none());
@@ -171,17 +171,22 @@ fn a_link_delivers_through_a_backlog_under_every_protection() {
     for protection in [Protection::None, PROTECTED[0], PROTECTED[1]] {
         for sockets in [1, 3] {
             let [mut near, mut far] = pair(sockets, protection).map(TcpLink::new);
-            let header = |number: usize| Header::new((number as u64, 0), 0, 0, [1, 2]);
+            let header = |number: usize| Header {
+                sequence: number as u32,
+                position: 0,
+                signature: [1, 2],
+            };
             for (number, &bytes) in sizes.iter().enumerate() {
                 near.send(&header(number), &data(bytes, number), number % 3 == 0)
                     .unwrap();
             }
             for (number, &bytes) in sizes.iter().enumerate() {
-                let mut landing = vec![0; bytes];
+                let mut destination = vec![0; bytes];
                 let payload = loop {
                     near.flush().unwrap();
-                    let landing = (number % 2 == 0).then_some(&mut landing[..]);
-                    if let Some(payload) = far.receive(&header(number), bytes, landing).unwrap() {
+                    let destination = (number % 2 == 0).then_some(&mut destination[..]);
+                    if let Some(payload) = far.receive(&header(number), bytes, destination).unwrap()
+                    {
                         // SAFETY: the payload has `bytes` bytes until it is released.
                         break unsafe { std::slice::from_raw_parts(payload, bytes) };
                     }

@@ -5,9 +5,10 @@
 
 pub use num_complex::Complex;
 
-use super::{
-    Custom, Element, ElementType, Format, Mean, Operator, Product, Reducer, Reduction, Sum,
-};
+use super::kind::{ElementType, Format, Operator};
+use super::reducer::{Custom, Mean, Product, Reducer, Sum};
+use super::reduction::Reduction;
+use super::traits::Element;
 
 impl Format {
     /// The format of complex numbers whose parts have this one, which is that of `f32` or `f64`.

@@ -2,7 +2,10 @@
 
 use std::cmp::Ordering;
 
-use super::{Custom, Element, ElementType, Format, Max, Min, Reducer, Reduction};
+use super::kind::{ElementType, Format};
+use super::reducer::{Custom, Max, Min, Reducer};
+use super::reduction::Reduction;
+use super::traits::Element;
 
 /// A value and its index. [`Min`] and [`Max`] keep the least or the greatest value together with its index, and
 /// of equal values the one with the lower index. A number beats NaN.

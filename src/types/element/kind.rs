@@ -1,6 +1,5 @@
 //! Element types and operators as run-time values.
 
-use crate::types::error::{Error, Result};
 use crate::types::names::named_enum;
 
 named_enum! {
@@ -137,20 +136,6 @@ impl Format {
             Opaque => return None,
         };
         Some(Self { kind, size })
-    }
-
-    /// The format of a plain struct of 1 to [`Format::MAX_SIZE`] bytes.
-    pub fn opaque(size: usize) -> Result<Self> {
-        if !(1..=Self::MAX_SIZE).contains(&size) {
-            return Err(Error::Invalid(format!(
-                "an element has 1 to {} bytes, not {size}",
-                Self::MAX_SIZE
-            )));
-        }
-        Ok(Self {
-            kind: ElementType::Opaque,
-            size: size as u16,
-        })
     }
 
     /// The element type.

@@ -3,7 +3,7 @@
 mod complex;
 mod fp8;
 mod indexed;
-mod kind;
+pub(super) mod kind;
 mod reducer;
 mod reduction;
 #[cfg(test)]

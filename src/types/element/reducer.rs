@@ -3,7 +3,9 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::{Bitwise, CustomReduction, Element, Factor, Number, Operator, Reduction, Scalar};
+use super::kind::Operator;
+use super::reduction::{CustomReduction, Factor, Reduction};
+use super::traits::{Bitwise, Element, Number, Scalar};
 use crate::types::names::fnv1a;
 
 /// A way to reduce elements of type `T`.

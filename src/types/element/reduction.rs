@@ -3,7 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{ElementType, Form, Format, Number, Operator};
+use super::kind::{ElementType, Form, Format, Operator};
+use super::traits::Number;
 use crate::types::error::{Error, Result};
 
 /// How to reduce the ranks' inputs. Every [`Reducer`](super::Reducer) comes down to one.

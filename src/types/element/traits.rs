@@ -2,7 +2,9 @@
 
 use half::{bf16, f16};
 
-use super::{ElementType, F8E4M3, F8E5M2, Format};
+use super::fp8::{F8E4M3, F8E5M2};
+use super::kind::{ElementType, Format};
+use crate::types::error::{Error, Result};
 
 /// A type that collectives can carry. For a struct of your own, implement [`Plain`].
 ///
@@ -84,4 +86,20 @@ scalars! {
     F8E4M3 = ElementType::F8E4M3 => Number;
     F8E5M2 = ElementType::F8E5M2 => Number;
     bool = ElementType::Bool => Bitwise;
+}
+
+impl Format {
+    /// The format of a plain struct of 1 to [`Format::MAX_SIZE`] bytes.
+    pub fn opaque(size: usize) -> Result<Self> {
+        if !(1..=Self::MAX_SIZE).contains(&size) {
+            return Err(Error::Invalid(format!(
+                "an element has 1 to {} bytes, not {size}",
+                Self::MAX_SIZE
+            )));
+        }
+        Ok(Self {
+            kind: ElementType::Opaque,
+            size: size as u16,
+        })
+    }
 }

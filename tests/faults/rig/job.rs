@@ -1,11 +1,11 @@
-//! A job: puppets that are the ranks of one communicator.
+//! A job: processes that are the ranks of one communicator.
 
 use std::time::Duration;
 
 use ringfold::{Error, UniqueId};
 
-use super::puppet::Data;
-use super::{Call, Promise, Puppet, Rank};
+use super::subprocess::Data;
+use super::{Call, Promise, Rank, Subprocess};
 
 /// What carries a job's data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,25 +26,25 @@ impl Via {
         matches!(self, Self::Cuda | Self::CudaTcp)
     }
 
-    /// Starts a puppet that is told of its place as a launcher would tell it.
+    /// Starts a process that is told of its place as a launcher would tell it.
     pub fn start(
         self,
         wrapper: &[&str],
         rank: usize,
         size: usize,
         settings: &[(&str, &str)],
-    ) -> Puppet {
+    ) -> Subprocess {
         let (rank, size) = (rank.to_string(), size.to_string());
         let mut variables = vec![("RINGFOLD_RANK", &*rank), ("RINGFOLD_SIZE", &*size)];
         variables.extend(self.is_tcp().then_some(("RINGFOLD_SHM_DISABLE", "1")));
         variables.extend(self.is_cuda().then_some(("TEST_DEVICE", &*rank)));
         // Long waits are meant here, and the stand-in's notes on them would mix with Ringfold's warnings.
         variables.push(("STAND_IN_STALL_MS", "3600000"));
-        Puppet::start(wrapper, &[&variables, settings].concat())
+        Subprocess::start(wrapper, &[&variables, settings].concat())
     }
 }
 
-pub struct Job(pub Vec<Puppet>);
+pub struct Job(pub Vec<Subprocess>);
 
 impl Job {
     /// Four ranks with the default settings, which have joined.
@@ -85,7 +85,7 @@ impl Job {
             .iter()
             .enumerate()
             .filter(|(rank, _)| !except.contains(rank));
-        told.map(|(_, puppet)| puppet.tell(argument.clone(), action))
+        told.map(|(_, process)| process.tell(argument.clone(), action))
             .collect()
     }
 
@@ -136,9 +136,9 @@ impl Job {
 }
 
 impl std::ops::Index<usize> for Job {
-    type Output = Puppet;
+    type Output = Subprocess;
 
-    fn index(&self, rank: usize) -> &Puppet {
+    fn index(&self, rank: usize) -> &Subprocess {
         &self.0[rank]
     }
 }

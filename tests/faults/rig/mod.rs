@@ -1,10 +1,10 @@
-//! What the tests are made of: puppet processes, jobs of them, calls that check themselves, and hosts.
+//! What the tests are made of: subprocesses, jobs of them, calls that check themselves, and hosts.
 
 mod call;
 mod job;
 mod network;
-mod puppet;
 mod rank;
+mod subprocess;
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -12,8 +12,8 @@ use std::time::Duration;
 pub use call::{Call, ISSUED, LARGE};
 pub use job::{Job, Via, results};
 pub use network::{Host, Network, ReservedPort};
-pub use puppet::{Promise, Puppet};
 pub use rank::Rank;
+pub use subprocess::{Promise, Subprocess};
 
 pub const SECOND: Duration = Duration::from_secs(1);
 

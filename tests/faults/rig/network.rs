@@ -1,11 +1,11 @@
-//! Hosts made of namespaces, joined by a cable and by nothing else. They vanish with their puppets.
+//! Hosts made of namespaces, joined by a cable and by nothing else. They vanish with their processes.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::process::Command;
 
 use socket2::{Domain, Socket, Type};
 
-use super::{Puppet, Via};
+use super::{Subprocess, Via};
 
 /// A loopback port that no other program is given. Nothing listens on it until a rank does.
 pub struct ReservedPort(pub Socket);
@@ -32,7 +32,7 @@ impl ReservedPort {
 
 /// A network, a name, mounts and a `/dev/shm` of its own. It starts with loopback alone.
 pub struct Host {
-    keeper: Puppet,
+    keeper: Subprocess,
     /// The words that run a command on it.
     entrance: Vec<String>,
 }
@@ -48,7 +48,7 @@ impl Host {
         let mut wrapper = other.map_or(Vec::new(), Self::entrance);
         wrapper.extend(["unshare", "--net", "--uts", "--mount", "--ipc"]);
         wrapper.extend((!is_root && other.is_none()).then_some("--map-root-user"));
-        let keeper = Puppet::start(&wrapper, &[]);
+        let keeper = Subprocess::start(&wrapper, &[]);
         keeper.ask((), |_, ()| ());
         let user = if is_root {
             ""
@@ -137,7 +137,7 @@ impl Network {
     }
 
     /// Starts a rank on each host that `places` lists.
-    pub fn start(&self, via: Via, places: &[usize], settings: &[(&str, &str)]) -> Vec<Puppet> {
+    pub fn start(&self, via: Via, places: &[usize], settings: &[(&str, &str)]) -> Vec<Subprocess> {
         let start = |rank: usize| {
             via.start(
                 &self.0[places[rank]].entrance(),

@@ -1,4 +1,4 @@
-//! What a puppet holds, and the things that it is often told to do.
+//! What a process holds, and the things that it is often told to do.
 
 use std::ops::{Deref, DerefMut};
 

@@ -26,7 +26,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use checked::cell::UnsafeCell;
 use loom::sync::atomic::fence;
-use queue::{ControlBlock, End, INLINE_BYTES, Payload, SITES, SLOTS};
+use queue::{ControlBlock, INLINE_BYTES, LinkEnd, Payload, SITES, SLOTS};
 
 const SHORT: usize = INLINE_BYTES;
 const LONG: usize = INLINE_BYTES + 1;
@@ -41,14 +41,14 @@ struct Segment {
 
 struct Rank {
     side: usize,
-    end: End,
+    end: LinkEnd,
     segment: Arc<Segment>,
     /// Whether it waits by sleeping, or by spinning.
     sleeps: bool,
 }
 
 impl Rank {
-    fn wait<T>(&mut self, mut poll: impl FnMut(&mut End, &ControlBlock) -> Option<T>) -> T {
+    fn wait<T>(&mut self, mut poll: impl FnMut(&mut LinkEnd, &ControlBlock) -> Option<T>) -> T {
         let Segment {
             control, sockets, ..
         } = &*Arc::clone(&self.segment);
@@ -123,7 +123,7 @@ fn model(sleeps: bool, first: fn(&mut Rank), second: fn(&mut Rank)) {
         let segment = Arc::new(Segment::default());
         let [mut near, mut far] = [0, 1].map(|side| Rank {
             side,
-            end: End::new(side == 1),
+            end: LinkEnd::new(side == 1),
             segment: Arc::clone(&segment),
             sleeps,
         });

@@ -24,7 +24,7 @@ use crate::cuda::control_block::ControlBlock;
 use crate::cuda::driver::api::lock;
 use crate::cuda::driver::device::{Device, Event, Function, Reach};
 use crate::cuda::driver::stream::Stream;
-use crate::cuda::layout::FAN;
+use crate::cuda::layout::MAX_FAN;
 use crate::cuda::resources::GrowingBuffer;
 use crate::plan::job::OrderingQueue;
 use crate::transport::backoff::Backoff;
@@ -267,10 +267,11 @@ impl DirectCall {
                     .all
                     .iter()
                     .map(|it| it.offers[self.number as usize % 2].read());
-                let offers = SmallVec::<[_; FAN]>::from_iter(
+                let offers = SmallVec::<[_; MAX_FAN]>::from_iter(
                     offers.map(|it| it.unwrap_or_else(PoisonError::into_inner)),
                 );
-                let offers = SmallVec::<[_; FAN]>::from_iter(offers.iter().map(|offer| &**offer));
+                let offers =
+                    SmallVec::<[_; MAX_FAN]>::from_iter(offers.iter().map(|offer| &**offer));
                 if !Offer::agree(&offers, &self.plan) {
                     self.offered_on = None;
                     return Ok(Progress::Declined);
@@ -280,7 +281,7 @@ impl DirectCall {
                     if let Some(rank) = *withdrawn_by {
                         return Ok(Progress::Awaits(rank));
                     }
-                    let devices = &SmallVec::<[_; FAN]>::from_iter(participants.devices());
+                    let devices = &SmallVec::<[_; MAX_FAN]>::from_iter(participants.devices());
                     let staging = &mut direct.staging;
                     // SAFETY: the caller's promise, which each rank has made for the buffers in its offer. None
                     // has withdrawn them, and one that does will wait for `done`.

@@ -9,10 +9,10 @@ use super::fused_plan::{FusedPlan, Move};
 use crate::cuda::driver::device::{Device, Function, Reach};
 use crate::cuda::driver::stream::Stream;
 use crate::cuda::exec::launch::Launcher;
-use crate::cuda::exec::program::{ChunkPlace, Entry, Program, Striping, reduction_record};
+use crate::cuda::exec::program::{ChunkLocation, Entry, Program, Striping, reduction_record};
 use crate::cuda::exec::steps::{INPUT, KernelStep, OUTPUT, Steps};
 use crate::cuda::exec::task::{Task, slot_striping};
-use crate::cuda::layout::{self, FAN, Operand};
+use crate::cuda::layout::{self, MAX_FAN, Operand};
 use crate::cuda::resources::GrowingBuffer;
 use crate::plan::Form;
 use crate::types::call::Collective;
@@ -92,8 +92,8 @@ impl Offer {
         let swaps =
             job.call.collective == Collective::AllToAll && task.footprint().overwrites_its_input();
         let identity = CallIdentity {
-            number: job.sequence,
-            history_hash: job.history_hash,
+            number: job.number.sequence,
+            history_hash: job.number.history_hash,
             signature: job.call.to_words(),
         };
         self.call = (!swaps && !hides_factor && !is_foreign).then_some(identity);
@@ -144,8 +144,8 @@ struct Location<'w> {
 /// A move bound to buffers.
 struct BoundMove<'w> {
     len: usize,
-    sources: SmallVec<[Location<'w>; FAN]>,
-    sinks: SmallVec<[Location<'w>; FAN]>,
+    sources: SmallVec<[Location<'w>; MAX_FAN]>,
+    sinks: SmallVec<[Location<'w>; MAX_FAN]>,
 }
 
 impl<'w> Worker<'w> {
@@ -194,7 +194,7 @@ impl<'w> Worker<'w> {
             }
         };
         let sources =
-            SmallVec::<[_; FAN]>::from_iter(it.sources.iter().map(|&rank| locate(rank, INPUT)));
+            SmallVec::<[_; MAX_FAN]>::from_iter(it.sources.iter().map(|&rank| locate(rank, INPUT)));
         let is_there_already =
             |sink: &Location| matches!(&sources[..], [only] if only.address == sink.address);
         let sinks = it
@@ -253,7 +253,7 @@ impl<'w> Worker<'w> {
                 factors,
                 only_turn: None,
             },
-            |_| ChunkPlace {
+            |_| ChunkLocation {
                 len: *len,
                 scratch: 0,
                 addresses: sources

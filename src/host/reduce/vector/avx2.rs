@@ -6,7 +6,7 @@ use super::operations::Vector;
 use super::portable::Portable;
 use crate::host::reduce::arithmetic::Arithmetic;
 use crate::host::reduce::instruction_set::InstructionSet;
-use crate::host::reduce::pass::{self, Job};
+use crate::host::reduce::pass::{self, Pass};
 
 #[derive(Clone, Copy)]
 pub(in crate::host::reduce) struct Avx2(pub(super) __m256i);
@@ -20,16 +20,16 @@ impl InstructionSet for Avx2 {
     }
 
     #[target_feature(enable = "avx2,f16c")]
-    unsafe fn pieces<A: Arithmetic>(job: &Job, start: usize, end: usize) {
+    unsafe fn pieces<A: Arithmetic>(pass: &Pass, start: usize, end: usize) {
         // SAFETY: the caller's promise.
-        unsafe { pass::run::<Self, A, 1>(job, start, end, false) }
+        unsafe { pass::run::<Self, A, 1>(pass, start, end, false) }
     }
 
     #[target_feature(enable = "avx2,f16c")]
-    unsafe fn blocks<A: Arithmetic>(job: &Job, start: usize, end: usize, streaming: bool) {
+    unsafe fn blocks<A: Arithmetic>(pass: &Pass, start: usize, end: usize, streaming: bool) {
         // SAFETY: the caller's promise.
         unsafe {
-            pass::run::<Self, A, { Self::BLOCK / Self::BYTES }>(job, start, end, streaming);
+            pass::run::<Self, A, { Self::BLOCK / Self::BYTES }>(pass, start, end, streaming);
             if streaming {
                 _mm_sfence();
             }

@@ -8,7 +8,7 @@ use super::avx2::Avx2;
 use super::operations::Vector;
 use crate::host::reduce::arithmetic::Arithmetic;
 use crate::host::reduce::instruction_set::InstructionSet;
-use crate::host::reduce::pass::{self, Job};
+use crate::host::reduce::pass::{self, Pass};
 
 #[derive(Clone, Copy)]
 pub(in crate::host::reduce) struct Avx512(__m512i);
@@ -25,21 +25,21 @@ impl InstructionSet for Avx512 {
             && is_x86_feature_detected!("avx512vbmi")
     }
 
-    unsafe fn pieces<A: Arithmetic>(job: &Job, start: usize, end: usize) {
+    unsafe fn pieces<A: Arithmetic>(pass: &Pass, start: usize, end: usize) {
         // SAFETY: the caller's promise; this target is available only where AVX2 is.
-        unsafe { Avx2::pieces::<A>(job, start, end) }
+        unsafe { Avx2::pieces::<A>(pass, start, end) }
     }
 
     #[target_feature(enable = "avx512bw,avx512dq,avx512vbmi")]
-    unsafe fn blocks<A: Arithmetic>(job: &Job, start: usize, end: usize, streaming: bool) {
+    unsafe fn blocks<A: Arithmetic>(pass: &Pass, start: usize, end: usize, streaming: bool) {
         // SAFETY: the caller's promise.
         unsafe {
             if const { A::SIZE < A::LANE } {
                 pass::run::<Self, A, { Self::WIDENED_BLOCK / Self::BYTES }>(
-                    job, start, end, streaming,
+                    pass, start, end, streaming,
                 )
             } else {
-                pass::run::<Self, A, { Self::BLOCK / Self::BYTES }>(job, start, end, streaming)
+                pass::run::<Self, A, { Self::BLOCK / Self::BYTES }>(pass, start, end, streaming)
             }
 
             if streaming {

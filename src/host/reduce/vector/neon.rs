@@ -7,7 +7,7 @@ use super::operations::Vector;
 use super::portable::Portable;
 use crate::host::reduce::arithmetic::Arithmetic;
 use crate::host::reduce::instruction_set::InstructionSet;
-use crate::host::reduce::pass::{self, Job};
+use crate::host::reduce::pass::{self, Pass};
 
 #[derive(Clone, Copy)]
 pub(in crate::host::reduce) struct Neon(uint8x16_t);
@@ -20,15 +20,15 @@ impl InstructionSet for Neon {
         true
     }
 
-    unsafe fn pieces<A: Arithmetic>(job: &Job, start: usize, end: usize) {
+    unsafe fn pieces<A: Arithmetic>(pass: &Pass, start: usize, end: usize) {
         // SAFETY: the caller's promise.
-        unsafe { pass::run::<Self, A, 1>(job, start, end, false) }
+        unsafe { pass::run::<Self, A, 1>(pass, start, end, false) }
     }
 
     /// Never streams: these cores notice a run of whole-line writes by themselves.
-    unsafe fn blocks<A: Arithmetic>(job: &Job, start: usize, end: usize, _streaming: bool) {
+    unsafe fn blocks<A: Arithmetic>(pass: &Pass, start: usize, end: usize, _streaming: bool) {
         // SAFETY: the caller's promise.
-        unsafe { pass::run::<Self, A, { Self::BLOCK / Self::BYTES }>(job, start, end, false) }
+        unsafe { pass::run::<Self, A, { Self::BLOCK / Self::BYTES }>(pass, start, end, false) }
     }
 }
 

@@ -5,7 +5,7 @@ use half::f16;
 use super::operations::Vector;
 use crate::host::reduce::arithmetic::Arithmetic;
 use crate::host::reduce::instruction_set::InstructionSet;
-use crate::host::reduce::pass::{self, Job};
+use crate::host::reduce::pass::{self, Pass};
 
 #[derive(Clone, Copy)]
 pub(in crate::host::reduce) struct Portable(u64);
@@ -19,14 +19,14 @@ impl InstructionSet for Portable {
     }
 
     #[inline(never)]
-    unsafe fn pieces<A: Arithmetic>(job: &Job, start: usize, end: usize) {
+    unsafe fn pieces<A: Arithmetic>(pass: &Pass, start: usize, end: usize) {
         // SAFETY: the caller's promise.
-        unsafe { pass::run::<Self, A, 1>(job, start, end, false) }
+        unsafe { pass::run::<Self, A, 1>(pass, start, end, false) }
     }
 
-    unsafe fn blocks<A: Arithmetic>(job: &Job, start: usize, end: usize, _streaming: bool) {
+    unsafe fn blocks<A: Arithmetic>(pass: &Pass, start: usize, end: usize, _streaming: bool) {
         // SAFETY: the caller's promise, which covers that of `pieces`.
-        unsafe { Self::pieces::<A>(job, start, end) }
+        unsafe { Self::pieces::<A>(pass, start, end) }
     }
 }
 

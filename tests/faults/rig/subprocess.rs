@@ -1,4 +1,4 @@
-//! Puppets: copies of this program that run the functions that a test sends them.
+//! Subprocesses: copies of this program that run the functions that a test sends them.
 //!
 //! Both ends run one executable, so a function travels as its distance from a known one.
 
@@ -22,25 +22,25 @@ pub trait Data: Serialize + DeserializeOwned {}
 impl<T: Serialize + DeserializeOwned> Data for T {}
 
 /// The process is killed on drop, with all that it has forked.
-pub struct Puppet {
+pub struct Subprocess {
     child: Child,
-    line: UnixStream,
+    socket: UnixStream,
     log: File,
 }
 
-/// An answer that is still to come. A puppet answers in the order in which it was told.
-pub struct Promise<'p, R>(&'p Puppet, PhantomData<R>);
+/// An answer that is still to come. A process answers in the order in which it was told.
+pub struct Promise<'p, R>(&'p Subprocess, PhantomData<R>);
 
-impl Puppet {
+impl Subprocess {
     /// Starts one behind the words of `wrapper`, with these variables and no others of Ringfold's.
     pub fn start(wrapper: &[&str], variables: &[(&str, &str)]) -> Self {
-        let (line, theirs) = UnixStream::pair().unwrap();
-        line.set_read_timeout(Some(HANG)).unwrap();
+        let (socket, theirs) = UnixStream::pair().unwrap();
+        socket.set_read_timeout(Some(HANG)).unwrap();
         let log = rustix::fs::memfd_create("log", rustix::fs::MemfdFlags::CLOEXEC)
             .map(File::from)
             .unwrap();
         rustix::fs::fcntl_setfl(&log, rustix::fs::OFlags::APPEND).unwrap();
-        let mut command = Self::command(wrapper, "puppet");
+        let mut command = Self::command(wrapper, "subprocess");
         command.envs(variables.iter().copied()).process_group(0);
         command
             .stdin(OwnedFd::from(theirs))
@@ -49,7 +49,7 @@ impl Puppet {
             child: command
                 .spawn()
                 .unwrap_or_else(|error| panic!("{wrapper:?}: {error}")),
-            line,
+            socket,
             log,
         }
     }
@@ -83,7 +83,7 @@ impl Puppet {
             places.map(|at| at.wrapping_sub(origin())),
             postcard::to_stdvec(&argument).unwrap(),
         );
-        send(&self.line, &order).expect("the puppet has died");
+        send(&self.socket, &order).expect("the process has died");
         Promise(self, PhantomData)
     }
 
@@ -120,7 +120,7 @@ impl Puppet {
     }
 }
 
-impl Drop for Puppet {
+impl Drop for Subprocess {
     fn drop(&mut self) {
         // SAFETY: the child leads this group, and has not been reaped.
         unsafe { libc::killpg(self.pid() as i32, libc::SIGKILL) };
@@ -137,28 +137,28 @@ impl<R: Data> Promise<'_, R> {
         self.timed().0
     }
 
-    /// The result, and when the puppet had it.
+    /// The result, and when the process had it.
     #[track_caller]
     pub fn timed(self) -> (R, Duration) {
-        match receive::<(Result<Vec<u8>, String>, Duration)>(&self.0.line) {
+        match receive::<(Result<Vec<u8>, String>, Duration)>(&self.0.socket) {
             Ok((Ok(bytes), time)) => (postcard::from_bytes(&bytes).unwrap(), time),
-            Ok((Err(message), _)) => panic!("the puppet panicked: {message}"),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => panic!("the puppet hangs"),
-            Err(error) => panic!("the puppet has died: {error}"),
+            Ok((Err(message), _)) => panic!("the process panicked: {message}"),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => panic!("the process hangs"),
+            Err(error) => panic!("the process has died: {error}"),
         }
     }
 }
 
-fn send(mut line: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+fn send(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
     let body = postcard::to_stdvec(message).unwrap();
-    line.write_all(&[&body.len().to_le_bytes()[..], &body].concat())
+    socket.write_all(&[&body.len().to_le_bytes()[..], &body].concat())
 }
 
-fn receive<T: Data>(mut line: &UnixStream) -> io::Result<T> {
+fn receive<T: Data>(mut socket: &UnixStream) -> io::Result<T> {
     let mut length = [0; _];
-    line.read_exact(&mut length)?;
+    socket.read_exact(&mut length)?;
     let mut body = vec![0; usize::from_le_bytes(length)];
-    line.read_exact(&mut body)?;
+    socket.read_exact(&mut body)?;
     Ok(postcard::from_bytes(&body).unwrap())
 }
 
@@ -183,7 +183,7 @@ static BEFORE_MAIN: extern "C" fn() = take_role;
 
 extern "C" fn take_role() {
     match std::env::var("TEST_ROLE").as_deref() {
-        Ok("puppet") => serve(),
+        Ok("subprocess") => serve(),
         Ok(_) => crate::launchers::launched(),
         Err(_) => return,
     }
@@ -192,9 +192,9 @@ extern "C" fn take_role() {
 
 fn serve() {
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL)).unwrap();
-    // SAFETY: `Puppet::start` made standard input a socket, and nothing else here uses it.
-    let (line, mut rank) = (unsafe { UnixStream::from_raw_fd(0) }, Rank::default());
-    while let Ok((places, argument)) = receive::<([usize; 2], Vec<u8>)>(&line) {
+    // SAFETY: `Subprocess::start` made standard input a socket, and nothing else here uses it.
+    let (socket, mut rank) = (unsafe { UnixStream::from_raw_fd(0) }, Rank::default());
+    while let Ok((places, argument)) = receive::<([usize; 2], Vec<u8>)>(&socket) {
         let [performer, action] = places.map(|distance| distance.wrapping_add(origin()));
         // SAFETY: `tell` took both distances in this same executable, from functions of matching types.
         let run = || unsafe {
@@ -202,6 +202,6 @@ fn serve() {
         };
         let outcome = catch_unwind(AssertUnwindSafe(run))
             .map_err(|panic| panic.downcast_ref::<String>().cloned().unwrap_or_default());
-        send(&line, &(outcome, now())).unwrap();
+        send(&socket, &(outcome, now())).unwrap();
     }
 }
