@@ -154,7 +154,8 @@ fn measure_job(size: usize, links: &str) {
     let descriptors = job.most("fd");
 
     let idle_time = Duration::from_secs(if size >= 256 { 2 } else { 1 });
-    let (cpu_before, started) = (job.cpu_time(), now());
+    let cpu_before = job.cpu_time();
+    let started = now();
     std::thread::sleep(idle_time);
     let idle = (job.cpu_time() - cpu_before) / (now() - started);
     let first_sum = job.time("sum");

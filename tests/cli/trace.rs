@@ -43,7 +43,10 @@ fn traced(name: &str, body: impl Fn(&mut Communicator, &Path) + Sync) -> PathBuf
     config.trace = Some(directory.clone());
     std::thread::scope(|scope| {
         for rank in 0..3 {
-            let (id, config, body, directory) = (&id, &config, &body, &directory);
+            let id = &id;
+            let config = &config;
+            let body = &body;
+            let directory = &directory;
             scope.spawn(move || {
                 body(
                     &mut Communicator::join(id, rank, 3, config).unwrap(),

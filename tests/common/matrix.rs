@@ -116,11 +116,10 @@ impl Case {
     pub fn check<A: Arena>(&self, comm: &mut Communicator, arena: &A) {
         let scene = Scene::new(self, comm);
         let size = self.kind.format.size();
-        let (input, output) = (scene.input(), scene.output());
-        let (input_len, output_len) = (
-            input.as_ref().map_or(0, Vec::len),
-            output.as_ref().map_or(0, Vec::len),
-        );
+        let input = scene.input();
+        let output = scene.output();
+        let input_len = input.as_ref().map_or(0, Vec::len);
+        let output_len = output.as_ref().map_or(0, Vec::len);
 
         // The host takes any alignment; a GPU takes the element's.
         let unit = if A::MEMORY == Memory::Host && self.seed.is_multiple_of(3) {
@@ -165,7 +164,9 @@ impl Case {
                 .unwrap_or_else(|error| panic!("{self:?}: {error}"));
         });
         if let Some(at) = (0..memory.len()).find(|&at| memory[at] != expected[at]) {
-            let (rank, got, wanted) = (scene.rank, memory[at], expected[at]);
+            let rank = scene.rank;
+            let got = memory[at];
+            let wanted = expected[at];
             panic!(
                 "rank {rank}: byte {at} is {got:#x}, not {wanted:#x}; the output starts at {output_at}; {self:?}"
             );
@@ -264,7 +265,9 @@ impl<'c> Scene<'c> {
     }
 
     fn output(&self) -> Option<Vec<u64>> {
-        let (me, all, everyone) = (self.rank, 0..self.case.count, 0..self.ranks);
+        let me = self.rank;
+        let all = 0..self.case.count;
+        let everyone = 0..self.ranks;
         Some(match self.case.collective {
             Collective::Reduce | Collective::Gather if me != self.root => return None,
             Collective::AllReduce | Collective::Reduce => self.reduce_terms(all),
@@ -300,12 +303,11 @@ impl<'c> Scene<'c> {
         input: Option<View>,
         output: Option<View>,
     ) -> ringfold::Result<()> {
-        let (format, root) = (self.case.kind.format, self.root);
+        let format = self.case.kind.format;
+        let root = self.root;
         if self.case.collective == Collective::SendReceive {
-            let (to, from) = (
-                (self.rank + root) % self.ranks,
-                (self.rank + self.ranks - root) % self.ranks,
-            );
+            let to = (self.rank + root) % self.ranks;
+            let from = (self.rank + self.ranks - root) % self.ranks;
             return comm.group([
                 Operation::send(Buffers::new(input, None), to),
                 Operation::receive(Buffers::new(None, output), from),
@@ -318,7 +320,8 @@ impl<'c> Scene<'c> {
             )?),
             operator => Reduction::Builtin(operator),
         };
-        let (buffers, counts) = (Buffers::new(input, output), self.counts(0));
+        let buffers = Buffers::new(input, output);
+        let counts = self.counts(0);
         match (self.case.collective, self.case.uneven) {
             (Collective::AllReduce, _) => comm.all_reduce(buffers, how),
             (Collective::Reduce, _) => comm.reduce(buffers, how, root),

@@ -91,7 +91,8 @@ impl Ranks {
 
     /// Runs `body` on a thread for each rank, and returns the results in rank order.
     pub fn threads<R: Send>(self, body: impl Fn(Communicator) -> R + Sync) -> Vec<R> {
-        let (id, body) = (&UniqueId::local().unwrap(), &body);
+        let id = &UniqueId::local().unwrap();
+        let body = &body;
         std::thread::scope(|scope| {
             let start = |rank| {
                 let thread = std::thread::Builder::new().name(format!(
@@ -158,10 +159,8 @@ impl Children {
             }
             return None;
         }
-        let (test, id) = (
-            std::thread::current().name().unwrap().to_owned(),
-            UniqueId::local().unwrap(),
-        );
+        let test = std::thread::current().name().unwrap().to_owned();
+        let id = UniqueId::local().unwrap();
         let start = |rank: usize| {
             let mut command = command_for(std::env::current_exe().unwrap());
             command
@@ -194,12 +193,14 @@ impl Children {
 
     /// The same for one rank. Returns what it printed.
     pub fn expect_success_of(&mut self, rank: usize, world: &str) -> String {
-        let (child, deadline) = (&mut self.0[rank], Instant::now() + 2 * TIME_LIMIT);
+        let child = &mut self.0[rank];
+        let deadline = Instant::now() + 2 * TIME_LIMIT;
         while child.try_wait().unwrap().is_none() {
             assert!(Instant::now() < deadline, "rank {rank} of {world} hangs");
             std::thread::sleep(Duration::from_millis(2));
         }
-        let (status, mut output) = (child.wait().unwrap(), String::new());
+        let status = child.wait().unwrap();
+        let mut output = String::new();
         child
             .stdout
             .take()

@@ -125,7 +125,8 @@ fn random_bits(rank: usize, index: usize, salt: u64) -> u64 {
 /// A number of either sign within about `2^±octaves`. Ranks `2k` and `2k + 1` have nearly reciprocal sizes.
 fn random_real(rank: usize, index: usize, salt: u64, octaves: u64) -> f64 {
     let unit = |word: u64| (word >> 11) as f64 / (1_u64 << 53) as f64;
-    let (pair, own) = (hash(rank / 2, index, !salt), hash(rank, index, salt));
+    let pair = hash(rank / 2, index, !salt);
+    let own = hash(rank, index, salt);
     let size = (1.0 + unit(pair)) * f64::from(1 << ((pair & 0xff) % octaves));
     let size = if (rank ^ (pair >> 8) as usize) & 1 == 0 {
         size

@@ -126,7 +126,8 @@ fn survivors_shrink_and_repeat_the_call(via: Via) {
 on_every_link!(survivors_agree_though_a_second_rank_dies_meanwhile);
 fn survivors_agree_though_a_second_rank_dies_meanwhile(via: Via) {
     for (round, delay) in [0, 300, 700, 1500, 3000, 6000].into_iter().enumerate() {
-        let (job, second) = (Job::with(via, 5, &[]), [1, 4][round % 2]);
+        let job = Job::with(via, 5, &[]);
+        let second = [1, 4][round % 2];
         job.suffer(0, Call::sum(10), || job[0].signal(SIGKILL));
         let recovering = job.tell(&[0, second], (), |rank, ()| recover(rank));
         job[second].tell((), Rank::shrink_away);

@@ -130,7 +130,8 @@ fn members_may_name_a_new_meeting_and_new_ranks() {
     });
     let growing = job.tell(&[2], id, |rank, id| {
         let meeting = (rank.rank() == 1).then(|| id.parse::<UniqueId>().unwrap().into());
-        let (new, never) = (2 - rank.rank(), AtomicBool::new(false));
+        let new = 2 - rank.rank();
+        let never = AtomicBool::new(false);
         let grown = rank.grow_or_cancel(meeting, new, 3, &Rank::settings(), &never);
         rank.comm = Some(grown.unwrap());
         rank.rank()

@@ -100,7 +100,8 @@ pub fn holdings(_: &mut Rank, (): ()) -> [usize; 4] {
 
 /// Joins, calls and drops. Of every five cycles one is aborted, one mismatched and one fails to join.
 fn cycle(rank: &mut Rank, (number, id, place): (usize, String, usize)) {
-    let (mut config, kind) = (Rank::settings(), number % 5);
+    let mut config = Rank::settings();
+    let kind = number % 5;
     config.pack_threshold += usize::from(kind == 0) * place;
     match Communicator::join(id.parse::<UniqueId>().unwrap(), place, 3, &config) {
         Ok(comm) => rank.comm = Some(comm),
@@ -130,7 +131,8 @@ fn run_cycles(via: Via, cycles: usize) {
         job.ask((), holdings)
     };
     // The first cycles fill the C library's caches of stacks and arenas. Those may still grow a little.
-    let (before, started) = (run(15), now());
+    let before = run(15);
+    let started = now();
     let mut after = run(cycles);
     while (0..3)
         .any(|rank| after[rank][..3] != before[rank][..3] || after[rank][3] > before[rank][3] + 12)

@@ -147,7 +147,8 @@ fn a_launchers_id_serves_one_join_after_another() {
 /// Leaves the process no descriptor, and no way to raise its limit.
 fn use_up_descriptors(_: &mut Rank, (): ()) {
     let limit = Some(getrlimit(Resource::Nofile).current.unwrap().min(200));
-    let (current, maximum) = (limit, limit);
+    let current = limit;
+    let maximum = limit;
     setrlimit(Resource::Nofile, Rlimit { current, maximum }).unwrap();
     std::mem::forget(Vec::from_iter(std::iter::from_fn(|| {
         File::open("/dev/null").ok()

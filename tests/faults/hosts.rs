@@ -223,10 +223,8 @@ fn cut_off_a_host(via: Via, timeout: &str) -> std::time::Duration {
     job.call(Call::sum(1000));
     // The calls start with the cut, so that the time that `ip` takes is no part of any wait.
     network.0[1].run("ip link set eth0 down");
-    let (struck, cut_off) = (
-        now(),
-        job[2].tell(Call::sum(1000), Rank::call_until_failure),
-    );
+    let struck = now();
+    let cut_off = job[2].tell(Call::sum(1000), Rank::call_until_failure);
     let (_, delay) = job.suffer(2, Call::sum(1000), || struck);
     let error = cut_off.get();
     assert!(matches!(error, Error::Lost { rank: 2, .. }), "{error}");

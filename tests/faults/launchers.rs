@@ -14,7 +14,8 @@ pub fn launched() {
     comms
         .iter_mut()
         .for_each(|comm| Call::sum(100_000).make(comm).unwrap());
-    let (comm, local) = (&comms[0], Launch::from_env().unwrap().unwrap().local_rank);
+    let comm = &comms[0];
+    let local = Launch::from_env().unwrap().unwrap().local_rank;
     println!(
         "<rank {} of {} is {local} on host {}>",
         comm.rank(),

@@ -62,7 +62,8 @@ const CASES: [(Call, Call, [&str; 2]); 12] = [
 /// Makes `call` some times, and then one that needs data from all. Says whether the first succeeded,
 /// and when it was made.
 fn call_and_go_on(rank: &mut Rank, (call, times): (Call, usize)) -> (bool, Error, Duration) {
-    let (succeeded, issued) = (rank.call(call).is_ok(), ISSUED.get());
+    let succeeded = rank.call(call).is_ok();
+    let issued = ISSUED.get();
     _ = (1..times).try_for_each(|_| rank.call(call));
     assert!(
         rank.call(SUM).is_err(),
@@ -163,9 +164,11 @@ fn ranks_that_are_thousands_of_calls_ahead_still_show_their_call(via: Via) {
 on_every_link!(ranks_that_only_sent_learn_though_they_call_no_more);
 fn ranks_that_only_sent_learn_though_they_call_no_more(via: Via) {
     within(2 * SECOND, "shown", || {
-        let (job, started) = (Job::with(via, 2, &[]), now());
+        let job = Job::with(via, 2, &[]);
+        let started = now();
         let errors = job.ask((), |rank, ()| {
-            let (root, monitor) = (rank.rank(), rank.monitor());
+            let root = rank.rank();
+            let monitor = rank.monitor();
             _ = rank
                 .call(Call::broadcast(5, root))
                 .and_then(|()| rank.call(Call::sum(0)));

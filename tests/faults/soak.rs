@@ -31,7 +31,8 @@ fn nth_call(n: u64, size: usize) -> Call {
 
 /// The number in each header wraps at call 1,000, and a queue's counters every 65,536 messages.
 fn soak(via: Via, calls: u64) {
-    let (job, started) = (Job::new(via), now());
+    let job = Job::new(via);
+    let started = now();
     job.ask(calls, |rank, calls| {
         for n in 0..calls {
             // Some delays are long enough for the others to fall asleep.
@@ -81,10 +82,8 @@ fn random_kills_hang_nobody(via: Via) {
 /// Kills a rank while all are joining or calling. Returns how long the last took to learn of it.
 fn kill_at_random(via: Via, run: u64) -> Duration {
     let draw = |nth: u64, below: u64| random(4 * run + nth) % below;
-    let (size, id) = (
-        3 + draw(0, 3) as usize,
-        ringfold::UniqueId::local().unwrap().to_string(),
-    );
+    let size = 3 + draw(0, 3) as usize;
+    let id = ringfold::UniqueId::local().unwrap().to_string();
     let settings = [("RINGFOLD_ID", &*id), ("RINGFOLD_TIMEOUT", "20")];
     let job = Job((0..size)
         .map(|rank| via.start(&[], rank, size, &settings))

@@ -92,7 +92,8 @@ fn a_minute_warns_of_a_stopped_or_idle_rank_and_the_job_goes_on(via: Via) {
         let job = Job::new(via);
         job.call(Call::sum(7));
         is_stopped.then(|| job[1].signal(SIGSTOP));
-        let (started, waiting) = (now(), job.tell(&[1], Call::sum(1000), Rank::call));
+        let started = now();
+        let waiting = job.tell(&[1], Call::sum(1000), Rank::call);
         while job[3].log().is_empty() {
             assert!(now() - started < 70 * SECOND, "no warning came");
             pause(100);
@@ -122,7 +123,8 @@ fn slow_progress_is_no_timeout() {
     side_by_side(
         [(Via::Shared, true), (Via::Tcp, true), (Via::Shared, false)],
         |(via, reduces)| {
-            let (job, started) = (Job::with(via, 4, &[("RINGFOLD_TIMEOUT", "2")]), now());
+            let job = Job::with(via, 4, &[("RINGFOLD_TIMEOUT", "2")]);
+            let started = now();
             let outcomes = job.ask((), if reduces { reduce_slowly } else { send_slowly });
             assert_eq!(outcomes, vec![Ok(()); 4]);
             assert!(now() - started > 3 * SECOND);
@@ -132,7 +134,8 @@ fn slow_progress_is_no_timeout() {
 
 /// One call in which rank 1 takes 100 ms over each 128 KiB.
 fn reduce_slowly(rank: &mut Rank, (): ()) -> ringfold::Result<()> {
-    let (is_slow, reduced) = (rank.rank() == 1, AtomicUsize::new(0));
+    let is_slow = rank.rank() == 1;
+    let reduced = AtomicUsize::new(0);
     let add = Custom::commutative(move |a: u64, b| {
         if is_slow && reduced.fetch_add(1, Relaxed).is_multiple_of(3 << 14) {
             pause(100);

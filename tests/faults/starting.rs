@@ -156,7 +156,8 @@ fn alone_sixty_four_processes_take_under_five_seconds() {
 }
 
 fn start_sixty_four(via: Via) -> std::time::Duration {
-    let (started, port) = (now(), ReservedPort::new());
+    let started = now();
+    let port = ReservedPort::new();
     let limited = ["sh", "-c", "ulimit -n 1024 && exec \"$0\""];
     let start = |rank| via.start(&limited, rank, 64, &[("RINGFOLD_ADDRESS", &port.address())]);
     let job = Job((0..64).map(start).collect()).joined();

@@ -139,7 +139,8 @@ fn strangers_disturb_neither_the_rendezvous_nor_the_job() {
     };
     rustix::process::setrlimit(rustix::process::Resource::Nofile, raised).unwrap();
 
-    let (port, mut silent) = (ReservedPort::new(), Vec::new());
+    let port = ReservedPort::new();
+    let mut silent = Vec::new();
     let job = Job((0..2)
         .map(|rank| start(rank, &port.address(), TOKEN))
         .collect());
@@ -189,10 +190,8 @@ fn a_wrong_token_is_refused_and_the_job_goes_on() {
 
 #[test]
 fn a_recorded_handshake_holds_no_token_and_cannot_be_replayed() {
-    let (port, relay) = (
-        ReservedPort::new(),
-        TcpListener::bind("127.0.0.1:0").unwrap(),
-    );
+    let port = ReservedPort::new();
+    let relay = TcpListener::bind("127.0.0.1:0").unwrap();
     let job = Job(vec![
         start(0, &port.address(), TOKEN),
         start(1, &relay.local_addr().unwrap().to_string(), TOKEN),

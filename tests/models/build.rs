@@ -5,7 +5,8 @@ const SOURCE: &str = "../../src/transport/shm/queue.rs";
 
 fn main() {
     println!("cargo::rerun-if-changed={SOURCE}");
-    let (mut copy, mut sites) = (String::new(), Vec::new());
+    let mut copy = String::new();
+    let mut sites = Vec::new();
     for line in std::fs::read_to_string(SOURCE)
         .unwrap()
         .lines()

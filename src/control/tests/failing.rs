@@ -133,7 +133,8 @@ fn a_receive_that_waits_against_a_collective_is_explained() {
 
 #[test]
 fn slow_progress_further_along_is_no_timeout() {
-    let (worlds, started) = (worlds(3, &impatient()), Instant::now());
+    let worlds = worlds(3, &impatient());
+    let started = Instant::now();
     worlds.iter().for_each(|world| _ = world.begin(call(1)));
     while started.elapsed() < 2 * SECOND {
         worlds[0]
@@ -158,7 +159,8 @@ fn slow_progress_further_along_is_no_timeout() {
 
 #[test]
 fn a_peer_that_is_needed_only_after_a_long_wait_for_another_gets_a_moment() {
-    let (worlds, since) = (worlds(2, &impatient()), Instant::now());
+    let worlds = worlds(2, &impatient());
+    let since = Instant::now();
     thread::sleep(SECOND * 5 / 4);
     let collective = Some(worlds[0].begin(call(1)).sequence);
     assert_eq!(

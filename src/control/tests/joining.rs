@@ -138,10 +138,8 @@ fn an_id_made_for_the_network_survives_being_text() {
 
 #[test]
 fn a_dial_passes_over_a_silent_address_and_a_decoy() {
-    let (secret, silent) = (
-        Secret::random().unwrap(),
-        TcpListener::bind("127.0.0.1:0").unwrap(),
-    );
+    let secret = Secret::random().unwrap();
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let listeners = [(); 2].map(|()| {
         PeerInfo::with_listeners(Scope::Host, &config(false))
             .unwrap()
@@ -153,10 +151,8 @@ fn a_dial_passes_over_a_silent_address_and_a_decoy() {
         listeners[1].addresses[0],
     ]
     .map(crate::bootstrap::listener::Endpoint::Tcp);
-    let (identity, purpose) = (
-        listeners[1].identity,
-        crate::bootstrap::purpose::Purpose::Rendezvous,
-    );
+    let identity = listeners[1].identity;
+    let purpose = crate::bootstrap::purpose::Purpose::Rendezvous;
     let mut connectors = listeners
         .map(|listeners| crate::bootstrap::connector::Connector::new(listeners, secret).unwrap());
     connectors[0].dial(crate::bootstrap::dial::DialTarget {
@@ -238,7 +234,8 @@ fn another_wire_version_is_named() {
 
 #[test]
 fn cancelling_one_rank_releases_the_others() {
-    let (id, cancel) = (UniqueId::local().unwrap(), AtomicBool::new(false));
+    let id = UniqueId::local().unwrap();
+    let cancel = AtomicBool::new(false);
     thread::scope(|scope| {
         scope.spawn(|| (thread::sleep(SECOND / 2), cancel.store(true, Relaxed)));
         let errors = each(2, |rank| {

@@ -4,7 +4,8 @@ use super::*;
 
 #[test]
 fn subsets_are_ordered_as_listed_and_outlive_their_parent() {
-    let (worlds, groups) = (worlds(6, &config(true)), [&[4, 0, 2][..], &[3, 1], &[5]]);
+    let worlds = worlds(6, &config(true));
+    let groups = [&[4, 0, 2][..], &[3, 1], &[5]];
     each(6, |rank| {
         let group = groups.iter().find(|group| group.contains(&rank)).unwrap();
         let child = worlds[rank]

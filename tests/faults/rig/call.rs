@@ -96,7 +96,8 @@ impl Call {
     where
         T: Value,
     {
-        let (rank, size) = (comm.rank(), comm.size());
+        let rank = comm.rank();
+        let size = comm.size();
         let parts = |many: &[Collective]| {
             if many.contains(&self.collective) {
                 size

@@ -34,7 +34,8 @@ impl Via {
         size: usize,
         settings: &[(&str, &str)],
     ) -> Subprocess {
-        let (rank, size) = (rank.to_string(), size.to_string());
+        let rank = rank.to_string();
+        let size = size.to_string();
         let mut variables = vec![("RINGFOLD_RANK", &*rank), ("RINGFOLD_SIZE", &*size)];
         variables.extend(self.is_tcp().then_some(("RINGFOLD_SHM_DISABLE", "1")));
         variables.extend(self.is_cuda().then_some(("TEST_DEVICE", &*rank)));

@@ -70,7 +70,8 @@ pub fn within(bound: Duration, what: impl Display, mut case: impl FnMut() -> Dur
 
 /// Runs cases that mostly wait side by side.
 pub fn side_by_side<T: Send>(cases: impl IntoIterator<Item = T>, run: impl Fn(T) + Sync) {
-    let (test, run) = (std::thread::current().name().unwrap_or("").to_owned(), &run);
+    let test = std::thread::current().name().unwrap_or("").to_owned();
+    let run = &run;
     std::thread::scope(|scope| {
         for case in cases {
             std::thread::Builder::new()

@@ -193,7 +193,8 @@ extern "C" fn take_role() {
 fn serve() {
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL)).unwrap();
     // SAFETY: `Subprocess::start` made standard input a socket, and nothing else here uses it.
-    let (socket, mut rank) = (unsafe { UnixStream::from_raw_fd(0) }, Rank::default());
+    let socket = unsafe { UnixStream::from_raw_fd(0) };
+    let mut rank = Rank::default();
     while let Ok((places, argument)) = receive::<([usize; 2], Vec<u8>)>(&socket) {
         let [performer, action] = places.map(|distance| distance.wrapping_add(origin()));
         // SAFETY: `tell` took both distances in this same executable, from functions of matching types.
