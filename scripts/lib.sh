@@ -32,6 +32,13 @@ conda_prefix() {
     echo "$prefix"
 }
 
+# Installs a Rust toolchain with the standard library's source and the other platforms' targets, and prints where it is.
+rust_with_source() {
+    local rust=1.94.0
+    conda_prefix "rust-$rust" {rust,rust-src}=$rust \
+        rust-std-{aarch64-unknown-linux-gnu,aarch64-apple-darwin,x86_64-pc-windows-msvc}=$rust
+}
+
 # wheels NAME REQUIREMENT...: unpacks wheels once, and prints where they are.
 wheels() (
     folder=$cache/$1

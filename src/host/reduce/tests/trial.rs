@@ -6,7 +6,7 @@ use super::reference::{Sample, assert_same, hash, samples};
 use crate::host::reduce::*;
 use crate::types::element::{Element, Factor, Operator};
 
-pub(super) const GUARD: u8 = 0xa5;
+const GUARD: u8 = 0xa5;
 
 /// Bytes at a chosen distance past a cache line, between guards that are checked on every read.
 pub(super) struct Buffer {
