@@ -13,7 +13,12 @@ HOME = Path(__file__).resolve().parent.parent
 CHECKOUT = HOME.parent
 BUILT = CHECKOUT / "target" / "gpu-check"
 LIMIT = 40 << 20
-FILES = ["scripts/gpu-check", "benches/gloo.py", "bindings/nccl/tests/torch_ddp_fsdp.py"]
+FILES = [
+    "scripts/gpu-check",
+    "bindings/python/benches/gloo.py",
+    "bindings/python/benches/timing.py",
+    "bindings/nccl/tests/torch_ddp_fsdp.py",
+]
 FOLDERS = {"scripts/gpu_check": "gpu_check", "bindings/python/python": "python"}
 # Each binary's name in the bundle, by the kind and name of its Cargo target.
 BINARIES = {

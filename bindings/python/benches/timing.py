@@ -5,19 +5,27 @@ import time
 from collections.abc import Callable, Sequence
 
 Slowest = Callable[[float], float]
-"""The largest of the ranks' numbers."""
+"""Makes one number of the ranks' numbers, usually the largest."""
 
 
 def race(
-    rivals: Sequence[Callable[[], object]], slowest: Slowest, seconds: float, rounds: int = 7
+    rivals: Sequence[Callable[[], object]],
+    slowest: Slowest,
+    seconds: float,
+    rounds: int = 7,
+    finish: Callable[[], object] = lambda: None,
 ) -> list[float]:
-    """Each rival's seconds for a call: the median of rounds of about `seconds`, on the slowest rank."""
+    """Each rival's seconds for a call: the median of rounds of about `seconds`, on the slowest rank.
+
+    `finish` ends each round, and waits for what the calls have only enqueued.
+    """
 
     def measure(call: Callable[[], object], repeats: int) -> float:
         slowest(0)
         start = time.perf_counter()
         for _ in range(repeats):
             call()
+        finish()
         return slowest(time.perf_counter() - start) / repeats
 
     def calibrate(call: Callable[[], object]) -> int:
@@ -29,7 +37,7 @@ def race(
 
     plan = [(call, calibrate(call)) for call in rivals]
     times = [[measure(call, repeats) for call, repeats in plan] for _ in range(rounds)]
-    return [statistics.median(of_rival) for of_rival in zip(*times, strict=True)]
+    return [statistics.median(of_round[rival] for of_round in times) for rival in range(len(rivals))]
 
 
 def size_name(size: int) -> str:
