@@ -134,7 +134,8 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as folder, busy_processes(options.busy):
         for number, prefix in enumerate(options.prefixes):
-            mpi, library = describe(prefix.resolve(), options.link), Path(folder) / f"mpi-{number}.so"
+            mpi = describe(prefix.resolve(), options.link)
+            library = Path(folder) / f"mpi-{number}.so"
             build(mpi, library)
             for _ in range(options.rounds):
                 for cell, pair in measure(mpi, library, options).items():

@@ -17,7 +17,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-FLOAT32, SUM = 7, 0
+FLOAT32 = 7
+SUM = 0
 FORK = multiprocessing.get_context("fork")
 
 
@@ -35,7 +36,9 @@ class Figures:
 
 def links_and_bytes() -> tuple[int, int]:
     """This process's shared segments, and its share of the memory in them that has been touched."""
-    links, kibibytes, is_ours = 0, 0, False
+    links = 0
+    kibibytes = 0
+    is_ours = False
     for line in Path("/proc/self/smaps").read_text().splitlines():
         name, value, *_ = line.split()
         if not name.endswith(":"):
@@ -87,7 +90,8 @@ def run_rank(options: argparse.Namespace, rank: int, size: int, parent: Connecti
 
 
 def measure(options: argparse.Namespace, size: int) -> list[Figures]:
-    pipes, ranks = [], []
+    pipes = []
+    ranks = []
     for rank in range(size):
         ours, theirs = FORK.Pipe()
         ranks.append(FORK.Process(target=run_rank, args=(options, rank, size, theirs), daemon=True))

@@ -142,7 +142,8 @@ class GpuBenchmarks(Timer):
         return self.compare(f"{max(gpus, 2)} processes, beside NCCL {version}", times, "nccl")
 
     def processes_beside_gloo(self) -> float:
-        device, gpus = self.machine.torch_device(), self.gpus_for_processes(2)
+        device = self.machine.torch_device()
+        gpus = self.gpus_for_processes(2)
         times = self.on_gpus(gpus, ["--ranks", 2, "--link", "tcp"], LARGE)
         times["gloo"] = self.gloo(device, 2, LARGE, **self.machine.first_gpus(gpus))
         return self.compare("Two processes over TCP, beside Gloo", times, "gloo")

@@ -50,14 +50,18 @@ class Report:
     def target(self, name: str, measure: Callable[[], float], bound: float, unit: str) -> None:
         """Times must stay under the bound, and ratios and rates must reach it."""
         value, reason = self.attempt(name, measure)
-        is_time, scale = unit in (" s", " µs"), 100 if unit == "%" else 1
+        is_time = unit in (" s", " µs")
+        scale = 100 if unit == "%" else 1
         if value is None:
-            figure, verdict = "", reason
+            figure = ""
+            verdict = reason
         elif self.machine.is_stand_in:
-            figure, verdict = "", "ran on the stand-in, not timed"
+            figure = ""
+            verdict = "ran on the stand-in, not timed"
         else:
             is_met = value < bound if is_time else value >= bound
-            figure, verdict = f"{value * scale:.3g}{unit}", "met" if is_met else "MISSED"
+            figure = f"{value * scale:.3g}{unit}"
+            verdict = "met" if is_met else "MISSED"
         self.targets.append(
             (name, f"{'under' if is_time else 'at least'} {bound * scale:g}{unit}", figure, verdict)
         )

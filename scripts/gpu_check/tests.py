@@ -35,7 +35,8 @@ class Tests:
         self, binary: str, filters: Sequence[str] = (), wrapper: Sequence[str] = (), **variables: str
     ) -> str:
         """Run each case in a process of its own, with a time limit."""
-        run, program = self.run, self.run.bundle / binary
+        run = self.run
+        program = self.run.bundle / binary
         which = ["--ignored"] if "--ignored" in filters else []
         ignored = {} if which else fields(run([program, "--list", "--ignored"], 20))
         cases = [

@@ -16,7 +16,9 @@ from .machine import Machine
 from .report import Report
 from .runner import Runner, fields
 
-KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
 STAND_IN_BYTES = 64 * KIB
 
 Times = dict[int, float]

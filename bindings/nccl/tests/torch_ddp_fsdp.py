@@ -66,7 +66,8 @@ def train(model: nn.Module, device: torch.device, rows: slice) -> Tensor:
 
 def train_pipeline(device: torch.device) -> Tensor:
     """Rank 0 trains the first layer and rank 1 the others. Returns this rank's weights."""
-    is_first, model = dist.get_rank() == 0, new_model(device)
+    is_first = dist.get_rank() == 0
+    model = new_model(device)
     layers = model[:2] if is_first else model[2:]
     stage = PipelineStage(layers, dist.get_rank(), RANKS, device)
     schedule = Schedule1F1B(stage, n_microbatches=4, loss_fn=nn.functional.mse_loss)
@@ -87,7 +88,8 @@ def with_ddp(device: torch.device) -> nn.Module:
 
 
 def with_fsdp2(device: torch.device) -> nn.Module:
-    model, mesh = new_model(device), init_device_mesh(device.type, (RANKS,))
+    model = new_model(device)
+    mesh = init_device_mesh(device.type, (RANKS,))
     for module in (model[0], model[2], model):
         fully_shard(module, mesh=mesh)
     return model

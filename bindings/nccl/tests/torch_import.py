@@ -18,7 +18,8 @@ def address(library: ctypes.CDLL, name: str) -> int | None:
 
 def main() -> None:
     assert torch.version.cuda and dist.is_nccl_available(), "this build has no NCCL backend"
-    ours, everywhere = ctypes.CDLL(sys.argv[1], os.RTLD_NOLOAD), ctypes.CDLL(None)
+    ours = ctypes.CDLL(sys.argv[1], os.RTLD_NOLOAD)
+    everywhere = ctypes.CDLL(None)
     assert address(everywhere, "ncclAllReduce") == address(ours, "ncclAllReduce")
 
     # This goes through libtorch_cuda's own link to NCCL, and only Ringfold's ids begin like this.

@@ -25,9 +25,14 @@ Group = dist.ProcessGroup
 
 
 def collectives(size: int) -> dict[str, Callable[[Group], object]]:
-    me, ranks = dist.get_rank(), dist.get_world_size()
-    x, y, part = torch.zeros(size // 4), torch.zeros(size // 4), torch.zeros(size // 4 // ranks)
-    xs, ys, many = list(x.chunk(ranks)), list(y.chunk(ranks)), list(x.chunk(16))
+    me = dist.get_rank()
+    ranks = dist.get_world_size()
+    x = torch.zeros(size // 4)
+    y = torch.zeros(size // 4)
+    part = torch.zeros(size // 4 // ranks)
+    xs = list(x.chunk(ranks))
+    ys = list(y.chunk(ranks))
+    many = list(x.chunk(16))
 
     def there_and_back(group: Group) -> None:
         for call in [dist.recv, dist.send] if me % 2 else [dist.send, dist.recv]:
@@ -123,7 +128,8 @@ def training(groups: list[Group], slowest: Callable[[float], float], show: Calla
     def stepper(width: int, group: Group) -> Callable[[], None]:
         model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(8)))
         model = DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
-        optimiser, batch = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(1, width)
+        optimiser = torch.optim.SGD(model.parameters(), lr=1e-4)
+        batch = torch.randn(1, width)
 
         def step() -> None:
             optimiser.zero_grad()
@@ -137,12 +143,14 @@ def training(groups: list[Group], slowest: Callable[[float], float], show: Calla
         show(f"DDP step, 8 layers of {width}", cell(*times))
 
     # Rank 0 computes while its all-reduce waits for the others, which come late.
-    matrix, used = torch.randn(256, 256), []
+    matrix = torch.randn(256, 256)
+    used = []
     for group in groups:
         slowest(0)
         if dist.get_rank() > 0:
             time.sleep(1)
-        start, own = time.process_time(), time.thread_time()
+        start = time.process_time()
+        own = time.thread_time()
         work = dist.all_reduce(torch.zeros(1 << 10), group=group, async_op=True)
         while not work.is_completed():
             matrix @ matrix

@@ -16,11 +16,13 @@ SIZES = [8, 64, 512, 4 << 10, 32 << 10, 256 << 10, 2 << 20, 16 << 20, 64 << 20]
 def main() -> None:
     from mpi4py import MPI
 
-    mpi, comm = MPI.COMM_WORLD, ringfold.Communicator()
+    mpi = MPI.COMM_WORLD
+    comm = ringfold.Communicator()
     in_place = MPI.IN_PLACE
 
     def rivals(size: int) -> dict[str, list]:
-        x, y = np.full(size // 4, 0, "f"), np.full(size // 4, 0, "f")
+        x = np.full(size // 4, 0, "f")
+        y = np.full(size // 4, 0, "f")
         part = x[: len(x) // comm.size].copy()
         return {
             "all_reduce": [lambda: comm.all_reduce(x, y), lambda: mpi.Allreduce(x, y)],

@@ -18,7 +18,8 @@ MODEL = "distilbert/distilgpt2"
 TOKENS = 32
 
 dist.init_process_group("ringfold")
-rank, size = dist.get_rank(), dist.get_world_size()
+rank = dist.get_rank()
+size = dist.get_world_size()
 groups = [dist.group.WORLD, dist.new_group(backend="gloo")]
 group = groups[0]
 

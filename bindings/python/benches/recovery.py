@@ -41,7 +41,8 @@ def on_ringfold(job: str) -> None:
 
     import ringfold
 
-    comm, values = ringfold.Communicator(), torch.ones(1000).numpy()
+    comm = ringfold.Communicator()
+    values = torch.ones(1000).numpy()
     if os.environ["RINGFOLD_RESTARTS"] == "0":
         comm.all_reduce(values)
         die_if_rank_1(comm.rank)

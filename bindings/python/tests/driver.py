@@ -53,7 +53,9 @@ class Array:
     """Its values arrive late, on `stream`, so a call that is not ordered there reads garbage."""
 
     def __init__(self, values, stream):
-        self.like, self.stream, self.size = values, stream, c_size_t(values.nbytes)
+        self.like = values
+        self.stream = stream
+        self.size = c_size_t(values.nbytes)
         self.address = c_uint64(make("cuMemAlloc_v2", self.size).value)
         pinned = make("cuMemHostAlloc", self.size, 0)
         ctypes.memmove(pinned, values.ctypes.data, values.nbytes)

@@ -14,7 +14,8 @@ class Residual(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         stride = outputs // inputs
-        self.first, self.second = convolution(inputs, outputs, 3, stride), convolution(outputs, outputs, 3, 1)
+        self.first = convolution(inputs, outputs, 3, stride)
+        self.second = convolution(outputs, outputs, 3, 1)
         self.shortcut = nn.Identity() if stride == 1 else convolution(inputs, outputs, 1, stride)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -58,7 +59,8 @@ class Decoder(nn.Module):
 class GPT2(nn.Module):
     def __init__(self, words: int = 1001, width: int = 128, layers: int = 4, context: int = 16) -> None:
         super().__init__()
-        self.words, self.places = nn.Embedding(words, width), nn.Embedding(context, width)
+        self.words = nn.Embedding(words, width)
+        self.places = nn.Embedding(context, width)
         for table in [self.words, self.places]:
             nn.init.normal_(table.weight, std=0.02)
         self.blocks = nn.Sequential(*(Decoder(width, 4) for _ in range(layers)))
@@ -66,7 +68,8 @@ class GPT2(nn.Module):
 
     def forward(self, seed: int) -> Tensor:
         """The loss on a batch."""
-        shape, random = (2, self.places.num_embeddings + 1), torch.Generator().manual_seed(seed)
+        shape = (2, self.places.num_embeddings + 1)
+        random = torch.Generator().manual_seed(seed)
         text = torch.randint(self.words.num_embeddings, shape, generator=random)
         hidden = self.norm(self.blocks(self.words(text[:, :-1]) + self.places.weight))
         return functional.cross_entropy((hidden @ self.words.weight.T).transpose(1, 2), text[:, 1:])

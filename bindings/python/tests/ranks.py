@@ -11,18 +11,23 @@ import ringfold
 TIME_LIMIT = 120
 
 
-def processes(size: int, body: Callable[[int], object], statuses: dict[int, int] | None = None) -> None:
-    """Each rank must end with its entry in `statuses`, or else with 0."""
+def exit_statuses(size: int, body: Callable[[int], object], seconds: float) -> list[int | None]:
+    """Runs `body(rank)` in a process for each rank. One that outlasts `seconds` is killed, and has no status."""
     ranks = [multiprocessing.get_context("fork").Process(target=body, args=(rank,)) for rank in range(size)]
     for rank in ranks:
         rank.start()
-    deadline = time.monotonic() + TIME_LIMIT
+    deadline = time.monotonic() + seconds
     for rank in ranks:
         rank.join(max(0, deadline - time.monotonic()))
     ended = [rank.exitcode for rank in ranks]
     for rank in ranks:
         rank.kill()
-    assert ended == [(statuses or {}).get(rank, 0) for rank in range(size)]
+    return ended
+
+
+def processes(size: int, body: Callable[[int], object], statuses: dict[int, int] | None = None) -> None:
+    """Each rank must end with its entry in `statuses`, or else with 0."""
+    assert exit_statuses(size, body, TIME_LIMIT) == [(statuses or {}).get(rank, 0) for rank in range(size)]
 
 
 def communicators(size, body, statuses=None, timeout=60.0, on_gpus=False):

@@ -21,15 +21,19 @@ def sample(rank, count=600):
 def test_the_array_interface_and_dlpack():
     def body(comm):
         driver.use(comm.device)
-        stream, other = driver.Stream(), driver.Stream()
-        ours, total = sample(comm.rank), sample(0) + sample(1)
+        stream = driver.Stream()
+        other = driver.Stream()
+        ours = sample(comm.rank)
+        total = sample(0) + sample(1)
         for wrap, named in [("interface", None), ("interface", stream), ("dlpack", stream.cuda_stream)]:
-            x, y = driver.Array(ours, stream), driver.Array(np.zeros(1200, "f"), stream)
+            x = driver.Array(ours, stream)
+            y = driver.Array(np.zeros(1200, "f"), stream)
             comm.all_gather(getattr(x, wrap)(), getattr(y, wrap)(), stream=named)
             comm.all_reduce(getattr(x, wrap)(), stream=named)
             assert (x.read() == total).all() and (y.read() == np.concatenate([sample(0), sample(1)])).all()
 
-        x, y = driver.Array(ours, stream), driver.Array(ours, stream)
+        x = driver.Array(ours, stream)
+        y = driver.Array(ours, stream)
         comm.all_reduce_list([x.dlpack(), y.dlpack()], stream=other)
         comm.synchronize()
         assert (x.read() == total).all() and (y.read() == total).all()
@@ -58,7 +62,8 @@ def test_the_array_interface_and_dlpack():
 class OnGpu(torch.Tensor):
     """Tells the backend what a CUDA tensor would. PyTorch's own need a real GPU."""
 
-    is_cpu, is_cuda = False, True
+    is_cpu = False
+    is_cuda = True
     device = property(lambda _: torch.device("cuda", dist.get_rank()))
 
     def data_ptr(self):
@@ -72,7 +77,8 @@ def imitate_cuda(rank):
     """Gives the backend the driver's streams in place of PyTorch's. Returns a maker of tensors on the GPU."""
     driver.use(rank)
     current = driver.Stream()
-    torch.cuda.Stream, torch.cuda.current_stream = driver.Stream, lambda _: current
+    torch.cuda.Stream = driver.Stream
+    torch.cuda.current_stream = lambda _: current
     torch.cuda.stream = contextlib.nullcontext
     torch.cuda.is_initialized = lambda: True
     torch.cuda.is_current_stream_capturing = lambda: False
@@ -92,7 +98,8 @@ def test_a_pending_receive_and_a_collective_do_not_deadlock_on_one_hardware_queu
     def body(rank, size):
         tensor = imitate_cuda(rank)
         # The message is longer than the slots, so its send waits for the receive.
-        x, message = tensor(sample(rank)), tensor(sample(rank + 5, 3 << 20))
+        x = tensor(sample(rank))
+        message = tensor(sample(rank + 5, 3 << 20))
         dist.all_reduce(x)
         (dist.send if rank else dist.recv)(x, 1 - rank)
         if rank == 0:
@@ -120,7 +127,8 @@ def test_the_backend_orders_its_work_on_streams(batches_are_marked, monkeypatch)
     def body(rank, size):
         tensor = imitate_cuda(rank)
         # The ring comes first, when no communicator has a GPU yet.
-        x, y = tensor(sample(rank)), tensor(sample(9))
+        x = tensor(sample(rank))
+        y = tensor(sample(9))
         ring = [(dist.isend, x, (rank + 1) % size), (dist.irecv, y, (rank - 1) % size)]
         if batches_are_marked:
             works = dist.batch_isend_irecv([dist.P2POp(*transfer) for transfer in ring])
@@ -134,7 +142,8 @@ def test_the_backend_orders_its_work_on_streams(batches_are_marked, monkeypatch)
             assert (y.array.read() == sample(2 if rank == 0 else 0)).all()
 
         for async_op in [False, True]:
-            x, whole = tensor(sample(rank)), tensor(sample(9, 600 * size))
+            x = tensor(sample(rank))
+            whole = tensor(sample(9, 600 * size))
             works = [dist.all_gather_into_tensor(whole, x, async_op=async_op)]
             works.append(dist.all_reduce(x, async_op=async_op))
             for work in filter(None, works):
@@ -142,7 +151,8 @@ def test_the_backend_orders_its_work_on_streams(batches_are_marked, monkeypatch)
             assert (x.array.read() == sum(map(sample, range(size)))).all()
             assert (whole.array.read() == np.concatenate([sample(it) for it in range(size)])).all()
 
-        x, parts = tensor(sample(rank)), [tensor(sample(9)) for _ in range(size)]
+        x = tensor(sample(rank))
+        parts = [tensor(sample(9)) for _ in range(size)]
         dist.all_gather(parts, x)
         assert all((part.array.read() == sample(at)).all() for at, part in enumerate(parts))
         parts = [tensor(sample(9)) for _ in range(size)]

@@ -151,7 +151,8 @@ def test_the_methods_of_the_group_take_all_their_forms():
             return
         dist.gather_single(torch.tensor([rank + 5]), whole := torch.zeros(2, dtype=torch.int64), dst=1)
         assert whole.tolist() == [[0, 0], [5, 6]][rank]
-        mirrored, alone = group.split_group([1, 0]), group.split_group([1])
+        mirrored = group.split_group([1, 0])
+        alone = group.split_group([1])
         mirrored.broadcast(out := torch.tensor([rank]), root=0).wait()
         assert out == 1 and mirrored.rank() == 1 - rank
         assert alone.size() == 1 if rank else alone is None
@@ -162,7 +163,8 @@ def test_the_methods_of_the_group_take_all_their_forms():
 @pytest.mark.parametrize("how", ["set_timeout", "option", "async option"])
 def test_a_changed_timeout_and_a_calls_own_are_obeyed(how):
     def body(rank, size):
-        group, short = dist.new_group(), timedelta(seconds=1)
+        group = dist.new_group()
+        short = timedelta(seconds=1)
         dist.barrier(timeout=timedelta(seconds=20))
         if rank == 0:
             start = time.monotonic()
@@ -279,7 +281,8 @@ def test_the_id_is_local_just_when_all_ranks_are_on_one_host(tmp_path, hosts):
     def body(rank):
         # A trainer on one host has these, whoever else is in the group.
         os.environ.update(LOCAL_WORLD_SIZE="1", WORLD_SIZE="1")
-        make, asked = rendezvous.IdIssuer, []
+        make = rendezvous.IdIssuer
+        asked = []
         rendezvous.IdIssuer = lambda is_local, settings: asked.append(is_local) or make(is_local, settings)
         rendezvous._network = lambda: str(rank % hosts)
         dist.init_process_group("ringfold", f"file://{tmp_path}/store", rank=rank, world_size=2)

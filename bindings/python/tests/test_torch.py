@@ -54,8 +54,10 @@ def every_collective(me, size, dtype, lay, async_op):
     def blank(like):
         return [blank(it) for it in like] if isinstance(like, list) else lay(torch.ones_like(like))
 
-    every, root = [sample(rank, 2 * size, 3, dtype=dtype) for rank in range(size)], size - 1
-    ours, whole = every[me], total(every)
+    every = [sample(rank, 2 * size, 3, dtype=dtype) for rank in range(size)]
+    root = size - 1
+    ours = every[me]
+    whole = total(every)
     call(dist.all_reduce, out := lay(ours))
     same(out, whole)
     call(dist.all_reduce_coalesced, out := [lay(ours), lay(ours[1:])])
@@ -79,7 +81,8 @@ def every_collective(me, size, dtype, lay, async_op):
 
     for rows in [[2] * size, [0] * (size - 1) + [2 * size], [1] * (size - 1) + [size + 1]]:
         parts = [list(it.split(rows)) for it in every]
-        diagonal, column = [parts[rank][rank] for rank in range(size)], [it[me] for it in parts]
+        diagonal = [parts[rank][rank] for rank in range(size)]
+        column = [it[me] for it in parts]
         call(dist.all_gather, out := blank(diagonal), lay(diagonal[me]))
         same(out, diagonal)
         call(dist.reduce_scatter, out := blank(diagonal[me]), [lay(it) for it in parts[me]])
@@ -90,7 +93,8 @@ def every_collective(me, size, dtype, lay, async_op):
         call(dist.all_to_all_single, out := blank(torch.cat(column)), lay(ours), None, sent)
         same(out, torch.cat(column))
     if size > 1:
-        send, out = dist.P2POp(dist.isend, lay(ours), (me + 1) % size), blank(ours)
+        send = dist.P2POp(dist.isend, lay(ours), (me + 1) % size)
+        out = blank(ours)
         for work in dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, out, (me - 1) % size)]):
             work.wait()
         same(out, every[me - 1])
@@ -136,7 +140,9 @@ def test_a_blocking_collective_lets_another_thread_send():
 
 def test_operators_objects_and_odd_tensors():
     def body(rank, size):
-        op, a, b = dist.ReduceOp, sample(0, 99).long() + 1, sample(1, 99).long() * 5
+        op = dist.ReduceOp
+        a = sample(0, 99).long() + 1
+        b = sample(1, 99).long() * 5
         results = {op.MIN: a.minimum(b), op.MAX: a.maximum(b), op.PRODUCT: a * b, op.AVG: (a + b) // 2}
         for operator, result in {**results, op.BAND: a & b, op.BOR: a | b, op.BXOR: a ^ b}.items():
             dist.all_reduce(out := [a, b][rank].clone(), operator)

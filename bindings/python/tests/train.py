@@ -48,7 +48,8 @@ def main() -> None:
     gloo = dist.new_group(backend="gloo")
     for name in sys.argv[1:]:
         for method in ["DDP", "FSDP2"]:
-            (ours, moved), (theirs, _) = train(name, method, dist.group.WORLD), train(name, method, gloo)
+            (ours, moved) = train(name, method, dist.group.WORLD)
+            (theirs, _) = train(name, method, gloo)
             difference = (ours - theirs).abs().max().item()
             if dist.get_rank() == 0:
                 print(

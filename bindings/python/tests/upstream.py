@@ -10,7 +10,6 @@ import os
 import re
 import sys
 import tempfile
-import time
 import unittest.mock
 
 os.environ.setdefault("BACKEND", "ringfold")
@@ -18,6 +17,7 @@ os.environ.setdefault("WORLD_SIZE", "3")
 os.environ.update(RINGFOLD_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 
 import torch._dynamo  # noqa: F401 (DDP imports it; once is enough)
+from ranks import exit_statuses
 from torch.testing._internal import common_distributed as common
 
 for backends in common.DistTestCases.backend_feature.values():
@@ -25,7 +25,8 @@ for backends in common.DistTestCases.backend_feature.values():
 
 from torch.testing._internal.distributed import distributed_test as upstream  # noqa: E402
 
-SIZE, TIME_LIMIT = int(os.environ["WORLD_SIZE"]), 90
+SIZE = int(os.environ["WORLD_SIZE"])
+TIME_LIMIT = 90
 SKIPS = {skip.exit_code: skip.message for skip in common.TEST_SKIPS.values()}
 
 # The cases that are known to fail, by a pattern for their names.
@@ -61,16 +62,7 @@ def run(name: str) -> tuple[str, str]:
     common.initialize_temp_directories()
     upstream.INIT_METHOD = os.environ["INIT_METHOD"]
     with tempfile.TemporaryDirectory() as directory:
-        fork = multiprocessing.get_context("fork")
-        ranks = [fork.Process(target=rank_main, args=(rank, name, directory)) for rank in range(SIZE)]
-        for rank in ranks:
-            rank.start()
-        deadline = time.monotonic() + TIME_LIMIT
-        for rank in ranks:
-            rank.join(max(0, deadline - time.monotonic()))
-        statuses = [rank.exitcode for rank in ranks]
-        for rank in ranks:
-            rank.kill()
+        statuses = exit_statuses(SIZE, lambda rank: rank_main(rank, name, directory), TIME_LIMIT)
         common.cleanup_temp_dir()
         if not any(status != 0 for status in statuses):
             return "passed", ""

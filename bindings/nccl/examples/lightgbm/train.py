@@ -30,7 +30,8 @@ class Ranks:
 
     def __init__(self, adapter_path: str) -> None:
         self.adapter = ctypes.CDLL(adapter_path)
-        rank, size = ctypes.c_int(), ctypes.c_int()
+        rank = ctypes.c_int()
+        size = ctypes.c_int()
         self.adapter.adapter_join(ctypes.byref(rank), ctypes.byref(size))
         self.rank = rank.value
         self.size = size.value

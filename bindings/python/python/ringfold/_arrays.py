@@ -84,7 +84,8 @@ def _described(array: Any, interface: dict[str, Any], *, on_gpu: bool, stream: i
     shape, typestr, data = interface["shape"], interface["typestr"], interface.get("data")
     if not isinstance(data, tuple) or interface.get("mask") is not None:
         raise ArgumentError("the array is masked, or does not give its address")
-    order, kind = typestr[0], typestr[1]
+    order = typestr[0]
+    kind = typestr[1]
     dtype = getattr(array, "dtype", None)
     if kind == "O" or getattr(dtype, "hasobject", False):
         raise ArgumentError("the array holds Python objects; use a method such as `broadcast_object`")
