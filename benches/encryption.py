@@ -7,14 +7,11 @@ BASELINE is another `ringfold` command to time beside them, such as that of 0.1.
 It needs Linux, iproute2 and user namespaces. It runs inside namespaces of its own, and leaves nothing behind.
 """
 
-import json
 import os
-import secrets
 import statistics
-import subprocess
 import sys
 
-from network import RINGFOLD, plug_in, sh
+from network import RINGFOLD, plug_in, run_ranks, sh
 
 HOSTS = ["left", "right"]
 ROUNDS = 5
@@ -30,28 +27,11 @@ def connect_hosts() -> None:
 
 def seconds(command: str, encryption: int, size: int, calls: int) -> float:
     """The time of one all-reduce of `size` bytes, with each rank on a core of its own."""
-    world = {
-        "RINGFOLD_SIZE": "2",
-        "RINGFOLD_ADDRESS": "192.0.2.1:29500",
-        "RINGFOLD_TOKEN": secrets.token_hex(),
-        "RINGFOLD_TIMEOUT": "30",
-        "RINGFOLD_ENCRYPTION": str(encryption),
-    }
     cores = sorted(os.sched_getaffinity(0))
     bench = [command, "bench", "--json", *f"-b {size} -e {size} -n {calls} -w 1 -a 3".split()]
-    ranks = [
-        subprocess.Popen(
-            ["ip", "netns", "exec", host, "taskset", "-c", str(cores[rank % len(cores)]), *bench],
-            env=os.environ | world | {"RINGFOLD_RANK": str(rank)},
-            stdout=subprocess.PIPE,
-        )
-        for rank, host in enumerate(HOSTS)
-    ]
-    outputs = [rank.communicate()[0] for rank in ranks]
-    if any(rank.returncode for rank in ranks):
-        sys.exit("a rank failed")
-    results = json.loads(outputs[0])["results"]
-    return float(next(result["time_us"] for result in results if not result["in_place"])) / 1e6
+    commands = {host: ["taskset", "-c", str(cores[at % len(cores)]), *bench] for at, host in enumerate(HOSTS)}
+    [result] = run_ranks(commands, RINGFOLD_ENCRYPTION=str(encryption)).values()
+    return result["time_us"] / 1e6
 
 
 def compare(contenders: dict[str, tuple[str, int]], size: int, calls: int) -> dict[str, float]:

@@ -2,6 +2,8 @@
 //!
 //! On its own: `ringfold run -n 2 -- PROGRAM`. Each line is a name, a tab, and the median time in microseconds.
 
+mod timing;
+
 use std::time::Instant;
 
 use ringfold::{Any, Communicator, Result};
@@ -16,16 +18,15 @@ fn time(
     count: usize,
     mut batch: impl FnMut(&mut Communicator) -> Result<()>,
 ) -> Result<()> {
-    let mut times = Vec::new();
-    for _ in 0..8 {
+    comm.barrier()?;
+    batch(comm)?;
+    let [seconds] = timing::median_seconds(7, |_, start| {
         comm.barrier()?;
-        let start = Instant::now();
-        batch(comm)?;
-        times.push(start.elapsed().as_secs_f64() * 1e6 / count as f64);
-    }
-    times[1..].sort_by(f64::total_cmp);
+        *start = Instant::now();
+        batch(comm)
+    })?;
     if comm.rank() == 0 {
-        println!("{name}\t{:.3}", times[4]);
+        println!("{name}\t{:.3}", seconds * 1e6 / count as f64);
     }
     Ok(())
 }

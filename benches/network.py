@@ -44,10 +44,12 @@ def shaped_hosts() -> list[str]:
 
 def delayed_hosts() -> list[str]:
     """Hosts whose packets go through a thread that holds each for `DELAY`."""
-    names, tunnels = [f"delayed{host}" for host in range(HOSTS)], []
+    names = [f"delayed{host}" for host in range(HOSTS)]
+    tunnels = []
     for host, name in enumerate(names):
         tunnels.append(os.open("/dev/net/tun", os.O_RDWR))
-        set_interface, bare_packets = 0x400454CA, 0x1001
+        set_interface = 0x400454CA
+        bare_packets = 0x1001
         fcntl.ioctl(tunnels[host], set_interface, struct.pack("16sH", f"tun{host}".encode(), bare_packets))
         sh(f"ip netns add {name}")
         sh(f"ip link set tun{host} netns {name}")
@@ -74,22 +76,21 @@ def plug_in(name: str, device: str, host: int) -> None:
     sh(f"ip -n {name} link set lo up")
 
 
-def bench(hosts: list[str], flags: str, sockets: str = "auto") -> dict[str, dict[str, float]]:
-    """Runs one rank on each of `hosts`, and returns the figures out of place for each algorithm."""
+def run_ranks(commands: dict[str, list[str]], **variables: str) -> dict[str, dict[str, float]]:
+    """Runs each host's `ringfold bench --json` as one rank. Returns the figures out of place for each algorithm."""
     world = {
-        "RINGFOLD_SIZE": str(len(hosts)),
+        "RINGFOLD_SIZE": str(len(commands)),
         "RINGFOLD_ADDRESS": "192.0.2.1:29500",
+        "RINGFOLD_TOKEN": secrets.token_hex(),
         "RINGFOLD_TIMEOUT": "30",
-        "RINGFOLD_SOCKETS": sockets,
     }
-    world["RINGFOLD_TOKEN"] = secrets.token_hex()
     ranks = [
         subprocess.Popen(
-            ["ip", "netns", "exec", host, RINGFOLD, "bench", "--json", "-a", "3", *flags.split()],
-            env=os.environ | world | {"RINGFOLD_RANK": str(rank)},
+            ["ip", "netns", "exec", host, *command],
+            env=os.environ | world | variables | {"RINGFOLD_RANK": str(rank)},
             stdout=subprocess.PIPE,
         )
-        for rank, host in enumerate(hosts)
+        for rank, (host, command) in enumerate(commands.items())
     ]
     outputs = [rank.communicate()[0] for rank in ranks]
     if any(rank.returncode for rank in ranks):
@@ -97,6 +98,11 @@ def bench(hosts: list[str], flags: str, sockets: str = "auto") -> dict[str, dict
     return {
         result["library"]: result for result in json.loads(outputs[0])["results"] if not result["in_place"]
     }
+
+
+def bench(hosts: list[str], flags: str, sockets: str = "auto") -> dict[str, dict[str, float]]:
+    command = [str(RINGFOLD), "bench", "--json", "-a", "3", *flags.split()]
+    return run_ranks(dict.fromkeys(hosts, command), RINGFOLD_SOCKETS=sockets)
 
 
 def gain_from_sockets(hosts: list[str], size: str) -> float:

@@ -11,44 +11,33 @@ use crate::nccl::group;
 use crate::nccl::handle::Comm;
 use crate::nccl::status::Outcome;
 
-/// A copy of the caller's list of counts, in the operation's elements. If a group is open when it is dropped,
-/// the group keeps the list alive, because a queued operation borrows it.
-struct Counts(Vec<usize>);
+/// A copy of the caller's list of counts, in the operation's elements.
+fn read_counts(call: &Call, name: &str, counts: *const usize) -> Outcome<Vec<usize>> {
+    // SAFETY: the header asks for a count for each rank. They are copied at once.
+    let counts = unsafe { abi::array(name, counts, call.membership.size) }?;
+    counts.iter().map(|&count| call.elements(count)).collect()
+}
 
-impl Counts {
-    fn read(call: &Call, name: &str, counts: *const usize) -> Outcome<Self> {
-        // SAFETY: the header asks for a count for each rank. They are copied at once.
-        let counts = unsafe { abi::array(name, counts, call.membership.size) }?;
-        let elements = counts.iter().map(|&count| call.elements(count));
-        Ok(Self(elements.collect::<Outcome<_>>()?))
-    }
-
-    /// Away from the root the caller need not pass counts, and the list is empty.
-    fn read_at_root(call: &Call, root: usize, counts: *const usize) -> Outcome<Self> {
-        if root == call.membership.rank {
-            Self::read(call, "counts", counts)
-        } else {
-            Ok(Self(Vec::new()))
-        }
-    }
-
-    fn total(&self) -> usize {
-        self.0.iter().copied().fold(0, usize::saturating_add)
-    }
-
-    /// # Safety
-    ///
-    /// The list is used only by an operation that runs, or joins the open group, before `self` is dropped.
-    unsafe fn for_operation(&self) -> &'static [usize] {
-        // SAFETY: the vector's memory is freed only after that operation has run: see `drop`.
-        unsafe { std::slice::from_raw_parts(self.0.as_ptr(), self.0.len()) }
+/// The counts of a rooted call. Away from the root the caller need not pass any, and the list is empty.
+fn read_counts_at_root(call: &Call, root: usize, counts: *const usize) -> Outcome<Vec<usize>> {
+    match root == call.membership.rank {
+        true => read_counts(call, "counts", counts),
+        false => Ok(Vec::new()),
     }
 }
 
-impl Drop for Counts {
-    fn drop(&mut self) {
-        group::keep_until_end(std::mem::take(&mut self.0));
-    }
+fn total(counts: &[usize]) -> usize {
+    counts.iter().copied().fold(0, usize::saturating_add)
+}
+
+/// Runs an operation that borrows `counts`. If it is only added to the open group, the group keeps them alive.
+fn run(call: &Call, counts: Vec<usize>, make: impl FnOnce(&[usize]) -> Operation<'_>) -> Outcome {
+    // SAFETY: `make` can put the slice nowhere but in the operation. That has run before the vector is freed:
+    // either in the next statement, or when the group ends. Moving a vector does not move its elements.
+    let borrowed = unsafe { std::slice::from_raw_parts(counts.as_ptr(), counts.len()) };
+    let outcome = call.run(|| make(borrowed));
+    group::keep_until_end(counts);
+    outcome
 }
 
 /// A buffer and its length in elements, if this rank uses it.
@@ -91,12 +80,12 @@ api!(
         stream: RawStream,
     ) {
         submit(comm, datatype, stream, |call| {
-            let counts = Counts::read(call, "counts", counts)?;
-            let own = counts.0[call.membership.rank];
-            let regions = regions(call, Some((send, own)), Some((receive, counts.total())))?;
-            // SAFETY: the operation runs or is queued in the next statement.
-            let list = unsafe { counts.for_operation() };
-            call.run(|| Operation::all_gather_uneven(regions.buffers(), list))
+            let counts = read_counts(call, "counts", counts)?;
+            let own = counts[call.membership.rank];
+            let regions = regions(call, Some((send, own)), Some((receive, total(&counts))))?;
+            run(call, counts, |counts| {
+                Operation::all_gather_uneven(regions.buffers(), counts)
+            })
         })
     }
 
@@ -111,12 +100,12 @@ api!(
     ) {
         submit(comm, datatype, stream, |call| {
             let op = call.operator(op)?;
-            let counts = Counts::read(call, "counts", counts)?;
-            let own = counts.0[call.membership.rank];
-            let regions = regions(call, Some((send, counts.total())), Some((receive, own)))?;
-            // SAFETY: the operation runs or is queued in the next statement.
-            let list = unsafe { counts.for_operation() };
-            call.run(|| Operation::reduce_scatter_uneven(regions.buffers(), list, op.reduction()))
+            let counts = read_counts(call, "counts", counts)?;
+            let own = counts[call.membership.rank];
+            let regions = regions(call, Some((send, total(&counts))), Some((receive, own)))?;
+            run(call, counts, |counts| {
+                Operation::reduce_scatter_uneven(regions.buffers(), counts, op.reduction())
+            })
         })
     }
 
@@ -132,12 +121,12 @@ api!(
     ) {
         submit(comm, datatype, stream, |call| {
             let root = call.root(root)?;
-            let counts = Counts::read_at_root(call, root, counts)?;
-            let whole = (root == call.membership.rank).then(|| (receive, counts.total()));
+            let counts = read_counts_at_root(call, root, counts)?;
+            let whole = (root == call.membership.rank).then(|| (receive, total(&counts)));
             let regions = regions_of_own_parts(call, Some((send, count)), whole)?;
-            // SAFETY: the operation runs or is queued in the next statement.
-            let list = unsafe { counts.for_operation() };
-            call.run(|| Operation::gather_uneven(regions.buffers(), list, root))
+            run(call, counts, |counts| {
+                Operation::gather_uneven(regions.buffers(), counts, root)
+            })
         })
     }
 
@@ -153,12 +142,12 @@ api!(
     ) {
         submit(comm, datatype, stream, |call| {
             let root = call.root(root)?;
-            let counts = Counts::read_at_root(call, root, counts)?;
-            let whole = (root == call.membership.rank).then(|| (send, counts.total()));
+            let counts = read_counts_at_root(call, root, counts)?;
+            let whole = (root == call.membership.rank).then(|| (send, total(&counts)));
             let regions = regions_of_own_parts(call, whole, Some((receive, count)))?;
-            // SAFETY: the operation runs or is queued in the next statement.
-            let list = unsafe { counts.for_operation() };
-            call.run(|| Operation::scatter_uneven(regions.buffers(), list, root))
+            run(call, counts, |counts| {
+                Operation::scatter_uneven(regions.buffers(), counts, root)
+            })
         })
     }
 
@@ -172,13 +161,14 @@ api!(
         stream: RawStream,
     ) {
         submit(comm, datatype, stream, |call| {
-            let sent = Counts::read(call, "sendCounts", send_counts)?;
-            let received = Counts::read(call, "recvCounts", receive_counts)?;
-            let input = Some((send, sent.total()));
-            let regions = regions_of_own_parts(call, input, Some((receive, received.total())))?;
-            // SAFETY: the operation runs or is queued in the next statement.
-            let (sent, received) = unsafe { (sent.for_operation(), received.for_operation()) };
-            call.run(|| Operation::all_to_all_uneven(regions.buffers(), sent, received))
+            let sent = read_counts(call, "sendCounts", send_counts)?;
+            let received = read_counts(call, "recvCounts", receive_counts)?;
+            let input = Some((send, total(&sent)));
+            let regions = regions_of_own_parts(call, input, Some((receive, total(&received))))?;
+            run(call, [sent, received].concat(), |both| {
+                let (sent, received) = both.split_at(both.len() / 2);
+                Operation::all_to_all_uneven(regions.buffers(), sent, received)
+            })
         })
     }
 );

@@ -251,15 +251,7 @@ impl Picture<'_> {
             let area = self.layout.area(Moment { rank: 0, round: 0 }, 0);
             let x = 30.0 - area.width / 2.0;
             draw_box(canvas, Rectangle { x, y, ..area }, &look);
-            canvas.text(
-                Point {
-                    x: 54.0,
-                    y: y + 14.0,
-                },
-                "",
-                meaning,
-            );
-            y += 26.0;
+            y = end_legend_row(canvas, y, meaning);
         }
 
         let messages = &self.history.messages;
@@ -290,18 +282,24 @@ impl Picture<'_> {
                 y: y + 21.0,
             };
             canvas.arrow(&[Point { x: 30.0, y }], &[tip], &colour, is_dashed);
-            canvas.text(
-                Point {
-                    x: 54.0,
-                    y: y + 14.0,
-                },
-                "",
-                meaning,
-            );
-            y += 26.0;
+            y = end_legend_row(canvas, y, meaning);
         }
         y + 6.0
     }
+}
+
+/// Writes what the symbol at height `y` means, and returns the height of the next row.
+fn end_legend_row(canvas: &mut Canvas, y: f64, meaning: &str) -> f64 {
+    let baseline = y + 14.0;
+    canvas.text(
+        Point {
+            x: 54.0,
+            y: baseline,
+        },
+        "",
+        meaning,
+    );
+    y + 26.0
 }
 
 fn draw_box(canvas: &mut Canvas, area: Rectangle, look: &BoxStyle) {

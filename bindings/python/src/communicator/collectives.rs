@@ -28,13 +28,8 @@ impl Communicator {
             return self.all_reduce_object(array, op.into_py_any(py).ok());
         }
         let arrays = maybe_in_place(array, out, &self.reducing(stream, background))?;
-        self.run(
-            py,
-            Kind::AllReduce(reduction(op)?),
-            arrays,
-            background,
-            None,
-        )
+        let kind = Kind::AllReduce(reduction(op)?);
+        self.run(py, kind, arrays, background, None)
     }
 
     /// `all_reduce` in place on each of `arrays`, with the same bits, and the small ones packed together.
@@ -49,13 +44,8 @@ impl Communicator {
         let finder = self.reducing(stream, background);
         let list = arrays.try_iter()?.map(|array| finder.output(&array?));
         let list = Arrays::List(list.collect::<PyResult<_>>()?);
-        self.run(
-            arrays.py(),
-            Kind::AllReduce(reduction(op)?),
-            list,
-            background,
-            None,
-        )
+        let kind = Kind::AllReduce(reduction(op)?);
+        self.run(arrays.py(), kind, list, background, None)
     }
 
     /// The root gets the reduction of all ranks' arrays: in `out`, or else in place. The others only read.
@@ -80,13 +70,8 @@ impl Communicator {
             true => maybe_in_place(array, out, &finder)?,
             false => apart(Some(array), None, &finder)?,
         };
-        self.run(
-            py,
-            Kind::Reduce(reduction(op)?, root.0),
-            arrays,
-            background,
-            None,
-        )
+        let kind = Kind::Reduce(reduction(op)?, root.0);
+        self.run(py, kind, arrays, background, None)
     }
 
     /// Rank r gets the reduction of the arrays of ranks 0 to r: in `out`, or else in place.
@@ -105,13 +90,8 @@ impl Communicator {
             return self.reduce_first(self.rank + 1, array, op);
         }
         let arrays = maybe_in_place(array, out, &self.reducing(stream, background))?;
-        self.run(
-            array.py(),
-            Kind::Scan(reduction(op)?),
-            arrays,
-            background,
-            None,
-        )
+        let kind = Kind::Scan(reduction(op)?);
+        self.run(array.py(), kind, arrays, background, None)
     }
 
     /// `scan` of ranks 0 to r - 1. On rank 0 the output is left as it is, and a number gives `None`.
@@ -128,13 +108,8 @@ impl Communicator {
             return self.reduce_first(self.rank, array, op);
         }
         let arrays = maybe_in_place(array, out, &self.reducing(stream, background))?;
-        self.run(
-            array.py(),
-            Kind::ExclusiveScan(reduction(op)?),
-            arrays,
-            background,
-            None,
-        )
+        let kind = Kind::ExclusiveScan(reduction(op)?);
+        self.run(array.py(), kind, arrays, background, None)
     }
 
     /// Every rank gets the root's array: in `out`, or else in place. With `out`, only the root's is read.
@@ -158,13 +133,8 @@ impl Communicator {
             (None, false) => apart(None, Some(array), &finder)?,
             (Some(_), is_root) => apart(is_root.then_some(array), out, &finder)?,
         };
-        self.run(
-            array.py(),
-            Kind::Broadcast(root.0),
-            arrays,
-            background,
-            None,
-        )
+        let kind = Kind::Broadcast(root.0);
+        self.run(array.py(), kind, arrays, background, None)
     }
 
     /// `array` has a part for each rank, equal or of `counts` elements. Rank r gets the reduction of parts r.
@@ -179,13 +149,8 @@ impl Communicator {
         background: bool,
     ) -> Outcome<'py> {
         let arrays = apart(Some(array), Some(out), &self.reducing(stream, background))?;
-        self.run(
-            array.py(),
-            Kind::ReduceScatter(reduction(op)?, counts),
-            arrays,
-            background,
-            None,
-        )
+        let kind = Kind::ReduceScatter(reduction(op)?, counts);
+        self.run(array.py(), kind, arrays, background, None)
     }
 
     /// `out` has a part for each rank, equal or of `counts` elements. Part r gets the array of rank r.
@@ -210,13 +175,8 @@ impl Communicator {
             .transpose()?;
         let finder = self.moving(stream, background);
         let arrays = Arrays::apart(finder.input(array)?, output(out, &made, &finder)?);
-        self.run(
-            array.py(),
-            Kind::AllGather(counts),
-            arrays,
-            background,
-            made,
-        )
+        let kind = Kind::AllGather(counts);
+        self.run(array.py(), kind, arrays, background, made)
     }
 
     /// `all_gather` to the root alone. The others need no `out`, and return `None`.
@@ -240,13 +200,8 @@ impl Communicator {
         let finder = self.moving(stream, background);
         let whole = output(out.filter(|_| is_root), &made, &finder)?;
         let arrays = Arrays::apart(finder.input(array)?, whole);
-        self.run(
-            array.py(),
-            Kind::Gather(root.0, counts),
-            arrays,
-            background,
-            made,
-        )
+        let kind = Kind::Gather(root.0, counts);
+        self.run(array.py(), kind, arrays, background, made)
     }
 
     /// Rank r gets part r of the root's array, equal or of `counts` elements. The others may pass `None`.
@@ -262,13 +217,8 @@ impl Communicator {
     ) -> Outcome<'py> {
         let array = array.filter(|_| root.0 == self.rank);
         let arrays = apart(array, Some(out), &self.moving(stream, background))?;
-        self.run(
-            out.py(),
-            Kind::Scatter(root.0, counts),
-            arrays,
-            background,
-            None,
-        )
+        let kind = Kind::Scatter(root.0, counts);
+        self.run(out.py(), kind, arrays, background, None)
     }
 
     /// Part r of `array` goes to rank r, and part r of `out` comes from it. The parts are equal, or have
@@ -323,13 +273,8 @@ impl Communicator {
         let out = self.new_whole(array, &Some(received.clone()))?;
         let arrays = Arrays::apart(input, finder.output(&out)?);
         let result = (out, &received).into_bound_py_any(py)?;
-        self.run(
-            py,
-            Kind::AllToAllUneven { sent, received },
-            arrays,
-            false,
-            Some(result),
-        )
+        let kind = Kind::AllToAllUneven { sent, received };
+        self.run(py, kind, arrays, false, Some(result))
     }
 
     /// Returns once every rank has called it. It does not wait for work on a GPU.

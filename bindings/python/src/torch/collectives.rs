@@ -8,7 +8,7 @@ use super::backend::{BackendCalls, List, Object, Work};
 use super::checks::{check_equal_parts, check_parts, check_same_type, first, only, pairs, split};
 use super::dispatch::{is_called_from_python, untraced};
 use super::options::Options;
-use super::tensors::Access::{Read, Update, Write};
+use super::tensors::Access::{self, Read, Update, Write};
 use super::tensors::{Tensor, Tensors};
 use crate::array::Array;
 use crate::call::{Arrays, Call, Kind};
@@ -45,12 +45,8 @@ impl BackendCalls {
         let arrays = tensors.iter().map(|tensor| found.reducible(tensor, Update));
         let arrays: Vec<Array> = arrays.collect::<PyResult<_>>()?;
         let kind = Kind::AllReduce(Options(opts).reduction(&tensors[0], arrays[0].element)?);
-        self.run(
-            [self.call(kind, Arrays::List(arrays))?],
-            found,
-            &tensors,
-            opts,
-        )
+        let call = self.call(kind, Arrays::List(arrays))?;
+        self.run([call], found, &tensors, opts)
     }
 
     fn reduce<'py>(&self, tensors: List<'py>, opts: Object<'_, 'py>) -> Work<'py> {
@@ -76,12 +72,8 @@ impl BackendCalls {
             true => Arrays::Source(array),
             false => Arrays::apart(None, array),
         };
-        self.run(
-            [self.call(Kind::Broadcast(root), arrays)?],
-            found,
-            &tensors,
-            opts,
-        )
+        let call = self.call(Kind::Broadcast(root), arrays)?;
+        self.run([call], found, &tensors, opts)
     }
 
     fn all_gather_single<'py>(
@@ -176,13 +168,10 @@ impl BackendCalls {
         let mut found = Tensors::beside(first(&outputs)?)?;
         let calls = pairs(&outputs, &inputs)?.map(|(output, parts)| {
             let whole = found.parts(parts, self.size(), Read)?;
-            let counts = lengths(&whole);
             let ours = found.reducible(output, Write)?;
             check_parts(&ours, &whole, self.rank())?;
-            let kind = Kind::ReduceScatter(
-                Options(opts).reduction(output, ours.element)?,
-                if_uneven(counts),
-            );
+            let reduction = Options(opts).reduction(output, ours.element)?;
+            let kind = Kind::ReduceScatter(reduction, if_uneven(lengths(&whole)));
             self.call(kind, Arrays::apart(whole, ours))
         });
         let calls: Vec<Call> = calls.collect::<PyResult<_>>()?;
@@ -220,17 +209,14 @@ impl BackendCalls {
         let mut found = Tensors::beside(input)?;
         let ours = found.array(input, Read)?;
         if root != self.rank() {
-            let call = self.call(
-                Kind::Gather(root, Some(Vec::new())),
-                Arrays::apart(ours, None),
-            )?;
+            let kind = Kind::Gather(root, Some(Vec::new()));
+            let call = self.call(kind, Arrays::apart(ours, None))?;
             return self.run([call], found, &[], opts);
         }
         let outputs = only(&outputs)?;
-        let whole = found.parts(outputs, self.size(), Write)?;
-        let counts = lengths(&whole);
-        check_parts(&ours, &whole, self.rank())?;
-        let call = self.call(Kind::Gather(root, Some(counts)), Arrays::apart(ours, whole))?;
+        let whole = self.parts_like(&ours, &mut found, outputs, Write)?;
+        let kind = Kind::Gather(root, Some(lengths(&whole)));
+        let call = self.call(kind, Arrays::apart(ours, whole))?;
         self.run([call], found, outputs, opts)
     }
 
@@ -246,19 +232,13 @@ impl BackendCalls {
         let mut found = Tensors::beside(output)?;
         let ours = found.array(output, Write)?;
         if root != self.rank() {
-            let call = self.call(
-                Kind::Scatter(root, Some(Vec::new())),
-                Arrays::apart(None, ours),
-            )?;
+            let kind = Kind::Scatter(root, Some(Vec::new()));
+            let call = self.call(kind, Arrays::apart(None, ours))?;
             return self.run([call], found, &outputs, opts);
         }
-        let whole = found.parts(only(&inputs)?, self.size(), Read)?;
-        let counts = lengths(&whole);
-        check_parts(&ours, &whole, self.rank())?;
-        let call = self.call(
-            Kind::Scatter(root, Some(counts)),
-            Arrays::apart(whole, ours),
-        )?;
+        let whole = self.parts_like(&ours, &mut found, only(&inputs)?, Read)?;
+        let kind = Kind::Scatter(root, Some(lengths(&whole)));
+        let call = self.call(kind, Arrays::apart(whole, ours))?;
         self.run([call], found, &outputs, opts)
     }
 
@@ -279,12 +259,8 @@ impl BackendCalls {
             sent: split(self.size(), &input, ours.len(), &input_rows)?,
             received: split(self.size(), &output, theirs.len(), &output_rows)?,
         };
-        self.run(
-            [self.call(kind, Arrays::apart(ours, theirs))?],
-            found,
-            &[output],
-            opts,
-        )
+        let call = self.call(kind, Arrays::apart(ours, theirs))?;
+        self.run([call], found, &[output], opts)
     }
 
     fn alltoall<'py>(
@@ -301,24 +277,16 @@ impl BackendCalls {
         check_parts(&ours[self.rank()], &theirs, self.rank())?;
         check_parts(&theirs[self.rank()], &ours, self.rank())?;
         let kind = Kind::AllToAllUneven { sent, received };
-        self.run(
-            [self.call(kind, Arrays::apart(ours, theirs))?],
-            found,
-            &outputs,
-            opts,
-        )
+        let call = self.call(kind, Arrays::apart(ours, theirs))?;
+        self.run([call], found, &outputs, opts)
     }
 
     /// Like NCCL's, it first waits for the group's collectives on the GPU, and raises their errors.
     fn barrier<'py>(&self, opts: Object<'_, 'py>) -> Work<'py> {
         let py = opts.py();
         self.gpu.call_method0(py, intern!(py, "synchronize"))?;
-        self.run(
-            [self.call(Kind::Barrier, Arrays::NONE)?],
-            Tensors::none(py)?,
-            &[],
-            opts,
-        )
+        let call = self.call(Kind::Barrier, Arrays::NONE)?;
+        self.run([call], Tensors::none(py)?, &[], opts)
     }
 }
 
@@ -326,6 +294,19 @@ impl BackendCalls {
     #[inline]
     fn call(&self, kind: Kind, arrays: Arrays) -> PyResult<Call> {
         Call::new(kind, arrays, self.rank())
+    }
+
+    /// The arrays of a list with a tensor for each rank. This rank's tensor must be like `ours`.
+    fn parts_like<'py>(
+        &self,
+        ours: &Array,
+        found: &mut Tensors<'py>,
+        tensors: &[Tensor<'py>],
+        access: Access,
+    ) -> PyResult<Vec<Array>> {
+        let parts = found.parts(tensors, self.size(), access)?;
+        check_parts(ours, &parts, self.rank())?;
+        Ok(parts)
     }
 
     fn all_gather_call<'py>(
@@ -347,13 +328,9 @@ impl BackendCalls {
         input: &Tensor<'py>,
     ) -> PyResult<Call> {
         let ours = found.array(input, Read)?;
-        let whole = found.parts(outputs, self.size(), Write)?;
-        let counts = lengths(&whole);
-        check_parts(&ours, &whole, self.rank())?;
-        self.call(
-            Kind::AllGather(if_uneven(counts)),
-            Arrays::apart(ours, whole),
-        )
+        let whole = self.parts_like(&ours, found, outputs, Write)?;
+        let kind = Kind::AllGather(if_uneven(lengths(&whole)));
+        self.call(kind, Arrays::apart(ours, whole))
     }
 
     fn reduce_scatter_call<'py>(
