@@ -5,11 +5,11 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::types::element::kind::{ElementType, Format, Operator};
-use crate::types::names::named_enum;
+use crate::types::named_enum::named_enum;
 
 named_enum! {
     /// A pattern of communication.
-    Collective, "a collective" {
+    Collective {
         /// Every rank gets the reduction of all inputs.
         AllReduce = "all_reduce",
         /// Rank `r` gets part `r` of the reduction of all inputs.
@@ -72,7 +72,7 @@ impl Collective {
 
 named_enum! {
     /// A call that consists of several collectives.
-    Composite, "a composite call" {
+    Composite {
         /// Dividing a communicator by colour.
         Split = "split",
         /// Reducing a list of tensors.
@@ -94,7 +94,7 @@ named_enum! {
 
 named_enum! {
     /// A way to carry out a collective.
-    Algorithm, "an algorithm" {
+    Algorithm {
         /// Chunks travel round a ring; for broadcast and reduce, along a chain.
         Ring = "ring",
         /// A pipelined binomial tree.
@@ -129,7 +129,7 @@ impl Algorithm {
 
 named_enum! {
     /// Where a call's buffers live.
-    Memory, "a kind of memory" {
+    Memory {
         /// Ordinary memory.
         Host = "host",
         /// A CUDA device's memory.

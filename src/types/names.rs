@@ -1,58 +1,39 @@
-//! Words as people type them: enums whose variants have a name and a code for the wire, and sizes.
+//! Parses names and sizes as people type them, and hashes names.
 
-/// Declares a fieldless enum with `ALL`, `name`, `Display`, a forgiving `FromStr` and `from_code`.
-/// A variant's position is its code on the wire, so new variants go last.
-macro_rules! named_enum {
-    ($(#[$doc:meta])* $enum:ident, $what:literal { $($(#[$vdoc:meta])* $variant:ident = $name:literal,)* }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-        #[repr(u8)]
-        #[non_exhaustive]
-        pub enum $enum { $($(#[$vdoc])* $variant,)* }
+use super::call::{Algorithm, Collective, Composite, Memory};
+use super::element::{ElementType, Operator};
+use super::error::{Error, Result};
 
-        impl $enum {
-            /// Every variant.
-            pub const ALL: &'static [Self] = &[$(Self::$variant,)*];
-
-            /// The name used in messages, settings and on the command line.
-            pub const fn name(self) -> &'static str {
-                match self { $(Self::$variant => $name,)* }
-            }
-
-            pub(crate) fn from_code(code: u8) -> Option<Self> {
-                Self::ALL.get(usize::from(code)).copied()
-            }
-        }
-
-        impl std::fmt::Display for $enum {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.pad(self.name())
-            }
-        }
-
+macro_rules! parse_by_name {
+    ($($enum:ident: $what:literal,)*) => {$(
         impl std::str::FromStr for $enum {
-            type Err = crate::types::error::Error;
+            type Err = Error;
 
-            fn from_str(text: &str) -> crate::types::error::Result<Self> {
-                crate::types::names::position(text, $what, &[$($name,)*]).map(|at| Self::ALL[at])
+            fn from_str(text: &str) -> Result<Self> {
+                let names = Vec::from_iter(Self::ALL.iter().map(|variant| variant.name()));
+                position(text, $what, &names).map(|at| Self::ALL[at])
             }
         }
-    };
+    )*};
 }
-pub(crate) use named_enum;
+
+parse_by_name! {
+    Algorithm: "an algorithm",
+    Collective: "a collective",
+    Composite: "a composite call",
+    ElementType: "an element type",
+    Memory: "a kind of memory",
+    Operator: "an operator",
+}
 
 /// Finds `text` among `names`, whatever its case, spaces, hyphens and underscores.
-pub(crate) fn position(
-    text: &str,
-    what: &str,
-    names: &[&str],
-) -> crate::types::error::Result<usize> {
+pub(crate) fn position(text: &str, what: &str, names: &[&str]) -> Result<usize> {
     let plain = |word: &str| word.trim().replace(['-', '_', ' '], "").to_lowercase();
     names
         .iter()
         .position(|name| plain(name) == plain(text))
         .ok_or_else(|| {
-            crate::types::error::Error::Invalid(format!(
+            Error::Invalid(format!(
                 "{text:?} is not {what}; choose from {}",
                 names.join(", ")
             ))

@@ -1,10 +1,10 @@
 //! Element types and operators as run-time values.
 
-use crate::types::names::named_enum;
+use crate::types::named_enum::named_enum;
 
 named_enum! {
     /// The type of a buffer's elements.
-    ElementType, "an element type" {
+    ElementType {
         /// [`i8`]
         I8 = "i8",
         /// [`u8`]
@@ -42,7 +42,7 @@ named_enum! {
 
 named_enum! {
     /// How a reduction combines two elements.
-    Operator, "an operator" {
+    Operator {
         /// Addition.
         Sum = "sum",
         /// Multiplication.
@@ -161,6 +161,7 @@ impl std::fmt::Display for Format {
 
 /// What a value is on its way from inputs to a result. It decides how wide the value is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Form {
     /// Some rank's input, not yet combined with another.
     Term,

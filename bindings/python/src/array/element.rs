@@ -103,13 +103,19 @@ impl Element {
             b"?" => Self::real(Bool),
             [b'b' | b'h' | b'i' | b'l' | b'q' | b'n'] => Self::integer(true, size),
             [b'B' | b'H' | b'I' | b'L' | b'Q' | b'N' | b'c'] => Self::integer(false, size),
-            _ => IndexedType::coded(code, size).map(|indexed| Self {
-                format: indexed.format(),
-                width: 1,
-                class: Class::Indexed(indexed),
-            }),
+            _ => Self::indexed(code, size),
         };
         Self::or_bytes(known, size)
+    }
+
+    /// A record of a value and its index, each of which takes half of the `size` bytes.
+    fn indexed(code: &[u8], size: usize) -> Option<Self> {
+        let indexed = IndexedType::coded(code, &|field| Self::coded(field, size / 2).format)?;
+        Some(Self {
+            format: indexed.format(),
+            width: 1,
+            class: Class::Indexed(indexed),
+        })
     }
 
     #[inline]

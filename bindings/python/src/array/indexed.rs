@@ -3,8 +3,6 @@
 use ringfold::raw::{Format, Reduction};
 use ringfold::{Element as _, Indexed, Max, Min, Operator, Reducer};
 
-use super::Element;
-
 /// One of the library's `Indexed` types.
 struct Known {
     value: Format,
@@ -40,12 +38,11 @@ const KNOWN: [Known; 6] = known![
 pub struct IndexedType(u8);
 
 impl IndexedType {
-    /// The type of records of `size` bytes whose `struct` code is like `T{f:value:i:index:}`.
-    pub fn coded(code: &[u8], size: usize) -> Option<Self> {
+    /// The type whose `struct` code is like `T{f:value:i:index:}`. `format_of` reads the code of one field.
+    pub fn coded(code: &[u8], format_of: &dyn Fn(&[u8]) -> Format) -> Option<Self> {
         let fields = std::str::from_utf8(code).ok()?.strip_prefix("T{")?;
         let (value, index) = fields.strip_suffix(":index:}")?.split_once(":value:")?;
-        let [value, index] =
-            [value, index].map(|code| Element::coded(code.as_bytes(), size / 2).format);
+        let [value, index] = [value, index].map(|code| format_of(code.as_bytes()));
         let is_it = |known: &Known| known.value == value && known.index == index;
         KNOWN.iter().position(is_it).map(|at| Self(at as u8))
     }

@@ -1,6 +1,7 @@
 //! The arrays and tensors of a call: where their memory is, and what keeps it there.
 
 mod buffer;
+mod description;
 mod dlpack;
 mod element;
 mod find;
@@ -10,24 +11,13 @@ mod strided;
 use pyo3::prelude::*;
 use ringfold::{Memory, View};
 
+pub use description::Description;
 pub use element::{Class, Element, not_reducible};
 pub use find::{Finder, Region};
 pub use strided::{Axis, Layout};
 
 use crate::errors::refusal;
 use strided::Staging;
-
-/// What an array's owner says about it.
-#[derive(Clone)]
-pub struct Description {
-    /// On a GPU it is contiguous.
-    pub layout: Layout,
-    pub element: Element,
-    pub memory: Memory,
-    pub is_read_only: bool,
-    /// The CUDA stream on which its owner wants it used.
-    pub stream: Option<usize>,
-}
 
 /// What keeps an array's memory in place.
 pub enum Owner {
