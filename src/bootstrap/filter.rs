@@ -9,6 +9,7 @@ use crate::types::names::position;
 
 /// A version of IP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Family {
     /// IPv4.
     V4,

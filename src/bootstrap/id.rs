@@ -16,6 +16,7 @@ use crate::types::error::{Error, Result};
 
 /// Where the ranks of a new communicator meet.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Meeting {
     /// Wherever the id says.
     Id(UniqueId),

@@ -26,7 +26,7 @@ pub fn locate(device: Option<usize>, address: usize, raw: RawStream) -> Outcome<
         (Location::Pinned, Some(device)) => {
             Ok((cuda::mapped_address(device, address)?, Memory::Device))
         }
-        (Location::Device(_), Some(_)) => Ok((address, Memory::Device)),
+        (_, Some(_)) => Ok((address, Memory::Device)),
         (_, None) => Err(Failure::usage(
             "the memory is CUDA's, but the communicator has no GPU, as the driver was not loaded when it was \
              made; call cudaSetDevice before that",

@@ -8,6 +8,7 @@ use crate::types::element::Form;
 
 /// Where a step takes its chunk from, or puts it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Place {
     /// The caller's input. It is never written.
     Input,

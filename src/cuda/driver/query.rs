@@ -43,6 +43,7 @@ pub fn current_device() -> Result<Option<usize>> {
 
 /// The kind of memory that an address lies in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Location {
     /// Ordinary host memory, or none at all.
     Pageable,

@@ -9,6 +9,7 @@ use crate::types::error::{Error, Result};
 
 /// How to reduce the ranks' inputs. Every [`Reducer`](super::Reducer) comes down to one.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Reduction {
     /// An operator that needs nothing more: any but `PreMulSum` and `Custom`.
     Builtin(Operator),
@@ -133,6 +134,7 @@ pub struct Factor {
 
 /// Where the value of a [`Factor`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum FactorValue {
     /// Here: the element's bits, extended with zeros.
     Host(u64),

@@ -14,7 +14,7 @@ use super::buffer::Export;
 use super::{Array, Axis, Class, Description, Element, Layout, Owner, dlpack, not_reducible};
 use crate::errors::{Translate, refusal};
 
-/// Memory that `owner` keeps alive. Whoever makes one vouches for the address, as with `ctypes`.
+/// Memory that `owner` keeps alive. Whoever makes one must give a valid address, as with `ctypes`.
 #[pyclass(frozen, module = "ringfold._native")]
 pub struct Region {
     description: Description,
@@ -147,7 +147,7 @@ impl Finder<'_, '_> {
                 )));
             }
             Location::Pinned => cuda::mapped_address(device, layout.address()).translate()?,
-            Location::Pageable => return Err(refusal("CUDA does not know the array's address")),
+            _ => return Err(refusal("CUDA does not know the array's address")),
         };
         Ok(Layout::contiguous(address, layout.bytes()))
     }
