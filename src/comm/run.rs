@@ -13,7 +13,7 @@ impl Communicator {
             return self.messenger.transfer(operation);
         }
         if operation.buffers.touch_a_device() {
-            return self.runtime.run_adjusted(operation, |_| {});
+            return self.group([operation]);
         }
         self.runtime.run_on_host(&operation)
     }

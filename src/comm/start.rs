@@ -55,7 +55,8 @@ impl Communicator {
                 result.unwrap_or_else(|payload| Err(panicked(&twin.runtime.world, &*payload))),
             );
         });
-        // SAFETY: only the lifetime changes, and the caller vouches for that.
+        // SAFETY: only the lifetime changes, as in `std::thread::scope`. The worker's queue outlives `'w`, but
+        // the caller guarantees that the work has run, and has been dropped, before `'w` ends.
         let work: Work<Self> = unsafe { std::mem::transmute(work) };
         Ok(Pending::collectives(
             outcome,

@@ -56,7 +56,7 @@ pub unsafe fn array<'a, T>(name: &str, start: *const T, len: usize) -> Outcome<&
         return Ok(&[]);
     }
     given(name, (!start.is_null()).then_some(()))?;
-    // SAFETY: it is not null, and the caller vouches for the rest.
+    // SAFETY: it is not null, and the caller guarantees the rest.
     Ok(unsafe { std::slice::from_raw_parts(start, len) })
 }
 

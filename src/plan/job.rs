@@ -21,8 +21,8 @@ pub(crate) struct Job {
     pub reduction: Option<Reduction>,
 }
 
-/// Jobs on one ordering queue use the same queues, so they run one after another. Jobs on different
-/// ordering queues make progress side by side.
+/// Names a set of jobs that must run one after another, because their messages share a link in the same
+/// direction. Jobs of different ordering queues make progress side by side.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum OrderingQueue {
     Send(usize),

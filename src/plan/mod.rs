@@ -2,7 +2,7 @@
 //!
 //! An algorithm is a pure function from a rank's position to a list of [`Step`]s. A [`Plan`] holds no
 //! pointer, count or type, so the host and the GPU run the same one, and [`check`] proves it for every
-//! size at once.
+//! buffer length at once.
 //!
 //! # Chunks
 //!

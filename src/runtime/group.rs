@@ -166,7 +166,7 @@ fn run_jobs<T: Wrapper>(checked: &mut [CheckedGroup<T>]) -> Result<()> {
                 // planner has checked their lengths and overlap, and hands out only plans that the checker accepts.
                 Memory::Host => runs.push(unsafe { Run::new(host, job) }?),
                 // SAFETY: as above. After that, cudarc frees a slice only behind its stream, and the maker
-                // of a raw view vouches for it.
+                // of a raw view keeps its memory alive until the stream has passed the call.
                 Memory::Device => unsafe { on_device.push(job) }?,
             }
         }

@@ -110,11 +110,11 @@ impl Planner {
         (job.call.algorithm, job.plan) = match (operation.partner, operation.proof) {
             (Partner::To(peer), None) => {
                 job.ordering_queue = OrderingQueue::Send(peer);
-                self.direct(&self.sends, self.rank, peer)
+                self.point_to_point(&self.sends, self.rank, peer)
             }
             (Partner::From(peer), None) => {
                 job.ordering_queue = OrderingQueue::Receive(peer);
-                self.direct(&self.receives, peer, self.rank)
+                self.point_to_point(&self.receives, peer, self.rank)
             }
             (_, Some(proof)) => {
                 job.call.extent = job.call.extent.with_plans(proof.digest);
@@ -169,7 +169,12 @@ impl Planner {
     }
 
     #[inline(always)]
-    fn direct(&self, plan_cache: &PlanCache, from: usize, to: usize) -> (Algorithm, Arc<Plan>) {
+    fn point_to_point(
+        &self,
+        plan_cache: &PlanCache,
+        from: usize,
+        to: usize,
+    ) -> (Algorithm, Arc<Plan>) {
         let peer = if from == self.rank { to } else { from };
         (
             Algorithm::Direct,

@@ -1,4 +1,4 @@
-//! Running one operation on host buffers, with nothing allocated, locked or moved.
+//! Runs one operation. A repeated collective on host buffers allocates nothing and takes no lock.
 
 use super::call_cache::Key;
 use super::group::{number, run_groups};
@@ -9,7 +9,8 @@ use crate::plan::job::Job;
 use crate::types::error::Result;
 
 impl<T: Wrapper> Runtime<T> {
-    /// Runs one operation by a plan. `adjust` has the last say in the job's signature and ordering queue.
+    /// Runs one of the operations that a composite call is made of. `adjust` may change the job's signature
+    /// and ordering queue before it runs.
     pub(crate) fn run_adjusted(
         &mut self,
         operation: Operation,
@@ -56,7 +57,7 @@ impl<T: Wrapper> Runtime<T> {
         self.finish_collectives()?;
         number(&self.world, job);
         // SAFETY: `operation` borrows the buffers until after the run, the planner checked their lengths
-        // and overlap, and every plan that it hands out is one that the checker accepts.
+        // and overlap, and hands out only built-in plans, which the tests prove, or a user's proved ones.
         unsafe { run.start(&mut self.host) }?;
         finish(&mut self.host, &mut run)?;
         // A traced run is not kept, so repeated calls need not ask whether there is a timeline.

@@ -171,7 +171,7 @@ impl Communicator {
     ) -> Result<()> {
         match memory {
             Memory::Host => copies.for_each(|(from, to, bytes)| {
-                // SAFETY: the caller vouches for both places.
+                // SAFETY: the caller guarantees that both addresses are valid.
                 unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, bytes) }
             }),
             // SAFETY: as above.

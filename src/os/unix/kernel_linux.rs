@@ -90,7 +90,7 @@ unsafe fn socket_option<T>(socket: RawFd, level: i32, name: i32) -> Option<T> {
     // SAFETY: the kernel writes at most `length` bytes, which `value` has, and refuses a bad descriptor.
     let status =
         unsafe { libc::getsockopt(socket, level, name, value.as_mut_ptr().cast(), &mut length) };
-    // SAFETY: every byte has been set, and the caller vouches that any bytes are valid.
+    // SAFETY: every byte has been set, and the caller guarantees that any bytes are valid.
     (status == 0).then(|| unsafe { value.assume_init() })
 }
 

@@ -21,7 +21,7 @@ pub(super) fn check(success: BOOL) -> io::Result<()> {
 /// Unless it is null, `handle` is open and nothing else will close it.
 pub(super) unsafe fn own(handle: HANDLE) -> io::Result<OwnedHandle> {
     check((!handle.is_null()).into())?;
-    // SAFETY: the caller vouches for it.
+    // SAFETY: it is not null, so the caller guarantees that it is open and ours.
     Ok(unsafe { OwnedHandle::from_raw_handle(handle) })
 }
 

@@ -126,7 +126,7 @@ unsafe fn sid_to_string(identifier: PSID) -> io::Result<String> {
         return Ok(String::new());
     }
     let mut text = null_mut();
-    // SAFETY: the caller vouches for the identifier. On success `text` is ours, and ends in a zero.
+    // SAFETY: the caller guarantees a valid identifier. On success `text` is ours, and ends in a zero.
     unsafe {
         check(ConvertSidToStringSidW(identifier, &mut text))?;
         let _text = Allocation(text.cast());

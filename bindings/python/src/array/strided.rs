@@ -127,7 +127,7 @@ impl Staging {
     /// # Safety
     /// The array's layout describes readable memory, and no other thread uses the copy.
     pub unsafe fn pack(&self) {
-        // SAFETY: the caller vouches for the array, and `for_each_run` stays within the copy.
+        // SAFETY: the caller guarantees that the array is valid, and `for_each_run` stays within the copy.
         self.for_each_run(usize::MAX, |array, copy, bytes| unsafe {
             copy_run(array, copy, bytes)
         });
@@ -170,7 +170,7 @@ impl Drop for Staging {
 /// As for [`ptr::copy_nonoverlapping`].
 #[inline(always)]
 unsafe fn copy_run(from: *const u8, to: *mut u8, bytes: usize) {
-    // SAFETY: every arm copies `bytes` bytes, for which the caller vouches.
+    // SAFETY: every arm copies `bytes` bytes, which the caller guarantees to be valid.
     unsafe {
         match bytes {
             0 => {}

@@ -92,7 +92,7 @@ impl Api {
         };
         // A bare name is a file here if there is one, and is otherwise left to the system's search.
         let found = path.canonicalize().unwrap_or(path.into());
-        // SAFETY: the user named this file as an NCCL, and so vouches for its initialisers.
+        // SAFETY: the user named this file as an NCCL, and so trusts its initialisers.
         let library = unsafe { libloading::Library::new(found) }
             .map_err(|error| refusal(&std::error::Error::source(&error).unwrap_or(&error)))?;
         let library = &*Box::leak(Box::new(library));
@@ -101,7 +101,7 @@ impl Api {
             let symbol = unsafe { library.get::<*const c_void>(name) };
             symbol.ok().map(|symbol| *symbol)
         };
-        // SAFETY: the user vouches for the signatures too, and the library is never unloaded.
+        // SAFETY: an NCCL has these signatures, and the library is never unloaded.
         let api = unsafe { Self::resolve("the other library", find) };
         if api.describe.is_none() {
             return Err(refusal(&"it has no ncclGetErrorString"));
