@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from datetime import timedelta
 
 import driver
 import numpy as np
@@ -91,34 +92,79 @@ def imitate_cuda(rank):
     return tensor
 
 
-@pytest.mark.parametrize("sends_first", [False, True])
-def test_a_pending_receive_and_a_collective_do_not_deadlock_on_one_hardware_queue(sends_first, monkeypatch):
+LONG = 50_000
+"""More elements than the slots of `one_queue` hold, so that a send waits for its receive."""
+
+
+@pytest.fixture
+def one_queue(monkeypatch):
     monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    monkeypatch.setenv("RINGFOLD_GPU_BUFFER", str(256 << 10))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+
+
+def test_transfers_and_collectives_in_any_order_do_not_deadlock_on_one_hardware_queue(one_queue):
+    # What ranks 0 and 1 call. Rank 1 sends the message, and rank 0 the reply. Each waits for its work at the end.
+    orders = [
+        ("irecv world", "world send"),
+        ("irecv world", "send world"),
+        ("world irecv", "isend world"),
+        ("recv world", "isend world"),
+        ("world world recv", "isend world world"),
+        ("irecv pair", "pair isend"),
+        ("pair irecv", "isend pair"),
+        ("irecv reply world", "world reply+isend"),
+    ]
 
     def body(rank, size):
         tensor = imitate_cuda(rank)
-        # The message is longer than the slots, so its send waits for the receive.
-        x = tensor(sample(rank))
-        message = tensor(sample(rank + 5, 3 << 20))
-        dist.all_reduce(x)
-        (dist.send if rank else dist.recv)(x, 1 - rank)
-        if rank == 0:
-            work = dist.irecv(message, 1)
-            dist.all_reduce(x)
-            work.wait()
-        else:
-            time.sleep(0.2)
-            calls = [lambda: dist.all_reduce(x), lambda: dist.send(message, 0)]
-            for call in reversed(calls) if sends_first else calls:
-                call()
-        assert (x.array.read() == 2 * (sample(0) + sample(1))).all()
-        assert (message.array.read() == sample(6, 3 << 20)).all()
+        named = {"world": None, "pair": dist.new_group([0, 1])}
+        (dist.send if rank else dist.recv)(tensor(sample(rank)), 1 - rank)
+        for salt, order in enumerate(orders):
+            calls = order[rank].split()
+            message, reply = (tensor(sample([salt, rank, it], LONG)) for it in range(2))
+            terms = [tensor(sample([salt, rank])) for call in calls if call in named]
+            unreduced = iter(terms)
+            works = []
+            time.sleep(0.05 * (rank == salt % 2))
+            for call in calls:
+                if call in named:
+                    dist.all_reduce(next(unreduced), group=named[call])
+                elif call == "reply":
+                    works.append(dist.isend(reply, 1))
+                elif call == "reply+isend":
+                    both = [dist.P2POp(dist.irecv, reply, 0), dist.P2POp(dist.isend, message, 0)]
+                    works += dist.batch_isend_irecv(both)
+                elif call in ("isend", "irecv"):
+                    works.append(getattr(dist, call)(message, 1 - rank))
+                else:
+                    getattr(dist, call)(message, 1 - rank)
+            for work in works:
+                work.wait()
+            total = sample([salt, 0]) + sample([salt, 1])
+            assert all((it.array.read() == total).all() for it in terms), order
+            assert (message.array.read() == sample([salt, 1, 0], LONG)).all(), order
+            assert "reply" not in order[0] or (reply.array.read() == sample([salt, 0, 1], LONG)).all()
 
     groups(2, body)
 
 
-@pytest.mark.parametrize("batches_are_marked", [True, False])
-def test_the_backend_orders_its_work_on_streams(batches_are_marked, monkeypatch):
+def test_a_first_transfer_that_its_peer_never_calls_times_out_and_says_why():
+    def body(rank, size):
+        tensor = imitate_cuda(rank)
+        impatient = dist.new_group([0, 1])
+        if rank == 0:
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.3), impatient)
+            with pytest.raises(ringfold.RankTimeout, match="make one transfer between the two beforehand"):
+                dist.irecv(tensor(sample(0)), 1, group=impatient).wait()
+        dist.barrier()
+
+    groups(2, body)
+
+
+@pytest.mark.parametrize(("batches_are_marked", "queues"), [(True, 8), (False, 8), (True, 1)])
+def test_the_backend_orders_its_work_on_streams(batches_are_marked, queues, monkeypatch):
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", str(queues))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(
         register, "CAN_SUBCLASS_BACKEND", register.CAN_SUBCLASS_BACKEND and batches_are_marked

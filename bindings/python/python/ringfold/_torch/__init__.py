@@ -7,7 +7,7 @@
 | `group` | Process groups: what PyTorch's own need mended, and a whole one for releases before 2.14 |
 | `rendezvous` | Makes communicators: subgroups, or through PyTorch's store |
 | `work` | What calls on the CPU return |
-| `gpu`, `staging` | Streams, and contiguous copies, for CUDA tensors |
-| `peer_order` | Where a receive goes among the collectives, if the GPU has one queue |
+| `gpu`, `channel`, `staging` | Calls on CUDA tensors, their streams, and contiguous copies |
+| `transfers`, `peer_order` | When a send or a receive is enqueued, which matters if the GPU has one queue |
 | `reductions` | Operators, and sparse sums |
 """

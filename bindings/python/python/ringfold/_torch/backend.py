@@ -16,6 +16,7 @@ from . import register
 from .gpu import Gpu
 from .reductions import sum_sparse
 from .rendezvous import Subgroups, join
+from .transfers import Family, Membership
 from .work import FINISHED, Completer, HostWork, Several, TransferWork, Work
 
 CALLS = [
@@ -30,11 +31,12 @@ CALLS = [
 class Member:
     """One rank's part in a process group. It does not depend on which class PyTorch has us derive from."""
 
-    def __init__(self, store: Any, comm: Communicator) -> None:
+    def __init__(self, store: Any, comm: Communicator, membership: Membership | None = None) -> None:
         self.store = store
         self.comm = comm
-        self.subgroups = Subgroups(comm)
-        self._gpu = Gpu(comm.rank, comm.size, self.subgroups.on_gpu, register.CAN_SUBCLASS_BACKEND)
+        self._membership = membership or Membership(Family(), range(comm.size))
+        self._subgroups = Subgroups(comm)
+        self._gpu = Gpu(comm.rank, self._membership, self._subgroups.on_gpu, register.CAN_SUBCLASS_BACKEND)
         self._completer = Completer()
         new_work = type("Work", (HostWork,), {"completer": self._completer})
         sparse = functools.partial(sum_sparse, comm.size)
@@ -42,6 +44,9 @@ class Member:
         self._monitored_barriers = 0
         weakref.finalize(self, self._completer.stop)
         close_at_exit(self)
+
+    def subgroup(self, store: Any, name: str, ranks: list[int], timeout: timedelta) -> "Member":
+        return Member(store, self._subgroups.form(name, ranks, timeout), self._membership.of_subgroup(ranks))
 
     @property
     def timeout(self) -> timedelta:
@@ -109,6 +114,7 @@ class Member:
             closing.callback(self._completer.close)
             for comm in self._communicators():
                 closing.callback(comm.close, timeout)
+            closing.callback(self._gpu.close)
 
 
 class Backend(c10d.Backend):
@@ -155,9 +161,7 @@ class Backend(c10d.Backend):
     def split(self, store: Any, ranks: list[int], opts: Any) -> Any:
         if self.rank() not in ranks:
             return NotAMember(0, 1)
-        return Backend(
-            Member(store, self.member.subgroups.form(opts.group_name, ranks, opts._timeout)), self._name
-        )
+        return Backend(self.member.subgroup(store, opts.group_name, ranks, opts._timeout), self._name)
 
     def merge(self, store: Any, opts: Any, rank: int, size: int) -> Any:
         return Backend(Member(store, join(store, rank, size, opts._timeout)), self._name)

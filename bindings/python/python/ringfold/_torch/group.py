@@ -29,10 +29,10 @@ def create(options: Any, name: str) -> Any:
     mend_process_groups()
     ranks = list(options.global_ranks_in_group)
     if ranks and (world := _world_member()):
-        comm = world.subgroups.form(options.group_id, ranks, options.timeout)
+        member = world.subgroup(options.store, options.group_id, ranks, options.timeout)
     else:
         comm = join(options.store, options.group_rank, options.group_size, options.timeout)
-    member = Member(options.store, comm)
+        member = Member(options.store, comm)
     if not register.CAN_SUBCLASS_BACKEND:
         return WholeGroup(member)
     backend = Backend(member, name)
