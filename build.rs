@@ -82,8 +82,11 @@ constants! {
     /// `Job::flags`: no block may begin the job until all have finished the job before it.
     AWAITS_ALL_BLOCKS = 4;
 
-    /// The flagged words of a report: the last `ControlBlock::commands` read, the queue's position, the call's
-    /// number (two), our header (six) and theirs (six). Their flag is the kind, below the position's low bits.
+    /// The bit of `ControlBlock::commands` that makes stalled blocks give up.
+    ABORT = 1;
+
+    /// The flagged words of a report: the last `ControlBlock::commands` read, the message's number, the call's
+    /// number (two), our header (six) and theirs (six). Their flag is the kind, below the message number's low bits.
     REPORT_WORDS = 16;
     /// A report's kind: the queue has no message, or no room.
     REPORT_STALL = 1;
@@ -110,7 +113,7 @@ records! {
         scratch: u64,
         scratch_stride: u64,
         slot_bytes: u32,
-        /// The stripes that each queue was made with.
+        /// The stripes of each route. Each stripe has a queue.
         queue_stripes: u32,
         /// The offset of the `OrderingQueue` records, and their number.
         ordering_queues: u32,
@@ -208,7 +211,7 @@ records! {
         is_address: u64,
     }
 
-    /// A rank's end of one stripe of one queue. It stays on the device, so that graphs can be replayed.
+    /// A rank's end of one queue. It stays on the device, so that graphs can be replayed.
     QueueEnd {
         /// The queue's head and slots, which lie with the receiver.
         head: u64,
@@ -216,14 +219,14 @@ records! {
         /// The queue's credit, which lies with the sender.
         credit: u64,
         /// The messages that this end has sent or consumed.
-        position: u32,
+        message_count: u32,
         /// At the sender, the credit when it was last read.
         known_credit: u32,
         /// Whether short messages travel as flagged words.
         takes_short: u32,
         /// Whether its report of a stall still stands.
         has_reported: u32,
-        /// At the receiver, the position of the last long message.
+        /// At the receiver, the number of the last long message.
         last_long: u32,
         unused: u32,
     }
@@ -238,7 +241,7 @@ records! {
 
     /// Pinned memory through which a rank's kernels and its host threads signal to each other.
     ControlBlock {
-        /// Written by the host, and read by stalled blocks. Bit 0 makes them give up. The bits above it count
+        /// Written by the host, and read by stalled blocks. The bits above `ABORT` count
         /// the host's requests to poll again, and reports repeat them.
         commands: u32,
         /// Set by a block that gives up.

@@ -35,7 +35,8 @@ struct Message {
     // The flagged words to read or write.
     u64 lines;
     u32 line_count;
-    u32 position;
+    // The number of messages before it in its queue.
+    u32 number;
     u32 header[HEADER_WORDS];
     bool is_short;
     bool has_reported;
@@ -52,7 +53,7 @@ __shared__ u32 commands;
 __shared__ uint4 staging[MAX_FAN + 1][SHORT_BYTES / 16];
 
 INLINE bool is_source() { return threadIdx.x < MAX_FAN; }
-INLINE u32 flag_of(const Message& message) { return message.position + FIRST_FLAG; }
+INLINE u32 flag_of(const Message& message) { return message.number + FIRST_FLAG; }
 
 // A flag repeats after 2^32 messages, and a line that no message overwrote since then would pass for new.
 // So once in 2^20 messages the sender writes every line of each slot. The first time precedes flag 0, which
@@ -68,9 +69,9 @@ INLINE u64 report_address(const Launch& launch, const QueueEnd* end) {
 INLINE void report(const Launch& launch, u32 kind, u64 call_number, const u32* theirs) {
     const Message& message = messages[threadIdx.x];
     u64 address = report_address(launch, message.end);
-    u32 flag = message.position << 2 | kind;
+    u32 flag = message.number << 2 | kind;
     message.end->has_reported = 1;
-    store_line(address, commands, message.position, flag);
+    store_line(address, commands, message.number, flag);
     store_line(address + 16, call_number, call_number >> 32, flag);
 #pragma unroll
     for (int i = 0; i < REPORTED_WORDS; i += 2) {
@@ -111,13 +112,13 @@ INLINE u32 await_header(const Launch& launch, u64 call_number, u32 polls) {
 // Polls until the queue has a free slot, at most `polls` times.
 INLINE u32 await_room(u32 known_credit, u32 polls) {
     const Message& message = messages[threadIdx.x];
-    u32 position = message.position;
-    if (position - known_credit >= SLOTS) {
+    u32 number = message.number;
+    if (number - known_credit >= SLOTS) {
         u64 credit = message.credit;
 #pragma unroll 1
         do ACQUIRE("sys", "acquire-credit", known_credit, credit);
-        while (position - known_credit >= SLOTS && --polls);
-        if (position - known_credit >= SLOTS) return WAITING;
+        while (number - known_credit >= SLOTS && --polls);
+        if (number - known_credit >= SLOTS) return WAITING;
         message.end->known_credit = known_credit;
     }
     return message.line_count ? WRITES_LINES : 0;
@@ -127,10 +128,10 @@ INLINE u32 await_room(u32 known_credit, u32 polls) {
 INLINE u32 open_message(const Launch& launch, QueueEnd* address, u64 call_number, u32 polls) {
     QueueEnd end = *address;
     Message& message = messages[threadIdx.x];
-    u32 slot = end.position % SLOTS;
+    u32 slot = end.message_count % SLOTS;
     u32 bytes = message.header[LENGTH_WORD];
     message.end = address;
-    message.position = end.position;
+    message.number = end.message_count;
     message.has_reported = end.has_reported;
     message.mailbox = end.head + MAILBOXES_OFFSET + slot * MAILBOX_BYTES;
     message.credit = end.credit;
@@ -143,7 +144,7 @@ INLINE u32 open_message(const Launch& launch, QueueEnd* address, u64 call_number
         message.payload = end.slots + slot * launch.slot_bytes;
     }
     // The credit that frees a long message's slot may be that of any of the next few messages.
-    message.follows_long = !message.is_short || end.position - end.last_long < SLOTS;
+    message.follows_long = !message.is_short || end.message_count - end.last_long < SLOTS;
     if (is_source()) return await_header(launch, call_number, polls);
     if (end.takes_short && refreshes_all_lines(flag_of(message))) message.line_count = SHORT_BYTES / 8;
     return await_room(end.known_credit, polls);
@@ -195,8 +196,8 @@ INLINE void close_message() {
     const Message& message = messages[threadIdx.x];
     if (is_source()) {
         if (message.follows_long) RELEASE("sys", "release-credit");
-        store_relaxed(message.credit, message.position + 1);
-        if (!message.is_short) message.end->last_long = message.position;
+        store_relaxed(message.credit, message.number + 1);
+        if (!message.is_short) message.end->last_long = message.number;
     } else {
         if (!message.is_short) RELEASE("sys", "release-payload");
 #pragma unroll
@@ -204,7 +205,7 @@ INLINE void close_message() {
             store_line(message.mailbox + 8 * i, message.header[i], message.header[i + 1], flag_of(message));
         }
     }
-    message.end->position = message.position + 1;
+    message.end->message_count = message.number + 1;
 }
 
 // Withdraws the report of a stall that has ended.

@@ -1,14 +1,14 @@
 // The kernel that runs a rank's plans. It follows a definition of `reduce_by(arithmetic, pass)`.
 //
 // Each block runs every step on its own stripe of the tiles, with queues of its own, so no block waits for
-// another block of its kernel. A block with several ordering queues moves to the next whenever one must wait.
-// The one exception is a group in which a job uses the buffer of an earlier job.
+// another block of its kernel, except in a group in which a job uses the buffer of an earlier job. A block with
+// several ordering queues moves to the next whenever one must wait.
 //
 // A *turn* is one run through a job's steps, each on its next tile. A step may work on several chunks, and a
 // *piece* is the part of its message that belongs to one of them.
 
 // How often a stalled thread polls before the block reports the stall and reads the host's commands.
-// That is about every 100 µs.
+// By estimate, that is every 100 µs.
 constexpr u32 POLLS = 256;
 // The same with several ordering queues, in sweeps that poll each of them once.
 constexpr u32 SWEEPS = 64;
@@ -234,7 +234,7 @@ INLINE Outcome advance(const Launch& launch, const u8* program, Cursor& cursor, 
 INLINE bool is_aborted(const Launch& launch) {
     if (threadIdx.x == 0) commands = load_relaxed((u64) & ((ControlBlock*)launch.control_block)->commands);
     __syncthreads();
-    return commands & 1;
+    return commands & ABORT;
 }
 
 INLINE Outcome run_all(const Launch& launch, const u8* program) {

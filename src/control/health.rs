@@ -145,6 +145,11 @@ impl World {
     /// To be called before each sleep, and at least every 100 ms, for each peer that a call waits for.
     /// An error means that the wait is hopeless, and that the communicator has failed.
     pub(crate) fn stalled(&self, stall: &Stall) -> Result<()> {
+        self.stalled_because(stall, None)
+    }
+
+    /// The same, with a likely cause on this rank for the warning and the timeout to name.
+    pub(crate) fn stalled_because(&self, stall: &Stall, cause: Option<&str>) -> Result<()> {
         self.check()?;
         let wait = Wait {
             peer: stall.peer,
@@ -192,8 +197,9 @@ impl World {
         let rank = trace.and_then(|it| it.straggler()).unwrap_or(wait.peer);
         state.warned = Some(now);
         drop(state);
+        let cause = cause.map_or(String::new(), |cause| format!("; {cause}"));
         let detail = format!(
-            "no progress for {waited:.1?}: rank {} waits for {chain}",
+            "no progress for {waited:.1?}: rank {} waits for {chain}{cause}",
             self.rank()
         );
         if is_late {

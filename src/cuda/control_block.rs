@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::driver::api::lock;
-use super::driver::device::Device;
+use super::driver::device::{Device, Event};
 use super::driver::memory::Pinned;
-use super::layout::ControlBlock as Record;
+use super::layout::{ABORT, ControlBlock as Record};
 use crate::transport::backoff::Backoff;
 use crate::types::error::Result;
 
@@ -25,6 +25,10 @@ pub(crate) struct ControlBlock {
     ordinal: usize,
     /// The latest launch that uses queues: its number in the high half, and its blocks in the low half.
     latest_launch: AtomicU64,
+    /// Follows the rank's latest call or replay. Graphs wait for it and record it.
+    pub last: Arc<Event>,
+    /// Whether the rank enqueues work that waits for calls which its peers have yet to make.
+    enqueues_waits: AtomicBool,
     /// The captured graphs that still exist. Each can be launched at any time.
     graphs: AtomicUsize,
     is_closed: AtomicBool,
@@ -36,6 +40,8 @@ impl ControlBlock {
             memory: Pinned::new(device, ROUND_OFFSET + 4)?,
             ordinal: device.ordinal,
             latest_launch: AtomicU64::new(0),
+            last: Arc::new(Event::new(device)?),
+            enqueues_waits: AtomicBool::new(false),
             graphs: AtomicUsize::new(0),
             is_closed: AtomicBool::new(false),
         });
@@ -52,9 +58,18 @@ impl ControlBlock {
         all
     }
 
-    /// Whether any communicator of this process has kernels that may be waiting for a peer.
-    fn any_is_running() -> bool {
-        Self::all_open().iter().any(|block| block.is_running())
+    /// Whether any communicator of this process has work pending.
+    fn any_is_pending() -> bool {
+        Self::all_open().iter().any(|block| block.is_pending())
+    }
+
+    /// Whether work of this process on a GPU may be waiting for a call that a peer has yet to make.
+    pub fn any_awaits_a_peer(ordinal: usize) -> bool {
+        let awaits =
+            |block: &Self| block.enqueues_waits() && block.is_running() || block.is_replaying();
+        Self::all_open()
+            .iter()
+            .any(|block| block.ordinal == ordinal && awaits(block))
     }
 
     /// Those of the other communicators of this process on the same GPU.
@@ -75,11 +90,11 @@ impl ControlBlock {
 
     /// Makes every block give up that is stalled, or stalls later.
     pub fn abort(&self) {
-        self.commands().fetch_or(1, AcqRel);
+        self.commands().fetch_or(ABORT as u32, AcqRel);
     }
 
     pub fn is_aborted(&self) -> bool {
-        self.commands().load(Acquire) & 1 != 0
+        self.commands().load(Acquire) & ABORT as u32 != 0
     }
 
     /// Asks stalled blocks to poll again. A report whose commands are at least the result comes from such a poll.
@@ -109,6 +124,24 @@ impl ControlBlock {
                 .word(offset_of!(Record, finished) + 4 * block as usize)
         };
         (0..latest as u32).any(|block| finished(block).load(Acquire) != (latest >> 32) as u32)
+    }
+
+    /// Whether a graph may have been launched and not have finished. Only the driver knows, so it is asked.
+    fn is_replaying(&self) -> bool {
+        self.has_graphs() && self.last.is_reached() == Ok(false)
+    }
+
+    /// Whether a launch or a replay has yet to finish. It may call CUDA.
+    pub fn is_pending(&self) -> bool {
+        self.is_running() || self.is_replaying()
+    }
+
+    pub fn enqueues_waits(&self) -> bool {
+        self.enqueues_waits.load(Acquire)
+    }
+
+    pub fn set_enqueues_waits(&self, enqueues_waits: bool) {
+        self.enqueues_waits.store(enqueues_waits, Release);
     }
 
     /// The word in which a stream notes which round it waits for.
@@ -145,12 +178,12 @@ impl ControlBlock {
 /// Drops `memory` now, unless a kernel of this process may be waiting for a peer. A free waits for all of the
 /// context's work, and that peer may need this thread's next call, so a new thread then drops it later.
 pub(crate) fn free_when_idle(memory: impl Send + 'static) {
-    if !ControlBlock::any_is_running() {
+    if !ControlBlock::any_is_pending() {
         return;
     }
     let free_later = move || {
         let mut backoff = Backoff::polling();
-        while ControlBlock::any_is_running() {
+        while ControlBlock::any_is_pending() {
             backoff.pause();
         }
         drop(memory);

@@ -2,10 +2,8 @@
 //!
 //! `build.rs` declares and documents them.
 
-// Some records and constants are used only by the kernels.
-#![allow(dead_code)]
-
 include!(concat!(env!("OUT_DIR"), "/layout.rs"));
 
 const _: () = assert!(SLOTS == crate::plan::QUEUE_DEPTH);
 const _: () = assert!(size_of::<Launch>() <= 4096 && size_of::<Upload>() <= 4096);
+const _: () = assert!(MAILBOXES_OFFSET + SLOTS * MAILBOX_BYTES <= SHORT_OFFSET);

@@ -43,6 +43,7 @@ pub use driver::query::{
 pub use driver::stream::Stream;
 pub(crate) use driver::stream::{Owner, UseGuard};
 pub(crate) use exec::executor::Executor;
+pub(crate) use exec::startup::{Startup, Unfinished};
 pub(crate) use exec::submit::{Batch, submit};
 pub use jit::programs::{KernelReport, precompile, precompile_where};
 pub(crate) use jit::utilities::Piece;

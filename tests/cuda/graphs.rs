@@ -149,7 +149,7 @@ pub fn one_thread_captures(comms: &mut [Communicator]) {
     }
 }
 
-/// The graph's kernel still has its queues. With the peer gone it gives up, and leaves the output alone.
+/// The graph's kernel still has its queues. With the peer gone it gives up, and the monitor says why.
 pub fn a_graph_outlives_its_communicator(mut comm: Communicator) {
     let gpu = untracked(&comm);
     let input = gpu.put(&[1.0_f32; 8]);
@@ -160,17 +160,22 @@ pub fn a_graph_outlives_its_communicator(mut comm: Communicator) {
     graph.launch().unwrap();
     assert_eq!(gpu.get(&output), [2.0; 8]);
     let rank = comm.rank();
+    let monitor = comm.monitor();
     drop(comm);
     if rank == 0 {
         gpu.0.memset_zeros(&mut output).unwrap();
         graph.launch().unwrap();
         graph.launch().unwrap();
         assert_eq!(gpu.get(&output), [0.0; 8]);
+        assert_says(
+            monitor.check(),
+            &["rank 0", "graph after dropping its communicator"],
+        );
     }
 }
 
 #[test]
-fn a_graph_may_be_launched_after_its_communicator_is_dropped() {
+fn a_graph_that_is_launched_after_its_communicator_is_dropped_ends_in_an_error() {
     paths(2)[0].processes(a_graph_outlives_its_communicator);
     paths(2)[0]
         .with(in_rounds)

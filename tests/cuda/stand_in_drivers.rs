@@ -4,15 +4,16 @@ use std::time::{Duration, Instant};
 
 use ringfold::cudarc::driver::CudaContext;
 use ringfold::raw::JoinMonitor;
-use ringfold::{Collective, Communicator, Custom, Error, Operator, Sum};
+use ringfold::{Collective, Communicator, Custom, Error, Max, Operator, Sum};
 
 use crate::common::matrix::{Case, Kind};
 use crate::common::reference::{bf16, f16};
-use crate::graphs::a_graph_outlives_its_communicator;
+use crate::graphs::{a_graph_outlives_its_communicator, capture, untracked};
 use crate::stand_in::{assert_returns_to, counted, counter, stand_in_function};
 use crate::support::{Gpu, LONG, alone, assert_says, calls_in_flight, in_rounds, paths, processes};
 
 const CONTEXT_LOCK: &[(&str, &str)] = &[("STAND_IN_CONTEXT_LOCK", "1")];
+const ONE_QUEUE: (&str, &str) = ("CUDA_DEVICE_MAX_CONNECTIONS", "1");
 
 /// Whether `condition` holds within a minute.
 fn becomes_true(condition: impl Fn() -> bool) -> bool {
@@ -167,12 +168,133 @@ fn a_split_does_not_wait_for_another_communicator() {
     }
 }
 
+/// The send comes only after the split and a call on the host, so the split cannot wait for rank 0's GPU.
+#[test]
+fn a_split_ends_while_a_receive_holds_up_the_one_hardware_queue() {
+    let [peers, pinned, _] = paths(2);
+    for (ranks, link) in [
+        (peers, "p2p"),
+        (peers.with(in_rounds), "p2p"),
+        (pinned, "pinned"),
+    ] {
+        processes(ranks, &[ONE_QUEUE, ("STAND_IN_STRICT", "1")], |mut comm| {
+            let gpu = Gpu::of(&mut comm);
+            let mut message = gpu.put(&[comm.rank() as u32; 4]);
+            if comm.rank() == 0 {
+                comm.receive(&mut message, 1).unwrap();
+            }
+            let mut second = comm.split(Some(0), 0).unwrap().unwrap();
+            second.barrier().unwrap();
+            if comm.rank() == 1 {
+                comm.send(&message, 0).unwrap();
+            }
+            sums_over(second, link);
+            assert_eq!(gpu.get(&message), [1; 4]);
+        });
+    }
+}
+
+/// Rank 0 makes `call` behind a receive, whose send rank 1 never makes. Returns the receive's error on both.
+fn held_up_behind_a_receive(
+    mut comm: Communicator,
+    call: impl FnOnce(&mut Communicator),
+) -> ringfold::Result<()> {
+    let gpu = Gpu::of(&mut comm);
+    let mut message = gpu.put(&[0_u32; 4]);
+    if comm.rank() == 0 {
+        comm.receive(&mut message, 1).unwrap();
+    }
+    call(&mut comm);
+    assert!(becomes_true(|| comm.monitor().check().is_err()));
+    comm.synchronize()
+}
+
+#[test]
+fn a_receive_that_holds_up_a_new_communicators_first_call_times_out_and_says_so() {
+    processes(paths(2)[0], &[ONE_QUEUE], |comm| {
+        let outcome = held_up_behind_a_receive(comm, |comm| {
+            let second = comm.split(Some(0), 0).unwrap().unwrap();
+            comm.monitor().set_timeout(Duration::from_secs(1));
+            sums_over(second, "p2p");
+        });
+        assert_says(
+            outcome,
+            &["rank 0 waits", "setting up the GPU for a new communicator"],
+        );
+    });
+}
+
+#[test]
+fn a_receive_that_holds_up_a_custom_reducers_load_times_out_and_says_so() {
+    processes(paths(2)[0], CONTEXT_LOCK, |mut comm| {
+        let mut second = comm.split(Some(0), 0).unwrap().unwrap();
+        let gpu = Gpu::of(&mut second);
+        let mut values = gpu.put(&[3 + comm.rank() as u32, 7]);
+        let outcome = held_up_behind_a_receive(comm, |comm| {
+            // SAFETY: the snippet only computes with its operands.
+            let custom =
+                unsafe { Custom::cuda_commutative("T combine(T a, T b) { return a + b; }") };
+            let loads = counter("cuModuleLoadData");
+            let monitor = comm.monitor();
+            std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    assert!(becomes_true(|| counter("cuModuleLoadData") > loads));
+                    monitor.set_timeout(Duration::from_secs(1));
+                });
+                second.all_reduce(&mut values, custom).unwrap();
+            });
+        });
+        assert_says(
+            outcome,
+            &["rank 0 waits", "loading a kernel", "custom reducer"],
+        );
+        assert_eq!(gpu.get(&values), [7, 14]);
+    });
+}
+
+/// Rank 1 replays its half only after a first reduction and a drop on another communicator.
+fn while_a_replay_waits(mut comm: Communicator) {
+    let mut second = comm.split(Some(0), 0).unwrap().unwrap();
+    let gpu = untracked(&comm);
+    let other = untracked(&second);
+    let mut values = gpu.put(&[1.0_f32, comm.rank() as f32]);
+    let mut numbers = other.put(&[comm.rank() as i64, -(comm.rank() as i64)]);
+    // Threads must not capture at the same time as one of them allocates.
+    let mut graph = None;
+    for rank in 0..2 {
+        comm.barrier().unwrap();
+        if comm.rank() == rank {
+            graph = Some(capture(&gpu, || comm.all_reduce(&mut values, Sum).unwrap()));
+        }
+    }
+    let graph = graph.unwrap();
+    comm.barrier().unwrap();
+    if comm.rank() == 0 {
+        graph.launch().unwrap();
+    }
+    comm.barrier().unwrap();
+    second.all_reduce(&mut numbers, Max).unwrap();
+    assert_eq!(other.get(&numbers), [1, 0]);
+    drop(second);
+    comm.barrier().unwrap();
+    if comm.rank() == 1 {
+        graph.launch().unwrap();
+    }
+    comm.synchronize().unwrap();
+    assert_eq!(gpu.get(&values), [2.0, 1.0]);
+}
+
+#[test]
+fn a_first_reduction_and_a_drop_do_not_wait_for_a_replay() {
+    processes(paths(2)[0], CONTEXT_LOCK, while_a_replay_waits);
+    alone(CONTEXT_LOCK, || {
+        _ = paths(2)[0].threads(while_a_replay_waits)
+    });
+}
+
 #[test]
 fn joining_and_calls_end_where_launches_block() {
-    let blocking = &[
-        ("CUDA_LAUNCH_BLOCKING", "1"),
-        ("CUDA_DEVICE_MAX_CONNECTIONS", "1"),
-    ];
+    let blocking = &[("CUDA_LAUNCH_BLOCKING", "1"), ONE_QUEUE];
     processes(paths(2)[0], blocking, |comm| sums_over(comm, "p2p"));
     alone(blocking, || crate::groups::one_thread_drives(paths(2)[1]));
 }

@@ -18,6 +18,8 @@ pub(crate) struct Device {
     context: sys::CUcontext,
     /// The loaded modules, by the names that their loaders gave them.
     modules: Mutex<HashMap<String, sys::CUmodule>>,
+    /// What threads are doing that may wait for the GPU's pending work.
+    held_up: Mutex<Vec<&'static str>>,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -115,6 +117,7 @@ impl Device {
             handle,
             context,
             modules: Mutex::default(),
+            held_up: Mutex::default(),
         });
         open.insert(ordinal, Arc::downgrade(&device));
         Ok(device)
@@ -150,6 +153,23 @@ impl Device {
         let _restore = (KeepContext::new(), OutsideCapture::new());
         self.bind()?;
         work()
+    }
+
+    /// Runs `work`, which may wait for all that is pending on the GPU. If that stalls meanwhile, its warning and
+    /// its timeout give `why` as a cause.
+    pub fn behind_pending_work<T>(&self, why: &'static str, work: impl FnOnce() -> T) -> T {
+        lock(&self.held_up).push(why);
+        let outcome = work();
+        let mut held_up = lock(&self.held_up);
+        if let Some(at) = held_up.iter().position(|&other| other == why) {
+            held_up.remove(at);
+        }
+        outcome
+    }
+
+    /// The `why` of the oldest call of [`behind_pending_work`](Self::behind_pending_work) that has not returned.
+    pub fn held_up(&self) -> Option<&'static str> {
+        lock(&self.held_up).first().copied()
     }
 
     pub fn has_context(&self, context: sys::CUcontext) -> bool {

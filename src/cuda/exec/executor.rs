@@ -15,7 +15,7 @@ use crate::cuda::driver::device::{Device, Event, handle_of};
 use crate::cuda::driver::stream::Stream;
 use crate::cuda::jit::utilities::{Piece, Utilities};
 use crate::cuda::resources::{GrowingBuffer, Resources};
-use crate::cuda::transport::connect::{Waiting, connect};
+use crate::cuda::transport::connect::{Opened, Waiting, connect};
 use crate::cuda::transport::link::Path;
 use crate::cuda::transport::proxy;
 use crate::cuda::watchdog::Watchdog;
@@ -31,7 +31,7 @@ type CachedSteps = (Arc<Plan>, Arc<Steps>);
 
 /// The events that keep a communicator's calls in order, whatever their streams.
 pub(super) struct Events {
-    /// Follows the latest call or replay. Graphs wait for it and record it, so they share it.
+    /// [`ControlBlock::last`].
     pub last: Arc<Event>,
     /// Carries order from a group's other streams to the one that does the work.
     pub joining: Event,
@@ -61,7 +61,7 @@ pub(crate) struct Executor {
     pub(super) device: Arc<Device>,
 }
 
-fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+pub(super) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     std::thread::Builder::new()
         .name(name.into())
         .spawn(body)
@@ -74,13 +74,19 @@ impl Executor {
         handle_of(ordinal).map(drop)
     }
 
-    /// Every rank of the world must call it, each with a device.
-    pub fn new(world: &Arc<World>, ordinal: usize) -> Result<Self> {
-        let device = Device::open(ordinal)?;
+    /// Every rank of the world must call it. It runs work on the GPU, and waits for that.
+    pub(super) fn new(world: &Arc<World>, device: Arc<Device>, opened: Opened) -> Result<Self> {
         let utilities = Utilities::load(&device)?;
         let control = ControlBlock::new(&device)?;
         let shared = SharedRank::new(world, &device, &control)?;
-        let connected = connect(world, &device, &utilities, Arc::new(shared))?;
+        let connected = connect(world, opened, &device, &utilities, Arc::new(shared))?;
+        // Behind event gates, no work is enqueued that still waits for a call.
+        control.set_enqueues_waits(
+            connected
+                .links
+                .iter()
+                .any(|(_, link)| link.event_gates.is_none()),
+        );
         let resources = Arc::new(Resources::new(
             &device,
             control,
@@ -112,7 +118,7 @@ impl Executor {
             launcher,
             waiting: connected.waiting,
             events: Events {
-                last: Arc::new(Event::new(&device)?),
+                last: Arc::clone(&resources.control.last),
                 joining: Event::new(&device)?,
                 capture: None,
                 last_captured: Event::new(&device)?,
@@ -164,10 +170,10 @@ impl Executor {
                 .as_ref()?
                 .path
             {
-                Path::Peer { .. } if self.direct.is_some() => "direct",
-                Path::Peer { .. } => "p2p",
-                Path::Host { .. } => "pinned",
-                Path::Socket(_) => "tcp",
+                Path::PeerMemory { .. } if self.direct.is_some() => "direct",
+                Path::PeerMemory { .. } => "p2p",
+                Path::Pinned { .. } => "pinned",
+                Path::Proxy(_) => "tcp",
             },
         )
     }

@@ -23,6 +23,7 @@ pub(super) struct Launcher {
     /// What every launch has in common. Each launch overwrites the rest.
     argument: Box<Launch>,
     kernels: HashMap<Vec<Arithmetic>, Function>,
+    has_general: bool,
     scratch: GrowingBuffer,
     long_program: GrowingBuffer,
 }
@@ -72,6 +73,7 @@ impl Launcher {
             utilities,
             argument: Box::new(argument),
             kernels: HashMap::new(),
+            has_general: false,
             scratch: GrowingBuffer::default(),
             long_program: GrowingBuffer::default(),
         })
@@ -93,14 +95,17 @@ impl Launcher {
         for arithmetic in Arithmetic::COMMON {
             self.kernel(&[arithmetic])?;
         }
-        // Behind event gates, no work is enqueued that still waits for a call.
-        let may_wait = self
-            .resources
-            .links
-            .iter()
-            .any(|(_, link)| link.event_gates.is_none());
-        if may_wait {
+        if self.resources.control.enqueues_waits() {
+            self.load_general()?;
+        }
+        Ok(())
+    }
+
+    /// Loads the kernel of [`substitute`](Self::substitute), before any work of this rank can wait for a peer.
+    pub fn load_general(&mut self) -> Result<()> {
+        if !self.has_general && self.resources.links.iter().next().is_some() {
             Module::General.function(&self.resources.device, c"run")?;
+            self.has_general = true;
         }
         Ok(())
     }
@@ -118,7 +123,7 @@ impl Launcher {
                 .control
                 .others_on_this_gpu()
                 .iter()
-                .any(|other| other.is_running())
+                .any(|other| other.is_pending())
             && !Module::Run(arithmetics).is_loaded(device)
             && Module::General.is_loaded(device);
         is_needed

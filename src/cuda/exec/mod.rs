@@ -9,6 +9,7 @@ pub(crate) mod executor;
 mod launch;
 mod program;
 mod rounds;
+pub(crate) mod startup;
 mod steps;
 pub(crate) mod submit;
 mod task;

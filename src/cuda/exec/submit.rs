@@ -1,7 +1,6 @@
 //! Enqueuing a group: ordering it among streams, and launching it.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::Instant;
 
 use smallvec::SmallVec;
@@ -102,6 +101,10 @@ impl<'e> Batch<'e> {
                     "ranks of this process share a GPU, so their graphs could wait for each other for ever",
                 );
             }
+        }
+        if capture.is_some() {
+            // A replay waits for its peers on the GPU, even where uncaptured calls do not.
+            executor.launcher.load_general()?;
         }
         Ok(Self {
             executor,
@@ -211,8 +214,7 @@ impl<'e> Batch<'e> {
             capture if capture == events.capture => events.last_captured.block(stream, 0)?,
             Some(_) => {
                 events.last.block(stream, Event::EXTERNAL)?;
-                let resources = GraphReference::new(&executor.launcher.resources);
-                stream.give_to_graph((resources, Arc::clone(&events.last)))?;
+                stream.give_to_graph(GraphReference::new(&executor.launcher.resources))?;
                 executor.watchdog.wake_proxies();
             }
         }

@@ -160,7 +160,12 @@ impl Module<'_> {
 
     /// One of its kernels, compiled and loaded if this is the module's first use on the device.
     pub fn function(self, device: &Device, name: &CStr) -> Result<Function> {
-        device.function(&self.generated_source(), name, || self.load(device))
+        let why = "meanwhile its process is loading a kernel for the first use of a reduction, and CUDA holds a \
+                   load back until the GPU is idle; use a custom reducer once before any receive is left waiting";
+        let load = || self.load(device);
+        device.behind_pending_work(why, || {
+            device.function(&self.generated_source(), name, load)
+        })
     }
 
     pub fn is_loaded(self, device: &Device) -> bool {

@@ -9,7 +9,7 @@ use crate::plan::smallest_slot;
 pub(crate) const CHANNELS: usize = 2;
 /// The stripes that saturate PCIe or a network. More would only pin more memory.
 const HOST_STRIPES: usize = 8;
-/// A block takes about 20 µs over a slot of this size, which hides its fences.
+/// By estimate a block takes 20 µs over a slot of this size, which hides its fences.
 const LARGEST_SLOT: usize = 256 << 10;
 /// What a rank's incoming slots may take in all, until they are at their smallest. Between hosts it is half.
 const TOTAL_BYTES: usize = 256 << 20;

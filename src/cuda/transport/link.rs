@@ -17,11 +17,11 @@ const SHORTEST_TILE_WITH_SOCKETS: usize = 64 << 10;
 /// Where a link's queues are.
 pub(crate) enum Path {
     /// In the memory of each receiver's GPU.
-    Peer { _their_pool: Arc<DeviceMemory> },
+    PeerMemory { _their_pool: Arc<DeviceMemory> },
     /// In pinned memory that both ranks have mapped.
-    Host { _memory: Pinned },
+    Pinned { _memory: Pinned },
     /// In pinned memory at each end, which proxy threads keep alike.
-    Socket(ProxyQueues),
+    Proxy(ProxyQueues),
 }
 
 /// One end's copy of the queues of a link over a socket: the incoming region, and then the outgoing one.
@@ -66,7 +66,7 @@ pub(crate) struct Link {
 impl Link {
     pub fn proxy_queues(&self) -> Option<&ProxyQueues> {
         match &self.path {
-            Path::Socket(queues) => Some(queues),
+            Path::Proxy(queues) => Some(queues),
             _ => None,
         }
     }

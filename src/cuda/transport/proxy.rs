@@ -6,6 +6,7 @@
 //! read its socket, and no queue holds up another.
 
 use std::io::{self, ErrorKind};
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
@@ -136,12 +137,12 @@ pub(crate) fn serve(
     );
     let mut backoff = Backoff::polling();
     let mut was_running = false;
-    let mut is_due_for_review = false;
+    let mut checks_liveness = false;
     while !control.is_closed() && !control.is_aborted() {
         let is_running = control.is_running() || control.has_graphs();
         let mut has_moved = std::mem::replace(&mut was_running, is_running) != is_running;
         for connection in &mut connections {
-            match connection.poll(is_due_for_review) {
+            match connection.poll(checks_liveness) {
                 Ok(moved) => has_moved |= moved,
                 Err(error) => {
                     connection.shared.has_ended.store(true, Release);
@@ -149,11 +150,11 @@ pub(crate) fn serve(
                 }
             }
         }
-        is_due_for_review = false;
+        checks_liveness = false;
         if has_moved {
             backoff = Backoff::polling();
         } else if is_running || backoff.since().elapsed() < EXTRA_POLLING {
-            is_due_for_review = backoff.pause();
+            checks_liveness = backoff.pause();
         } else {
             let sockets = connections.iter().flat_map(Connection::awaited);
             os::wait(
@@ -222,11 +223,12 @@ impl<'a> Connection<'a> {
 
     /// Moves what it can in both directions, and says whether that was anything. A closed socket is no failure
     /// by itself: the watchdog makes it one if a kernel waits for more.
-    fn poll(&mut self, checks_the_path: bool) -> io::Result<bool> {
+    fn poll(&mut self, checks_liveness: bool) -> io::Result<bool> {
         if self.shared.has_ended.load(Acquire) {
             return Ok(false);
         }
-        if checks_the_path {
+        if checks_liveness {
+            // This does not block. It fails if the path has been silent for too long.
             self.link.park(Interest::Read)?;
         }
         let traffic = self.link.traffic();
@@ -249,24 +251,25 @@ impl<'a> Connection<'a> {
         direction as usize * self.geometry.region_bytes() + self.geometry.head_offset(0, queue)
     }
 
-    fn mailbox(&self, direction: Direction, queue: usize, position: u32) -> usize {
-        self.head(direction, queue) + MAILBOXES_OFFSET + position as usize % SLOTS * MAILBOX_BYTES
+    fn mailbox(&self, direction: Direction, queue: usize, message: u32) -> usize {
+        self.head(direction, queue) + MAILBOXES_OFFSET + message as usize % SLOTS * MAILBOX_BYTES
     }
 
-    /// The first `bytes` of the slot of the message at `position`.
-    fn slot(&self, direction: Direction, queue: usize, position: u32, bytes: usize) -> *mut [u8] {
+    /// The first `bytes` of the slot of the message with this number.
+    fn slot(&self, direction: Direction, queue: usize, message: u32, bytes: usize) -> *mut [u8] {
         let slots = direction as usize * self.geometry.region_bytes()
             + self.geometry.slots_offset(0, queue);
-        let offset = slots + position as usize % SLOTS * self.geometry.slot_bytes();
+        let offset = slots + message as usize % SLOTS * self.geometry.slot_bytes();
         std::ptr::slice_from_raw_parts_mut(self.shared.memory.at(offset, bytes), bytes)
     }
 
-    /// How many incoming messages of a queue the kernel has consumed.
-    fn consumed(&self, queue: usize) -> u32 {
-        self.shared
-            .memory
-            .word(self.head(Direction::Out, queue))
-            .load(Acquire)
+    /// How many messages of a queue have been consumed. It lies in the head of the opposite queue.
+    fn credit(&self, direction: Direction, queue: usize) -> &AtomicU32 {
+        let opposite = match direction {
+            Direction::In => Direction::Out,
+            Direction::Out => Direction::In,
+        };
+        self.shared.memory.word(self.head(opposite, queue))
     }
 
     fn notify(&mut self, notice: Notice) -> io::Result<()> {
@@ -287,7 +290,7 @@ impl<'a> Connection<'a> {
             (0..self.gate_turns.len()).filter(|&at| has_passed(&self.gate_turns[at])),
         );
         for queue in 0..self.queues.len() {
-            let consumed = self.consumed(queue);
+            let consumed = self.credit(Direction::In, queue).load(Acquire);
             if std::mem::replace(&mut self.queues[queue].credit_sent, consumed) != consumed {
                 self.notify(Notice::Credit { queue, consumed })?;
             }
@@ -310,13 +313,13 @@ impl<'a> Connection<'a> {
 
     /// Sends a queue's next message if the kernel has published it, and says whether it did.
     fn send_message(&mut self, queue: usize) -> io::Result<bool> {
-        let position = self.queues[queue].sent;
+        let message = self.queues[queue].sent;
         let mailbox = self
             .shared
             .memory
-            .read_flagged::<HEADER_WORDS>(self.mailbox(Direction::Out, queue, position));
+            .read_flagged::<HEADER_WORDS>(self.mailbox(Direction::Out, queue, message));
         let Some(([header @ .., bytes, _], _)) =
-            mailbox.filter(|&(_, flag)| flag == flag_of(position))
+            mailbox.filter(|&(_, flag)| flag == flag_of(message))
         else {
             return Ok(false);
         };
@@ -324,9 +327,9 @@ impl<'a> Connection<'a> {
         self.notify(Notice::Message { queue, bytes })?;
         // SAFETY: `slot` checks the bounds. The kernel released the payload before the header that was just
         // acquired, and reuses the slot only after a credit, which cannot precede this message.
-        let payload = unsafe { &*self.slot(Direction::Out, queue, position, bytes) };
+        let payload = unsafe { &*self.slot(Direction::Out, queue, message, bytes) };
         self.link.send(&bytemuck::cast(header), payload, true)?;
-        self.queues[queue].sent = position.wrapping_add(1);
+        self.queues[queue].sent = message.wrapping_add(1);
         self.messages_sent = self.messages_sent.wrapping_add(1);
         Ok(true)
     }
@@ -351,7 +354,10 @@ impl<'a> Connection<'a> {
         match notice {
             Notice::Message { queue, bytes } => {
                 let received = self.queues.get(queue).ok_or_else(invalid)?.received;
-                let has_room = (received.wrapping_sub(self.consumed(queue)) as usize) < SLOTS;
+                let has_room = (received
+                    .wrapping_sub(self.credit(Direction::In, queue).load(Acquire))
+                    as usize)
+                    < SLOTS;
                 if !has_room || bytes > self.geometry.slot_bytes() {
                     return Err(invalid());
                 }
@@ -362,10 +368,7 @@ impl<'a> Connection<'a> {
                 if sent.wrapping_sub(consumed) as usize > SLOTS {
                     return Err(invalid());
                 }
-                self.shared
-                    .memory
-                    .word(self.head(Direction::In, queue))
-                    .store(consumed, Release);
+                self.credit(Direction::Out, queue).store(consumed, Release);
             }
             Notice::Gate { number } => {
                 let gates = self.gates.ok_or_else(invalid)?;
@@ -383,8 +386,8 @@ impl<'a> Connection<'a> {
 
     /// Receives the announced message into its slot and publishes it. Says whether all of it has come.
     fn receive_message(&mut self, header: Header, queue: usize, bytes: usize) -> io::Result<bool> {
-        let position = self.queues[queue].received;
-        let slot = self.slot(Direction::In, queue, position, bytes);
+        let message = self.queues[queue].received;
+        let slot = self.slot(Direction::In, queue, message, bytes);
         // SAFETY: `slot` checks the bounds. `apply` saw the kernel's credit for the slot, and the kernel does
         // not read it again until the header below is published.
         let payload = match self
@@ -405,16 +408,16 @@ impl<'a> Connection<'a> {
         *start = bytemuck::cast(header);
         *length = bytes as u32;
         self.shared.memory.write_flagged(
-            self.mailbox(Direction::In, queue, position),
+            self.mailbox(Direction::In, queue, message),
             &words,
-            flag_of(position),
+            flag_of(message),
         );
-        self.queues[queue].received = position.wrapping_add(1);
+        self.queues[queue].received = message.wrapping_add(1);
         self.messages_received = self.messages_received.wrapping_add(1);
         Ok(true)
     }
 }
 
-fn flag_of(position: u32) -> u32 {
-    position.wrapping_add(FIRST_FLAG as u32)
+fn flag_of(message: u32) -> u32 {
+    message.wrapping_add(FIRST_FLAG as u32)
 }

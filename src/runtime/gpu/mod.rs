@@ -2,12 +2,14 @@
 
 mod work;
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use super::buffers::Buffers;
 use super::operation::Operation;
 use crate::control::World;
-use crate::cuda::{self, Batch, Executor, KeepContext, Owner, Piece, Stream, Watchdog};
+use crate::cuda::{
+    self, Batch, Executor, KeepContext, Owner, Piece, Startup, Stream, Unfinished, Watchdog,
+};
 use crate::plan::job::Job;
 use crate::types::call::Memory;
 use crate::types::error::{Error, Result};
@@ -15,8 +17,10 @@ pub(crate) use work::{DeviceScope, DeviceWork};
 
 /// A communicator's GPU.
 pub(crate) struct Gpu {
-    /// Or the error that a call on device buffers gets.
-    executor: Result<Box<Executor>>,
+    /// Or the error that a call on device buffers gets. It is empty until someone has waited for `unfinished`.
+    executor: OnceLock<Result<Box<Executor>>>,
+    unfinished: Option<Unfinished>,
+    monitor: GpuMonitor,
     /// The stream for calls that name none.
     pub stream: Option<Stream>,
 }
@@ -29,11 +33,11 @@ impl Gpu {
             .members()
             .iter()
             .find(|member| member.device.is_none());
-        let executor = match (world.config().device, lacking) {
-            (Some(ordinal), None) => match Executor::new(world, ordinal).map_err(blame) {
+        let startup = match (world.config().device, lacking) {
+            (Some(ordinal), None) => match Startup::new(world, ordinal).map_err(blame) {
                 // Other ranks may have finished before that rank died, and will expect this one to shrink too.
                 Err(lost @ Error::Lost { .. }) => Err(lost),
-                made => Ok(Box::new(made?)),
+                made => Ok(made?),
             },
             (ordinal, _) => {
                 ordinal
@@ -49,52 +53,77 @@ impl Gpu {
                 )))
             }
         };
-        Ok(Self {
+        Ok(Self::of(startup))
+    }
+
+    fn of(startup: Result<Startup>) -> Self {
+        let monitor = GpuMonitor::default();
+        let (executor, unfinished) = match startup {
+            Ok(Startup::Done(executor)) => (Ok(monitor.attach(executor)).into(), None),
+            Ok(Startup::Unfinished(unfinished)) => (OnceLock::new(), Some(unfinished)),
+            Err(error) => (Err(error).into(), None),
+        };
+        Self {
             executor,
+            unfinished,
+            monitor,
             stream: None,
-        })
+        }
     }
 
     /// For the communicator that started work runs on.
     pub fn of_twin() -> Self {
         let refusal = "started work cannot use device buffers; a call on them returns once it is enqueued anyway";
-        Self {
-            executor: Err(Error::Invalid(refusal.into())),
-            stream: None,
-        }
+        Self::of(Err(Error::Invalid(refusal.into())))
     }
 
     pub fn synchronize(&self, while_waiting: impl FnMut()) -> Result<()> {
-        self.executor
-            .as_ref()
-            .map_or(Ok(()), |executor| executor.synchronize(while_waiting))
+        match self.executor.get() {
+            Some(Ok(executor)) => executor.synchronize(while_waiting),
+            _ => Ok(()),
+        }
     }
 
     pub fn link_name(&self, peer: usize) -> Option<&'static str> {
-        self.executor.as_ref().ok()?.link_name(peer)
+        self.executor().ok()?.link_name(peer)
     }
 
     pub fn monitor(&self) -> GpuMonitor {
-        GpuMonitor(
-            self.executor
-                .as_ref()
-                .map_or(Weak::new(), |executor| Arc::downgrade(executor.watchdog())),
-        )
+        self.monitor.clone()
     }
 
     /// Delivers what was enqueued, and frees everything. A forked child may touch none of it.
     pub fn close(&mut self, world: &World) {
-        let executor = std::mem::replace(
-            &mut self.executor,
-            Err(Error::Aborted { rank: world.rank() }),
-        );
+        // The peers need this rank to finish its part of the set-up.
+        let _ = self.executor();
+        let closed = Self::of(Err(Error::Aborted { rank: world.rank() }));
+        let open = std::mem::replace(self, closed);
         if world.is_inherited() {
-            std::mem::forget((executor, self.stream.take()));
+            std::mem::forget(open);
         }
     }
 
-    fn executor(&mut self) -> Result<&mut Executor> {
-        self.executor.as_deref_mut().map_err(|error| error.clone())
+    /// Waits for the set-up, if the join has left it unfinished.
+    fn executor(&self) -> Result<&Executor> {
+        let finish = || {
+            let unfinished = self
+                .unfinished
+                .as_ref()
+                .expect("a GPU has an executor or a set-up");
+            unfinished
+                .wait()
+                .map(|executor| self.monitor.attach(executor))
+        };
+        self.executor
+            .get_or_init(finish)
+            .as_deref()
+            .map_err(Error::clone)
+    }
+
+    fn executor_mut(&mut self) -> Result<&mut Executor> {
+        self.executor()?;
+        let executor = self.executor.get_mut().expect("`executor` has set it");
+        executor.as_deref_mut().map_err(|error| error.clone())
     }
 
     /// Chooses the stream for `buffers`, and adds it and them to `scope`.
@@ -107,7 +136,7 @@ impl Gpu {
         named: Option<&Stream>,
         buffers: &Buffers,
     ) -> Result<()> {
-        let executor = self.executor.as_ref().map_err(Error::clone)?;
+        let executor = self.executor()?;
         let owners = || {
             let outputs_first = buffers.sides().into_iter().rev().flatten();
             outputs_first.filter_map(|view| view.owner.as_ref())
@@ -158,7 +187,7 @@ impl Gpu {
         let batch = match &scope.streams[..] {
             [] => None,
             streams => Some(Batch::new(
-                self.executor()?,
+                self.executor_mut()?,
                 on_device().map(|(job, _)| job),
                 streams,
             )?),
@@ -189,14 +218,14 @@ impl Gpu {
             return Ok(());
         }
         cuda::submit(
-            &mut [&mut Batch::new(self.executor()?, [], &scope.streams)?],
+            &mut [&mut Batch::new(self.executor_mut()?, [], &scope.streams)?],
             |_| Ok(()),
         )
     }
 
     /// The address of `bytes` of device memory, always as many, for the parts of a call to work in.
     pub fn bucket(&mut self, bytes: usize) -> Result<usize> {
-        self.executor()?.bucket(bytes)
+        self.executor_mut()?.bucket(bytes)
     }
 
     /// Enqueues copies of `(from, to, bytes)`, as a part of the scope's call.
@@ -217,28 +246,37 @@ impl Gpu {
         let stream = scope.streams.first().cloned().unwrap_or(Stream::NULL);
         let pieces = Vec::from_iter(copies.map(piece));
         // SAFETY: the caller's promise.
-        unsafe { self.executor()?.copy_pieces(&stream, &pieces) }
+        unsafe { self.executor_mut()?.copy_pieces(&stream, &pieces) }
     }
 }
 
 /// A [`Monitor`](crate::Monitor)'s view of the GPU. It keeps none of the GPU's memory.
-#[derive(Clone)]
-pub(crate) struct GpuMonitor(Weak<Watchdog>);
+#[derive(Clone, Default)]
+pub(crate) struct GpuMonitor(Arc<OnceLock<Weak<Watchdog>>>);
 
 impl GpuMonitor {
+    fn attach(&self, executor: Box<Executor>) -> Box<Executor> {
+        let _ = self.0.set(Arc::downgrade(executor.watchdog()));
+        executor
+    }
+
+    fn watchdog(&self) -> Option<Arc<Watchdog>> {
+        self.0.get()?.upgrade()
+    }
+
     pub fn check(&self) -> Result<()> {
-        self.0.upgrade().map_or(Ok(()), |watchdog| watchdog.check())
+        self.watchdog().map_or(Ok(()), |watchdog| watchdog.check())
     }
 
     /// Gives healthy queued work a moment to finish.
     pub fn linger(&self) {
-        self.0.upgrade().inspect(|watchdog| _ = watchdog.linger());
+        self.watchdog().inspect(|watchdog| _ = watchdog.linger());
     }
 
     /// The same for a process that is about to exit. If work is still unfinished then, the communicator
     /// fails, so that peers do not take this rank for one that left with all its sends delivered.
     pub fn finish_before_exit(&self, world: &World) {
-        if self.0.upgrade().is_some_and(|watchdog| !watchdog.linger()) {
+        if self.watchdog().is_some_and(|watchdog| !watchdog.linger()) {
             world.fail(Error::Lost {
                 rank: world.rank(),
                 cause: "it exited before its work on the GPU had finished".into(),

@@ -159,6 +159,34 @@ fn a_graph_replays_memory_operations_and_a_forked_stream() {
 }
 
 #[test]
+fn an_event_that_a_graph_records_can_be_queried_during_capture_and_follows_each_replay() {
+    let (_turn, gpu) = take_gpu();
+    let flag = SharedFlag::new();
+    let event = gpu.context.new_event(None).unwrap();
+    let query = || status!(cuEventQuery(event.cu_event()));
+    let external = sys::CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32;
+    gpu.stream
+        .begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)
+        .unwrap();
+    consume(&gpu, flag.address);
+    call!(cuEventRecordWithFlags(
+        event.cu_event(),
+        gpu.raw(),
+        external
+    ));
+    assert_eq!(query(), CUresult::CUDA_SUCCESS);
+    let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+    let graph = gpu.stream.end_capture(flags).unwrap().unwrap();
+    for _ in 0..2 {
+        graph.launch().unwrap();
+        assert_eq!(query(), CUresult::CUDA_ERROR_NOT_READY);
+        flag.word().store(2, Release);
+        gpu.stream.synchronize().unwrap();
+        assert_eq!(query(), CUresult::CUDA_SUCCESS);
+    }
+}
+
+#[test]
 fn the_null_stream_and_the_per_thread_stream_wait_for_each_other() {
     let (_turn, gpu) = take_gpu();
     let step = gpu.step();

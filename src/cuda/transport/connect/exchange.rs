@@ -2,14 +2,19 @@
 //! collective and no call's number.
 
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
 
 use crate::control::World;
-use crate::os::{self, Handle, Interest, Segment};
+use crate::os::{self, Handle, Interest, Segment, Waker};
 use crate::transport::{Connection, Stream as Socket};
 use crate::types::error::{Error, Result};
+
+/// The world's channel for set-up, gates and the proxy's socket, and the one for queues in shared memory.
+pub(super) const MAIN_CHANNEL: u8 = 2;
+pub(super) const QUEUES_CHANNEL: u8 = 3;
 
 /// How long to sleep before looking whether the world has failed.
 const LONGEST_SLEEP: Duration = Duration::from_millis(50);
@@ -23,24 +28,30 @@ pub(super) struct PeerConnection {
     pub socket: Socket,
 }
 
-pub(super) struct Exchange<'w> {
-    world: &'w World,
+pub(super) struct Exchange {
+    world: Arc<World>,
+    /// The set-up may have a thread of its own, so it does not use the world's waker.
+    waker: Arc<Waker>,
     start: Instant,
+    /// A rank whose GPU had another communicator's work pending when it joined.
+    pub busy_rank: Option<usize>,
 }
 
-impl<'w> Exchange<'w> {
-    pub fn new(world: &'w World) -> Self {
-        Self {
-            world,
+impl Exchange {
+    pub fn new(world: &Arc<World>) -> Result<Self> {
+        Ok(Self {
+            world: Arc::clone(world),
+            waker: world.new_waker()?,
             start: Instant::now(),
-        }
+            busy_rank: None,
+        })
     }
 
     /// Connects to `peers` on one of the world's channels, with segments of `bytes`.
     pub fn open(&self, peers: &[usize], channel: u8, bytes: usize) -> Result<Vec<PeerConnection>> {
         let mut connections = Vec::from_iter(peers.iter().map(|_| None));
         while !peers.is_empty() {
-            self.world.waker().clear();
+            self.waker.clear();
             for (connection, &peer) in connections
                 .iter_mut()
                 .zip(peers)
@@ -82,7 +93,7 @@ impl<'w> Exchange<'w> {
                 .send(bytemuck::bytes_of(&message(at)))
                 .map_err(broken)?;
             while !socket.flush().map_err(broken)? {
-                self.world.waker().clear();
+                self.waker.clear();
                 self.pause(*peer, Some(socket.awaited(Interest::Write)))?;
             }
         }
@@ -109,7 +120,7 @@ impl<'w> Exchange<'w> {
         let mut message = T::zeroed();
         let mut rest = bytemuck::bytes_of_mut(&mut message);
         while !rest.is_empty() {
-            self.world.waker().clear();
+            self.waker.clear();
             match socket.read(rest) {
                 Ok(0) => {
                     return Err(self
@@ -130,10 +141,16 @@ impl<'w> Exchange<'w> {
         self.world.check()?;
         let waited = self.start.elapsed();
         if waited > self.world.config().timeout.max(SHORTEST_TIMEOUT) {
-            let detail = format!("it joined {waited:.1?} ago, but has not set up its GPU");
+            let mut detail = format!("it joined {waited:.1?} ago, but has not set up its GPU");
+            if let Some(rank) = self.busy_rank {
+                detail += &format!(
+                    "; rank {rank} joined while another communicator's work waited on its GPU, and the set-up \
+                     cannot overtake that work if they share a hardware queue"
+                );
+            }
             return Err(Error::Timeout { rank: peer, detail });
         }
-        let waker = (self.world.waker().handle(), Interest::Read);
+        let waker = (self.waker.handle(), Interest::Read);
         os::wait(
             &Vec::from_iter(interest.into_iter().chain([waker])),
             LONGEST_SLEEP,
