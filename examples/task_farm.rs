@@ -46,7 +46,7 @@ fn work(comm: &Communicator) -> Result<()> {
             |&number: &u32| number > 1 && (2..=number.isqrt()).all(|it| number % it != 0);
         comm.send_message(&Vec::from_iter(task.filter(is_prime)), 0, PRIMES)?;
     }
-    Ok(())
+    comm.receive_message(&mut [0_u8; 0], 0, STOP).map(drop)
 }
 
 fn main() -> Outcome {

@@ -117,13 +117,15 @@ impl Communicator {
     ///
     /// Unlike dropping, it first waits until the neighbouring ranks have begun every collective that this rank
     /// has, or have left. So it also reports a [mismatch](crate::Error::Mismatch) that no call could see, as when
-    /// two ranks each name themselves the root of the last broadcast.
+    /// two ranks each name themselves the root of the last broadcast. And it returns
+    /// [`Error::Unreceived`](crate::Error::Unreceived) for messages that nobody received, of which dropping only warns.
     pub fn close(mut self) -> Result<()> {
         self.messenger.0.cancel_receives();
         self.synchronize()?;
         self.runtime
             .world
-            .finish(&mut || self.runtime.host.check_interrupt())
+            .finish(&mut || self.runtime.host.check_interrupt())?;
+        self.runtime.leave()
     }
 
     /// Lets a call that is blocked be interrupted, as by Ctrl-C in an interpreter. The blocked thread
@@ -136,6 +138,7 @@ impl Communicator {
     pub fn monitor(&self) -> Monitor {
         Monitor {
             world: Arc::clone(&self.runtime.world),
+            engine: Arc::downgrade(&self.runtime.engine),
             gpu: self.runtime.gpu.monitor(),
         }
     }

@@ -115,7 +115,7 @@ impl Communicator {
         cancel: &AtomicBool,
     ) -> Result<T> {
         if outcome.is_err() && cancel.load(Relaxed) {
-            self.runtime.world.leave();
+            self.runtime.engine.leave_or_warn();
         }
         outcome
     }

@@ -192,7 +192,9 @@ impl JoinMonitor {
     pub fn leave(&self) {
         if let Some(Ok(monitor)) = self.state.outcome.get() {
             monitor.gpu.finish_before_exit(&monitor.world);
-            monitor.world.leave();
+            if let Some(engine) = monitor.engine.upgrade() {
+                engine.leave_or_warn();
+            }
         }
     }
 

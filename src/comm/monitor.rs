@@ -1,17 +1,20 @@
 //! Watching or aborting a communicator from any thread.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use crate::control::World;
 use crate::runtime::gpu::GpuMonitor;
+use crate::runtime::messages::Engine;
 use crate::types::error::Result;
 
 /// Watches or aborts a [`Communicator`](crate::Communicator) from any thread, even while a call is in progress.
 #[derive(Clone)]
 pub struct Monitor {
     pub(super) world: Arc<World>,
+    /// It is weak because the engine holds the user's interrupt, which may hold a monitor.
+    pub(super) engine: Weak<Engine>,
     pub(super) gpu: GpuMonitor,
 }
 

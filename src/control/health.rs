@@ -41,6 +41,11 @@ impl World {
         }
     }
 
+    /// Whether the communicator has ended. Unlike [`check`](Self::check), this does not count as telling a caller.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.shared.has_failed()
+    }
+
     #[cold]
     fn failure(&self) -> Result<()> {
         self.check_process()?;
@@ -116,6 +121,20 @@ impl World {
             false => format!("{what}, and rank {peer} does not answer"),
         };
         self.fail(Error::Disconnected { rank, peer, detail })
+    }
+
+    /// Whether `peer` is known to have left with a goodbye.
+    pub(crate) fn has_said_goodbye(&self, peer: usize) -> bool {
+        let state = self.shared.lock();
+        matches!(state.departures.get(&peer), Some(Departure::Left(_)))
+    }
+
+    /// How long this process has been running since `start`.
+    pub(crate) fn awake_for(&self, start: Instant) -> Duration {
+        match self.mailbox {
+            Some(_) => self.shared.awake_for(start),
+            None => start.elapsed(), // No control thread notes when a rank on its own is stopped.
+        }
     }
 
     /// A rank that has ended without a goodbye, if any has. Every rank learns of at least one.

@@ -311,6 +311,15 @@ impl World {
         ready.map(|(&(peer, _), _)| peer).collect()
     }
 
+    /// Waits up to `limit` for the connections on `channel` that this rank is dialling. The peer has its end of such
+    /// a connection first, and may have sent on it.
+    pub(crate) fn finish_dials(&self, channel: u8, limit: Duration) {
+        let start = std::time::Instant::now();
+        while self.with(|it| it.is_dialling(channel)) == Some(true) && start.elapsed() < limit {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+    }
+
     /// Records the start of a collective, and returns its sequence number and a digest of the collectives
     /// before it. One thread at a time may call it.
     #[inline]

@@ -74,7 +74,10 @@ impl<'c, T: Wrapper> CheckedGroup<'c, T> {
         operations: &'c mut [Operation],
         adjust: impl Fn(&mut Job),
     ) -> Result<Self> {
-        runtime.world.check()?;
+        // The engine makes its own check, since it still hands out the messages of ranks that have left.
+        if operations.is_empty() || !operations.iter().all(Operation::is_message) {
+            runtime.world.check()?;
+        }
         operations.sort_by_key(Operation::is_message);
         let planned = operations.partition_point(|operation| !operation.is_message());
         let (planned, messages) = operations.split_at(planned);

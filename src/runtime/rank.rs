@@ -9,6 +9,7 @@ use super::planner::Planner;
 use super::worker::{self, Runner, Work, Worker};
 use crate::control::World;
 use crate::host::{self, Tiles};
+use crate::log::warn;
 use crate::types::error::{Error, Result};
 
 /// The public type that holds a runtime, which is `Communicator`.
@@ -30,6 +31,7 @@ pub(crate) struct Runtime<T: Wrapper> {
     pub(super) worker: Option<Worker<T>>,
     /// Dropping a twin does not leave the communicator.
     is_twin: bool,
+    has_left: bool,
     /// Where small host tensors of a list are packed. It is allocated when first needed.
     pub bucket: Vec<u128>,
 }
@@ -72,6 +74,7 @@ impl<T: Wrapper> Runtime<T> {
             engine,
             worker: None,
             is_twin: false,
+            has_left: false,
             bucket: Vec::new(),
         }
     }
@@ -119,12 +122,13 @@ impl<T: Wrapper> Runtime<T> {
         self.engine
             .set_interrupt(Box::new(move || !is_worker() && is_wanted()));
     }
-}
 
-impl<T: Wrapper> Drop for Runtime<T> {
-    fn drop(&mut self) {
-        if self.is_twin {
-            return; // The communicator that it stands for may still have work on its GPU to deliver.
+    /// Finishes started work and leaves the communicator. Returns an error if a message from or to this rank is
+    /// known never to be received.
+    pub fn leave(&mut self) -> Result<()> {
+        // The communicator that a twin stands for may still have work on its GPU to deliver.
+        if self.is_twin || std::mem::replace(&mut self.has_left, true) {
+            return Ok(());
         }
         if std::thread::panicking() {
             self.world.leave();
@@ -139,7 +143,16 @@ impl<T: Wrapper> Drop for Runtime<T> {
         _ = engine.finish_all();
         engine.stop();
         self.gpu.close(&self.world);
-        self.world.leave();
+        let outcome = engine.leave();
         engine.disconnect();
+        outcome
+    }
+}
+
+impl<T: Wrapper> Drop for Runtime<T> {
+    fn drop(&mut self) {
+        if let Err(error) = self.leave() {
+            warn(&error.to_string());
+        }
     }
 }

@@ -12,6 +12,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 ///
 /// An error in a call's own arguments is found before anything is sent and leaves the communicator
 /// usable. Any later error ends the communicator on every rank: each pending and later call returns it.
+/// The one exception is that after [`Lost`](Self::Lost), the messages of departed ranks can still be received.
 /// [`is_fatal`](Self::is_fatal) tells the two apart.
 ///
 /// `Debug` prints the same message as `Display`, so a `main` that returns the error is readable.
@@ -136,6 +137,30 @@ pub enum Error {
     /// A started receive was cancelled before it had a message, as when its communicator is dropped.
     #[error("the receive was cancelled before a message came")]
     Cancelled,
+
+    /// A rank left without receiving messages that had been sent to it. Only
+    /// [`close`](crate::Communicator::close) returns this.
+    #[error("{}", describe_unreceived(*sender, *receiver, *count, *first_tag))]
+    Unreceived {
+        /// The rank that sent them.
+        sender: usize,
+        /// The rank that did not receive them.
+        receiver: usize,
+        /// How many there are.
+        count: u64,
+        /// The tag of the oldest. Only the receiver knows it.
+        first_tag: Option<u64>,
+    },
+}
+
+fn describe_unreceived(sender: usize, receiver: usize, count: u64, tag: Option<u64>) -> String {
+    let messages = match count {
+        1 => "a message".to_owned(),
+        _ => format!("{count} messages"),
+    };
+    let which = if count == 1 { "" } else { ", the first" };
+    let tag = tag.map_or(String::new(), |tag| format!("{which} with tag {tag}"));
+    format!("rank {receiver} left without receiving {messages} from rank {sender}{tag}")
 }
 
 fn describe_mismatch(

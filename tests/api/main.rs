@@ -15,7 +15,6 @@ mod device;
 #[cfg(feature = "cuda")]
 mod examples;
 mod lists;
-mod matching;
 mod messages;
 mod regroup;
 mod started;

@@ -188,9 +188,8 @@ fn a_long_message_arrives_though_its_receiver_first_sends_to_the_closed_rank() {
         job[0].ask((), Rank::leave);
         pause(1000);
         let calls = [Call::message(1, receiver, 0), long];
-        assert_eq!(
-            calls.map(|it| job[receiver].ask(it, Rank::call)),
-            [Ok(()), Ok(())]
-        );
+        let [sent, received] = calls.map(|it| job[receiver].ask(it, Rank::call));
+        assert_says(sent.unwrap_err(), &["rank 0 is lost: it left"]);
+        assert_eq!(received, Ok(()));
     });
 }

@@ -13,12 +13,18 @@ pyo3::import_exception!(ringfold._errors, RankLost);
 pyo3::import_exception!(ringfold._errors, RankTimeout);
 pyo3::import_exception!(ringfold._errors, Aborted);
 pyo3::import_exception!(ringfold._errors, Cancelled);
+pyo3::import_exception!(ringfold._errors, Unreceived);
 
 /// The messages of the mismatches that have been raised, so that closing does not raise them again.
 static REPORTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 
-pub fn is_unreported_mismatch(cause: &Cause) -> bool {
-    matches!(cause, Cause::Mismatch { .. }) && !REPORTED.lock().contains(&cause.to_string())
+/// Whether this is an error that only closing can raise.
+pub fn is_unreported(cause: &Cause) -> bool {
+    match cause {
+        Cause::Mismatch { .. } => !REPORTED.lock().contains(&cause.to_string()),
+        Cause::Unreceived { .. } => true,
+        _ => false,
+    }
 }
 
 pub trait Translate<T> {
@@ -45,6 +51,7 @@ pub fn exception(cause: Cause) -> PyErr {
         Cause::Timeout { rank, .. } => RankTimeout::new_err((message, rank)),
         Cause::Aborted { rank } => Aborted::new_err((message, rank)),
         Cause::Cancelled => Cancelled::new_err(message),
+        Cause::Unreceived { .. } => Unreceived::new_err(message),
         _ => Error::new_err(message),
     }
 }

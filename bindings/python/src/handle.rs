@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use ringfold::{Communicator, Error, Messenger, Monitor, Result};
 
 use crate::call::Call;
-use crate::errors::{is_unreported_mismatch, refusal};
+use crate::errors::{is_unreported, refusal};
 use crate::pending::{Pending, Started};
 use crate::signals::{TICK, cancellable, detached, is_interrupted};
 
@@ -119,12 +119,10 @@ impl Handle {
             // An earlier failure has been there for the asking, but a mismatch may be one that no call could see.
             let leave = move || match comm.synchronize() {
                 Err(error) if !had_failed => Err(error),
-                _ => comm
-                    .close()
-                    .or_else(|error| match is_unreported_mismatch(&error) {
-                        true => Err(error),
-                        false => Ok(()),
-                    }),
+                _ => comm.close().or_else(|error| match is_unreported(&error) {
+                    true => Err(error),
+                    false => Ok(()),
+                }),
             };
             if timeout == Duration::MAX {
                 return leave();

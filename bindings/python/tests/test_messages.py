@@ -69,3 +69,30 @@ def test_receives_can_be_waited_for_together_and_cancelled():
                 call.wait()
 
     communicators(2, body)
+
+
+def test_a_send_to_a_rank_that_has_left_fails_and_its_messages_stay_readable():
+    def body(comm):
+        if comm.rank == 1:
+            comm.send(np.arange(50_000, dtype="i4"), 0, tag=1)
+            return comm.send_object({"last": "words"}, 0, tag=2)
+        never = comm.receive(np.zeros(1), 1, tag=9, background=True)
+        assert ringfold.wait_any([never]) == 0
+        with pytest.raises(ringfold.RankLost, match="rank 1 is lost: it left"):
+            comm.send(np.zeros(1), 1)
+        assert comm.receive_object(tag=2)[0] == {"last": "words"}
+        comm.receive(out := np.zeros(50_000, "i4"), 1, tag=1, background=True).wait()
+        same(out, np.arange(50_000, dtype="i4"))
+
+    communicators(2, body)
+
+
+def test_closing_reports_a_message_that_nobody_received():
+    def body(comm):
+        if comm.rank == 1:
+            return comm.send(np.zeros(3), 0, tag=6)
+        assert comm.probe().tag == 6
+        with pytest.raises(ringfold.Unreceived, match="a message from rank 1 with tag 6"):
+            comm.close()
+
+    communicators(2, body)

@@ -279,10 +279,23 @@ def test_receives_match_by_tag_and_source_and_may_have_room_to_spare():
                 sources.add(source := dist.recv(room := lay(torch.full((2, 4), 9.0)), tag=tag))
                 same(room.flatten(), torch.cat([sample(source + tag, 3), torch.full((5,), 9.0)]))
             assert sources == {1, 2}
-        dist.barrier()
         assert not stop.is_completed()
+        dist.barrier()
 
     groups(3, body)
+
+
+def test_destroying_a_group_warns_of_a_message_that_nobody_received():
+    def body(rank, size):
+        group = dist.new_group()
+        if rank == 1:
+            dist.send(sample(1, 3), 0, group, tag=6)
+            return dist.send(sample(1, 3), 0, group, tag=7)
+        dist.recv(torch.zeros(3), 1, group, tag=7)
+        with pytest.warns(RuntimeWarning, match="a message from rank 1 with tag 6"):
+            dist.destroy_process_group(group)
+
+    groups(2, body)
 
 
 def test_a_batch_may_send_from_and_receive_into_one_tensor():

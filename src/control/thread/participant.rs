@@ -107,6 +107,12 @@ impl Participant {
         }
     }
 
+    /// Whether a data connection that this rank dials on `channel` is still being made.
+    pub fn is_dialling(&self, channel: u8) -> bool {
+        let mut dialled = self.dialled.iter();
+        dialled.any(|(&(_, of), since)| of == channel && since.is_some())
+    }
+
     /// Tells the state machine what the callers are doing. It hears of waits that have lasted `least_wait`.
     pub fn tick(&mut self, now: Instant, least_wait: Duration) {
         let activity = self.shared.activity(now, least_wait);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::state::State;
 use crate::control::World;
 use crate::os::{self, Interest, Waker};
-use crate::types::error::Result;
+use crate::types::error::{Error, Result};
 
 /// Says whether the user wants a long wait to end.
 pub(crate) type Interrupt = Box<dyn FnMut() -> bool + Send>;
@@ -96,8 +96,13 @@ impl Engine {
     pub(super) fn lock(&self) -> Guard<'_> {
         Guard {
             engine: self,
-            shared: Some(self.shared.lock().unwrap_or_else(PoisonError::into_inner)),
+            shared: Some(self.lock_shared()),
         }
+    }
+
+    #[inline(always)]
+    fn lock_shared(&self) -> MutexGuard<'_, Shared> {
+        self.shared.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The lock, unless this process is a forked child, in which another thread may hold it for ever.
@@ -110,8 +115,8 @@ impl Engine {
 
 /// Holds the engine's lock. Letting go of it wakes whoever has to know what happened meanwhile.
 pub(super) struct Guard<'e> {
-    engine: &'e Engine,
-    /// `None` only while the lock is being let go of.
+    pub engine: &'e Engine,
+    /// `None` only while [`unlocked`](Self::unlocked) runs, and in `drop`.
     shared: Option<MutexGuard<'e, Shared>>,
 }
 
@@ -126,10 +131,20 @@ impl<'e> Guard<'e> {
         &mut self.shared().threads
     }
 
-    /// Sleeps until a link may be ready or another thread has news, for at most `timeout`, and then lets go
-    /// of the lock. The caller has found nothing to do under this same guard.
+    /// Lets go of the lock while `work` runs. If that panics, the communicator ends.
+    pub fn unlocked<R>(&mut self, work: impl FnOnce() -> R) -> R {
+        self.unlock();
+        let borrow_guard = BorrowGuard(self.engine);
+        let result = work();
+        borrow_guard.disarm();
+        self.shared = Some(self.engine.lock_shared());
+        result
+    }
+
+    /// Sleeps until a link may be ready or another thread has changed something, for at most `timeout`. The caller
+    /// has found nothing to do since it took the lock, and lets go of the lock before it sleeps again.
     #[cold]
-    pub fn sleep(mut self, timeout: Duration) {
+    pub fn sleep(&mut self, timeout: Duration) {
         let engine = self.engine;
         if self.threads().has_sleeper {
             return self.follow(timeout);
@@ -145,20 +160,18 @@ impl<'e> Guard<'e> {
         let has_moved = self.poll_all();
         self.review_peers();
         if !has_moved && self.changes == changes && self.check().is_ok() {
-            self.pass_on_news();
+            self.wake_sleepers();
             self.threads().has_sleeper = true;
             self.threads().is_sleeper_woken = false;
-            drop(self);
-            os::wait(&interests, timeout);
-            self = engine.lock();
+            self.unlocked(|| os::wait(&interests, timeout));
             self.threads().has_sleeper = false;
-            self.has_news = true; // A follower may have to take this thread's place.
+            self.needs_wakeup = true; // A follower may have to become the sleeper.
         }
         self.unpark();
     }
 
-    fn follow(mut self, timeout: Duration) {
-        self.pass_on_news();
+    fn follow(&mut self, timeout: Duration) {
+        self.wake_sleepers();
         if self.to_wake.is_empty() && self.to_drop.is_empty() {
             self.threads().followers += 1;
             let shared = self.shared.take().expect("the guard holds the lock");
@@ -169,10 +182,10 @@ impl<'e> Guard<'e> {
     }
 
     /// Wakes the threads that sleep in the engine, if anything has happened.
-    fn pass_on_news(&mut self) {
+    fn wake_sleepers(&mut self) {
         let engine = self.engine;
         let Shared { state, threads } = self.shared();
-        if !std::mem::take(&mut state.has_news) {
+        if !std::mem::take(&mut state.needs_wakeup) {
             return;
         }
         if threads.has_sleeper && !std::mem::replace(&mut threads.is_sleeper_woken, true) {
@@ -183,20 +196,8 @@ impl<'e> Guard<'e> {
         }
     }
 
-    #[inline(never)]
-    fn unlock_and_wake(&mut self) {
-        self.pass_on_news();
-        let wakers = std::mem::take(&mut self.to_wake);
-        let owners = std::mem::take(&mut self.to_drop);
-        self.shared = None;
-        wakers.into_iter().for_each(std::task::Waker::wake);
-        drop(owners);
-    }
-}
-
-impl Drop for Guard<'_> {
     #[inline(always)]
-    fn drop(&mut self) {
+    fn unlock(&mut self) {
         let Some(Shared { state, threads }) = self.shared.as_deref_mut() else {
             return;
         };
@@ -204,6 +205,27 @@ impl Drop for Guard<'_> {
         if is_watched || !state.to_wake.is_empty() || !state.to_drop.is_empty() {
             self.unlock_and_wake();
         }
+        self.shared = None;
+    }
+
+    #[inline(never)]
+    fn unlock_and_wake(&mut self) {
+        self.wake_sleepers();
+        let wakers = std::mem::take(&mut self.to_wake);
+        let owners = std::mem::take(&mut self.to_drop);
+        self.shared = None;
+        // Both may run the user's code.
+        let borrow_guard = BorrowGuard(self.engine);
+        wakers.into_iter().for_each(std::task::Waker::wake);
+        drop(owners);
+        borrow_guard.disarm();
+    }
+}
+
+impl Drop for Guard<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.unlock();
     }
 }
 
@@ -224,5 +246,25 @@ impl DerefMut for Guard<'_> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut State {
         &mut self.shared().state
+    }
+}
+
+/// Ends the communicator unless it is disarmed. The engine then lets go of every buffer, so a call that
+/// borrows buffers can be left early, by a panic or a fatal error.
+pub(crate) struct BorrowGuard<'e>(pub &'e Engine);
+
+impl BorrowGuard<'_> {
+    pub fn disarm(self) {
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for BorrowGuard<'_> {
+    fn drop(&mut self) {
+        if let Ok(mut state) = self.0.lock_checked() {
+            let rank = state.world.rank();
+            let cause = "it panicked during a call".into();
+            state.fail(Error::Lost { rank, cause });
+        }
     }
 }

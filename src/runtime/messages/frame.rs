@@ -1,15 +1,33 @@
-//! The frames of the message protocol, and how each fits in a link's header.
+//! The frames of the message protocol, how each fits in a link's header, and the credit that they carry.
 //!
 //! | Word of the header | Holds |
 //! |---|---|
 //! | `sequence` | the credit that the frame's sender has returned so far, modulo 2^32 |
 //! | `position` | the kind of frame (8 bits), the element type (8) and the element's size (16) |
-//! | `signature[0]` | a tag, or the number of a message |
+//! | `signature[0]` | a tag, the number of a message, or a count of messages |
 //! | `signature[1]` | a length in elements, or in bytes for `Data` |
 
 use super::transfer::Envelope;
 use crate::transport::Header;
 use crate::types::element::{ElementType, Format};
+
+/// The most that a rank buffers for one peer, and for all its peers together.
+const PEER_BOUND: usize = 4 << 20;
+const TOTAL_BOUND: usize = 256 << 20;
+
+/// What a buffered message counts for besides its payload.
+const ENVELOPE_BYTES: usize = 128;
+
+/// The credit that each sender has with each receiver, among this many ranks.
+pub(super) fn credit_bound(ranks: usize) -> u32 {
+    (TOTAL_BOUND / ranks.next_power_of_two()).min(PEER_BOUND) as u32
+}
+
+/// The credit that a message uses while it is buffered.
+#[inline(always)]
+pub(super) fn credit_for(envelope: Envelope) -> u32 {
+    u32::try_from(envelope.bytes() + ENVELOPE_BYTES).unwrap_or(u32::MAX)
+}
 
 /// Each of the first three begins a message. Both ends count those, which gives each message its number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +46,8 @@ pub(super) enum Frame {
     CreditQuery,
     /// The answer. Like every frame, it carries the credit that has been returned.
     Credit,
+    /// The last frame of a rank that leaves. It has read the envelopes of this many messages from the link.
+    Farewell { envelopes: u64 },
 }
 
 impl Frame {
@@ -55,6 +75,7 @@ impl Frame {
             Self::Data { number, bytes } => (4, [number, bytes as u64]),
             Self::CreditQuery => (5, [0, 0]),
             Self::Credit => (6, [0, 0]),
+            Self::Farewell { envelopes } => (7, [envelopes, 0]),
         };
         Header {
             sequence: returned_credit,
@@ -88,6 +109,7 @@ impl Frame {
             4 => Self::Data { number, bytes: len },
             5 => Self::CreditQuery,
             6 => Self::Credit,
+            7 => Self::Farewell { envelopes: number },
             _ => return None,
         })
     }

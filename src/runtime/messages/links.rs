@@ -1,21 +1,13 @@
-//! Making links, polling them, and what happens when a peer leaves.
+//! Making links and polling them.
 
-use std::io::{self, ErrorKind};
-use std::time::Duration;
-
-use super::peer::HangUp;
-use super::receive::Pulled;
-use super::state::{Outcome, State};
-use super::transfer::{Pattern, Receive, Status};
+use super::read::Pulled;
+use super::state::State;
+use super::transfer::{Receive, Status};
 use crate::os::{Handle, Interest};
 use crate::transport::Link;
-use crate::types::error::Error;
 
 /// The channel of the links that carry messages. Collectives have links of their own.
 pub(super) const CHANNEL: u8 = 1;
-
-/// A link that was reset this long ago, although its peer has not left, is broken.
-const LEAVING_TIME: Duration = Duration::from_secs(2);
 
 /// What a blocking receive has found.
 pub(super) enum Found {
@@ -33,7 +25,7 @@ impl State {
             && !self.has_ended()
         {
             self.active.insert(at, peer);
-            self.has_news = true;
+            self.needs_wakeup = true;
         }
     }
 
@@ -52,7 +44,7 @@ impl State {
                 self.peers[peer].connect(link, self.slot_bytes);
                 self.activate(peer);
                 self.changes += 1;
-                self.has_news = true;
+                self.needs_wakeup = true;
             }
             Ok(None) => {}
             Err(error) => _ = self.fail(error),
@@ -62,11 +54,9 @@ impl State {
 
     /// Takes the links that senders have opened. A receiver opens none itself.
     #[inline]
-    fn accept_links(&mut self) {
+    pub fn accept_links(&mut self) {
         for peer in self.world.offered(CHANNEL) {
-            if !self.has_ended() {
-                self.connect(peer);
-            }
+            self.connect(peer);
         }
     }
 
@@ -90,7 +80,7 @@ impl State {
         let has_pushed = self.peers[peer].has_output() && !self.has_ended() && self.push(peer);
         if pulled != Pulled::Nothing || has_pushed || self.peers[peer].traffic() != traffic {
             *has_moved = true;
-            self.has_news = true;
+            self.needs_wakeup = true;
         }
         match pulled {
             Pulled::Delivered(status) => Some(status),
@@ -155,10 +145,7 @@ impl State {
     /// As for [`look_for`](Self::look_for).
     #[inline(always)]
     unsafe fn look_at(&mut self, source: usize, receive: &Receive, has_moved: &mut bool) -> Found {
-        let pattern = Pattern {
-            source: Some(source),
-            ..receive.pattern
-        };
+        let pattern = receive.pattern.with_source(source);
         if self.unexpected.find(pattern, 0).is_some() {
             return Found::Unexpected;
         }
@@ -170,15 +157,15 @@ impl State {
         }
     }
 
-    /// The place in `active` of the source whose turn it is.
+    /// The index in `active` of the source whose turn it is.
     #[inline]
     fn first_in_turn(&self) -> usize {
         self.active.partition_point(|&peer| peer < self.next_source)
     }
 
     #[inline]
-    fn active_at(&self, place: usize) -> Option<usize> {
-        let wrapped = place.checked_sub(self.active.len()).unwrap_or(place);
+    fn active_at(&self, index: usize) -> Option<usize> {
+        let wrapped = index.checked_sub(self.active.len()).unwrap_or(index);
         self.active.get(wrapped).copied()
     }
 
@@ -207,85 +194,5 @@ impl State {
         for &rank in &self.active {
             self.peers[rank].link().into_iter().for_each(Link::unpark);
         }
-    }
-
-    /// Notices peers that have left, and links that were reset although their peer has not left.
-    pub fn review_peers(&mut self) {
-        for rank in 0..self.peers.len() {
-            if self.has_ended() {
-                return;
-            }
-            let peer = &self.peers[rank];
-            if !self.world.has_left(rank) {
-                let hang_up = peer.hang_up.as_ref();
-                let is_reset = |hang_up: &&HangUp| hang_up.error.kind() != ErrorKind::UnexpectedEof;
-                if hang_up
-                    .filter(is_reset)
-                    .is_some_and(|it| it.at.elapsed() > LEAVING_TIME)
-                {
-                    self.lose(rank);
-                }
-            } else if !peer.is_gone {
-                // A peer's links are all offered before it counts as having left.
-                self.accept_links();
-                let peer = &mut self.peers[rank];
-                let is_drained =
-                    !peer.is_connected() || peer.shares_memory() && matches!(peer.peek(), Ok(None));
-                if is_drained {
-                    self.end_link(rank, ErrorKind::UnexpectedEof.into());
-                }
-            }
-        }
-    }
-
-    /// Nothing more can come from `rank`, so the receives that need it end.
-    #[cold]
-    pub fn end_link(&mut self, rank: usize, error: io::Error) {
-        if self.has_ended() {
-            return;
-        }
-        if error.kind() == ErrorKind::InvalidData {
-            let error = self.world.broken(rank, error);
-            self.fail(error);
-            return;
-        }
-        let peer = &mut self.peers[rank];
-        peer.note_hang_up(error);
-        peer.is_gone = true;
-        let filling = std::mem::take(&mut peer.filling);
-        self.gone += 1;
-        self.changes += 1;
-        self.has_news = true;
-        for id in filling.into_values() {
-            self.finish(id, Outcome::SourceGone(rank));
-        }
-        for source in [Some(rank), None] {
-            if self.gone_source(source).is_some() {
-                for id in self.posted.take_naming(source) {
-                    self.finish(id, Outcome::SourceGone(rank));
-                }
-            }
-        }
-        self.end_sends(rank);
-    }
-
-    /// If no more messages can come from `source`, or for any source from any other rank, a rank that is gone.
-    #[inline]
-    pub fn gone_source(&self, source: Option<usize>) -> Option<usize> {
-        match source {
-            _ if self.gone == 0 => None,
-            Some(source) => self.peers[source].is_gone.then_some(source),
-            None if self.gone + 1 < self.peers.len() => None,
-            None => self.peers.iter().position(|peer| peer.is_gone),
-        }
-    }
-
-    /// Ends the communicator because a call needs `rank`, whose link has closed.
-    #[cold]
-    pub fn lose(&mut self, rank: usize) -> Error {
-        let hang_up = self.peers[rank].hang_up.take();
-        let cause = hang_up.map_or(ErrorKind::UnexpectedEof.into(), |hang_up| hang_up.error);
-        let error = self.world.broken(rank, cause);
-        self.fail(error)
     }
 }

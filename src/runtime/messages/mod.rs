@@ -17,11 +17,13 @@
 //! |---|---|
 //! | `transfer`, `frame` | what callers ask for, and what travels on a link |
 //! | `matching`, `ranges`, `peer` | the queues, the index of buffers, and one link |
-//! | `state`, with `send`, `receive` and `links` | the protocol, as methods that never wait |
-//! | `engine`, with `wait` and `progress` | the lock, waiting, and the progress thread |
+//! | `state`, with `send`, `receive`, `read` and `links` | the protocol, as methods that never wait |
+//! | `departure` | what happens when a peer leaves, and when this rank does |
+//! | `engine`, with `wait`, `timeout` and `progress` | the lock, waiting, and the progress thread |
 //! | `calls`, `started` | blocking calls, and the handle to started transfers |
 
 mod calls;
+mod departure;
 mod engine;
 mod frame;
 mod links;
@@ -29,15 +31,17 @@ mod matching;
 mod peer;
 mod progress;
 mod ranges;
+mod read;
 mod receive;
 mod send;
 mod started;
 mod state;
+mod timeout;
 mod transfer;
 mod wait;
 
-pub(crate) use engine::Engine;
-pub(crate) use started::{BorrowGuard, Started};
+pub(crate) use engine::{BorrowGuard, Engine};
+pub(crate) use started::Started;
 pub(crate) use state::{Owner, next_finish_order};
 pub use transfer::Status;
 pub(crate) use transfer::{Envelope, Pattern, Receive, Room, Send, Transfer};

@@ -29,6 +29,11 @@ pub(super) struct Peer {
     pub hang_up: Option<HangUp>,
     /// Whether nothing more can come from the peer either.
     pub is_gone: bool,
+    /// If the peer has said farewell, how many of our envelopes it had read by then.
+    pub farewell: Option<u64>,
+    /// The frames of any kind that have gone out, and that have come in.
+    frames_written: u64,
+    pub frames_read: u64,
 
     /// Sends whose envelopes have not gone out, in order.
     pub queued: VecDeque<TransferId>,
@@ -111,12 +116,24 @@ impl Peer {
             || self.flushing.is_some()
     }
 
+    /// Whether the shared queue or the kernel has taken all that has been written.
+    #[inline(always)]
+    pub fn is_flushed(&self) -> bool {
+        !self.is_backlogged && self.hang_up.is_none()
+    }
+
+    /// Whether any send to the peer is unfinished.
+    pub fn has_sends(&self) -> bool {
+        !(self.queued.is_empty() && self.announced.is_empty() && self.streaming.is_empty())
+            || self.flushing.is_some()
+    }
+
     /// The length of the `Data` frames of a payload. An eager payload still fits in the link's queue.
     pub fn data_bytes(&self, payload_bytes: usize) -> usize {
         if !self.shares_memory() {
             return self.slot_bytes;
         }
-        // The `Eager` frame takes a place in the queue, but no slot.
+        // The `Eager` frame takes a cell of the queue, but no slot.
         let share = payload_bytes.div_ceil(QUEUE_DEPTH).next_multiple_of(4096);
         share.clamp(SHARED_WHOLE_BYTES / 2, self.slot_bytes)
     }
@@ -135,13 +152,14 @@ impl Peer {
         if self.is_backlogged || self.hang_up.is_some() || !link.has_room(bytes) {
             return false;
         }
-        // SAFETY: the link has room, and a slot that it gives holds `bytes`. The caller vouches for the payload.
+        // SAFETY: the link has room, and a slot that it gives holds `bytes`. The caller promises that the payload is readable.
         let sent = link.claim(bytes, false).and_then(|slot| unsafe {
             if let Some(slot) = slot {
                 copy(payload, slot as usize, bytes);
             }
             link.send(&header, payload as *const u8, bytes, || false)
         });
+        self.frames_written += 1;
         sent.map_err(|error| self.note_hang_up(error)).is_ok()
     }
 
@@ -193,16 +211,25 @@ impl Peer {
     #[inline(always)]
     pub fn release(&mut self, header: &Header) {
         self.credit_regained = header.sequence;
-        if let Some(link) = self.link() {
-            link.release();
+        self.frames_read += 1;
+        let Some(link) = self.link.as_deref_mut() else {
+            return;
+        };
+        link.release();
+        // A sender sleeps for room only when `QUEUE_DEPTH` or more frames are in the queue. So it is enough to
+        // wake it on one release in that many, and the other releases need no fence.
+        if self.frames_read.is_multiple_of(QUEUE_DEPTH as u64)
+            && let Some(link) = link.shared()
+        {
+            fence(Ordering::SeqCst);
+            link.wake_peer();
         }
-        self.flush();
     }
 
-    /// A figure that changes whenever part of a frame moves.
+    /// A figure that grows whenever a frame or a part of one moves, in either direction.
     #[inline(always)]
     pub fn traffic(&self) -> u64 {
-        self.link.as_deref().map_or(0, Link::traffic)
+        self.frames_written + self.frames_read + self.link.as_deref().map_or(0, Link::traffic)
     }
 
     #[cold]
@@ -230,4 +257,13 @@ pub(super) unsafe fn copy(from: usize, to: usize, bytes: usize) {
         // SAFETY: the caller's promise.
         unsafe { std::ptr::copy(from as *const u8, to as *mut u8, bytes) }
     }
+}
+
+/// # Safety
+/// `address` is readable for `bytes`.
+pub(super) unsafe fn copy_of(address: usize, bytes: usize) -> Vec<u8> {
+    let mut payload = vec![0; bytes];
+    // SAFETY: the caller's promise, and `payload` is as long.
+    unsafe { copy(address, payload.as_mut_ptr() as usize, bytes) };
+    payload
 }

@@ -34,6 +34,24 @@ impl Engine {
         Ok(state)
     }
 
+    /// [`enter`](Self::enter) for a call that may receive. It also succeeds once a rank is lost, because the messages
+    /// of departed ranks can still be received. The state has ended then.
+    #[inline(always)]
+    pub(super) fn enter_to_receive(self: &Arc<Self>) -> Result<Guard<'_>> {
+        self.enter().or_else(|error| self.enter_after(error))
+    }
+
+    #[cold]
+    fn enter_after(&self, error: Error) -> Result<Guard<'_>> {
+        if !matches!(error, Error::Lost { .. }) {
+            return Err(error);
+        }
+        let mut state = self.lock_checked()?;
+        state.make_peers();
+        state.end_all(&error);
+        Ok(state)
+    }
+
     #[cold]
     fn open(self: &Arc<Self>, state: &mut Guard) -> Result<()> {
         state.check()?;
@@ -45,7 +63,7 @@ impl Engine {
             let thread = builder.spawn(move || engine.serve());
             state.threads().progress = Some(thread.map_err(Error::system("start a thread"))?);
         }
-        state.peers.resize_with(self.world.size(), Peer::default);
+        state.make_peers();
         Ok(())
     }
 
@@ -112,8 +130,14 @@ impl Engine {
             // A message that has come already is still received.
             _ = (0..FRAMES_PER_LOOK).all(|_| state.poll_all());
         }
-        for id in state.posted.take_all() {
-            state.finish(id, Outcome::Failed(Error::Cancelled));
+        for id in state.posted.take_chosen(|_| true) {
+            state.finish_with(id, Error::Cancelled);
+        }
+        // Whether a receive's source happened to leave first makes no difference.
+        for (_, entry) in &mut state.entries {
+            if matches!(entry.outcome, Some(Outcome::SourceGone(_))) && entry.matched.is_none() {
+                entry.outcome = Some(Outcome::Failed(Box::new(Error::Cancelled)));
+            }
         }
     }
 
@@ -123,7 +147,7 @@ impl Engine {
             return;
         };
         state.end_all(&closed());
-        state.has_news = true;
+        state.needs_wakeup = true;
         state.threads().unpark_progress();
         let thread = state.threads().progress.take();
         drop(state);
@@ -145,6 +169,7 @@ impl Engine {
 impl Guard<'_> {
     /// Has the progress thread look soon at transfers that their caller leaves unfinished. If they are long
     /// and it has a core to run on, it begins at once.
+    #[inline]
     pub fn hand_over(&mut self, is_long: bool) {
         let is_urgent = is_long && self.world.occupancy().cores() > 1;
         let threads = self.threads();

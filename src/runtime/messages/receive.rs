@@ -1,27 +1,17 @@
-//! The receiver's half of the protocol.
+//! Giving messages to receives: posting, delivering and cancelling.
 
 use std::io;
 
 use super::frame::Frame;
 use super::matching::Message;
-use super::peer::{Stream, copy, malformed};
-use super::send::credit_for;
+use super::peer::{copy, copy_of};
 use super::state::{Outcome, State};
-use super::transfer::{Envelope, Receive, Room, Status, Transfer, TransferId};
-use crate::transport::Header;
+use super::transfer::{Envelope, Pattern, Receive, Room, Status, Transfer, TransferId};
 use crate::types::error::{Error, Result};
 
-/// What came of reading a link.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Pulled {
-    Nothing,
-    Frame,
-    /// A whole message has gone to the blocking receive.
-    Delivered(Status),
-}
-
 impl State {
-    fn receive_of(&mut self, id: TransferId) -> Receive {
+    #[inline(always)]
+    pub fn receive_of(&mut self, id: TransferId) -> Receive {
         let Transfer::Receive(receive) = self.entry(id).transfer else {
             unreachable!("only receives are in the queues of receives");
         };
@@ -29,23 +19,15 @@ impl State {
     }
 
     /// Matches a receive with a message that waits, or else queues it.
-    pub fn post(&mut self, id: TransferId) {
-        let pattern = self.receive_of(id).pattern;
+    #[inline(always)]
+    pub fn post(&mut self, id: TransferId, pattern: Pattern) {
         if self.is_traced
             && let Some(source) = pattern.source
         {
             self.trace(id, source);
         }
-        if let Some(message) = self.unexpected.take(pattern, self.next_source) {
-            let source = message.source;
-            let payload = message.buffer.as_ptr() as usize;
-            // SAFETY: an unexpected message's buffer holds the bytes that have arrived.
-            if let Some(too_long) = unsafe { self.deliver(id, message, payload) } {
-                self.unexpected.insert(too_long);
-            }
-            if self.peers[source].has_output() && !self.has_ended() {
-                self.push(source);
-            }
+        if let Some(&message) = self.unexpected.find(pattern, self.next_source) {
+            self.deliver_unexpected(id, message);
         } else if let Some(source) = self.gone_source(pattern.source) {
             self.finish(id, Outcome::SourceGone(source));
         } else {
@@ -53,29 +35,61 @@ impl State {
         }
     }
 
-    /// Gives a message to the oldest posted receive that takes it, or returns it.
+    /// Gives one of the unexpected messages to a receive. If it does not fit, it stays where it is.
+    pub fn deliver_unexpected(&mut self, id: TransferId, message: Message) {
+        let payload = self.unexpected.remove(&message);
+        let bytes = self.bytes_to_move(&message).min(payload.len());
+        // SAFETY: `payload` has that many bytes, and they are all that has arrived.
+        if !unsafe { self.deliver(id, message, payload.as_ptr() as usize, bytes) } {
+            self.unexpected.insert(message, payload);
+        }
+        if self.peers[message.source].has_output() && !self.has_ended() {
+            self.push(message.source);
+        }
+    }
+
+    /// Gives a new message to the oldest posted receive that takes it, or else buffers it.
+    ///
+    /// # Safety
+    /// `payload` is readable for the bytes that have arrived.
+    #[inline(always)]
+    pub unsafe fn arrive(&mut self, message: Message, payload: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if !self.offer(message, payload, message.arrived) {
+                self.unexpected
+                    .insert(message, copy_of(payload, message.arrived));
+            }
+        }
+    }
+
+    /// Gives a message to the oldest posted receive that takes it, and says whether one did.
     ///
     /// # Safety
     /// As for [`deliver`](Self::deliver).
-    pub unsafe fn offer(&mut self, mut message: Message, payload: usize) -> Option<Message> {
+    #[inline(always)]
+    unsafe fn offer(&mut self, message: Message, payload: usize, bytes: usize) -> bool {
         while let Some(id) = self.posted.take(message.source, message.envelope.tag) {
             // SAFETY: the caller's promise.
-            message = unsafe { self.deliver(id, message, payload) }?;
+            if unsafe { self.deliver(id, message, payload, bytes) } {
+                return true;
+            }
         }
-        Some(message)
+        false
     }
 
-    /// Gives a message to a receive. If it does not fit, the receive fails and the message is returned.
+    /// Gives a message to a receive, and says whether that took it. If it does not fit, the receive fails.
     ///
     /// # Safety
-    /// `payload` is readable for the bytes that have arrived. If the message is incomplete and has a buffer,
-    /// `payload` is that buffer.
+    /// `payload` is readable for `bytes`. Those hold all that has arrived, and are no more than the message has.
+    #[inline(always)]
     unsafe fn deliver(
         &mut self,
         id: TransferId,
         mut message: Message,
         payload: usize,
-    ) -> Option<Message> {
+        bytes: usize,
+    ) -> bool {
         let source = message.source;
         let number = message.number;
         let receive = self.receive_of(id);
@@ -87,20 +101,15 @@ impl State {
             Ok(address) => address,
             Err(error) if error.is_fatal() => {
                 self.fail(error);
-                return None;
+                return true;
             }
             Err(error) => {
-                self.finish(id, Outcome::Failed(error));
-                return Some(message);
+                self.finish_with(id, error);
+                return false;
             }
         };
-        let bytes = match message.buffer.len() {
-            0 => message.arrived,
-            _ => self.bytes_to_move(&message),
-        };
-        // SAFETY: the caller vouches for the payload, and the room holds the whole message.
+        // SAFETY: the caller promises that the payload is readable, and the room holds the whole message.
         unsafe { copy(payload, address, bytes) };
-        message.buffer = Vec::new();
         self.next_source = source + 1;
 
         let is_complete = message.is_complete();
@@ -113,14 +122,24 @@ impl State {
         }
         self.entry(id).matched = Some((message, address));
         if is_complete {
-            self.complete(id);
-        } else if self.peers[source].is_gone {
+            // SAFETY: the status of an unfinished receive is the engine's.
+            unsafe { report(&receive, message.envelope.status(source)) };
+            self.finish(id, Outcome::Done);
+        } else {
+            self.await_payload(id, source, number);
+        }
+        true
+    }
+
+    /// Directs the rest of a message's payload to the receive that has matched it.
+    #[inline(never)]
+    fn await_payload(&mut self, id: TransferId, source: usize, number: u64) {
+        if self.peers[source].is_gone {
             self.finish(id, Outcome::SourceGone(source));
         } else {
             self.peers[source].filling.insert(number, id);
-            self.has_news = true;
+            self.needs_wakeup = true;
         }
-        None
     }
 
     /// How much to copy when a payload changes its destination. A socket may have put part of the next
@@ -135,7 +154,7 @@ impl State {
     /// # Safety
     /// The receive's room is the engine's to change.
     #[inline(always)]
-    unsafe fn make_room(
+    pub unsafe fn make_room(
         &self,
         receive: &Receive,
         source: usize,
@@ -175,204 +194,29 @@ impl State {
         }
     }
 
-    fn complete(&mut self, id: TransferId) {
-        let receive = self.receive_of(id);
-        if let Some((message, _)) = &self.entry(id).matched {
-            // SAFETY: the status of an unfinished receive is the engine's.
-            unsafe { report(&receive, message.envelope.status(message.source)) };
-        }
-        self.finish(id, Outcome::Done);
-    }
-
     /// Undoes a receive, finished or not. A message that it has matched goes to the next receive that takes
-    /// it, or back to its old place in the queue.
+    /// it, or back to its old position in the queue.
     pub fn cancel_receive(&mut self, id: TransferId) {
         let is_finished = self.is_finished(id);
         let pattern = self.receive_of(id).pattern;
         let matched = self.entry(id).matched.take();
         if !is_finished {
             self.posted.remove(pattern, id);
-            self.finish(id, Outcome::Failed(Error::Cancelled));
+            self.finish_with(id, Error::Cancelled);
         }
-        let Some((mut message, address)) = matched.filter(|_| !self.has_ended()) else {
+        let Some((message, address)) = matched else {
             return;
         };
         self.peers[message.source].filling.remove(&message.number);
-        message.buffer = vec![0; message.envelope.bytes()];
-        let payload = message.buffer.as_mut_ptr() as usize;
-        // SAFETY: the receive's room holds the whole message, and its owner has not been given it back. The
-        // buffer is as long.
-        unsafe {
-            copy(address, payload, self.bytes_to_move(&message));
-            if let Some(unclaimed) = self.offer(message, payload) {
-                self.unexpected.insert(unclaimed);
-            }
+        let bytes = self.bytes_to_move(&message);
+        // SAFETY: the receive's room holds the whole message, and its owner has not been given it back.
+        if !unsafe { self.offer(message, address, bytes) } {
+            let mut payload = vec![0; message.envelope.bytes()];
+            // SAFETY: as above, and `payload` is as long as the message.
+            unsafe { copy(address, payload.as_mut_ptr() as usize, bytes) };
+            self.unexpected.insert(message, payload);
         }
-        self.has_news = true;
-    }
-
-    /// Reads one frame from `source`. A whole message that no posted receive wants goes to `blocking`, if
-    /// that takes it: a blocking receive needs no entry while it waits.
-    ///
-    /// # Safety
-    /// The room of `blocking` is the engine's during this call, and no unexpected message matches it.
-    #[inline(always)]
-    pub unsafe fn pull(&mut self, source: usize, blocking: Option<&Receive>) -> Pulled {
-        let peer = &mut self.peers[source];
-        if peer.is_gone {
-            return Pulled::Nothing;
-        }
-        let pulled = peer.peek().and_then(|header| match header {
-            // SAFETY: the caller's promise.
-            Some(header) => unsafe { self.read_frame(source, &header, blocking) },
-            None => Ok(Pulled::Nothing),
-        });
-        pulled.unwrap_or_else(|error| {
-            self.end_link(source, error);
-            Pulled::Frame
-        })
-    }
-
-    /// # Safety
-    /// As for [`pull`](Self::pull).
-    #[inline(always)]
-    unsafe fn read_frame(
-        &mut self,
-        source: usize,
-        header: &Header,
-        blocking: Option<&Receive>,
-    ) -> io::Result<Pulled> {
-        let frame = Frame::decode(header).ok_or_else(malformed)?;
-        if let Frame::Data { number, bytes } = frame {
-            return self.read_data(source, header, number, bytes);
-        }
-        // SAFETY: there is no destination.
-        let payload = unsafe { self.peers[source].read(header, frame.payload_bytes(), None) }?;
-        let Some(payload) = payload else {
-            return Ok(Pulled::Nothing);
-        };
-        let mut pulled = Pulled::Frame;
-        if let (Frame::Whole(envelope), Some(receive)) = (frame, blocking)
-            && receive.pattern.matches(source, envelope.tag)
-            && !self.posted.wants(source, envelope.tag)
-            // SAFETY: the caller's promise.
-            && let Ok(address) = unsafe { self.make_room(receive, source, 0, envelope) }
-        {
-            // SAFETY: the link holds the payload until it is released, and the room holds as much.
-            unsafe { copy(payload, address, envelope.bytes()) };
-            let peer = &mut self.peers[source];
-            peer.received += 1;
-            peer.credit_charged = peer.credit_charged.wrapping_add(credit_for(envelope));
-            peer.credit_returned = peer.credit_returned.wrapping_add(credit_for(envelope));
-            self.next_source = source + 1;
-            pulled = Pulled::Delivered(envelope.status(source));
-        } else {
-            // SAFETY: the link holds the payload until it is released.
-            unsafe { self.handle(source, frame, payload) }?;
-        }
-        self.peers[source].release(header);
-        Ok(pulled)
-    }
-
-    /// Acts on any frame but `Data`.
-    ///
-    /// # Safety
-    /// `payload` is readable for the frame's payload.
-    #[inline(never)]
-    unsafe fn handle(&mut self, source: usize, frame: Frame, payload: usize) -> io::Result<()> {
-        let bound = self.bound();
-        let peer = &mut self.peers[source];
-        match frame {
-            Frame::Whole(envelope) | Frame::Eager(envelope) | Frame::Announce(envelope) => {
-                let is_announced = matches!(frame, Frame::Announce(_));
-                let credit = if is_announced {
-                    0
-                } else {
-                    credit_for(envelope)
-                };
-                let in_use = peer.credit_charged.wrapping_sub(peer.credit_returned);
-                if in_use.saturating_add(credit) > bound {
-                    return Err(malformed());
-                }
-                peer.credit_charged = peer.credit_charged.wrapping_add(credit);
-                peer.received += 1;
-                let message = Message {
-                    source,
-                    number: peer.received - 1,
-                    envelope,
-                    is_announced,
-                    arrived: frame.payload_bytes(),
-                    buffer: Vec::new(),
-                    credit,
-                };
-                // SAFETY: the caller's promise.
-                if let Some(mut unclaimed) = unsafe { self.offer(message, payload) } {
-                    unclaimed.buffer = vec![0; unclaimed.arrived];
-                    let buffer = unclaimed.buffer.as_mut_ptr() as usize;
-                    // SAFETY: the caller's promise, and the buffer is as long.
-                    unsafe { copy(payload, buffer, unclaimed.arrived) };
-                    self.unexpected.insert(unclaimed);
-                }
-            }
-            Frame::Accept { number } => {
-                let id = peer.announced.remove(&number).ok_or_else(malformed)?;
-                peer.streaming.push_back(Stream {
-                    id,
-                    number,
-                    sent: 0,
-                });
-            }
-            Frame::CreditQuery => peer.replies.push_back(Frame::Credit),
-            Frame::Credit => peer.answered = peer.querying_for.take().ok_or_else(malformed)?,
-            Frame::Data { .. } => return Err(malformed()),
-        }
-        Ok(())
-    }
-
-    /// Reads the next bytes of a message, into the room of its receive or else into its buffer.
-    #[inline(never)]
-    fn read_data(
-        &mut self,
-        source: usize,
-        header: &Header,
-        number: u64,
-        bytes: usize,
-    ) -> io::Result<Pulled> {
-        let peer = &mut self.peers[source];
-        let receive = peer.filling.get(&number).copied();
-        let (message, start) = match receive {
-            Some(id) => {
-                let matched = self.entries[id.index].matched.as_mut();
-                matched.map(|(message, address)| (message, *address))
-            }
-            None => {
-                let message = self.unexpected.get_mut(source, number);
-                message.filter(|it| !it.is_announced).map(|message| {
-                    message.buffer.resize(message.envelope.bytes(), 0);
-                    let start = message.buffer.as_mut_ptr() as usize;
-                    (message, start)
-                })
-            }
-        }
-        .ok_or_else(malformed)?;
-        if bytes > message.envelope.bytes() - message.arrived {
-            return Err(malformed());
-        }
-        let destination = start + message.arrived;
-        // SAFETY: the room or the buffer holds the whole message, and these bytes lie within that. If the
-        // message moves between two calls, `bytes_to_move` takes this frame's part along.
-        let Some(payload) = (unsafe { peer.read(header, bytes, Some(destination)) })? else {
-            return Ok(Pulled::Nothing);
-        };
-        // SAFETY: as above, and the link holds the payload until it is released.
-        unsafe { copy(payload, destination, bytes) };
-        peer.release(header);
-        message.arrived += bytes;
-        if let Some(id) = receive.filter(|_| message.is_complete()) {
-            peer.filling.remove(&number);
-            self.complete(id);
-        }
-        Ok(Pulled::Frame)
+        self.needs_wakeup = true;
     }
 }
 

@@ -2,49 +2,29 @@
 
 use std::io::ErrorKind;
 
-use super::frame::Frame;
+use super::frame::{Frame, credit_for};
 use super::matching::Message;
-use super::peer::Stream;
+use super::peer::{Stream, copy_of};
 use super::state::{Outcome, State};
 use super::transfer::{Envelope, Send, Transfer, TransferId};
 
 /// The longest message that is sent before its receive has been posted.
 const EAGER_BYTES: usize = 256 << 10;
 
-/// The most that a rank buffers for one peer, and for all its peers together.
-const PEER_BOUND: usize = 4 << 20;
-const TOTAL_BOUND: usize = 256 << 20;
-
-/// What a buffered message counts for besides its payload.
-const ENVELOPE_BYTES: usize = 128;
-
 /// The most announced messages that may wait at one peer. Each takes an envelope's memory there.
 pub(super) const MOST_ANNOUNCED: usize = 1 << 20;
 
-/// The credit that a message uses while it is buffered.
-#[inline(always)]
-pub(super) fn credit_for(envelope: Envelope) -> u32 {
-    u32::try_from(envelope.bytes() + ENVELOPE_BYTES).unwrap_or(u32::MAX)
-}
-
 impl State {
-    /// The credit that each sender has with each receiver.
-    #[inline(always)]
-    pub fn bound(&self) -> u32 {
-        (TOTAL_BOUND >> self.peers.len().next_power_of_two().trailing_zeros()).min(PEER_BOUND)
-            as u32
-    }
-
     /// Whether a message is short enough to be sent before its receive has been posted.
     pub fn is_eager(&self, envelope: Envelope) -> bool {
-        envelope.bytes() <= EAGER_BYTES.min(self.bound() as usize / 2)
+        envelope.bytes() <= EAGER_BYTES.min(self.credit_bound as usize / 2)
     }
 
     #[inline(always)]
     fn has_credit(&self, to: usize, envelope: Envelope) -> bool {
         let peer = &self.peers[to];
         let in_use = peer.credit_used.wrapping_sub(peer.credit_regained);
-        in_use.saturating_add(credit_for(envelope)) <= self.bound()
+        in_use.saturating_add(credit_for(envelope)) <= self.credit_bound
     }
 
     /// Counts an envelope that has gone out, and returns the number of its message.
@@ -78,12 +58,12 @@ impl State {
         }
         self.count_sent(send.to, credit_for(send.envelope));
         self.peers[send.to].flush();
-        if !self.peers[send.to].is_backlogged {
+        if self.peers[send.to].is_flushed() {
             return SentAtOnce::Yes;
         }
-        let id = self.insert(Transfer::Send(*send));
+        let id = self.insert(&Transfer::Send(*send));
         self.peers[send.to].flushing = Some(id);
-        self.has_news = true;
+        self.needs_wakeup = true;
         SentAtOnce::Backlogged(id)
     }
 
@@ -92,24 +72,19 @@ impl State {
         let Transfer::Send(send) = entry.transfer else {
             unreachable!("only sends are in the queues of sends");
         };
-        let copy = entry.copy.as_ref().map(|copy| copy.as_ptr() as usize);
+        let copy = entry.copy().map(|copy| copy.as_ptr() as usize);
         Send {
             address: copy.unwrap_or(send.address),
             ..send
         }
     }
 
-    fn payload_of(&mut self, id: TransferId) -> Vec<u8> {
-        let send = self.send_of(id);
-        let mut payload = vec![0; send.envelope.bytes()];
-        // SAFETY: the buffer of an unfinished send is readable, and `payload` is as long.
-        unsafe { super::peer::copy(send.address, payload.as_mut_ptr() as usize, payload.len()) };
-        payload
-    }
-
     /// Makes an unfinished send read from a copy, because a receive is about to write to its buffer.
     pub fn copy_payload(&mut self, id: TransferId) {
-        self.entry(id).copy = Some(self.payload_of(id));
+        let send = self.send_of(id);
+        // SAFETY: the buffer of an unfinished send is readable.
+        let payload = unsafe { copy_of(send.address, send.envelope.bytes()) };
+        self.entry(id).extras().copy = Some(payload);
         self.release_range(id);
     }
 
@@ -125,28 +100,24 @@ impl State {
         self.peers[to].queued.push_back(id);
         self.activate(to);
         self.push(to);
-        self.has_news = true;
+        self.needs_wakeup = true;
     }
 
     /// A message to this rank itself goes straight to a posted receive. Otherwise it is buffered whatever
     /// its length, because the thread that would post the receive may be the one that waits for the send.
     fn send_to_self(&mut self, id: TransferId) {
         let send = self.send_of(id);
-        let mut message = Message {
+        let message = Message {
             source: send.to,
             number: self.count_sent(send.to, 0),
             envelope: send.envelope,
             is_announced: false,
             arrived: send.envelope.bytes(),
-            buffer: Vec::new(),
             credit: 0,
+            was_seen: false,
         };
         // SAFETY: the buffer of an unfinished send is readable.
-        if let Some(unclaimed) = unsafe { self.offer(message, send.address) } {
-            message = unclaimed;
-            message.buffer = self.payload_of(id);
-            self.unexpected.insert(message);
-        }
+        unsafe { self.arrive(message, send.address) };
         if !self.has_ended() {
             self.finish(id, Outcome::Done);
         }
@@ -155,8 +126,15 @@ impl State {
     /// Sends all that the link to `to` has room for, and says whether anything went. Replies go first, and
     /// envelopes before payloads, so that a long message holds up no other.
     pub fn push(&mut self, to: usize) -> bool {
-        if !self.peers[to].is_connected() && !self.connect(to) {
-            return false;
+        if !self.peers[to].is_connected() {
+            if !self.connect(to) {
+                return false;
+            }
+            // The peer may have opened the link long ago, and said farewell on it since.
+            self.read_available(to);
+            if self.has_ended() {
+                return true;
+            }
         }
         if self.world.has_left(to) {
             // A write would make its kernel reset the connection, and drop what it has yet to deliver to us.
@@ -168,7 +146,7 @@ impl State {
             self.flush(to);
         }
         if self.peers[to].hang_up.is_some() {
-            self.end_sends(to);
+            self.fail_sends(to);
         }
         has_moved
     }
@@ -177,8 +155,8 @@ impl State {
     pub fn flush(&mut self, to: usize) -> bool {
         let peer = &mut self.peers[to];
         peer.flush();
-        let is_clear = !peer.is_backlogged && peer.hang_up.is_none();
-        let flushed = peer.flushing.take_if(|_| is_clear);
+        let is_flushed = peer.is_flushed();
+        let flushed = peer.flushing.take_if(|_| is_flushed);
         flushed.map(|id| self.finish(id, Outcome::Done)).is_some()
     }
 
@@ -234,7 +212,10 @@ impl State {
                 number,
                 sent: 0,
             }),
-            _ => _ = peer.announced.insert(number, id),
+            _ => {
+                peer.announced.insert(number, id);
+                self.entry(id).is_announced = true;
+            }
         }
         true
     }
@@ -257,34 +238,6 @@ impl State {
             peer.flushing = Some(id);
         }
         true
-    }
-
-    /// Ends the sends to a peer that has hung up. An eager message is dropped, as it would have been had it
-    /// come just before the peer left. Any other has a sender that must wait for its receive, so it fails.
-    #[cold]
-    pub fn end_sends(&mut self, to: usize) {
-        let peer = &mut self.peers[to];
-        peer.replies.clear();
-        let mut can_drop_all = peer.announced.is_empty();
-        let mut ids = Vec::from_iter(peer.flushing.take());
-        ids.extend(peer.streaming.drain(..).map(|stream| stream.id));
-        for &id in &ids {
-            let envelope = self.send_of(id).envelope;
-            can_drop_all &= self.is_eager(envelope);
-        }
-        while let Some(id) = self.peers[to].queued.pop_front() {
-            let envelope = self.send_of(id).envelope;
-            can_drop_all &= self.is_eager(envelope) && self.has_credit(to, envelope);
-            self.count_sent(to, credit_for(envelope));
-            ids.push(id);
-        }
-        if !can_drop_all {
-            self.lose(to);
-            return;
-        }
-        for id in ids {
-            self.finish(id, Outcome::Done);
-        }
     }
 }
 

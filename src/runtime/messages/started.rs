@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use super::engine::Engine;
-use super::state::{Entry, Outcome, Owner, State, nothing_from_itself};
+use super::state::{Entry, Owner, State};
+use super::timeout::Blocked;
 use super::transfer::{Transfer, TransferId};
-use super::wait::{Blocked, Limits};
-use crate::types::error::{Error, Result};
+use super::wait::Limits;
+use crate::types::error::Result;
 
-pub(super) type Ids = SmallVec<[TransferId; 1]>;
+pub(super) type Ids = SmallVec<[TransferId; 2]>;
 
 /// Transfers that were started together. A send that finished at once has no id.
 ///
@@ -27,8 +28,15 @@ pub(crate) struct Started {
 }
 
 impl Started {
-    pub(super) fn new(engine: Arc<Engine>, ids: Ids) -> Self {
+    #[inline(always)]
+    pub(super) fn new(engine: Arc<Engine>) -> Self {
+        let ids = Ids::new();
         Self { engine, ids }
+    }
+
+    #[inline(always)]
+    pub(super) fn ids_mut(&mut self) -> &mut Ids {
+        &mut self.ids
     }
 
     pub fn engine(&self) -> &Arc<Engine> {
@@ -37,57 +45,46 @@ impl Started {
 
     /// Waits until all have finished or a limit is reached, and says whether they have finished.
     pub fn wait(&self, limits: &mut Limits) -> bool {
+        if self.ids.is_empty() {
+            return true;
+        }
+        let Ok(mut state) = self.engine.lock_checked() else {
+            return true;
+        };
         // An error ends every transfer.
-        let is_done =
-            self.ids.is_empty() || self.engine.wait_for_all(&self.ids, limits) != Ok(false);
+        let is_done = state.wait_for_all(&self.ids, limits) != Ok(false);
         if is_done {
-            self.release_ranges();
+            self.note_seen(&mut state);
         }
         is_done
     }
 
-    /// The caller knows now that the receives are done, so it may send from their buffers.
-    fn release_ranges(&self) {
-        if !self.ids.is_empty()
-            && let Ok(mut state) = self.engine.lock_checked()
-        {
-            self.ids.iter().for_each(|&id| state.release_range(id));
+    /// The caller knows now that the receives are done. So it may send from their buffers, and leaving need not
+    /// report their messages if it drops this handle.
+    fn note_seen(&self, state: &mut State) {
+        for &id in &self.ids {
+            state.release_range(id);
+            if let Some((message, _)) = state.get(id).and_then(|entry| entry.matched.as_mut()) {
+                message.was_seen = true;
+            }
         }
     }
 
     /// Waits until all have finished, and returns the first error. Nothing of them remains in the engine.
+    #[inline]
     pub fn take_outcome(&self) -> Result<()> {
-        if self.ids.is_empty() {
-            return Ok(());
+        match self.ids.is_empty() {
+            true => Ok(()),
+            false => self.engine.take_outcome(&self.ids),
         }
-        let waited = self.engine.wait_for_all(&self.ids, &mut Limits::default());
-        let outcome = self.engine.lock_checked()?.take_outcomes(&self.ids);
-        outcome.and(waited.map(drop))
     }
 
     /// [`take_outcome`](Self::take_outcome) for a blocking call, whose thread also serves `others`.
     pub fn block(&self, others: &[&Engine]) -> Result<()> {
-        if self.ids.is_empty() {
-            return Ok(());
+        match self.ids.is_empty() {
+            true => Ok(()),
+            false => self.engine.lock_checked()?.block(&self.ids, others),
         }
-        let mut state = self.engine.lock_checked()?;
-        for &id in &self.ids {
-            if let Some(entry) = state.get(id).filter(|entry| entry.outcome.is_none())
-                && let Transfer::Receive(receive) = entry.transfer
-                && state.is_only_from_itself(receive.pattern)
-            {
-                state.posted.remove(receive.pattern, id);
-                let error = nothing_from_itself(state.world.rank());
-                state.finish(id, Outcome::Failed(error));
-            }
-        }
-        drop(state);
-        // The user's interrupt may panic, and the engine must not go on using the caller's buffers.
-        let guard = BorrowGuard(&self.engine);
-        let waited = self.engine.block_on(&self.ids, others);
-        guard.disarm();
-        let outcome = self.engine.lock().take_outcomes(&self.ids);
-        outcome.and(waited)
     }
 
     pub fn has_outcome_to_take(&self) -> bool {
@@ -132,14 +129,14 @@ impl Started {
         };
         for &id in &self.ids {
             if state.is_finished(id) {
-                state.remove(id);
+                state.remove_detached(id);
             } else {
-                state.entry(id).owner = Some(Arc::clone(&owner));
+                state.entry(id).extras().owner = Some(Arc::clone(&owner));
             }
         }
     }
 
-    /// Their place in the order in which work finishes, if all have finished. If not, `waker` replaces the one
+    /// Their number in the order in which work finishes, if all have finished. If not, `waker` replaces the one
     /// that is called when that may have changed.
     pub fn watch(&self, waker: Option<&Waker>) -> Option<u64> {
         let Ok(mut state) = self.engine.lock_checked() else {
@@ -172,12 +169,13 @@ impl Started {
     /// finished first, or `None` if a limit ends the wait.
     pub fn wait_any(all: &[&Self], limits: &mut Limits) -> Option<usize> {
         let engine = &all.first()?.engine;
-        let Ok(state) = engine.lock_checked() else {
+        let Ok(mut state) = engine.lock_checked() else {
             return Some(0);
         };
         let mut changes = None;
         let mut accepts_any = false;
-        let first = engine.wait(state, limits, |state| {
+        let progress = |state: &mut State| all.iter().map(|it| state.progress_of(&it.ids)).sum();
+        let first = state.wait(limits, &progress, |state| {
             let has_moved = state.poll_all();
             if changes.replace(state.changes) != Some(state.changes) {
                 let orders = all.iter().map(|started| started.finish_order(state));
@@ -198,7 +196,7 @@ impl Started {
             })
         });
         let first = first.unwrap_or(Some(0))?;
-        all[first].release_ranges();
+        all[first].note_seen(&mut state);
         Some(first)
     }
 
@@ -219,29 +217,8 @@ impl Started {
                     envelope: transfer.envelope(),
                     has_moved: false,
                 };
-                _ = self.engine.check_timeout(&blocked, since);
-                _ = state.check();
+                state.check_timeout(&blocked, since);
             }
-        }
-    }
-}
-
-/// Ends the communicator unless it is disarmed. The engine then lets go of every buffer, so a call that
-/// borrows buffers can be left early, by a panic or a fatal error.
-pub(crate) struct BorrowGuard<'e>(pub &'e Engine);
-
-impl BorrowGuard<'_> {
-    pub fn disarm(self) {
-        std::mem::forget(self);
-    }
-}
-
-impl Drop for BorrowGuard<'_> {
-    fn drop(&mut self) {
-        if let Ok(mut state) = self.0.lock_checked() {
-            let rank = state.world.rank();
-            let cause = "it panicked during a call".into();
-            state.fail(Error::Lost { rank, cause });
         }
     }
 }

@@ -6,6 +6,7 @@ use std::task::Waker;
 
 use slab::Slab;
 
+use super::frame::credit_bound;
 use super::matching::{Message, Posted, Unexpected};
 use super::peer::Peer;
 use super::ranges::Ranges;
@@ -30,19 +31,37 @@ pub(super) struct Entry {
     pub transfer: Transfer,
     /// For a receive, the message that it has matched and the address to which the payload goes.
     pub matched: Option<(Message, usize)>,
-    /// For a send whose buffer a receive overwrites, the copy that is sent in its place.
-    pub copy: Option<Vec<u8>>,
+    /// For a send, whether it waits for an `Accept`.
+    pub is_announced: bool,
     pub outcome: Option<Outcome>,
     pub finish_order: u64,
-    pub waker: Option<Waker>,
+    extras: Option<Box<Extras>>,
+}
+
+/// What few transfers need. It is kept apart, so that the others are cheap to start and to end.
+#[derive(Default)]
+pub(super) struct Extras {
+    /// For a send whose buffer a receive overwrites, the copy that is sent instead.
+    pub copy: Option<Vec<u8>>,
     /// Set when the handle is gone. The entry is then removed as soon as the transfer ends.
     pub owner: Option<Owner>,
+    waker: Option<Waker>,
     span: Option<Box<Span>>,
+}
+
+impl Entry {
+    pub fn extras(&mut self) -> &mut Extras {
+        self.extras.get_or_insert_default()
+    }
+
+    pub fn copy(&self) -> Option<&[u8]> {
+        self.extras.as_ref()?.copy.as_deref()
+    }
 }
 
 pub(super) enum Outcome {
     Done,
-    Failed(Error),
+    Failed(Box<Error>),
     /// The receive's message can no longer come, because this rank is gone. That ends the communicator
     /// only if the caller asks for the outcome.
     SourceGone(usize),
@@ -54,6 +73,8 @@ pub(super) struct State {
     pub is_traced: bool,
     /// Whether this machine has a core for each rank, so that spinning delays nobody.
     pub has_own_core: bool,
+    /// The credit that each sender has with each receiver.
+    pub credit_bound: u32,
     /// Empty until the first message call.
     pub peers: Vec<Peer>,
     /// The ranks that may have something to read or write, in order. This rank is one of them.
@@ -78,7 +99,11 @@ pub(super) struct State {
     pub to_wake: Vec<Waker>,
     pub to_drop: Vec<Owner>,
     /// Whether anything has happened that a sleeping thread should look at.
-    pub has_news: bool,
+    pub needs_wakeup: bool,
+    /// The error that ended all transfers, once one has.
+    pub ending: Option<Error>,
+    /// Whether the failure of a send without a handle has been warned of.
+    pub has_warned: bool,
 }
 
 impl State {
@@ -87,6 +112,7 @@ impl State {
             slot_bytes,
             is_traced: world.config().trace.is_some(),
             has_own_core: world.occupancy().cores() > 0,
+            credit_bound: credit_bound(world.size()),
             peers: Vec::new(),
             active: vec![world.rank()],
             gone: 0,
@@ -102,29 +128,35 @@ impl State {
             awaited: 0,
             to_wake: Vec::new(),
             to_drop: Vec::new(),
-            has_news: false,
+            needs_wakeup: false,
+            ending: None,
+            has_warned: false,
             world,
         }
     }
 
-    pub fn insert(&mut self, transfer: Transfer) -> TransferId {
+    /// Makes the peers, unless an earlier call has.
+    pub fn make_peers(&mut self) {
+        self.peers.resize_with(self.world.size(), Peer::default);
+    }
+
+    #[inline(always)]
+    pub fn insert(&mut self, transfer: &Transfer) -> TransferId {
         self.started += 1;
         self.unfinished += 1;
         let serial = self.started;
         let index = self.entries.insert(Entry {
             serial,
-            transfer,
+            transfer: *transfer,
             matched: None,
-            copy: None,
+            is_announced: false,
             outcome: None,
             finish_order: 0,
-            waker: None,
-            owner: None,
-            span: None,
+            extras: None,
         });
         let id = TransferId { serial, index };
         if let Some(range) = transfer.shared_range() {
-            self.ranges_of(&transfer).insert(range, id);
+            self.ranges_of(transfer).insert(range, id);
         }
         id
     }
@@ -155,7 +187,14 @@ impl State {
     }
 
     /// Lets other transfers use this one's buffer.
+    #[inline(always)]
     pub fn release_range(&mut self, id: TransferId) {
+        if !(self.send_ranges.is_empty() && self.receive_ranges.is_empty()) {
+            self.remove_range(id);
+        }
+    }
+
+    fn remove_range(&mut self, id: TransferId) {
         if let Some(&mut Entry { transfer, .. }) = self.get(id)
             && let Some(range) = transfer.shared_range()
         {
@@ -164,54 +203,68 @@ impl State {
     }
 
     /// Ends a transfer that is in none of the engine's queues any more.
+    #[inline(always)]
     pub fn finish(&mut self, id: TransferId, outcome: Outcome) {
         self.unfinished -= 1;
         self.changes += 1;
-        self.has_news = true;
-        let entry = &mut self.entries[id.index];
+        self.needs_wakeup = true;
+        let entry = self.entry(id);
         entry.outcome = Some(outcome);
         entry.finish_order = next_finish_order();
-        entry.span = None;
-        if let Some(waker) = entry.waker.take() {
+        let extras = entry.extras.take();
+        if matches!(entry.transfer, Transfer::Send(_)) {
+            self.release_range(id);
+        }
+        if let Some(extras) = extras {
+            self.finish_extras(id, *extras);
+        }
+    }
+
+    #[inline(never)]
+    fn finish_extras(&mut self, id: TransferId, extras: Extras) {
+        if let Some(waker) = extras.waker {
             self.awaited -= 1;
             self.to_wake.push(waker);
         }
-        if entry.owner.is_some() {
-            self.remove(id);
-        } else if matches!(entry.transfer, Transfer::Send(_)) {
-            self.release_range(id);
+        if let Some(owner) = extras.owner {
+            self.remove_detached(id);
+            self.to_drop.push(owner);
         }
+    }
+
+    /// [`finish`](Self::finish) with an error.
+    #[cold]
+    pub fn finish_with(&mut self, id: TransferId, error: Error) {
+        self.finish(id, Outcome::Failed(Box::new(error)));
     }
 
     /// Forgets a finished transfer.
+    #[inline(always)]
     pub fn remove(&mut self, id: TransferId) -> Option<Outcome> {
-        self.get(id)?;
+        let outcome = self.get(id)?.outcome.take();
         self.release_range(id);
-        let entry = self.entries.remove(id.index);
-        if let Some(owner) = entry.owner {
-            self.to_drop.push(owner);
-            self.has_news = true;
-        }
-        entry.outcome
+        self.entries.remove(id.index);
+        outcome
     }
 
     /// Forgets finished transfers, and returns the first error among them.
+    #[inline(always)]
     pub fn take_outcomes(&mut self, ids: &[TransferId]) -> Result<()> {
-        let mut result = Ok(());
+        let mut first_error = None;
         for &id in ids {
             match self.remove(id) {
-                Some(Outcome::Failed(error)) => result = result.and(Err(error)),
-                Some(Outcome::SourceGone(source)) => result = Err(self.lose(source)),
+                Some(Outcome::Failed(error)) => first_error = first_error.or(Some(error)),
+                Some(Outcome::SourceGone(source)) => first_error = Some(self.lose(source).into()),
                 Some(Outcome::Done) | None => {}
             }
         }
-        result
+        first_error.map_or(Ok(()), |error| Err(*error))
     }
 
     /// Has `waker` called when an unfinished transfer ends, and returns the one that it replaces.
     pub fn set_waker(&mut self, id: TransferId, waker: Option<Waker>) -> Option<Waker> {
         self.awaited += usize::from(waker.is_some());
-        let old = std::mem::replace(&mut self.entry(id).waker, waker);
+        let old = std::mem::replace(&mut self.entry(id).extras().waker, waker);
         self.awaited -= usize::from(old.is_some());
         old
     }
@@ -236,14 +289,16 @@ impl State {
         Ok(())
     }
 
-    /// Ends every transfer with `error`. No link is read or written afterwards.
+    /// Ends every transfer with `error`. No link is polled afterwards.
     #[cold]
     pub fn end_all(&mut self, error: &Error) {
         self.active.clear();
+        self.ending.get_or_insert_with(|| error.clone());
         self.posted = Posted::default();
+        self.peers.iter_mut().for_each(|peer| peer.filling.clear());
         for id in self.unfinished_ids() {
             self.entry(id).matched = None;
-            self.finish(id, Outcome::Failed(error.clone()));
+            self.finish_with(id, error.clone());
         }
     }
 
@@ -269,15 +324,15 @@ impl State {
         let transfer = self.entry(id).transfer;
         let mut job = Job::blank();
         job.call = transfer.envelope().call();
-        let end = &self.peers[peer];
+        let link = &self.peers[peer];
         if let Transfer::Send(_) = transfer {
             job.ordering_queue = OrderingQueue::Send(peer);
-            job.number.sequence = end.sent + end.queued.len() as u64;
+            job.number.sequence = link.sent + link.queued.len() as u64;
         } else {
             job.ordering_queue = OrderingQueue::Receive(peer);
-            job.number.sequence = end.received;
+            job.number.sequence = link.received;
         }
-        self.entry(id).span = self.world.trace(&job);
+        self.entry(id).extras().span = self.world.trace(&job);
     }
 }
 

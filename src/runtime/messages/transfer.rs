@@ -51,13 +51,27 @@ impl Envelope {
 }
 
 /// The messages that a receive or a probe accepts. `None` stands for any.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Pattern {
     pub source: Option<usize>,
     pub tag: Option<u64>,
 }
 
 impl Pattern {
+    #[inline(always)]
+    pub fn has_wildcard(self) -> bool {
+        self.source.is_none() || self.tag.is_none()
+    }
+
+    /// The same tags, from one source.
+    #[inline(always)]
+    pub fn with_source(self, source: usize) -> Self {
+        Self {
+            source: Some(source),
+            ..self
+        }
+    }
+
     #[inline(always)]
     pub fn matches(self, source: usize, tag: u64) -> bool {
         self.source.is_none_or(|wanted| wanted == source)
@@ -109,6 +123,7 @@ pub(crate) enum Room {
 
 impl Receive {
     /// The message that this receive expects, as far as it says.
+    #[inline(always)]
     pub fn expected(&self) -> Envelope {
         Envelope {
             tag: self.pattern.tag.unwrap_or(0),
@@ -123,6 +138,7 @@ impl Receive {
 
 impl Transfer {
     /// The rank at the other end, unless it may be any.
+    #[inline(always)]
     pub fn peer(&self) -> Option<usize> {
         match self {
             Self::Send(send) => Some(send.to),
@@ -130,6 +146,7 @@ impl Transfer {
         }
     }
 
+    #[inline(always)]
     pub fn envelope(&self) -> Envelope {
         match self {
             Self::Send(send) => send.envelope,
@@ -162,13 +179,9 @@ pub(crate) struct TransferId {
 }
 
 impl TransferId {
-    /// The ends of a range of keys that takes in every id.
+    /// No id is less than this one.
     pub(super) const MIN: Self = Self {
         serial: 0,
         index: 0,
-    };
-    pub(super) const MAX: Self = Self {
-        serial: u64::MAX,
-        index: usize::MAX,
     };
 }

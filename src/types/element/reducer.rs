@@ -23,7 +23,8 @@ use crate::types::names::fnv1a;
 /// [`Operator`] and [`Reduction`] are reducers of every type, and are checked when the call is made.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot reduce elements of type `{T}`",
-    note = "a call takes all its buffers as one argument: for an input and an output, write `(&input, &mut output)`"
+    note = "a call takes all its buffers as one argument: for an input and an output, write `(&input, &mut output)`",
+    note = "keep the reducer, even if the compiler calls it an extra argument"
 )]
 pub trait Reducer<T> {
     /// The same as a run-time value.

@@ -4,7 +4,16 @@
 interface. With PyTorch installed, `torch.distributed.init_process_group("ringfold")` works too.
 """
 
-from ._errors import Aborted, ArgumentError, Cancelled, Error, MismatchError, RankLost, RankTimeout
+from ._errors import (
+    Aborted,
+    ArgumentError,
+    Cancelled,
+    Error,
+    MismatchError,
+    RankLost,
+    RankTimeout,
+    Unreceived,
+)
 from ._native import Communicator, Pending, __version__, unique_id, wait_any
 from ._objects import Status
 
@@ -19,6 +28,7 @@ __all__ = [
     "RankLost",
     "RankTimeout",
     "Status",
+    "Unreceived",
     "__version__",
     "register_torch_backend",
     "unique_id",

@@ -25,6 +25,12 @@ class MismatchError(Error):
     __module__ = "ringfold"
 
 
+class Unreceived(Error):
+    """A rank left without receiving messages that had been sent to it. Only closing raises this."""
+
+    __module__ = "ringfold"
+
+
 class _Blame(Error):
     def __init__(self, message: str, rank: int = -1) -> None:
         super().__init__(message)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 import weakref
 from datetime import timedelta
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch._C import _distributed_c10d as c10d
 
-from .._errors import Error, MismatchError, RankLost, RankTimeout
+from .._errors import Error, MismatchError, RankLost, RankTimeout, Unreceived
 from .._exit import close_at_exit
 from .._native import BackendCalls, Communicator
 from . import register
@@ -113,8 +114,15 @@ class Member:
         with contextlib.ExitStack() as closing:  # It closes the last first, and the rest even if one fails.
             closing.callback(self._completer.close)
             for comm in self._communicators():
-                closing.callback(comm.close, timeout)
+                closing.callback(_close, comm, timeout)
             closing.callback(self._gpu.close)
+
+
+def _close(comm: Communicator, timeout: float | None) -> None:
+    try:
+        comm.close(timeout)
+    except Unreceived as error:  # A program that does this ends well on Gloo, so it must not fail here.
+        warnings.warn(str(error), RuntimeWarning, stacklevel=1)
 
 
 class Backend(c10d.Backend):
