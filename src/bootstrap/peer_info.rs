@@ -58,8 +58,15 @@ pub(crate) struct Contact {
     pub info: Arc<PeerInfo>,
     /// Tells this rank from the others that its process holds.
     pub mailbox: u64,
-    /// Equal for ranks that can reach each other's local sockets; see [`find_local_group`].
+    /// Equal for ranks that can reach each other's local sockets; see [`find_local_group`]. It is 0 until all
+    /// ranks have joined.
     pub local_group: u64,
+}
+
+impl Contact {
+    pub fn is_in_local_group_of(&self, other: &Self) -> bool {
+        self.local_group != 0 && self.local_group == other.local_group
+    }
 }
 
 fn serialize_info<S: Serializer>(info: &PeerInfo, serializer: S) -> Result<S::Ok, S::Error> {
@@ -161,9 +168,14 @@ impl PeerInfo {
         (addresses.find(|address| address.ip() == ip.to_canonical())).map(Endpoint::Tcp)
     }
 
+    /// Whether the two processes run on one kernel. They may still be in different containers.
+    pub fn is_on_machine_of(&self, peer: &Self) -> bool {
+        self.machine == peer.machine
+    }
+
     /// The ways to `peer`, the best first.
     pub fn endpoints_of(&self, peer: &Self) -> Vec<Endpoint> {
-        let may_be_local = self.bar_to_sharing(peer).is_none() && self.machine == peer.machine;
+        let may_be_local = self.bar_to_sharing(peer).is_none() && self.is_on_machine_of(peer);
         let local = may_be_local.then_some(Endpoint::Local);
         local.into_iter().chain(peer.tcp_endpoints()).collect()
     }

@@ -12,6 +12,10 @@ pub(crate) enum Purpose {
     },
     /// A connection that one link of one communicator is built on.
     Data(DataPurpose),
+    /// A connection that carries nothing. How it closes shows whether the process at its other end has ended.
+    Sentinel {
+        from: u64,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::history::History;
 use super::membership::{Activity, Membership, Message, Vote};
 use super::thread::envelope::Envelope;
-use super::thread::sessions::Frame;
+use super::thread::sessions::session::Frame;
 use crate::bootstrap::message::{decode, encode};
 use crate::bootstrap::rendezvous::protocol::{Reply, Request};
 

@@ -144,20 +144,23 @@ impl World {
         }
         let state = self.shared.lock();
         let mut departures = state.departures.iter();
-        let crashed = departures.find(|(_, it)| **it == Departure::Ended { is_abrupt: true });
+        let crashed = departures.find(|(_, it)| it.is_abrupt());
         crashed.map(|(&rank, _)| rank)
     }
 
     /// Why `peer`, which has departed, did not do its part.
     pub(crate) fn explain_absence(&self, peer: usize) -> Error {
         // A peer that is no neighbour may have exited on an error that has not reached this rank yet.
-        let unexplained = Departure::Ended { is_abrupt: false };
         self.shared.watch(2 * EXPLAIN_LIMIT, |state| {
-            let is_unexplained = state.departures.get(&peer) == Some(&unexplained);
+            let departure = state.departures.get(&peer);
+            let is_unexplained = departure.is_some_and(Departure::is_unexplained);
             (self.shared.has_failed() || !is_unexplained).then_some(())
         });
         let departure = self.shared.lock().departures.get(&peer).cloned();
-        let departure = departure.unwrap_or(unexplained);
+        let departure = departure.unwrap_or(Departure::Ended {
+            is_abrupt: false,
+            is_confirmed: false,
+        });
         departure.explain(self.rank(), &self.shared.history, peer)
     }
 

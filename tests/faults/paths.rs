@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use libc::{SIGCONT, SIGSTOP};
+use libc::{SIGCONT, SIGKILL, SIGSTOP};
 use ringfold::Error;
 
 use crate::rig::*;
@@ -84,34 +84,86 @@ fn a_stopped_process_is_not_a_silent_machine() {
     });
 }
 
-#[test]
-#[ignore = "needs namespaces"]
-fn one_half_of_a_split_network_goes_on_unless_the_other_excludes_it_by_name() {
-    let network = Network::new();
+/// A job with a rank on each host that `places` lists, which has made a call.
+fn job_on(network: &Network, places: &[usize], silence: &str) -> Job {
     let settings = [
         ("RINGFOLD_ADDRESS", "10.9.0.1:29600"),
         ("RINGFOLD_TOKEN", "4d1f0c6a9be2478f90a3d57c1e68b2f4"),
-        ("RINGFOLD_SILENCE", "3"),
+        ("RINGFOLD_SILENCE", silence),
     ];
-    let job = Job(network.start(Via::Shared, &[0, 1, 0, 1], &settings)).joined();
-    job.call(Call::sum(1000));
-    network.0[1].run("ip link set eth0 down");
-    for (rank, error) in job
-        .ask(Call::sum(1000), Rank::call_until_failure)
-        .iter()
-        .enumerate()
-    {
-        let is_named = matches!(error, Error::Lost { rank: lost, .. } if lost % 2 != rank % 2);
-        assert!(is_named, "rank {rank}: {error}");
+    Job(network.start(Via::Shared, places, &settings)).joined()
+}
+
+/// Has a firewall on each host answer every TCP packet from the cable in this way.
+fn reject(network: &Network, answer: &str) {
+    for host in &network.0 {
+        host.run(&format!(
+            "nft 'add table ip wall; add chain ip wall in {{ type filter hook input priority 0; }}; \
+             add rule ip wall in iifname eth0 tcp flags & rst == 0 reject with {answer}'"
+        ));
     }
-    let outcomes = job.ask((), Rank::shrink_away);
-    for pair in outcomes.chunks(2) {
-        assert_eq!(pair[0], Ok(vec![0, 2]));
-        assert_says(
-            pair[1].as_ref().unwrap_err(),
-            &["ranks 0, 2 may be going on"],
-        );
+}
+
+#[test]
+#[ignore = "needs namespaces and nftables"]
+fn one_half_of_a_split_network_goes_on_unless_the_other_excludes_it_by_name() {
+    // A firewall's reset or refusal is what the kernel gives for a killed process too.
+    type Cut = fn(&Network);
+    let cuts: [(Cut, &str); 3] = [
+        (|it| _ = it.0[1].run("ip link set eth0 down"), "3"),
+        (|it| reject(it, "icmp type port-unreachable"), "3"),
+        (|it| reject(it, "tcp reset"), "60"),
+    ];
+    side_by_side(cuts, |(cut, silence)| {
+        let network = Network::new();
+        let job = job_on(&network, &[0, 1, 0, 1], silence);
+        job.call(Call::sum(1000));
+        cut(&network);
+        let errors = job.ask(Call::sum(1000), Rank::call_until_failure);
+        for (rank, error) in errors.iter().enumerate() {
+            let is_named = matches!(error, Error::Lost { rank: lost, .. } if lost % 2 != rank % 2);
+            let is_honest = !error.to_string().contains("crashed");
+            assert!(is_named && is_honest, "rank {rank}: {error}");
+        }
+        let outcomes = job.ask((), Rank::shrink_away);
+        for pair in outcomes.chunks(2) {
+            assert_eq!(pair[0], Ok(vec![0, 2]));
+            assert_says(
+                pair[1].as_ref().unwrap_err(),
+                &["ranks 0, 2 may be going on"],
+            );
+        }
+        let insisting = job.tell(&[0, 2], (), |rank, ()| rank.shrink(&[0, 2]).map(|it| it.1));
+        assert_eq!(results(insisting).0, vec![Ok(vec![1, 3]); 2]);
+    });
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn a_minority_goes_on_when_all_other_ranks_are_killed() {
+    // The size, the survivors, and their host. In the last case, three victims are no survivor's neighbours.
+    let cases: [(usize, &[usize], usize); 4] =
+        [(2, &[1], 1), (4, &[1], 1), (12, &[1, 7], 1), (12, &[1], 0)];
+    for is_stopped_first in [false, true] {
+        side_by_side(cases, |(size, survivors, survivors_host)| {
+            let network = Network::new();
+            let victims = Vec::from_iter((0..size).filter(|rank| !survivors.contains(rank)));
+            let mut places = vec![0; size];
+            survivors.iter().for_each(|&it| places[it] = survivors_host);
+            let job = job_on(&network, &places, "60");
+            let strike = |signal| victims.iter().for_each(|&it| _ = job[it].signal(signal));
+            if is_stopped_first {
+                strike(SIGSTOP);
+            }
+            let shrinking = job.tell(&victims, (), Rank::shrink_away);
+            if is_stopped_first {
+                // The victims now get messages that they do not read, so their deaths reset those connections.
+                pause(300);
+            }
+            strike(SIGKILL);
+            for outcome in results(shrinking).0 {
+                assert_eq!(outcome.as_deref(), Ok(survivors), "{size} ranks");
+            }
+        });
     }
-    let insisting = job.tell(&[0, 2], (), |rank, ()| rank.shrink(&[0, 2]).map(|it| it.1));
-    assert_eq!(results(insisting).0, vec![Ok(vec![1, 3]); 2]);
 }

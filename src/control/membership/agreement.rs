@@ -15,127 +15,17 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::{Deserialize, Serialize};
-
-use super::{Action, Departure, Membership, Message};
+use super::message::{Action, Departure, Message};
+use super::view::View;
+use super::vote::{Absence, Decision, Round, Step, Tally, Vote, left_out};
 use crate::bootstrap::graph;
-use crate::bootstrap::peer_info::name_ranks;
 use crate::types::error::{Error, Result};
-
-/// What one caller brings to an agreement.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Vote {
-    /// The call that it makes, for the error if another rank makes a different one.
-    pub call: String,
-    /// Ranks to leave out, even if they are alive.
-    pub exclude: Vec<usize>,
-    /// The decision holds the least of these.
-    pub value: u64,
-    /// Anything else that all ranks must learn of this one.
-    pub note: Option<Vec<u8>>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Decision {
-    /// The ranks that are out.
-    pub absent: BTreeSet<usize>,
-    pub value: u64,
-    pub notes: BTreeMap<usize, Vec<u8>>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Step {
-    /// Flooded: some caller has entered the agreement, and these ranks are excluded.
-    Begin(Vec<usize>),
-    /// Flooded: this rank leads.
-    Prepare(usize),
-    /// Flooded: this leader proposes this decision.
-    Propose(usize, Decision),
-    /// To the sender's parent: what the sender's subtree says in this round.
-    Report(Round, Box<Tally>),
-    /// Flooded: the outcome.
-    Conclude(Result<Decision>),
-}
-
-/// One round of reports. Later rounds compare greater.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Round {
-    leader: usize,
-    has_proposal: bool,
-}
-
-/// Why a rank does not take part. Of two reasons, the greater holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-enum Absence {
-    /// It has left or ended.
-    Gone,
-    /// It may be going on without us.
-    Unreachable,
-    Excluded,
-}
-
-/// The merged reports of a subtree.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Tally {
-    absent: BTreeMap<usize, Absence>,
-    /// The call that these ranks make. Only the first round has it, and the fields below.
-    call: String,
-    value: u64,
-    notes: BTreeMap<usize, Vec<u8>>,
-    /// The proposal of the highest leader that any of them has accepted.
-    accepted: Option<(usize, Decision)>,
-}
-
-impl Tally {
-    fn note_absence(&mut self, rank: usize, absence: Absence) {
-        let known = self.absent.entry(rank).or_insert(absence);
-        *known = absence.max(*known);
-    }
-
-    fn merge(&mut self, other: &Self) {
-        for (&rank, &absence) in &other.absent {
-            self.note_absence(rank, absence);
-        }
-        self.value = self.value.min(other.value);
-        self.notes.extend(other.notes.clone());
-        let leader_of = |tally: &Self| tally.accepted.as_ref().map(|(leader, _)| *leader);
-        if leader_of(other) > leader_of(self) {
-            self.accepted.clone_from(&other.accepted);
-        }
-    }
-
-    /// The ranks that took part must outnumber the unreachable ones. In a tie, the side that has the lowest
-    /// rank wins. Ranks that are gone or excluded count for neither side.
-    fn check_quorum(&self, leader: usize, size: usize) -> Result<()> {
-        let unreachable = self.absent.iter();
-        let unreachable = unreachable.filter(|(_, absence)| **absence == Absence::Unreachable);
-        let unreachable = Vec::from_iter(unreachable.map(|(&rank, _)| rank));
-        let present = size.saturating_sub(self.absent.len());
-        let Some(&lowest) = unreachable.first() else {
-            return Ok(());
-        };
-        if present > unreachable.len() || present == unreachable.len() && leader < lowest {
-            return Ok(());
-        }
-        Err(Error::Join(format!(
-            "{} may be going on without this side of the job, which has only {present} of the {size} ranks; \
-             if they are known to be down, exclude them by name in `shrink`",
-            name_ranks(unreachable)
-        )))
-    }
-}
-
-/// The error of a caller that the other ranks go on without.
-pub(crate) fn left_out(rank: usize) -> Error {
-    Error::Invalid(format!(
-        "rank {rank} is excluded, and the other ranks go on without it"
-    ))
-}
 
 /// This rank's state in an agreement that has not concluded.
 #[derive(Default)]
 struct Agreement {
     excluded: BTreeSet<usize>,
+    refusing: BTreeSet<usize>,
     /// `None` until this rank's caller enters.
     vote: Option<Vote>,
     round: Option<Round>,
@@ -157,6 +47,185 @@ impl Agreement {
         self.reports.retain(|&(of, _), _| of >= round);
         true
     }
+
+    fn absence(&self, view: &View, rank: usize) -> Option<Absence> {
+        if self.excluded.contains(&rank) {
+            return Some(Absence::Excluded);
+        }
+        let Some(departure) = view.departed.get(&rank) else {
+            return self.refusing.contains(&rank).then_some(Absence::Refusing);
+        };
+        Some(match departure {
+            Departure::Unreachable => Absence::Unreachable,
+            Departure::Left(goodbye) => match &goodbye.successor {
+                Some((_, decision)) if decision.absent.contains(&view.rank) => Absence::Unreachable,
+                _ => Absence::Gone,
+            },
+            ended if ended.may_be_running() => Absence::Refusing,
+            Departure::Ended { .. } => Absence::Gone,
+        })
+    }
+
+    /// Sends this rank's report if it is due, and returns a step for all ranks if this rank is to take one.
+    fn next_step(
+        &mut self,
+        view: &mut View,
+        number: u32,
+        adopted: &mut Vec<usize>,
+    ) -> Option<Step> {
+        let is_given_up = view.is_given_up || self.refusing.contains(&view.rank);
+        if is_given_up || self.excluded.contains(&view.rank) {
+            if self.vote.take().is_some() {
+                let error = match is_given_up {
+                    true => view.given_up(),
+                    false => left_out(view.rank),
+                };
+                view.actions.push_back(Action::Decided(number, Err(error)));
+            }
+            return None;
+        }
+        let is_news = |rank: &usize| {
+            !self.refusing.contains(rank) && self.absence(view, *rank) == Some(Absence::Refusing)
+        };
+        let refusing = Vec::from_iter(view.departed.keys().copied().filter(is_news));
+        if !refusing.is_empty() {
+            return Some(Step::Refusing(refusing));
+        }
+        // An excluded rank may be stopped, so floods must not depend on it.
+        let is_present = |rank: &usize| self.absence(view, *rank).is_none();
+        let below = (0..view.rank).rev().find(is_present);
+        let above = (view.rank + 1..view.size).find(is_present);
+        let nearest = below.into_iter().chain(above);
+        adopted.extend(nearest.filter(|peer| !view.neighbours.contains(peer)));
+        if below.is_none() && self.round.is_none_or(|round| round.leader < view.rank) {
+            return Some(Step::Prepare(view.rank));
+        }
+
+        let round = self.round.filter(|round| round.leader <= view.rank)?;
+        let parent = self.parent(view, round.leader);
+        if let Some(parent) = parent {
+            view.watch(parent);
+        }
+        let tally = match &self.sent {
+            Some((_, sent_to)) if Some(*sent_to) == parent => return None,
+            Some((tally, _)) => tally.clone(),
+            None => match self.gather(view, round)? {
+                Ok(tally) => tally,
+                Err(error) => return Some(Step::Conclude(Err(error))),
+            },
+        };
+        let Some(parent) = parent else {
+            return Some(self.lead(view, round, tally));
+        };
+        let report = Step::Report(round, Box::new(tally.clone()));
+        view.send(parent, Message::Agreement(number, report));
+        self.sent = Some((tally, parent));
+        None
+    }
+
+    /// This rank's nearest ancestor that is present, or else the leader. The leader itself has none.
+    fn parent(&self, view: &View, leader: usize) -> Option<usize> {
+        let mut position = graph::parent(view.rank - leader)?;
+        while self.absence(view, leader + position).is_some()
+            && let Some(higher) = graph::parent(position)
+        {
+            position = higher;
+        }
+        Some(leader + position)
+    }
+
+    /// The ranks that report to this one, and the absent ranks between them and this one.
+    fn children(&self, view: &View, leader: usize) -> (Vec<usize>, Vec<(usize, Absence)>) {
+        let mut children = Vec::new();
+        let mut absent = Vec::new();
+        let mut parents = Vec::from_iter(view.rank.checked_sub(leader));
+        while let Some(position) = parents.pop() {
+            for child in graph::children(position, view.size - leader) {
+                match self.absence(view, leader + child) {
+                    None => children.push(leader + child),
+                    Some(absence) => {
+                        absent.push((leader + child, absence));
+                        parents.push(child);
+                    }
+                }
+            }
+        }
+        (children, absent)
+    }
+
+    /// The tally of this rank's subtree, once all of it has reported.
+    fn gather(&self, view: &mut View, round: Round) -> Option<Result<Tally>> {
+        let (children, absent) = self.children(view, round.leader);
+        children.iter().for_each(|&child| view.watch(child));
+        let report_of = |child: &usize| Some((*child, self.reports.get(&(round, *child))?));
+        let reports: Vec<_> = children.iter().map(report_of).collect::<Option<_>>()?;
+
+        let mut tally = Tally::default();
+        if !round.has_proposal {
+            let vote = self.vote.as_ref()?;
+            tally.call.clone_from(&vote.call);
+            tally.value = vote.value;
+            tally
+                .notes
+                .extend(vote.note.clone().map(|it| (view.rank, it)));
+            tally.accepted.clone_from(&self.accepted);
+        }
+        tally.absent.extend(absent);
+        // The rank that misses a report may have no evidence of its own that the child has ended.
+        for &rank in view.departed.keys() {
+            if self.absence(view, rank) == Some(Absence::Gone) {
+                tally.note_absence(rank, Absence::Gone);
+            }
+        }
+        for &rank in &self.refusing {
+            tally.note_absence(rank, Absence::Refusing);
+        }
+        for &rank in &self.excluded {
+            tally.note_absence(rank, Absence::Excluded);
+        }
+        for (child, report) in reports {
+            if report.call != tally.call {
+                return Some(Err(Error::Disagreement {
+                    rank: view.rank,
+                    peer: child,
+                    detail: format!("one calls {} and the other {}", tally.call, report.call),
+                }));
+            }
+            tally.merge(report);
+        }
+        Some(Ok(tally))
+    }
+
+    /// What the leader does once every rank has reported in `round`.
+    fn lead(&self, view: &View, round: Round, mut tally: Tally) -> Step {
+        // This covers the ranks below the leader, and those that have departed since they reported.
+        for &rank in view.departed.keys() {
+            if let Some(absence) = self.absence(view, rank) {
+                tally.note_absence(rank, absence);
+            }
+        }
+        // A report may bring the leader's own absence before the flood does.
+        match tally.absent.get(&view.rank) {
+            None => {}
+            Some(Absence::Refusing) => return Step::Refusing(vec![view.rank]),
+            Some(_) => return Step::Begin(vec![view.rank]),
+        }
+        if let Err(error) = tally.check_quorum(view.rank, view.size) {
+            return Step::Conclude(Err(error));
+        }
+        match (self.accepted.clone(), tally.accepted) {
+            (Some((_, decision)), _) if round.has_proposal => Step::Conclude(Ok(decision)),
+            (_, Some((_, decision))) => Step::Propose(view.rank, decision),
+            (_, None) => {
+                let decision = Decision {
+                    absent: tally.absent.into_keys().collect(),
+                    value: tally.value,
+                    notes: tally.notes,
+                };
+                Step::Propose(view.rank, decision)
+            }
+        }
+    }
 }
 
 /// The agreements of a communicator. All ranks number them in the order in which they call them.
@@ -174,6 +243,17 @@ impl Agreements {
         self.concluded.as_ref().is_some_and(|it| it.0 >= number)
     }
 
+    /// Tells the outcome to a rank that the flood may miss. One that was cut off can be waiting for this rank alone.
+    fn tell_outsider(&self, view: &mut View, peer: usize) {
+        let Some((number, outcome)) = &self.concluded else {
+            return;
+        };
+        if !view.neighbours.contains(&peer) && !view.has_departed(peer) {
+            let step = Step::Conclude(outcome.clone());
+            view.send(peer, Message::Agreement(*number, step));
+        }
+    }
+
     /// The messages that bring a new neighbour up to date.
     pub fn news(&self) -> Vec<Message> {
         let mut news = Vec::new();
@@ -188,89 +268,84 @@ impl Agreements {
                 }
                 (round, _) => round.map(|round| Step::Prepare(round.leader)),
             };
-            let steps = [Step::Begin(excluded)].into_iter().chain(latest);
+            let refusing = Vec::from_iter(agreement.refusing.iter().copied());
+            let refusing = (!refusing.is_empty()).then_some(Step::Refusing(refusing));
+            let steps = [Some(Step::Begin(excluded)), refusing, latest];
+            let steps = steps.into_iter().flatten();
             news.extend(steps.map(|step| Message::Agreement(number, step)));
         }
         news
     }
-}
 
-impl Membership {
-    /// This rank's caller enters the agreement with this number. [`Action::Decided`] gives the outcome.
-    pub fn vote(&mut self, number: u32, vote: Vote) {
-        if self.agreements.is_over(number) {
-            return;
-        }
-        self.take_step(None, number, Step::Begin(vote.exclude.clone()));
-        if let Some(agreement) = self.agreements.open.get_mut(&number) {
+    /// This rank's caller enters the agreement with this number.
+    pub fn vote(&mut self, view: &mut View, number: u32, vote: Vote) {
+        self.take_step(view, None, number, Step::Begin(vote.exclude.clone()));
+        if let Some(agreement) = self.open.get_mut(&number) {
             agreement.vote = Some(vote);
         }
-        self.advance();
     }
 
-    /// The rank whose report this one is waiting for, if it is waiting for a child.
-    pub fn awaited_child(&self, number: u32) -> Option<usize> {
-        let agreement = self.agreements.open.get(&number)?;
+    pub fn awaited_child(&self, view: &View, number: u32) -> Option<usize> {
+        let agreement = self.open.get(&number)?;
         let round = agreement.round.filter(|_| agreement.sent.is_none())?;
-        let (children, _) = self.children(agreement, round.leader);
+        let (children, _) = agreement.children(view, round.leader);
         let is_awaited = |child: &usize| !agreement.reports.contains_key(&(round, *child));
         children.into_iter().find(is_awaited)
     }
 
-    /// The lowest rank that may still take part. It leads the agreement.
-    pub fn leader(&self, number: u32) -> Option<usize> {
-        let agreement = self.agreements.open.get(&number)?;
-        (0..self.size).find(|&rank| self.absence(agreement, rank).is_none())
+    pub fn leader(&self, view: &View, number: u32) -> Option<usize> {
+        let agreement = self.open.get(&number)?;
+        (0..view.size).find(|&rank| agreement.absence(view, rank).is_none())
     }
 
-    /// Ends an agreement with `error` on every rank.
-    pub fn abandon(&mut self, number: u32, error: Error) {
-        self.take_step(None, number, Step::Conclude(Err(error)));
-    }
-
-    /// Notes that an agreement has given this rank a new communicator. Its goodbye will say so, so that the
-    /// ranks that were left out do not count it as dead and go on as a second job.
-    pub fn set_successor(&mut self, number: u32, decision: Decision) {
-        self.agreements.successor = Some((number, decision));
-    }
-
-    pub(super) fn receive_step(&mut self, from: usize, number: u32, step: Step) {
-        self.take_step(Some(from), number, step);
-    }
-
-    fn take_step(&mut self, from: Option<usize>, number: u32, step: Step) {
-        if self.agreements.is_over(number) {
+    /// Takes a step that has come `from` a peer, or that this rank starts.
+    pub fn take_step(&mut self, view: &mut View, from: Option<usize>, number: u32, step: Step) {
+        if self.is_over(number) {
+            if let Some(peer) = from.filter(|_| !matches!(step, Step::Conclude(_))) {
+                self.tell_outsider(view, peer);
+            }
             return;
         }
-        self.begin_repairs();
-        if let Entry::Vacant(entry) = self.agreements.open.entry(number) {
+        view.begin_repairs();
+        if let Entry::Vacant(entry) = self.open.entry(number) {
             entry.insert(Agreement::default());
-            self.actions.push_back(Action::Begun(number));
+            view.actions.push_back(Action::Begun(number));
             // `Prepare` and the later steps are flooded themselves, and a report answers one of those.
             if matches!(&step, Step::Begin(excluded) if excluded.is_empty()) {
-                return self.flood(&Message::Agreement(number, step), from);
+                return view.flood(&Message::Agreement(number, step), from);
             }
         }
-        let size = self.size;
-        let agreement = self.agreements.open.entry(number).or_default();
+        let agreement = self.open.entry(number).or_default();
         let news = match step {
             Step::Begin(mut excluded) => {
-                excluded.retain(|&rank| rank < size && agreement.excluded.insert(rank));
+                excluded.retain(|&rank| rank < view.size && agreement.excluded.insert(rank));
                 (!excluded.is_empty()).then_some(Step::Begin(excluded))
             }
+            Step::Refusing(mut ranks) => {
+                ranks.retain(|&rank| rank < view.size && agreement.refusing.insert(rank));
+                // Floods pass departed ranks by.
+                for &rank in &ranks {
+                    if view
+                        .departed
+                        .get(&rank)
+                        .is_some_and(Departure::may_be_running)
+                    {
+                        view.tell_given_up(rank);
+                    }
+                }
+                (!ranks.is_empty()).then_some(Step::Refusing(ranks))
+            }
             Step::Prepare(leader) => {
-                let has_proposal = false;
                 let is_news = agreement.enter(Round {
                     leader,
-                    has_proposal,
+                    has_proposal: false,
                 });
                 is_news.then_some(Step::Prepare(leader))
             }
             Step::Propose(leader, decision) => {
-                let has_proposal = true;
                 let is_news = agreement.enter(Round {
                     leader,
-                    has_proposal,
+                    has_proposal: true,
                 });
                 if is_news {
                     agreement.accepted = Some((leader, decision.clone()));
@@ -284,195 +359,42 @@ impl Membership {
                 None
             }
             Step::Conclude(outcome) => {
+                let may_have_split = !agreement.refusing.is_empty();
                 let step = Step::Conclude(outcome.clone());
-                self.flood(&Message::Agreement(number, step), from);
-                self.agreements.open.retain(|&other, _| other > number);
-                self.agreements.concluded = Some((number, outcome.clone()));
-                self.actions.push_back(Action::Decided(number, outcome));
+                view.flood(&Message::Agreement(number, step), from);
+                self.open.retain(|&other, _| other > number);
+                self.concluded = Some((number, outcome.clone()));
+                if may_have_split {
+                    for watcher in view.watchers.clone() {
+                        self.tell_outsider(view, watcher);
+                    }
+                }
+                view.actions.push_back(Action::Decided(number, outcome));
                 None
             }
         };
         if let Some(step) = news {
-            self.flood(&Message::Agreement(number, step), from);
+            view.flood(&Message::Agreement(number, step), from);
         }
     }
 
-    pub(super) fn advance_agreements(&mut self) {
-        let mut next = self.agreements.open.keys().next().copied();
+    /// Takes every step that has become possible, in every open agreement.
+    pub fn advance(&mut self, view: &mut View) {
+        let mut next = self.open.keys().next().copied();
         while let Some(number) = next {
-            // The agreement is taken out of the map while it and `self` are both changed.
-            while let Some(mut agreement) = self.agreements.open.remove(&number) {
+            while let Some(agreement) = self.open.get_mut(&number) {
                 let mut adopted = Vec::new();
-                let step = self.next_step(number, &mut agreement, &mut adopted);
-                self.agreements.open.insert(number, agreement);
-                adopted.into_iter().for_each(|peer| self.adopt(peer));
+                let step = agreement.next_step(view, number, &mut adopted);
+                for peer in adopted {
+                    view.adopt(peer, self.news());
+                }
                 match step {
-                    Some(step) => self.take_step(None, number, step),
+                    Some(step) => self.take_step(view, None, number, step),
                     None => break,
                 }
             }
-            let mut numbers = self.agreements.open.keys().copied();
+            let mut numbers = self.open.keys().copied();
             next = numbers.find(|&other| other > number);
-        }
-    }
-
-    fn absence(&self, agreement: &Agreement, rank: usize) -> Option<Absence> {
-        if agreement.excluded.contains(&rank) {
-            return Some(Absence::Excluded);
-        }
-        Some(match self.departed.get(&rank)? {
-            Departure::Unreachable => Absence::Unreachable,
-            Departure::Left(goodbye) => match &goodbye.successor {
-                Some((_, decision)) if decision.absent.contains(&self.rank) => Absence::Unreachable,
-                _ => Absence::Gone,
-            },
-            Departure::Ended { .. } => Absence::Gone,
-        })
-    }
-
-    /// Sends this rank's report if it is due, and returns a step for all ranks if this rank is to take one.
-    fn next_step(
-        &mut self,
-        number: u32,
-        agreement: &mut Agreement,
-        adopted: &mut Vec<usize>,
-    ) -> Option<Step> {
-        if self.is_given_up || agreement.excluded.contains(&self.rank) {
-            if agreement.vote.take().is_some() {
-                let error = match self.is_given_up {
-                    true => self.given_up(),
-                    false => left_out(self.rank),
-                };
-                self.actions.push_back(Action::Decided(number, Err(error)));
-            }
-            return None;
-        }
-        // An excluded rank may be stopped, so floods must not depend on it.
-        let is_present = |rank: &usize| self.absence(agreement, *rank).is_none();
-        let below = (0..self.rank).rev().find(is_present);
-        let above = (self.rank + 1..self.size).find(is_present);
-        let nearest = below.into_iter().chain(above);
-        adopted.extend(nearest.filter(|peer| !self.neighbours.contains(peer)));
-        if below.is_none() && agreement.round.is_none_or(|round| round.leader < self.rank) {
-            return Some(Step::Prepare(self.rank));
-        }
-
-        let round = agreement.round.filter(|round| round.leader <= self.rank)?;
-        let parent = self.parent(agreement, round.leader);
-        if let Some(parent) = parent {
-            self.watch(parent);
-        }
-        let tally = match &agreement.sent {
-            Some((_, sent_to)) if Some(*sent_to) == parent => return None,
-            Some((tally, _)) => tally.clone(),
-            None => match self.gather(agreement, round)? {
-                Ok(tally) => tally,
-                Err(error) => return Some(Step::Conclude(Err(error))),
-            },
-        };
-        let Some(parent) = parent else {
-            return Some(self.lead(agreement, round, tally));
-        };
-        let report = Step::Report(round, Box::new(tally.clone()));
-        self.send(parent, Message::Agreement(number, report));
-        agreement.sent = Some((tally, parent));
-        None
-    }
-
-    /// This rank's nearest ancestor that is present, or else the leader. The leader itself has none.
-    fn parent(&self, agreement: &Agreement, leader: usize) -> Option<usize> {
-        let mut position = graph::parent(self.rank - leader)?;
-        while self.absence(agreement, leader + position).is_some()
-            && let Some(higher) = graph::parent(position)
-        {
-            position = higher;
-        }
-        Some(leader + position)
-    }
-
-    /// The ranks that report to this one, and the absent ranks between them and this one.
-    fn children(
-        &self,
-        agreement: &Agreement,
-        leader: usize,
-    ) -> (Vec<usize>, Vec<(usize, Absence)>) {
-        let mut children = Vec::new();
-        let mut absent = Vec::new();
-        let mut parents = Vec::from_iter(self.rank.checked_sub(leader));
-        while let Some(position) = parents.pop() {
-            for child in graph::children(position, self.size - leader) {
-                match self.absence(agreement, leader + child) {
-                    None => children.push(leader + child),
-                    Some(absence) => {
-                        absent.push((leader + child, absence));
-                        parents.push(child);
-                    }
-                }
-            }
-        }
-        (children, absent)
-    }
-
-    /// The tally of this rank's subtree, once all of it has reported.
-    fn gather(&mut self, agreement: &Agreement, round: Round) -> Option<Result<Tally>> {
-        let (children, absent) = self.children(agreement, round.leader);
-        children.iter().for_each(|&child| self.watch(child));
-        let report_of = |child: &usize| Some((*child, agreement.reports.get(&(round, *child))?));
-        let reports: Vec<_> = children.iter().map(report_of).collect::<Option<_>>()?;
-
-        let mut tally = Tally::default();
-        if !round.has_proposal {
-            let vote = agreement.vote.as_ref()?;
-            tally.call.clone_from(&vote.call);
-            tally.value = vote.value;
-            tally
-                .notes
-                .extend(vote.note.clone().map(|it| (self.rank, it)));
-            tally.accepted.clone_from(&agreement.accepted);
-        }
-        tally.absent.extend(absent);
-        for &rank in &agreement.excluded {
-            tally.note_absence(rank, Absence::Excluded);
-        }
-        for (child, report) in reports {
-            if report.call != tally.call {
-                return Some(Err(Error::Disagreement {
-                    rank: self.rank,
-                    peer: child,
-                    detail: format!("one calls {} and the other {}", tally.call, report.call),
-                }));
-            }
-            tally.merge(report);
-        }
-        Some(Ok(tally))
-    }
-
-    /// What the leader does once every rank has reported in `round`.
-    fn lead(&self, agreement: &Agreement, round: Round, mut tally: Tally) -> Step {
-        // This covers the ranks below the leader, and those that have departed since they reported.
-        for &rank in self.departed.keys() {
-            if let Some(absence) = self.absence(agreement, rank) {
-                tally.note_absence(rank, absence);
-            }
-        }
-        if tally.absent.contains_key(&self.rank) {
-            // A report has brought the leader's own exclusion before the flood did.
-            return Step::Begin(vec![self.rank]);
-        }
-        if let Err(error) = tally.check_quorum(self.rank, self.size) {
-            return Step::Conclude(Err(error));
-        }
-        match (agreement.accepted.clone(), tally.accepted) {
-            (Some((_, decision)), _) if round.has_proposal => Step::Conclude(Ok(decision)),
-            (_, Some((_, decision))) => Step::Propose(self.rank, decision),
-            (_, None) => {
-                let decision = Decision {
-                    absent: tally.absent.into_keys().collect(),
-                    value: tally.value,
-                    notes: tally.notes,
-                };
-                Step::Propose(self.rank, decision)
-            }
         }
     }
 }

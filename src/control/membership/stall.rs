@@ -11,9 +11,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use super::{Action, Membership, Message, RECORD_DEPTH};
+use super::message::{Action, Message};
+use super::trace::{Activity, ChainEnd, Status, Trace, Wait};
+use super::view::{RECORD_DEPTH, View};
 use crate::control::history::{Record, needs_every_rank};
 use crate::types::call::{Call, Collective, Extent};
 
@@ -21,140 +21,6 @@ use crate::types::call::{Call, Collective, Extent};
 const RECENT: Duration = Duration::from_millis(2500);
 /// A peer that leaves an inquiry unanswered for this long is described as stopped.
 const ANSWER_LIMIT: Duration = Duration::from_millis(700);
-/// The most waits that a trace spells out.
-const LONGEST_CHAIN: usize = 8;
-
-/// One thing that a rank is waiting for.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Wait {
-    pub peer: usize,
-    /// The collective's sequence number; `None` for a send or a receive.
-    pub collective: Option<u64>,
-    pub call: Call,
-}
-
-impl Wait {
-    fn is_in_the_same_call(&self, other: &Self) -> bool {
-        self.collective == other.collective && self.call == other.call
-    }
-}
-
-impl std::fmt::Display for Wait {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "rank {} in ", self.peer)?;
-        match self.collective {
-            Some(sequence) => write!(f, "collective #{sequence}, {}", self.call),
-            None => self.call.fmt(f),
-        }
-    }
-}
-
-/// What this rank's callers are doing.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Activity {
-    /// Traces follow the first of these.
-    pub waits: Vec<Wait>,
-    /// How long ago a call last moved data.
-    pub idle: Duration,
-    /// The error of its last call, if that call was refused for its arguments.
-    pub refusal: Option<String>,
-}
-
-/// What a rank says of itself.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Status {
-    record: Record,
-    wait: Option<Wait>,
-    /// How long ago it last began a collective or moved data.
-    idle: Duration,
-    refusal: Option<String>,
-}
-
-/// A chain of waiting ranks, as seen from its first rank.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Trace {
-    /// The first wait, the last, and those at which the call changes.
-    chain: Vec<Wait>,
-    length: usize,
-    end: ChainEnd,
-    /// How long no rank on the chain has made progress.
-    all_idle: Duration,
-    /// If the last rank has not begun the call: how long it, and the rank that waits for it, have been idle.
-    /// Progress elsewhere on the chain cannot help then.
-    end_absent: Duration,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-enum ChainEnd {
-    /// None has been found yet. This rank started the trace.
-    Open(usize),
-    /// The chain leads back to this rank.
-    Cycle(usize),
-    /// The last rank waits for nobody. `state` says what it does.
-    Rank { state: String, was_refused: bool },
-}
-
-impl Trace {
-    /// The wait that the chain starts with.
-    pub fn first(&self) -> Option<Wait> {
-        self.chain.first().copied()
-    }
-
-    /// How long the chain had been stuck when the trace was made. Slow progress on it gives a short time.
-    pub fn stuck_for(&self) -> Duration {
-        self.all_idle.max(self.end_absent)
-    }
-
-    /// Whether the chain shows a mistake in the program, and not just a slow rank.
-    pub fn shows_a_mistake(&self) -> bool {
-        match self.end {
-            ChainEnd::Open(_) => false,
-            ChainEnd::Cycle(_) => true,
-            ChainEnd::Rank { was_refused, .. } => was_refused,
-        }
-    }
-
-    /// The rank that holds the chain up.
-    pub fn straggler(&self) -> Option<usize> {
-        let wait = match self.end {
-            ChainEnd::Rank { .. } => self.chain.last(),
-            ChainEnd::Open(_) | ChainEnd::Cycle(_) => self.chain.first(),
-        };
-        wait.map(|wait| wait.peer)
-    }
-
-    fn prepend(&mut self, wait: Wait) {
-        let is_repeated = self.chain.len() > 1 && self.chain[0].is_in_the_same_call(&wait);
-        if is_repeated || self.chain.len() >= LONGEST_CHAIN {
-            self.chain.remove(0);
-        }
-        self.chain.insert(0, wait);
-        self.length = self.length.saturating_add(1);
-    }
-}
-
-impl std::fmt::Display for Trace {
-    /// Continues a sentence that begins "rank 0 waits for".
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let mut previous: Option<&Wait> = None;
-        for wait in &self.chain {
-            match previous.replace(wait) {
-                None => write!(f, "{wait}")?,
-                Some(previous) if previous.is_in_the_same_call(wait) => {
-                    write!(f, ", and through it for rank {}", wait.peer)?;
-                }
-                Some(_) => write!(f, ", which waits for {wait}")?,
-            }
-        }
-        match (&self.end, previous) {
-            (ChainEnd::Rank { state, .. }, Some(last)) => write!(f, "; rank {} {state}", last.peer),
-            (ChainEnd::Cycle(_), _) => {
-                f.write_str("; they wait for each other, so their calls are in different orders")
-            }
-            _ => Ok(()),
-        }
-    }
-}
 
 /// A peer that this rank has sent an inquiry to.
 #[derive(Default)]
@@ -189,63 +55,56 @@ impl Stalls {
             passed_on: None,
         }
     }
-}
 
-/// An order of the ranks that looks random. In it, a rank passes on O(log n) of a cycle's open traces.
-fn priority(rank: usize) -> u64 {
-    let mixed = (rank as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    (mixed ^ mixed >> 32).wrapping_mul(0xbf58_476d_1ce4_e5b9)
-}
-
-impl Membership {
-    /// To be called at least once a second. An idle rank sends nothing.
-    pub fn tick(&mut self, activity: Activity, now: Duration) {
-        if self.has_failed() {
-            return;
-        }
-        let begun = self.history.begun();
-        let fresh = begun - std::mem::replace(&mut self.stalls.begun, begun);
+    /// Compares calls with the neighbours, and follows the waits in `activity`.
+    pub fn tick(&mut self, view: &mut View, activity: Activity, now: Duration) {
+        let begun = view.history.begun();
+        let fresh = begun - std::mem::replace(&mut self.begun, begun);
         let idle = if fresh > 0 {
             Duration::ZERO
         } else {
             activity.idle
         };
-        self.stalls.progressed = self.stalls.progressed.max(now.saturating_sub(idle));
-        self.stalls.activity = activity;
-        self.stalls.waiters.retain(|_, (_, at)| now < *at + RECENT);
+        self.progressed = self.progressed.max(now.saturating_sub(idle));
+        self.activity = activity;
+        self.waiters.retain(|_, (_, at)| now < *at + RECENT);
 
         // Calls that needed nothing of each other are compared only here.
         if fresh > 0 {
-            let status = self.status(RECORD_DEPTH.min(fresh as usize), self.first_wait(), now);
-            self.flood(&Message::Status(status), None);
+            let status = self.status(
+                view,
+                RECORD_DEPTH.min(fresh as usize),
+                self.first_wait(),
+                now,
+            );
+            view.flood(&Message::Status(status), None);
         }
-        self.check_departures();
-        for wait in self.stalls.activity.waits.clone() {
-            self.follow(wait, now);
+        self.check_departures(view);
+        for wait in self.activity.waits.clone() {
+            self.follow(view, wait, now);
         }
         // A receive from any rank must learn when all the others have departed.
-        if self.remaining_neighbours().next().is_none() {
-            self.begin_repairs();
+        if view.remaining_neighbours().next().is_none() {
+            view.begin_repairs();
         }
-        self.advance();
     }
 
-    /// Asks `peer` for its status. [`Action::Heard`] or [`Action::Departed`] follows, unless it is stopped.
-    pub fn inquire(&mut self, peer: usize, now: Duration) {
-        if !self.is_peer(peer) || self.has_departed(peer) {
+    /// Asks `peer` for its status, unless it has yet to answer the last inquiry.
+    pub fn inquire(&mut self, view: &mut View, peer: usize, now: Duration) {
+        if !view.is_peer(peer) || view.has_departed(peer) {
             return;
         }
-        let inquiry = self.stalls.inquiries.entry(peer).or_default();
+        let inquiry = self.inquiries.entry(peer).or_default();
         if inquiry.unanswered_since.is_none() {
             inquiry.unanswered_since = Some(now);
-            let status = self.status(RECORD_DEPTH, self.wait_for(peer), now);
-            self.send(peer, Message::Inquiry(status));
+            let status = self.status(view, RECORD_DEPTH, self.wait_for(peer), now);
+            view.send(peer, Message::Inquiry(status));
         }
     }
 
-    fn status(&self, depth: usize, wait: Option<Wait>, now: Duration) -> Status {
-        let record = self.history.record(depth);
-        let has_begun_more = record.begun != self.stalls.begun;
+    fn status(&self, view: &View, depth: usize, wait: Option<Wait>, now: Duration) -> Status {
+        let record = view.history.record(depth);
+        let has_begun_more = record.begun != self.begun;
         Status {
             record,
             wait,
@@ -253,88 +112,94 @@ impl Membership {
                 true => Duration::ZERO,
                 false => self.idle(now),
             },
-            refusal: self.stalls.activity.refusal.clone(),
+            refusal: self.activity.refusal.clone(),
         }
     }
 
     fn idle(&self, now: Duration) -> Duration {
-        now.saturating_sub(self.stalls.progressed)
+        now.saturating_sub(self.progressed)
     }
 
     fn wait_for(&self, peer: usize) -> Option<Wait> {
-        let waits = &self.stalls.activity.waits;
+        let waits = &self.activity.waits;
         waits.iter().copied().find(|wait| wait.peer == peer)
     }
 
     fn first_wait(&self) -> Option<Wait> {
-        self.stalls.activity.waits.first().copied()
+        self.activity.waits.first().copied()
     }
 
-    pub(super) fn receive_inquiry(&mut self, from: usize, status: &Status, now: Duration) {
-        self.compare_status(from, status);
+    pub fn receive_inquiry(
+        &mut self,
+        view: &mut View,
+        from: usize,
+        status: &Status,
+        now: Duration,
+    ) {
+        self.compare_status(view, from, status);
         if let Some(wait) = status.wait {
-            self.stalls.waiters.insert(from, (wait, now));
-            self.check_departures();
+            self.waiters.insert(from, (wait, now));
+            self.check_departures(view);
         }
         // A rank that has just adopted us, or is not a neighbour, may not have heard of the failure yet.
-        if let Some(error) = self.failure.clone() {
-            self.send(from, Message::Failure(error));
+        if let Some(error) = view.failure.clone() {
+            view.send(from, Message::Failure(error));
         }
-        let ours = self.status(RECORD_DEPTH, self.first_wait(), now);
-        self.send(from, Message::Status(ours));
+        let ours = self.status(view, RECORD_DEPTH, self.first_wait(), now);
+        view.send(from, Message::Status(ours));
     }
 
-    pub(super) fn receive_status(&mut self, from: usize, status: Status, now: Duration) {
-        self.compare_status(from, &status);
-        let Some(inquiry) = self.stalls.inquiries.get_mut(&from) else {
+    pub fn receive_status(&mut self, view: &mut View, from: usize, status: Status, now: Duration) {
+        self.compare_status(view, from, &status);
+        let Some(inquiry) = self.inquiries.get_mut(&from) else {
             return;
         };
         if inquiry.unanswered_since.take().is_none() {
             return;
         }
         let is_waiting = status.wait.is_some();
-        self.actions
+        view.actions
             .push_back(Action::Heard(from, status.record.begun));
         let mut kept = status;
         kept.record.latest.truncate(1);
         inquiry.answer = Some((kept, now));
         match self.wait_for(from) {
-            Some(wait) if is_waiting => self.start_open_trace(wait, now),
-            Some(wait) => self.start_trace(wait, None, now),
+            Some(wait) if is_waiting => self.start_open_trace(view, wait, now),
+            Some(wait) => self.start_trace(view, wait, None, now),
             None => {}
         }
     }
 
-    fn compare_status(&mut self, peer: usize, status: &Status) {
+    fn compare_status(&self, view: &mut View, peer: usize, status: &Status) {
         // A peer that only sends may be far ahead of the call in which another waits.
         let awaited = status.wait.and_then(|it| Some((it.collective?, it.call)));
-        if let Some(mismatch) = self.history.find_mismatch(self.rank, peer, awaited) {
-            self.spread_failure(mismatch, None);
+        if let Some(mismatch) = view.history.find_mismatch(view.rank, peer, awaited) {
+            view.spread_failure(mismatch, None);
         }
-        self.compare(peer, &status.record);
+        view.compare(peer, &status.record);
     }
 
     /// Fails if a departed rank made a different call, or is missed by this rank's last collective or by one
     /// that somebody waits in.
-    fn check_departures(&mut self) {
-        if self.departed.is_empty() || self.has_failed() {
+    fn check_departures(&self, view: &mut View) {
+        if view.departed.is_empty() || view.has_failed() {
             return;
         }
-        self.compare_with_departed();
-        let theirs = self.stalls.waiters.values().map(|(wait, _)| wait);
-        let waits = self.stalls.activity.waits.iter().chain(theirs);
+        view.compare_with_departed();
+        let theirs = self.waiters.values().map(|(wait, _)| wait);
+        let waits = self.activity.waits.iter().chain(theirs);
         let mut calls = Vec::from_iter(waits.filter_map(|it| Some((it.collective?, it.call))));
-        calls.extend(self.history.record(1).calls());
+        calls.extend(view.history.record(1).calls());
         let is_needed_by_all = |call: &Call| {
             let is_root = matches!(call.collective, Collective::Broadcast | Collective::Scatter)
-                && usize::from(call.root) == self.rank;
+                && usize::from(call.root) == view.rank;
             needs_every_rank(call) || is_root && matches!(call.extent, Extent::Count(1..))
         };
         let is_missed = |peer: usize, record: Option<&Record>| {
             calls.iter().any(|&(sequence, call)| match record {
                 Some(record) => record.begun <= sequence,
                 // It cannot have finished a call that this rank had not begun when it departed.
-                None => self
+                None => view
                     .first_departures
                     .iter()
                     .flatten()
@@ -343,41 +208,41 @@ impl Membership {
                     }),
             })
         };
-        let mut departed = self.departed.iter();
+        let mut departed = view.departed.iter();
         if let Some((&peer, departure)) = departed.find(|(peer, it)| is_missed(**peer, it.record()))
         {
-            self.spread_failure(departure.explain(self.rank, &self.history, peer), None);
+            view.spread_failure(departure.explain(view.rank, &view.history, peer), None);
         }
     }
 
     /// Asks the peer of `wait` what it is doing, or starts a trace if it cannot say.
-    fn follow(&mut self, wait: Wait, now: Duration) {
-        if self.has_departed(wait.peer) {
-            return self.start_trace(wait, Some("has left".to_owned()), now);
+    fn follow(&mut self, view: &mut View, wait: Wait, now: Duration) {
+        if view.has_departed(wait.peer) {
+            return self.start_trace(view, wait, Some("has left".to_owned()), now);
         }
-        self.inquire(wait.peer, now);
+        self.inquire(view, wait.peer, now);
         let silent = self.silent_for(wait.peer, now);
         if silent > ANSWER_LIMIT {
             let state = format!(
                 "has not answered for {silent:.1?}, so it is stopped or cut off, as at a breakpoint"
             );
-            self.start_trace(wait, Some(state), now);
+            self.start_trace(view, wait, Some(state), now);
         }
     }
 
     fn silent_for(&self, peer: usize, now: Duration) -> Duration {
-        let since = self.stalls.inquiries.get(&peer);
+        let since = self.inquiries.get(&peer);
         let since = since.and_then(|inquiry| inquiry.unanswered_since);
         now.saturating_sub(since.unwrap_or(now))
     }
 
     /// Starts a trace that ends at the peer of `wait`. Its last answer describes it, unless `state` does.
-    fn start_trace(&mut self, wait: Wait, state: Option<String>, now: Duration) {
-        let inquiry = self.stalls.inquiries.get(&wait.peer);
+    fn start_trace(&mut self, view: &mut View, wait: Wait, state: Option<String>, now: Duration) {
+        let inquiry = self.inquiries.get(&wait.peer);
         let answer = inquiry.and_then(|inquiry| inquiry.answer.as_ref());
         let status = answer.map(|(status, _)| status);
         let idle = match answer {
-            _ if self.has_departed(wait.peer) => self.idle(now),
+            _ if view.has_departed(wait.peer) => self.idle(now),
             Some((status, at)) => status.idle.saturating_add(now.saturating_sub(*at)),
             None => self.silent_for(wait.peer, now),
         };
@@ -403,47 +268,47 @@ impl Membership {
             all_idle: idle,
             end_absent: if has_begun { Duration::ZERO } else { idle },
         };
-        self.extend_trace(wait, trace, now);
+        self.extend_trace(view, wait, trace, now);
     }
 
-    fn start_open_trace(&mut self, wait: Wait, now: Duration) {
-        if self.stalls.passed_on.is_none_or(|at| now > at + RECENT) {
+    fn start_open_trace(&mut self, view: &mut View, wait: Wait, now: Duration) {
+        if self.passed_on.is_none_or(|at| now > at + RECENT) {
             let trace = Trace {
                 chain: Vec::new(),
                 length: 0,
-                end: ChainEnd::Open(self.rank),
+                end: ChainEnd::Open(view.rank),
                 all_idle: Duration::MAX,
                 end_absent: Duration::ZERO,
             };
-            self.extend_trace(wait, trace, now);
+            self.extend_trace(view, wait, trace, now);
         }
     }
 
-    pub(super) fn receive_trace(&mut self, from: usize, mut trace: Trace, now: Duration) {
+    pub fn receive_trace(&mut self, view: &mut View, from: usize, mut trace: Trace, now: Duration) {
         // A trace that is longer than any chain is going round a cycle that has formed since it started.
-        let Some(wait) = self.wait_for(from).filter(|_| trace.length < 2 * self.size) else {
+        let Some(wait) = self.wait_for(from).filter(|_| trace.length < 2 * view.size) else {
             return;
         };
         let is_followed = self.first_wait() == Some(wait);
         match trace.end {
-            ChainEnd::Open(origin) if origin == self.rank && is_followed => {
+            ChainEnd::Open(origin) if origin == view.rank && is_followed => {
                 // The chain begins after this rank's wait, and ends with that wait.
                 trace.end = ChainEnd::Cycle(origin);
                 trace.chain.pop();
             }
-            ChainEnd::Open(origin) if priority(origin) <= priority(self.rank) => return,
-            ChainEnd::Cycle(origin) if origin == self.rank => return,
-            _ if is_followed => self.stalls.passed_on = Some(now),
+            ChainEnd::Open(origin) if priority(origin) <= priority(view.rank) => return,
+            ChainEnd::Cycle(origin) if origin == view.rank => return,
+            _ if is_followed => self.passed_on = Some(now),
             _ => {}
         }
-        self.extend_trace(wait, trace, now);
+        self.extend_trace(view, wait, trace, now);
     }
 
     /// Adds this rank's `wait` to a trace, shows it to this rank's callers, and passes it on.
-    fn extend_trace(&mut self, wait: Wait, mut trace: Trace, now: Duration) {
+    fn extend_trace(&mut self, view: &mut View, wait: Wait, mut trace: Trace, now: Duration) {
         trace.prepend(wait);
         if !matches!(trace.end, ChainEnd::Open(_)) {
-            self.actions.push_back(Action::Traced(trace.clone()));
+            view.actions.push_back(Action::Traced(trace.clone()));
         }
         if self.first_wait() != Some(wait) {
             return;
@@ -453,9 +318,15 @@ impl Membership {
             // Sends do not show in a rank's own status, but they do in that of the rank that receives them.
             trace.end_absent = trace.end_absent.min(self.idle(now));
         }
-        for &waiter in self.stalls.waiters.keys() {
+        for &waiter in self.waiters.keys() {
             let message = Message::Trace(trace.clone());
-            self.actions.push_back(Action::Send(waiter, message));
+            view.actions.push_back(Action::Send(waiter, message));
         }
     }
+}
+
+/// An order of the ranks that looks random. In it, a rank passes on O(log n) of a cycle's open traces.
+fn priority(rank: usize) -> u64 {
+    let mixed = (rank as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (mixed ^ mixed >> 32).wrapping_mul(0xbf58_476d_1ce4_e5b9)
 }

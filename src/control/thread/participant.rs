@@ -331,6 +331,15 @@ impl Participant {
             let from = self.address;
             let to = Self::address_of(peer, contact);
             outbox.send(&contact.info, Envelope { from, to, body });
+            self.note_if_local(contact, outbox);
+        }
+    }
+
+    /// Any rank can confirm the end of a process on its own host, even of one that it never connected to.
+    fn note_if_local(&self, contact: &Contact, outbox: &mut Outbox) {
+        let own = self.roster.get(&self.address.rank);
+        if own.is_some_and(|own| own.is_in_local_group_of(contact)) {
+            outbox.sessions.note_local(contact.info.identity);
         }
     }
 
@@ -345,6 +354,7 @@ impl Participant {
             false => Duration::from_millis(200 + 20 * self.shared.size as u64),
         };
         outbox.sessions.watch(&contact.info, delay);
+        self.note_if_local(contact, outbox);
         self.watched.push(contact.info.identity);
     }
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::envelope::{Body, Envelope};
 use super::participant::{Outbox, Participant};
-use super::sessions::Sessions;
+use super::sessions::{Loss, Sessions};
 use crate::bootstrap::connector::{Authenticated, Connector, Event};
 use crate::bootstrap::dial::Dial;
 use crate::bootstrap::peer_info::PeerInfo;
@@ -237,8 +237,8 @@ impl Router {
             self.tick(now, connector);
         }
         let sessions = &mut self.outbox.sessions;
-        for identity in sessions.take_closed(now, |it| is_answering(connector, it)) {
-            self.process_ended(identity);
+        for loss in sessions.take_closed(now, |it| is_answering(connector, it)) {
+            self.process_lost(&loss);
         }
         self.dispatch();
         self.release_departures(connector);
@@ -272,8 +272,11 @@ impl Router {
                 shortage,
             } => match (purpose, shortage) {
                 (Purpose::Rendezvous, _) => {}
-                (Purpose::Control { from }, shortage) => {
-                    messages = sessions.connected(from, stream, None, poller);
+                (Purpose::Control { from } | Purpose::Sentinel { from }, shortage) => {
+                    match purpose {
+                        Purpose::Sentinel { .. } => sessions.add_sentinel(from, stream),
+                        _ => messages = sessions.connected(from, stream, None, poller),
+                    }
                     if let Some(error) = shortage {
                         self.fail_those_with(from, |_, _| error.clone());
                     }
@@ -297,6 +300,10 @@ impl Router {
                         participant.install(data.to.rank, data.channel, connection);
                     }
                 }
+                Purpose::Sentinel { .. } => {
+                    sessions.add_sentinel(identity, stream);
+                    sessions.end_sentinel_dial(identity);
+                }
                 _ => messages = sessions.connected(identity, stream, Some(endpoint), poller),
             },
             Event::Unreachable { dial, report } => match dial.target.purpose {
@@ -306,6 +313,7 @@ impl Router {
                         participant.redial(&data, &dial, &report, &mut self.outbox);
                     }
                 }
+                Purpose::Sentinel { .. } => sessions.end_sentinel_dial(dial.target.identity),
                 _ => self.control_dial_failed(&dial, &report),
             },
             Event::Fault { mailbox, error } => self.fail(mailbox, error),
@@ -352,15 +360,17 @@ impl Router {
                 (participant.shared).notify(|state| state.unreachable = Some(error));
             }
         }
-        if self.outbox.sessions.dial_failed(dial, report) {
-            self.process_ended(identity);
+        if let Some(loss) = self.outbox.sessions.dial_failed(dial, report) {
+            self.process_lost(&loss);
         }
     }
 
-    fn process_ended(&mut self, identity: u64) {
+    fn process_lost(&mut self, loss: &Loss) {
         for (&mailbox, participant) in &mut self.participants {
-            for peer in participant.ranks_in(identity) {
-                participant.membership.process_ended(peer);
+            for peer in participant.ranks_in(loss.identity) {
+                participant
+                    .membership
+                    .process_ended(peer, loss.is_confirmed);
                 self.touched.insert(mailbox);
             }
         }
@@ -429,8 +439,7 @@ impl Router {
     /// Whether to go on with a dial. One for data that gets no answer for too long ends its communicator.
     fn is_worth_waiting_for(&mut self, dial: &Dial) -> bool {
         let Purpose::Data(data) = dial.target.purpose else {
-            let identity = dial.target.identity;
-            return dial.is_greeted() || self.outbox.sessions.needs_connection(identity);
+            return dial.is_greeted() || self.outbox.sessions.needs(&dial.target);
         };
         let Some(participant) = self.participant(data.from.mailbox) else {
             return false;

@@ -74,7 +74,7 @@ impl Stream {
         self.sockets.first()
     }
 
-    /// The socket of a plain stream that has not been used.
+    /// The socket of a stream that has not been used. What is then sent on it has no protection.
     pub fn into_socket(self) -> Socket {
         self.sockets.into_first()
     }
