@@ -8,8 +8,11 @@
 //! It also holds the newcomers that want to join a running job, until the job's members come to admit them.
 
 mod client;
+mod clients;
+mod gathering;
 pub(crate) mod protocol;
 pub(super) mod server;
+mod service;
 
 pub(crate) use client::{Joiner, NewcomerWatch, RendezvousClient};
 pub(crate) use protocol::{Admission, CANCEL_TICK, Growth, Role, WARN_AFTER};

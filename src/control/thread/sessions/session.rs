@@ -74,7 +74,10 @@ impl Session {
     /// Whether the peer is known to be on this host, so that its local socket shows whether it is alive.
     pub fn is_on_this_host(&self, own: &PeerInfo) -> bool {
         // Loopback may also be one end of a tunnel to another machine.
-        let is_on_machine = self.info.as_ref().is_some_and(|it| own.is_on_machine_of(it));
+        let is_on_machine = self
+            .info
+            .as_ref()
+            .is_some_and(|it| own.is_on_machine_of(it));
         self.is_in_local_group || self.is_local && is_on_machine
     }
 
