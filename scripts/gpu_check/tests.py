@@ -55,7 +55,7 @@ class Tests:
                     command,
                     KILL_SECONDS,
                     timed=False,
-                    RINGFOLD_TEST_TIMEOUT=str(TIMEOUT_SECONDS),
+                    TEST_TIMEOUT=str(TIMEOUT_SECONDS),
                     **variables,
                 )
             except OutOfTimeError:

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 
 use serde::{Deserialize, Serialize};
 
-use super::config::Config;
+use super::config::{Config, SHORTEST_TOKEN};
 use super::endpoint::{Endpoint, HostName};
 use super::filter::Family;
 use super::interfaces::{self, Interface};
@@ -84,10 +84,10 @@ impl RendezvousAddress {
                 "the id was made with a token, so every rank needs the same RINGFOLD_TOKEN".into(),
             )),
             Self::Maker { secret, .. } => Ok(secret.with_token(token)),
-            Self::Address { .. } if !token.is_empty() => Ok(Secret::from_token(token)),
+            Self::Address { .. } if config.has_long_token() => Ok(Secret::from_token(token)),
             Self::Address { host, .. } if !is_loopback(host) => Err(Error::Invalid(format!(
-                "meeting at {host}, beyond loopback, needs a secret; make one with `openssl rand -hex 16` \
-                 and set RINGFOLD_TOKEN to it on every rank"
+                "meeting at {host}, beyond loopback, needs a secret of at least {SHORTEST_TOKEN} characters; \
+                 make one with `openssl rand -hex 16` and set RINGFOLD_TOKEN to it on every rank"
             ))),
             Self::Address { .. } | Self::Job { .. } => {
                 Ok(Secret::from_token(token).same_user_only())
@@ -108,7 +108,7 @@ impl RendezvousAddress {
                 // Only a local socket tells who is at its other end. The port is tried too, so that an
                 // error can say what else listens there.
                 let local = Endpoint::LocalName(local_name(host, *port));
-                (config.token_text().is_empty().then_some(local), addresses)
+                ((!config.has_long_token()).then_some(local), addresses)
             }
         };
         let tcp = addresses.into_iter().map(Endpoint::Tcp);
@@ -162,7 +162,7 @@ fn listen_on_loopback(
     let mut listeners = vec![listener::first_that_binds(addresses, false)?];
     match Listener::local(name) {
         Ok(local) => listeners.push(local),
-        Err(error) if config.token_text().is_empty() => return Err(error),
+        Err(error) if !config.has_long_token() => return Err(error),
         // With a token, the local socket serves only to tell a rank without one why it is refused.
         Err(_) => {}
     }

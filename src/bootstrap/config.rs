@@ -49,8 +49,8 @@ pub struct Config {
     pub shared_memory: bool,
     /// `RINGFOLD_HOSTID`: ranks whose values differ are treated as being on different hosts.
     pub host_id: Option<String>,
-    /// `RINGFOLD_TOKEN`: the secret of a job that meets at a `host:port`. An id that is made with a token
-    /// admits only ranks that have the token too.
+    /// `RINGFOLD_TOKEN`: the secret of a job that meets at a `host:port`, of 16 characters or more. An id that
+    /// is made with a token admits only ranks that have the token too.
     pub token: Option<Token>,
     /// `RINGFOLD_ENCRYPTION`: whether data between hosts are encrypted. If not, they carry a checksum. It
     /// must be equal on all ranks.
@@ -130,8 +130,10 @@ impl Config {
         Ok(config)
     }
 
-    /// Applies the `RINGFOLD_*` variables that are set on top of these settings.
+    /// Applies the `RINGFOLD_*` variables that are set on top of these settings. An unknown one gets a warning,
+    /// or an error if it is a misspelling of `RINGFOLD_TOKEN` or `RINGFOLD_SOCKET_IFNAME`.
     pub fn read_env(&mut self) -> Result<()> {
+        check_variable_names()?;
         Self::NAMES
             .iter()
             .map(|name| format!("RINGFOLD_{name}"))
@@ -191,6 +193,11 @@ impl Config {
         self.token.as_ref().map_or("", |token| &token.0)
     }
 
+    /// Whether the token is long enough to be a job's only secret.
+    pub(crate) fn has_long_token(&self) -> bool {
+        self.token_text().chars().count() >= SHORTEST_TOKEN
+    }
+
     /// The algorithm that these settings force on a collective.
     pub(crate) fn forced(&self, collective: Collective) -> Option<Algorithm> {
         self.algorithm_for
@@ -217,6 +224,15 @@ impl Config {
         ]
     }
 }
+
+/// Fails if the environment has a misspelling of `RINGFOLD_TOKEN` or `RINGFOLD_SOCKET_IFNAME`, and warns of other
+/// unknown `RINGFOLD_` variables. [`Config::from_env`] does this too.
+pub fn check_variable_names() -> Result<()> {
+    super::variables::check(Config::NAMES)
+}
+
+/// A token with fewer characters is too easy to guess.
+pub(crate) const SHORTEST_TOKEN: usize = 16;
 
 pub(crate) const MOST_SOCKETS: u8 = 16;
 

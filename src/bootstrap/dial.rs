@@ -6,6 +6,7 @@
 use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
+use super::config::SHORTEST_TOKEN;
 use super::endpoint::{Endpoint, Lookup, with_scopes};
 use super::handshake::{
     self, GREETING_BYTES, REPLY_BYTES, Rejection, Requested, Session, field, least_protection,
@@ -286,9 +287,9 @@ impl Dial {
             other => other?,
         };
         if socket.is_local() && !self.target.secret.admits(&socket) {
-            return Err(Failure::Final(
-                "another user listens there; ranks of different users need a RINGFOLD_TOKEN".into(),
-            ));
+            return Err(Failure::Final(format!(
+                "another user listens there; ranks of different users need a RINGFOLD_TOKEN of at least {SHORTEST_TOKEN} characters"
+            )));
         }
         // If the listener may be on another host, any user here could take its name and forward our handshake.
         if socket.is_local() && self.target.endpoints.len() > 1 && !socket.is_same_user() {

@@ -22,3 +22,4 @@ pub(crate) mod peer_info;
 pub(crate) mod purpose;
 pub(crate) mod rendezvous;
 pub(crate) mod secret;
+mod variables;

@@ -5,6 +5,7 @@
 pub use super::buffer::{Buffers, Untyped};
 pub use super::joining::JoinMonitor;
 pub use super::pending::wait_any_until;
+pub use crate::bootstrap::config::check_variable_names;
 pub use crate::types::element::{
     CustomReduction, ElementType, Factor, FactorValue, Format, HostFunction, Reduction,
 };

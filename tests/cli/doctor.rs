@@ -110,7 +110,7 @@ for rank in 0 1 2 3; do
     ip -n host$rank link set lo up
 done
 ip netns exec host2 tc qdisc add dev eth0 root tbf rate 100mbit burst 64kb latency 200ms
-export RINGFOLD_TOKEN=test RINGFOLD_TIMEOUT=60 WORLD_SIZE=4 MASTER_ADDR=10.7.0.10 MASTER_PORT=29500
+export RINGFOLD_TOKEN=4d1f0c6a9be2478f RINGFOLD_TIMEOUT=60 WORLD_SIZE=4 MASTER_ADDR=10.7.0.10 MASTER_PORT=29500
 for rank in 1 2 3; do RANK=$rank ip netns exec host$rank "$0" "$@" & done
 RANK=0 ip netns exec host0 "$0" "$@"
 "#;

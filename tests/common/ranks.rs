@@ -77,7 +77,7 @@ impl Ranks {
     pub fn config(&self, rank: usize) -> Config {
         let mut config = Config::default();
         // A runner that kills slow tests sets a shorter timeout, so that a hang ends in an error that explains it.
-        let seconds = std::env::var("RINGFOLD_TEST_TIMEOUT").map(|text| text.parse().unwrap());
+        let seconds = std::env::var("TEST_TIMEOUT").map(|text| text.parse().unwrap());
         config.timeout = seconds.map_or(TIME_LIMIT, Duration::from_secs);
         config.algorithm = self.algorithm;
         match self.links {

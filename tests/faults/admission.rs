@@ -34,11 +34,11 @@ fn assert_only_this_user_joins(first: Subprocess, settings: &[(&str, &str)]) {
 
 #[test]
 #[ignore = "needs root"]
-fn without_a_token_a_loopback_address_admits_only_the_same_user() {
-    for host in ["localhost", "127.0.0.1"] {
+fn without_a_long_token_a_loopback_address_admits_only_the_same_user() {
+    for (host, token) in [("localhost", ""), ("127.0.0.1", ""), ("127.0.0.1", "test")] {
         let port = ReservedPort::new();
         let address = port.address().replace("127.0.0.1", host);
-        let settings = [("RINGFOLD_ADDRESS", &*address)];
+        let settings = [("RINGFOLD_ADDRESS", &*address), ("RINGFOLD_TOKEN", token)];
         assert_only_this_user_joins(start(0, &settings), &settings);
     }
 }
@@ -61,7 +61,7 @@ fn a_token_admits_another_user() {
     let address = port.address();
     let settings = [
         ("RINGFOLD_ADDRESS", &*address),
-        ("RINGFOLD_TOKEN", "shared"),
+        ("RINGFOLD_TOKEN", "4d1f0c6a9be2478f"),
     ];
     let job = Job(vec![start(0, &settings), start(1, &settings)]);
     job[1].ask(NOBODY, become_user);
@@ -84,4 +84,19 @@ fn an_id_that_is_made_with_a_token_is_not_enough_by_itself() {
         let mut comm = Communicator::join(id, rank, 2, &with_token("right")).unwrap();
         Call::sum(1000).make(&mut comm).unwrap();
     });
+}
+
+#[test]
+fn a_misspelt_token_is_an_error_and_another_unknown_variable_is_named() {
+    let read = |_: &mut Rank, ()| Config::from_env().map(drop);
+    let process = Subprocess::start(&[], &[("RINGFOLD_TOKN", "4d1f0c6a9be2478f")]);
+    let refusal = process.ask((), read).unwrap_err();
+    assert_says(refusal, &["RINGFOLD_TOKN", "RINGFOLD_TOKEN"]);
+
+    let process = Subprocess::start(&[], &[("RINGFOLD_TIMOUT", "5")]);
+    assert_eq!(
+        [process.ask((), read), process.ask((), read)],
+        [Ok(()), Ok(())]
+    );
+    assert_eq!(process.log().matches("mean RINGFOLD_TIMEOUT").count(), 1);
 }

@@ -208,10 +208,15 @@ fn a_bad_meeting_is_refused_at_once() {
     assert!(refusal("nowhere".into(), 2).contains("is not host:port"));
     assert!(refusal(UniqueId::from_bytes([0; 128]).into(), 2).contains("damaged"));
     assert!(refusal(free_address().into(), MAX_RANKS + 1).contains("from 1 to 16384"));
-    let beyond = RendezvousAddress::parse("node7:1234")
-        .unwrap()
-        .secret(&Config::default());
-    assert!(beyond.err().unwrap().to_string().contains("RINGFOLD_TOKEN"));
+    let beyond = RendezvousAddress::parse("node7:1234").unwrap();
+    for (length, is_enough) in [(0, false), (15, false), (16, true)] {
+        let mut config = Config::default();
+        config.set("TOKEN", &"é".repeat(length)).unwrap();
+        match beyond.secret(&config) {
+            Ok(_) => assert!(is_enough),
+            Err(error) => assert!(!is_enough && error.to_string().contains("RINGFOLD_TOKEN")),
+        }
+    }
 }
 
 #[test]
@@ -249,7 +254,7 @@ fn cancelling_one_rank_releases_the_others() {
 fn strangers_disturb_nothing() {
     let address = free_address();
     let with_token = |token: &str| Config {
-        token: Some(token.into()),
+        token: Some(token.repeat(4).into()),
         ..config(false)
     };
     thread::scope(|scope| {

@@ -36,6 +36,7 @@ pub fn set_encryption(encryption: Encryption) {
 /// The environment outranks the files, and within each a `RINGFOLD_` variable outranks its `NCCL_` twin.
 pub fn config() -> Result<Config> {
     log::start();
+    ringfold::raw::check_variable_names()?;
     let asked = ENCRYPTION
         .lock()
         .unwrap_or_else(PoisonError::into_inner)
