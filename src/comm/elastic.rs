@@ -3,7 +3,10 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::communicator::Communicator;
+use super::composite::label::Label;
 use crate::control::{Config, Launch, Meeting, World};
+use crate::runtime::operation::Operation;
+use crate::types::call::Composite;
 use crate::types::error::Result;
 
 impl Communicator {
@@ -89,7 +92,8 @@ impl Communicator {
         if self.rank() == 0 {
             count[0] = self.runtime.world.count_newcomers()? as u64;
         }
-        self.broadcast(&mut count, 0)?;
+        let broadcast = Operation::broadcast(&mut count, 0);
+        self.run_within(Label::of(Composite::Newcomers), broadcast)?;
         Ok(count[0] as usize)
     }
 

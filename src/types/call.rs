@@ -89,6 +89,8 @@ named_enum! {
         ReduceValue = "reduce_value",
         /// An all-to-all whose counts only the senders know.
         AllToAllResizing = "all_to_all_resizing",
+        /// Counting the processes that wait to join.
+        Newcomers = "newcomers",
     }
 }
 

@@ -252,3 +252,12 @@ fn closing_returns_a_mismatch_that_no_call_could_see(via: Via) {
         vec![Ok(()); 4]
     );
 }
+
+#[test]
+fn the_count_of_newcomers_is_no_result_of_a_broadcast() {
+    let job = Job::with(Via::Shared, 2, &[]);
+    let counting = job[0].tell((), |rank, ()| rank.newcomers());
+    let outcome = job[1].ask((), |rank, ()| rank.broadcast(&mut [7_u64], 0));
+    assert_says(outcome.unwrap_err(), &["newcomers", "broadcast(1 × u64"]);
+    _ = counting.get();
+}
