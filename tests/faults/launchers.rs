@@ -1,6 +1,6 @@
 //! `Communicator::from_env` under the real launchers, on hosts made of namespaces.
 
-use std::process::Stdio;
+use std::process::{Child, Stdio};
 
 use ringfold::{Communicator, Launch};
 
@@ -24,26 +24,34 @@ pub fn launched() {
     );
 }
 
-/// Runs commands side by side, each with this program as its last word. Four ranks must report from `hosts`
-/// hosts.
+/// Starts a command with this program as its last word.
+fn start(host: &Host, words: &str, variables: &[(&str, &str)]) -> Child {
+    let mut wrapper = host.entrance();
+    wrapper.extend(["timeout", "--kill-after=5", "100"]);
+    wrapper.extend(words.split_whitespace());
+    let mut command = Subprocess::command(&wrapper, "launched");
+    command
+        .envs(variables.iter().copied())
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
+    command.spawn().unwrap()
+}
+
+/// In one of two pods, the launcher's four ranks could be a job of their own or part of a larger one.
+#[track_caller]
+fn assert_refuses_a_larger_pod(host: &Host, words: &str, variables: &[(&str, &str)], theirs: &str) {
+    let variables = [variables, &[("RANK", "0"), ("WORLD_SIZE", "2")]].concat();
+    let output = start(host, words, &variables).wait_with_output().unwrap();
+    assert!(!output.status.success(), "{output:#?}");
+    let printed = String::from_utf8_lossy(&output.stderr);
+    assert_says(printed, &["RANK=0 and WORLD_SIZE=2", theirs]);
+}
+
+/// Runs commands side by side. Four ranks must report from `hosts` hosts.
 #[track_caller]
 fn assert_launches(commands: &[(&Host, String)], variables: &[(&str, &str)], hosts: usize) {
-    let start = |(host, words): &(&Host, String)| {
-        let confined = ["timeout", "--kill-after=5", "100"];
-        let wrapper: Vec<_> = host
-            .entrance()
-            .into_iter()
-            .chain(confined)
-            .chain(words.split_whitespace())
-            .collect();
-        let mut command = Subprocess::command(&wrapper, "launched");
-        command
-            .envs(variables.iter().copied())
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
-        command.spawn().unwrap()
-    };
+    let start = |(host, words): &(&Host, String)| start(host, words, variables);
     let children: Vec<_> = commands.iter().map(start).collect();
     let outputs: Vec<_> = children
         .into_iter()
@@ -113,6 +121,9 @@ fn torchrun() {
     assert_launches(&[(first, node(0)), (second, node(1))], &[TOKEN], 2);
 }
 
+/// What a pod exports to everything that runs in it.
+const POD: [(&str, &str); 2] = [("RANK", "0"), ("WORLD_SIZE", "1")];
+
 const ACROSS_HOSTS: [(&str, &str); 2] = [TOKEN, ("RINGFOLD_ADDRESS", "node1:29600")];
 
 #[test]
@@ -120,7 +131,10 @@ const ACROSS_HOSTS: [(&str, &str); 2] = [TOKEN, ("RINGFOLD_ADDRESS", "node1:2960
 fn open_mpi() {
     let Network([first, _]) = &cluster();
     let mpirun = "env TMPDIR=/var/tmp mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none -n 4";
-    assert_launches(&[(first, mpirun.into())], &[], 1);
+    for variables in [&[][..], &POD] {
+        assert_launches(&[(first, mpirun.into())], variables, 1);
+    }
+    assert_refuses_a_larger_pod(first, mpirun, &[], "OMPI_COMM_WORLD_SIZE=4");
     let spread = "--mca plm_rsh_agent /var/tmp/rsh -H node1:2,node2:2 -x TEST_ROLE -x RINGFOLD_TOKEN -x RINGFOLD_ADDRESS";
     assert_launches(&[(first, format!("{mpirun} {spread}"))], &ACROSS_HOSTS, 2);
 }
@@ -129,7 +143,9 @@ fn open_mpi() {
 #[ignore = "needs MPICH and namespaces"]
 fn mpich() {
     let Network([first, _]) = &cluster();
-    assert_launches(&[(first, "mpirun.mpich -n 4".into())], &[], 1);
+    for variables in [&[][..], &POD] {
+        assert_launches(&[(first, "mpirun.mpich -n 4".into())], variables, 1);
+    }
     let spread =
         "mpirun.mpich -launcher rsh -launcher-exec /var/tmp/rsh -hosts node1:2,node2:2 -n 4";
     assert_launches(&[(first, spread.into())], &ACROSS_HOSTS, 2);
@@ -170,9 +186,13 @@ fn slurm() {
     for options in ["--nodes 1", "--nodes 1 --mpi=pmi2"] {
         assert_launches(&[(first, format!("srun --ntasks 4 {options}"))], &[conf], 1);
     }
+    let in_pod = [conf, POD[0], POD[1]];
+    let srun = "srun --ntasks 4 --nodes 1";
+    assert_launches(&[(first, srun.into())], &in_pod, 1);
+    assert_refuses_a_larger_pod(first, srun, &[conf], "SLURM_STEP_NUM_TASKS=4");
     assert_launches(
         &[(first, "srun --nodes 2 --ntasks-per-node 2".into())],
-        &[conf, TOKEN],
+        &[&in_pod[..], &[TOKEN]].concat(),
         2,
     );
 }
