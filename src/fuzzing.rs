@@ -2,6 +2,7 @@
 
 pub use crate::bootstrap::fuzzing::{environment, handshake, id};
 pub use crate::control::fuzzing::control;
+pub use crate::runtime::messages::fuzzing::frames;
 pub use crate::transport::tcp::fuzzing::records;
 use crate::types::call::Call;
 
@@ -27,7 +28,15 @@ mod tests {
             let block = |number: u8| digest::<32>(&[&[seed, number]]);
             let mut input = Vec::from_iter((0..10).flat_map(block));
             input.truncate(3 * usize::from(seed));
-            for target in [control, environment, handshake, id, records, signature] {
+            for target in [
+                control,
+                environment,
+                frames,
+                handshake,
+                id,
+                records,
+                signature,
+            ] {
                 target(&input);
             }
             handshake(&[&greet(0, [seed; 16])[..], &input].concat());

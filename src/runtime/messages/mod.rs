@@ -26,6 +26,8 @@ mod calls;
 mod departure;
 mod engine;
 mod frame;
+#[cfg(any(fuzzing, test))]
+pub(crate) mod fuzzing;
 mod links;
 mod matching;
 mod peer;
