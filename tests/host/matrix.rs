@@ -182,7 +182,7 @@ fn any_length_and_alignment() {
 /// Worlds large enough for the grid, Bruck's algorithms and halving-doubling to be the defaults.
 #[test]
 fn many_ranks_by_the_default_algorithms() {
-    for (links, size) in scaled(vec![(Links::Shared, 35), (Links::Tcp, 17)], vec![]) {
+    for (links, size) in [(Links::Shared, 35), (Links::Tcp, 17)] {
         let words =
             |collective, count| Case::new(collective, Kind::of::<u64>(), Operator::Sum, count, 3);
         let mut cases = Vec::from_iter(collectives().map(|collective| words(collective, 5)));
