@@ -54,25 +54,33 @@ fn measure_link(comm: &mut Communicator, peer: usize) -> Result<Reading> {
     if rank > peer {
         answer(comm, peer)?;
     }
-    let (short, short_is_intact) = ask(comm, peer, 1, SHORT_TRIES)?;
-    let (long, long_is_intact) = ask(comm, peer, WORDS, LONG_TRIES)?;
+    let short = ask(comm, peer, 1, SHORT_TRIES)?;
+    let long = ask(comm, peer, WORDS, LONG_TRIES)?;
     if rank < peer {
         answer(comm, peer)?;
     }
+    let one_way = (long.seconds - short.seconds).max(long.seconds / 2.0);
     Ok(Reading {
         from: rank,
         to: peer,
         is_shared: comm.members()[rank].host == comm.members()[peer].host,
         protection: comm.protection(peer),
-        latency: short / 2.0,
-        bandwidth: (WORDS * size_of::<u64>()) as f64 / (long - short).max(long / 2.0),
-        is_intact: short_is_intact && long_is_intact,
+        latency: short.seconds / 2.0,
+        bandwidth: (WORDS * size_of::<u64>()) as f64 / one_way,
+        is_intact: short.is_intact && long.is_intact,
     })
 }
 
-/// The least time from sending `words` to their acknowledgement, and whether all arrived unchanged.
-fn ask(comm: &mut Communicator, peer: usize, words: usize, tries: usize) -> Result<(f64, bool)> {
-    let mut least = f64::MAX;
+struct RoundTrip {
+    /// The least time from a send to its acknowledgement.
+    seconds: f64,
+    /// Whether every message arrived unchanged.
+    is_intact: bool,
+}
+
+/// Sends `words` to `peer`, `tries` times. The peer calls [`answer`].
+fn ask(comm: &mut Communicator, peer: usize, words: usize, tries: usize) -> Result<RoundTrip> {
+    let mut seconds = f64::MAX;
     let mut is_intact = true;
     for attempt in 0..tries {
         let message = Vec::from_iter(pattern(words, attempt));
@@ -80,11 +88,11 @@ fn ask(comm: &mut Communicator, peer: usize, words: usize, tries: usize) -> Resu
         let start = Instant::now();
         comm.send(&message, peer)?;
         comm.receive(&mut reply, peer)?;
-        least = least.min(start.elapsed().as_secs_f64());
+        seconds = seconds.min(start.elapsed().as_secs_f64());
         comm.receive(&mut reply, peer)?;
         is_intact &= reply == [1];
     }
-    Ok((least, is_intact))
+    Ok(RoundTrip { seconds, is_intact })
 }
 
 /// Acknowledges each message at once, and then says whether it was right.
@@ -94,12 +102,8 @@ fn answer(comm: &mut Communicator, peer: usize) -> Result<()> {
         for attempt in 0..tries {
             comm.receive(&mut message, peer)?;
             comm.send(&[0_u8], peer)?;
-            comm.send(
-                &[u8::from(
-                    message.iter().copied().eq(pattern(words, attempt)),
-                )],
-                peer,
-            )?;
+            let is_intact = message.iter().copied().eq(pattern(words, attempt));
+            comm.send(&[u8::from(is_intact)], peer)?;
         }
     }
     Ok(())
