@@ -61,8 +61,8 @@ constants! {
 
     /// The 8-byte words of a program that fit a kernel's argument, which may have 4 KiB.
     PROGRAM_WORDS = 496;
-    /// The copies that one launch of `copy_pieces` takes.
-    PIECES = 128;
+    /// The copies that one launch of `copy_many` takes.
+    COPIES = 128;
 
     /// `Operand::kind`: one of the chunk's addresses.
     BUFFER = 0;
@@ -76,7 +76,7 @@ constants! {
     PEER = 4;
 
     /// `Job::flags`: a chunk's length is part of the signature of its messages.
-    SIGNS_LENGTH = 1;
+    LENGTH_IN_SIGNATURE = 1;
     /// `Job::flags`: the job ends a captured call, which the kernel counts.
     COUNTS_REPLAY = 2;
     /// `Job::flags`: no block may begin the job until all have finished the job before it.
@@ -257,11 +257,11 @@ records! {
         words: u64[PROGRAM_WORDS],
     }
 
-    /// The argument of the kernel `copy_pieces`.
-    Pieces {
-        from: u64[PIECES],
-        to: u64[PIECES],
-        bytes: u64[PIECES],
+    /// The argument of the kernel `copy_many`.
+    Copies {
+        from: u64[COPIES],
+        to: u64[COPIES],
+        bytes: u64[COPIES],
     }
 }
 

@@ -3,9 +3,10 @@
 // Message number `n` of a queue uses slot `n % SLOTS`, and its flag is `n + FIRST_FLAG`. Its header always
 // goes to that slot's mailbox as flagged words, so ranks that chose different protocols still compare calls.
 //
-// - A short payload travels as flagged words too, and needs no fence. It is staged in shared memory at both ends.
-// - A long payload is written into the slot. The sender releases it before the header, and the receiver
-//   acquires it after the header.
+// - A short payload travels as flagged words too, and needs no fence. At both ends it is staged in the block's
+//   `__shared__` memory.
+// - A long payload is written into the slot. The sender makes a release fence before it writes the header, and
+//   the receiver an acquire load after it has seen the header.
 //
 // The receiver then returns a credit, which lets the sender reuse the slot.
 //
@@ -30,7 +31,7 @@ struct Message {
     QueueEnd* end;
     u64 mailbox;
     u64 credit;
-    // Where the block reads or writes the payload: the slot, or shared memory.
+    // Where the block reads or writes the payload: the slot, or `__shared__` memory.
     u64 payload;
     // The flagged words to read or write.
     u64 lines;
@@ -150,7 +151,7 @@ INLINE u32 open_message(const Launch& launch, QueueEnd* address, u64 call_number
     return await_room(end.known_credit, polls);
 }
 
-// Reads the short payloads into shared memory, and returns whether all have come. Warps take 32 lines of each
+// Reads the short payloads into `__shared__` memory, and returns whether all have come. Warps take 32 lines of each
 // source in turn, so that the loads from different sources overlap. The whole block must call it.
 INLINE bool read_lines(u32 source_count, u32 polls) {
     __shared__ bool is_incomplete;

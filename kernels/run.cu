@@ -64,7 +64,7 @@ struct StepOnTile {
     // Waits for the queue of this thread's operand, and returns its status.
     INLINE u32 open_queue(Operand operand, u32 elements, u64 length, u32 polls) const {
         u32* header = messages[threadIdx.x].header;
-        u64 extent = job.signature[1] ^ (job.flags & SIGNS_LENGTH ? length : 0);
+        u64 extent = job.signature[1] ^ (job.flags & LENGTH_IN_SIGNATURE ? length : 0);
         // A captured call cannot be numbered on the host, so stripe 0 counts the replays.
         header[0] = job.sequence + (stripe == 0 ? ((const u32*)launch.replays)[job.replay_index] : 0);
         header[1] = ((u32)tile + (step.chunk << 16 | step.chunk >> 16)) ^ job.position;

@@ -17,7 +17,7 @@ KERNEL self_test(u64 words) {
 }
 
 // Copies as many words of `BYTES` as the alignment allows, after `done` bytes. Returns the bytes now done.
-template <int BYTES> INLINE u64 copy_piece(u64 from, u64 to, u64 bytes, u64 done) {
+template <int BYTES> INLINE u64 copy_words(u64 from, u64 to, u64 bytes, u64 done) {
     if ((from | to) % BYTES) return done;
 #pragma unroll 1
     for (u64 at = done / BYTES + blockIdx.x * blockDim.x + threadIdx.x; at < bytes / BYTES; at += gridDim.x * blockDim.x) {
@@ -27,11 +27,11 @@ template <int BYTES> INLINE u64 copy_piece(u64 from, u64 to, u64 bytes, u64 done
 }
 
 // Many unrelated copies, one for each row of the grid.
-KERNEL copy_pieces(ARGUMENT Pieces pieces) {
-    u64 from = pieces.from[blockIdx.y];
-    u64 to = pieces.to[blockIdx.y];
-    u64 bytes = pieces.bytes[blockIdx.y];
-    u64 done = copy_piece<16>(from, to, bytes, 0);
-    done = copy_piece<4>(from, to, bytes, done);
-    copy_piece<1>(from, to, bytes, done);
+KERNEL copy_many(ARGUMENT Copies copies) {
+    u64 from = copies.from[blockIdx.y];
+    u64 to = copies.to[blockIdx.y];
+    u64 bytes = copies.bytes[blockIdx.y];
+    u64 done = copy_words<16>(from, to, bytes, 0);
+    done = copy_words<4>(from, to, bytes, done);
+    copy_words<1>(from, to, bytes, done);
 }

@@ -46,5 +46,5 @@ pub(crate) use exec::executor::Executor;
 pub(crate) use exec::startup::{Startup, Unfinished};
 pub(crate) use exec::submit::{Batch, submit};
 pub use jit::programs::{KernelReport, precompile, precompile_where};
-pub(crate) use jit::utilities::Piece;
+pub(crate) use jit::utilities::DeviceCopy;
 pub(crate) use watchdog::Watchdog;

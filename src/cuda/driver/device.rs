@@ -387,8 +387,8 @@ impl Event {
         }
     }
 
-    /// Makes `stream` wait for the latest record.
-    pub fn block(&self, stream: &Stream, flags: u32) -> Result<()> {
+    /// Makes `stream` wait for the latest record. The calling thread does not wait.
+    pub fn enqueue_wait(&self, stream: &Stream, flags: u32) -> Result<()> {
         // SAFETY: both handles are alive.
         unsafe { call!(cuStreamWaitEvent(stream.raw(), self.handle as _, flags)) }
     }

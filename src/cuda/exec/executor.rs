@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use super::direct::{Direct, SharedRank};
+use super::direct::{DirectAccess, SharedRank};
 use super::launch::Launcher;
 use super::steps::Steps;
 use super::task::{Task, ordering_queue_count, ordering_queue_index};
@@ -13,7 +13,7 @@ use crate::cuda::control_block::ControlBlock;
 use crate::cuda::driver::api::OutsideCapture;
 use crate::cuda::driver::device::{Device, Event, handle_of};
 use crate::cuda::driver::stream::Stream;
-use crate::cuda::jit::utilities::{Piece, Utilities};
+use crate::cuda::jit::utilities::{DeviceCopy, Utilities};
 use crate::cuda::resources::{GrowingBuffer, Resources};
 use crate::cuda::transport::connect::{Opened, Waiting, connect};
 use crate::cuda::transport::link::Path;
@@ -48,7 +48,7 @@ pub(crate) struct Executor {
     pub(super) waiting: Waiting,
     pub(super) events: Events,
     /// `None` unless all ranks are in this process and may use each other's buffers.
-    pub(super) direct: Option<Direct>,
+    pub(super) direct: Option<DirectAccess>,
     /// Holds the inputs of sends that their own group overwrites.
     pub(super) saved_inputs: GrowingBuffer,
     bucket: GrowingBuffer,
@@ -124,7 +124,7 @@ impl Executor {
                 last_captured: Event::new(&device)?,
                 round: Event::new(&device)?,
             },
-            direct: Direct::new(world.rank(), connected.shared),
+            direct: DirectAccess::new(world.rank(), connected.shared),
             saved_inputs: GrowingBuffer::default(),
             bucket: GrowingBuffer::default(),
             steps: HashMap::new(),
@@ -280,10 +280,10 @@ impl Executor {
     /// Enqueues many copies between device buffers.
     ///
     /// # Safety
-    /// When the stream gets there, each piece can be read and written, and no target overlaps another range.
-    pub unsafe fn copy_pieces(&self, stream: &Stream, pieces: &[Piece]) -> Result<()> {
+    /// When the stream gets there, the addresses of each copy are valid, and no target overlaps another range.
+    pub unsafe fn copy_many(&self, stream: &Stream, copies: &[DeviceCopy]) -> Result<()> {
         // SAFETY: the caller's promise.
-        let copy = || unsafe { self.launcher.utilities.copy_pieces(stream, pieces) };
+        let copy = || unsafe { self.launcher.utilities.copy_many(stream, copies) };
         self.device.within(copy).map_err(|error| self.fail(error))
     }
 }

@@ -1,7 +1,8 @@
 //! A program: the jobs of one launch, in the records that build.rs declares.
 //!
-//! It travels in the kernel's argument. So it needs no memory of its own, a graph keeps its own copy, and the
-//! kernel finds its steps without a load from device memory.
+//! Up to about 4 KiB, it travels in the kernel's argument. It then needs no memory of its own, a graph keeps its
+//! own copy, and the kernel finds its steps without a load from device memory. A longer program, or one in which
+//! blocks wait for each other, is first uploaded to device memory.
 
 use std::mem::offset_of;
 use std::ops::Range;

@@ -1,5 +1,7 @@
 //! Running tasks where kernels must not spin: one launch for each round, behind [gates](crate::cuda::transport::gate).
 //!
+//! Each task first tries [direct access](super::direct), and runs rounds only if that is declined.
+//!
 //! A round is one step on one tile of every stripe. A stream runs in order, and a wait may hold up every stream of
 //! its context. So a stream waits at a gate only if nothing that is enqueued later could be needed to open it:
 //!
@@ -38,7 +40,7 @@ type Gates = SmallVec<[Gate; 2 * MAX_FAN]>;
 /// One communicator's tasks in one group.
 pub(super) struct Rounds {
     /// Sends first and receives last.
-    ordering_queues: Vec<VecDeque<Run>>,
+    ordering_queues: Vec<VecDeque<TaskInRounds>>,
     target: Target,
     /// Whether each ordering queue is finished before the next is begun.
     is_in_turn: bool,
@@ -91,7 +93,7 @@ enum Poll {
 #[derive(Clone, Copy)]
 enum Obstacle {
     Gate(Gate),
-    /// This rank has yet to do its part in a direct call.
+    /// The peer that has yet to do its part in direct access.
     Rank(usize),
     /// This rank's own stream has to catch up first.
     Stream,
@@ -129,7 +131,7 @@ impl Rounds {
         }
         let mut run = |task: Task| {
             let direct = executor.direct.as_mut().filter(|_| !is_captured);
-            Run {
+            TaskInRounds {
                 direct: direct.and_then(|direct| direct.call(&task, fits_a_queue(&task))),
                 next: next_round(&task, Position::default()),
                 task,
@@ -228,9 +230,9 @@ fn next_round(task: &Task, from: Position) -> Option<Position> {
 }
 
 /// A task on its way into a stream.
-struct Run {
+struct TaskInRounds {
     task: Task,
-    /// Its try at doing without queues, until that is declined.
+    /// Its attempt at direct access, until that is declined.
     direct: Option<DirectCall>,
     next: Option<Position>,
     /// The gate that it uses next on each route that it has used.
@@ -239,7 +241,7 @@ struct Run {
     unturned: Option<Gates>,
 }
 
-impl Run {
+impl TaskInRounds {
     fn route(&self, peer: usize, direction: Direction) -> Route {
         Route {
             peer,

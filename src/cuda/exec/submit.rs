@@ -13,7 +13,7 @@ use crate::cuda::driver::api::KeepContext;
 use crate::cuda::driver::device::{Event, Function};
 use crate::cuda::driver::stream::Stream;
 use crate::cuda::jit::programs::Arithmetic;
-use crate::cuda::jit::utilities::Piece;
+use crate::cuda::jit::utilities::DeviceCopy;
 use crate::cuda::resources::GraphReference;
 use crate::cuda::watchdog::CAPTURED_NUMBER;
 use crate::plan::job::{Job, OrderingQueue};
@@ -158,7 +158,7 @@ impl<'e> Batch<'e> {
 
     /// Points each send whose input a receive of the group overwrites at a copy, so that the group swaps.
     /// Returns the copies to make.
-    fn save_overwritten_inputs(&mut self) -> Result<Vec<Piece>> {
+    fn save_overwritten_inputs(&mut self) -> Result<Vec<DeviceCopy>> {
         if self.tasks.len() < 2 {
             return Ok(Vec::new());
         }
@@ -190,7 +190,7 @@ impl<'e> Batch<'e> {
         let redirect = |(task, offset, bytes): (&mut Task, usize, usize)| {
             let to = copies + offset as u64;
             let from = std::mem::replace(&mut task.job.input, to as usize) as u64;
-            Piece {
+            DeviceCopy {
                 from,
                 to,
                 bytes: bytes as u64,
@@ -201,26 +201,26 @@ impl<'e> Batch<'e> {
 
     /// Puts the batch behind the communicator's earlier work and its other streams. Then launches it, or
     /// prepares its rounds. The context is current.
-    fn begin(&mut self, copies: &[Piece]) -> Result<()> {
+    fn begin(&mut self, copies: &[DeviceCopy]) -> Result<()> {
         let executor = &mut *self.executor;
         let stream = &self.stream;
         let events = &executor.events;
         for other in &self.others {
             events.joining.record(other, 0)?;
-            events.joining.block(stream, 0)?;
+            events.joining.enqueue_wait(stream, 0)?;
         }
         match self.capture {
-            None => events.last.block(stream, 0)?,
-            capture if capture == events.capture => events.last_captured.block(stream, 0)?,
+            None => events.last.enqueue_wait(stream, 0)?,
+            capture if capture == events.capture => events.last_captured.enqueue_wait(stream, 0)?,
             Some(_) => {
-                events.last.block(stream, Event::EXTERNAL)?;
+                events.last.enqueue_wait(stream, Event::EXTERNAL)?;
                 stream.give_to_graph(GraphReference::new(&executor.launcher.resources))?;
                 executor.watchdog.wake_proxies();
             }
         }
-        // SAFETY: each piece is from a send's input to `saved_inputs`. Earlier launches that read that
+        // SAFETY: each copy is from a send's input to `saved_inputs`. Earlier launches that read that
         // memory are ahead in the stream.
-        unsafe { executor.launcher.utilities.copy_pieces(stream, copies) }?;
+        unsafe { executor.launcher.utilities.copy_many(stream, copies) }?;
 
         let Some(kernel) = self.kernel else {
             return Ok(());
@@ -267,7 +267,7 @@ impl<'e> Batch<'e> {
         end.record(&self.stream, 0)?;
         self.others
             .iter()
-            .try_for_each(|other| end.block(other, 0))?;
+            .try_for_each(|other| end.enqueue_wait(other, 0))?;
         match self.capture {
             None => self.executor.flush(&self.stream),
             Some(_) => Ok(()),
@@ -368,7 +368,7 @@ pub(crate) fn submit(
     stages.each(|at, batch| {
         batch
             .save_overwritten_inputs()
-            .map(|pieces| copies[at] = pieces)
+            .map(|saving| copies[at] = saving)
     });
     stages.each(|at, batch| batch.begin(&copies[at]));
 

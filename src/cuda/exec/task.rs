@@ -7,7 +7,7 @@ use smallvec::smallvec;
 
 use super::program::{ChunkLocation, Entry, Program, Striping, reduction_record};
 use super::steps::{INPUT, OUTPUT, Steps};
-use crate::cuda::layout::{self, COUNTS_REPLAY, SIGNS_LENGTH};
+use crate::cuda::layout::{self, COUNTS_REPLAY, LENGTH_IN_SIGNATURE};
 use crate::cuda::transport::link::Links;
 use crate::plan::Form;
 use crate::plan::job::{Job, OrderingQueue, Tile, Tiling};
@@ -132,7 +132,7 @@ impl Task {
             count: 0,
             chunk_len: 1,
         };
-        let signs_length = job.signature(words, sample) != words;
+        let has_length_in_signature = job.signature(words, sample) != words;
         let counts_replay = self.is_captured && is_last && self.steps.uses_queues;
         let header = Header::new(job.number, 0, 0, words);
         let record = layout::Job {
@@ -145,7 +145,7 @@ impl Task {
             first_spare: job.plan.scratch_tiles() as u32,
             replay_index: ordering_queue_index(job.ordering_queue) as u32,
             channel: self.channel() as u16,
-            flags: (usize::from(signs_length) * SIGNS_LENGTH
+            flags: (usize::from(has_length_in_signature) * LENGTH_IN_SIGNATURE
                 + usize::from(counts_replay) * COUNTS_REPLAY) as u16,
             ..reduction_record(job, self.arithmetic, self.ranks)
         };

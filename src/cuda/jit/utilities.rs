@@ -5,7 +5,7 @@ use bytemuck::Zeroable;
 use super::programs::Module;
 use crate::cuda::driver::device::{Device, Function, Grid};
 use crate::cuda::driver::stream::Stream;
-use crate::cuda::layout::{PIECES, PROGRAM_WORDS, Pieces, Upload};
+use crate::cuda::layout::{COPIES, Copies, PROGRAM_WORDS, Upload};
 use crate::types::error::Result;
 
 const THREADS: usize = 256;
@@ -14,7 +14,7 @@ const BLOCKS_PER_MULTIPROCESSOR: usize = 8;
 
 /// One of many copies between addresses that a GPU can use.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Piece {
+pub(crate) struct DeviceCopy {
     pub from: u64,
     pub to: u64,
     pub bytes: u64,
@@ -25,7 +25,7 @@ pub(crate) struct Piece {
 pub(crate) struct Utilities {
     upload: Function,
     self_test: Function,
-    copy_pieces: Function,
+    copy_many: Function,
     most_blocks: usize,
 }
 
@@ -34,7 +34,7 @@ impl Utilities {
         Ok(Self {
             upload: Module::Utilities.function(device, c"upload")?,
             self_test: Module::Utilities.function(device, c"self_test")?,
-            copy_pieces: Module::Utilities.function(device, c"copy_pieces")?,
+            copy_many: Module::Utilities.function(device, c"copy_many")?,
             most_blocks: device.multiprocessors * BLOCKS_PER_MULTIPROCESSOR,
         })
     }
@@ -65,29 +65,29 @@ impl Utilities {
         unsafe { self.self_test.launch(stream, Grid::new(1, 1), &words) }
     }
 
-    /// Enqueues many copies, with one launch for every [`PIECES`].
+    /// Enqueues many copies, with one launch for every [`COPIES`].
     ///
     /// # Safety
-    /// When the stream gets there, each piece can be read and written, and no target overlaps another range.
-    pub unsafe fn copy_pieces(&self, stream: &Stream, pieces: &[Piece]) -> Result<()> {
-        for pieces in pieces.chunks(PIECES) {
-            let mut argument = Pieces::zeroed();
-            for (at, piece) in pieces.iter().enumerate() {
-                argument.from[at] = piece.from;
-                argument.to[at] = piece.to;
-                argument.bytes[at] = piece.bytes;
+    /// When the stream gets there, the addresses of each copy are valid, and no target overlaps another range.
+    pub unsafe fn copy_many(&self, stream: &Stream, copies: &[DeviceCopy]) -> Result<()> {
+        for copies in copies.chunks(COPIES) {
+            let mut argument = Copies::zeroed();
+            for (at, copy) in copies.iter().enumerate() {
+                argument.from[at] = copy.from;
+                argument.to[at] = copy.to;
+                argument.bytes[at] = copy.bytes;
             }
             let longest = argument.bytes.into_iter().fold(1, u64::max);
             let words = longest.div_ceil(16) as usize;
             let grid = Grid {
                 blocks: words
                     .div_ceil(THREADS)
-                    .min(self.most_blocks.div_ceil(pieces.len())),
-                rows: pieces.len(),
+                    .min(self.most_blocks.div_ceil(copies.len())),
+                rows: copies.len(),
                 threads: words.min(THREADS),
             };
-            // SAFETY: the caller's promise, and the kernel takes one `Pieces` and a row for each.
-            unsafe { self.copy_pieces.launch(stream, grid, &argument) }?;
+            // SAFETY: the caller's promise, and the kernel takes one `Copies` and a row for each.
+            unsafe { self.copy_many.launch(stream, grid, &argument) }?;
         }
         Ok(())
     }

@@ -153,7 +153,7 @@ impl EventGates {
     /// Makes `stream` wait for the peer's last round at an open gate.
     pub fn enter(&self, gate: Gate, stream: &Stream) -> Result<()> {
         let their_direction = 1 - gate.route.direction as usize;
-        self.theirs.events[their_direction * GATES + gate.position()].block(stream, 0)
+        self.theirs.events[their_direction * GATES + gate.position()].enqueue_wait(stream, 0)
     }
 
     /// Hands the gate to the peer, after this rank's round has been enqueued.

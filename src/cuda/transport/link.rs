@@ -82,6 +82,7 @@ impl Link {
         QueueEnd {
             head: head(region),
             slots: region.address + region.layout.slots_offset(route.channel, stripe) as u64,
+            // The credit lies with the sender, which polls it, in the head of the opposite queue.
             credit: head(opposite),
             // Flags would double the bytes on the network.
             takes_short: self.proxy_queues().is_none().into(),

@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 use crate::cuda::control_block::free_when_idle;
 use crate::cuda::driver::memory::DeviceMemory;
 use crate::os::{self, Interest};
-use crate::transport::Stream as Socket;
+use crate::transport::Stream as TcpStream;
 
 #[derive(Default)]
 pub(crate) struct Pool {
     pub memory: Option<Arc<DeviceMemory>>,
     /// A socket to each process that has mapped it. A byte, or the socket's end, says that the mapping is gone.
-    pub importers: Vec<Socket>,
+    pub importers: Vec<TcpStream>,
 }
 
 impl Drop for Pool {
@@ -38,7 +38,7 @@ impl Drop for Pool {
 }
 
 /// Says whether all have let go within `limit`, and removes those that have.
-fn await_importers(importers: &mut Vec<Socket>, limit: Duration) -> bool {
+fn await_importers(importers: &mut Vec<TcpStream>, limit: Duration) -> bool {
     let start = Instant::now();
     loop {
         let is_silent = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;

@@ -19,7 +19,7 @@ use crate::cuda::layout::{FIRST_FLAG, HEADER_WORDS, MAILBOX_BYTES, MAILBOXES_OFF
 use crate::os::{self, Interest, Waker};
 use crate::transport::backoff::Backoff;
 use crate::transport::tcp::link::TcpLink;
-use crate::transport::{Fault, Header, Stream as Socket};
+use crate::transport::{Fault, Header, Stream as TcpStream};
 
 /// A GPU cannot wake a proxy, so the proxy polls while a kernel may run, and for this long afterwards.
 const EXTRA_POLLING: Duration = Duration::from_millis(2);
@@ -104,7 +104,10 @@ struct Connection<'a> {
 }
 
 /// Deals the sockets out to as many threads as there are cores to spare.
-pub(crate) fn deal(sockets: Vec<(usize, Socket)>, world: &World) -> Vec<Vec<(usize, Socket)>> {
+pub(crate) fn deal(
+    sockets: Vec<(usize, TcpStream)>,
+    world: &World,
+) -> Vec<Vec<(usize, TcpStream)>> {
     let host = world.members()[world.rank()].host;
     let ranks_here = world
         .members()
@@ -127,7 +130,7 @@ pub(crate) fn serve(
     world: &World,
     links: &Links,
     control: &ControlBlock,
-    sockets: Vec<(usize, Socket)>,
+    sockets: Vec<(usize, TcpStream)>,
     waker: &Waker,
 ) {
     let mut connections = Vec::from_iter(
@@ -188,7 +191,7 @@ fn is_closure(error: &io::Error) -> bool {
 }
 
 impl<'a> Connection<'a> {
-    fn new(links: &'a Links, peer: usize, socket: Socket) -> Option<Self> {
+    fn new(links: &'a Links, peer: usize, socket: TcpStream) -> Option<Self> {
         let link = links.to(peer);
         let gates = link.memory_gates.as_ref();
         let turn = |gate: Gate| (gate, gate.route.direction == Direction::Out);

@@ -8,7 +8,7 @@ use super::buffers::Buffers;
 use super::operation::Operation;
 use crate::control::World;
 use crate::cuda::{
-    self, Batch, Executor, KeepContext, Owner, Piece, Startup, Stream, Unfinished, Watchdog,
+    self, Batch, DeviceCopy, Executor, KeepContext, Owner, Startup, Stream, Unfinished, Watchdog,
 };
 use crate::plan::job::Job;
 use crate::types::call::Memory;
@@ -238,15 +238,15 @@ impl Gpu {
         scope: &DeviceScope,
         copies: impl Iterator<Item = (usize, usize, usize)>,
     ) -> Result<()> {
-        let piece = |(from, to, bytes)| Piece {
+        let copy = |(from, to, bytes)| DeviceCopy {
             from: from as u64,
             to: to as u64,
             bytes: bytes as u64,
         };
         let stream = scope.streams.first().cloned().unwrap_or(Stream::NULL);
-        let pieces = Vec::from_iter(copies.map(piece));
+        let copies = Vec::from_iter(copies.map(copy));
         // SAFETY: the caller's promise.
-        unsafe { self.executor_mut()?.copy_pieces(&stream, &pieces) }
+        unsafe { self.executor_mut()?.copy_many(&stream, &copies) }
     }
 }
 

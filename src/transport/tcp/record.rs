@@ -1,7 +1,7 @@
 //! Records: the unit in which a stream's bytes are encrypted or checksummed. This module does no I/O.
 //!
 //! ```text
-//! length   4 bytes           of the body, from 1 to 1 MiB
+//! length   4 bytes           of the body, from 1 byte to 1 MiB
 //! check    4 bytes           CRC-32C of the length and of the record's position in the stream
 //! tags     16 or 4 bytes     for each piece of the body: its AES-GCM tag, or its CRC-32C
 //! body     `length` bytes    in pieces of 64 KiB, which several cores can process at once
@@ -101,8 +101,8 @@ impl Codec {
         })
     }
 
-    /// Encodes `bytes` as records. These are what it appends to `encoded`, followed by what it returns. A body
-    /// with a checksum is not changed, so the last one is returned instead of being copied.
+    /// Appends `bytes` to `encoded` as records. With checksums a body is not changed, so the last one is returned
+    /// instead of being copied. The caller must send it right after `encoded`.
     pub fn seal<'b>(&mut self, bytes: &'b [u8], encoded: &mut Vec<u8>) -> &'b [u8] {
         let mut uncopied: &[u8] = &[];
         for body in bytes.chunks(LONGEST_BODY) {

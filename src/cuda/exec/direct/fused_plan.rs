@@ -1,8 +1,9 @@
 //! A collective's plans with the messages taken out, for ranks that can use each other's buffers.
 //!
-//! In a direct exchange every message is an input on its way to a reduction, or a result on its way to an
-//! output. So all that the plans do to a chunk is one [`Move`]. The moves are written out as plans again, and
-//! are used only if the checker proves that those give the same result, in the same order of summation.
+//! In the algorithms `direct` and `one-shot`, every message is an input on its way to a reduction, or a result
+//! on its way to an output. So all that the plans do to a chunk is one [`Move`]. The moves are written out
+//! as plans again, and are used only if the checker proves that those give the same result, in the same order
+//! of summation.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;

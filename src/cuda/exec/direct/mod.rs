@@ -108,7 +108,7 @@ impl Participants {
 }
 
 /// One rank's state for direct access.
-pub(super) struct Direct {
+pub(super) struct DirectAccess {
     participants: BTreeMap<OrderingQueue, Arc<Participants>>,
     send_plan: Arc<FusedPlan>,
     plans: HashMap<Shape, Option<Arc<FusedPlan>>>,
@@ -116,7 +116,7 @@ pub(super) struct Direct {
     staging: GrowingBuffer,
 }
 
-impl Direct {
+impl DirectAccess {
     /// `None` if the `ranks` have shared nothing.
     pub fn new(rank: usize, ranks: Vec<Arc<SharedRank>>) -> Option<Self> {
         let of =
@@ -204,7 +204,7 @@ enum Stage {
 /// The outcome of a try at a call's next stage.
 pub(super) enum Progress {
     Advanced,
-    /// This rank has yet to do its part.
+    /// The peer that has yet to do its part.
     Awaits(usize),
     /// The call is enqueued.
     Done,
@@ -250,7 +250,7 @@ impl DirectCall {
     /// As for [`Launcher::launch`], for the task, which is the one that this call was made for.
     pub unsafe fn poll(
         &mut self,
-        direct: &mut Direct,
+        direct: &mut DirectAccess,
         launcher: &mut Launcher,
         task: &Task,
         kernel: Function,
@@ -301,7 +301,7 @@ impl DirectCall {
             }
             Stage::Agreed => {
                 self.other_workers()
-                    .try_for_each(|worker| worker.done.block(stream, 0))?;
+                    .try_for_each(|worker| worker.done.enqueue_wait(stream, 0))?;
                 self.offered_on = None;
                 return Ok(Progress::Done);
             }
@@ -347,7 +347,7 @@ impl DirectCall {
         let stream = worker.stream;
         let mut others = all.iter().enumerate().filter(|(at, _)| at != own);
         let enqueued = others
-            .try_for_each(|(_, other)| other.ready.block(stream, 0))
+            .try_for_each(|(_, other)| other.ready.enqueue_wait(stream, 0))
             .and_then(|()| {
                 // SAFETY: the caller's promise.
                 unsafe { worker.enqueue(&self.plan, *own) }
@@ -373,7 +373,11 @@ impl Drop for DirectCall {
         let own = self.participants.own();
         for worker in self.other_workers() {
             *lock(&worker.withdrawn_by) = Some(own.rank);
-            if own.device.within(|| worker.done.block(&stream, 0)).is_err() {
+            if own
+                .device
+                .within(|| worker.done.enqueue_wait(&stream, 0))
+                .is_err()
+            {
                 let mut backoff = Backoff::polling();
                 while worker.done.is_reached() == Ok(false) {
                     backoff.pause();

@@ -48,7 +48,7 @@ impl Setup<'_> {
             Some(why) => tracing::info!(
                 rank,
                 stream_waits = waiting.has_stream_waits,
-                "the GPU's kernel is launched once for each round, because {why}"
+                "for calls that use queues, the GPU's kernel is launched once for each round, because {why}"
             ),
         }
         waiting

@@ -9,7 +9,7 @@ use bytemuck::Pod;
 
 use crate::control::World;
 use crate::os::{self, Handle, Interest, Segment, Waker};
-use crate::transport::{Connection, Stream as Socket};
+use crate::transport::{Connection, Stream as TcpStream};
 use crate::types::error::{Error, Result};
 
 /// The world's channel for set-up, gates and the proxy's socket, and the one for queues in shared memory.
@@ -25,7 +25,7 @@ const SHORTEST_TIMEOUT: Duration = Duration::from_secs(30);
 pub(super) struct PeerConnection {
     pub peer: usize,
     pub segment: Option<Segment>,
-    pub socket: Socket,
+    pub socket: TcpStream,
 }
 
 pub(super) struct Exchange {

@@ -21,7 +21,7 @@ use crate::cuda::control_block::free_when_idle;
 use crate::cuda::driver::device::Device;
 use crate::cuda::driver::memory::Pinned;
 use crate::cuda::jit::utilities::Utilities;
-use crate::transport::Stream as Socket;
+use crate::transport::Stream as TcpStream;
 use crate::types::error::Result;
 pub(crate) use agreement::Waiting;
 use agreement::choose_geometry;
@@ -36,7 +36,7 @@ pub(crate) struct Connected<T> {
     pub pool: Pool,
     pub waiting: Waiting,
     /// The sockets for proxy threads to serve, by peer.
-    pub sockets: Vec<(usize, Socket)>,
+    pub sockets: Vec<(usize, TcpStream)>,
     /// What each rank shared, if all are in this process and may use each other's buffers. Otherwise empty.
     pub shared: Vec<Arc<T>>,
 }

@@ -11,7 +11,7 @@ use super::setup::Setup;
 use crate::control::{name_ranks, warn};
 use crate::cuda::control_block::free_when_idle;
 use crate::cuda::driver::memory::{DeviceMemory, Pinned};
-use crate::cuda::jit::utilities::Piece;
+use crate::cuda::jit::utilities::DeviceCopy;
 use crate::cuda::transport::geometry::Geometry;
 use crate::cuda::transport::link::Region;
 use crate::types::cause::CudaErrorKind;
@@ -147,14 +147,14 @@ impl Setup<'_> {
     ) -> Result<Vec<bool>> {
         let words = Pinned::new(self.device, 8 * (1 + probes.len()))?;
         words.long_word(0).store(nonce, Release);
-        let copy = |piece: &dyn Fn(usize, &Probe) -> (u64, u64)| {
-            let pieces = probes
+        let copy = |addresses: &dyn Fn(usize, &Probe) -> (u64, u64)| {
+            let copies = probes
                 .iter()
                 .enumerate()
-                .filter_map(|(at, probe)| Some(piece(at, probe.as_ref()?)));
-            let pieces = Vec::from_iter(pieces.map(|(from, to)| Piece { from, to, bytes: 8 }));
-            // SAFETY: each piece is between a word of `words` and the nonce of a mapped region.
-            self.run_now(|stream| unsafe { self.utilities.copy_pieces(stream, &pieces) })
+                .filter_map(|(at, probe)| Some(addresses(at, probe.as_ref()?)));
+            let copies = Vec::from_iter(copies.map(|(from, to)| DeviceCopy { from, to, bytes: 8 }));
+            // SAFETY: each copy is between a word of `words` and the nonce of a mapped region.
+            self.run_now(|stream| unsafe { self.utilities.copy_many(stream, &copies) })
         };
         copy(&|_, probe| (words.address, probe.outgoing))?;
         self.exchange.swap(connections, |_| 0_u8)?;
