@@ -4,7 +4,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use crate::work::HostFunction;
+use crate::host_functions::HostFunction;
 
 /// How long kernels stand still for the function. One that waits for them to end must not wait for ever.
 const PAUSE: Duration = Duration::from_millis(20);

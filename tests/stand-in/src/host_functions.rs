@@ -2,12 +2,25 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
+use std::ffi::c_void;
 use std::sync::{Condvar, Mutex};
 
-use crate::driver;
-use crate::queues::{QueueId, WORK_ARRIVED};
-use crate::races::Footprint;
-use crate::work::HostFunction;
+use crate::handles::QueueId;
+
+#[derive(Clone, Copy)]
+pub struct HostFunction {
+    pub function: extern "C" fn(*mut c_void),
+    pub data: usize,
+}
+
+/// The caller's destructor, which the thread for host functions calls when the last reference is dropped.
+pub struct UserObject(pub HostFunction);
+
+impl Drop for UserObject {
+    fn drop(&mut self) {
+        call(self.0, None);
+    }
+}
 
 static CALLS: Mutex<VecDeque<(HostFunction, Option<QueueId>)>> = Mutex::new(VecDeque::new());
 static CALL_ARRIVED: Condvar = Condvar::new();
@@ -22,7 +35,8 @@ pub fn call(function: HostFunction, queue: Option<QueueId>) {
     CALL_ARRIVED.notify_one();
 }
 
-pub fn run() {
+/// The thread's body. `end_task` ends the first task of a queue.
+pub fn run(end_task: fn(QueueId)) {
     IN_HOST_FUNCTION.set(true);
     loop {
         let calls = CALL_ARRIVED.wait_while(CALLS.lock().unwrap(), |calls| calls.is_empty());
@@ -30,10 +44,7 @@ pub fn run() {
             calls.unwrap().pop_front().expect("a call has arrived");
         function(data as *mut _);
         if let Some(queue) = queue {
-            let mut driver = driver::lock();
-            driver.queues.in_host_function = None;
-            driver.finish(queue, Footprint::default());
-            WORK_ARRIVED.notify_one();
+            end_task(queue);
         }
     }
 }

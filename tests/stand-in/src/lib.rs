@@ -10,6 +10,7 @@ mod capture;
 mod counters;
 mod driver;
 mod exit;
+mod handles;
 mod hook;
 mod host_functions;
 mod memory;

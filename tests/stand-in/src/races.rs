@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use crate::driver::Handle;
+use crate::handles::Handle;
 
 /// How many tasks are remembered.
 const HISTORY: usize = 256;

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::driver::{self, Device, Locked};
+use crate::driver::{self, Locked};
+use crate::handles::{Device, QueueId};
 use crate::ptx::{Grid, Launch, Machine, Turn};
-use crate::queues::{LONG, QueueId, WORK_ARRIVED};
+use crate::queues::{LONG, WORK_ARRIVED};
 use crate::races::Footprint;
 use crate::settings::{BLOCKS_PER_MULTIPROCESSOR, THREADS_PER_MULTIPROCESSOR};
 use crate::status::{Fault, Status};
@@ -65,10 +66,17 @@ pub fn start() {
         };
         scheduler.run()
     });
-    spawn("stand-in-host", host_functions::run);
+    spawn("stand-in-host", || host_functions::run(end_host_function));
 }
 
 /// A panic in the stand-in ends the process, which would otherwise hang.
+fn end_host_function(queue: QueueId) {
+    let mut driver = driver::lock();
+    driver.queues.in_host_function = None;
+    driver.finish(queue, Footprint::default());
+    WORK_ARRIVED.notify_one();
+}
+
 fn spawn(name: &str, body: impl FnOnce() + Send + 'static) {
     let guarded = || {
         std::panic::catch_unwind(std::panic::AssertUnwindSafe(body))

@@ -1,7 +1,8 @@
 //! Primary contexts, the context stack and peer access.
 
 use super::{Out, put};
-use crate::driver::{CONTEXT_STACK, Context, Device, Driver, Handle, current_context};
+use crate::driver::{CONTEXT_STACK, Context, Driver, current_context};
+use crate::handles::{Device, Handle};
 use crate::status::{Result, Status, require};
 
 const FIRST_CONTEXT: Handle = 0x100;

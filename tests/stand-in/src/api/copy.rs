@@ -1,6 +1,7 @@
 //! Copies and fills. They block no more than the driver's "API synchronization behavior" promises.
 
-use crate::driver::{Driver, Handle, Locked};
+use crate::driver::{Driver, Locked};
+use crate::handles::Handle;
 use crate::memory::is_device_address;
 use crate::status::{Fault, Result, Status, require};
 use crate::stream::LEGACY;

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char};
 
 use super::{Out, put};
-use crate::driver::Device;
+use crate::handles::Device;
 use crate::memory::CAPACITY;
 use crate::settings::{BLOCKS_PER_MULTIPROCESSOR, Settings, THREADS_PER_MULTIPROCESSOR};
 use crate::status::{Result, Status, require};

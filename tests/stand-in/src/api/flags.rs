@@ -2,7 +2,8 @@
 
 use std::mem::MaybeUninit;
 
-use crate::driver::{Driver, Handle};
+use crate::driver::Driver;
+use crate::handles::Handle;
 use crate::status::{Fault, Result, Status, require};
 use crate::work::{Flag, Test, Work};
 

@@ -4,10 +4,11 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use super::{Out, put};
-use crate::capture::{RELAXED, THREAD_MODE, UserObject};
-use crate::driver::{Driver, Handle};
+use crate::capture::{RELAXED, THREAD_MODE};
+use crate::driver::Driver;
+use crate::handles::Handle;
+use crate::host_functions::{HostFunction, UserObject};
 use crate::status::{Result, Status, require};
-use crate::work::HostFunction;
 
 const NO_DESTRUCTOR_SYNC: u32 = 1;
 const MOVE: u32 = 1;

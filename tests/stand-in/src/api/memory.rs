@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::{Out, context, ipc, put};
 use crate::counters;
-use crate::driver::{Device, Driver, Handle, Locked};
+use crate::driver::{Driver, Locked};
+use crate::handles::{Device, Handle};
 use crate::memory::{CAPACITY, Kind, Place, Region, is_device_address, shareable_file};
 use crate::status::{Result, Status, require};
 use crate::work::Work;

@@ -8,9 +8,9 @@ use std::mem::MaybeUninit;
 
 use crate::driver::{self, Context, Locked};
 use crate::hook::Hook;
+use crate::host_functions::HostFunction;
 use crate::settings::Settings;
 use crate::status::{self, Result, Status, require};
-use crate::work::HostFunction;
 use crate::{counters, exit, host_functions, scheduler};
 
 /// Exports each function. Its body runs under the driver's lock, which its first argument names.

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use super::device::{MAX_BLOCK, MAX_GRID, MAX_SHARED, MAX_THREADS};
 use super::{Out, put};
-use crate::driver::{Function, Handle, Locked, Module};
+use crate::driver::{Function, Locked, Module};
+use crate::handles::Handle;
 use crate::ptx;
 use crate::status::{Result, Status, require};
 use crate::work::Work;

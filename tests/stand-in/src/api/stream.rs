@@ -4,11 +4,13 @@ use std::ffi::c_void;
 
 use super::{Out, context, put};
 use crate::capture::Node;
-use crate::driver::{Device, Driver, Handle, Locked};
+use crate::driver::{Driver, Locked};
+use crate::handles::{Device, Handle};
+use crate::host_functions::HostFunction;
 use crate::queues::{Mark, reached};
 use crate::status::{Result, Status, require};
 use crate::stream::{Event, Record, Role, Stream};
-use crate::work::{HostFunction, Work};
+use crate::work::Work;
 
 const DISABLE_TIMING: u32 = 2;
 const EXTERNAL: u32 = 1;

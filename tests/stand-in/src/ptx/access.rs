@@ -6,37 +6,15 @@ use std::sync::atomic::{self, AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use fastrand::Rng;
 
+use super::buffer::{Buffer, Location, Window};
 use super::cache::Cache;
 use super::happens_before::Use;
-use super::number::Int;
+use super::hash::FastHasher;
+use super::kernel::{Access, Kind};
+use super::lanes::{Lanes, Mask, WARP, lanes};
 use super::order::{Order, Piece};
-use super::spaces::{Buffer, Location, PARAMETERS, Spaces, Window};
-use super::{FastHasher, Lanes, Mask, Register, WARP, lanes};
+use super::spaces::{PARAMETERS, Spaces};
 use crate::status::{Fault, Status};
-
-/// The new value of a word, from its old value and two operands.
-pub type Update = Box<dyn Fn(u64, u64, u64) -> u64 + Send + Sync>;
-
-pub struct Access {
-    /// The address is `(base + offset) & keep | space`.
-    pub base: Register,
-    pub offset: u64,
-    pub keep: u64,
-    pub space: u64,
-    pub element: Int,
-    pub kind: Kind,
-    pub order: Order,
-}
-
-pub enum Kind {
-    Load(Vec<Register>),
-    Store(Vec<Register>),
-    Atomic {
-        old: Option<Register>,
-        operands: [Register; 2],
-        update: Update,
-    },
-}
 
 /// What an access means for telling a spin from work.
 pub enum Effect {

@@ -3,9 +3,11 @@
 use std::time::{Duration, Instant};
 
 use super::happens_before::History;
+use super::kernel::{Kernel, Launch};
+use super::lanes::WARP;
+use super::machine::Machine;
 use super::spaces::{BlockMemory, GridMemory, Reach, Spaces};
 use super::warp::{Activity, Arrival, Votes, Warp};
-use super::{Kernel, Launch, Machine, WARP};
 use crate::status::{Fault, Status};
 
 const BARRIERS: usize = 16;

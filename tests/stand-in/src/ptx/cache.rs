@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, SeqCst};
 
 use fastrand::Rng;
 
-use super::FastMap;
+use super::hash::FastMap;
 use super::order::{Order, Piece};
 
 /// The most words that are kept stale, and the most that are held back.

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use super::block::{Block, Turn};
 use super::happens_before::LaunchId;
+use super::kernel::Launch;
+use super::machine::Machine;
 use super::spaces::{GridMemory, Reach};
-use super::{Launch, Machine};
 use crate::counters;
-use crate::driver::Device;
+use crate::handles::Device;
 use crate::races::Footprint;
 use crate::status::Fault;
 

@@ -9,10 +9,10 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use super::FastMap;
+use super::hash::FastMap;
 use super::order::{Order, Piece, Scope};
 use crate::counters;
-use crate::driver::Device;
+use crate::handles::Device;
 
 /// An index into `Detector::launches`.
 pub type LaunchId = usize;

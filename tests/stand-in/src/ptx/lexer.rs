@@ -1,6 +1,7 @@
 //! Cuts PTX into tokens: words (an opcode with its modifiers is one), strings and punctuation.
 
-use super::Result;
+/// The error is a sentence about the PTX.
+pub type Result<T> = std::result::Result<T, String>;
 
 pub struct Tokens<'a> {
     /// Each with its line.

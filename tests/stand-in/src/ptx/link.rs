@@ -3,9 +3,11 @@
 use std::collections::HashMap;
 
 use super::decode::{self, Argument};
+use super::kernel::{Action, Kernel, Label, Special, Step};
+use super::lanes::{CARRY, Register, WARP};
+use super::lexer::Result;
 use super::spaces::{DYNAMIC_SHARED, LOCAL, PARAMETERS, STATICS};
 use super::syntax::{Function, Instruction, Module, Operand, Statement, Variable};
-use super::{Action, CARRY, Kernel, Label, Register, Result, Special, Step, WARP};
 use crate::counters;
 
 const CLOCKS: [&str; 4] = ["%globaltimer", "%globaltimer_lo", "%clock", "%clock64"];

@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use fastrand::Rng;
 
-use super::Lanes;
 use super::happens_before::Detector;
+use super::lanes::Lanes;
 
 pub struct Machine {
     pub random: Rng,

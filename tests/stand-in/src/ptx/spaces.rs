@@ -3,14 +3,16 @@
 //! In a generic address the top four bits name the state space; they are zero for global memory.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
+use super::buffer::{Buffer, Location, Window};
 use super::cache::Cache;
 use super::happens_before::History;
-use super::{Launch, Machine, WARP};
+use super::kernel::Launch;
+use super::lanes::WARP;
+use super::machine::Machine;
 use crate::counters;
-use crate::driver::Device;
-use crate::memory::{POISON, Region};
+use crate::handles::Device;
+use crate::memory::Region;
 use crate::races::Footprint;
 use crate::status::{Fault, Status};
 
@@ -26,85 +28,6 @@ pub const DYNAMIC_SHARED: u64 = 1 << 20;
 
 /// Finds the region of global memory that holds so many bytes at an address.
 pub type Reach<'a> = &'a dyn Fn(u64, usize) -> Result<Arc<Region>, Fault>;
-
-/// Bytes aligned for any element.
-#[derive(Default)]
-pub struct Buffer {
-    words: Vec<AtomicU64>,
-    len: usize,
-}
-
-impl Buffer {
-    pub fn poisoned(len: usize) -> Self {
-        let word = || AtomicU64::new(u64::from_ne_bytes([POISON; 8]));
-        Self {
-            words: std::iter::repeat_with(word).take(len.div_ceil(8)).collect(),
-            len,
-        }
-    }
-
-    pub fn holding(bytes: &[u8]) -> Self {
-        let word = |chunk: &[u8]| {
-            let mut word = [0; 8];
-            word[..chunk.len()].copy_from_slice(chunk);
-            AtomicU64::new(u64::from_ne_bytes(word))
-        };
-        Self {
-            words: bytes.chunks(8).map(word).collect(),
-            len: bytes.len(),
-        }
-    }
-
-    fn window(&self, start: u64) -> Window {
-        Window {
-            start,
-            len: self.len as u64,
-            host: self.words.as_ptr().cast_mut().cast(),
-            ..Window::EMPTY
-        }
-    }
-}
-
-/// Where memory is, as seen from a kernel.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Location {
-    /// Not global memory: local, shared, the parameters or the module's variables.
-    Private,
-    OwnDevice,
-    Peer,
-    Pinned,
-}
-
-/// A run of generic addresses, and the host memory behind it.
-#[derive(Clone, Copy)]
-pub struct Window {
-    pub start: u64,
-    len: u64,
-    host: *mut u8,
-    /// How far apart the lanes' own copies are, in local memory.
-    lane_stride: usize,
-    pub location: Location,
-}
-
-impl Window {
-    pub const EMPTY: Self = Self {
-        start: 0,
-        len: 0,
-        host: std::ptr::null_mut(),
-        lane_stride: 0,
-        location: Location::Private,
-    };
-
-    pub fn holds(&self, address: u64, size: u64) -> bool {
-        let offset = address.wrapping_sub(self.start);
-        offset < self.len && size <= self.len - offset
-    }
-
-    pub fn pointer(&self, address: u64, lane: usize) -> *mut u8 {
-        self.host
-            .wrapping_add((address - self.start) as usize + lane * self.lane_stride)
-    }
-}
 
 /// The bytes that a launch has moved.
 #[derive(Default)]

@@ -3,10 +3,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::Result;
-use super::lexer::Tokens;
+use super::buffer::Buffer;
+use super::lexer::{Result, Tokens};
 use super::number::Type;
-use super::spaces::Buffer;
 
 #[derive(Default)]
 pub struct Module {

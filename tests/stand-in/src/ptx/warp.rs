@@ -8,11 +8,12 @@ use std::collections::HashSet;
 use std::hash::{BuildHasherDefault, Hasher};
 
 use super::access::{Effect, Poll};
-use super::spaces::{Buffer, Spaces};
-use super::{
-    Action, Barrier, FastHasher, Kernel, Lanes, Launch, Machine, Mask, Special, WARP, lanes,
-    mask_where,
-};
+use super::buffer::Buffer;
+use super::hash::FastHasher;
+use super::kernel::{Action, Barrier, Kernel, Launch, Special};
+use super::lanes::{Lanes, Mask, WARP, lanes, mask_where};
+use super::machine::Machine;
+use super::spaces::Spaces;
 use crate::status::{Fault, Status};
 
 #[derive(Clone, Copy)]

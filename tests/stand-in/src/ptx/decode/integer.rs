@@ -1,8 +1,9 @@
 //! Integer arithmetic, logic and bit fields.
 
 use super::{Decoded, Decoder, unknown};
+use crate::ptx::kernel::Action;
+use crate::ptx::lanes::{CARRY, lanes};
 use crate::ptx::number::Int;
-use crate::ptx::{Action, CARRY, lanes};
 
 /// The low `count` bits.
 fn ones(count: u64) -> u64 {

@@ -2,11 +2,11 @@
 
 use super::float::Mode;
 use super::{Argument, Decoded, Decoder, unknown};
-use crate::ptx::access::{Access, Kind, Update};
+use crate::ptx::kernel::{Access, Action, Kind, Update};
+use crate::ptx::lexer::Result;
 use crate::ptx::number::{F32, Type};
 use crate::ptx::order::{Order, Scope};
 use crate::ptx::spaces::{GLOBAL, LOCAL, SHARED, SPACE, STATICS};
-use crate::ptx::{Action, Result};
 
 /// Modifiers that change nothing here, most of which choose a way of caching.
 const HINTS: [&str; 11] = [

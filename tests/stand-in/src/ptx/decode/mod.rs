@@ -9,8 +9,10 @@ mod integer;
 mod memory;
 mod warp;
 
+use super::kernel::Action;
+use super::lanes::{Lanes, Mask, Register, WARP, lanes};
+use super::lexer::Result;
 use super::number::{Rounding, Type};
-use super::{Action, Lanes, Mask, Register, Result, WARP, lanes};
 
 pub enum Argument {
     Value(Register),

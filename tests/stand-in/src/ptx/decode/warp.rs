@@ -1,8 +1,9 @@
 //! Barriers, and instructions in which the lanes of a warp exchange values.
 
 use super::{Argument, Decoded, Decoder, unknown, write_lanes};
+use crate::ptx::kernel::{Action, Barrier, Reduction};
+use crate::ptx::lanes::{Lanes, Mask, WARP, lanes, mask_where};
 use crate::ptx::number::Int;
-use crate::ptx::{Action, Barrier, Lanes, Mask, Reduction, WARP, lanes, mask_where};
 
 impl Decoder<'_> {
     pub(super) fn warp(&mut self) -> Decoded {

@@ -7,8 +7,10 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard};
 use std::time::Duration;
 
-use crate::capture::{Capture, Graph, UserObject};
+use crate::capture::{Capture, Graph};
+use crate::handles::{Device, Handle};
 use crate::hook::Hook;
+use crate::host_functions::UserObject;
 use crate::memory::Memory;
 use crate::queues::{Mark, Queues};
 use crate::races::Races;
@@ -16,12 +18,6 @@ use crate::settings::Settings;
 use crate::status::{Result, Status, require};
 use crate::stream::{Event, Stream};
 use crate::{counters, ptx};
-
-/// What the caller holds in place of a stream, event, module, function or graph. Never reused.
-pub type Handle = usize;
-
-/// A device's ordinal. There are only primary contexts, so it names a context too.
-pub type Device = usize;
 
 #[derive(Default)]
 pub struct Context {
