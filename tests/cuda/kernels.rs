@@ -8,7 +8,7 @@ use std::process::Command;
 use ringfold::cuda::{KernelReport, precompile_where};
 use ringfold::{Communicator, Sum};
 
-use crate::support::{Gpu, alone, paths, processes};
+use crate::support::{Gpu, paths, processes};
 
 /// The sums have the most code, and use the most registers.
 fn is_a_sum(name: &str) -> bool {
@@ -25,26 +25,6 @@ fn assert_no_spills(report: &KernelReport, architecture: u32) {
         "{name}: {log}"
     );
     assert!(!log.contains("warning"), "{name}: {log}");
-}
-
-/// The second process has an empty cache of ours, and would find NVRTC's own cache full, which keeps no log.
-#[test]
-fn a_kernel_builds_with_its_log_on_a_second_run() {
-    let home =
-        PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("nvrtc-{}", std::process::id()));
-    let variables = [
-        ("XDG_CACHE_HOME", "/dev/null"),
-        ("CUDA_CACHE_PATH", home.to_str().unwrap()),
-    ];
-    for _ in 0..2 {
-        alone(&variables, || {
-            assert_no_spills(
-                &precompile_where(90, |name| name == "utilities").unwrap()[0],
-                90,
-            )
-        });
-    }
-    let _ = fs::remove_dir_all(home);
 }
 
 /// The instructions of a cubin, without their predicates.

@@ -13,6 +13,7 @@ mod faults;
 mod graphs;
 mod groups;
 mod kernels;
+mod nvrtc_cache;
 mod plans;
 mod stand_in;
 mod stand_in_costs;
