@@ -5,6 +5,7 @@ use std::mem::offset_of;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use super::driver::api::lock;
 use super::driver::device::{Device, Event};
@@ -191,4 +192,16 @@ pub(crate) fn free_when_idle(memory: impl Send + 'static) {
     let _ = std::thread::Builder::new()
         .name("ringfold-free".into())
         .spawn(free_later);
+}
+
+/// Says whether `is_over` became true within `limit`.
+pub(crate) fn wait_until(limit: Duration, is_over: impl Fn() -> bool) -> bool {
+    let mut backoff = Backoff::polling();
+    while !is_over() {
+        if backoff.since().elapsed() >= limit {
+            return false;
+        }
+        backoff.pause();
+    }
+    true
 }

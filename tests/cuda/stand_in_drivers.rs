@@ -148,6 +148,29 @@ fn a_first_reduction_and_a_drop_do_not_wait_for_another_communicator() {
     });
 }
 
+/// Rank 1 begins only after a call on the host, which rank 0 makes after it has enqueued everything.
+#[test]
+fn a_first_reduction_does_not_wait_for_its_own_communicators_receive() {
+    processes(paths(2)[0], CONTEXT_LOCK, |mut comm| {
+        let gpu = Gpu::of(&mut comm);
+        let rank = comm.rank() as i64;
+        let mut values = gpu.put(&[rank, 5 - rank]);
+        let mut message = gpu.put(&[rank + 7]);
+        if rank == 0 {
+            comm.receive(&mut message, 1).unwrap();
+            comm.all_reduce(&mut values, Max).unwrap();
+            comm.send(&[0_u8][..], 1).unwrap();
+        } else {
+            comm.receive(&mut [0_u8][..], 0).unwrap();
+            comm.send(&message, 0).unwrap();
+            comm.all_reduce(&mut values, Max).unwrap();
+        }
+        comm.synchronize().unwrap();
+        assert_eq!(gpu.get(&values), [1, 5]);
+        assert_eq!(gpu.get(&message), [8]);
+    });
+}
+
 #[test]
 fn a_split_does_not_wait_for_another_communicator() {
     for ranks in paths(2) {

@@ -2,12 +2,14 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytemuck::Zeroable;
 
 use super::program::Program;
 use super::steps::append;
 use super::task::ordering_queue_count;
+use crate::cuda::control_block::wait_until;
 use crate::cuda::driver::api::call;
 use crate::cuda::driver::device::{Function, Grid};
 use crate::cuda::driver::stream::Stream;
@@ -16,6 +18,9 @@ use crate::cuda::jit::utilities::Utilities;
 use crate::cuda::layout::{Cursor, Launch, PROGRAM_WORDS};
 use crate::cuda::resources::{GrowingBuffer, Resources};
 use crate::types::error::Result;
+
+/// How long the first use of a reduction waits for the rank's earlier calls, so that it can load its kernel.
+const OWN_WORK_LIMIT: Duration = Duration::from_millis(100);
 
 pub(super) struct Launcher {
     pub resources: Arc<Resources>,
@@ -111,24 +116,29 @@ impl Launcher {
     }
 
     /// The slower kernel with [all](Arithmetic::all_builtin) built-in arithmetics, if the one for `arithmetics`
-    /// would have to be loaded while another communicator's work may be waiting on this GPU.
+    /// would have to be loaded while work on this GPU may be waiting for a peer.
     pub fn substitute(&self, arithmetics: &[Arithmetic]) -> Result<Option<Function>> {
         let device = &self.resources.device;
         let is_needed = !self.kernels.contains_key(arithmetics)
             && arithmetics
                 .iter()
                 .all(|it| matches!(it, Arithmetic::Builtin(..)))
-            && self
-                .resources
-                .control
-                .others_on_this_gpu()
-                .iter()
-                .any(|other| other.is_pending())
+            && Module::General.is_loaded(device)
             && !Module::Run(arithmetics).is_loaded(device)
-            && Module::General.is_loaded(device);
+            && self.is_gpu_held_up();
         is_needed
             .then(|| Module::General.function(device, c"run"))
             .transpose()
+    }
+
+    /// The rank's own work gets a moment to finish, or a caller that is always ahead would never get its kernel.
+    fn is_gpu_held_up(&self) -> bool {
+        let control = &self.resources.control;
+        control
+            .others_on_this_gpu()
+            .iter()
+            .any(|other| other.is_pending())
+            || !wait_until(OWN_WORK_LIMIT, || !control.is_pending())
     }
 
     /// Makes sure that each stripe has `bytes` of scratch memory.

@@ -8,13 +8,12 @@ use std::time::{Duration, Instant};
 use super::reports::{CAPTURED_NUMBER, Report, reports};
 use super::round_notes::{RoundId, RoundNote, RoundNotes, Wait};
 use crate::control::{Stall, World, mismatch};
-use crate::cuda::control_block::ControlBlock;
+use crate::cuda::control_block::{ControlBlock, wait_until};
 use crate::cuda::driver::api::lock;
 use crate::cuda::layout::REPORT_MISMATCH;
 use crate::cuda::resources::Resources;
 use crate::cuda::transport::geometry::{Direction, Route};
 use crate::os::Waker;
-use crate::transport::backoff::Backoff;
 use crate::types::call::Call;
 use crate::types::error::{Error, Result};
 
@@ -216,16 +215,4 @@ impl Watchdog {
         let is_delivered = || links.undelivered().all(|peer| self.world.has_left(peer));
         wait_until(limit, || is_delivered() || self.control().is_aborted()) && is_delivered()
     }
-}
-
-/// Says whether `is_over` became true within `limit`.
-pub(super) fn wait_until(limit: Duration, is_over: impl Fn() -> bool) -> bool {
-    let mut backoff = Backoff::polling();
-    while !is_over() {
-        if backoff.since().elapsed() >= limit {
-            return false;
-        }
-        backoff.pause();
-    }
-    true
 }

@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::time::{Duration, Instant};
 
-use super::health::{GRACE, Watchdog, wait_until};
+use super::health::{GRACE, Watchdog};
 use super::reports::{Report, report_kind, reports};
 use super::round_notes::RoundId;
 use crate::control::warn;
+use crate::cuda::control_block::wait_until;
 use crate::cuda::driver::api::lock;
 use crate::cuda::layout::REPORT_STALL;
 use crate::cuda::transport::gate::{EMPTY, FULL, Gate};
