@@ -148,7 +148,7 @@ impl<'t> Batch<'t> {
         }
     }
 
-    /// It is done when every run is, and every message is with the kernel or the peer.
+    /// It is done when every run is, and every message is with the OS or the peer.
     #[inline(always)]
     fn poll(&mut self, progressed: &mut bool) -> State {
         while let Some(run) = self.runs.first_mut() {

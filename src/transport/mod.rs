@@ -143,7 +143,7 @@ impl Link {
         }
     }
 
-    /// Wakes a sleeping peer, or hands unsent bytes to the kernel, and says whether nothing is left to do.
+    /// Wakes a sleeping peer, or hands unsent bytes to the OS, and says whether nothing is left to do.
     /// It must follow a `SeqCst` fence, and come before the caller waits or leaves.
     #[inline(always)]
     pub fn flush(&mut self) -> io::Result<bool> {

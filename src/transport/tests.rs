@@ -104,10 +104,10 @@ fn an_old_message_makes_no_room() {
 }
 
 #[test]
-fn a_stripe_may_end_anywhere_in_a_message() {
+fn the_socket_may_change_anywhere_in_a_message() {
     let [.., [mut a, mut b]] = pairs();
     for number in 0..80 {
-        // Each pair of messages ends one byte further before the end of a stripe.
+        // Each pair of messages ends one byte further before the stream changes sockets.
         let bytes = [(64 << 10) - 2 * size_of::<Header>() - 3001, 3000][number % 2];
         send(&mut a, number, bytes);
         receive([&mut b, &mut a], number, bytes).unwrap();

@@ -6,7 +6,8 @@
 //! 4. `reduce` the sources into the sinks, or copy the only one ([`reduce`]).
 //! 5. `publish` the new messages, and release those that were received ([`send`]).
 //!
-//! Only the first two can stop the step, and they change nothing. So a step that has to wait is simply run again.
+//! Only the first two can stop the step. They publish and release nothing, and a TCP link remembers how much
+//! of a message has come. So a step that has to wait is simply run again.
 
 mod on_tile;
 mod receive;
@@ -29,7 +30,7 @@ const NO_OPERAND: Operand = Operand {
 const NO_TARGET: *mut u8 = std::ptr::null_mut();
 
 impl StepOnTile<'_> {
-    /// Runs the step, or changes nothing if it would have to wait.
+    /// Runs the step, or stops before it publishes anything if it would have to wait.
     ///
     /// All arms of the match run the same phases. The commonest shapes have arms of their own, so that the
     /// compiler unrolls the loops over sources and sinks, which halves the cost of a tiny message.

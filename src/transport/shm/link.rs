@@ -47,20 +47,20 @@ impl SharedLink {
 
     #[inline(always)]
     pub fn has_room(&mut self, bytes: usize) -> bool {
-        self.end.has_room(self.mapping.control(), bytes)
+        self.end.has_room(self.mapping.queues(), bytes)
     }
 
     #[inline(always)]
     pub fn claim(&mut self, bytes: usize, reuse: bool) -> io::Result<*mut u8> {
-        let payload = self.end.claim(self.mapping.control(), bytes, reuse);
+        let payload = self.end.claim(self.mapping.queues(), bytes, reuse);
         self.mapping.locate(payload, bytes)
     }
 
     #[inline(always)]
     pub fn publish(&mut self, header: &Header, bytes: usize) {
-        self.end.publish(self.mapping.control(), header);
+        self.end.publish(self.mapping.queues(), header);
         // Take the next cell's cache lines now. The next message is likely to be as long as this one.
-        lines(self.end.next_outgoing(self.mapping.control()), bytes).for_each(prefetch::to_write);
+        lines(self.end.next_outgoing(self.mapping.queues()), bytes).for_each(prefetch::to_write);
         // Without a fence this may miss a peer that is just falling asleep; `Link::flush` catches that.
         self.wake_peer();
     }
@@ -68,7 +68,7 @@ impl SharedLink {
     #[inline(always)]
     pub fn receive(&mut self, expected: &Header, bytes: usize) -> Result<Option<*const u8>, Fault> {
         self.prefetch(bytes);
-        let payload = match self.end.peek(self.mapping.control()) {
+        let payload = match self.end.peek(self.mapping.queues()) {
             None => return Ok(None),
             Some((header, _)) if header != *expected => return Err(Fault::Unexpected(header)),
             Some((_, payload)) => payload,
@@ -85,13 +85,13 @@ impl SharedLink {
 
     #[inline(always)]
     pub fn peek(&mut self) -> Option<Header> {
-        let (header, _) = self.end.peek(self.mapping.control())?;
+        let (header, _) = self.end.peek(self.mapping.queues())?;
         Some(header)
     }
 
     #[inline(always)]
     pub fn release(&mut self) {
-        self.end.release(self.mapping.control());
+        self.end.release(self.mapping.queues());
     }
 
     /// Spins for a moment, or until the next message, of `bytes`, has come.
@@ -108,17 +108,17 @@ impl SharedLink {
     /// Fetches the rest of a short payload together with its stamp, so that it needs no second trip.
     #[inline(always)]
     fn prefetch(&self, bytes: usize) {
-        let cell = self.end.next_incoming(self.mapping.control());
+        let cell = self.end.next_incoming(self.mapping.queues());
         lines(cell, bytes).skip(1).for_each(prefetch::to_read);
     }
 
     pub fn shares_core(&self, core: u32) -> Option<bool> {
-        self.end.shares_core(self.mapping.control(), core)
+        self.end.shares_core(self.mapping.queues(), core)
     }
 
     #[inline(always)]
     pub fn wake_peer(&self) {
-        if self.end.must_wake(self.mapping.control()) {
+        if self.end.must_wake(self.mapping.queues()) {
             // If the socket is full, the peer is being woken already. If it is closed, the peer has gone.
             _ = self.socket.write(&[1]);
         }
@@ -128,12 +128,12 @@ impl SharedLink {
         if self.hung_up {
             return Err(ErrorKind::UnexpectedEof.into());
         }
-        self.end.park(self.mapping.control());
+        self.end.park(self.mapping.queues());
         Ok(self.socket.handle())
     }
 
     pub fn unpark(&mut self) {
-        self.end.unpark(self.mapping.control());
+        self.end.unpark(self.mapping.queues());
         self.read_socket();
     }
 

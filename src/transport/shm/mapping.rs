@@ -1,15 +1,15 @@
-//! The layout of a link's segment: a control block, the state of the multicast offers, and the slots.
+//! The layout of a link's segment: a pair of queues, the state of the multicast offers, and the slots.
 
 use std::io::{self, ErrorKind};
 use std::sync::atomic::AtomicU32;
 
-use super::queue::{ControlBlock, INLINE_BYTES, Payload, SLOTS};
+use super::queue::{INLINE_BYTES, Payload, QueuePair, SLOTS};
 use crate::os::Segment;
 
 /// What a segment starts with. The slots follow.
 #[repr(C)]
 struct SegmentHead {
-    control: ControlBlock,
+    queues: QueuePair,
     /// For each end, how far the offer of its multicast buffer to the other end has got.
     offers: [AtomicU32; 2],
 }
@@ -42,8 +42,8 @@ impl Mapping {
     }
 
     #[inline(always)]
-    pub fn control(&self) -> &ControlBlock {
-        &self.front().control
+    pub fn queues(&self) -> &QueuePair {
+        &self.front().queues
     }
 
     /// The state of the offer that the lower end makes, or else of the other end's.

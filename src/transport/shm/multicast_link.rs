@@ -60,11 +60,11 @@ impl SharedLink {
     }
 
     pub fn is_released(&mut self, message: u64) -> bool {
-        self.end.is_released(self.mapping.control(), message)
+        self.end.is_released(self.mapping.queues(), message)
     }
 
     pub fn unreleased(&mut self) -> usize {
-        self.end.unreleased(self.mapping.control()) as usize
+        self.end.unreleased(self.mapping.queues()) as usize
     }
 
     pub fn has_spare(&self) -> bool {

@@ -50,7 +50,7 @@ struct Queue {
 
 /// What the two ends share, besides the slots. All zeros is its starting state.
 #[repr(C)]
-pub(crate) struct ControlBlock {
+pub(crate) struct QueuePair {
     queues: [Queue; 2],
     /// A bit for each slot that is not in the pool.
     taken: CachePadded<AtomicU32>,
@@ -63,7 +63,7 @@ pub(crate) enum Payload {
     Slot(u8),
 }
 
-/// One end's private state. Every method takes the same `ControlBlock`, which the other end shares.
+/// One end's private state. Every method takes the same `QueuePair`, which the other end shares.
 #[derive(Default)]
 pub(crate) struct LinkEnd {
     side: usize,
@@ -97,7 +97,7 @@ impl LinkEnd {
     }
 
     #[inline(always)]
-    pub fn has_room(&mut self, control: &ControlBlock, bytes: usize) -> bool {
+    pub fn has_room(&mut self, pair: &QueuePair, bytes: usize) -> bool {
         let fits = |end: &Self| {
             let open = end.sent.saturating_sub(end.acknowledged);
             let slots = || (end.had_slot & ((1 << open) - 1)).count_ones() as usize;
@@ -105,14 +105,14 @@ impl LinkEnd {
                 || open < CELLS as u64 && (bytes <= INLINE_BYTES || slots() < QUEUE_DEPTH)
         };
         fits(self) || {
-            self.refresh(control);
+            self.refresh(pair);
             fits(self)
         }
     }
 
     /// How many messages the peer has yet to release.
-    pub fn unreleased(&mut self, control: &ControlBlock) -> u64 {
-        self.refresh(control);
+    pub fn unreleased(&mut self, pair: &QueuePair) -> u64 {
+        self.refresh(pair);
         self.sent.saturating_sub(self.acknowledged)
     }
 
@@ -126,37 +126,37 @@ impl LinkEnd {
         self.sent
     }
 
-    pub fn is_released(&mut self, control: &ControlBlock, message: u64) -> bool {
+    pub fn is_released(&mut self, pair: &QueuePair, message: u64) -> bool {
         if message > self.acknowledged {
-            self.refresh(control);
+            self.refresh(pair);
         }
         message <= self.acknowledged
     }
 
     #[inline(always)]
-    fn refresh(&mut self, control: &ControlBlock) {
-        self.acknowledged = control.queues[self.side].released.load(Acquire);
+    fn refresh(&mut self, pair: &QueuePair) {
+        self.acknowledged = pair.queues[self.side].released.load(Acquire);
     }
 
     /// Where to write the next payload, after `has_room`. `None` only if the peer has broken the protocol.
     #[inline(always)]
-    pub fn claim(&mut self, control: &ControlBlock, bytes: usize, reuse: bool) -> Option<Payload> {
+    pub fn claim(&mut self, pair: &QueuePair, bytes: usize, reuse: bool) -> Option<Payload> {
         if bytes <= INLINE_BYTES {
-            return Some(Payload::Inline(self.outgoing(control).payload.get().cast()));
+            return Some(Payload::Inline(self.outgoing(pair).payload.get().cast()));
         }
         self.claimed = match &mut self.held {
             Some(held) if reuse && !held.is_reused => {
                 held.is_reused = true;
                 Some(held.slot)
             }
-            _ => self.spare.take().or_else(|| take_from_pool(control)),
+            _ => self.spare.take().or_else(|| take_from_pool(pair)),
         };
         self.claimed.map(Payload::Slot)
     }
 
     #[inline(always)]
-    pub fn publish(&mut self, control: &ControlBlock, header: &Header) {
-        let cell = self.outgoing(control);
+    pub fn publish(&mut self, pair: &QueuePair, header: &Header) {
+        let cell = self.outgoing(pair);
         let slot = self.claimed.take();
         // SAFETY: `has_room` saw, with an Acquire load, that the receiver has released this cell, and it
         // reads the cell again only after the Release store of the stamp below.
@@ -173,8 +173,8 @@ impl LinkEnd {
 
     /// The next message, if it has come. A slot's number is as the peer wrote it, so it needs checking.
     #[inline(always)]
-    pub fn peek(&mut self, control: &ControlBlock) -> Option<(Header, Payload)> {
-        let cell = self.incoming(control);
+    pub fn peek(&mut self, pair: &QueuePair) -> Option<(Header, Payload)> {
+        let cell = self.incoming(pair);
         let stamp = cell.stamp.load(Acquire);
         if stamp as u8 != (self.received + 1) as u8 {
             return None;
@@ -195,7 +195,7 @@ impl LinkEnd {
     }
 
     #[inline(always)]
-    pub fn release(&mut self, control: &ControlBlock) {
+    pub fn release(&mut self, pair: &QueuePair) {
         let held = self.held.take();
         // Keep the slot as the spare, and return the older spare to the pool. That must come before the store to
         // `released`: a sender that sees room counts on finding a slot in the pool.
@@ -203,29 +203,29 @@ impl LinkEnd {
             && !held.is_reused
             && let Some(older) = self.spare.replace(held.slot)
         {
-            control.taken.fetch_and(!(1 << older), Release);
+            pair.taken.fetch_and(!(1 << older), Release);
         }
         self.received += 1;
-        control.queues[1 - self.side]
+        pair.queues[1 - self.side]
             .released
             .store(self.received, Release);
     }
 
     /// Announces sleep. With the fence that the peer makes between a `publish` or `release` and its
     /// `must_wake`, either the peer sees the flag or our next poll sees what it did.
-    pub fn park(&self, control: &ControlBlock) {
-        control.queues[self.side].asleep.store(1, Relaxed);
+    pub fn park(&self, pair: &QueuePair) {
+        pair.queues[self.side].asleep.store(1, Relaxed);
         fence(SeqCst);
     }
 
-    pub fn unpark(&self, control: &ControlBlock) {
-        control.queues[self.side].asleep.store(0, Relaxed);
+    pub fn unpark(&self, pair: &QueuePair) {
+        pair.queues[self.side].asleep.store(0, Relaxed);
     }
 
     /// Notes that this end is on `core`, and says whether the peer is too, if it has ever told us.
-    pub fn shares_core(&self, control: &ControlBlock, core: u32) -> Option<bool> {
-        let ours = &control.queues[self.side].core;
-        let theirs = &control.queues[1 - self.side].core;
+    pub fn shares_core(&self, pair: &QueuePair, core: u32) -> Option<bool> {
+        let ours = &pair.queues[self.side].core;
+        let theirs = &pair.queues[1 - self.side].core;
         if ours.load(Relaxed) != core + 1 {
             ours.store(core + 1, Relaxed);
         }
@@ -237,38 +237,37 @@ impl LinkEnd {
 
     /// Whether the peer is asleep and we are the first to notice.
     #[inline(always)]
-    pub fn must_wake(&self, control: &ControlBlock) -> bool {
-        let asleep = &control.queues[1 - self.side].asleep;
+    pub fn must_wake(&self, pair: &QueuePair) -> bool {
+        let asleep = &pair.queues[1 - self.side].asleep;
         asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0
     }
 
     /// Where the next message is, or will be. Only for prefetching.
     #[inline(always)]
-    pub fn next_incoming(&self, control: &ControlBlock) -> *const u8 {
-        std::ptr::from_ref(self.incoming(control)).cast()
+    pub fn next_incoming(&self, pair: &QueuePair) -> *const u8 {
+        std::ptr::from_ref(self.incoming(pair)).cast()
     }
 
     #[inline(always)]
-    pub fn next_outgoing(&self, control: &ControlBlock) -> *const u8 {
-        std::ptr::from_ref(self.outgoing(control)).cast()
+    pub fn next_outgoing(&self, pair: &QueuePair) -> *const u8 {
+        std::ptr::from_ref(self.outgoing(pair)).cast()
     }
 
     #[inline(always)]
-    fn incoming<'b>(&self, control: &'b ControlBlock) -> &'b Cell {
-        &control.queues[1 - self.side].cells[self.received as usize % CELLS]
+    fn incoming<'b>(&self, pair: &'b QueuePair) -> &'b Cell {
+        &pair.queues[1 - self.side].cells[self.received as usize % CELLS]
     }
 
     #[inline(always)]
-    fn outgoing<'b>(&self, control: &'b ControlBlock) -> &'b Cell {
-        &control.queues[self.side].cells[self.sent as usize % CELLS]
+    fn outgoing<'b>(&self, pair: &'b QueuePair) -> &'b Cell {
+        &pair.queues[self.side].cells[self.sent as usize % CELLS]
     }
 }
 
-fn take_from_pool(control: &ControlBlock) -> Option<u8> {
+fn take_from_pool(pair: &QueuePair) -> Option<u8> {
     let take_lowest =
         |taken: u32| (taken.trailing_ones() < SLOTS as u32).then(|| taken | (taken + 1));
-    control
-        .taken
+    pair.taken
         .fetch_update(AcqRel, Acquire, take_lowest)
         .ok()
         .map(|taken| taken.trailing_ones() as u8)

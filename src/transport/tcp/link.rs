@@ -1,7 +1,7 @@
 //! A link over TCP: each message is its header and then its payload, with nothing between.
 //!
 //! The caller's thread makes the system calls. A long payload goes from and to the caller's buffer without
-//! a copy, unless it must be encrypted or the kernel cannot take it yet.
+//! a copy, unless it must be encrypted or the OS cannot take it yet.
 
 use std::io;
 
@@ -64,7 +64,7 @@ impl TcpLink {
         self.flush().map(drop)
     }
 
-    /// Hands all that is unsent to the kernel, and says whether the kernel took it.
+    /// Hands all that is unsent to the OS, and says whether the OS took it.
     pub fn flush(&mut self) -> io::Result<bool> {
         self.stream.flush()
     }

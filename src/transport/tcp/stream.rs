@@ -1,6 +1,6 @@
 //! A non-blocking stream of bytes to one peer: encrypted, checksummed or plain, as its handshake agreed.
 //!
-//! Links and control connections both run on it. Sending always succeeds at once, because what the kernel
+//! Links and control connections both run on it. Sending always succeeds at once, because what the OS
 //! does not take yet goes into a backlog. Reading returns only bytes that have been verified.
 
 use std::collections::VecDeque;
@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::record::{Codec, Damaged, HEADER_BYTES, Key, Layout, Protection};
-use super::striped::StripedSockets;
+use super::socket_set::SocketSet;
 use crate::os::{Handle, Interest, Socket};
 
 /// From this size on, a second read costs less than a copy out of a buffer.
@@ -30,7 +30,7 @@ pub(crate) struct Keys {
 }
 
 pub(crate) struct Stream {
-    sockets: StripedSockets,
+    sockets: SocketSet,
     protection: Protection,
     silence_limit: Duration,
     sender: Box<Sender>,
@@ -93,7 +93,7 @@ impl Stream {
         self.sender.send(&mut self.sockets, bytes)
     }
 
-    /// Hands all that is unsent to the kernel, and says whether the kernel took it.
+    /// Hands all that is unsent to the OS, and says whether the OS took it.
     pub fn flush(&mut self) -> io::Result<bool> {
         if self.has_gathered() {
             self.send(&[])?;
@@ -106,7 +106,7 @@ impl Stream {
         self.backlog() == 0 && !self.has_gathered()
     }
 
-    /// The number of sends that the kernel has not yet taken whole.
+    /// The number of sends that the OS has not yet taken whole.
     pub fn backlog(&self) -> usize {
         self.sender.backlog.len()
     }
@@ -227,7 +227,7 @@ struct Sender {
     codec: Option<Codec>,
     /// Bytes that wait for the next send. They are not yet in a record.
     gathered: Vec<u8>,
-    /// Encoded bytes that the kernel has not taken.
+    /// Encoded bytes that the OS has not taken.
     backlog: VecDeque<Unsent>,
     /// An empty buffer, kept for its capacity.
     spare: Vec<u8>,
@@ -235,12 +235,12 @@ struct Sender {
 
 struct Unsent {
     encoded: Vec<u8>,
-    /// How much of it the kernel has taken.
+    /// How much of it the OS has taken.
     sent: usize,
 }
 
 impl Sender {
-    fn send(&mut self, sockets: &mut StripedSockets, bytes: &[u8]) -> io::Result<()> {
+    fn send(&mut self, sockets: &mut SocketSet, bytes: &[u8]) -> io::Result<()> {
         let is_clear = self.flush_backlog(sockets);
         // What travels is `encoded` and then `tail`, which is still in the caller's buffer.
         let mut encoded = std::mem::take(&mut self.spare);
@@ -277,7 +277,7 @@ impl Sender {
         written.map(drop)
     }
 
-    fn flush_backlog(&mut self, sockets: &mut StripedSockets) -> io::Result<bool> {
+    fn flush_backlog(&mut self, sockets: &mut SocketSet) -> io::Result<bool> {
         while let Some(first) = self.backlog.front_mut() {
             first.sent += moved(sockets.write(&first.encoded[first.sent..], &[]))?;
             if first.sent < first.encoded.len() {

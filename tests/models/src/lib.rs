@@ -26,14 +26,14 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use checked::cell::UnsafeCell;
 use loom::sync::atomic::fence;
-use queue::{ControlBlock, INLINE_BYTES, LinkEnd, Payload, SITES, SLOTS};
+use queue::{INLINE_BYTES, LinkEnd, Payload, QueuePair, SITES, SLOTS};
 
 const SHORT: usize = INLINE_BYTES;
 const LONG: usize = INLINE_BYTES + 1;
 
 #[derive(Default)]
 struct Segment {
-    control: ControlBlock,
+    pair: QueuePair,
     slots: [UnsafeCell<u32>; SLOTS],
     /// Each end's socket. It is no loom type, so that it orders nothing and cannot hide a weak ordering.
     sockets: [std::sync::atomic::AtomicBool; 2],
@@ -48,25 +48,23 @@ struct Rank {
 }
 
 impl Rank {
-    fn wait<T>(&mut self, mut poll: impl FnMut(&mut LinkEnd, &ControlBlock) -> Option<T>) -> T {
-        let Segment {
-            control, sockets, ..
-        } = &*Arc::clone(&self.segment);
+    fn wait<T>(&mut self, mut poll: impl FnMut(&mut LinkEnd, &QueuePair) -> Option<T>) -> T {
+        let Segment { pair, sockets, .. } = &*Arc::clone(&self.segment);
         loop {
-            if let Some(found) = poll(&mut self.end, control) {
+            if let Some(found) = poll(&mut self.end, pair) {
                 return found;
             }
             if !self.sleeps {
                 loom::thread::yield_now();
                 continue;
             }
-            self.end.park(control);
-            let found = poll(&mut self.end, control);
+            self.end.park(pair);
+            let found = poll(&mut self.end, pair);
             // If the peer never writes to the socket, loom gives up on this loop and fails the model.
             while found.is_none() && !sockets[self.side].swap(false, Relaxed) {
                 loom::thread::yield_now();
             }
-            self.end.unpark(control);
+            self.end.unpark(pair);
             if let Some(found) = found {
                 return found;
             }
@@ -77,7 +75,7 @@ impl Rank {
     fn flush(&self) {
         if self.sleeps {
             fence(checked::site(SITES.len(), SeqCst));
-            if self.end.must_wake(&self.segment.control) {
+            if self.end.must_wake(&self.segment.pair) {
                 self.segment.sockets[1 - self.side].store(true, Relaxed);
             }
         }
@@ -85,29 +83,29 @@ impl Rank {
 
     fn locate(&self, payload: Payload) -> &UnsafeCell<u32> {
         match payload {
-            // SAFETY: `UnsafeCell::cast` gave the address of a cell in the control, which `self` keeps alive.
+            // SAFETY: `UnsafeCell::cast` gave the address of a cell in the queues, which `self` keeps alive.
             Payload::Inline(address) => unsafe { &*address.cast() },
             Payload::Slot(slot) => &self.segment.slots[usize::from(slot)],
         }
     }
 
     fn send(&mut self, number: u32, bytes: usize) {
-        self.wait(|end, control| end.has_room(control, bytes).then_some(()));
+        self.wait(|end, pair| end.has_room(pair, bytes).then_some(()));
         let payload = self
             .end
-            .claim(&self.segment.control, bytes, true)
+            .claim(&self.segment.pair, bytes, true)
             .expect("the pool is empty");
         self.locate(payload).write(!number);
-        self.end.publish(&self.segment.control, &number);
+        self.end.publish(&self.segment.pair, &number);
         self.flush();
     }
 
     /// Receives a message, and runs `meanwhile` before it lets go.
     fn receive(&mut self, number: u32, meanwhile: impl FnOnce(&mut Self)) {
-        let (header, payload) = self.wait(|end, control| end.peek(control));
+        let (header, payload) = self.wait(|end, pair| end.peek(pair));
         assert_eq!((header, self.locate(payload).read()), (number, !number));
         meanwhile(self);
-        self.end.release(&self.segment.control);
+        self.end.release(&self.segment.pair);
         self.flush();
     }
 }

@@ -1,6 +1,6 @@
 //! Several connections to one peer, used as one stream of bytes.
 //!
-//! The stream is cut into stripes, which go to the sockets in turn. So both ends know from a byte's
+//! The stream is cut into pieces of one length, which go to the sockets in turn. So both ends know from a byte's
 //! position which socket carries it. Several sockets help where a network limits each flow, and they let
 //! several cores process the incoming packets.
 
@@ -10,17 +10,17 @@ use std::ops::Range;
 use crate::os::{Handle, Interest, Socket};
 
 /// A quarter of a tile, so that one message keeps four sockets busy.
-const STRIPE_BYTES: usize = 64 << 10;
+const PIECE_BYTES: usize = 64 << 10;
 
 /// Its calls behave like those of a [`Socket`].
 #[derive(Debug)]
-pub(super) struct StripedSockets {
+pub(super) struct SocketSet {
     sockets: Vec<Socket>,
     /// For each [`Interest`], the number of bytes so far.
     positions: [u64; 2],
 }
 
-impl From<Socket> for StripedSockets {
+impl From<Socket> for SocketSet {
     fn from(socket: Socket) -> Self {
         Self {
             sockets: vec![socket],
@@ -29,7 +29,7 @@ impl From<Socket> for StripedSockets {
     }
 }
 
-impl StripedSockets {
+impl SocketSet {
     pub fn join(&mut self, other: Self) {
         self.sockets.extend(other.sockets);
     }
@@ -77,11 +77,11 @@ impl StripedSockets {
 
     /// The socket that carries the next byte.
     fn current(&self, interest: Interest) -> &Socket {
-        let stripe = self.positions[interest as usize] / STRIPE_BYTES as u64;
-        &self.sockets[(stripe % self.sockets.len() as u64) as usize]
+        let piece = self.positions[interest as usize] / PIECE_BYTES as u64;
+        &self.sockets[(piece % self.sockets.len() as u64) as usize]
     }
 
-    /// Moves up to `len` bytes, stripe by stripe, until a socket takes or gives less than it is asked.
+    /// Moves up to `len` bytes, piece by piece, until a socket takes or gives less than it is asked.
     #[inline]
     fn transfer(
         &mut self,
@@ -96,8 +96,8 @@ impl StripedSockets {
         }
         let mut done = 0;
         loop {
-            let used = (self.positions[interest as usize] % STRIPE_BYTES as u64) as usize;
-            let end = len.min(done + STRIPE_BYTES - used);
+            let used = (self.positions[interest as usize] % PIECE_BYTES as u64) as usize;
+            let end = len.min(done + PIECE_BYTES - used);
             let moved = match call(self.current(interest), done..end) {
                 Err(error) if done > 0 && error.kind() == io::ErrorKind::WouldBlock => 0,
                 other => other?,
