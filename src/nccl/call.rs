@@ -8,9 +8,10 @@ use ringfold::{Memory, Operation, View};
 use crate::nccl::abi::{self, RawStream};
 use crate::nccl::group::Direction;
 use crate::nccl::handle::{Comm, Handle, Membership};
+use crate::nccl::loader::DriverCheck;
 use crate::nccl::operators::CallOperator;
 use crate::nccl::status::{Failure, Outcome};
-use crate::nccl::{gpu, group, loader};
+use crate::nccl::{gpu, group};
 
 pub type Pointer = *const c_void;
 
@@ -83,6 +84,7 @@ pub struct Call {
     /// The record that the call's operator works on, if it has one. That is then the operation's element.
     record: Option<Format>,
     stream: RawStream,
+    driver: DriverCheck,
 }
 
 impl Call {
@@ -182,7 +184,7 @@ impl Call {
             // An empty buffer may be NULL, so its memory is decided by something that all ranks know.
             0 if self.membership.all_have_gpus => (0, Memory::Device),
             0 => (address, Memory::Host),
-            _ if device.is_none() && !loader::may_be_cuda_memory(address) => {
+            _ if device.is_none() && !self.driver.may_be_cuda_memory(address) => {
                 (address, Memory::Host)
             }
             _ => gpu::locate(device, address, self.stream)?,
@@ -249,6 +251,7 @@ pub fn submit(
             membership,
             datatype: abi::format(datatype)?,
             record: None,
+            driver: DriverCheck::now(),
             stream,
         })
     })

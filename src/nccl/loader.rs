@@ -2,15 +2,25 @@
 //!
 //! Such a communicator must refuse CUDA's memory, so every call has to ask whether the driver is loaded.
 
-/// Whether the driver is loaded, so that it has to be asked what memory is at `address`.
+/// Tells, for the buffers of one call, whether the driver has to be asked what memory they are in.
 #[cfg(not(target_os = "linux"))]
-#[inline(always)]
-pub fn may_be_cuda_memory(_address: usize) -> bool {
-    !cfg!(target_os = "macos") && ringfold::cuda::is_driver_loaded()
+pub struct DriverCheck(());
+
+#[cfg(not(target_os = "linux"))]
+impl DriverCheck {
+    #[inline(always)]
+    pub fn now() -> Self {
+        Self(())
+    }
+
+    #[inline(always)]
+    pub fn may_be_cuda_memory(&self, _address: usize) -> bool {
+        !cfg!(target_os = "macos") && ringfold::cuda::is_driver_loaded()
+    }
 }
 
 #[cfg(target_os = "linux")]
-pub use linux::may_be_cuda_memory;
+pub use linux::DriverCheck;
 
 /// Looking a library up by name takes microseconds on Linux, which is more than a short call does.
 #[cfg(target_os = "linux")]
@@ -27,33 +37,47 @@ mod linux {
         tick: u64,
     }
 
-    const REMEMBERED: usize = 16;
+    const SETS: usize = 16;
 
     thread_local! {
-        static RECENT: [Cell<HostAddress>; REMEMBERED] =
-            const { [const { Cell::new(HostAddress { address: 0, tick: 0 }) }; REMEMBERED] };
+        /// Each set holds two addresses, so a call's input and output never evict each other.
+        static RECENT: [Cell<[HostAddress; 2]>; SETS] =
+            const { [const { Cell::new([HostAddress { address: 0, tick: 0 }; 2]) }; SETS] };
     }
 
-    /// Whether the driver is loaded, so that it has to be asked what memory is at `address`.
-    ///
-    /// Even the loader's counter takes a lock that all threads share. So an address that was the host's is
-    /// trusted until the coarse clock ticks, at most 10 ms later. Starting the driver takes longer than that.
-    #[inline(always)]
-    pub fn may_be_cuda_memory(address: usize) -> bool {
-        let tick = coarse_clock();
-        let current = HostAddress { address, tick };
-        let hash = (address as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let index = (hash >> (u64::BITS - REMEMBERED.ilog2())) as usize;
-        RECENT.with(|recent| {
-            if recent[index].get() == current {
+    /// Tells, for the buffers of one call, whether the driver has to be asked what memory they are in.
+    pub struct DriverCheck {
+        tick: u64,
+    }
+
+    impl DriverCheck {
+        #[inline(always)]
+        pub fn now() -> Self {
+            Self {
+                tick: coarse_clock(),
+            }
+        }
+
+        /// Even the loader's counter takes a lock that all threads share. So an address that was the host's is
+        /// trusted until the coarse clock ticks, at most 10 ms later. Starting the driver takes longer than that.
+        #[inline(always)]
+        pub fn may_be_cuda_memory(&self, address: usize) -> bool {
+            let current = HostAddress {
+                address,
+                tick: self.tick,
+            };
+            let hash = (address as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            let set = (hash >> (u64::BITS - SETS.ilog2())) as usize;
+            let [newer, older] = RECENT.with(|recent| recent[set].get());
+            if newer == current || older == current {
                 return false;
             }
             let is_loaded = is_driver_loaded();
             if !is_loaded {
-                recent[index].set(current);
+                RECENT.with(|recent| recent[set].set([current, newer]));
             }
             is_loaded
-        })
+        }
     }
 
     /// Looks the driver up by name only if the process has loaded a library since the last time.
