@@ -136,11 +136,13 @@ impl Scenario {
             memory,
             order_shows: false,
             commutes: true,
+            is_costly: false,
         };
         if collective.reduces() {
             self.reduction.check(self.format)?;
             need.order_shows = self.reduction.order_shows(self.format);
             need.commutes = self.reduction.commutes();
+            need.is_costly = self.reduction.is_costly(self.format);
         }
         let (choice, why) =
             Selector::new(self.topology.clone(), self.oversubscribed, |_| self.forced)

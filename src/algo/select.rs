@@ -43,6 +43,8 @@ pub(crate) struct Need {
     /// Whether another order of reducing could give other bits.
     pub order_shows: bool,
     pub commutes: bool,
+    /// Whether reducing the elements may take longer than moving them.
+    pub is_costly: bool,
 }
 
 pub(crate) struct Selector {
@@ -137,10 +139,12 @@ impl Selector {
     fn within_host(&self, need: Need) -> (Algorithm, Why) {
         let ranks = self.topology.size();
         // One shot saves a round, and moves about p/2 times the bytes. The saving is larger where ranks
-        // outnumber cores, since a round then takes context switches, and on GPUs.
+        // outnumber cores, since a round then takes context switches, and on GPUs. Two ranks move no more
+        // bytes that way, and only reduce each element twice.
         let (most_ranks, round_bytes) = match need.memory {
             Memory::Device => (8, 1024 * KIB),
             _ if self.oversubscribed => (16, 128 * KIB),
+            _ if ranks == 2 && !need.is_costly => (2, 64 * KIB),
             _ => (16, 32 * KIB),
         };
         let is_large = ranks > MOST_LOCAL_PEERS && need.memory == Memory::Host;

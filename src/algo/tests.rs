@@ -165,6 +165,7 @@ fn the_selector_keeps_one_order_of_summation_for_every_size() {
                     memory,
                     order_shows,
                     commutes,
+                    is_costly: false,
                 };
                 let mut choices: Vec<Choice> = sizes
                     .map(|shift| selector.choose(need(shift)).unwrap().0)
@@ -286,6 +287,7 @@ fn forcing_one_reduction_keeps_the_others_in_its_order() {
             memory: Memory::Host,
             order_shows: true,
             commutes: true,
+            is_costly: false,
         };
         let plans = plans(selector.choose(need).unwrap().0, collective, 0, &topology).unwrap();
         assert!(

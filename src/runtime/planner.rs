@@ -80,6 +80,7 @@ impl Planner {
             memory,
             order_shows: false,
             commutes: true,
+            is_costly: false,
         };
         if let Some(reduction) = &operation.reduction {
             match reduction {
@@ -98,6 +99,7 @@ impl Planner {
             }
             need.order_shows = reduction.order_shows(format);
             need.commutes = reduction.commutes();
+            need.is_costly = reduction.is_costly(format);
             job.call.operator = Some(reduction.operator());
         }
         let root = if let Partner::Root(root) = operation.partner {

@@ -45,6 +45,12 @@ impl Reduction {
         matches!(self, Self::Custom(_)) || format.kind.is_float() && self.rounds()
     }
 
+    /// Whether a core may take longer to reduce the elements than to fetch them from another core.
+    #[inline]
+    pub(crate) fn is_costly(&self, format: Format) -> bool {
+        matches!(self, Self::Custom(_)) || format.kind.is_float() && format.size() == 1
+    }
+
     /// Bytes per element of a value in the given form, on a link or in scratch memory.
     ///
     /// Where narrow floats would round, a partial result is an `f32`; so is a term that its owner has scaled.
