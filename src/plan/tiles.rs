@@ -8,15 +8,21 @@ use crate::types::element::Form;
 
 /// Large enough to hide the cost of a message in shared memory, and small enough to stay in a core's cache.
 const TILE_BYTES: usize = 256 << 10;
-const SHORTEST_CUT: usize = 16 << 10;
+
+/// A chunk is never cut into shorter tiles than this.
+const MIN_TILE_BYTES: usize = 16 << 10;
+
+/// What one slot for each rank of a host may add up to, and one slot for each host.
+const SLOT_BUDGET_WITHIN_HOST: usize = 1 << 20;
+const SLOT_BUDGET_BETWEEN_HOSTS: usize = 64 << 20;
 
 /// The sizes of one world's tiles.
 #[derive(Clone, Copy)]
 pub(crate) struct Tiles {
     /// The longest message on a link.
     pub slot_bytes: usize,
-    /// Below this, a further message costs more than an early start gains.
-    shortest: usize,
+    /// Where data go one way, a tile below this size costs more as a further message than its early start gains.
+    min_pipeline_tile: usize,
     ranks: usize,
 }
 
@@ -25,47 +31,48 @@ impl Tiles {
     /// system calls cost more. To several hosts, long bursts would collide at the switch.
     pub fn of(topology: &Topology) -> Self {
         let hosts = topology.hosts().len();
-        let neighbours = topology.hosts().iter().map(Vec::len).max().unwrap_or(1);
-        let most = if neighbours == 1 && hosts <= 2 {
+        let most_ranks_per_host = topology.hosts().iter().map(Vec::len).max().unwrap_or(1);
+        let useful_bytes = if most_ranks_per_host == 1 && hosts <= 2 {
             4 * TILE_BYTES
         } else {
             TILE_BYTES
         };
-        let share = ((1 << 20) / neighbours.next_power_of_two())
-            .min((64 << 20) / hosts.next_power_of_two());
-        let shortest = TILE_BYTES / if hosts > 1 { 2 } else { 4 };
+        let budget_bytes = (SLOT_BUDGET_WITHIN_HOST / most_ranks_per_host.next_power_of_two())
+            .min(SLOT_BUDGET_BETWEEN_HOSTS / hosts.next_power_of_two());
         Self {
-            slot_bytes: share.min(most).max(smallest_slot(topology.size())),
-            shortest,
+            slot_bytes: budget_bytes
+                .min(useful_bytes)
+                .max(smallest_slot(topology.size())),
+            min_pipeline_tile: TILE_BYTES / if hosts > 1 { 2 } else { 4 },
             ranks: topology.size(),
         }
     }
 
     #[inline(always)]
     pub fn cut(self, job: &Job) -> Tiling {
-        let plain = job.tiling(self.slot_bytes.min(TILE_BYTES));
-        let chunk_bytes = plain.longest * job.width(Form::Partial);
+        let default_tiling = job.tiling(self.slot_bytes.min(TILE_BYTES));
+        let chunk_bytes = default_tiling.longest * job.width(Form::Partial);
         if job.plan.chunks_per_message() > 1 {
             return job.tiling(self.slot_bytes);
         }
-        if chunk_bytes <= SHORTEST_CUT || !matches!(job.call.extent, Extent::Count(_)) {
-            return plain;
+        if chunk_bytes <= MIN_TILE_BYTES || !matches!(job.call.extent, Extent::Count(_)) {
+            return default_tiling;
         }
-        let wanted = match job.call.collective {
+        let best_tile_bytes = match job.call.collective {
             // The data go one way, so the receiver has nothing to do until the first tile comes.
             Collective::Broadcast | Collective::Reduce => {
-                (chunk_bytes / QUEUE_DEPTH).max(self.shortest)
+                (chunk_bytes / QUEUE_DEPTH).max(self.min_pipeline_tile)
             }
             // Tiles grow only while there are enough of them to fill a pipeline.
-            _ => (job.bytes(plain, self.ranks) / (4 * self.ranks)).max(TILE_BYTES),
+            _ => (job.bytes(default_tiling, self.ranks) / (4 * self.ranks)).max(TILE_BYTES),
         };
         // They are of one length, so that a slot's next user finds all the lines that it needs in its cache.
-        let tiles = chunk_bytes.div_ceil(wanted.min(self.slot_bytes));
+        let tiles = chunk_bytes.div_ceil(best_tile_bytes.min(self.slot_bytes));
         job.tiling(
             chunk_bytes
                 .div_ceil(tiles)
                 .next_multiple_of(4096)
-                .clamp(SHORTEST_CUT, self.slot_bytes),
+                .clamp(MIN_TILE_BYTES, self.slot_bytes),
         )
     }
 }
