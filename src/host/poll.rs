@@ -23,14 +23,15 @@ impl Run {
             ..
         } = executor;
         while let Some((step, index)) = self.cursor.current(&self.job.plan, self.tiling.tiles) {
+            let chunk = step.chunks()[0];
             let tile = match step.chunks() {
-                &[chunk] => self.job.tile(self.tiling, chunk, index),
+                [_] => self.job.tile(self.tiling, chunk, index),
                 chunks => self.job.joined_tile(self.tiling, chunks, index),
             };
             if let Some(tile) = tile {
-                let header = Header::new(
+                let header = &Header::new(
                     self.job.number,
-                    step.chunks()[0],
+                    chunk,
                     index,
                     self.job.signature(self.signature, tile),
                 );
@@ -38,6 +39,7 @@ impl Run {
                     run: self,
                     world,
                     step,
+                    chunk,
                     index,
                     tile,
                     header,

@@ -16,6 +16,10 @@ use crate::types::error::Result;
 /// single core then spends most of its time waiting for memory, so the thread pool helps too.
 const STREAMING_BYTES: usize = 20 << 20;
 
+/// Shorter buffers stay in the caches, so a reduction waits mostly for its messages, and fetches them ahead.
+/// With longer ones, that only delays the fetching of the buffers themselves.
+const PREFETCHING_BYTES: usize = 4 << 20;
+
 /// From this size on, two ranks lose less by taking turns on one core than by passing data between cores.
 const LONG_MESSAGE_BYTES: usize = 64 << 10;
 
@@ -29,6 +33,7 @@ pub(crate) struct Run {
     pub job: Job,
     pub(super) reducer: Option<HostReducer>,
     pub(super) streaming: bool,
+    pub(super) prefetches_messages: bool,
     /// The threads that help with long tiles.
     pub(super) thread_pool: Option<Arc<ThreadPool>>,
     /// Whether a step spins briefly for its messages before it stops. If the ranks run in step, the message
@@ -106,6 +111,7 @@ impl Run {
             job: Job::blank(),
             reducer: None,
             streaming: false,
+            prefetches_messages: true,
             thread_pool: None,
             spins_in_step: false,
             staging_bytes: 0,
@@ -150,7 +156,9 @@ impl Run {
         self.tiling = executor.tiles.cut(job);
         self.spins_in_step = !executor.is_oversubscribed();
         if self.tiling.tiles > 1 {
-            self.streaming = job.bytes(self.tiling, ranks) >= STREAMING_BYTES;
+            let bytes = job.bytes(self.tiling, ranks);
+            self.streaming = bytes >= STREAMING_BYTES;
+            self.prefetches_messages = bytes < PREFETCHING_BYTES;
             // A custom reducer is the caller's code, which need not expect other threads.
             let is_builtin = job.call.operator != Some(Operator::Custom);
             let has_parts = self.tiling.len * job.width(Form::Partial) > PART_BYTES;

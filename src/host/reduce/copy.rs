@@ -75,6 +75,7 @@ unsafe fn copy_long(source: *const u8, sinks: &[*mut u8], bytes: usize, streamin
         ptr: source,
         form: Form::Complete,
         factor: None,
+        prefetches: true,
     }];
     let pass = Pass {
         operands,

@@ -14,8 +14,8 @@ pub(super) const BLOCK_BYTES: usize = 128;
 /// How many subtrees can wait for their right-hand neighbour: enough for 65,536 operands.
 const DEPTH: usize = 15;
 
-/// How far ahead an operand is fetched. It often lies in another core's cache, and the processor's own
-/// prefetcher keeps too few lines in flight for that distance.
+/// How far ahead an operand is fetched, if it asks for that. The processor's own prefetcher keeps too few lines
+/// in flight for the distance to another core's cache.
 const PREFETCH_BYTES: usize = 2048;
 
 /// One array that goes into a reduction.
@@ -25,6 +25,8 @@ pub(crate) struct Operand {
     pub form: Form,
     /// What it has yet to be multiplied by, as the bits of an accumulator. See `HostReducer::factor`.
     pub factor: Option<u64>,
+    /// Whether to fetch it ahead of its use, which pays if another core has just written it.
+    pub prefetches: bool,
 }
 
 /// The arguments of one reduction.
@@ -58,12 +60,12 @@ pub(super) unsafe fn run<V: Vector, A: Arithmetic, const N: usize>(
         && let (&[first] | &[first, _], [.., last]) = (pass.sinks, pass.sinks)
         && !streaming
     {
-        let plain = |ptr| Operand {
-            ptr,
+        let plain = |operand: &Operand| Operand {
             form: Form::Complete,
             factor: None,
+            ..*operand
         };
-        let operands = &[plain(left.ptr), plain(right.ptr)];
+        let operands = &[plain(left), plain(right)];
         let constants = &{ *pass.constants };
         let sinks = &[first, *last][..pass.sinks.len()];
         // SAFETY: the caller's promise; the new operands are read as the old ones would be.
@@ -223,7 +225,7 @@ unsafe fn load<V: Vector, A: Arithmetic, const N: usize>(
     zipped: bool,
 ) -> [V; N] {
     let is_wide = A::SIZE < A::LANE && pass.constants.is_wide(operand.form);
-    if N > 1 {
+    if N > 1 && operand.prefetches {
         let width = if is_wide { A::LANE } else { A::SIZE };
         let ahead = operand.ptr.wrapping_add(at * width + PREFETCH_BYTES);
         for line in 0..(N * V::BYTES / A::LANE * width).div_ceil(64) {

@@ -21,11 +21,13 @@ use super::workspace::Workspace;
 use crate::plan::Form;
 pub(super) use on_tile::StepOnTile;
 use on_tile::StepShape;
+use reduce::Method;
 
 const NO_OPERAND: Operand = Operand {
     ptr: std::ptr::null(),
     form: Form::Term,
     factor: None,
+    prefetches: false,
 };
 const NO_TARGET: *mut u8 = std::ptr::null_mut();
 
@@ -86,7 +88,7 @@ impl StepOnTile<'_> {
     ) -> Result<(), Stop> {
         let page = self.wait_for_room(shape, links)?;
         self.receive(shape, operands, links)?;
-        let mut destinations = self.claim(shape, operands, targets, page, links)?;
+        let destinations = self.claim(shape, operands, targets, page, links)?;
         if shape.has_trailer {
             for target in &*destinations.targets {
                 let trailer = target
@@ -97,14 +99,20 @@ impl StepOnTile<'_> {
                 unsafe { trailer.write_unaligned(operands[0].factor.unwrap_or_default()) };
             }
         }
+        let method = Method {
+            form: shape.form,
+            copies: shape.copies,
+            streaming: destinations.streaming,
+        };
+        let targets = destinations.targets;
         // SAFETY: each operand and target is a tile of a buffer that `Run::start` was promised, a tile of
         // the workspace, or a slot or a page that is ours until `publish`; all hold this tile in their
         // form. A target overlaps an operand only by being equal to it, at the same width: the output and
         // the input in place, scratch, a reused slot, or a message that was received into the output.
         unsafe {
             match shape.is_contiguous {
-                true => self.reduce(shape, operands, &destinations, self.tile.count),
-                false => self.reduce_each_chunk(shape, operands, &mut destinations),
+                true => self.run.reduce(method, operands, targets, self.tile.count),
+                false => self.reduce_each_chunk(shape, method, operands, targets),
             }
         }
         self.publish(shape, destinations.payload, page, links)

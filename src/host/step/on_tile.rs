@@ -11,10 +11,12 @@ pub(in crate::host) struct StepOnTile<'t> {
     pub run: &'t Run,
     pub world: &'t World,
     pub step: &'t Step,
+    /// The first of its chunks.
+    pub chunk: usize,
     pub index: usize,
     /// For a step on several chunks, their tiles joined.
     pub tile: Tile,
-    pub header: Header,
+    pub header: &'t Header,
 }
 
 /// The shape of a step, which each of its phases needs.
@@ -93,7 +95,7 @@ impl StepOnTile<'_> {
 
     #[inline(always)]
     pub(super) fn fail(&self, peer: usize, fault: Fault) -> Stop {
-        fail(self.world, self.run, peer, self.header, fault)
+        fail(self.world, self.run, peer, *self.header, fault)
     }
 }
 

@@ -22,7 +22,7 @@ impl StepOnTile<'_> {
         for (source, operand) in shape.sources.iter().zip(operands) {
             let ptr = match source.place {
                 Place::Peer(peer) => self.receive_from(links, peer, source.form, output)?,
-                local => self.address(shape, local, self.step.chunks()[0], self.tile),
+                local => self.address(shape, local, self.chunk, self.tile),
             };
             let factor = match source.place {
                 Place::Input => self.run.factor,
@@ -37,6 +37,7 @@ impl StepOnTile<'_> {
                 ptr,
                 form: source.form,
                 factor,
+                prefetches: self.run.prefetches_messages && source.place.peer().is_some(),
             };
         }
         Ok(())
@@ -59,7 +60,7 @@ impl StepOnTile<'_> {
         }
         // SAFETY: the step is about to copy the message to `output`, which is this tile of the
         // call's output. `Run::start` was promised sole use of it, and the plan no longer needs it as input.
-        match unsafe { link.receive(&self.header, bytes, output) } {
+        match unsafe { link.receive(self.header, bytes, output) } {
             Ok(payload) => payload.ok_or(Stop::for_message(peer)),
             Err(fault) => Err(self.fail(peer, fault)),
         }

@@ -2,53 +2,38 @@
 
 use smallvec::SmallVec;
 
-use super::on_tile::{Destinations, StepOnTile, StepShape};
+use super::on_tile::{StepOnTile, StepShape};
 use crate::host::reduce::{self, Operand};
+use crate::host::run::Run;
+use crate::plan::Form;
 use crate::transport::thread_pool::ThreadPool;
 
-impl StepOnTile<'_> {
-    /// Reduces or copies `count` elements, with the thread pool's help if the run has one.
-    ///
-    /// # Safety
-    /// As for [`HostReducer::reduce`](reduce::HostReducer::reduce), and a target overlaps an operand only at the same width.
-    #[inline(always)]
-    pub(super) unsafe fn reduce(
-        &self,
-        shape: StepShape,
-        operands: &[Operand],
-        to: &Destinations,
-        count: usize,
-    ) {
-        let has_work = || {
-            !shape.copies
-                || to
-                    .targets
-                    .iter()
-                    .any(|&to| to.cast_const() != operands[0].ptr)
-        };
-        // SAFETY: the caller's promise.
-        unsafe {
-            match &self.run.thread_pool {
-                _ if count == 0 => {}
-                Some(pool) if has_work() => {
-                    self.reduce_in_parallel(pool, shape, operands, to, count)
-                }
-                _ => self.reduce_here(shape, operands, to.targets, count, to.streaming),
-            }
-        }
-    }
+/// How a step's result is made and written.
+///
+/// Functions that are not inlined take this, and never a reference to the step or its shape. Those can then
+/// stay in registers, which saves a tiny message a third of its instructions.
+#[derive(Clone, Copy)]
+pub(super) struct Method {
+    pub form: Form,
+    /// Whether the result is the only operand's bytes, unchanged.
+    pub copies: bool,
+    /// Whether the first target is written past the cache.
+    pub streaming: bool,
+}
 
-    /// [`reduce`](Self::reduce) for each of the step's chunks. Messages hold the chunks' tiles one after
-    /// another, and each local place has them apart.
+impl StepOnTile<'_> {
+    /// [`Run::reduce`] for each of the step's chunks. Messages hold the chunks' tiles one after another, and
+    /// each local place has them apart.
     ///
     /// # Safety
     /// The same, for each tile.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) unsafe fn reduce_each_chunk(
         &self,
         shape: StepShape,
+        method: Method,
         operands: &mut [Operand],
-        to: &mut Destinations,
+        targets: &mut [*mut u8],
     ) {
         let run = self.run;
         for &chunk in self.step.chunks() {
@@ -61,11 +46,35 @@ impl StepOnTile<'_> {
                 }
             }
             if shape.sinks[0].peer().is_none() {
-                to.targets[0] = self.address(shape, shape.sinks[0], chunk, tile);
+                targets[0] = self.address(shape, shape.sinks[0], chunk, tile);
             }
             // SAFETY: the caller's promise.
-            unsafe { self.reduce(shape, operands, to, tile.count) };
-            self.skip(shape, operands, to.targets, tile.count);
+            unsafe { run.reduce(method, operands, targets, tile.count) };
+            run.skip(method, operands, targets, tile.count);
+        }
+    }
+}
+
+impl Run {
+    /// Reduces or copies `count` elements, with the thread pool's help if the run has one.
+    ///
+    /// # Safety
+    /// As for [`HostReducer::reduce`](reduce::HostReducer::reduce), and a target overlaps an operand only at the same width.
+    #[inline(always)]
+    pub(super) unsafe fn reduce(
+        &self,
+        method: Method,
+        operands: &[Operand],
+        targets: &[*mut u8],
+        count: usize,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &self.thread_pool {
+                _ if count == 0 => {}
+                Some(pool) => self.reduce_in_parallel(pool, method, operands, targets, count),
+                None => self.reduce_here(method, operands, targets, count),
+            }
         }
     }
 
@@ -75,28 +84,26 @@ impl StepOnTile<'_> {
     unsafe fn reduce_in_parallel(
         &self,
         pool: &ThreadPool,
-        shape: StepShape,
+        method: Method,
         operands: &[Operand],
-        to: &Destinations,
+        targets: &[*mut u8],
         count: usize,
     ) {
-        struct Shared<'t>(
-            &'t StepOnTile<'t>,
-            StepShape<'t>,
-            &'t [Operand],
-            &'t Destinations<'t>,
-        );
+        struct Shared<'t>(&'t Run, &'t [Operand], &'t [*mut u8]);
         // SAFETY: the threads only read these, and each uses its own part of what the pointers reach.
         unsafe impl Sync for Shared<'_> {}
 
-        let shared = &Shared(self, shape, operands, to);
-        pool.share(count, self.run.part_len(), |start, count| {
-            let &Shared(step, shape, operands, to) = shared;
+        if method.copies && targets.iter().all(|&to| to.cast_const() == operands[0].ptr) {
+            return;
+        }
+        let shared = &Shared(self, operands, targets);
+        pool.share(count, self.part_len(), |start, count| {
+            let &Shared(run, operands, targets) = shared;
             let mut operands = SmallVec::<[_; 8]>::from_slice(operands);
-            let mut targets = SmallVec::<[_; 8]>::from_slice(to.targets);
-            step.skip(shape, &mut operands, &mut targets, start);
+            let mut targets = SmallVec::<[_; 8]>::from_slice(targets);
+            run.skip(method, &mut operands, &mut targets, start);
             // SAFETY: the caller's promise, for elements that no other part has.
-            unsafe { step.reduce_here(shape, &operands, &targets, count, to.streaming) }
+            unsafe { run.reduce_here(method, &operands, &targets, count) }
         });
     }
 
@@ -105,22 +112,26 @@ impl StepOnTile<'_> {
     #[inline(always)]
     unsafe fn reduce_here(
         &self,
-        shape: StepShape,
+        method: Method,
         operands: &[Operand],
         targets: &[*mut u8],
         count: usize,
-        streaming: bool,
     ) {
+        let Method {
+            form,
+            copies,
+            streaming,
+        } = method;
         // SAFETY: the caller's promise.
         unsafe {
-            match &self.run.reducer {
-                Some(reducer) if !shape.copies => {
-                    reducer.reduce(operands, targets, count, shape.form, streaming)
+            match &self.reducer {
+                Some(reducer) if !copies => {
+                    reducer.reduce(operands, targets, count, form, streaming)
                 }
                 _ => reduce::copy(
                     operands[0].ptr,
                     targets,
-                    count * self.run.width(shape.form),
+                    count * self.width(form),
                     streaming,
                 ),
             }
@@ -130,18 +141,16 @@ impl StepOnTile<'_> {
     /// Moves every address on by `count` elements.
     fn skip(
         &self,
-        shape: StepShape,
+        method: Method,
         operands: &mut [Operand],
         targets: &mut [*mut u8],
         count: usize,
     ) {
         for operand in operands {
-            operand.ptr = operand
-                .ptr
-                .wrapping_add(count * self.run.width(operand.form));
+            operand.ptr = operand.ptr.wrapping_add(count * self.width(operand.form));
         }
         for target in targets {
-            *target = target.wrapping_add(count * self.run.width(shape.form));
+            *target = target.wrapping_add(count * self.width(method.form));
         }
     }
 }

@@ -59,7 +59,7 @@ impl StepOnTile<'_> {
                     Some(slot) => push(slot),
                     None => feeds_socket = true,
                 },
-                local => push(self.address(shape, local, self.step.chunks()[0], self.tile)),
+                local => push(self.address(shape, local, self.chunk, self.tile)),
             }
         }
         if let Some(page) = page {
@@ -99,10 +99,13 @@ impl StepOnTile<'_> {
                 && self.run.width(source.form) == self.run.width(shape.form)
         };
         let reuse = !shape.copies && shape.sources.iter().any(is_overwritable);
-        let slot = links
-            .get(peer)
-            .map_or(Ok(None), |link| link.claim(shape.bytes, reuse));
-        slot.map_err(|error| self.fail(peer, error.into()))
+        let Some(link) = links.get(peer) else {
+            return Ok(None);
+        };
+        match link.claim(shape.bytes, reuse) {
+            Ok(slot) => Ok(slot),
+            Err(error) => Err(self.fail(peer, error.into())),
+        }
     }
 
     /// Sends the result to every peer among the sinks, and releases the messages that were received.
@@ -118,17 +121,22 @@ impl StepOnTile<'_> {
             let Place::Peer(peer) = sink else { continue };
             let sent = match page {
                 Some(page) if links.reads_multicast_buffer(peer) => {
-                    links.send_page(peer, &self.header, page)
+                    links.send_page(peer, self.header, page)
                 }
-                // SAFETY: the link has room, and `claim` has run. If it is a socket, `payload` holds the
-                // step's bytes.
-                _ => links.get_and_mark(peer).map_or(Ok(()), |link| unsafe {
-                    link.send(&self.header, payload, shape.bytes, || {
-                        self.run.sends_next_to(peer)
-                    })
-                }),
+                _ => {
+                    let Some(link) = links.get_and_mark(peer) else {
+                        continue;
+                    };
+                    let run = self.run;
+                    let is_followed = move || run.sends_next_to(peer);
+                    // SAFETY: the link has room, and `claim` has run. If it is a socket, `payload` holds the
+                    // step's bytes.
+                    unsafe { link.send(self.header, payload, shape.bytes, is_followed) }
+                }
             };
-            sent.map_err(|error| self.fail(peer, error.into()))?;
+            if let Err(error) = sent {
+                return Err(self.fail(peer, error.into()));
+            }
         }
         for source in shape.sources {
             if let Place::Peer(peer) = source.place

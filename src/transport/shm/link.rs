@@ -25,7 +25,10 @@ pub(crate) struct SharedLink {
 #[inline(always)]
 fn lines(cell: *const u8, bytes: usize) -> impl Iterator<Item = *const u8> {
     let len = PREFIX_BYTES + if bytes <= INLINE_BYTES { bytes } else { 0 };
-    (0..len.div_ceil(64)).map(move |line| cell.wrapping_add(64 * line))
+    // With a constant bound the compiler unrolls the loop into a few comparisons.
+    (0..(PREFIX_BYTES + INLINE_BYTES) / 64)
+        .take_while(move |line| 64 * line < len)
+        .map(move |line| cell.wrapping_add(64 * line))
 }
 
 impl SharedLink {

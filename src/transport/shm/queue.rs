@@ -66,7 +66,7 @@ pub(crate) enum Payload {
 /// One end's private state. Every method takes the same `QueuePair`, which the other end shares.
 #[derive(Default)]
 pub(crate) struct LinkEnd {
-    side: usize,
+    is_lower: bool,
     sent: u64,
     /// How many of those the peer is known to have released. It is refreshed only when the queue seems full.
     acknowledged: u64,
@@ -91,7 +91,7 @@ struct HeldSlot {
 impl LinkEnd {
     pub fn new(is_lower: bool) -> Self {
         Self {
-            side: is_lower.into(),
+            is_lower,
             ..Self::default()
         }
     }
@@ -135,7 +135,7 @@ impl LinkEnd {
 
     #[inline(always)]
     fn refresh(&mut self, pair: &QueuePair) {
-        self.acknowledged = pair.queues[self.side].released.load(Acquire);
+        self.acknowledged = self.ours(pair).released.load(Acquire);
     }
 
     /// Where to write the next payload, after `has_room`. `None` only if the peer has broken the protocol.
@@ -206,26 +206,24 @@ impl LinkEnd {
             pair.taken.fetch_and(!(1 << older), Release);
         }
         self.received += 1;
-        pair.queues[1 - self.side]
-            .released
-            .store(self.received, Release);
+        self.theirs(pair).released.store(self.received, Release);
     }
 
     /// Announces sleep. With the fence that the peer makes between a `publish` or `release` and its
     /// `must_wake`, either the peer sees the flag or our next poll sees what it did.
     pub fn park(&self, pair: &QueuePair) {
-        pair.queues[self.side].asleep.store(1, Relaxed);
+        self.ours(pair).asleep.store(1, Relaxed);
         fence(SeqCst);
     }
 
     pub fn unpark(&self, pair: &QueuePair) {
-        pair.queues[self.side].asleep.store(0, Relaxed);
+        self.ours(pair).asleep.store(0, Relaxed);
     }
 
     /// Notes that this end is on `core`, and says whether the peer is too, if it has ever told us.
     pub fn shares_core(&self, pair: &QueuePair, core: u32) -> Option<bool> {
-        let ours = &pair.queues[self.side].core;
-        let theirs = &pair.queues[1 - self.side].core;
+        let ours = &self.ours(pair).core;
+        let theirs = &self.theirs(pair).core;
         if ours.load(Relaxed) != core + 1 {
             ours.store(core + 1, Relaxed);
         }
@@ -238,7 +236,7 @@ impl LinkEnd {
     /// Whether the peer is asleep and we are the first to notice.
     #[inline(always)]
     pub fn must_wake(&self, pair: &QueuePair) -> bool {
-        let asleep = &pair.queues[1 - self.side].asleep;
+        let asleep = &self.theirs(pair).asleep;
         asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0
     }
 
@@ -253,14 +251,25 @@ impl LinkEnd {
         std::ptr::from_ref(self.outgoing(pair)).cast()
     }
 
+    /// The queue that this end sends on.
+    #[inline(always)]
+    fn ours<'b>(&self, pair: &'b QueuePair) -> &'b Queue {
+        &pair.queues[usize::from(self.is_lower)]
+    }
+
+    #[inline(always)]
+    fn theirs<'b>(&self, pair: &'b QueuePair) -> &'b Queue {
+        &pair.queues[usize::from(!self.is_lower)]
+    }
+
     #[inline(always)]
     fn incoming<'b>(&self, pair: &'b QueuePair) -> &'b Cell {
-        &pair.queues[1 - self.side].cells[self.received as usize % CELLS]
+        &self.theirs(pair).cells[self.received as usize % CELLS]
     }
 
     #[inline(always)]
     fn outgoing<'b>(&self, pair: &'b QueuePair) -> &'b Cell {
-        &pair.queues[self.side].cells[self.sent as usize % CELLS]
+        &self.ours(pair).cells[self.sent as usize % CELLS]
     }
 }
 

@@ -196,6 +196,7 @@ fn the_most_operands_are_reduced_in_order() {
             ptr: input.as_ptr().cast(),
             form: Form::Term,
             factor: None,
+            prefetches: false,
         };
         let operands: Vec<_> = inputs.iter_mut().map(operand).collect();
         let expected = reduced(Operator::Sum, ranks, 67, 0);

@@ -77,6 +77,7 @@ fn the_thread_s_floating_point_mode_changes_no_bit_and_is_restored() {
         ptr: input.as_ptr().cast(),
         form: Form::Term,
         factor: None,
+        prefetches: false,
     });
     let custom = Custom::commutative(|a: f32, b: f32| a + b).reduction();
     for reduction in [Reduction::Builtin(Operator::Sum), custom] {

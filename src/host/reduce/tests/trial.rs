@@ -48,6 +48,7 @@ impl Buffer {
             ptr: self.ptr(),
             form: self.form,
             factor: self.factor,
+            prefetches: true,
         }
     }
 
