@@ -1,5 +1,6 @@
 //! Sends and receives of host buffers, with tags, any source, and lengths that only the sender knows.
 
+use std::borrow::Borrow;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -52,6 +53,13 @@ impl Messenger {
         let transfer = self.transfer_of(&operation)?;
         // SAFETY: `operation` borrows the buffer and the status until this returns, and its rank exists.
         unsafe { self.block_on(&transfer) }
+    }
+
+    /// Runs a group that holds only sends and receives of host buffers.
+    pub(super) fn transfer_all(&self, operations: &[Operation]) -> Result<()> {
+        let transfers = self.transfers_of(operations)?;
+        // SAFETY: the operations borrow their buffers until this returns, and their ranks exist.
+        unsafe { self.0.run(&transfers) }
     }
 
     /// # Safety
@@ -187,7 +195,7 @@ impl Messenger {
         from: usize,
     ) -> Pending<B> {
         self.start_owning(buffer, |buffer| {
-            self.transfers_of([Operation::receive(buffer, from)])
+            Ok([self.transfer_of(&Operation::receive(buffer, from))?])
         })
     }
 
@@ -199,7 +207,7 @@ impl Messenger {
         tag: u64,
     ) -> Pending<B> {
         self.start_owning(buffer, |buffer| {
-            self.transfers_of([Operation::send(&*buffer, to).tagged(tag)])
+            Ok([self.transfer_of(&Operation::send(&*buffer, to).tagged(tag))?])
         })
     }
 
@@ -211,7 +219,8 @@ impl Messenger {
         tag: impl Filter<u64>,
     ) -> Pending<(B, Status)> {
         self.start_owning((room, Status::default()), |(room, status)| {
-            self.transfers_of([Operation::receive_message(room, from, tag, status)])
+            let operation = Operation::receive_message(room, from, tag, status);
+            Ok([self.transfer_of(&operation)?])
         })
     }
 
@@ -223,13 +232,8 @@ impl Messenger {
         tag: impl Filter<u64>,
     ) -> Pending<(Vec<T>, Status)> {
         self.start_owning((vector, Status::default()), |(vector, status)| {
-            Ok([transfers::resizing(
-                vector,
-                self.pattern(from, tag)?,
-                status,
-            )]
-            .into_iter()
-            .collect())
+            let pattern = self.pattern(from, tag)?;
+            Ok([transfers::resizing(vector, pattern, status)])
         })
     }
 
@@ -261,29 +265,37 @@ impl Messenger {
     }
 
     /// Starts the transfers that `list` gives. Their memory must be borrowed from `buffers`, or for ever.
-    #[inline]
-    fn start_owning<B: Send + 'static>(
+    #[inline(always)]
+    fn start_owning<B: Send + 'static, L: AsRef<[Transfer]>>(
         &self,
         buffers: B,
-        list: impl FnOnce(&mut B) -> Result<Transfers>,
+        list: impl FnOnce(&mut B) -> Result<L>,
     ) -> Pending<B> {
         let buffers = Anchored::new(buffers);
         // SAFETY: the handle touches `buffers` only when the engine has let go of the transfers, and keeps it or
         // gives it to the engine until then. `list` has checked the ranks.
-        let started = unsafe { list(buffers.borrow()).and_then(|list| self.0.start(&list)) };
+        let started = unsafe {
+            match &list(buffers.borrow()) {
+                Ok(list) => self.0.start(list.as_ref()),
+                Err(error) => Err(error.clone()),
+            }
+        };
         match started {
             Ok(started) => Pending::owning(started, buffers),
             Err(error) => Pending::refused(error),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn transfers_of<'a>(
         &self,
-        operations: impl IntoIterator<Item = Operation<'a>>,
+        operations: impl IntoIterator<Item = impl Borrow<Operation<'a>>>,
     ) -> Result<Transfers> {
-        let transfer = |operation| self.transfer_of(&operation);
-        operations.into_iter().map(transfer).collect()
+        let mut transfers = Transfers::new();
+        for operation in operations {
+            transfers.push(self.transfer_of(operation.borrow())?);
+        }
+        Ok(transfers)
     }
 
     /// Checks an operation. If it is refused, a peer that waits for it is told why.
@@ -315,7 +327,7 @@ impl Messenger {
     }
 }
 
-type Transfers = SmallVec<[Transfer; 2]>;
+type Transfers = SmallVec<[Transfer; 4]>;
 
 impl fmt::Debug for Messenger {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -44,6 +44,7 @@ impl<T> Pending<T> {
     }
 
     /// Transfers whose memory `buffers` owns.
+    #[inline]
     pub(super) fn owning(started: Started, buffers: Anchored<T>) -> Self
     where
         T: Send + 'static,
@@ -70,10 +71,13 @@ impl<T> Pending<T> {
 
     /// Blocks until the work has ended, and returns what it yields. This thread does what remains of the work,
     /// unless another is doing it already.
-    pub fn wait(mut self) -> Result<T> {
-        self.take()
+    #[inline]
+    pub fn wait(self) -> Result<T> {
+        // Once the work has been taken, there is nothing left to drop.
+        std::mem::ManuallyDrop::new(self).take()
     }
 
+    #[inline]
     fn take(&mut self) -> Result<T> {
         match std::mem::replace(&mut self.0, Work::Taken) {
             Work::Collectives { outcome, runner } => {

@@ -1,5 +1,7 @@
 //! Running operations: one at a time, as a group, or on several communicators together.
 
+use smallvec::SmallVec;
+
 use super::communicator::Communicator;
 use crate::runtime::group::run_groups;
 use crate::runtime::operation::Operation;
@@ -7,11 +9,17 @@ use crate::types::error::Result;
 
 impl Communicator {
     /// Runs one operation. On host buffers it is complete on return; on device buffers it is enqueued.
-    #[inline]
+    #[inline(always)]
     pub fn run(&mut self, operation: Operation) -> Result<()> {
-        if operation.is_message() {
-            return self.messenger.transfer(operation);
+        // The caller's constructor decides this at compile time.
+        match operation.is_message() {
+            true => self.messenger.transfer(operation),
+            false => self.run_planned(operation),
         }
+    }
+
+    #[inline]
+    fn run_planned(&mut self, operation: Operation) -> Result<()> {
         if operation.buffers.touch_a_device() {
             return self.group([operation]);
         }
@@ -35,7 +43,12 @@ impl Communicator {
     /// # Ok::<(), ringfold::Error>(())
     /// ```
     pub fn group<'a>(&mut self, operations: impl IntoIterator<Item = Operation<'a>>) -> Result<()> {
-        Self::together([(self, operations)])
+        let mut listed = SmallVec::<[Operation; 4]>::new();
+        operations.into_iter().for_each(|it| listed.push(it));
+        if !listed.is_empty() && listed.iter().all(Operation::is_message) {
+            return self.messenger.transfer_all(&listed);
+        }
+        Self::together([(self, listed)])
     }
 
     /// Runs a [group](Self::group) on each of several communicators, all progressing together. This is

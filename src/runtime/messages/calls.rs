@@ -45,7 +45,7 @@ impl Engine {
 
     /// # Safety
     /// As for [`start`](Self::start), until this returns.
-    #[inline(always)]
+    #[inline(never)]
     pub unsafe fn send(self: &Arc<Self>, send: &Send) -> Result<()> {
         let mut state = self.enter()?;
         // SAFETY: the caller's promise.
@@ -53,14 +53,14 @@ impl Engine {
             match state.send_at_once(send) {
                 SentAtOnce::Yes => Ok(()),
                 SentAtOnce::Backlogged(id) => state.block(&[id], &[]),
-                SentAtOnce::No => state.start_and_block(Transfer::Send(*send)),
+                SentAtOnce::No => state.start_and_block(&[Transfer::Send(*send)]),
             }
         }
     }
 
     /// # Safety
     /// As for [`start`](Self::start), until this returns.
-    #[inline(always)]
+    #[inline(never)]
     pub unsafe fn receive(self: &Arc<Self>, receive: &Receive) -> Result<()> {
         let mut state = self.enter_to_receive()?;
         let may_overlap = receive.may_overlap && !state.send_ranges.is_empty();
@@ -83,7 +83,16 @@ impl Engine {
             }
         }
         // SAFETY: the caller's promise.
-        unsafe { state.start_and_block(Transfer::Receive(*receive)) }
+        unsafe { state.start_and_block(&[Transfer::Receive(*receive)]) }
+    }
+
+    /// Starts transfers together, and waits for them.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start), until this returns.
+    pub unsafe fn run(self: &Arc<Self>, transfers: &[Transfer]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.enter_to_receive()?.start_and_block(transfers) }
     }
 
     /// Waits for started transfers, forgets them, and returns the first error among them.
@@ -191,10 +200,10 @@ impl Guard<'_> {
     /// # Safety
     /// As for [`Engine::start`], until this returns.
     #[inline(never)]
-    unsafe fn start_and_block(&mut self, transfer: Transfer) -> Result<()> {
+    unsafe fn start_and_block(&mut self, transfers: &[Transfer]) -> Result<()> {
         let mut ids = Ids::new();
         // SAFETY: the caller's promise.
-        unsafe { self.start(&[transfer], &mut ids) }?;
+        unsafe { self.start(transfers, &mut ids) }?;
         self.block(&ids, &[])
     }
 
@@ -215,9 +224,9 @@ impl Guard<'_> {
     fn finish_soon(&mut self, ids: &[TransferId]) -> bool {
         self.threads().calls += 1;
         let state = &mut **self;
-        ids.iter().all(|&id| {
+        for &id in ids {
             let Some(entry) = state.get(id).filter(|entry| entry.outcome.is_none()) else {
-                return true;
+                continue;
             };
             let bytes = entry.transfer.envelope().bytes();
             let peer = entry.transfer.peer();
@@ -225,8 +234,11 @@ impl Guard<'_> {
                 return false;
             };
             state.expect(peer, bytes);
-            state.poll(peer) && state.is_finished(id)
-        })
+            if !(state.poll(peer) && state.is_finished(id)) {
+                return false;
+            }
+        }
+        true
     }
 
     /// [`wait_for_all`](Self::wait_for_all) on behalf of a blocking call, which the user can interrupt.

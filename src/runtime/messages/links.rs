@@ -74,11 +74,11 @@ impl State {
         if self.has_ended() {
             return None;
         }
-        let traffic = self.peers[peer].traffic();
+        let traffic = self.peers[peer].socket_traffic();
         // SAFETY: the caller's promise.
         let pulled = unsafe { self.pull(peer, blocking) };
         let has_pushed = self.peers[peer].has_output() && !self.has_ended() && self.push(peer);
-        if pulled != Pulled::Nothing || has_pushed || self.peers[peer].traffic() != traffic {
+        if pulled != Pulled::Nothing || has_pushed || self.peers[peer].socket_traffic() != traffic {
             *has_moved = true;
             self.needs_wakeup = true;
         }

@@ -122,7 +122,8 @@ impl Posted {
     #[inline(always)]
     fn oldest_with(&self, pattern: Pattern) -> Option<Position> {
         let bucket = self.bucket_of(pattern);
-        let index = self.buckets[bucket].iter().position(|it| it.0 == pattern)?;
+        let receives = &self.buckets[bucket];
+        let index = (0..receives.len()).find(|&index| receives[index].0 == pattern)?;
         Some(Position { bucket, index })
     }
 

@@ -152,13 +152,17 @@ impl Peer {
         if self.is_backlogged || self.hang_up.is_some() || !link.has_room(bytes) {
             return false;
         }
-        // SAFETY: the link has room, and a slot that it gives holds `bytes`. The caller promises that the payload is readable.
-        let sent = link.claim(bytes, false).and_then(|slot| unsafe {
-            if let Some(slot) = slot {
-                copy(payload, slot as usize, bytes);
-            }
-            link.send(&header, payload as *const u8, bytes, || false)
-        });
+        let sent = match link.claim(bytes, false) {
+            // SAFETY: the link has room, and a slot that it gives holds `bytes`. The caller promises that the payload
+            // is readable.
+            Ok(slot) => unsafe {
+                if let Some(slot) = slot {
+                    copy(payload, slot as usize, bytes);
+                }
+                link.send(&header, payload as *const u8, bytes, || false)
+            },
+            Err(error) => Err(error),
+        };
         self.frames_written += 1;
         sent.map_err(|error| self.note_hang_up(error)).is_ok()
     }
@@ -179,7 +183,10 @@ impl Peer {
     /// The header of the next frame, once that has come.
     #[inline(always)]
     pub fn peek(&mut self) -> io::Result<Option<Header>> {
-        self.link().map_or(Ok(None), Link::peek)
+        match self.link() {
+            Some(link) => link.peek(),
+            None => Ok(None),
+        }
     }
 
     /// The address of the payload of the frame with this header, once all of it has come. It is valid
@@ -229,7 +236,16 @@ impl Peer {
     /// A figure that grows whenever a frame or a part of one moves, in either direction.
     #[inline(always)]
     pub fn traffic(&self) -> u64 {
-        self.frames_written + self.frames_read + self.link.as_deref().map_or(0, Link::traffic)
+        self.frames_written + self.frames_read + self.socket_traffic()
+    }
+
+    /// The part of that figure which also grows when no whole frame moves.
+    #[inline(always)]
+    pub fn socket_traffic(&self) -> u64 {
+        match self.link.as_deref() {
+            Some(link @ Link::Tcp(_)) => link.traffic(),
+            _ => 0,
+        }
     }
 
     #[cold]

@@ -40,11 +40,12 @@ impl State {
         if peer.is_gone {
             return Pulled::Nothing;
         }
-        let pulled = peer.peek().and_then(|header| match header {
+        let pulled = match peer.peek() {
             // SAFETY: the caller's promise.
-            Some(header) => unsafe { self.read_frame(source, &header, blocking) },
-            None => Ok(Pulled::Nothing),
-        });
+            Ok(Some(header)) => unsafe { self.read_frame(source, &header, blocking) },
+            Ok(None) => return Pulled::Nothing,
+            Err(error) => Err(error),
+        };
         pulled.unwrap_or_else(|error| {
             self.end_link(source, error);
             Pulled::Frame
@@ -53,7 +54,7 @@ impl State {
 
     /// # Safety
     /// As for [`pull`](Self::pull).
-    #[inline(always)]
+    #[inline(never)]
     unsafe fn read_frame(
         &mut self,
         source: usize,
