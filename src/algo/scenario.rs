@@ -6,7 +6,7 @@ use super::choice::Choice;
 use super::select::{Need, Selector, Why};
 use crate::plan::cost::Load;
 use crate::plan::job::{Job, Layout, Parts};
-use crate::plan::{Form, Plan, Tiles, Topology};
+use crate::plan::{Form, Plan, TileSizes, Topology};
 use crate::types::call::{Algorithm, Collective, Extent, Memory};
 use crate::types::element::{Element, Format, Operator, Reduction};
 use crate::types::error::{Error, Result};
@@ -85,7 +85,7 @@ impl Scenario {
         job.call.collective = self.collective;
         job.call.extent = Extent::Count(count as u64);
         job.call.format = self.format;
-        let tiling = Tiles::of(&self.topology).cut(&job);
+        let tiling = TileSizes::of(&self.topology).cut(&job);
         // The host sends the term of a pre-multiplied sum unscaled, and a GPU scales it first.
         let term_width = if self.memory == Memory::Host {
             self.format.size()

@@ -7,7 +7,7 @@ use super::links::Links;
 use super::workspace::Workspace;
 use crate::control::World;
 use crate::os::Waker;
-use crate::plan::{Tiles, Topology};
+use crate::plan::{TileSizes, Topology};
 use crate::transport::thread_pool::{self, ThreadPool};
 use crate::types::error::Result;
 
@@ -20,7 +20,7 @@ pub(crate) struct Executor {
     pub interrupt: Option<Box<dyn FnMut() -> bool + Send>>,
     /// How many ranks take turns on each core of this machine.
     pub(super) ranks_per_core: u32,
-    pub(super) tiles: Tiles,
+    pub(super) tile_sizes: TileSizes,
     pub(super) links: Links,
     pub(super) workspace: Workspace,
     /// Started by the first run that could use it.
@@ -29,7 +29,7 @@ pub(crate) struct Executor {
 
 impl Executor {
     pub fn new(world: Arc<World>, topology: &Topology) -> Self {
-        Self::with(Arc::clone(world.waker()), world, Tiles::of(topology))
+        Self::with(Arc::clone(world.waker()), world, TileSizes::of(topology))
     }
 
     /// An executor for another thread. It can run nothing until it is given the links by `swap_links`.
@@ -37,19 +37,19 @@ impl Executor {
         Ok(Self::with(
             self.world.new_waker()?,
             Arc::clone(&self.world),
-            self.tiles,
+            self.tile_sizes,
         ))
     }
 
-    fn with(waker: Arc<Waker>, world: Arc<World>, tiles: Tiles) -> Self {
+    fn with(waker: Arc<Waker>, world: Arc<World>, tile_sizes: TileSizes) -> Self {
         thread_pool::limit_to(world.occupancy().cores());
         Self {
             waker,
             interrupt: None,
             ranks_per_core: world.occupancy().ranks_per_core() as u32,
-            links: Links::new(world.size(), tiles.slot_bytes),
+            links: Links::new(world.size(), tile_sizes.slot_bytes),
             world,
-            tiles,
+            tile_sizes,
             workspace: Workspace::default(),
             thread_pool: OnceCell::new(),
         }

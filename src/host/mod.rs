@@ -16,4 +16,4 @@ pub(crate) use drive::{Batch, LONGEST_SLEEP, drive};
 pub(crate) use executor::Executor;
 pub(crate) use run::Run;
 
-pub(crate) use crate::plan::Tiles;
+pub(crate) use crate::plan::TileSizes;

@@ -22,17 +22,18 @@ impl Run {
             ranks_per_core,
             ..
         } = executor;
-        while let Some((step, index)) = self.cursor.current(&self.job.plan, self.tiling.tiles) {
+        while let Some((step, tile_index)) = self.cursor.current(&self.job.plan, self.tiling.tiles)
+        {
             let chunk = step.chunks()[0];
             let tile = match step.chunks() {
-                [_] => self.job.tile(self.tiling, chunk, index),
-                chunks => self.job.joined_tile(self.tiling, chunks, index),
+                [_] => self.job.tile(self.tiling, chunk, tile_index),
+                chunks => self.job.joined_tile(self.tiling, chunks, tile_index),
             };
             if let Some(tile) = tile {
                 let header = &Header::new(
                     self.job.number,
                     chunk,
-                    index,
+                    tile_index,
                     self.job.signature(self.signature, tile),
                 );
                 let step_on_tile = StepOnTile {
@@ -40,23 +41,23 @@ impl Run {
                     world,
                     step,
                     chunk,
-                    index,
+                    tile_index,
                     tile,
                     header,
                 };
                 match step_on_tile.run(links, workspace) {
                     Ok(()) => {
                         *progressed = true;
-                        self.spins_in_step = *ranks_per_core <= 1;
+                        self.spins_for_messages = *ranks_per_core <= 1;
                     }
                     Err(Stop::At(Obstacle { peer, .. }))
-                        if links.get(peer).is_none() && self.open(peer, world, links)? =>
+                        if links.get(peer).is_none() && self.open_links(peer, world, links)? =>
                     {
                         continue;
                     }
                     Err(Stop::At(obstacle)) => {
                         self.obstacle = obstacle;
-                        self.spins_in_step = false;
+                        self.spins_for_messages = false;
                         return Err(Stop::At(obstacle));
                     }
                     Err(Stop::Failed) => return Err(Stop::Failed),
@@ -70,7 +71,7 @@ impl Run {
     /// Asks for all the plan's links at once, so that they are made side by side. Says whether the one to
     /// `wanted` is there now.
     #[cold]
-    fn open(&self, wanted: usize, world: &World, links: &mut Links) -> Result<bool, Stop> {
+    fn open_links(&self, wanted: usize, world: &World, links: &mut Links) -> Result<bool, Stop> {
         for peer in self.job.plan.steps().iter().flat_map(Step::peers) {
             if let Err(error) = links.open(world, peer) {
                 world.fail(error);

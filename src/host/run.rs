@@ -27,7 +27,7 @@ const LONG_MESSAGE_BYTES: usize = 64 << 10;
 const LOOKAHEAD: usize = 16;
 
 /// The part of a tile that a helper takes at a time. Shorter ones lose more between cores than they gain.
-const PART_BYTES: usize = 128 << 10;
+const PORTION_BYTES: usize = 128 << 10;
 
 pub(crate) struct Run {
     pub job: Job,
@@ -39,7 +39,7 @@ pub(crate) struct Run {
     /// Whether a step spins briefly for its messages before it stops. If the ranks run in step, the message
     /// comes sooner than we could leave the step and come back. A step does so only on its first try,
     /// and only where each rank has a core.
-    pub(super) spins_in_step: bool,
+    pub(super) spins_for_messages: bool,
     /// The size of the staging tile, with which the workspace starts, and of each scratch tile after it.
     staging_bytes: usize,
     scratch_tile_bytes: usize,
@@ -113,7 +113,7 @@ impl Run {
             streaming: false,
             prefetches_messages: true,
             thread_pool: None,
-            spins_in_step: false,
+            spins_for_messages: false,
             staging_bytes: 0,
             scratch_tile_bytes: 0,
             factor: None,
@@ -144,7 +144,7 @@ impl Run {
     pub unsafe fn start(&mut self, executor: &mut Executor) -> Result<()> {
         let job = &mut self.job;
         let ranks = executor.world.size();
-        job.check_fits(executor.tiles.slot_bytes)?;
+        job.check_fits(executor.tile_sizes.slot_bytes)?;
         if let Some(reduction) = &job.reduction {
             self.reducer = Some(HostReducer::new(job.call.format, reduction, ranks)?);
         }
@@ -153,16 +153,16 @@ impl Run {
         self.sends_factors = job.width(Form::Term) > size;
         self.widths = [size, job.width(Form::Partial), size];
         self.signature = job.call.to_words();
-        self.tiling = executor.tiles.cut(job);
-        self.spins_in_step = !executor.is_oversubscribed();
+        self.tiling = executor.tile_sizes.cut(job);
+        self.spins_for_messages = !executor.is_oversubscribed();
         if self.tiling.tiles > 1 {
             let bytes = job.bytes(self.tiling, ranks);
             self.streaming = bytes >= STREAMING_BYTES;
             self.prefetches_messages = bytes < PREFETCHING_BYTES;
             // A custom reducer is the caller's code, which need not expect other threads.
             let is_builtin = job.call.operator != Some(Operator::Custom);
-            let has_parts = self.tiling.len * job.width(Form::Partial) > PART_BYTES;
-            if self.streaming && has_parts && is_builtin {
+            let has_several_portions = self.tiling.len * job.width(Form::Partial) > PORTION_BYTES;
+            if self.streaming && has_several_portions && is_builtin {
                 self.thread_pool.clone_from(
                     executor
                         .thread_pool
@@ -170,7 +170,7 @@ impl Run {
                 );
             }
         }
-        self.staging_bytes = executor.tiles.slot_bytes;
+        self.staging_bytes = executor.tile_sizes.slot_bytes;
         self.scratch_tile_bytes = (self.tiling.len * job.width(Form::Partial)).next_multiple_of(64);
         let scratch_bytes = job.plan.scratch_tiles() * self.scratch_tile_bytes;
         executor
@@ -187,7 +187,7 @@ impl Run {
     #[inline(always)]
     pub unsafe fn restart(&mut self, executor: &mut Executor) {
         self.cursor = Cursor::default();
-        self.spins_in_step = !executor.is_oversubscribed();
+        self.spins_for_messages = !executor.is_oversubscribed();
         self.job.number = executor.world.begin_with_signature(self.signature);
     }
 
@@ -255,7 +255,7 @@ impl Run {
     }
 
     /// The elements in a helper's part of a tile.
-    pub(super) fn part_len(&self) -> usize {
-        PART_BYTES.div_ceil(self.width(Form::Partial))
+    pub(super) fn portion_len(&self) -> usize {
+        PORTION_BYTES.div_ceil(self.width(Form::Partial))
     }
 }

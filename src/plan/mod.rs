@@ -40,7 +40,7 @@ pub use definition::{Plan, QUEUE_DEPTH};
 pub(crate) use definition::{nothing, smallest_slot};
 pub use order::Order;
 pub use step::{Place, Source, Step};
-pub(crate) use tiles::Tiles;
+pub(crate) use tiles::TileSizes;
 pub use topology::Topology;
 
 pub use crate::types::element::Form;

@@ -18,7 +18,7 @@ const SLOT_BUDGET_BETWEEN_HOSTS: usize = 64 << 20;
 
 /// The sizes of one world's tiles.
 #[derive(Clone, Copy)]
-pub(crate) struct Tiles {
+pub(crate) struct TileSizes {
     /// The longest message on a link.
     pub slot_bytes: usize,
     /// Where data go one way, a tile below this size costs more as a further message than its early start gains.
@@ -26,7 +26,7 @@ pub(crate) struct Tiles {
     ranks: usize,
 }
 
-impl Tiles {
+impl TileSizes {
     /// Slots are shorter where a rank has many peers to keep them for, and longer for a lone socket, whose
     /// system calls cost more. To several hosts, long bursts would collide at the switch.
     pub fn of(topology: &Topology) -> Self {

@@ -8,7 +8,7 @@ use super::messages::Engine;
 use super::planner::Planner;
 use super::worker::{self, Runner, Work, Worker};
 use crate::control::World;
-use crate::host::{self, Tiles};
+use crate::host::{self, TileSizes};
 use crate::log::warn;
 use crate::types::error::{Error, Result};
 
@@ -42,7 +42,7 @@ impl<T: Wrapper> Runtime<T> {
         let world = Arc::new(world);
         let gpu = Gpu::new(&world).map_err(Error::while_joining)?;
         let host = host::Executor::new(Arc::clone(&world), planner.topology());
-        let engine = Engine::new(world, Tiles::of(planner.topology()).slot_bytes);
+        let engine = Engine::new(world, TileSizes::of(planner.topology()).slot_bytes);
         Ok(Self::from_parts(planner, host, gpu, Arc::new(engine)))
     }
 

@@ -56,33 +56,36 @@ impl ThreadPool {
         })
     }
 
-    /// Cuts `len` elements into parts of `part`, and calls `work` with the start and the length of each.
+    /// Cuts `len` elements into portions of `portion`, and calls `work` with the start and the length of each.
     /// The calling thread works too.
-    pub fn share(&self, len: usize, part: usize, work: impl Fn(usize, usize) + Sync) {
+    pub fn share(&self, len: usize, portion: usize, work: impl Fn(usize, usize) + Sync) {
         // A thread of another pool would run that pool's jobs while it waits, in the middle of a step.
-        if len <= part || rayon::current_thread_index().is_some() {
+        if len <= portion || rayon::current_thread_index().is_some() {
             return work(0, len);
         }
         #[cfg(test)]
         self.calls.fetch_add(1, Relaxed);
-        let helpers = self.pool.current_num_threads().min(len.div_ceil(part) - 1);
+        let helpers = self
+            .pool
+            .current_num_threads()
+            .min(len.div_ceil(portion) - 1);
         let next = CachePadded::new(AtomicUsize::new(0));
         let finished = AtomicUsize::new(0);
-        let take_parts = || {
-            let starts = std::iter::repeat_with(|| next.fetch_add(part, Relaxed));
+        let take_portions = || {
+            let starts = std::iter::repeat_with(|| next.fetch_add(portion, Relaxed));
             starts
                 .take_while(|&start| start < len)
-                .for_each(|start| work(start, part.min(len - start)));
+                .for_each(|start| work(start, portion.min(len - start)));
         };
         self.pool.in_place_scope(|scope| {
             for _ in 0..helpers {
                 scope.spawn(|_| {
-                    take_parts();
+                    take_portions();
                     finished.fetch_add(1, Release);
                 });
             }
-            take_parts();
-            // The scope sleeps until the helpers are done. Being woken takes longer than a part, so stay awake first.
+            take_portions();
+            // The scope sleeps until the helpers are done. Being woken takes longer than a portion, so stay awake first.
             let mut backoff = Backoff::new(1);
             backoff.set_long_messages(true);
             while finished.load(Acquire) < helpers && backoff.wait(|| false) {}

@@ -106,7 +106,7 @@ impl Launcher {
         Ok(())
     }
 
-    /// Loads the kernel of [`substitute`](Self::substitute), before any work of this rank can wait for a peer.
+    /// Loads the kernel of [`general_kernel_if_needed`](Self::general_kernel_if_needed), before any work of this rank can wait for a peer.
     pub fn load_general(&mut self) -> Result<()> {
         if !self.has_general && self.resources.links.iter().next().is_some() {
             Module::General.function(&self.resources.device, c"run")?;
@@ -117,7 +117,7 @@ impl Launcher {
 
     /// The slower kernel with [all](Arithmetic::all_builtin) built-in arithmetics, if the one for `arithmetics`
     /// would have to be loaded while work on this GPU may be waiting for a peer.
-    pub fn substitute(&self, arithmetics: &[Arithmetic]) -> Result<Option<Function>> {
+    pub fn general_kernel_if_needed(&self, arithmetics: &[Arithmetic]) -> Result<Option<Function>> {
         let device = &self.resources.device;
         let is_needed = !self.kernels.contains_key(arithmetics)
             && arithmetics

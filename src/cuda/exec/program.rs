@@ -21,8 +21,8 @@ use crate::types::element::{FactorValue, Operator};
 pub(super) struct Striping {
     pub stripes: usize,
     /// The bounds of a tile's length, in elements.
-    shortest: usize,
-    longest: usize,
+    min_tile_len: usize,
+    max_tile_len: usize,
 }
 
 impl Striping {
@@ -35,8 +35,8 @@ impl Striping {
         };
         Self {
             stripes,
-            shortest: elements(shortest_bytes),
-            longest: elements(longest_bytes),
+            min_tile_len: elements(shortest_bytes),
+            max_tile_len: elements(longest_bytes),
         }
     }
 
@@ -50,8 +50,8 @@ impl Striping {
         chunk_len
             .div_ceil(self.stripes)
             .next_multiple_of(16)
-            .max(self.shortest)
-            .min(self.longest)
+            .max(self.min_tile_len)
+            .min(self.max_tile_len)
     }
 
     /// The tiles of a chunk, in all stripes together. An empty chunk has one.
@@ -214,7 +214,7 @@ impl Program {
         record.stripes = stripes as u32;
         record.first_turn = turns.start as u32;
         record.end_turn = turns.end as u32;
-        self.link(record, stripes);
+        self.append_job(record, stripes);
 
         // A thread for every 16 bytes that a step reads.
         let reads = longest_tile * usize::from(record.widths[0]) * steps.most_reads / 16;
@@ -242,7 +242,7 @@ impl Program {
     }
 
     /// Appends a job's record to the current ordering queue.
-    fn link(&mut self, mut record: layout::Job, stripes: usize) {
+    fn append_job(&mut self, mut record: layout::Job, stripes: usize) {
         if std::mem::take(&mut self.awaits_all_blocks) && self.last_job.is_some() {
             record.flags |= AWAITS_ALL_BLOCKS as u16;
             self.has_counters = true;

@@ -41,13 +41,13 @@ type Gates = SmallVec<[Gate; 2 * MAX_FAN]>;
 pub(super) struct Rounds {
     /// Sends first and receives last.
     ordering_queues: Vec<VecDeque<TaskInRounds>>,
-    target: Target,
+    settings: RoundSettings,
     /// Whether each ordering queue is finished before the next is begun.
-    is_in_turn: bool,
+    is_sequential: bool,
 }
 
 /// Where and how rounds are enqueued.
-struct Target {
+struct RoundSettings {
     kernel: Function,
     stream: Stream,
     is_captured: bool,
@@ -61,7 +61,7 @@ enum LinkGates<'l> {
     Memory(&'l MemoryGates),
 }
 
-impl Target {
+impl RoundSettings {
     fn gates<'l>(&self, links: &'l Links, gate: Gate) -> LinkGates<'l> {
         let link = links.to(gate.route.peer);
         match link.event_gates.as_ref().filter(|_| !self.is_captured) {
@@ -129,28 +129,28 @@ impl Rounds {
             // The gates can be believed only once the rank's earlier rounds have turned them.
             executor.events.round.record(&stream, 0)?;
         }
-        let mut run = |task: Task| {
+        let mut in_rounds = |task: Task| {
             let direct = executor.direct.as_mut().filter(|_| !is_captured);
             TaskInRounds {
                 direct: direct.and_then(|direct| direct.call(&task, fits_a_queue(&task))),
                 next: next_round(&task, Position::default()),
                 task,
                 next_gates: SmallVec::new(),
-                unturned: is_host_polled.then(Gates::new),
+                gates_to_write: is_host_polled.then(Gates::new),
             }
         };
         Ok(Self {
             ordering_queues: tasks
                 .into_iter()
-                .map(|tasks| tasks.into_iter().map(&mut run).collect())
+                .map(|tasks| tasks.into_iter().map(&mut in_rounds).collect())
                 .collect(),
-            target: Target {
+            settings: RoundSettings {
                 kernel,
                 stream,
                 is_captured,
                 is_host_polled,
             },
-            is_in_turn: is_simple && uses_memory_gates && !is_host_polled,
+            is_sequential: is_simple && uses_memory_gates && !is_host_polled,
         })
     }
 
@@ -161,37 +161,39 @@ impl Rounds {
     /// Tries one round of each ordering queue whose turn it is, and says whether anything was enqueued. If the
     /// caller has been held back `since` some time, the world is asked to judge each obstacle.
     pub fn advance(&mut self, executor: &mut Executor, since: Option<Instant>) -> Result<bool> {
-        let turns = if self.is_in_turn {
+        let active = if self.is_sequential {
             1
         } else {
             self.ordering_queues.len()
         };
-        let defers_collectives = self.target.is_captured && turns > 1;
+        let defers_collectives = self.settings.is_captured && active > 1;
         let mut has_advanced = false;
-        for runs in self.ordering_queues.iter_mut().take(turns) {
-            while let Some(run) = runs.front_mut() {
-                if defers_collectives && run.task.job.ordering_queue == OrderingQueue::Collective {
+        for tasks in self.ordering_queues.iter_mut().take(active) {
+            while let Some(current) = tasks.front_mut() {
+                if defers_collectives
+                    && current.task.job.ordering_queue == OrderingQueue::Collective
+                {
                     break;
                 }
-                match run.poll(executor, &self.target)? {
-                    Poll::Done => drop(runs.pop_front()),
+                match current.poll(executor, &self.settings)? {
+                    Poll::Done => drop(tasks.pop_front()),
                     Poll::Advanced => {
                         has_advanced = true;
                         break;
                     }
                     Poll::Held(obstacle) => {
                         since.map_or(Ok(()), |since| {
-                            run.report(executor, &self.target, obstacle, since)
+                            current.report(executor, &self.settings, obstacle, since)
                         })?;
                         break;
                     }
                 }
             }
-            has_advanced |= runs.is_empty();
+            has_advanced |= tasks.is_empty();
         }
-        self.ordering_queues.retain(|runs| !runs.is_empty());
-        if has_advanced && !self.target.is_captured {
-            executor.flush(&self.target.stream)?;
+        self.ordering_queues.retain(|tasks| !tasks.is_empty());
+        if has_advanced && !self.settings.is_captured {
+            executor.flush(&self.settings.stream)?;
         }
         Ok(has_advanced)
     }
@@ -238,7 +240,7 @@ struct TaskInRounds {
     /// The gate that it uses next on each route that it has used.
     next_gates: SmallVec<[Gate; 2]>,
     /// If the host polls: the gates to turn once the stream has passed the latest round.
-    unturned: Option<Gates>,
+    gates_to_write: Option<Gates>,
 }
 
 impl TaskInRounds {
@@ -250,21 +252,21 @@ impl TaskInRounds {
         }
     }
 
-    fn poll(&mut self, executor: &mut Executor, target: &Target) -> Result<Poll> {
-        if let Some(poll) = self.poll_direct(executor, target)? {
+    fn poll(&mut self, executor: &mut Executor, settings: &RoundSettings) -> Result<Poll> {
+        if let Some(poll) = self.poll_direct(executor, settings)? {
             return Ok(poll);
         }
         let resources = executor.launcher.resources.clone();
-        if let Some(unturned) = &self.unturned {
+        if let Some(gates_to_write) = &self.gates_to_write {
             if !executor.events.round.is_reached()? {
                 return Ok(Poll::Held(Obstacle::Stream));
             }
-            for &gate in unturned {
-                if let LinkGates::Memory(gates) = target.gates(&resources.links, gate) {
+            for &gate in gates_to_write {
+                if let LinkGates::Memory(gates) = settings.gates(&resources.links, gate) {
                     gates.word(gate).store(gate.after(), Release);
                 }
             }
-            self.unturned = None;
+            self.gates_to_write = None;
             return Ok(Poll::Advanced);
         }
         let Some(position) = self.next else {
@@ -275,16 +277,19 @@ impl TaskInRounds {
             self.task.add_to(&mut program);
             // SAFETY: the promise of the caller of `Rounds::new`.
             unsafe {
-                executor
-                    .launcher
-                    .launch(target.kernel, program, &target.stream, target.is_captured)
+                executor.launcher.launch(
+                    settings.kernel,
+                    program,
+                    &settings.stream,
+                    settings.is_captured,
+                )
             }?;
             return Ok(Poll::Done);
         }
         let gates = self.gates(&self.task.steps.steps[position.step]);
         if let Some(&gate) = gates
             .iter()
-            .find(|&&gate| target.is_held_by(&resources.links, gate))
+            .find(|&&gate| settings.is_held_by(&resources.links, gate))
         {
             return Ok(Poll::Held(Obstacle::Gate(gate)));
         }
@@ -302,12 +307,16 @@ impl TaskInRounds {
                 ..*gate
             });
         }
-        self.enqueue(executor, &resources.links, target, position, gates)?;
+        self.enqueue(executor, &resources.links, settings, position, gates)?;
         Ok(Poll::Advanced)
     }
 
     /// `None` if the task is to go through the queues.
-    fn poll_direct(&mut self, executor: &mut Executor, target: &Target) -> Result<Option<Poll>> {
+    fn poll_direct(
+        &mut self,
+        executor: &mut Executor,
+        settings: &RoundSettings,
+    ) -> Result<Option<Poll>> {
         // A send uses either the queue or direct access, and its receive must follow. Check for a direct offer
         // before the queue, so that an earlier queued message is never overtaken.
         if let OrderingQueue::Receive(peer) = self.task.job.ordering_queue
@@ -317,7 +326,7 @@ impl TaskInRounds {
                 route: self.route(peer, Direction::In),
                 index: 0,
             };
-            if !target.is_held_by(&executor.launcher.resources.links, gate) {
+            if !settings.is_held_by(&executor.launcher.resources.links, gate) {
                 self.direct = None;
             } else if !is_offered {
                 return Ok(Some(Poll::Held(Obstacle::Gate(gate))));
@@ -332,8 +341,8 @@ impl TaskInRounds {
                 direct,
                 &mut executor.launcher,
                 &self.task,
-                target.kernel,
-                &target.stream,
+                settings.kernel,
+                &settings.stream,
             )
         }?;
         Ok(match progress {
@@ -368,22 +377,22 @@ impl TaskInRounds {
         &mut self,
         executor: &mut Executor,
         links: &Links,
-        target: &Target,
+        settings: &RoundSettings,
         position: Position,
         gates: Gates,
     ) -> Result<()> {
-        let stream = &target.stream;
+        let stream = &settings.stream;
         let mut in_memory = Gates::new();
         let mut addresses = SmallVec::<[_; 2 * MAX_FAN]>::new();
         for &gate in &gates {
-            match target.gates(links, gate) {
+            match settings.gates(links, gate) {
                 LinkGates::Events(events) => events.enter(gate, stream)?,
                 LinkGates::Memory(memory) => {
                     in_memory.push(gate);
                     addresses.extend(
                         memory
                             .address(gate)
-                            .filter(|_| !target.is_host_polled)
+                            .filter(|_| !settings.is_host_polled)
                             .map(|address| (gate, address)),
                     );
                 }
@@ -395,7 +404,7 @@ impl TaskInRounds {
                 wait: self.wait(),
                 gates: in_memory.to_vec(),
             };
-            let id = executor.watchdog.note_round(note, target.is_captured);
+            let id = executor.watchdog.note_round(note, settings.is_captured);
             let round_word = executor.launcher.resources.control.round_address();
             let mut waits = MemoryOperations::default();
             waits.write(round_word, id.waiting());
@@ -420,18 +429,18 @@ impl TaskInRounds {
         unsafe {
             executor
                 .launcher
-                .launch(target.kernel, program, stream, target.is_captured)
+                .launch(settings.kernel, program, stream, settings.is_captured)
         }?;
         // SAFETY: as for the waits.
         unsafe { writes.enqueue(stream) }?;
         for &gate in &gates {
-            if let LinkGates::Events(events) = target.gates(links, gate) {
+            if let LinkGates::Events(events) = settings.gates(links, gate) {
                 events.leave(gate, stream)?;
             }
         }
-        if target.is_host_polled && !in_memory.is_empty() {
+        if settings.is_host_polled && !in_memory.is_empty() {
             executor.events.round.record(stream, 0)?;
-            self.unturned = Some(in_memory);
+            self.gates_to_write = Some(in_memory);
         }
         Ok(())
     }
@@ -450,7 +459,7 @@ impl TaskInRounds {
     fn report(
         &self,
         executor: &Executor,
-        target: &Target,
+        settings: &RoundSettings,
         obstacle: Obstacle,
         since: Instant,
     ) -> Result<()> {
@@ -459,7 +468,7 @@ impl TaskInRounds {
         let links = &executor.launcher.resources.links;
         match obstacle {
             Obstacle::Gate(gate) => watchdog.stalled(self.wait(), gate.route, since, || {
-                target.is_held_by(links, gate)
+                settings.is_held_by(links, gate)
             }),
             Obstacle::Rank(rank) => {
                 let is_still_awaited =

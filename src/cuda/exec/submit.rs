@@ -69,7 +69,7 @@ impl<'e> Batch<'e> {
             &arithmetics[..]
         };
         let mut kernel = None;
-        if let Some(general) = executor.launcher.substitute(wanted)? {
+        if let Some(general) = executor.launcher.general_kernel_if_needed(wanted)? {
             kernel = Some(general);
             arithmetics = Arithmetic::all_builtin().into();
         } else if has_jobs {

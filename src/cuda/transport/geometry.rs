@@ -89,7 +89,7 @@ impl Geometry {
     }
 
     /// The largest geometry that fits within both.
-    pub fn meet(self, other: Self) -> Self {
+    pub fn intersect(self, other: Self) -> Self {
         Self {
             stripes: self.stripes.min(other.stripes),
             slot_bytes: self.slot_bytes.min(other.slot_bytes),

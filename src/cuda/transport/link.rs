@@ -51,7 +51,7 @@ impl ProxyQueues {
 pub(crate) struct Region {
     pub address: u64,
     /// The geometry that it was laid out for. The world's may be smaller.
-    pub layout: Geometry,
+    pub geometry: Geometry,
 }
 
 pub(crate) struct Link {
@@ -77,11 +77,11 @@ impl Link {
             Direction::Out => (self.outgoing, self.incoming),
         };
         let head = |region: Region| {
-            region.address + region.layout.head_offset(route.channel, stripe) as u64
+            region.address + region.geometry.head_offset(route.channel, stripe) as u64
         };
         QueueEnd {
             head: head(region),
-            slots: region.address + region.layout.slots_offset(route.channel, stripe) as u64,
+            slots: region.address + region.geometry.slots_offset(route.channel, stripe) as u64,
             // The credit lies with the sender, which polls it, in the head of the opposite queue.
             credit: head(opposite),
             // Flags would double the bytes on the network.

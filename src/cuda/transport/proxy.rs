@@ -83,10 +83,10 @@ struct Counts {
 }
 
 /// A proxy's side of one link.
-struct Connection<'a> {
+struct ProxyLink<'a> {
     peer: usize,
     link: TcpLink,
-    shared: &'a ProxyQueues,
+    pinned: &'a ProxyQueues,
     gates: Option<&'a MemoryGates>,
     geometry: Geometry,
     /// By channel, and then by stripe.
@@ -133,10 +133,10 @@ pub(crate) fn serve(
     sockets: Vec<(usize, TcpStream)>,
     waker: &Waker,
 ) {
-    let mut connections = Vec::from_iter(
+    let mut proxy_links = Vec::from_iter(
         sockets
             .into_iter()
-            .filter_map(|(peer, socket)| Connection::new(links, peer, socket)),
+            .filter_map(|(peer, socket)| ProxyLink::new(links, peer, socket)),
     );
     let mut backoff = Backoff::polling();
     let mut was_running = false;
@@ -144,12 +144,12 @@ pub(crate) fn serve(
     while !control.is_closed() && !control.is_aborted() {
         let is_running = control.is_running() || control.has_graphs();
         let mut has_moved = std::mem::replace(&mut was_running, is_running) != is_running;
-        for connection in &mut connections {
-            match connection.poll(checks_liveness) {
+        for proxy_link in &mut proxy_links {
+            match proxy_link.poll(checks_liveness) {
                 Ok(moved) => has_moved |= moved,
                 Err(error) => {
-                    connection.shared.has_ended.store(true, Release);
-                    world.broken(connection.peer, error);
+                    proxy_link.pinned.has_ended.store(true, Release);
+                    world.broken(proxy_link.peer, error);
                 }
             }
         }
@@ -159,7 +159,7 @@ pub(crate) fn serve(
         } else if is_running || backoff.since().elapsed() < EXTRA_POLLING {
             checks_liveness = backoff.pause();
         } else {
-            let sockets = connections.iter().flat_map(Connection::awaited);
+            let sockets = proxy_links.iter().flat_map(ProxyLink::awaited);
             os::wait(
                 &Vec::from_iter(sockets.chain([(waker.handle(), Interest::Read)])),
                 LONGEST_SLEEP,
@@ -190,7 +190,7 @@ fn is_closure(error: &io::Error) -> bool {
     )
 }
 
-impl<'a> Connection<'a> {
+impl<'a> ProxyLink<'a> {
     fn new(links: &'a Links, peer: usize, socket: TcpStream) -> Option<Self> {
         let link = links.to(peer);
         let gates = link.memory_gates.as_ref();
@@ -198,7 +198,7 @@ impl<'a> Connection<'a> {
         Some(Self {
             peer,
             link: TcpLink::new(socket),
-            shared: link.proxy_queues()?,
+            pinned: link.proxy_queues()?,
             gates,
             geometry: links.geometry,
             queues: vec![Counts::default(); CHANNELS * links.geometry.stripes()],
@@ -217,7 +217,7 @@ impl<'a> Connection<'a> {
     }
 
     fn awaited(&self) -> impl Iterator<Item = (os::Handle, Interest)> {
-        let is_open = !self.shared.has_ended.load(Acquire);
+        let is_open = !self.pinned.has_ended.load(Acquire);
         let reads = is_open.then(|| self.link.awaited(Interest::Read));
         let writes = (is_open && self.can_write && !self.is_flushed)
             .then(|| self.link.awaited(Interest::Write));
@@ -227,7 +227,7 @@ impl<'a> Connection<'a> {
     /// Moves what it can in both directions, and says whether that was anything. A closed socket is no failure
     /// by itself: the watchdog makes it one if a kernel waits for more.
     fn poll(&mut self, checks_liveness: bool) -> io::Result<bool> {
-        if self.shared.has_ended.load(Acquire) {
+        if self.pinned.has_ended.load(Acquire) {
             return Ok(false);
         }
         if checks_liveness {
@@ -236,7 +236,7 @@ impl<'a> Connection<'a> {
         }
         let traffic = self.link.traffic();
         match self.receive_all() {
-            Err(error) if is_closure(&error) => self.shared.has_ended.store(true, Release),
+            Err(error) if is_closure(&error) => self.pinned.has_ended.store(true, Release),
             outcome => outcome?,
         }
         if self.can_write {
@@ -249,7 +249,7 @@ impl<'a> Connection<'a> {
         Ok(self.link.traffic() != traffic)
     }
 
-    /// The offset in `shared.memory` of a queue's head.
+    /// The offset in `pinned.memory` of a queue's head.
     fn head(&self, direction: Direction, queue: usize) -> usize {
         direction as usize * self.geometry.region_bytes() + self.geometry.head_offset(0, queue)
     }
@@ -263,7 +263,7 @@ impl<'a> Connection<'a> {
         let slots = direction as usize * self.geometry.region_bytes()
             + self.geometry.slots_offset(0, queue);
         let offset = slots + message as usize % SLOTS * self.geometry.slot_bytes();
-        std::ptr::slice_from_raw_parts_mut(self.shared.memory.at(offset, bytes), bytes)
+        std::ptr::slice_from_raw_parts_mut(self.pinned.memory.at(offset, bytes), bytes)
     }
 
     /// How many messages of a queue have been consumed. It lies in the head of the opposite queue.
@@ -272,7 +272,7 @@ impl<'a> Connection<'a> {
             Direction::In => Direction::Out,
             Direction::Out => Direction::In,
         };
-        self.shared.memory.word(self.head(opposite, queue))
+        self.pinned.memory.word(self.head(opposite, queue))
     }
 
     fn notify(&mut self, notice: Notice) -> io::Result<()> {
@@ -281,7 +281,7 @@ impl<'a> Connection<'a> {
 
     /// What is unsent is bounded by the queues themselves, so this never waits for room in the link.
     fn send_all(&mut self) -> io::Result<()> {
-        let request = self.shared.deliveries_requested.load(Acquire);
+        let request = self.pinned.deliveries_requested.load(Acquire);
         // A gate is read first and sent last, so that it follows the messages and credits of its round.
         let has_passed = |&(gate, is_our_turn): &(Gate, bool)| {
             is_our_turn
@@ -309,7 +309,7 @@ impl<'a> Connection<'a> {
         }
         self.is_flushed = self.link.flush()?;
         if self.messages_sent == self.messages_acknowledged {
-            self.shared.deliveries_confirmed.store(request, Release);
+            self.pinned.deliveries_confirmed.store(request, Release);
         }
         Ok(())
     }
@@ -318,7 +318,7 @@ impl<'a> Connection<'a> {
     fn send_message(&mut self, queue: usize) -> io::Result<bool> {
         let message = self.queues[queue].sent;
         let mailbox = self
-            .shared
+            .pinned
             .memory
             .read_flagged::<HEADER_WORDS>(self.mailbox(Direction::Out, queue, message));
         let Some(([header @ .., bytes, _], _)) =
@@ -410,7 +410,7 @@ impl<'a> Connection<'a> {
         let [start @ .., length, _] = &mut words;
         *start = bytemuck::cast(header);
         *length = bytes as u32;
-        self.shared.memory.write_flagged(
+        self.pinned.memory.write_flagged(
             self.mailbox(Direction::In, queue, message),
             &words,
             flag_of(message),

@@ -21,7 +21,7 @@ use super::workspace::Workspace;
 use crate::plan::Form;
 pub(super) use on_tile::StepOnTile;
 use on_tile::StepShape;
-use reduce::Method;
+use reduce::ReduceOptions;
 
 const NO_OPERAND: Operand = Operand {
     ptr: std::ptr::null(),
@@ -99,7 +99,7 @@ impl StepOnTile<'_> {
                 unsafe { trailer.write_unaligned(operands[0].factor.unwrap_or_default()) };
             }
         }
-        let method = Method {
+        let options = ReduceOptions {
             form: shape.form,
             copies: shape.copies,
             streaming: destinations.streaming,
@@ -111,8 +111,8 @@ impl StepOnTile<'_> {
         // the input in place, scratch, a reused slot, or a message that was received into the output.
         unsafe {
             match shape.is_contiguous {
-                true => self.run.reduce(method, operands, targets, self.tile.count),
-                false => self.reduce_each_chunk(shape, method, operands, targets),
+                true => self.run.reduce(options, operands, targets, self.tile.count),
+                false => self.reduce_each_chunk(shape, options, operands, targets),
             }
         }
         self.publish(shape, destinations.payload, page, links)

@@ -13,7 +13,7 @@ pub(in crate::host) struct StepOnTile<'t> {
     pub step: &'t Step,
     /// The first of its chunks.
     pub chunk: usize,
-    pub index: usize,
+    pub tile_index: usize,
     /// For a step on several chunks, their tiles joined.
     pub tile: Tile,
     pub header: &'t Header,
@@ -89,7 +89,7 @@ impl StepOnTile<'_> {
             Place::Output => tile.output as *mut u8,
             _ => shape
                 .workspace
-                .wrapping_add(self.run.scratch_offset(chunk, self.index)),
+                .wrapping_add(self.run.scratch_offset(chunk, self.tile_index)),
         }
     }
 

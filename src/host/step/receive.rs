@@ -53,7 +53,7 @@ impl StepOnTile<'_> {
     ) -> Result<*const u8, Stop> {
         let bytes = self.message_bytes(form);
         let link = links.get(peer).ok_or(Stop::for_message(peer))?;
-        if self.run.spins_in_step
+        if self.run.spins_for_messages
             && let Link::Shared(link) = link
         {
             link.spin_for_message(bytes);

@@ -13,7 +13,7 @@ use crate::transport::thread_pool::ThreadPool;
 /// Functions that are not inlined take this, and never a reference to the step or its shape. Those can then
 /// stay in registers, which saves a tiny message a third of its instructions.
 #[derive(Clone, Copy)]
-pub(super) struct Method {
+pub(super) struct ReduceOptions {
     pub form: Form,
     /// Whether the result is the only operand's bytes, unchanged.
     pub copies: bool,
@@ -31,13 +31,13 @@ impl StepOnTile<'_> {
     pub(super) unsafe fn reduce_each_chunk(
         &self,
         shape: StepShape,
-        method: Method,
+        options: ReduceOptions,
         operands: &mut [Operand],
         targets: &mut [*mut u8],
     ) {
         let run = self.run;
         for &chunk in self.step.chunks() {
-            let Some(tile) = run.job.tile(run.tiling, chunk, self.index) else {
+            let Some(tile) = run.job.tile(run.tiling, chunk, self.tile_index) else {
                 continue;
             };
             for (source, operand) in shape.sources.iter().zip(&mut *operands) {
@@ -49,8 +49,8 @@ impl StepOnTile<'_> {
                 targets[0] = self.address(shape, shape.sinks[0], chunk, tile);
             }
             // SAFETY: the caller's promise.
-            unsafe { run.reduce(method, operands, targets, tile.count) };
-            run.skip(method, operands, targets, tile.count);
+            unsafe { run.reduce(options, operands, targets, tile.count) };
+            run.skip(options, operands, targets, tile.count);
         }
     }
 }
@@ -63,7 +63,7 @@ impl Run {
     #[inline(always)]
     pub(super) unsafe fn reduce(
         &self,
-        method: Method,
+        options: ReduceOptions,
         operands: &[Operand],
         targets: &[*mut u8],
         count: usize,
@@ -72,8 +72,8 @@ impl Run {
         unsafe {
             match &self.thread_pool {
                 _ if count == 0 => {}
-                Some(pool) => self.reduce_in_parallel(pool, method, operands, targets, count),
-                None => self.reduce_here(method, operands, targets, count),
+                Some(pool) => self.reduce_in_parallel(pool, options, operands, targets, count),
+                None => self.reduce_here(options, operands, targets, count),
             }
         }
     }
@@ -84,7 +84,7 @@ impl Run {
     unsafe fn reduce_in_parallel(
         &self,
         pool: &ThreadPool,
-        method: Method,
+        options: ReduceOptions,
         operands: &[Operand],
         targets: &[*mut u8],
         count: usize,
@@ -93,17 +93,17 @@ impl Run {
         // SAFETY: the threads only read these, and each uses its own part of what the pointers reach.
         unsafe impl Sync for Shared<'_> {}
 
-        if method.copies && targets.iter().all(|&to| to.cast_const() == operands[0].ptr) {
+        if options.copies && targets.iter().all(|&to| to.cast_const() == operands[0].ptr) {
             return;
         }
         let shared = &Shared(self, operands, targets);
-        pool.share(count, self.part_len(), |start, count| {
+        pool.share(count, self.portion_len(), |start, count| {
             let &Shared(run, operands, targets) = shared;
             let mut operands = SmallVec::<[_; 8]>::from_slice(operands);
             let mut targets = SmallVec::<[_; 8]>::from_slice(targets);
-            run.skip(method, &mut operands, &mut targets, start);
+            run.skip(options, &mut operands, &mut targets, start);
             // SAFETY: the caller's promise, for elements that no other part has.
-            unsafe { run.reduce_here(method, &operands, &targets, count) }
+            unsafe { run.reduce_here(options, &operands, &targets, count) }
         });
     }
 
@@ -112,16 +112,16 @@ impl Run {
     #[inline(always)]
     unsafe fn reduce_here(
         &self,
-        method: Method,
+        options: ReduceOptions,
         operands: &[Operand],
         targets: &[*mut u8],
         count: usize,
     ) {
-        let Method {
+        let ReduceOptions {
             form,
             copies,
             streaming,
-        } = method;
+        } = options;
         // SAFETY: the caller's promise.
         unsafe {
             match &self.reducer {
@@ -141,7 +141,7 @@ impl Run {
     /// Moves every address on by `count` elements.
     fn skip(
         &self,
-        method: Method,
+        options: ReduceOptions,
         operands: &mut [Operand],
         targets: &mut [*mut u8],
         count: usize,
@@ -150,7 +150,7 @@ impl Run {
             operand.ptr = operand.ptr.wrapping_add(count * self.width(operand.form));
         }
         for target in targets {
-            *target = target.wrapping_add(count * self.width(method.form));
+            *target = target.wrapping_add(count * self.width(options.form));
         }
     }
 }

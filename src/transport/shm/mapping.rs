@@ -43,16 +43,16 @@ impl Mapping {
 
     #[inline(always)]
     pub fn queues(&self) -> &QueuePair {
-        &self.front().queues
+        &self.head().queues
     }
 
     /// The state of the offer that the lower end makes, or else of the other end's.
     pub fn offer(&self, of_lower: bool) -> &AtomicU32 {
-        &self.front().offers[usize::from(of_lower)]
+        &self.head().offers[usize::from(of_lower)]
     }
 
     #[inline(always)]
-    fn front(&self) -> &SegmentHead {
+    fn head(&self) -> &SegmentHead {
         // SAFETY: `new` checked the segment's size, and a mapping is aligned to a page. It starts as zeros,
         // any bytes are a valid `SegmentHead`, and every field of it allows shared mutation.
         unsafe { &*self.segment.as_ptr().cast() }

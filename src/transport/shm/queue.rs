@@ -69,7 +69,7 @@ pub(crate) struct LinkEnd {
     is_lower: bool,
     sent: u64,
     /// How many of those the peer is known to have released. It is refreshed only when the queue seems full.
-    acknowledged: u64,
+    known_released: u64,
     received: u64,
     /// A bit for each of the last messages sent, the latest lowest: whether it had a slot.
     had_slot: u64,
@@ -99,10 +99,10 @@ impl LinkEnd {
     #[inline(always)]
     pub fn has_room(&mut self, pair: &QueuePair, bytes: usize) -> bool {
         let fits = |end: &Self| {
-            let open = end.sent.saturating_sub(end.acknowledged);
-            let slots = || (end.had_slot & ((1 << open) - 1)).count_ones() as usize;
-            open < QUEUE_DEPTH as u64
-                || open < CELLS as u64 && (bytes <= INLINE_BYTES || slots() < QUEUE_DEPTH)
+            let unreleased = end.sent.saturating_sub(end.known_released);
+            let slots = || (end.had_slot & ((1 << unreleased) - 1)).count_ones() as usize;
+            unreleased < QUEUE_DEPTH as u64
+                || unreleased < CELLS as u64 && (bytes <= INLINE_BYTES || slots() < QUEUE_DEPTH)
         };
         fits(self) || {
             self.refresh(pair);
@@ -113,7 +113,7 @@ impl LinkEnd {
     /// How many messages the peer has yet to release.
     pub fn unreleased(&mut self, pair: &QueuePair) -> u64 {
         self.refresh(pair);
-        self.sent.saturating_sub(self.acknowledged)
+        self.sent.saturating_sub(self.known_released)
     }
 
     /// Whether this end has a slot that it has lately read, and so can write cheaply.
@@ -127,15 +127,15 @@ impl LinkEnd {
     }
 
     pub fn is_released(&mut self, pair: &QueuePair, message: u64) -> bool {
-        if message > self.acknowledged {
+        if message > self.known_released {
             self.refresh(pair);
         }
-        message <= self.acknowledged
+        message <= self.known_released
     }
 
     #[inline(always)]
     fn refresh(&mut self, pair: &QueuePair) {
-        self.acknowledged = self.ours(pair).released.load(Acquire);
+        self.known_released = self.ours(pair).released.load(Acquire);
     }
 
     /// Where to write the next payload, after `has_room`. `None` only if the peer has broken the protocol.
@@ -179,7 +179,7 @@ impl LinkEnd {
         if stamp as u8 != (self.received + 1) as u8 {
             return None;
         }
-        self.acknowledged = self.acknowledged.max(stamp >> 16);
+        self.known_released = self.known_released.max(stamp >> 16);
         // SAFETY: the Acquire load of the stamp pairs with the Release store in `publish`, so the header
         // is written, and the sender leaves the cell alone until `release`. Any bytes are a valid header.
         let header = unsafe { cell.header.get().read() };

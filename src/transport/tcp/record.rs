@@ -20,7 +20,7 @@ pub(crate) use super::cipher::Key;
 use super::cipher::{self, Cipher};
 use super::helpers::Helpers;
 
-pub(super) const HEADER_BYTES: usize = 8;
+pub(super) const RECORD_HEADER_BYTES: usize = 8;
 pub(super) const LONGEST_BODY: usize = 1 << 20;
 const PIECE_BYTES: usize = 64 << 10;
 const CHECKSUM_BYTES: usize = 4;
@@ -142,7 +142,8 @@ impl Codec {
 
     /// The layout of the next record, if `encoded` holds its header.
     pub fn layout(&self, encoded: &[u8]) -> Result<Option<Layout>, Damaged> {
-        let Some(&[a, b, c, d, ref check @ ..]) = encoded.first_chunk::<HEADER_BYTES>() else {
+        let Some(&[a, b, c, d, ref check @ ..]) = encoded.first_chunk::<RECORD_HEADER_BYTES>()
+        else {
             return Ok(None);
         };
         let length = u32::from_le_bytes([a, b, c, d]);
@@ -150,13 +151,13 @@ impl Codec {
         if *check != self.check_of(length) || !(1..=LONGEST_BODY).contains(&body) {
             return Err(Damaged);
         }
-        let prefix = HEADER_BYTES + self.tag_bytes(body);
+        let prefix = RECORD_HEADER_BYTES + self.tag_bytes(body);
         Ok(Some(Layout { prefix, body }))
     }
 
     /// Verifies the next record, whose parts have the lengths that `layout` gave, and decrypts it in place.
     pub fn open(&mut self, prefix: &[u8], body: &mut [u8]) -> Result<(), Damaged> {
-        let tags = &prefix[HEADER_BYTES..];
+        let tags = &prefix[RECORD_HEADER_BYTES..];
         let length = body.len();
         let pieces = body.chunks_mut(PIECE_BYTES);
         let is_intact = match &self.cipher {

@@ -10,7 +10,7 @@ use std::ops::Range;
 use crate::os::{Handle, Interest, Socket};
 
 /// A quarter of a tile, so that one message keeps four sockets busy.
-const PIECE_BYTES: usize = 64 << 10;
+const INTERLEAVE_BYTES: usize = 64 << 10;
 
 /// Its calls behave like those of a [`Socket`].
 #[derive(Debug)]
@@ -77,8 +77,8 @@ impl SocketSet {
 
     /// The socket that carries the next byte.
     fn current(&self, interest: Interest) -> &Socket {
-        let piece = self.positions[interest as usize] / PIECE_BYTES as u64;
-        &self.sockets[(piece % self.sockets.len() as u64) as usize]
+        let interval = self.positions[interest as usize] / INTERLEAVE_BYTES as u64;
+        &self.sockets[(interval % self.sockets.len() as u64) as usize]
     }
 
     /// Moves up to `len` bytes, piece by piece, until a socket takes or gives less than it is asked.
@@ -96,8 +96,8 @@ impl SocketSet {
         }
         let mut done = 0;
         loop {
-            let used = (self.positions[interest as usize] % PIECE_BYTES as u64) as usize;
-            let end = len.min(done + PIECE_BYTES - used);
+            let used = (self.positions[interest as usize] % INTERLEAVE_BYTES as u64) as usize;
+            let end = len.min(done + INTERLEAVE_BYTES - used);
             let moved = match call(self.current(interest), done..end) {
                 Err(error) if done > 0 && error.kind() == io::ErrorKind::WouldBlock => 0,
                 other => other?,

@@ -9,7 +9,7 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::time::Duration;
 
-use super::record::{Codec, Damaged, HEADER_BYTES, Key, Layout, Protection};
+use super::record::{Codec, Damaged, Key, Layout, Protection, RECORD_HEADER_BYTES};
 use super::socket_set::SocketSet;
 use crate::os::{Handle, Interest, Socket};
 
@@ -230,7 +230,7 @@ struct Sender {
     /// Encoded bytes that the OS has not taken.
     backlog: VecDeque<Unsent>,
     /// An empty buffer, kept for its capacity.
-    spare: Vec<u8>,
+    free_buffer: Vec<u8>,
 }
 
 struct Unsent {
@@ -243,7 +243,7 @@ impl Sender {
     fn send(&mut self, sockets: &mut SocketSet, bytes: &[u8]) -> io::Result<()> {
         let is_clear = self.flush_backlog(sockets);
         // What travels is `encoded` and then `tail`, which is still in the caller's buffer.
-        let mut encoded = std::mem::take(&mut self.spare);
+        let mut encoded = std::mem::take(&mut self.free_buffer);
         let tail = match &mut self.codec {
             None => {
                 encoded.extend_from_slice(&self.gathered);
@@ -291,9 +291,9 @@ impl Sender {
     }
 
     fn recycle(&mut self, mut encoded: Vec<u8>) {
-        if encoded.capacity() > self.spare.capacity() {
+        if encoded.capacity() > self.free_buffer.capacity() {
             encoded.clear();
-            self.spare = encoded;
+            self.free_buffer = encoded;
         }
     }
 }
@@ -348,7 +348,7 @@ impl Receiver {
         while self.verified.is_empty() {
             let layout = self.codec.layout(&self.buffer[self.encoded.clone()])?;
             let needed = match layout {
-                None => HEADER_BYTES,
+                None => RECORD_HEADER_BYTES,
                 Some(layout) if self.encoded.len() < layout.prefix => layout.prefix,
                 Some(layout) if self.encoded.len() >= layout.prefix + layout.body => {
                     self.open_in_buffer(layout)?;

@@ -91,11 +91,11 @@ impl Shape {
                     .for_each(|&chunk| steps_of_chunk[chunk].push((rank, step)));
             }
         }
-        let follow = |(chunk, steps): (usize, &Vec<_>)| follow(chunk, steps);
+        let move_of = |(chunk, steps): (usize, &Vec<_>)| move_of_chunk(chunk, steps);
         let moves = steps_of_chunk
             .iter()
             .enumerate()
-            .map(follow)
+            .map(move_of)
             .collect::<Option<Vec<_>>>()?;
         self.is_proved(&moves, plans).then_some(moves)
     }
@@ -137,7 +137,7 @@ impl FusedPlan {
 
 /// Guesses a chunk's move from all ranks' steps on it. A reduction stays with the rank that makes it, and a copy
 /// with the rank that has the chunk.
-fn follow(chunk: usize, steps: &[(usize, &Step)]) -> Option<Move> {
+fn move_of_chunk(chunk: usize, steps: &[(usize, &Step)]) -> Option<Move> {
     let &(reducer, widest) = steps
         .iter()
         .min_by_key(|(_, step)| Reverse(step.sources.len()))?;

@@ -32,7 +32,7 @@ struct OfferedChunk {
     len: usize,
     addresses: [u64; 2],
     /// Whether kernels on other GPUs can use each.
-    is_open: [bool; 2],
+    is_peer_accessible: [bool; 2],
 }
 
 /// One rank's buffers in one call.
@@ -65,7 +65,7 @@ impl Offer {
         self.chunks.clear();
         for it in &plan.moves {
             let whole = task.chunk(it.chunk);
-            let mut is_open = |buffer: Option<Reach>, ranks: &[usize], address| {
+            let mut is_peer_accessible = |buffer: Option<Reach>, ranks: &[usize], address| {
                 let is_used = whole.count > 0 && ranks.contains(&own);
                 let found = buffer.unwrap_or_else(|| {
                     if is_used {
@@ -80,14 +80,14 @@ impl Offer {
             self.chunks.push(OfferedChunk {
                 len: whole.count,
                 addresses: [whole.input as u64, whole.output as u64],
-                is_open: [
-                    is_open(input, &it.sources, whole.input),
-                    is_open(output, &it.sinks, whole.output),
+                is_peer_accessible: [
+                    is_peer_accessible(input, &it.sources, whole.input),
+                    is_peer_accessible(output, &it.sinks, whole.output),
                 ],
             });
         }
         self.factor = job.factor();
-        let hides_factor = matches!(self.factor, Some(FactorValue::Device(at)) if reach(at as usize) != Reach::Kernels);
+        let has_unreachable_factor = matches!(self.factor, Some(FactorValue::Device(at)) if reach(at as usize) != Reach::Kernels);
         // Moves run in any order, and an all-to-all in place overwrites one chunk with another.
         let swaps =
             job.call.collective == Collective::AllToAll && task.footprint().overwrites_its_input();
@@ -96,7 +96,7 @@ impl Offer {
             history_hash: job.number.history_hash,
             signature: job.call.to_words(),
         };
-        self.call = (!swaps && !hides_factor && !is_foreign).then_some(identity);
+        self.call = (!swaps && !has_unreachable_factor && !is_foreign).then_some(identity);
     }
 
     pub fn is_usable(&self) -> bool {
@@ -131,13 +131,13 @@ pub(super) struct Worker<'w> {
     pub offers: &'w [&'w Offer],
 }
 
-/// Where a chunk, or a piece of it, is read or written.
+/// Where a chunk, or a portion of it, is read or written.
 #[derive(Clone, Copy)]
 struct Location<'w> {
     device: &'w Device,
     address: u64,
     /// Whether the worker's kernels can use it.
-    is_near: bool,
+    is_reachable: bool,
     factor: Option<FactorValue>,
 }
 
@@ -164,7 +164,7 @@ impl<'w> Worker<'w> {
             .filter(|(_, it)| it.worker == own)
         {
             let bound = self.bind(at, it, self.devices[own]);
-            if bound.sources.len() > 1 && bound.sources.iter().any(|source| !source.is_near) {
+            if bound.sources.len() > 1 && bound.sources.iter().any(|source| !source.is_reachable) {
                 // SAFETY: the caller's promise.
                 unsafe { self.reduce_through_staging(&bound, self.devices[own]) }?;
             } else {
@@ -178,7 +178,7 @@ impl<'w> Worker<'w> {
                 .launch(self.kernel, program, self.stream, false)?;
             launched
                 .iter()
-                .try_for_each(|bound| self.copy_to_far_sinks(bound, self.devices[own]))
+                .try_for_each(|bound| self.copy_to_remaining_sinks(bound, self.devices[own]))
         }
     }
 
@@ -188,7 +188,7 @@ impl<'w> Worker<'w> {
             Location {
                 device: self.devices[rank],
                 address: offer.chunks[at].addresses[side],
-                is_near: offer.chunks[at].is_open[side]
+                is_reachable: offer.chunks[at].is_peer_accessible[side]
                     || self.devices[rank].ordinal == own.ordinal,
                 factor: offer.factor,
             }
@@ -213,8 +213,8 @@ impl<'w> Worker<'w> {
     /// Adds the part of a move that a kernel can do. A reduction's sources are near.
     fn add(&mut self, program: &mut Program, bound: &BoundMove) -> Result<()> {
         let BoundMove { len, sources, .. } = bound;
-        let sinks = || bound.sinks.iter().filter(|sink| sink.is_near);
-        if *len == 0 || !sources[0].is_near || sinks().next().is_none() {
+        let sinks = || bound.sinks.iter().filter(|sink| sink.is_reachable);
+        if *len == 0 || !sources[0].is_reachable || sinks().next().is_none() {
             return Ok(());
         }
         let job = &self.task.job;
@@ -270,7 +270,7 @@ impl<'w> Worker<'w> {
     ///
     /// # Safety
     /// As for [`enqueue`](Self::enqueue), and the move's kernel has been enqueued.
-    unsafe fn copy_to_far_sinks(&self, bound: &BoundMove, own: &Device) -> Result<()> {
+    unsafe fn copy_to_remaining_sinks(&self, bound: &BoundMove, own: &Device) -> Result<()> {
         let result = match &bound.sources[..] {
             [only] => only,
             _ => bound
@@ -279,15 +279,15 @@ impl<'w> Worker<'w> {
                 .find(|sink| sink.device.ordinal == own.ordinal)
                 .expect("a reduction's worker has a sink"),
         };
-        let mut far = bound
+        let mut remaining = bound
             .sinks
             .iter()
-            .filter(|sink| !sink.is_near || !result.is_near);
+            .filter(|sink| !sink.is_reachable || !result.is_reachable);
         // SAFETY: the caller's promise.
-        far.try_for_each(|sink| unsafe { self.copy(result, sink, bound.len) })
+        remaining.try_for_each(|sink| unsafe { self.copy(result, sink, bound.len) })
     }
 
-    /// Reduces a chunk piece by piece, copying the sources that are out of reach to this GPU first.
+    /// Reduces a chunk portion by portion, copying the sources that are out of reach to this GPU first.
     ///
     /// # Safety
     /// As for [`enqueue`](Self::enqueue).
@@ -298,45 +298,46 @@ impl<'w> Worker<'w> {
     ) -> Result<()> {
         let size = self.task.job.call.format.size();
         let geometry = self.launcher.resources.links.geometry;
-        let piece_bytes = (geometry.stripes() * geometry.slot_bytes())
+        let portion_bytes = (geometry.stripes() * geometry.slot_bytes())
             .min(bound.len * size)
             .next_multiple_of(16);
-        let staging = self
-            .staging
-            .reserve(&self.launcher.resources, bound.sources.len() * piece_bytes)?;
-        for start in (0..bound.len).step_by((piece_bytes / size).max(1)) {
+        let staging = self.staging.reserve(
+            &self.launcher.resources,
+            bound.sources.len() * portion_bytes,
+        )?;
+        for start in (0..bound.len).step_by((portion_bytes / size).max(1)) {
             let advance = |location: &Location<'w>| Location {
                 address: location.address + (start * size) as u64,
                 ..*location
             };
-            let mut piece = BoundMove {
-                len: (piece_bytes / size).min(bound.len - start),
+            let mut portion = BoundMove {
+                len: (portion_bytes / size).min(bound.len - start),
                 sources: bound.sources.iter().map(advance).collect(),
                 sinks: bound.sinks.iter().map(advance).collect(),
             };
-            for (at, source) in piece
+            for (at, source) in portion
                 .sources
                 .iter_mut()
                 .enumerate()
-                .filter(|(_, source)| !source.is_near)
+                .filter(|(_, source)| !source.is_reachable)
             {
                 let copy = Location {
                     device: own,
-                    address: staging + (at * piece_bytes) as u64,
-                    is_near: true,
+                    address: staging + (at * portion_bytes) as u64,
+                    is_reachable: true,
                     ..*source
                 };
-                // SAFETY: the caller's promise. The previous piece's kernel is ahead in the stream.
-                unsafe { self.copy(source, &copy, piece.len) }?;
+                // SAFETY: the caller's promise. The previous portion's kernel is ahead in the stream.
+                unsafe { self.copy(source, &copy, portion.len) }?;
                 *source = copy;
             }
             let mut program = Program::new();
-            self.add(&mut program, &piece)?;
+            self.add(&mut program, &portion)?;
             // SAFETY: the caller's promise.
             unsafe {
                 self.launcher
                     .launch(self.kernel, program, self.stream, false)?;
-                self.copy_to_far_sinks(&piece, own)?;
+                self.copy_to_remaining_sinks(&portion, own)?;
             }
         }
         Ok(())

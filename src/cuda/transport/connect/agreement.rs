@@ -70,7 +70,7 @@ pub(super) fn choose_geometry(
     let geometry = everyone
         .iter()
         .map(affordable)
-        .fold(everyone[0].geometry, Geometry::meet);
+        .fold(everyone[0].geometry, Geometry::intersect);
     if all_have_peer_access {
         geometry
     } else {

@@ -201,16 +201,16 @@ impl Setup<'_> {
 /// The incoming and the outgoing region in pinned memory that holds both.
 pub(super) fn halves(
     memory: &Pinned,
-    layout: Geometry,
+    geometry: Geometry,
     incoming_is_first: bool,
 ) -> (Region, Region) {
     let first = Region {
         address: memory.address,
-        layout,
+        geometry,
     };
     let second = Region {
-        address: memory.address + layout.region_bytes() as u64,
-        layout,
+        address: memory.address + geometry.region_bytes() as u64,
+        geometry,
     };
     if incoming_is_first {
         (first, second)

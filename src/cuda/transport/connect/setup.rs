@@ -33,7 +33,7 @@ impl Setup<'_> {
     pub(super) fn region(
         &self,
         pool: &DeviceMemory,
-        layout: Geometry,
+        geometry: Geometry,
         sender: usize,
         receiver: usize,
     ) -> Region {
@@ -43,8 +43,8 @@ impl Setup<'_> {
             .filter(|&&other| other < sender && other != receiver)
             .count();
         Region {
-            address: pool.address + (before * layout.region_bytes()) as u64,
-            layout,
+            address: pool.address + (before * geometry.region_bytes()) as u64,
+            geometry,
         }
     }
 
