@@ -41,10 +41,11 @@ INLINE bool load_line(u64 address, u32& first, u32& second, u32 flag) {
     return (a >> 32 == flag) & (b >> 32 == flag);
 }
 
-// `RELEASE` orders the block's accesses before its last barrier ahead of this thread's later stores. `ACQUIRE`
-// reads the 32-bit word that such a store wrote, and orders the block's accesses after its next barrier behind
-// them. An acquiring load is much cheaper than a fence, which would also wait for the block's own stores.
-// The scope is "sys" or "gpu". The name goes into the PTX as a comment, by which tests find the instruction.
+// `RELEASE` makes all that the block accessed before its last barrier happen before this thread's later stores.
+// `ACQUIRE` reads the 32-bit word that such a store wrote, and makes that store happen before all that the reader's
+// block accesses after its next barrier. An acquiring load is much cheaper than a fence, which would also wait for
+// the block's own stores. The scope is "sys" or "gpu". The name goes into the PTX as a comment, by which tests find
+// the instruction.
 #if __CUDA_ARCH__ >= 700
 #define RELEASE(scope, name) asm volatile("fence.acq_rel." scope "; // order:" name ::: "memory")
 #define ACQUIRE(scope, name, word, address) \

@@ -12,7 +12,7 @@
 //
 // A *line* is two flagged words, which one instruction loads or stores (see memory.cu).
 //
-// Thread `i` of the block handles source `i`, and thread `MAX_FAN + i` sink `i`.
+// An *operand* is a source or a sink. Thread `i` of the block handles source `i`, and thread `MAX_FAN + i` sink `i`.
 
 // Bits of an operand's status. The low four bits are those of its address.
 constexpr u32 MISALIGNMENT = 15;
@@ -27,7 +27,7 @@ constexpr int REPORTED_WORDS = 6;
 
 // The message that one operand of the current step sends or receives.
 struct Message {
-    // Null if the operand is no queue.
+    // Valid only if the operand is a queue.
     QueueEnd* end;
     u64 mailbox;
     u64 credit;
@@ -41,7 +41,7 @@ struct Message {
     u32 header[HEADER_WORDS];
     bool is_short;
     bool has_reported;
-    // Whether its credit must be released.
+    // Whether a release fence must precede its credit, because that credit may free a long message's slot.
     bool follows_long;
     // Whether a line of a short payload did not come in time.
     bool is_late;
@@ -50,13 +50,13 @@ struct Message {
 __shared__ Message messages[2 * MAX_FAN];
 // The host's commands, as the block last read them.
 __shared__ u32 commands;
-// The short payload of each source, and last the one that all sinks get.
+// The short payload of each source, and in the last row the short payload that all sinks get.
 __shared__ uint4 staging[MAX_FAN + 1][SHORT_BYTES / 16];
 
 INLINE bool is_source() { return threadIdx.x < MAX_FAN; }
 INLINE u32 flag_of(const Message& message) { return message.number + FIRST_FLAG; }
 
-// A flag repeats after 2^32 messages, and a line that no message overwrote since then would pass for new.
+// A flag repeats after 2^32 messages, and a line that no message overwrote since then would look like a new one.
 // So once in 2^20 messages the sender writes every line of each slot. The first time precedes flag 0, which
 // the zeros of a new queue would match.
 INLINE bool refreshes_all_lines(u32 flag) { return (flag + 32) % (1 << 20) < SLOTS; }
@@ -192,7 +192,8 @@ INLINE void write_lines(u32 sink_count) {
     }
 }
 
-// Publishes this thread's message, or returns the credit for it. A barrier has followed the block's pass.
+// Publishes this thread's message, or returns the credit for it. The caller has run `__syncthreads` after the block's
+// pass.
 INLINE void close_message() {
     const Message& message = messages[threadIdx.x];
     if (is_source()) {

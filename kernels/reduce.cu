@@ -140,7 +140,7 @@ template <class A, int N, int ALIGNMENT> struct Values {
 // four sources together, and reduces them as (a + b) + (c + d). A second four is added to the right of that.
 template <class A> struct VectorLoop {
     static constexpr int LANES = 16 / sizeof(typename A::Element);
-    // Two packs of many lanes would not fit the registers. Those of the 16-bit sums just do.
+    // Two packs of many lanes would not fit the registers. Two packs of a 16-bit sum barely fit.
     static constexpr int UNROLL = LANES < 8 || (LANES == 8 && A::SCALES) ? 2 : 1;
     typedef Values<A, LANES, 16> V;
 

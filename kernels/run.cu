@@ -1,4 +1,5 @@
-// The kernel that runs a rank's plans. It follows a definition of `reduce_by(arithmetic, pass)`.
+// The kernel that runs a rank's plans. src/cuda/jit/programs.rs generates `reduce_by(arithmetic, pass)`, and puts
+// that function before this file.
 //
 // Each block runs every step on its own stripe of the tiles, with queues of its own, so no block waits for
 // another block of its kernel, except in a group in which a job uses the buffer of an earlier job. A block with
@@ -87,7 +88,8 @@ struct StepOnTile {
         return bits;
     }
 
-    // Finds this thread's operand for a piece that `before` elements precede. Returns its misalignment.
+    // Finds the address of this thread's operand for one piece, which starts `before` elements into the message.
+    // Returns its misalignment.
     INLINE u32 locate(u32 piece, u32 before) const {
         Operand operand = this->operand();
         const Chunk& chunk = this->chunk(piece);
@@ -143,7 +145,7 @@ struct StepOnTile {
             elements += count(chunk(piece));
             length += chunk(piece).len;
         }
-        // An empty chunk has one empty tile, so that its two ends still compare their calls.
+        // An empty chunk has one empty tile, so that its sender and receiver still compare their calls.
         if (elements == 0 && tile > 0) return DONE;
 
         Message& message = messages[threadIdx.x % (2 * MAX_FAN)];
@@ -191,7 +193,7 @@ INLINE void arrive_at(const Job& job) {
     }
 }
 
-// The whole block must call it.
+// Whether every block has called `arrive_at(job)`. The whole block must call it.
 INLINE bool have_all_arrived_at(const Job& job) {
     __shared__ u32 arrivals;
     __syncthreads();
@@ -266,8 +268,8 @@ INLINE Outcome run_all(const Launch& launch, const u8* program) {
     }
 }
 
-// A block that gives up returns, since a trap would ruin the context. It marks the rank as failed, so that
-// no later step sends what it left unwritten.
+// A block that gives up returns, since a trap would make the CUDA context unusable. It marks the rank as failed, so
+// that no later step sends what it left unwritten.
 KERNEL run(ARGUMENT Launch launch) {
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < launch.program_words; i += blockDim.x) short_program[i] = launch.program[i];

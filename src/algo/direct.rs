@@ -1,14 +1,15 @@
 //! Direct exchange: each chunk goes straight to the rank that needs it.
 //!
 //! It moves as few bytes as the ring, in one round in place of p − 1, and needs a link between every two
-//! ranks. Each rank starts with the rank after it, so that no receiver is everyone's first.
+//! ranks. Each rank sends to the next rank first, so that the ranks do not all send to one receiver at once.
 
 use super::position::Position;
 use crate::plan::Form::{Complete, Term};
 use crate::plan::Place::{Input, Output};
 use crate::plan::Step;
 
-/// Every rank sends each chunk to its owner, who reduces all terms in one pass.
+/// Every rank sends each chunk to its owner, which reduces all terms in one pass. [`Step`] defines the order "in
+/// halves".
 ///
 /// Cost: α + (p − 1)/p · n·(β + γ). Order: in halves.
 pub(super) fn reduce(me: Position, owners: &[usize]) -> Vec<Step> {

@@ -1,6 +1,6 @@
 //! The algorithms, one to a file, and the selector that chooses among them.
 //!
-//! Most are written as two halves. `reduce` brings each chunk's reduction to the chunk's owner, and `broadcast`
+//! Most are written as two functions. `reduce` brings each chunk's reduction to the chunk's owner, and `broadcast`
 //! takes each chunk from its owner's output to every rank. With an owner for each rank those are
 //! reduce-scatter and all-gather; with the root as the only owner, reduce and broadcast; and one after
 //! the other, all-reduce.

@@ -35,7 +35,8 @@ const NO_CHAIN: Why = "a chain would be too slow to fill, or would change the or
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Need {
     pub collective: Collective,
-    /// The size of the whole buffer, or 0 where not every rank knows it.
+    /// The size of the whole buffer, or 0 where not every rank knows it. The reasons above call this buffer the
+    /// message.
     pub bytes: usize,
     /// The size of an element.
     pub element_bytes: usize,
@@ -134,7 +135,7 @@ impl Selector {
         }
     }
 
-    /// Any two ranks can have a link of their own, so among a few direct exchange is hard to beat.
+    /// Any two ranks can have a link of their own, so direct exchange is usually fastest among a few ranks.
     #[inline(always)]
     fn within_host(&self, need: Need) -> (Algorithm, Why) {
         let ranks = self.topology.size();

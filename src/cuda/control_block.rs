@@ -26,7 +26,7 @@ pub(crate) struct ControlBlock {
     ordinal: usize,
     /// The latest launch that uses queues: its number in the high half, and its blocks in the low half.
     latest_launch: AtomicU64,
-    /// Follows the rank's latest call or replay. Graphs wait for it and record it.
+    /// The event that is recorded after the rank's latest call or replay. Graphs wait for it and record it too.
     pub last: Arc<Event>,
     /// Whether the rank enqueues work that waits for calls which its peers have yet to make.
     enqueues_waits: AtomicBool,
@@ -98,7 +98,8 @@ impl ControlBlock {
         self.commands().load(Acquire) & ABORT as u32 != 0
     }
 
-    /// Asks stalled blocks to poll again. A report whose commands are at least the result comes from such a poll.
+    /// Asks stalled blocks to poll again. The bits of `commands` above `ABORT` count these requests. A report whose
+    /// `commands` is at least the returned value comes from a poll after this request.
     pub fn request_poll(&self) -> u32 {
         self.commands().fetch_add(2, AcqRel) + 2
     }

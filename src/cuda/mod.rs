@@ -21,8 +21,9 @@
 //! Nothing here changes the thread's current context, and a missing driver is an error, not a panic.
 
 // `exec` encodes a rank's plans as a program, and launches the kernel of `kernels/run.cu` on it. The kernel
-// sends and receives through the queues that `transport` sets up. Two kinds of thread stand by, and neither
-// calls CUDA: proxies carry queues over sockets, and the watchdog ends waits that are hopeless.
+// sends and receives through the queues that `transport` sets up. Two kinds of thread run beside the kernel, and
+// neither calls CUDA: proxies carry queues over sockets, and the watchdog ends the kernel's waits after a failure or
+// a timeout.
 
 mod control_block;
 mod driver;

@@ -29,7 +29,7 @@ pub(crate) struct Batch<'t> {
 enum State {
     Running,
     Done,
-    /// Its world has failed, and holds the reason.
+    /// The batch's world has failed, and stores the error.
     Failed,
 }
 
@@ -111,8 +111,8 @@ fn sleep(batches: &mut [Batch], idle: &mut Option<Idle>) -> bool {
             batch.fail(error);
         }
     }
-    // A peer may have acted before it could see that we park, so poll once more. If that moves any byte, do
-    // not sleep: the next byte may come on another socket than the one in `interests`.
+    // A peer may have sent or released a message before it could see that this rank sleeps, so poll once more. If
+    // that moves any byte, do not sleep: the next byte may come on another socket than the one in `interests`.
     let progressed = poll(batches);
     if progressed {
         *idle = None;
@@ -148,7 +148,7 @@ impl<'t> Batch<'t> {
         }
     }
 
-    /// It is done when every run is, and every message is with the OS or the peer.
+    /// Polls the runs in order. The batch is done when every run is done and no backlog holds a message.
     #[inline(always)]
     fn poll(&mut self, progressed: &mut bool) -> State {
         while let Some(run) = self.runs.first_mut() {

@@ -16,7 +16,7 @@ pub(crate) struct Executor {
     pub(super) world: Arc<World>,
     /// Wakes the thread that drives this executor.
     pub(super) waker: Arc<Waker>,
-    /// Asked during a long wait whether to abort.
+    /// The executor calls this during a long wait, and aborts the world if it returns true.
     pub interrupt: Option<Box<dyn FnMut() -> bool + Send>>,
     /// How many ranks take turns on each core of this machine.
     pub(super) ranks_per_core: u32,

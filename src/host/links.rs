@@ -83,9 +83,9 @@ impl Links {
     /// A page of the multicast buffer for a message of `bytes` from `step`, or `None` if each receiver is to
     /// get a copy.
     ///
-    /// If no page is free, `Err` holds the rank of a receiver whose queue is full.
-    /// The checker has proved that a step
-    /// may wait for such a queue. If there is none, the step must not wait, so it sends copies.
+    /// If no page is free and a receiver's queue is full, `Err` holds that receiver's rank: the checker has proved
+    /// that waiting for a full queue cannot deadlock. If no queue is full, the proof does not cover a wait, so the
+    /// step sends copies.
     #[inline(never)]
     pub fn page_for(&mut self, step: &Step, bytes: usize) -> Result<Option<Page>, usize> {
         let Self {
@@ -136,7 +136,7 @@ impl Links {
             .is_some_and(|link| link.reads_multicast_buffer())
     }
 
-    /// Sends such a peer a message whose payload is on `page`.
+    /// Sends a message whose payload is on `page`, to a peer that has mapped the multicast buffer.
     pub fn send_page(&mut self, peer: usize, header: &Header, page: Page) -> io::Result<()> {
         let link = self
             .get_and_mark(peer)
@@ -175,7 +175,7 @@ impl Links {
         &self.unflushed
     }
 
-    /// A figure that changes whenever part of a message moves.
+    /// The bytes that all TCP links have sent and received.
     pub fn traffic(&self) -> u64 {
         let links = self
             .opened

@@ -1,7 +1,7 @@
 //! The host executor: runs the plans of collectives on ordinary memory, on the caller's thread.
 //!
-//! A `run` is a call in progress. `drive` loops over runs, `poll` walks one through its plan, and a `step`
-//! moves one tile over the `links`.
+//! A `Run` is a job in progress. `drive` polls a set of runs, `poll` runs the steps of one run in order, and `step`
+//! runs one step on one tile. `links` holds the links to the peers.
 
 mod drive;
 mod executor;

@@ -1,4 +1,4 @@
-//! Walks a run through its plan, until a step would have to wait.
+//! Runs the steps of a job in order, until a step would have to wait.
 
 use super::executor::Executor;
 use super::links::Links;

@@ -12,21 +12,23 @@ use crate::transport::thread_pool::ThreadPool;
 use crate::types::element::Operator;
 use crate::types::error::Result;
 
-/// Buffers of this size do not stay in the last-level cache, so their outputs are written past it. A
-/// single core then spends most of its time waiting for memory, so the thread pool helps too.
+/// Buffers of this size do not stay in the last-level cache, so the executor writes their outputs with non-temporal
+/// (streaming) stores. A single core then spends most of its time waiting for memory, so the thread pool helps too.
 const STREAMING_BYTES: usize = 20 << 20;
 
-/// Shorter buffers stay in the caches, so a reduction waits mostly for its messages, and fetches them ahead.
-/// With longer ones, that only delays the fetching of the buffers themselves.
+/// Buffers below this size stay in the caches, so a reduction waits mostly for the payloads of its messages, and
+/// prefetches them. With longer buffers, that prefetch only delays the loads from the buffers.
 const PREFETCHING_BYTES: usize = 4 << 20;
 
-/// From this size on, two ranks lose less by taking turns on one core than by passing data between cores.
+/// With messages of this size or more, two ranks lose less by taking turns on one core than by passing data between
+/// cores.
 const LONG_MESSAGE_BYTES: usize = 64 << 10;
 
 /// A waiting rank looks this many steps ahead for a peer that runs on its core.
 const LOOKAHEAD: usize = 16;
 
-/// The part of a tile that a helper takes at a time. Shorter ones lose more between cores than they gain.
+/// The bytes of a tile that a helper thread takes at a time. Shorter portions cost more in traffic between cores than
+/// the helper saves.
 const PORTION_BYTES: usize = 128 << 10;
 
 pub(crate) struct Run {
@@ -36,9 +38,9 @@ pub(crate) struct Run {
     pub(super) prefetches_messages: bool,
     /// The threads that help with long tiles.
     pub(super) thread_pool: Option<Arc<ThreadPool>>,
-    /// Whether a step spins briefly for its messages before it stops. If the ranks run in step, the message
-    /// comes sooner than we could leave the step and come back. A step does so only on its first try,
-    /// and only where each rank has a core.
+    /// Whether a step spins briefly for its messages before it stops. If the peer is at the same point of its plan,
+    /// the message comes in less time than a return to `drive` and a second try would take. A step spins only on its
+    /// first try, and only where each rank has a core.
     pub(super) spins_for_messages: bool,
     /// The size of the staging tile, with which the workspace starts, and of each scratch tile after it.
     staging_bytes: usize,
@@ -55,7 +57,7 @@ pub(crate) struct Run {
     pub(super) cursor: Cursor,
     /// What the last poll stopped at.
     pub(super) obstacle: Obstacle,
-    /// Its mark on the timeline, which ends when the run is dropped.
+    /// The run's span on the timeline, which ends when the run is dropped.
     pub span: Option<Box<Span>>,
 }
 
@@ -69,7 +71,7 @@ pub(super) struct Obstacle {
 /// Why a step did not run.
 pub(super) enum Stop {
     At(Obstacle),
-    /// The world has failed, and holds the reason.
+    /// The world has failed, and stores the error.
     Failed,
 }
 
@@ -103,8 +105,8 @@ impl Run {
         unsafe { run.start(executor) }.map(|()| run)
     }
 
-    /// A run with nothing to do. Filling in its job and starting it where it lies is much quicker than
-    /// moving one, which matters to a call that takes a hundred nanoseconds.
+    /// A run with nothing to do. Filling in its job and starting it in place is much quicker than moving a `Run`,
+    /// which matters to a call that takes a hundred nanoseconds.
     #[inline(always)]
     pub fn blank() -> Self {
         Self {
@@ -138,8 +140,8 @@ impl Run {
     ///
     /// # Safety
     /// Until the run is dropped, the job's addresses are host memory that holds what its layout says, the
-    /// output is writable and used by nothing else, and the two overlap only as the collective's form in
-    /// place has it. The job's plan is one that the checker accepts.
+    /// output is writable and used by nothing else, and the two overlap only as they do in an in-place call of the
+    /// collective. The job's plan is one that the checker accepts.
     #[inline(always)]
     pub unsafe fn start(&mut self, executor: &mut Executor) -> Result<()> {
         let job = &mut self.job;
@@ -180,7 +182,7 @@ impl Run {
         Ok(())
     }
 
-    /// Makes a finished run the next call, on the buffers that its job has now.
+    /// Reuses a finished run for the next call, on the buffers that `job` now points to.
     ///
     /// # Safety
     /// As for [`start`](Self::start), which was given this same executor.
@@ -203,8 +205,8 @@ impl Run {
                 .unwrap_or(oversubscribed)
         };
         match self.obstacle {
-            // What the next steps wait for counts too: a rank on our core can do its part while we wait for
-            // others. Every one of them is asked, since asking also tells it our core.
+            // The senders of the next steps count too, because a sender on this core can run while this rank waits
+            // for another. The fold visits every sender, because `needs_core` also tells the sender this rank's core.
             Obstacle {
                 interest: Interest::Read,
                 ..
@@ -248,13 +250,13 @@ impl Run {
         }
     }
 
-    /// How far into the workspace scratch memory has this tile of `chunk`.
+    /// The offset in the workspace of the scratch tile for this tile of `chunk`.
     #[inline]
     pub(super) fn scratch_offset(&self, chunk: usize, tile: usize) -> usize {
         self.staging_bytes + self.job.plan.scratch_tile(chunk, tile) * self.scratch_tile_bytes
     }
 
-    /// The elements in a helper's part of a tile.
+    /// The elements in a helper's portion of a tile.
     pub(super) fn portion_len(&self) -> usize {
         PORTION_BYTES.div_ceil(self.width(Form::Partial))
     }

@@ -2,12 +2,12 @@
 
 use super::reduce::Operand;
 
-/// It is kept from call to call, so that a call allocates nothing.
+/// The executor keeps the workspace from call to call, so that a call allocates nothing.
 #[derive(Default)]
 pub(super) struct Workspace {
     pub operands: Vec<Operand>,
     pub targets: Vec<*mut u8>,
-    /// Its spare capacity is one tile to stage messages for sockets in, and then a plan's scratch tiles.
+    /// The vector stays empty. Its capacity holds the staging tile, and then a plan's scratch tiles.
     pub tiles: Vec<CacheLine>,
 }
 

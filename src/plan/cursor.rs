@@ -1,4 +1,5 @@
-//! The one order in which (tile, step) pairs run: the checker and both executors follow it.
+//! The one order in which (tile, step) pairs run: the checker and the host executor use this cursor, and `advance` in
+//! `kernels/run.cu` follows the same order.
 
 use crate::plan::definition::Plan;
 use crate::plan::step::Step;
@@ -6,7 +7,7 @@ use crate::plan::step::Step;
 /// A position in a plan that is repeated over tiles.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Cursor {
-    /// The tile that steps with no lag are working on.
+    /// The number of passes through all steps so far. It is also the tile that steps with no lag work on.
     turn: usize,
     step: usize,
 }

@@ -29,7 +29,7 @@ pub struct Plan {
     pub(super) limits: Limits,
 }
 
-/// The calls that a plan has declared itself unfit for.
+/// The restrictions on the calls that may use a plan.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Limits {
     pub out_of_place_only: bool,
@@ -48,8 +48,8 @@ pub(crate) fn nothing() -> Arc<Plan> {
 }
 
 impl Plan {
-    /// A plan over `chunks` chunks. A step that only sends what the step before it has just written is
-    /// fused into that step, so that the data is passed over once.
+    /// A plan over `chunks` chunks. A step that only sends what the step before it has just written is merged into
+    /// that step, so that the executor makes one pass over the data.
     pub fn new(chunks: usize, steps: impl IntoIterator<Item = Step>) -> Self {
         let mut fused: Vec<Step> = Vec::new();
         for step in steps {
@@ -62,7 +62,7 @@ impl Plan {
             }
         }
         drop_unread_scratch(&mut fused);
-        // Local sinks go first: executors treat the first sink as the one that stays.
+        // Executors look for a step's local sink in `sinks[0]`, so local sinks go first.
         fused.iter_mut().for_each(|step| {
             step.sinks
                 .sort_by_key(|sink| matches!(sink, Place::Peer(_)))
@@ -151,14 +151,14 @@ impl Plan {
         self.scratch_window
     }
 
-    /// Which of those holds this tile of this chunk.
+    /// The index of the scratch tile that holds this tile of this chunk.
     pub(crate) fn scratch_tile(&self, chunk: usize, tile: usize) -> usize {
         self.scratch_chunks.partition_point(|&c| c < chunk) * self.scratch_window
             + tile % self.scratch_window
     }
 }
 
-/// Removes the writes to scratch memory that fusing has left without a reader.
+/// Removes the writes to scratch memory that no step reads once steps are merged.
 fn drop_unread_scratch(steps: &mut [Step]) {
     let mut read_later = HashSet::new();
     for step in steps.iter_mut().rev() {

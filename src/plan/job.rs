@@ -198,8 +198,8 @@ impl Job {
         )))
     }
 
-    /// Tiles so short that every message fits `slot_bytes`, in any form, if `check_fits` passes. Both ends
-    /// of a queue must pass the same figure.
+    /// The tiling in which every message fits `slot_bytes`, in any form, provided that `check_fits` succeeds. Both
+    /// ends of a queue must give the same `slot_bytes`.
     #[inline(always)]
     pub fn tiling(&self, slot_bytes: usize) -> Tiling {
         let longest = match &self.layout {
@@ -229,13 +229,13 @@ impl Job {
         }
     }
 
-    /// About the size of the larger buffer, among `ranks`.
+    /// An estimate of the larger buffer's size in bytes, in a world of `ranks`.
     #[inline]
     pub fn bytes(&self, tiling: Tiling, ranks: usize) -> usize {
         tiling.longest * self.plan.chunks().min(ranks) * self.call.format.size()
     }
 
-    /// A tile of a chunk, or `None` past its end. An empty chunk has one empty tile, so that its two ends
+    /// A tile of a chunk, or `None` past its end. An empty chunk has one empty tile, so that its sender and receiver
     /// still compare their calls.
     #[inline(always)]
     pub fn tile(&self, tiling: Tiling, chunk: usize, tile: usize) -> Option<Tile> {
@@ -305,8 +305,8 @@ impl Job {
         })
     }
 
-    /// The signature that the messages of a chunk carry, given the call's own `words`. Where only the two
-    /// ends may know a chunk's length, that is a part of it.
+    /// The signature that the messages of a chunk carry, given the call's own `words`. If only a chunk's sender and
+    /// receiver may know its length, the signature also covers that length.
     #[inline]
     pub fn signature(&self, words: [u64; 2], tile: Tile) -> [u64; 2] {
         match self.call.extent {

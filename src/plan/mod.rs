@@ -10,9 +10,9 @@
 //!
 //! | Collective | Chunk `c` is |
 //! |---|---|
-//! | all-reduce, broadcast, reduce | the `c`-th of as many even pieces as the plan asks for |
-//! | reduce-scatter, scatter | the part that ends at rank `c` |
-//! | all-gather, gather | the part that starts at rank `c` |
+//! | all-reduce, broadcast, reduce | the `c`-th of as many equal ranges as the plan asks for |
+//! | reduce-scatter, scatter | the part that rank `c` gets |
+//! | all-gather, gather | the part that rank `c` gives |
 //! | all-to-all among `p` ranks | the part that goes from rank `c / p` to rank `c % p` |
 //!
 //! # Tiles

@@ -35,9 +35,9 @@ impl Place {
 /// One operand of a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Source {
-    /// Where it is.
+    /// Where the operand is.
     pub place: Place,
-    /// What it is. Collectives that only move data take no notice of this.
+    /// Whether the operand is a term, a partial sum or complete. Collectives that only move data ignore the form.
     pub form: Form,
 }
 
@@ -140,8 +140,9 @@ impl Step {
     /// Sends the result to each of `peers`, and lets those on this host all read one copy of it.
     ///
     /// Each peer still gets a message on its own queue, so the checker's rules are those of
-    /// [`send_all`](Self::send_all). This is faster where data flow one way, as in a broadcast. In an
-    /// exchange it is not: there a rank answers in the slot that it has just read.
+    /// [`send_all`](Self::send_all). This is faster where data flow one way, as in a broadcast. In an exchange
+    /// `send_all` is faster, because a rank then writes its message in the slot that it has just read, which is in
+    /// its cache.
     pub fn multicast(mut self, peers: impl IntoIterator<Item = usize>) -> Self {
         self.is_multicast = true;
         self.send_all(peers)
@@ -159,7 +160,7 @@ impl Step {
         Self::form_of(&self.sources, &self.sinks)
     }
 
-    /// A plan puts a step's local sink first.
+    /// The form of the result of a step with these sources and sinks. The local sink, if any, is `sinks[0]`.
     #[inline(always)]
     pub(crate) fn form_of(sources: &[Source], sinks: &[Place]) -> Form {
         match (sources, sinks.first()) {

@@ -1,4 +1,5 @@
-//! How long the tiles of host buffers are. Both ends of a link must cut alike, so this rests only on what all ranks know.
+//! How long the tiles of host buffers are. Both ends of a link must cut the same tiles, so the lengths depend only on
+//! what all ranks know.
 
 use crate::plan::definition::{QUEUE_DEPTH, smallest_slot};
 use crate::plan::job::{Job, Tiling};
@@ -9,10 +10,10 @@ use crate::types::element::Form;
 /// Large enough to hide the cost of a message in shared memory, and small enough to stay in a core's cache.
 const TILE_BYTES: usize = 256 << 10;
 
-/// A chunk is never cut into shorter tiles than this.
+/// The shortest full tile of a plan whose messages have one chunk each.
 const MIN_TILE_BYTES: usize = 16 << 10;
 
-/// What one slot for each rank of a host may add up to, and one slot for each host.
+/// Bounds on a slot's size times the ranks of the largest host, and on a slot's size times the number of hosts.
 const SLOT_BUDGET_WITHIN_HOST: usize = 1 << 20;
 const SLOT_BUDGET_BETWEEN_HOSTS: usize = 64 << 20;
 
@@ -21,14 +22,14 @@ const SLOT_BUDGET_BETWEEN_HOSTS: usize = 64 << 20;
 pub(crate) struct TileSizes {
     /// The longest message on a link.
     pub slot_bytes: usize,
-    /// Where data go one way, a tile below this size costs more as a further message than its early start gains.
+    /// In a broadcast or a reduce, tiles below this size lose more time in extra messages than pipelining saves.
     min_pipeline_tile: usize,
     ranks: usize,
 }
 
 impl TileSizes {
-    /// Slots are shorter where a rank has many peers to keep them for, and longer for a lone socket, whose
-    /// system calls cost more. To several hosts, long bursts would collide at the switch.
+    /// Slots are shorter where a rank has many peers, to bound their memory. They are longer where a rank's only link
+    /// is TCP, to save system calls. With more hosts, long messages from several senders would congest the switch.
     pub fn of(topology: &Topology) -> Self {
         let hosts = topology.hosts().len();
         let most_ranks_per_host = topology.hosts().iter().map(Vec::len).max().unwrap_or(1);
@@ -66,7 +67,8 @@ impl TileSizes {
             // Tiles grow only while there are enough of them to fill a pipeline.
             _ => (job.bytes(default_tiling, self.ranks) / (4 * self.ranks)).max(TILE_BYTES),
         };
-        // They are of one length, so that a slot's next user finds all the lines that it needs in its cache.
+        // A chunk's tiles have about equal lengths, so that a rank which reuses a slot has just read all the cache
+        // lines that it writes.
         let tiles = chunk_bytes.div_ceil(best_tile_bytes.min(self.slot_bytes));
         job.tiling(
             chunk_bytes

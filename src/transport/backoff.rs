@@ -11,7 +11,7 @@
 //! The thread learns which case it is in from how long its yields take.
 //!
 //! On a busy machine the scheduler tends to put two ranks on one core: one rank sleeps while the other is
-//! preempted, and the idle core takes the preempted rank over. Each short message then costs a context
+//! preempted, and the scheduler moves the preempted rank to the idle core. Each short message then costs a context
 //! switch. So a rank that finds itself on its peer's core moves to another, and for a while it stays awake
 //! through its peer's time slices. Ranks that exchange long messages stay together, and share a cache.
 
@@ -42,7 +42,7 @@ pub(crate) struct Backoff {
     spins: u32,
     /// When the first spins ended.
     started: Option<Instant>,
-    /// How long the wait had lasted at its last review.
+    /// How long the wait had lasted when `pause` last returned true.
     #[cfg(feature = "cuda")]
     reviewed: Duration,
 }
@@ -192,8 +192,8 @@ impl History {
         self.handovers > 1
     }
 
-    /// Whether to take that thread for the peer, which over TCP cannot tell us its core. The peer has the
-    /// same evidence and only one of the two should move, so each decides by chance.
+    /// Whether to assume that the thread which shares this core is the peer. A peer over TCP cannot report its core.
+    /// The peer has the same evidence and only one of the two should move, so each decides by chance.
     fn suspects_peer(&self) -> bool {
         self.handovers > 16 && getrandom::u32().is_ok_and(|number| number % 32 == 0)
     }
@@ -229,7 +229,7 @@ impl History {
 impl Backoff {
     /// The longest sleep between two polls.
     const LONGEST_SLEEP: Duration = Duration::from_millis(4);
-    /// How often a long wait is due for review.
+    /// How often `pause` tells its caller to check for failures, timeouts and interrupts.
     const REVIEW: Duration = Duration::from_millis(50);
 
     /// Begins a wait that will use [`pause`](Self::pause).
@@ -247,8 +247,8 @@ impl Backoff {
         self.started.unwrap_or_else(Instant::now)
     }
 
-    /// Lets some time pass, and says whether the wait is due for review. Once it is time to sleep, each
-    /// sleep is a small part of the time that the wait has lasted.
+    /// Lets some time pass, and returns true once in each [`REVIEW`](Self::REVIEW) interval. Once it is time to
+    /// sleep, each sleep is a small part of the time that the wait has lasted.
     pub fn pause(&mut self) -> bool {
         let waited = self.started.get_or_insert_with(Instant::now).elapsed();
         if !self.wait(|| false) {
@@ -266,7 +266,8 @@ impl Backoff {
 ///
 /// A sender takes the cache line of its next message ahead of time, so that the message costs one trip
 /// between cores. A poll that comes too soon takes the line back, and the message then costs three trips.
-/// So a receiver learns how soon the messages of a peer that runs in step with it come, and waits that long.
+/// So a receiver learns how long after the start of its wait the peer's messages usually come, and delays its first
+/// poll by that time.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct PollDelay(u16);
 
@@ -295,7 +296,7 @@ impl PollDelay {
             }
             std::hint::spin_loop();
         }
-        // The peer is not in step, so a delay gains nothing.
+        // The peer is far behind, so a delay gains nothing.
         self.0 /= 2;
     }
 }

@@ -37,7 +37,7 @@ impl Header {
 pub(crate) enum Fault {
     /// The next message is not the expected one. Its payload has not been touched.
     Unexpected(Header),
-    /// The peer is gone.
+    /// The link has failed: the peer has gone, or its bytes are damaged.
     Broken(io::Error),
 }
 

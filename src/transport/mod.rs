@@ -63,8 +63,8 @@ impl Link {
         }
     }
 
-    /// Sends the message in the claimed slot or, if the link gave none, the `bytes` at `payload`. If it
-    /// `is_followed` at once by another, it may wait for that, or for `flush`.
+    /// Sends the message in the claimed slot or, if the link gave none, the `bytes` at `payload`. If `is_followed`
+    /// says that another message comes at once, a TCP link may hold this one until that message or `flush`.
     ///
     /// # Safety
     /// `has_room` and `claim` came first, for the same `bytes`. If `claim` gave no slot, `payload` is
@@ -134,7 +134,7 @@ impl Link {
         }
     }
 
-    /// Lets go of the message that `receive` returned.
+    /// Releases the message that `receive` returned, so that its memory can be reused.
     #[inline(always)]
     pub fn release(&mut self) {
         match self {
@@ -172,8 +172,8 @@ impl Link {
         }
     }
 
-    /// Tells the peer which `core` this end runs on, and says whether the link cannot become ready for
-    /// `interest` until the peer gets that core, if that is known.
+    /// Tells the peer which `core` this end runs on, and says whether the peer needs that same core to make the link
+    /// ready for `interest`. Returns `None` if the peer's core is unknown.
     pub fn needs_core(&mut self, core: u32, interest: Interest) -> Option<bool> {
         let Self::Shared(link) = self else {
             return None;
@@ -186,7 +186,7 @@ impl Link {
         }
     }
 
-    /// A figure that changes whenever part of a message moves.
+    /// The bytes that a TCP link has sent and received. It is 0 for shared memory, where messages arrive whole.
     pub fn traffic(&self) -> u64 {
         if let Self::Tcp(link) = self {
             link.traffic()
@@ -196,7 +196,7 @@ impl Link {
     }
 }
 
-/// An empty buffer may have no address at all, which a slice must.
+/// An empty buffer may have a null address, and a slice may not.
 fn raw_slice(start: *mut u8, bytes: usize) -> std::ptr::NonNull<[u8]> {
     let start = std::ptr::NonNull::new(start).unwrap_or(std::ptr::NonNull::dangling());
     std::ptr::NonNull::slice_from_raw_parts(start, bytes)

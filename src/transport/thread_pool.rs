@@ -56,7 +56,7 @@ impl ThreadPool {
         })
     }
 
-    /// Cuts `len` elements into portions of `portion`, and calls `work` with the start and the length of each.
+    /// Cuts `len` elements into ranges of `portion` elements, and calls `work` with the start and the length of each.
     /// The calling thread works too.
     pub fn share(&self, len: usize, portion: usize, work: impl Fn(usize, usize) + Sync) {
         // A thread of another pool would run that pool's jobs while it waits, in the middle of a step.

@@ -26,19 +26,19 @@ use crate::transport::backoff::Backoff;
 use crate::types::element::{ElementType, Operator};
 use crate::types::error::{Error, Result};
 
-/// A plan, kept so that its address stays its own, and its steps for the kernel.
+/// A plan and its steps for the kernel. The cache keeps the plan alive, because the plan's address is in the key.
 type CachedSteps = (Arc<Plan>, Arc<Steps>);
 
 /// The events that keep a communicator's calls in order, whatever their streams.
 pub(super) struct Events {
     /// [`ControlBlock::last`].
     pub last: Arc<Event>,
-    /// Carries order from a group's other streams to the one that does the work.
+    /// Makes the stream that does a group's work wait for the group's other streams.
     pub joining: Event,
     /// The latest capture, and the end of the latest call within it.
     pub capture: Option<u64>,
     pub last_captured: Event,
-    /// Follows the latest round whose gates the host turns.
+    /// Recorded after the latest round whose gates the calling thread must write.
     pub round: Event,
 }
 
@@ -195,7 +195,7 @@ impl Executor {
         self.watchdog.check()
     }
 
-    /// Ends the world because of an error on this rank.
+    /// Fails the world because of an error on this rank.
     pub(super) fn fail(&self, error: Error) -> Error {
         self.watchdog.world.fail(error)
     }
@@ -258,8 +258,8 @@ impl Executor {
         std::mem::replace(next, *next + 1)
     }
 
-    /// Makes sure that enqueued work runs. A driver may hold work back until it is asked about it, and it
-    /// cannot see that a peer waits for that work.
+    /// Makes sure that enqueued work runs. Some drivers submit work to the GPU only when the stream is queried, and a
+    /// peer may be waiting for that work.
     pub(super) fn flush(&self, stream: &Stream) -> Result<()> {
         if self.waiting.holds_work_back {
             let _unseen = OutsideCapture::new();
@@ -289,7 +289,8 @@ impl Executor {
 }
 
 impl Drop for Executor {
-    /// Delivers what was enqueued. The watchdog ends any wait that is hopeless.
+    /// Waits until the enqueued work has run and its messages are delivered. After a failure or a timeout, the
+    /// watchdog ends that work's waits.
     fn drop(&mut self) {
         let world = &self.watchdog.world;
         if std::thread::panicking() {

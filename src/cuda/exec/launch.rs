@@ -106,7 +106,7 @@ impl Launcher {
         Ok(())
     }
 
-    /// Loads the kernel of [`general_kernel_if_needed`](Self::general_kernel_if_needed), before any work of this rank can wait for a peer.
+    /// Loads the [general kernel](Self::general_kernel_if_needed), before any work of this rank can wait for a peer.
     pub fn load_general(&mut self) -> Result<()> {
         if !self.has_general && self.resources.links.iter().next().is_some() {
             Module::General.function(&self.resources.device, c"run")?;
@@ -131,7 +131,8 @@ impl Launcher {
             .transpose()
     }
 
-    /// The rank's own work gets a moment to finish, or a caller that is always ahead would never get its kernel.
+    /// Whether work is pending on this GPU. It first waits briefly for the rank's own work, because a caller that
+    /// always has work pending would otherwise never load its specialised kernel.
     fn is_gpu_held_up(&self) -> bool {
         let control = &self.resources.control;
         control

@@ -16,7 +16,7 @@ use crate::plan::job::Job;
 use crate::types::element::{FactorValue, Operator};
 
 /// How chunks are cut into tiles, which are dealt out to the stripes in turn. A chunk's tiles follow from its
-/// own length alone, since only the two ends of a message may know that.
+/// own length alone, since only a message's sender and receiver are sure to know that length.
 #[derive(Clone, Copy)]
 pub(super) struct Striping {
     pub stripes: usize,

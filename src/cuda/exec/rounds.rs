@@ -5,8 +5,8 @@
 //! A round is one step on one tile of every stripe. A stream runs in order, and a wait may hold up every stream of
 //! its context. So a stream waits at a gate only if nothing that is enqueued later could be needed to open it:
 //!
-//! - One ordering queue's rounds, in their order, are what the checker has proved. They are enqueued at once.
-//! - So is a group of sends and receives that each fit their queue, with the sends first.
+//! - The checker has proved the order of one ordering queue's rounds, so they are all enqueued at once.
+//! - A group of sends and receives that each fit their queue is also enqueued at once, with the sends first.
 //! - Between ranks of one process, a round is held back until the round that opens its gate has been enqueued.
 //! - Otherwise, for a larger group or for ranks that share a context, no fixed order is safe against all that
 //!   peers may do. The calling thread then polls the gates itself, and launches a round once they are open.
@@ -51,7 +51,7 @@ struct RoundSettings {
     kernel: Function,
     stream: Stream,
     is_captured: bool,
-    /// Whether the calling thread, and not the stream, waits at gates in memory and turns them.
+    /// Whether the calling thread, and not the stream, waits at gates in memory and writes them.
     is_host_polled: bool,
 }
 
@@ -126,7 +126,7 @@ impl Rounds {
             && !is_captured
             && (!waiting.has_stream_waits || waiting.shares_a_context || !is_simple);
         if is_host_polled {
-            // The gates can be believed only once the rank's earlier rounds have turned them.
+            // The gates' values are up to date only once the rank's earlier rounds have written them.
             executor.events.round.record(&stream, 0)?;
         }
         let mut in_rounds = |task: Task| {
@@ -158,8 +158,9 @@ impl Rounds {
         self.ordering_queues.is_empty()
     }
 
-    /// Tries one round of each ordering queue whose turn it is, and says whether anything was enqueued. If the
-    /// caller has been held back `since` some time, the world is asked to judge each obstacle.
+    /// Tries one round of each ordering queue, or of the first if they run sequentially, and says whether anything
+    /// was enqueued. If the caller has been held back `since` some time, this reports each obstacle to the watchdog
+    /// as a stall.
     pub fn advance(&mut self, executor: &mut Executor, since: Option<Instant>) -> Result<bool> {
         let active = if self.is_sequential {
             1
@@ -231,7 +232,7 @@ fn next_round(task: &Task, from: Position) -> Option<Position> {
     })
 }
 
-/// A task on its way into a stream.
+/// A task whose rounds are being enqueued.
 struct TaskInRounds {
     task: Task,
     /// Its attempt at direct access, until that is declined.
@@ -239,7 +240,7 @@ struct TaskInRounds {
     next: Option<Position>,
     /// The gate that it uses next on each route that it has used.
     next_gates: SmallVec<[Gate; 2]>,
-    /// If the host polls: the gates to turn once the stream has passed the latest round.
+    /// If the host polls: the gates to write once the stream has passed the latest round.
     gates_to_write: Option<Gates>,
 }
 
@@ -454,7 +455,7 @@ impl TaskInRounds {
         }
     }
 
-    /// Lets the world judge why the task is held back.
+    /// Reports the task's stall to the watchdog, which returns an error after a failure or a timeout.
     #[cold]
     fn report(
         &self,

@@ -10,7 +10,7 @@ use crate::plan::job::Job;
 use crate::plan::{Form, Place, Step};
 use crate::types::element::Operator;
 
-/// The addresses of a chunk of a plan.
+/// The indices of the input and the output among a chunk's addresses.
 pub(super) const INPUT: usize = 0;
 pub(super) const OUTPUT: usize = 1;
 
@@ -92,11 +92,11 @@ impl KernelStep {
         }
     }
 
-    /// Appends it to `steps`, in several parts if it has more than [`MAX_FAN`] sources or sinks. Returns the spare
-    /// tiles of scratch memory that connect the parts.
+    /// Appends the step to `steps`, split into several if it has more than [`MAX_FAN`] sources or sinks. Returns the
+    /// number of extra ("spare") scratch tiles that hold the intermediate results.
     ///
-    /// The parts wait for the same queues as the whole, only not all at once, so they cannot deadlock where the
-    /// whole does not.
+    /// The new steps wait for the same queues as the original step, one after another, so they cannot deadlock unless
+    /// the original step does.
     fn split_into(mut self, steps: &mut Vec<Self>) -> usize {
         let mut spares = 0;
         let mut spare = |form| {
@@ -139,7 +139,7 @@ impl KernelStep {
     }
 }
 
-/// Steps, and the same in the kernel's records.
+/// A job's steps, both as Rust values and encoded for the kernel.
 pub(super) struct Steps {
     pub steps: Vec<KernelStep>,
     /// The `Step` records, then their operands, then their pieces.

@@ -126,9 +126,9 @@ impl<'e> Batch<'e> {
     /// Adds a job.
     ///
     /// # Safety
-    /// It is one of the jobs that `new` was shown, and the checker accepts its plan. Until the stream has passed
+    /// It is one of the jobs that `new` was given, and the checker accepts its plan. Until the stream has passed
     /// it, its addresses are memory that the GPU can use and that holds what its layout says. Nothing outside the
-    /// batch uses its output, which overlaps its input only as the collective's in-place form has it.
+    /// batch uses its output, which overlaps its input only as in an in-place call of the collective.
     pub unsafe fn push(&mut self, mut job: Job) -> Result<()> {
         job.number.sequence = if self.is_captured() {
             CAPTURED_NUMBER
@@ -156,8 +156,8 @@ impl<'e> Batch<'e> {
         Ok(())
     }
 
-    /// Points each send whose input a receive of the group overwrites at a copy, so that the group swaps.
-    /// Returns the copies to make.
+    /// Points each send whose input a receive of the group overwrites at a copy, so that the send carries what the
+    /// buffer held before the group. Returns the copies to make.
     fn save_overwritten_inputs(&mut self) -> Result<Vec<DeviceCopy>> {
         if self.tasks.len() < 2 {
             return Ok(Vec::new());
@@ -199,8 +199,8 @@ impl<'e> Batch<'e> {
         Ok(sends.into_iter().map(redirect).collect())
     }
 
-    /// Puts the batch behind the communicator's earlier work and its other streams. Then launches it, or
-    /// prepares its rounds. The context is current.
+    /// Makes the batch's stream wait for the communicator's earlier work and for the batch's other streams. Then
+    /// launches the batch, or prepares its rounds. The context is current.
     fn begin(&mut self, copies: &[DeviceCopy]) -> Result<()> {
         let executor = &mut *self.executor;
         let stream = &self.stream;
@@ -284,7 +284,7 @@ impl<'e> Batch<'e> {
     }
 }
 
-/// Takes the tasks of the next launch, which are usually all.
+/// Takes the tasks of the next launch. Usually one launch has all tasks.
 ///
 /// A block may begin a task while another block is still in the one before. So a task that uses memory which an
 /// earlier task of its ordering queue writes, or the reverse, is left for a later launch. If other ordering queues

@@ -15,7 +15,7 @@ use crate::transport::Header;
 use crate::types::call::{Algorithm, Collective};
 
 pub(super) struct Task {
-    /// Its number counts the calls on its own ordering queue.
+    /// `job.number` counts the calls on the job's own ordering queue.
     pub job: Job,
     pub steps: Arc<Steps>,
     pub striping: Striping,
@@ -27,7 +27,7 @@ pub(super) struct Task {
     whole: Tiling,
 }
 
-/// A number for each ordering queue that uses the queues, below [`ordering_queue_count`].
+/// The index of an ordering queue, below [`ordering_queue_count`].
 pub(super) fn ordering_queue_index(ordering_queue: OrderingQueue) -> usize {
     match ordering_queue {
         OrderingQueue::Collective => 0,
@@ -94,7 +94,7 @@ impl Task {
             .expect("every chunk has a first tile")
     }
 
-    /// The tiles that the first stripe has of a chunk. No other stripe has more.
+    /// The number of a chunk's tiles in the first stripe. No other stripe has more.
     pub fn tiles_per_stripe(&self, chunk: usize) -> usize {
         self.striping
             .tiles(self.chunk(chunk).count)
@@ -116,7 +116,8 @@ impl Task {
         self.add_part_to(program, &self.steps, None, true);
     }
 
-    /// Adds some of its steps, for all turns or for one. The last part of a captured call counts its replays.
+    /// Adds some of the task's steps, for all turns or for one. If the call is captured, the launch that `is_last`
+    /// counts the call's replays.
     pub fn add_part_to(
         &self,
         program: &mut Program,

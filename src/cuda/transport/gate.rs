@@ -37,7 +37,7 @@ impl Gate {
         Route::to(peer).flat_map(|route| (0..SLOTS).map(move |index| Self { route, index }))
     }
 
-    /// What it must say before this rank's round.
+    /// The value that the gate must have before this rank's round.
     pub fn before(self) -> u32 {
         match self.route.direction {
             Direction::In => FULL,
@@ -45,7 +45,7 @@ impl Gate {
         }
     }
 
-    /// What it says after this rank's round.
+    /// The value that this rank writes to the gate after its round.
     pub fn after(self) -> u32 {
         self.before() ^ (FULL | EMPTY)
     }
@@ -131,7 +131,7 @@ impl EventGateHalf {
 }
 
 /// Gates between two ranks of one process. They say what has been *enqueued*, and events order the streams.
-/// No wait is then enqueued before the work that ends it, so the ranks may share a hardware queue, and a
+/// No wait is then enqueued before the work that ends it, so the ranks' streams may share a hardware queue, and a
 /// thread may free memory or load a kernel at any time.
 pub(crate) struct EventGates {
     pub ours: Arc<EventGateHalf>,

@@ -11,7 +11,8 @@ pub(crate) const CHANNELS: usize = 2;
 const HOST_STRIPES: usize = 8;
 /// By estimate a block takes 20 µs over a slot of this size, which hides its fences.
 const LARGEST_SLOT: usize = 256 << 10;
-/// What a rank's incoming slots may take in all, until they are at their smallest. Between hosts it is half.
+/// The most bytes that all of a rank's incoming slots take, unless even the smallest geometry needs more. A world on
+/// several hosts gets half of this.
 const TOTAL_BYTES: usize = 256 << 20;
 /// A region begins with room for the nonce that tests its path.
 const NONCE_BYTES: usize = 256;

@@ -20,7 +20,7 @@ pub(crate) enum Path {
     PeerMemory { _their_pool: Arc<DeviceMemory> },
     /// In pinned memory that both ranks have mapped.
     Pinned { _memory: Pinned },
-    /// In pinned memory at each end, which proxy threads keep alike.
+    /// In pinned memory at each end. Proxy threads carry the messages and credits between the two copies.
     Proxy(ProxyQueues),
 }
 

@@ -1,9 +1,9 @@
 //! Proxy threads, which carry queues between hosts over the same [`TcpLink`] as host buffers. They never call CUDA.
 //!
-//! Each end of a link has the queues of both directions in pinned memory, and the proxies keep the two copies
-//! alike: they forward messages, credits and gates. While a proxy sends one slot, the GPU fills the next and
-//! the far GPU drains the one before. A message is sent only when the far slot is free, so a proxy can always
-//! read its socket, and no queue holds up another.
+//! Each end of a link has the queues of both directions in pinned memory, and the proxies forward messages, credits
+//! and gates from each copy to the other. While a proxy sends one slot, the GPU fills the next and the far GPU drains
+//! the one before. A message is sent only when the far slot is free, so a proxy can always read its socket, and no
+//! queue holds up another.
 
 use std::io::{self, ErrorKind};
 use std::sync::atomic::AtomicU32;
@@ -30,7 +30,7 @@ const MOST_THREADS: usize = 4;
 /// What one proxy tells the other. It travels as a header with no payload.
 #[derive(Clone, Copy)]
 enum Notice {
-    /// The next frame is a message of this queue, with a payload of `bytes`.
+    /// The next header on the TCP link starts a message of this queue, with a payload of `bytes`.
     Message { queue: usize, bytes: usize },
     /// The kernel has consumed this many messages of this queue.
     Credit { queue: usize, consumed: u32 },
@@ -167,7 +167,7 @@ pub(crate) fn serve(
             waker.clear();
         }
     }
-    // The sockets stay open, so that peers learn of a failure from its cause.
+    // The sockets stay open, so that peers report the original error and not a closed connection.
     while !control.is_closed() {
         os::wait(&[(waker.handle(), Interest::Read)], LONGEST_SLEEP);
         waker.clear();

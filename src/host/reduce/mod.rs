@@ -1,7 +1,8 @@
 //! Reducing and copying in host memory: many operands to many sinks in one pass.
 //!
 //! `pass` holds the loop, and with it the order of the reduction. It is generic over what to compute
-//! (`arithmetic`) and over the registers to compute it in (`vector`); `kernel` picks one of each.
+//! (`arithmetic`) and over the registers to compute it in (`vector`); `kernel` picks one of each. A *kernel* here is
+//! a SIMD loop on the CPU.
 
 mod arithmetic;
 mod copy;
@@ -82,7 +83,7 @@ impl HostReducer {
     /// Reduces `count` elements of 1 to 65,536 operands, and writes the value in the form `result` to every sink.
     ///
     /// The operands are split at the largest power of two below their number, and so on within each
-    /// half. A single operand is converted. `streaming` writes `sinks[0]` past the cache. The result does
+    /// half. A single operand is converted. `streaming` writes `sinks[0]` with non-temporal stores. The result does
     /// not depend on the thread's floating-point mode. A term is always as wide as an element.
     ///
     /// # Safety

@@ -1,4 +1,5 @@
-//! One step on one tile, in five phases. The data are passed over once.
+//! One step on one tile, in five phases. The step makes one pass over the data. An *operand* is the address and form
+//! of a source, and a *target* is an address that the result is written to.
 //!
 //! 1. `wait_for_room` in every queue that the step sends on ([`send`]).
 //! 2. `receive` a message from every peer among its sources ([`receive`]).
@@ -105,7 +106,7 @@ impl StepOnTile<'_> {
             streaming: destinations.streaming,
         };
         let targets = destinations.targets;
-        // SAFETY: each operand and target is a tile of a buffer that `Run::start` was promised, a tile of
+        // SAFETY: each operand and target is a tile of a buffer that the caller of `Run::start` guarantees, a tile of
         // the workspace, or a slot or a page that is ours until `publish`; all hold this tile in their
         // form. A target overlaps an operand only by being equal to it, at the same width: the output and
         // the input in place, scratch, a reused slot, or a message that was received into the output.

@@ -29,9 +29,9 @@ pub(super) struct StepShape<'t> {
     pub bytes: usize,
     /// Whether the result is the only operand's bytes, unchanged.
     pub copies: bool,
-    /// Whether those bytes are an unscaled term, which its factor follows in a message.
+    /// Whether the result is an unscaled term of a pre-multiplied sum. Its messages then end with the factor.
     pub has_trailer: bool,
-    /// Whether the step has one chunk. Its result then lies in one piece wherever it is stored.
+    /// Whether the step has one chunk. Its result is then contiguous in every sink.
     pub is_contiguous: bool,
     /// The workspace's memory: the staging tile, and then the scratch tiles.
     pub workspace: *mut u8,
@@ -41,9 +41,9 @@ pub(super) struct StepShape<'t> {
 pub(super) struct Destinations<'t> {
     /// The addresses to write it to. The local sink, if there is one, comes first.
     pub targets: &'t mut [*mut u8],
-    /// Where sockets take it from once it is written.
+    /// The address from which TCP links send the result.
     pub payload: *const u8,
-    /// Whether the first target is written past the cache.
+    /// Whether the first target is written with non-temporal stores.
     pub streaming: bool,
 }
 
@@ -75,7 +75,7 @@ impl StepOnTile<'_> {
         self.tile.count * self.run.width(form) + self.run.trailer_bytes(form)
     }
 
-    /// Where a local place has this `tile` of `chunk`.
+    /// The address of this `tile` of `chunk` in the input, the output or scratch memory.
     #[inline(always)]
     pub(super) fn address(
         &self,
@@ -99,7 +99,7 @@ impl StepOnTile<'_> {
     }
 }
 
-/// Ends the world with the best account of a fault on the link to `peer`.
+/// Fails the world with the error that explains a fault on the link to `peer`.
 #[cold]
 fn fail(world: &World, run: &Run, peer: usize, expected: Header, fault: Fault) -> Stop {
     let job = &run.job;

@@ -59,7 +59,8 @@ impl StepOnTile<'_> {
             link.spin_for_message(bytes);
         }
         // SAFETY: the step is about to copy the message to `output`, which is this tile of the
-        // call's output. `Run::start` was promised sole use of it, and the plan no longer needs it as input.
+        // call's output. The caller of `Run::start` guarantees sole use of it, and the plan no longer needs it as
+        // input.
         match unsafe { link.receive(self.header, bytes, output) } {
             Ok(payload) => payload.ok_or(Stop::for_message(peer)),
             Err(fault) => Err(self.fail(peer, fault)),

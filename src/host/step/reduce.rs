@@ -10,23 +10,23 @@ use crate::transport::thread_pool::ThreadPool;
 
 /// How a step's result is made and written.
 ///
-/// Functions that are not inlined take this, and never a reference to the step or its shape. Those can then
-/// stay in registers, which saves a tiny message a third of its instructions.
+/// Functions that are not inlined take these options, and never a reference to the step or its shape. The step and
+/// the shape can then stay in registers, which saves a tiny message a third of its instructions.
 #[derive(Clone, Copy)]
 pub(super) struct ReduceOptions {
     pub form: Form,
     /// Whether the result is the only operand's bytes, unchanged.
     pub copies: bool,
-    /// Whether the first target is written past the cache.
+    /// Whether the first target is written with non-temporal stores.
     pub streaming: bool,
 }
 
 impl StepOnTile<'_> {
-    /// [`Run::reduce`] for each of the step's chunks. Messages hold the chunks' tiles one after another, and
-    /// each local place has them apart.
+    /// [`Run::reduce`] for each of the step's chunks. Messages hold the chunks' tiles one after another, while in the
+    /// input, the output and scratch memory each tile has its own address.
     ///
     /// # Safety
-    /// The same, for each tile.
+    /// As for [`Run::reduce`], for each tile.
     #[inline(always)]
     pub(super) unsafe fn reduce_each_chunk(
         &self,
@@ -102,7 +102,7 @@ impl Run {
             let mut operands = SmallVec::<[_; 8]>::from_slice(operands);
             let mut targets = SmallVec::<[_; 8]>::from_slice(targets);
             run.skip(options, &mut operands, &mut targets, start);
-            // SAFETY: the caller's promise, for elements that no other part has.
+            // SAFETY: the caller's promise, for elements that no other portion has.
             unsafe { run.reduce_here(options, &operands, &targets, count) }
         });
     }

@@ -66,8 +66,8 @@ impl StepOnTile<'_> {
             push(page.address);
         }
 
-        // A socket has no slot. It takes the bytes from the operand of a copy, or from the local sink. If
-        // neither holds them in one piece, the step writes them to the staging tile too.
+        // A socket has no slot. It takes the bytes from the operand of a copy, or from the local sink. If they are
+        // contiguous in neither, the step writes them to the staging tile too.
         let is_stored = shape.sinks[0].peer().is_none();
         let payload = if !feeds_socket || shape.is_contiguous && shape.copies && !shape.has_trailer
         {
@@ -93,7 +93,8 @@ impl StepOnTile<'_> {
         peer: usize,
         links: &mut Links,
     ) -> Result<Option<*mut u8>, Stop> {
-        // A reduction that answers the peer can overwrite the peer's own message, which is in our cache.
+        // A step that reduces a message from `peer` and sends the result to `peer` can write in that message's slot,
+        // which is in this core's cache.
         let is_overwritable = |source: &Source| {
             source.place == Place::Peer(peer)
                 && self.run.width(source.form) == self.run.width(shape.form)

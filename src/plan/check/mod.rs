@@ -1,8 +1,8 @@
 //! The checker: runs all ranks' plans on symbols and proves the result.
 //!
 //! Each rank runs its steps in a fixed order and blocks on bounded queues, so the ranks form a Kahn
-//! network: what one schedule computes, every schedule computes, and if one finishes, all do. A single
-//! symbolic run therefore speaks for every timing.
+//! network: what one schedule computes, every schedule computes, and if one finishes, all do. A single symbolic run
+//! therefore covers every timing.
 
 mod deadlock;
 mod flaw;

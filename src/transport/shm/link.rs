@@ -62,7 +62,7 @@ impl SharedLink {
     #[inline(always)]
     pub fn publish(&mut self, header: &Header, bytes: usize) {
         self.end.publish(self.mapping.queues(), header);
-        // Take the next cell's cache lines now. The next message is likely to be as long as this one.
+        // Prefetch the next cell's cache lines for writing. The next message is likely to be as long as this one.
         lines(self.end.next_outgoing(self.mapping.queues()), bytes).for_each(prefetch::to_write);
         // Without a fence this may miss a peer that is just falling asleep; `Link::flush` catches that.
         self.wake_peer();
@@ -108,7 +108,7 @@ impl SharedLink {
         self.poll_delay = poll_delay;
     }
 
-    /// Fetches the rest of a short payload together with its stamp, so that it needs no second trip.
+    /// Fetches the rest of a short payload together with its stamp, so that the cache misses overlap.
     #[inline(always)]
     fn prefetch(&self, bytes: usize) {
         let cell = self.end.next_incoming(self.mapping.queues());

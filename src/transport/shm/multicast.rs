@@ -1,4 +1,5 @@
-//! A rank's multicast buffer: shared pages on which it writes once what several ranks of its host are to read.
+//! A rank's multicast buffer: shared memory in which the rank writes a payload once, for several ranks of its host to
+//! read. A *page* of the buffer has the size of a slot, not that of a page of the OS.
 //!
 //! Each reader gets an ordinary message that holds only the page's number, so the links still see to
 //! order, headers and waking. A page is free again when all those messages have been released.
@@ -43,11 +44,11 @@ fn segment_bytes(page_bytes: usize) -> usize {
     FIRST_PAGE + PAGES * page_bytes
 }
 
-/// A message that names a page.
+/// A peer that was sent a page's number, and the message that carried the number.
 #[derive(Clone, Copy)]
 pub(crate) struct Reader {
     pub peer: usize,
-    /// Its number on the link to that peer.
+    /// The message's number on the link to that peer.
     pub message: u64,
 }
 

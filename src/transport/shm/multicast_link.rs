@@ -12,7 +12,7 @@ use super::multicast::{MulticastBuffer, Page, Pages};
 use crate::os::SegmentHandle;
 use crate::transport::header::Header;
 
-/// The states of an offer, after 0. The handle is on the socket.
+/// The writer has sent the handle on the socket. Before that, an offer's state is 0.
 const OFFERED: u32 = 1;
 /// The reader has looked for the handle. If it did not get it, messages go on using slots.
 const SOUGHT: u32 = 2;

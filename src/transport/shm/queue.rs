@@ -1,9 +1,9 @@
 //! The protocol of a shared-memory link: two queues of cells, and one pool of slots for both directions.
 //!
 //! A cell holds a message's stamp, its header and, if it is short, its payload, so that one cache line
-//! carries all of a tiny message. A longer payload goes in a slot, and the slot goes with it: the
-//! receiver owns it from then on and uses it for its own next message. Writing lines that one has just
-//! read costs no traffic between cores, so that halves the cache misses of an exchange.
+//! carries all of a tiny message. A longer payload goes in a slot. The receiver then owns that slot, and uses it for
+//! its own next message. The slot's cache lines are already in the receiver's core, so this halves the cache misses
+//! of an exchange.
 
 use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
@@ -29,8 +29,8 @@ const NO_SLOT: u8 = u8::MAX;
 
 #[repr(C, align(128))]
 struct Cell {
-    /// Written last, so it tells the receiver that the message is there. Byte 0 is the low byte of the
-    /// message's number, and byte 1 is its slot. The other bytes say how many messages the sender had
+    /// Written last, so it tells the receiver that the message is there. Byte 0 is the low byte of the message's
+    /// number, which counts from 1, and byte 1 is its slot. The other bytes say how many messages the sender had
     /// released from the other queue, which mostly saves the receiver a read of that queue's `released`.
     stamp: AtomicU64,
     header: UnsafeCell<Header>,
@@ -68,7 +68,8 @@ pub(crate) enum Payload {
 pub(crate) struct LinkEnd {
     is_lower: bool,
     sent: u64,
-    /// How many of those the peer is known to have released. It is refreshed only when the queue seems full.
+    /// How many sent messages the peer is known to have released. Each incoming stamp updates the count. A send reads
+    /// the queue's `released` only when the queue seems full.
     known_released: u64,
     received: u64,
     /// A bit for each of the last messages sent, the latest lowest: whether it had a slot.
@@ -84,7 +85,7 @@ pub(crate) struct LinkEnd {
 #[derive(Clone, Copy)]
 struct HeldSlot {
     slot: u8,
-    /// Whether `claim` has taken it for the next message, so that it is not this end's to keep.
+    /// Whether `claim` has taken it for the next message, so that `release` must not keep it as the spare.
     is_reused: bool,
 }
 
@@ -209,8 +210,8 @@ impl LinkEnd {
         self.theirs(pair).released.store(self.received, Release);
     }
 
-    /// Announces sleep. With the fence that the peer makes between a `publish` or `release` and its
-    /// `must_wake`, either the peer sees the flag or our next poll sees what it did.
+    /// Announces sleep. The peer makes a fence between a `publish` or `release` and its `must_wake`. So either the
+    /// peer sees `asleep`, or this end's next poll sees the peer's message or release.
     pub fn park(&self, pair: &QueuePair) {
         self.ours(pair).asleep.store(1, Relaxed);
         fence(SeqCst);
@@ -233,7 +234,7 @@ impl LinkEnd {
             .map(|theirs| theirs == core)
     }
 
-    /// Whether the peer is asleep and we are the first to notice.
+    /// Whether the peer is asleep and has not been woken yet. It clears the peer's `asleep`.
     #[inline(always)]
     pub fn must_wake(&self, pair: &QueuePair) -> bool {
         let asleep = &self.theirs(pair).asleep;

@@ -21,7 +21,8 @@ const HEADER_BYTES: usize = size_of::<Header>();
 /// Up to this size, copying the payload behind its header costs less than sending the two as separate parts.
 const JOINED_BYTES: usize = 2048;
 
-/// Up to this size, a copy costs less than a packet.
+/// Up to this size, copying a payload so that it shares a packet with another message costs less than a packet of its
+/// own.
 const PACKET_BYTES: usize = 16 << 10;
 
 pub(crate) struct TcpLink {
@@ -44,8 +45,8 @@ impl TcpLink {
         self.stream.backlog() < QUEUE_DEPTH
     }
 
-    /// If a short message `is_followed` at once by another, it waits for that one or for `flush`, so that
-    /// they share a packet.
+    /// Sends a message. If it is short and `is_followed` at once by another, the link holds it until that message or
+    /// `flush`, so that the two share a packet.
     pub fn send(&mut self, header: &Header, payload: &[u8], is_followed: bool) -> io::Result<()> {
         let shares_packet = is_followed || self.stream.has_gathered();
         let longest_copy = if shares_packet {

@@ -1,6 +1,6 @@
 //! Several connections to one peer, used as one stream of bytes.
 //!
-//! The stream is cut into pieces of one length, which go to the sockets in turn. So both ends know from a byte's
+//! The stream moves to the next socket after every [`INTERLEAVE_BYTES`]. So both ends know from a byte's
 //! position which socket carries it. Several sockets help where a network limits each flow, and they let
 //! several cores process the incoming packets.
 
@@ -81,7 +81,7 @@ impl SocketSet {
         &self.sockets[(interval % self.sockets.len() as u64) as usize]
     }
 
-    /// Moves up to `len` bytes, piece by piece, until a socket takes or gives less than it is asked.
+    /// Moves up to `len` bytes, on one socket after another, until a socket takes or gives less than it is asked.
     #[inline]
     fn transfer(
         &mut self,

@@ -79,7 +79,7 @@ impl Stream {
         self.sockets.into_first()
     }
 
-    /// Keeps a few bytes for the next `send` or `flush`, so that they share its packet.
+    /// Buffers a few bytes for the next `send` or `flush`, so that they share its packet.
     pub fn gather(&mut self, bytes: &[u8]) {
         self.sender.gathered.extend_from_slice(bytes);
     }
@@ -262,7 +262,8 @@ impl Sender {
             Ok(true) if length > 0 => moved(sockets.write(&encoded, tail)),
             other => other.map(|_| 0),
         };
-        // The bytes are kept even after an error, which may pass. Later bytes must not take their place.
+        // The backlog keeps the bytes even after an error, because the error may be temporary and the stream must
+        // have no gap.
         let sent = *written.as_ref().unwrap_or(&0);
         if sent == length {
             self.recycle(encoded);

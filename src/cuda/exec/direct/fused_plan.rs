@@ -14,7 +14,7 @@ use crate::cuda::driver::api::lock;
 use crate::plan::{Form, Place, Plan, Source, Step, Topology, check};
 use crate::types::call::{Algorithm, Call, Collective};
 
-/// What becomes of one chunk.
+/// One chunk's reduction or copy, from some ranks' inputs to some ranks' outputs.
 #[derive(Clone)]
 pub(super) struct Move {
     pub chunk: usize,
@@ -22,7 +22,7 @@ pub(super) struct Move {
     pub sources: Vec<usize>,
     /// The ranks whose outputs get the result.
     pub sinks: Vec<usize>,
-    /// The rank that launches it. That of a reduction is on the GPU of a sink.
+    /// The rank that launches the move. A reduction's worker is on the GPU of one of the sinks.
     pub worker: usize,
 }
 
@@ -42,7 +42,8 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    /// `None` for an algorithm whose messages are the reason to choose it.
+    /// `None` unless the algorithm is `direct` or `one-shot`. Other algorithms are chosen for their pattern of
+    /// messages, so they run through the queues.
     pub fn of(call: &Call, ranks: usize) -> Option<Self> {
         let root = if call.collective.is_rooted() {
             call.root.into()
@@ -113,7 +114,7 @@ impl Shape {
 
 impl FusedPlan {
     /// The fused plan among ranks on these GPUs, unless the plans reduce a chunk in several steps. The first
-    /// rank on each GPU launches for all who share it, since they would only take turns.
+    /// rank on each GPU launches for all who share it, since their kernels would only compete for that GPU.
     pub fn new(shape: Shape, gpus: &[usize]) -> Option<Self> {
         let mut moves = shape.moves()?;
         for it in &mut moves {
@@ -135,8 +136,8 @@ impl FusedPlan {
     }
 }
 
-/// Guesses a chunk's move from all ranks' steps on it. A reduction stays with the rank that makes it, and a copy
-/// with the rank that has the chunk.
+/// Derives a chunk's move from all ranks' steps on it; `is_proved` checks the result. The worker of a reduction is
+/// the rank whose step reduces, and the worker of a copy is the rank whose input has the chunk.
 fn move_of_chunk(chunk: usize, steps: &[(usize, &Step)]) -> Option<Move> {
     let &(reducer, widest) = steps
         .iter()

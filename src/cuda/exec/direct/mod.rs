@@ -1,11 +1,12 @@
 //! Direct access: ranks that are all in one process work on each other's buffers, with no queues.
 //!
-//! All ranks take part in a collective, and two in a send. Each posts an [`Offer`] of its buffers. If all offers
-//! agree, the workers of the call's [`FusedPlan`] wait for everyone's stream and launch its moves, and everyone's
-//! stream waits for the workers. Only events carry that order, and each is awaited after it has been recorded.
+//! All ranks take part in a collective, and two in a send. Each posts an [`Offer`] of its buffers. The call's
+//! [`FusedPlan`] has a *move* for each chunk, and a rank that launches moves is a *worker*. If all offers agree, each
+//! worker's stream waits for all other ranks' streams and runs its moves, and every rank's stream waits for the
+//! workers. The streams wait only on events, and a rank enqueues a wait only after the event has been recorded.
 //!
-//! Otherwise all ranks, who see the same offers, run their plans through the queues. That is also how calls
-//! that differ are reported.
+//! All ranks see the same offers. If the offers do not agree, all ranks run their plans through the queues, where the
+//! comparison of headers reports calls that differ.
 
 mod fused_plan;
 mod moves;
@@ -32,7 +33,7 @@ use crate::types::error::Result;
 use fused_plan::{FusedPlan, Shape};
 use moves::{Offer, Worker};
 
-/// What one rank shows the others on one ordering queue.
+/// The state that one rank shares with the others, for one ordering queue.
 struct Participant {
     /// Its rank in the world.
     rank: usize,
@@ -42,7 +43,7 @@ struct Participant {
     /// The last call that it has posted an offer for, and the last whose moves it has enqueued.
     posted: AtomicU64,
     worked: AtomicU64,
-    /// Marks where in its stream the buffers are ready, and where its moves end.
+    /// The rank records `ready` where its stream has its buffers ready, and `done` after its moves.
     ready: Event,
     done: Event,
     /// A rank that has withdrawn its buffers. A worker holds this lock while it enqueues.
@@ -93,7 +94,7 @@ impl SharedRank {
 /// The participants of the calls on one ordering queue. Their GPUs have peer access to each other.
 struct Participants {
     all: Vec<Arc<Participant>>,
-    /// The place of this rank among them.
+    /// The index of this rank in `all`.
     own: usize,
 }
 
@@ -157,7 +158,7 @@ impl DirectAccess {
     pub fn call(&mut self, task: &Task, fits_a_queue: bool) -> Option<DirectCall> {
         let participants = self.participants.get(&task.job.ordering_queue)?;
         let plan = match task.job.ordering_queue {
-            // A send that its queue holds need not wait for its receive.
+            // A send that fits its queue need not wait for its receive.
             OrderingQueue::Send(_) if fits_a_queue => return None,
             OrderingQueue::Collective if task.steps.steps.is_empty() => return None,
             OrderingQueue::Collective => {
@@ -190,7 +191,8 @@ pub(super) struct DirectCall {
     stage: Stage,
     /// Counts the direct calls of the ordering queue from 1.
     number: u64,
-    /// The stream that orders the buffers, for as long as a worker may begin to use them.
+    /// The call's stream, from when the offer is posted until the stream waits for all workers or the call is
+    /// declined.
     offered_on: Option<Stream>,
 }
 
@@ -213,7 +215,7 @@ pub(super) enum Progress {
 }
 
 impl DirectCall {
-    /// Until this rank has posted its offer: whether another rank waits for it.
+    /// Whether another rank waits for this rank's offer, or `None` once this rank has posted it.
     pub fn is_awaited(&self) -> Option<bool> {
         let own = self.participants.own().posted.load(Relaxed);
         let is_ahead = |other: &Arc<Participant>| other.posted.load(Acquire) > own;
@@ -364,8 +366,8 @@ impl DirectCall {
 }
 
 impl Drop for DirectCall {
-    /// A rank that fails during a call may free its buffers next. So it bars further moves, and its stream
-    /// waits for those that have been enqueued.
+    /// A rank that fails during a call may free its buffers next. So the rank withdraws its buffers from every
+    /// worker, and its stream waits for the moves that are already enqueued.
     fn drop(&mut self) {
         let Some(stream) = self.offered_on.take() else {
             return;

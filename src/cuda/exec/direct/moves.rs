@@ -1,7 +1,7 @@
 //! The buffers that ranks offer each other, and the work that a rank enqueues on them.
 //!
-//! A kernel uses a buffer where it lies if it can. Peer access does not cover memory pools, so on another GPU
-//! those are read and written by peer-to-peer copies.
+//! A kernel reads and writes other ranks' buffers in place if peer access covers them. By default peer access does
+//! not cover CUDA's memory pools, so a worker on another GPU uses peer-to-peer copies for those buffers.
 
 use smallvec::{SmallVec, smallvec};
 
@@ -27,7 +27,7 @@ struct CallIdentity {
     signature: [u64; 2],
 }
 
-/// One rank's input and output of the chunk of one move.
+/// Where one move's chunk lies in one rank's input and output.
 struct OfferedChunk {
     len: usize,
     addresses: [u64; 2],
@@ -54,7 +54,7 @@ impl Offer {
         reach: impl Fn(usize) -> Reach,
     ) {
         let job = &task.job;
-        // A side with no address of its own is absent, or has a separate buffer for each chunk.
+        // If `job.input` or `job.output` is 0, that buffer is absent, or each chunk has a separate buffer.
         let input = (job.input != 0).then(|| reach(job.input));
         let output = if job.output == job.input {
             input
@@ -210,7 +210,7 @@ impl<'w> Worker<'w> {
         }
     }
 
-    /// Adds the part of a move that a kernel can do. A reduction's sources are near.
+    /// Adds the part of a move that a kernel can do. All sources of a reduction must be reachable.
     fn add(&mut self, program: &mut Program, bound: &BoundMove) -> Result<()> {
         let BoundMove { len, sources, .. } = bound;
         let sinks = || bound.sinks.iter().filter(|sink| sink.is_reachable);
