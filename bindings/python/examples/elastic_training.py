@@ -36,6 +36,7 @@ def train(comm: ringfold.Communicator) -> State:
         with contextlib.suppress(ringfold.RankLost):
             if must_grow:
                 comm = comm.grow()  # It waits for the replacements.
+            comm.newcomers()  # From now on a replacement waits for `grow`, however long a step takes.
             # Every rank that finished a step has the same weights for it, so the most advanced will do.
             steps = comm.all_gather(state.step)
             state = comm.broadcast_object(state, root=steps.index(max(steps)))
