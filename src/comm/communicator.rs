@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use super::messenger::Messenger;
 use super::monitor::Monitor;
@@ -105,6 +106,27 @@ impl Communicator {
     /// The settings that it joined with.
     pub fn config(&self) -> &Config {
         self.runtime.world.config()
+    }
+
+    /// Runs `calls`, whose collectives may make no progress for `timeout` in place of [`Monitor::timeout`].
+    ///
+    /// A collective on a GPU keeps that timeout after it has been enqueued, unless a graph captures it. Sends,
+    /// receives and collectives that were started earlier keep the communicator's.
+    pub fn with_timeout<T>(
+        &mut self,
+        timeout: Duration,
+        calls: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        self.runtime.world.check()?;
+        self.runtime.finish_collectives()?;
+        let world = Arc::clone(&self.runtime.world);
+        let outer = world.replace_own_timeout(Some(timeout));
+        let outcome = calls(self).and_then(|value| {
+            self.runtime.finish_collectives()?;
+            Ok(value)
+        });
+        world.replace_own_timeout(outer);
+        outcome
     }
 
     /// Waits for all work that has been started, and returns the error that ended the communicator, if

@@ -196,7 +196,9 @@ impl World {
         let since = stall.since.max(state.awake_since);
         let waited = now - since;
         let may_warn = state.warned.is_none_or(|warned| warned <= stall.since);
-        if waited < timeouts.timeout && (waited < MISTAKE_AFTER || !may_warn) {
+        let own_timeout = wait.collective.and_then(|it| state.own_timeout(it));
+        let timeout = own_timeout.unwrap_or(timeouts.timeout);
+        if waited < timeout && (waited < MISTAKE_AFTER || !may_warn) {
             return Ok(());
         }
         let trace = state.trace_of(wait, since);
@@ -211,8 +213,13 @@ impl World {
             true => MISTAKE_AFTER,
             false => WARN_AFTER,
         };
-        let is_late = stuck_for >= timeouts.timeout;
+        let is_late = stuck_for >= timeout;
         if !is_late && (stuck_for < warn_after || !may_warn) {
+            if own_timeout.is_some() && trace.is_none() {
+                // The ticks suit the communicator's timeout, which may be far longer.
+                drop(state);
+                self.with(|participant| participant.tick(now, Duration::ZERO));
+            }
             return Ok(());
         }
         let chain = trace.map_or(wait.to_string(), |trace| trace.to_string());

@@ -21,6 +21,8 @@ use crate::types::error::{Error, Result};
 
 /// A wait that has not been reported again for this long is over.
 const WAIT_EXPIRY: Duration = Duration::from_millis(300);
+/// How many changes of the collectives' own timeout are kept: far more than a GPU's driver queues calls.
+const MOST_OWN_TIMEOUTS: usize = 1 << 14;
 
 /// The contacts of a communicator's ranks.
 pub(crate) type Roster = BTreeMap<usize, Contact>;
@@ -95,9 +97,26 @@ pub(crate) struct State {
     pub awake_since: Instant,
     /// When a stall was last warned of.
     pub warned: Option<Instant>,
+    /// The own timeout of the collectives from each number to the next. `None` stands for the communicator's.
+    own_timeouts: BTreeMap<u64, Option<Duration>>,
 }
 
 impl State {
+    /// The timeout that this collective has in place of the communicator's, if any.
+    pub fn own_timeout(&self, collective: u64) -> Option<Duration> {
+        *self.own_timeouts.range(..=collective).next_back()?.1
+    }
+
+    /// Sets the own timeout of the collectives from `first` on, and returns the one that they had.
+    pub fn replace_own_timeout(&mut self, first: u64, own: Option<Duration>) -> Option<Duration> {
+        let replaced = self.own_timeout(first);
+        self.own_timeouts.insert(first, own);
+        if self.own_timeouts.len() > MOST_OWN_TIMEOUTS {
+            self.own_timeouts.pop_first();
+        }
+        replaced
+    }
+
     /// Returns how long this very wait has lasted.
     pub fn note_wait(&mut self, wait: Wait, now: Instant) -> Duration {
         self.waits.retain(|(_, seen)| seen.end + WAIT_EXPIRY > now);
@@ -172,6 +191,7 @@ impl Shared {
             pulse: now,
             awake_since: now,
             warned: None,
+            own_timeouts: BTreeMap::new(),
         };
         // Silence shows only after a probe, is judged at a tick, and must be reported before the limit is up.
         let timeout = config.checked_timeout()?;

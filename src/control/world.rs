@@ -178,6 +178,12 @@ impl World {
         self.shared.timeouts().timeout
     }
 
+    /// Gives later collectives a timeout of their own, or the communicator's again. Returns the one it replaces.
+    pub(crate) fn replace_own_timeout(&self, own: Option<Duration>) -> Option<Duration> {
+        let next = self.shared.history.begun();
+        self.shared.lock().replace_own_timeout(next, own)
+    }
+
     pub(crate) fn set_timeout(&self, timeout: Duration) {
         let before = self.shared.timeouts().tick;
         (self.shared).set_timeout(timeout.clamp(Duration::from_millis(1), LONGEST_WAIT));

@@ -178,19 +178,11 @@ impl Call {
         comm: &mut Communicator,
         timeout: Option<Duration>,
     ) -> Result<()> {
-        let Some(timeout) = timeout else {
-            return calls.iter().try_for_each(|call| call.run(comm));
-        };
-        let monitor = comm.monitor();
-        let usual = monitor.timeout();
-        monitor.set_timeout(timeout);
-        let own = monitor.timeout();
-        let outcome = calls.iter().try_for_each(|call| call.run(comm));
-        // Another thread may have set a new timeout meanwhile.
-        if monitor.timeout() == own {
-            monitor.set_timeout(usual);
+        let run = |comm: &mut Communicator| calls.iter().try_for_each(|call| call.run(comm));
+        match timeout {
+            Some(timeout) => comm.with_timeout(timeout, run),
+            None => run(comm),
         }
-        outcome
     }
 
     /// Carries the call out. It needs no GIL.

@@ -31,6 +31,10 @@ class Event:
         self.handle = make("cuEventCreate", 2)
         call("cuEventRecord", self.handle, stream.handle)
 
+    def query(self):
+        call("cuCtxSetCurrent", _context)
+        return ctypes.CDLL("libcuda.so.1").cuEventQuery(self.handle) == 0
+
 
 class Stream:
     """It has the methods of PyTorch's. It does not wait for the default stream."""

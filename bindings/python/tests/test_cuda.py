@@ -162,6 +162,69 @@ def test_a_first_transfer_that_its_peer_never_calls_times_out_and_says_why():
     groups(2, body)
 
 
+@pytest.mark.parametrize("how", ["blocking", "async", "first call"])
+def test_a_calls_own_timeout_ends_it_on_the_gpu(how):
+    def body(rank, size):
+        tensor = imitate_cuda(rank)
+        group = dist.new_group(timeout=timedelta(hours=1))
+        x = tensor(sample(rank))
+        if how != "first call":
+            dist.all_reduce(x, group=group)
+        dist.barrier(group)
+        if rank == 0:
+            options = dist.AllreduceOptions()
+            options.timeout = timedelta(seconds=0.3)
+            options.asyncOp = how == "async"
+            with pytest.raises(ringfold.RankTimeout):
+                work = group.allreduce([x], options)
+                work.wait()
+                x.array.read()
+                dist.barrier(group)
+        dist.barrier()
+
+    groups(2, body)
+
+
+def test_a_calls_own_timeout_may_be_longer_than_the_groups_and_is_not_that_of_other_calls():
+    def body(rank, size):
+        tensor = imitate_cuda(rank)
+        group = dist.new_group()
+        x = tensor(sample(0))
+        dist.all_reduce(x, group=group)
+        dist.barrier(group)
+        if rank == 0:
+            group.set_timeout(timedelta(seconds=0.2))
+        time.sleep(1.5 * rank)
+        group.allreduce(x, timeout=timedelta(seconds=60)).wait()
+        assert (x.array.read() == 4 * sample(0)).all()
+        dist.barrier()
+        if rank == 0:
+            with pytest.raises(ringfold.RankTimeout, match="rank 1"):
+                dist.all_reduce(x, group=group)
+                dist.barrier(group, timeout=timedelta(hours=1))
+        dist.barrier()
+
+    groups(2, body)
+
+
+def test_a_wait_with_a_timeout_blocks_the_thread_for_at_most_that_long():
+    def body(rank, size):
+        tensor = imitate_cuda(rank)
+        dist.all_reduce(x := tensor(sample(0)))
+        bystanders = dist.new_group()
+        if rank == 1:
+            dist.barrier(bystanders)
+        work = dist.all_reduce(x, async_op=True)
+        if rank == 0:
+            with pytest.raises(ringfold.Error, match="the call goes on"):
+                work.wait(timedelta(seconds=0.1))
+            dist.barrier(bystanders)
+        assert work.wait(timedelta(seconds=60)) and work.is_completed()
+        assert (x.array.read() == 4 * sample(0)).all()
+
+    groups(2, body)
+
+
 @pytest.mark.parametrize(("batches_are_marked", "queues"), [(True, 8), (False, 8), (True, 1)])
 def test_the_backend_orders_its_work_on_streams(batches_are_marked, queues, monkeypatch):
     monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", str(queues))

@@ -182,6 +182,33 @@ def test_a_changed_timeout_and_a_calls_own_are_obeyed(how):
     groups(2, body)
 
 
+def test_a_calls_own_timeout_is_not_that_of_other_calls():
+    def body(rank, size):
+        group = dist.new_group()
+        time.sleep(1.5 * rank)
+        earlier = dist.all_reduce(out := torch.tensor([rank + 1]), group=group, async_op=True)
+        # The root of a short broadcast waits for nobody, so the short timeout cannot end this call itself.
+        options = dist.BroadcastOptions()
+        options.timeout = timedelta(seconds=60 if rank else 0.2)
+        options.asyncOp = False
+        group.broadcast([torch.ones(1)], options)
+        assert earlier.wait() and out == 3
+
+    groups(2, body)
+
+
+def test_a_new_group_waits_for_its_ranks_for_its_own_timeout():
+    def body(rank, size):
+        dist.group.WORLD.set_timeout(timedelta(seconds=60 if rank else 0.1))
+        time.sleep(2 * rank)
+        group = dist.new_group(timeout=timedelta(seconds=60))
+        dist.group.WORLD.set_timeout(timedelta(seconds=60))
+        dist.all_reduce(out := torch.tensor([rank + 1]), group=group)
+        assert out == 3
+
+    groups(2, body)
+
+
 def test_destroying_a_group_reports_a_mismatch_that_no_call_could_see():
     def body(rank, size):
         group = dist.new_group()

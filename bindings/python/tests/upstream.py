@@ -32,7 +32,6 @@ SKIPS = {skip.exit_code: skip.message for skip in common.TEST_SKIPS.values()}
 # The cases that are known to fail, by a pattern for their names.
 KNOWN: dict[str, str] = {
     "barrier_timeout|monitored_barrier_(gloo$|gloo_rank_0|failure)": "it expects Gloo's wording of a timeout",
-    "ddp_logging_data_cpu": 'PyTorch names every backend of another package "custom"',
 }
 
 
@@ -41,6 +40,13 @@ class Cases(upstream.TestDistBackend, upstream.DistributedTest._DistTestBase):
         # It builds its model only for backends that it knows, and for MPI on the CPU.
         with unittest.mock.patch.object(upstream, "BACKEND", "mpi"):
             super()._test_accumulate_gradients_no_sync(*arguments, **keywords)
+
+    def test_ddp_logging_data_cpu(self):
+        # It expects the backend's name in DDP's log, where PyTorch puts the group's: "custom" for any plug-in.
+        with unittest.mock.patch.object(
+            upstream.dist, "get_backend", lambda _=None: upstream.dist.group.WORLD.name()
+        ):
+            super().test_ddp_logging_data_cpu()
 
 
 def rank_main(rank: int, name: str, directory: str) -> None:

@@ -1,4 +1,5 @@
 from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
 from typing import Any, Literal, Self, TypeAlias, TypeVar, final, overload
 
 from ._objects import Status
@@ -341,7 +342,7 @@ class Region:
     def from_dlpack(capsule: object, stream: int | None) -> Region: ...
 
 def named_subgroup(
-    parent: Communicator, ranks: Sequence[int], name: str, settings: object
+    parent: Communicator, ranks: Sequence[int], name: str, settings: object, limit: timedelta | None
 ) -> Communicator: ...
 
 @final
@@ -377,6 +378,8 @@ class BackendCalls:
 
 @final
 class GpuCalls:
+    @property
+    def timeout(self) -> timedelta | None: ...
     def enqueue(self, comm: Communicator, handle: int) -> None: ...
 
 @final

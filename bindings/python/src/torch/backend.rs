@@ -1,6 +1,7 @@
 //! How the backend runs a call and returns its `Work`, and its sends and receives.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use pyo3::intern;
@@ -142,7 +143,11 @@ impl BackendCalls {
         let timeout = Options(opts).timeout()?;
         let handle = &self.comm.get().handle;
         let work = if found.memory == Memory::Device {
-            let arguments = (GpuCalls(calls.into()), found.staging, outputs, is_async);
+            let calls = GpuCalls {
+                calls: calls.into(),
+                timeout,
+            };
+            let arguments = (calls, found.staging, outputs, is_async);
             untraced(py, || {
                 self.gpu
                     .bind(py)
@@ -231,7 +236,12 @@ fn background_work<'py>(
 
 /// Collectives on CUDA tensors, for `ringfold._torch.gpu` to enqueue.
 #[pyclass(frozen, module = "ringfold._native")]
-pub struct GpuCalls(Vec<Call>);
+pub struct GpuCalls {
+    calls: Vec<Call>,
+    /// Their own, if they have one.
+    #[pyo3(get)]
+    timeout: Option<Duration>,
+}
 
 #[pymethods]
 impl GpuCalls {
@@ -239,7 +249,7 @@ impl GpuCalls {
     fn enqueue(&self, py: Python, comm: &Communicator, handle: usize) -> PyResult<()> {
         comm.handle.with(py, |comm| {
             comm.set_stream(stream(handle));
-            Call::run_all(&self.0, comm, None)
+            Call::run_all(&self.calls, comm, self.timeout)
         })
     }
 }

@@ -1,6 +1,8 @@
 //! Makes a process group's communicator: from another's ranks, or through PyTorch's store. The id that crosses
 //! the store never reaches Python.
 
+use std::time::{Duration, Instant};
+
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use ringfold::Config;
@@ -12,6 +14,8 @@ use crate::joining::{Settings, join_at};
 use crate::signals::{cancellable, detached};
 
 /// A communicator of some ranks of `parent`, which they all call `name`. It waits for no call on `parent`.
+///
+/// It waits for its ranks for the timeout of `parent`, but raises `Aborted` after `limit` if that is sooner.
 #[pyfunction]
 pub fn named_subgroup(
     py: Python,
@@ -19,6 +23,7 @@ pub fn named_subgroup(
     ranks: Vec<usize>,
     name: &str,
     settings: Settings,
+    limit: Option<Duration>,
 ) -> PyResult<Py<Communicator>> {
     let config = settings.config()?;
     let form = |cancel: &_| {
@@ -27,7 +32,9 @@ pub fn named_subgroup(
             .monitor
             .subgroup(&ranks, name, &config, cancel)
     };
-    Communicator::adopt(py, detached(py, || cancellable(|| false, form))?)
+    let start = Instant::now();
+    let is_due = || limit.is_some_and(|limit| start.elapsed() >= limit);
+    Communicator::adopt(py, detached(py, || cancellable(is_due, form))?)
 }
 
 /// Rank 0's side of handing an id over.

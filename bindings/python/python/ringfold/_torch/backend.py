@@ -16,7 +16,7 @@ from .._native import BackendCalls, Communicator
 from . import register
 from .gpu import Gpu
 from .reductions import sum_sparse
-from .rendezvous import Subgroups, join
+from .rendezvous import Subgroups, join, timeout_of_at_least
 from .transfers import Family, Membership
 from .work import FINISHED, Completer, HostWork, Several, TransferWork, Work
 
@@ -67,12 +67,11 @@ class Member:
         """A barrier that names all the ranks that do not come in time."""
         self._monitored_barriers += 1
         self.store.set(f"ringfold/monitored/{self.comm.rank}", str(self._monitored_barriers))
-        usual = self.comm.timeout
-        self.comm.timeout = max(usual, timeout.total_seconds())
         try:
-            if not self.comm.barrier(background=True).wait(timeout.total_seconds()):
-                self.abort()
-                raise Error(f"the barrier timed out after {timeout}")
+            with timeout_of_at_least(self.comm, timeout):
+                if not self.comm.barrier(background=True).wait(timeout.total_seconds()):
+                    self.abort()
+                    raise Error(f"the barrier timed out after {timeout}")
         except Error as error:
             late = [rank for rank in range(self.comm.size) if not self._has_come(rank)]
             if not late or isinstance(error, RankLost | MismatchError):
@@ -82,8 +81,6 @@ class Member:
             raise RankTimeout(
                 f"{ranks} failed to pass monitoredBarrier in {milliseconds} ms", late[0]
             ) from error
-        finally:
-            self.comm.timeout = usual
 
     def _has_come(self, rank: int) -> bool:
         key = f"ringfold/monitored/{rank}"

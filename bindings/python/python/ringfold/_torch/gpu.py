@@ -7,6 +7,7 @@ group, so each pair of ranks that uses them makes one more.
 
 import functools
 import threading
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -15,22 +16,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import ArgumentError, RankTimeout
+from .._errors import ArgumentError, Error, RankTimeout
 from .._native import Communicator, GpuCalls, Region, Untraced
 from .channel import Channel, Enqueued
 from .staging import Staging
 from .transfers import Membership, Transfer, Transfers
 from .work import FINISHED, Work, typed_future
 
-Join = Callable[[str, list[int], int], Communicator]
-"""Takes a name, the group's ranks that call it, and this rank's GPU."""
+Join = Callable[[str, list[int], int, timedelta | None], Communicator]
+"""Takes a name, the group's ranks that call it, this rank's GPU, and the call's own timeout."""
 
 _WARN_AFTER = 10
 """Seconds."""
+_POLL = 1e-3
+"""Seconds between polls for the end of work that is waited for with a timeout."""
 
 
 class GpuWork(Work):
-    """Work on a channel's stream. As with NCCL, `wait` blocks the current stream and not the thread."""
+    """Work on a channel's stream.
+
+    As with NCCL, `wait` blocks the current stream, and blocks the thread only if it is given a timeout.
+    """
 
     def __init__(self, outputs: Sequence[Any], gpu: "Gpu", call: Enqueued | Transfer) -> None:
         super().__init__()
@@ -52,6 +58,13 @@ class GpuWork(Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         channel, end = self._launched()
+        if timeout:  # To PyTorch, a timeout of zero means none.
+            deadline = time.monotonic() + timeout.total_seconds()
+            while not end.query():
+                channel.comm.check()
+                if time.monotonic() > deadline:
+                    raise Error(f"the wait timed out after {timeout}; the call goes on")
+                time.sleep(_POLL)
         torch.cuda.current_stream(channel.device).wait_event(end)
         channel.comm.check()
         return super().wait()
@@ -98,10 +111,10 @@ class Gpu:
     def communicators(self) -> list[Communicator]:
         return [channel.comm for channel in self._channels.values()]
 
-    def _channel(self, peer: int | None, device: Any) -> Channel:
+    def _channel(self, peer: int | None, device: Any, own_timeout: timedelta | None = None) -> Channel:
         if peer not in self._channels:
             if peer is None:
-                comm = self._join("gpu", list(range(len(self._members))), device.index)
+                comm = self._join("gpu", list(range(len(self._members))), device.index, own_timeout)
                 self._channels[peer] = Channel(comm, device)
             else:
                 self._channels[peer] = Channel(self._join_pair(peer, device), device)
@@ -121,7 +134,7 @@ class Gpu:
         warning.daemon = True
         warning.start()
         try:
-            return self._join("gpu pair", sorted({self._rank, peer}), device.index)
+            return self._join("gpu pair", sorted({self._rank, peer}), device.index, None)
         except RankTimeout as error:
             raise RankTimeout(f"timed out: {cause}", peer) from error
         finally:
@@ -140,7 +153,7 @@ class Gpu:
     def _enqueue_collective(
         self, calls: GpuCalls, staging: Staging, outputs: Sequence[Any], is_async: bool
     ) -> Work:
-        channel = self._channel(None, staging.device)
+        channel = self._channel(None, staging.device, calls.timeout)
         current = torch.cuda.current_stream(channel.device)
         if not is_async:
             calls.enqueue(channel.comm, current.cuda_stream)

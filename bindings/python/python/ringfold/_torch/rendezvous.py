@@ -11,6 +11,7 @@ group under the first one's name. So nothing in the store is trusted to be fresh
 """
 
 import collections
+import contextlib
 import hashlib
 import ipaddress
 import json
@@ -20,11 +21,12 @@ import socket
 import time
 import uuid
 import warnings
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._errors import Error, RankTimeout
+from .._errors import Aborted, Error, RankTimeout
 from .._native import Communicator, IdIssuer, IdRequest, named_subgroup
 
 _WARN_AFTER = 10
@@ -45,6 +47,18 @@ def settings(timeout: timedelta, device: int | None) -> Settings:
     return Settings(device, timeout.total_seconds(), f"={interfaces}" if interfaces else None)
 
 
+@contextlib.contextmanager
+def timeout_of_at_least(comm: Communicator, timeout: timedelta) -> Iterator[None]:
+    usual = comm.timeout
+    comm.timeout = max(usual, timeout.total_seconds())
+    raised = comm.timeout
+    try:
+        yield
+    finally:
+        if comm.timeout == raised:  # Or else another thread has set a new one.
+            comm.timeout = usual
+
+
 class Subgroups:
     """Makes communicators of some ranks of a parent. They need no store, and share its connections."""
 
@@ -52,13 +66,29 @@ class Subgroups:
         self._parent = parent
         self._counts: collections.Counter[str] = collections.Counter()
 
-    def form(self, name: str, ranks: list[int], timeout: timedelta, gpu: int | None = None) -> Communicator:
+    def form(self, name: str, ranks: list[int], timeout: timedelta) -> Communicator:
+        with timeout_of_at_least(self._parent, timeout):
+            return self._form(name, ranks, settings(timeout, None), None)
+
+    def on_gpu(self, name: str, ranks: list[int], gpu: int, own_timeout: timedelta | None) -> Communicator:
+        """`own_timeout` is that of the call which needs the communicator. Later calls have the group's."""
+        usual = settings(timedelta(seconds=self._parent.timeout), gpu)
+        if own_timeout is None:
+            return self._form(name, ranks, usual, None)
+        start = time.monotonic()
+        try:
+            with timeout_of_at_least(self._parent, own_timeout):
+                return self._form(name, ranks, usual, own_timeout)
+        except Aborted as error:
+            if time.monotonic() - start < own_timeout.total_seconds():
+                raise
+            problem = "a rank has not come to the group's first collective on CUDA tensors"
+            raise RankTimeout(f"timed out after {own_timeout.total_seconds()} s: {problem}") from error
+
+    def _form(self, name: str, ranks: list[int], chosen: Settings, limit: timedelta | None) -> Communicator:
         name = f"{name} {hashlib.sha256(str(ranks).encode()).hexdigest()}"
         self._counts[name] += 1  # A group that has been destroyed leaves its name to the next.
-        return named_subgroup(self._parent, ranks, f"{name} {self._counts[name]}", settings(timeout, gpu))
-
-    def on_gpu(self, name: str, ranks: list[int], gpu: int) -> Communicator:
-        return self.form(name, ranks, timedelta(seconds=self._parent.timeout), gpu)
+        return named_subgroup(self._parent, ranks, f"{name} {self._counts[name]}", chosen, limit)
 
 
 def join(store: Any, rank: int, size: int, timeout: timedelta) -> Communicator:
