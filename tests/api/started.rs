@@ -320,6 +320,24 @@ fn misuse_is_refused_and_leaves_the_communicator_usable() {
 }
 
 #[test]
+fn a_timeout_of_its_own_ends_a_collective_and_spares_one_started_earlier() {
+    let returned = Barrier::new(2);
+    Ranks::new(2, Links::Shared).threads(|mut comm| {
+        if comm.rank() == 1 {
+            std::thread::sleep(Duration::from_millis(500));
+        }
+        let earlier = start_sum(&mut comm, 7);
+        let short = Duration::from_millis(50);
+        comm.with_timeout(short, |_| Ok(())).unwrap();
+        assert_eq!(earlier.wait().unwrap(), the_sum(2, 7));
+        returned.wait();
+        let outcome = (comm.rank() == 0).then(|| comm.with_timeout(short, Communicator::barrier));
+        returned.wait();
+        assert!(outcome.is_none_or(|it| matches!(it, Err(Error::Timeout { rank: 1, .. }))));
+    });
+}
+
+#[test]
 fn a_blocked_call_can_be_interrupted() {
     let calls: [fn(&mut Communicator) -> ringfold::Result<()>; 3] = [
         Communicator::barrier,
