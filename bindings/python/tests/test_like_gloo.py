@@ -160,6 +160,23 @@ def test_the_methods_of_the_group_take_all_their_forms():
     groups(2, body)
 
 
+@needs_backend
+def test_the_methods_of_the_backend_take_their_short_forms():
+    def body(rank, size):
+        backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+        out = torch.tensor([rank + 2])
+        work = backend.allreduce(out, dist.ReduceOp.PRODUCT)
+        assert work.wait() and work.is_completed() and out == 6
+        assert backend.allreduce([out]).wait() and out == 12
+        out += rank
+        assert backend.broadcast(out, 1).wait() and out == 13
+        out += rank
+        assert (backend.recv([out], srcRank=0, tag=0) if rank else backend.send([out], 1, 0)).wait()
+        assert backend.barrier().wait() and out == 13
+
+    groups(2, body)
+
+
 @pytest.mark.parametrize("how", ["set_timeout", "option", "async option"])
 def test_a_changed_timeout_and_a_calls_own_are_obeyed(how):
     def body(rank, size):

@@ -1,10 +1,10 @@
-//! Two wrappers around callables, for what PyTorch does to a backend that is not written in C++.
+//! Wrappers around callables, for what PyTorch does to a backend that is not written in C++.
 
 use std::cell::RefCell;
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{PyDict, PyTuple, PyType};
 
 thread_local! {
     /// `Some` while this thread is in a [`GroupMethod`], with the `Work` that the backend has returned.
@@ -79,6 +79,45 @@ impl GroupMethod {
             own.call_method1("registered_as", (wrapped,))?;
         }
         Ok(own)
+    }
+}
+
+/// A call of the backend, which also takes the short forms, such as `allreduce(tensor)`.
+///
+/// PyTorch makes every call in its full form: no keywords, and a last argument of type `last`. Any other form
+/// goes to `convert`, which has PyTorch turn it into the full one and call again.
+#[pyclass(frozen, module = "ringfold._native")]
+pub struct BackendMethod {
+    full: Py<PyAny>,
+    last: Py<PyType>,
+    convert: Py<PyAny>,
+}
+
+#[pymethods]
+impl BackendMethod {
+    #[new]
+    fn new(full: Py<PyAny>, last: Py<PyType>, convert: Py<PyAny>) -> Self {
+        Self {
+            full,
+            last,
+            convert,
+        }
+    }
+
+    #[pyo3(signature = (*arguments, **keywords))]
+    fn __call__<'py>(
+        &self,
+        arguments: &Bound<'py, PyTuple>,
+        keywords: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = arguments.py();
+        let last = arguments.iter_borrowed().next_back();
+        let is_full = keywords.is_none_or(|it| it.is_empty())
+            && last.is_some_and(|it| it.is_exact_instance(self.last.bind(py)));
+        match is_full {
+            true => self.full.bind(py).call1(arguments),
+            false => self.convert.bind(py).call(arguments, keywords),
+        }
     }
 }
 

@@ -16,6 +16,7 @@ use pyo3::prelude::*;
 pub fn add_to(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<backend::BackendCalls>()?;
     module.add_class::<backend::GpuCalls>()?;
+    module.add_class::<dispatch::BackendMethod>()?;
     module.add_class::<dispatch::GroupMethod>()?;
     module.add_class::<dispatch::Untraced>()?;
     module.add_function(wrap_pyfunction!(joining::named_subgroup, module)?)?;

@@ -12,7 +12,7 @@ from torch._C import _distributed_c10d as c10d
 
 from .._errors import Error, MismatchError, RankLost, RankTimeout, Unreceived
 from .._exit import close_at_exit
-from .._native import BackendCalls, Communicator
+from .._native import BackendCalls, BackendMethod, Communicator, GroupMethod
 from . import register
 from .gpu import Gpu
 from .reductions import sum_sparse
@@ -20,13 +20,29 @@ from .rendezvous import Subgroups, join, timeout_of_at_least
 from .transfers import Family, Membership
 from .work import FINISHED, Completer, HostWork, Several, TransferWork, Work
 
-CALLS = [
-    *["allreduce", "allreduce_coalesced", "reduce", "broadcast", "barrier", "send", "recv", "recv_anysource"],
-    *["allgather", "allgather_coalesced", "all_gather_single", "all_gather_single_coalesced"],
-    *["reduce_scatter", "reduce_scatter_single", "reduce_scatter_single_coalesced"],
-    *["gather", "gather_single", "scatter", "alltoall", "all_to_all_single"],
-]
-"""The methods that `BackendCalls` has in Rust."""
+CALLS: dict[str, type] = {
+    "allreduce": c10d.AllreduceOptions,
+    "allreduce_coalesced": c10d.AllreduceCoalescedOptions,
+    "reduce": c10d.ReduceOptions,
+    "broadcast": c10d.BroadcastOptions,
+    "barrier": c10d.BarrierOptions,
+    "allgather": c10d.AllgatherOptions,
+    "allgather_coalesced": c10d.AllgatherOptions,
+    "all_gather_single": c10d.AllgatherOptions,
+    "all_gather_single_coalesced": c10d.AllgatherOptions,
+    "reduce_scatter": c10d.ReduceScatterOptions,
+    "reduce_scatter_single": c10d.ReduceScatterOptions,
+    "reduce_scatter_single_coalesced": c10d.ReduceScatterOptions,
+    "gather": c10d.GatherOptions,
+    "gather_single": c10d.GatherOptions,
+    "scatter": c10d.ScatterOptions,
+    "alltoall": c10d.AllToAllOptions,
+    "all_to_all_single": c10d.AllToAllOptions,
+    "send": int,
+    "recv": int,
+    "recv_anysource": int,
+}
+"""The methods that `BackendCalls` has in Rust, each with the type of its last argument."""
 
 
 class Member:
@@ -122,6 +138,11 @@ def _close(comm: Communicator, timeout: float | None) -> None:
         warnings.warn(str(error), RuntimeWarning, stacklevel=1)
 
 
+def _convert(backend: "weakref.ref[Backend]", call: str, /, *arguments: Any, **keywords: Any) -> Any:
+    """Makes a call through PyTorch's own method, which knows all its forms."""
+    return GroupMethod(getattr(c10d.Backend, call))(backend(), *arguments, **keywords)
+
+
 class Backend(c10d.Backend):
     """Ringfold as a backend of a `ProcessGroup`, from PyTorch 2.14."""
 
@@ -132,10 +153,9 @@ class Backend(c10d.Backend):
         self._name = name
         self._options = c10d.Backend.Options(name, member.timeout)
         self.member = member
-        for call in CALLS:
-            # pybind11 takes a built-in function for one of its own, and not for an override. A partial
-            # object hides what it is, and adds no Python frame.
-            setattr(self, call, functools.partial(getattr(self.member.calls, call)))
+        for call, last in CALLS.items():
+            convert = functools.partial(_convert, weakref.ref(self), call)
+            setattr(self, call, BackendMethod(getattr(self.member.calls, call), last, convert))
 
     def keep_until_shutdown(self) -> None:
         """The wrapper of `TORCH_DISTRIBUTED_DEBUG=DETAIL` holds only the C++ half of this object."""
