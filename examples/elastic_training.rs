@@ -44,6 +44,7 @@ fn train_elastically(mut comm: Communicator, model: &mut Model) -> ringfold::Res
 
 /// Gives every rank the model of the rank that has got furthest. A replacement starts at step 0.
 fn catch_up(comm: &mut Communicator, model: &mut Model) -> ringfold::Result<()> {
+    comm.newcomers()?; // From now on a replacement waits for the job, however long a step takes.
     let size = comm.size() as u64;
     let mut furthest = [model.step * size + comm.rank() as u64];
     comm.all_reduce(&mut furthest, Max)?;

@@ -87,6 +87,16 @@ fn a_replacement_takes_the_lost_ranks_number(via: Via) {
 }
 
 #[test]
+fn a_rank_that_died_before_it_came_is_replaced_in_the_first_join() {
+    side_by_side([(0, 2), (1, 0), (2, 0), (2, 1)], |(kind, victim)| {
+        let meeting = Meeting::nth(kind);
+        let restarts = |rank| if rank == victim { "1" } else { "0" };
+        let ranks = (0..3).map(|rank| meeting.start(Via::Shared, rank, 3, restarts(rank)));
+        Job(ranks.collect()).joined().call(Call::sum(1000));
+    });
+}
+
+#[test]
 fn members_see_newcomers_wait_and_admit_them() {
     side_by_side([0, 1, 2], |kind| {
         let meeting = Meeting::nth(kind);
