@@ -71,7 +71,7 @@ constants! {
     /// `Operand::kind`: the chunk's tile of scratch memory.
     SCRATCH = 2;
     /// `Operand::kind`: scratch memory that connects the parts of a step which exceeded `MAX_FAN`.
-    SPARE = 3;
+    INTERMEDIATE = 3;
     /// `Operand::kind`: the queue from or to a peer.
     PEER = 4;
 
@@ -158,8 +158,8 @@ records! {
         scratch_tile_bytes: u32,
         /// The tiles of one chunk that can be in scratch memory at once.
         scratch_window: u32,
-        /// The first tile of scratch memory for `SPARE` operands.
-        first_spare: u32,
+        /// The first tile of scratch memory for `INTERMEDIATE` operands.
+        first_intermediate: u32,
         /// The index of its count of replays.
         replay_index: u32,
         /// The bytes of a value in each form: term, partial sum, complete.
@@ -193,7 +193,7 @@ records! {
     Operand {
         kind: u8,
         form: u8,
-        /// Which address, spare tile or peer.
+        /// Which address, intermediate tile or peer.
         index: u16,
     }
 

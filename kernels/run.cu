@@ -101,7 +101,7 @@ struct StepOnTile {
             address = ((const u64*)(&chunk + 1))[operand.index] + tile * chunk.tile_len * width;
         } else {
             u32 index = operand.kind == SCRATCH ? chunk.scratch + tile_in_stripe % job.scratch_window
-                                                : job.first_spare + operand.index * step.piece_count + piece;
+                                                : job.first_intermediate + operand.index * step.piece_count + piece;
             address = launch.scratch + stripe * launch.scratch_stride + (u64)index * job.scratch_tile_bytes;
         }
         Location& location = locations[threadIdx.x];

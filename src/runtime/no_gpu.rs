@@ -85,7 +85,7 @@ impl Gpu {
 pub(crate) struct DeviceScope;
 
 impl DeviceScope {
-    pub fn direct<'a>(&self, operation: Operation<'a>) -> Operation<'a> {
+    pub fn include<'a>(&self, operation: Operation<'a>) -> Operation<'a> {
         operation
     }
 }

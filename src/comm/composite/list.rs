@@ -304,10 +304,10 @@ impl List<'_> {
         match std::mem::replace(&mut self.has_begun, true) {
             false => self
                 .comm
-                .run_within(self.label, self.scope.direct(operation)),
+                .run_within(self.label, self.scope.include(operation)),
             true => self
                 .comm
-                .continue_within(self.label, self.scope.direct(operation)),
+                .continue_within(self.label, self.scope.include(operation)),
         }
     }
 }

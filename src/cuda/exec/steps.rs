@@ -5,7 +5,9 @@ use std::collections::HashMap;
 use bytemuck::Pod;
 use smallvec::{SmallVec, smallvec};
 
-use crate::cuda::layout::{self, BUFFER, MAX_FAN, Operand, PEER, SCALED_BUFFER, SCRATCH, SPARE};
+use crate::cuda::layout::{
+    self, BUFFER, INTERMEDIATE, MAX_FAN, Operand, PEER, SCALED_BUFFER, SCRATCH,
+};
 use crate::plan::job::Job;
 use crate::plan::{Form, Place, Step};
 use crate::types::element::Operator;
@@ -93,22 +95,22 @@ impl KernelStep {
     }
 
     /// Appends the step to `steps`, split into several if it has more than [`MAX_FAN`] sources or sinks. Returns the
-    /// number of extra ("spare") scratch tiles that hold the intermediate results.
+    /// number of extra scratch tiles that hold the intermediate results.
     ///
     /// The new steps wait for the same queues as the original step, one after another, so they cannot deadlock unless
     /// the original step does.
     fn split_into(mut self, steps: &mut Vec<Self>) -> usize {
-        let mut spares = 0;
-        let mut spare = |form| {
-            spares += 1;
-            Operand::new(SPARE, form, spares - 1)
+        let mut intermediates = 0;
+        let mut intermediate = |form| {
+            intermediates += 1;
+            Operand::new(INTERMEDIATE, form, intermediates - 1)
         };
         while self.sources.len() > MAX_FAN {
             let sources = std::mem::take(&mut self.sources);
             for group in sources.chunks(MAX_FAN) {
                 let mut sum = group[0];
                 if group.len() > 1 {
-                    sum = spare(Form::Partial);
+                    sum = intermediate(Form::Partial);
                     let chunks = self.chunks.clone();
                     steps.push(Self {
                         sources: group.into(),
@@ -123,7 +125,7 @@ impl KernelStep {
         }
         let sinks = std::mem::take(&mut self.sinks);
         if sinks.len() > MAX_FAN && (!self.copies || self.sources[0].peer().is_some()) {
-            let result = spare(self.form);
+            let result = intermediate(self.form);
             steps.push(Self {
                 sinks: smallvec![result],
                 ..self.clone()
@@ -135,7 +137,7 @@ impl KernelStep {
             sinks: sinks.into(),
             ..self.clone()
         }));
-        spares * self.chunks.len()
+        intermediates * self.chunks.len()
     }
 }
 
@@ -146,7 +148,7 @@ pub(super) struct Steps {
     pub words: Vec<u64>,
     /// The chunks that the steps use. A piece is an index into this list.
     pub chunks: Vec<usize>,
-    pub spare_tiles: usize,
+    pub intermediate_tiles: usize,
     pub uses_queues: bool,
     pub longest_lag: usize,
     /// The most tiles that one step reads.
@@ -166,7 +168,7 @@ impl Steps {
 
     pub fn new(whole: impl IntoIterator<Item = KernelStep>) -> Self {
         let mut steps = Vec::new();
-        let spare_tiles = whole
+        let intermediate_tiles = whole
             .into_iter()
             .map(|step| step.split_into(&mut steps))
             .max()
@@ -212,7 +214,7 @@ impl Steps {
         Self {
             words,
             chunks,
-            spare_tiles,
+            intermediate_tiles,
             uses_queues: operands.iter().any(|operand| operand.peer().is_some()),
             longest_lag: steps.iter().map(|step| step.lag).max().unwrap_or(0),
             most_reads: steps

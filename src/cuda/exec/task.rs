@@ -103,7 +103,7 @@ impl Task {
 
     /// The scratch memory that each stripe needs.
     pub fn scratch_bytes(&self) -> usize {
-        (self.job.plan.scratch_tiles() + self.steps.spare_tiles) * self.scratch_tile_bytes()
+        (self.job.plan.scratch_tiles() + self.steps.intermediate_tiles) * self.scratch_tile_bytes()
     }
 
     fn scratch_tile_bytes(&self) -> usize {
@@ -143,7 +143,7 @@ impl Task {
             position: header.position,
             scratch_tile_bytes: self.scratch_tile_bytes() as u32,
             scratch_window: job.plan.scratch_window() as u32,
-            first_spare: job.plan.scratch_tiles() as u32,
+            first_intermediate: job.plan.scratch_tiles() as u32,
             replay_index: ordering_queue_index(job.ordering_queue) as u32,
             channel: self.channel() as u16,
             flags: (usize::from(has_length_in_signature) * LENGTH_IN_SIGNATURE

@@ -26,7 +26,7 @@ impl DeviceScope {
     }
 
     /// Makes `operation` a part of the call.
-    pub fn direct<'a>(&self, operation: Operation<'a>) -> Operation<'a> {
+    pub fn include<'a>(&self, operation: Operation<'a>) -> Operation<'a> {
         Operation {
             stream: self.streams.first().cloned(),
             ..operation

@@ -233,13 +233,13 @@ impl<'w> Worker<'w> {
             copies: sources.len() == 1,
         }]);
         let resources = &self.launcher.resources;
-        let striping = match steps.spare_tiles {
+        let striping = match steps.intermediate_tiles {
             0 => Striping::local(resources.device.multiprocessors, job.width(Form::Complete)),
             _ => slot_striping(job, &resources.links),
         };
         let scratch_tile_bytes = striping.scratch_tile_bytes(job, *len);
         self.launcher
-            .reserve_scratch(steps.spare_tiles * scratch_tile_bytes)?;
+            .reserve_scratch(steps.intermediate_tiles * scratch_tile_bytes)?;
         let record = layout::Job {
             scratch_tile_bytes: scratch_tile_bytes as u32,
             ..reduction_record(job, self.task.arithmetic, self.devices.len())
