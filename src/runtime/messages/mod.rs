@@ -38,6 +38,8 @@ mod receive;
 mod send;
 mod started;
 mod state;
+#[cfg(test)]
+mod tests;
 mod timeout;
 mod transfer;
 mod wait;

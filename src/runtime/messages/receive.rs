@@ -204,12 +204,20 @@ impl State {
             self.posted.remove(pattern, id);
             self.finish_with(id, Error::Cancelled);
         }
-        let Some((message, address)) = matched else {
-            return;
-        };
+        if let Some((message, address)) = matched {
+            // SAFETY: the receive's room holds the whole message, and its owner has not been given it back.
+            unsafe { self.give_back(message, address) };
+        }
+    }
+
+    /// Takes a message out of the room of the receive that had matched it.
+    ///
+    /// # Safety
+    /// The room at `address` is readable for the whole message.
+    pub unsafe fn give_back(&mut self, message: Message, address: usize) {
         self.peers[message.source].filling.remove(&message.number);
         let bytes = self.bytes_to_move(&message);
-        // SAFETY: the receive's room holds the whole message, and its owner has not been given it back.
+        // SAFETY: the caller's promise.
         if !unsafe { self.offer(message, address, bytes) } {
             let mut payload = vec![0; message.envelope.bytes()];
             // SAFETY: as above, and `payload` is as long as the message.

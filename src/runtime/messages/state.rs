@@ -297,7 +297,12 @@ impl State {
         self.posted = Posted::default();
         self.peers.iter_mut().for_each(|peer| peer.filling.clear());
         for id in self.unfinished_ids() {
-            self.entry(id).matched = None;
+            // What a departed rank has sent stays readable, so a message that has partly arrived is kept.
+            let matched = self.entry(id).matched.take();
+            if let (Some((message, address)), Error::Lost { .. }) = (matched, error) {
+                // SAFETY: the room of an unfinished receive is the engine's, and holds the whole message.
+                unsafe { self.give_back(message, address) };
+            }
             self.finish_with(id, error.clone());
         }
     }
