@@ -296,6 +296,10 @@ pub fn wait_any_until<'p, W: Waitable + ?Sized + 'p>(
         }
     };
     handles.iter().for_each(|handle| _ = handle.watch(None));
+    if let Some(transfers) = first.and_then(|at| handles[at].transfers()) {
+        // They have finished, so this only notes that the program has seen that.
+        transfers.0.wait(&mut Limits::within(Duration::ZERO));
+    }
     first
 }
 

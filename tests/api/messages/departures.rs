@@ -170,6 +170,17 @@ fn closing_reports_nothing_when_every_message_was_received() {
 }
 
 #[test]
+fn a_wait_for_the_receives_of_two_communicators_counts_as_receiving() {
+    let [sender, receiver] = pair(Links::Shared);
+    let [_silent, other] = pair(Links::Shared);
+    let stops = [&other, &receiver].map(|comm| comm.start_receive_message([0_u8; 0], 0, 2));
+    sender.send_message(&[0_u8; 0], 1, 2).unwrap();
+    assert_eq!(ringfold::wait_any_within(&stops, TIME_LIMIT), Some(1));
+    drop(stops);
+    assert_eq!(receiver.close(), Ok(()));
+}
+
+#[test]
 fn closing_cancels_a_receive_whose_source_has_left() {
     let [staying, leaving] = pair(Links::Shared);
     let stop = staying.start_receive([0_u8], 1);
