@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
 
@@ -21,6 +21,8 @@ use crate::types::error::Result;
 
 /// How long the first use of a reduction waits for the rank's earlier calls, so that it can load its kernel.
 const OWN_WORK_LIMIT: Duration = Duration::from_millis(100);
+/// If that wait runs out, calls go on without one for this long.
+const OWN_WORK_INTERVAL: Duration = Duration::from_secs(10);
 
 pub(super) struct Launcher {
     pub resources: Arc<Resources>,
@@ -29,6 +31,8 @@ pub(super) struct Launcher {
     argument: Box<Launch>,
     kernels: HashMap<Vec<Arithmetic>, Function>,
     has_general: bool,
+    /// When a wait for the rank's own work last ran out.
+    waited_in_vain: Option<Instant>,
     scratch: GrowingBuffer,
     long_program: GrowingBuffer,
 }
@@ -79,6 +83,7 @@ impl Launcher {
             argument: Box::new(argument),
             kernels: HashMap::new(),
             has_general: false,
+            waited_in_vain: None,
             scratch: GrowingBuffer::default(),
             long_program: GrowingBuffer::default(),
         })
@@ -117,7 +122,10 @@ impl Launcher {
 
     /// The slower kernel with [all](Arithmetic::all_builtin) built-in arithmetics, if the one for `arithmetics`
     /// would have to be loaded while work on this GPU may be waiting for a peer.
-    pub fn general_kernel_if_needed(&self, arithmetics: &[Arithmetic]) -> Result<Option<Function>> {
+    pub fn general_kernel_if_needed(
+        &mut self,
+        arithmetics: &[Arithmetic],
+    ) -> Result<Option<Function>> {
         let device = &self.resources.device;
         let is_needed = !self.kernels.contains_key(arithmetics)
             && arithmetics
@@ -127,19 +135,24 @@ impl Launcher {
             && !Module::Run(arithmetics).is_loaded(device)
             && self.is_gpu_held_up();
         is_needed
-            .then(|| Module::General.function(device, c"run"))
+            .then(|| Module::General.function(&self.resources.device, c"run"))
             .transpose()
     }
 
     /// Whether work is pending on this GPU. It first waits briefly for the rank's own work, because a caller that
     /// always has work pending would otherwise never load its specialised kernel.
-    fn is_gpu_held_up(&self) -> bool {
+    fn is_gpu_held_up(&mut self) -> bool {
         let control = &self.resources.control;
-        control
-            .others_on_this_gpu()
-            .iter()
-            .any(|other| other.is_pending())
-            || !wait_until(OWN_WORK_LIMIT, || !control.is_pending())
+        let others = control.others_on_this_gpu();
+        if others.iter().any(|other| other.is_pending()) {
+            return true;
+        }
+        if (self.waited_in_vain).is_some_and(|at| at.elapsed() < OWN_WORK_INTERVAL) {
+            return control.is_pending();
+        }
+        let is_drained = wait_until(OWN_WORK_LIMIT, || !control.is_pending());
+        self.waited_in_vain = (!is_drained).then(Instant::now);
+        !is_drained
     }
 
     /// Makes sure that each stripe has `bytes` of scratch memory.
