@@ -162,13 +162,23 @@ fn a_thousand_cycles_leave_nothing_behind() {
 
 on_every_link!(what_a_rank_sent_before_it_exited_can_be_read);
 fn what_a_rank_sent_before_it_exited_can_be_read(via: Via) {
+    side_by_side([false, true], |runs_handlers| {
+        read_after_exit(via, runs_handlers);
+    });
+}
+
+/// Rank 0 ends by `process::exit` if it `runs_handlers`. Otherwise it ends by `_exit`, as a forked worker does.
+fn read_after_exit(via: Via, runs_handlers: bool) {
     let job = Job::with(via, 3, &[]);
     let broadcast = Call::broadcast(1000, 0);
     job[0]
         .ask(broadcast, Rank::call)
         .unwrap_or_else(|it| panic!("{it}"));
-    // SAFETY: exiting is always sound.
-    job[0].tell::<(), ()>((), |_, ()| unsafe { libc::_exit(0) });
+    job[0].tell::<bool, ()>(runs_handlers, |_, runs_handlers| match runs_handlers {
+        true => std::process::exit(0),
+        // SAFETY: exiting is always sound.
+        false => unsafe { libc::_exit(0) },
+    });
     pause(500);
     assert_eq!(
         results(job.tell(&[0], broadcast, Rank::call)).0,
