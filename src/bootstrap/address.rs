@@ -83,7 +83,7 @@ impl RendezvousAddress {
             Self::Maker { .. } if token.is_empty() => Err(Error::Invalid(
                 "the id was made with a token, so every rank needs the same RINGFOLD_TOKEN".into(),
             )),
-            Self::Maker { secret, .. } => Ok(secret.with_token(token)),
+            Self::Maker { secret, .. } => Ok(secret.with_token(token, config.has_long_token())),
             Self::Address { .. } if config.has_long_token() => Ok(Secret::from_token(token)),
             Self::Address { host, .. } if !is_loopback(host) => Err(Error::Invalid(format!(
                 "meeting at {host}, beyond loopback, needs a secret of at least {SHORTEST_TOKEN} characters; \

@@ -18,7 +18,7 @@
 
 use std::fmt;
 
-use super::config::Config;
+use super::config::{Config, SHORTEST_TOKEN};
 use super::id::UniqueId;
 use super::noise::Noise;
 use super::secret::Secret;
@@ -33,12 +33,18 @@ pub struct IdIssuer {
 
 impl IdIssuer {
     /// Makes an id. If all ranks are on this host, pass `is_local`: then nothing listens beyond loopback and,
-    /// without a token, only processes of the same user can join.
+    /// without a token of 16 characters or more, only processes of the same user can join. Otherwise a shorter
+    /// token is refused, because whoever reads the requests can test guesses.
     pub fn new(is_local: bool, config: &Config) -> Result<Self> {
         let id = if is_local {
             UniqueId::for_this_user(config)?
-        } else {
+        } else if config.token_text().is_empty() || config.has_long_token() {
             UniqueId::with_config(config)?
+        } else {
+            return Err(Error::Invalid(format!(
+                "on several hosts, RINGFOLD_TOKEN needs at least {SHORTEST_TOKEN} characters; make one with \
+                 `openssl rand -hex 16`"
+            )));
         };
         let token = Secret::from_token(config.token_text());
         Ok(Self { id, token })
@@ -138,6 +144,12 @@ mod tests {
         let error = second.open(&answer).unwrap_err().to_string();
         assert!(error.contains("taken the place of rank 1"), "{error}");
         assert_eq!(first.open(&answer).unwrap(), issuer.id());
+    }
+
+    #[test]
+    fn a_short_token_is_refused_for_several_hosts() {
+        let error = IdIssuer::new(false, &with_token("test")).unwrap_err();
+        assert!(error.to_string().contains("16 characters"), "{error}");
     }
 
     #[test]

@@ -137,7 +137,7 @@ impl UniqueId {
         self.0
     }
 
-    /// An id for ranks on this host that have the token in `config` or, if it has none, are of this user.
+    /// An id for ranks on this host that have the token in `config`. Unless it is long, they must be of this user.
     pub(super) fn for_this_user(config: &Config) -> Result<Self> {
         Self::host(Scope::Host, Secret::random()?.same_user_only(), config)
     }

@@ -57,9 +57,12 @@ impl Secret {
         self
     }
 
-    /// A secret that takes both this one and `token` to know.
-    pub fn with_token(self, token: &str) -> Self {
-        Self::new(digest(&[b"id and token", &self.bytes, token.as_bytes()]))
+    /// A secret that takes both this one and `token` to know. Only a token that `is_long` opens it to other users.
+    pub fn with_token(self, token: &str, is_long: bool) -> Self {
+        Self {
+            bytes: digest(&[b"id and token", &self.bytes, token.as_bytes()]),
+            same_user_only: self.same_user_only && !is_long,
+        }
     }
 
     /// Whether the process at the other end of `socket` may use this secret.

@@ -27,9 +27,12 @@ const PROTECTIVE: [&str; 2] = ["TOKEN", "SOCKET_IFNAME"];
 /// own, so they get one warning in each process. `settings` names the fields of a `Config`.
 pub(super) fn check(settings: &[&str]) -> Result<()> {
     static WARNED: Once = Once::new();
-    let set = std::env::vars_os().filter(|(_, value)| !value.is_empty());
-    let names = Vec::from_iter(set.filter_map(|(name, _)| name.into_string().ok()));
-    let unknown = find_unknown(&names, settings, |name| std::env::var_os(name).is_some())?;
+    let is_set = |name: &str| {
+        std::env::var_os(name).is_some_and(|value| !value.to_string_lossy().trim().is_empty())
+    };
+    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    let names = Vec::from_iter(names.filter(|name| is_set(name)));
+    let unknown = find_unknown(&names, settings, is_set)?;
     if !unknown.is_empty() {
         WARNED.call_once(|| warn(&format!("unknown, and ignored: {}", unknown.join(", "))));
     }

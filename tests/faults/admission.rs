@@ -45,13 +45,17 @@ fn without_a_long_token_a_loopback_address_admits_only_the_same_user() {
 
 #[test]
 #[ignore = "needs root"]
-fn without_a_token_a_local_id_from_a_store_admits_only_the_same_user() {
-    let issuer = IdIssuer::new(true, &Config::default()).unwrap();
-    let request = IdRequest::new(1, &Config::default()).unwrap();
-    let answer = issuer.answer(1, request.bytes()).unwrap();
-    let id = request.open(&answer).unwrap().to_string();
-    let settings = [("RINGFOLD_ID", &*id)];
-    assert_only_this_user_joins(start(0, &settings), &settings);
+fn without_a_long_token_a_local_id_from_a_store_admits_only_the_same_user() {
+    for token in ["", "test"] {
+        let mut config = Config::default();
+        config.set("TOKEN", token).unwrap();
+        let issuer = IdIssuer::new(true, &config).unwrap();
+        let request = IdRequest::new(1, &config).unwrap();
+        let answer = issuer.answer(1, request.bytes()).unwrap();
+        let id = request.open(&answer).unwrap().to_string();
+        let settings = [("RINGFOLD_ID", &*id), ("RINGFOLD_TOKEN", token)];
+        assert_only_this_user_joins(start(0, &settings), &settings);
+    }
 }
 
 #[test]
@@ -89,7 +93,11 @@ fn an_id_that_is_made_with_a_token_is_not_enough_by_itself() {
 #[test]
 fn a_misspelt_token_is_an_error_and_another_unknown_variable_is_named() {
     let read = |_: &mut Rank, ()| Config::from_env().map(drop);
-    let process = Subprocess::start(&[], &[("RINGFOLD_TOKN", "4d1f0c6a9be2478f")]);
+    let misspelt = [
+        ("RINGFOLD_TOKN", "4d1f0c6a9be2478f"),
+        ("RINGFOLD_TOKEN", " "),
+    ];
+    let process = Subprocess::start(&[], &misspelt);
     let refusal = process.ask((), read).unwrap_err();
     assert_says(refusal, &["RINGFOLD_TOKN", "RINGFOLD_TOKEN"]);
 
