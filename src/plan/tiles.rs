@@ -62,7 +62,7 @@ impl TileSizes {
         let best_tile_bytes = match job.call.collective {
             // The data go one way, so the receiver has nothing to do until the first tile comes.
             Collective::Broadcast | Collective::Reduce => {
-                (chunk_bytes / QUEUE_DEPTH).max(self.min_pipeline_tile)
+                (chunk_bytes / QUEUE_DEPTH).clamp(self.min_pipeline_tile, TILE_BYTES)
             }
             // Tiles grow only while there are enough of them to fill a pipeline.
             _ => (job.bytes(default_tiling, self.ranks) / (4 * self.ranks)).max(TILE_BYTES),
