@@ -262,45 +262,6 @@ impl Backoff {
     }
 }
 
-/// How long a receiver spins before its first poll of a shared-memory queue, in eighths of a spin.
-///
-/// A sender takes the cache line of its next message ahead of time, so that the message costs one trip
-/// between cores. A poll that comes too soon takes the line back, and the message then costs three trips.
-/// So a receiver learns how long after the start of its wait the peer's messages usually come, and delays its first
-/// poll by that time.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct PollDelay(u16);
-
-impl PollDelay {
-    const EIGHTHS: u16 = 8;
-    /// The longest delay is a few trips between distant cores.
-    const LONGEST: u16 = 48 * Self::EIGHTHS;
-    /// If the first poll finds no message, the delay grows by this much. If it finds one, the delay shrinks by 1.
-    const GROWTH: u16 = 3;
-    /// These polls take about as long as a short message and its answer between distant cores.
-    const POLLS: usize = 32;
-
-    /// Waits for the delay, and then polls for a moment or until the message `has_come`.
-    #[inline(always)]
-    pub fn spin_until(&mut self, mut has_come: impl FnMut() -> bool) {
-        for _ in 0..self.0 / Self::EIGHTHS {
-            std::hint::spin_loop();
-        }
-        for polls in 0..Self::POLLS {
-            if has_come() {
-                self.0 = match polls {
-                    0 => self.0.saturating_sub(1),
-                    _ => (self.0 + Self::GROWTH).min(Self::LONGEST),
-                };
-                return;
-            }
-            std::hint::spin_loop();
-        }
-        // The peer is far behind, so a delay gains nothing.
-        self.0 /= 2;
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -7,7 +7,6 @@ use super::multicast::Multicast;
 use super::prefetch;
 use super::queue::{INLINE_BYTES, LinkEnd, PREFIX_BYTES, Payload};
 use crate::os::{self, Handle, Segment, Socket};
-use crate::transport::backoff::PollDelay;
 use crate::transport::header::{Fault, Header};
 
 pub(crate) struct SharedLink {
@@ -17,7 +16,6 @@ pub(crate) struct SharedLink {
     pub(super) socket: Socket,
     /// Whether the socket has been found closed. What the peer sent before may still be in the queue.
     hung_up: bool,
-    poll_delay: PollDelay,
     pub(super) multicast: Multicast,
 }
 
@@ -43,7 +41,6 @@ impl SharedLink {
             mapping: Mapping::new(segment, slot_bytes)?,
             socket,
             hung_up: false,
-            poll_delay: PollDelay::default(),
             multicast: Multicast::new(is_lower),
         })
     }
@@ -100,12 +97,15 @@ impl SharedLink {
     /// Spins for a moment, or until the next message, of `bytes`, has come.
     #[inline(always)]
     pub fn spin_for_message(&mut self, bytes: usize) {
-        let mut poll_delay = self.poll_delay;
-        poll_delay.spin_until(|| {
+        /// These polls take about as long as a short message and its answer between distant cores.
+        const POLLS: usize = 32;
+        for _ in 0..POLLS {
             self.prefetch(bytes);
-            self.peek().is_some()
-        });
-        self.poll_delay = poll_delay;
+            if self.peek().is_some() {
+                return;
+            }
+            std::hint::spin_loop();
+        }
     }
 
     /// Fetches the rest of a short payload together with its stamp, so that the cache misses overlap.
