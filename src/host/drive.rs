@@ -54,7 +54,7 @@ pub(crate) fn drive(batches: &mut [Batch]) -> Result<()> {
             continue;
         }
         backoff.set_long_messages(batches.iter().any(Batch::has_long_messages));
-        if !backoff.wait(|| batches.iter_mut().any(Batch::peer_needs_core))
+        if !backoff.wait(|core| batches.iter_mut().any(|it| it.peer_needs_core(core)))
             && sleep(batches, &mut idle)
         {
             backoff.reset();
@@ -179,8 +179,8 @@ impl<'t> Batch<'t> {
 
     /// Whether a rank that the batch waits for may in turn be waiting for this thread's core.
     #[inline]
-    fn peer_needs_core(&mut self) -> bool {
-        match (os::current_core(), self.runs.first()) {
+    fn peer_needs_core(&mut self, core: Option<u32>) -> bool {
+        match (core, self.runs.first()) {
             (Some(core), Some(run)) => run.peer_needs_core(self.executor, core),
             _ => self.executor.is_oversubscribed(),
         }

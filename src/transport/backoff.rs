@@ -34,11 +34,17 @@ const AWAKE: Duration = Duration::from_micros(700);
 /// The longest time slice that a scheduler is expected to give another thread.
 const TIME_SLICE: Duration = Duration::from_millis(10);
 
+/// The core of a thread that is about to move. It may wait for a whole time slice on its new core. If its peer still
+/// took it to be on the old one, the peer would move too, and the two would be together again.
+const NO_CORE: u32 = u32::MAX - 1;
+
 /// One wait. Make one, call [`wait`](Self::wait) after each poll that finds nothing, and
 /// [`reset`](Self::reset) it after each that makes progress.
 pub(crate) struct Backoff {
     ranks_per_core: u32,
     has_long_messages: bool,
+    /// Whether the thread will move to another core as soon as it has told its peers that it is on none.
+    is_leaving_core: bool,
     spins: u32,
     /// When the first spins ended.
     started: Option<Instant>,
@@ -53,6 +59,7 @@ impl Backoff {
         Self {
             ranks_per_core,
             has_long_messages: false,
+            is_leaving_core: false,
             spins: 0,
             started: None,
             #[cfg(feature = "cuda")]
@@ -74,20 +81,26 @@ impl Backoff {
         self.has_long_messages = are_long;
     }
 
-    /// Lets a moment pass, or returns false once it is time to sleep. `peer_needs_core` says whether the
-    /// awaited rank is known to run on this thread's core.
+    /// The core that this thread tells its peers it is on, if the OS says.
     #[inline]
-    pub fn wait(&mut self, mut peer_needs_core: impl FnMut() -> bool) -> bool {
+    pub fn core(&self) -> Option<u32> {
+        os::current_core().map(|core| if self.is_leaving_core { NO_CORE } else { core })
+    }
+
+    /// Lets a moment pass, or returns false once it is time to sleep. `peer_needs_core` tells the awaited rank this
+    /// thread's [`core`](Self::core), and says whether that rank is known to run on it too.
+    #[inline]
+    pub fn wait(&mut self, mut peer_needs_core: impl FnMut(Option<u32>) -> bool) -> bool {
         let may_spin = match self.ranks_per_core {
             0 | 1 => self.spins < FIRST_SPINS && !HISTORY.with_borrow(History::shares_core),
-            _ => !peer_needs_core() && self.spins < OVERSUBSCRIBED_SPINS,
+            _ => !peer_needs_core(self.core()) && self.spins < OVERSUBSCRIBED_SPINS,
         };
         if may_spin {
             self.spins += 1;
             std::hint::spin_loop();
             return true;
         }
-        let peer_needs_core = self.ranks_per_core <= 1 && peer_needs_core();
+        let peer_needs_core = self.ranks_per_core <= 1 && peer_needs_core(self.core());
         HISTORY.with_borrow_mut(|history| self.wait_by_the_clock(history, peer_needs_core))
     }
 
@@ -97,8 +110,14 @@ impl Backoff {
         let mut awake = AWAKE;
         if self.ranks_per_core <= 1 {
             if !self.has_long_messages {
-                if (peer_needs_core || history.suspects_peer()) && history.leave_core(now) {
-                    self.started = None;
+                if std::mem::take(&mut self.is_leaving_core) {
+                    if history.leave_core(now) {
+                        self.started = None;
+                    }
+                    return true;
+                }
+                if (peer_needs_core || history.suspects_peer()) && history.may_leave_core(now) {
+                    self.is_leaving_core = true;
                     return true;
                 }
                 if history.has_moved_lately(now) {
@@ -199,16 +218,20 @@ impl History {
     }
 
     fn has_moved_lately(&self, now: Instant) -> bool {
-        self.moved
-            .is_some_and(|moved| now - moved < Self::MOVE_MEMORY)
+        self.since_last_move(now) < Self::MOVE_MEMORY
     }
 
-    /// Moves the thread to another core, unless it has only just tried that. Says whether it moved.
+    fn since_last_move(&self, now: Instant) -> Duration {
+        self.moved.map_or(Duration::MAX, |moved| now - moved)
+    }
+
+    fn may_leave_core(&self, now: Instant) -> bool {
+        self.since_last_move(now) >= self.move_interval
+    }
+
+    /// Tries to move the thread to another core, and says whether it moved.
     fn leave_core(&mut self, now: Instant) -> bool {
-        let since_last = self.moved.map_or(Duration::MAX, |moved| now - moved);
-        if since_last < self.move_interval {
-            return false;
-        }
+        let since_last = self.since_last_move(now);
         // If the last move helped only briefly, there are too few cores, and moves become rarer.
         self.move_interval = match since_last < 2 * self.move_interval {
             true => (2 * self.move_interval).min(Self::MOVE_MEMORY),
@@ -251,7 +274,7 @@ impl Backoff {
     /// sleep, each sleep is a small part of the time that the wait has lasted.
     pub fn pause(&mut self) -> bool {
         let waited = self.started.get_or_insert_with(Instant::now).elapsed();
-        if !self.wait(|| false) {
+        if !self.wait(|_| false) {
             std::thread::sleep((waited / 32).min(Self::LONGEST_SLEEP));
         }
         let is_due = waited > self.reviewed + Self::REVIEW;
@@ -286,6 +309,22 @@ mod tests {
         assert!(!history.avoids_yields(now + 2 * TIME_SLICE));
     }
 
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn a_thread_tells_its_peer_that_it_is_on_no_core_before_it_moves() {
+        let has_moved = || HISTORY.with_borrow(|history| history.moved.is_some());
+        let mut backoff = Backoff::new(1);
+        let mut last_told = None;
+        while !has_moved() {
+            backoff.wait(|core| {
+                last_told = core;
+                core != Some(NO_CORE)
+            });
+        }
+        assert_eq!(last_told, Some(NO_CORE));
+        assert_ne!(backoff.core(), Some(NO_CORE));
+    }
+
     #[test]
     fn moves_that_do_not_help_become_rare_and_leave_the_affinity_as_it_was() {
         let allowed = os::allowed_cpus();
@@ -293,7 +332,10 @@ mod tests {
         let start = Instant::now();
         let mut tries = Vec::new();
         for millisecond in 0..10_000 {
-            history.leave_core(start + Duration::from_millis(millisecond));
+            let now = start + Duration::from_millis(millisecond);
+            if history.may_leave_core(now) {
+                history.leave_core(now);
+            }
             tries.extend(history.moved);
         }
         tries.dedup();

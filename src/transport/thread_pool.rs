@@ -88,7 +88,7 @@ impl ThreadPool {
             // The scope sleeps until the helpers are done. Being woken takes longer than a portion, so stay awake first.
             let mut backoff = Backoff::new(1);
             backoff.set_long_messages(true);
-            while finished.load(Acquire) < helpers && backoff.wait(|| false) {}
+            while finished.load(Acquire) < helpers && backoff.wait(|_| false) {}
         });
     }
 }

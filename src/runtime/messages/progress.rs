@@ -114,7 +114,7 @@ impl Engine {
                 may_spin = has_spare_core && state.unfinished > 0;
             } else if may_spin {
                 drop(state);
-                may_spin = backoff.wait(|| false);
+                may_spin = backoff.wait(|_| false);
             } else if state.check().is_ok() {
                 state.sleep(10 * LONGEST_SLEEP);
             }

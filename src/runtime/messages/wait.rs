@@ -8,7 +8,7 @@ use super::peer::Peer;
 use super::state::State;
 use super::timeout::{Blocked, Clock, Progress};
 use crate::host::LONGEST_SLEEP;
-use crate::os::{self, Interest};
+use crate::os::Interest;
 use crate::transport::Link;
 use crate::transport::backoff::Backoff;
 use crate::types::error::Result;
@@ -121,8 +121,8 @@ impl Guard<'_> {
                 continue;
             }
 
-            let needs_core =
-                !blocked.has_moved && self.needs_this_core(blocked.peer, ranks_per_core);
+            let needs_core = !blocked.has_moved
+                && self.needs_this_core(blocked.peer, backoff.core(), ranks_per_core);
             let may_spin = !(blocked.has_moved || needs_core) && limits.others.is_empty();
             if may_spin && self.spin(blocked.peer) {
                 continue;
@@ -135,7 +135,7 @@ impl Guard<'_> {
                     backoff.reset();
                 }
                 backoff.set_long_messages(blocked.envelope.bytes() >= LONG_BYTES);
-                !blocked.has_moved && !backoff.wait(|| needs_core)
+                !blocked.has_moved && !backoff.wait(|_| needs_core)
             });
         }
         Ok(None)
@@ -192,9 +192,14 @@ impl State {
 
     /// Whether `peer`, or any peer, cannot answer until it gets the core that this thread is on.
     #[inline]
-    fn needs_this_core(&mut self, peer: Option<usize>, ranks_per_core: u32) -> bool {
+    fn needs_this_core(
+        &mut self,
+        peer: Option<usize>,
+        core: Option<u32>,
+        ranks_per_core: u32,
+    ) -> bool {
         let is_oversubscribed = ranks_per_core > 1;
-        let Some(core) = os::current_core() else {
+        let Some(core) = core else {
             return is_oversubscribed;
         };
         let peers = match &peer {
