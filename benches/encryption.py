@@ -29,7 +29,9 @@ def seconds(command: str, encryption: int, size: int, calls: int) -> float:
     """The time of one all-reduce of `size` bytes, with each rank on a core of its own."""
     cores = sorted(os.sched_getaffinity(0))
     bench = [command, "bench", "--json", *f"-b {size} -e {size} -n {calls} -w 1 -a 3".split()]
-    commands = {host: ["taskset", "-c", str(cores[at % len(cores)]), *bench] for at, host in enumerate(HOSTS)}
+    commands = [
+        (host, ["taskset", "-c", str(cores[at % len(cores)]), *bench]) for at, host in enumerate(HOSTS)
+    ]
     [result] = run_ranks(commands, RINGFOLD_ENCRYPTION=str(encryption)).values()
     return result["time_us"] / 1e6
 

@@ -76,8 +76,8 @@ def plug_in(name: str, device: str, host: int) -> None:
     sh(f"ip -n {name} link set lo up")
 
 
-def run_ranks(commands: dict[str, list[str]], **variables: str) -> dict[str, dict[str, float]]:
-    """Runs each host's `ringfold bench --json` as one rank. Returns the figures out of place for each algorithm."""
+def run_ranks(commands: list[tuple[str, list[str]]], **variables: str) -> dict[str, dict[str, float]]:
+    """Runs a `ringfold bench --json` for each rank, on its host. Returns each algorithm's figures out of place."""
     world = {
         "RINGFOLD_SIZE": str(len(commands)),
         "RINGFOLD_ADDRESS": "192.0.2.1:29500",
@@ -90,7 +90,7 @@ def run_ranks(commands: dict[str, list[str]], **variables: str) -> dict[str, dic
             env=os.environ | world | variables | {"RINGFOLD_RANK": str(rank)},
             stdout=subprocess.PIPE,
         )
-        for rank, (host, command) in enumerate(commands.items())
+        for rank, (host, command) in enumerate(commands)
     ]
     outputs = [rank.communicate()[0] for rank in ranks]
     if any(rank.returncode for rank in ranks):
@@ -102,7 +102,7 @@ def run_ranks(commands: dict[str, list[str]], **variables: str) -> dict[str, dic
 
 def bench(hosts: list[str], flags: str, sockets: str = "auto") -> dict[str, dict[str, float]]:
     command = [str(RINGFOLD), "bench", "--json", "-a", "3", *flags.split()]
-    return run_ranks(dict.fromkeys(hosts, command), RINGFOLD_SOCKETS=sockets)
+    return run_ranks([(host, command) for host in hosts], RINGFOLD_SOCKETS=sockets)
 
 
 def gain_from_sockets(hosts: list[str], size: str) -> float:
