@@ -117,22 +117,25 @@ impl Communicator {
         timeout: Duration,
         calls: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        self.runtime.world.check()?;
-        self.runtime.finish_collectives()?;
         let world = Arc::clone(&self.runtime.world);
+        let earlier = world
+            .check()
+            .and_then(|()| self.runtime.finish_collectives());
+        self.runtime.report(earlier)?;
         let outer = world.replace_own_timeout(Some(timeout));
         let outcome = calls(self).and_then(|value| {
             self.runtime.finish_collectives()?;
             Ok(value)
         });
         world.replace_own_timeout(outer);
-        outcome
+        self.runtime.report(outcome)
     }
 
     /// Waits for all work that has been started, and returns the error that ended the communicator, if
     /// one has. Results on a GPU are good only once this has succeeded.
     pub fn synchronize(&mut self) -> Result<()> {
-        self.runtime.synchronize()
+        let outcome = self.runtime.synchronize();
+        self.runtime.report(outcome)
     }
 
     /// Leaves the group, and returns the error that ended the communicator, if one has.
@@ -144,9 +147,8 @@ impl Communicator {
     pub fn close(mut self) -> Result<()> {
         self.messenger.0.cancel_receives();
         self.synchronize()?;
-        self.runtime
-            .world
-            .finish(&mut || self.runtime.host.check_interrupt())?;
+        let world = &self.runtime.world;
+        world.report(world.finish(&mut || self.runtime.host.check_interrupt()))?;
         self.runtime.leave()
     }
 

@@ -82,11 +82,14 @@ impl<T> Pending<T> {
         match std::mem::replace(&mut self.0, Work::Taken) {
             Work::Collectives { outcome, runner } => {
                 runner.run_until(&|| outcome.is_done());
-                outcome.take()
+                runner.world().report(outcome.take())
             }
             Work::Transfers {
                 started, buffers, ..
-            } => started.take_outcome().map(|()| buffers.into_inner()),
+            } => {
+                started.engine().world().report(started.take_outcome())?;
+                Ok(buffers.into_inner())
+            }
             Work::Refused(error) => Err(error),
             Work::Taken => Err(already_taken()),
         }

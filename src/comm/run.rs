@@ -23,7 +23,8 @@ impl Communicator {
         if operation.buffers.touch_a_device() {
             return self.group([operation]);
         }
-        self.runtime.run_on_host(&operation)
+        let outcome = self.runtime.run_on_host(&operation);
+        self.runtime.report(outcome)
     }
 
     /// Runs operations so that they progress together: no order of sends and receives within a group can

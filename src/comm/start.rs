@@ -110,7 +110,8 @@ impl Communicator {
         };
         let result = body(&mut scope);
         let finished = scope.finish(result.is_err());
-        result.and_then(|result| finished.map(|()| result))
+        let outcome = result.and_then(|result| finished.map(|()| result));
+        scope.comm.runtime.report(outcome)
     }
 }
 

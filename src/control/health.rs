@@ -41,7 +41,7 @@ impl World {
         }
     }
 
-    /// Whether the communicator has ended. Unlike [`check`](Self::check), this does not count as telling a caller.
+    /// Whether the communicator has ended.
     pub(crate) fn has_failed(&self) -> bool {
         self.shared.has_failed()
     }
@@ -49,8 +49,21 @@ impl World {
     #[cold]
     fn failure(&self) -> Result<()> {
         self.check_process()?;
-        self.reported.store(true, Relaxed);
         self.shared.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Passes on an outcome that goes to the program, and notes whether it holds the communicator's failure.
+    /// [`leave`](Self::leave) prints a mismatch that has not passed through here.
+    #[inline(always)]
+    pub(crate) fn report<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.inspect_err(|error| self.note_reported(error))
+    }
+
+    #[cold]
+    pub(super) fn note_reported(&self, error: &Error) {
+        if self.shared.failure.get() == Some(error) {
+            self.reported.store(true, Relaxed);
+        }
     }
 
     /// Ends the communicator on every rank. Returns the first failure, which need not be `error`.

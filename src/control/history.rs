@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 use crate::types::call::{Call, CallNumber, Collective, Extent};
 use crate::types::error::Error;
 
+/// The most calls that a status or a goodbye lists.
+pub(super) const RECORD_DEPTH: usize = 64;
 const SLOTS: u64 = 1024;
 /// Calls leave the circular buffer in batches of this many.
 const BATCH: u64 = SLOTS / 4;
@@ -166,13 +168,17 @@ impl History {
         })
     }
 
-    /// The error to report if the calls in `peer`'s record differ from those of `rank`.
+    /// The error to report if the calls that `peer`'s record lists, or earlier ones, differ from those of `rank`.
     pub fn compare(&self, rank: usize, peer: usize, record: &Record) -> Option<Error> {
-        self.find_mismatch(rank, peer, record.calls())
+        let is_full = record.latest.len() == RECORD_DEPTH;
+        match self.find_mismatch(rank, peer, record.calls()) {
+            None if is_full => self.compare_digests(rank, peer, record),
+            listed => listed,
+        }
     }
 
     /// The error to report if `peer`'s calls before those in its record differ from those of `rank`.
-    pub fn compare_digests(&self, rank: usize, peer: usize, record: &Record) -> Option<Error> {
+    fn compare_digests(&self, rank: usize, peer: usize, record: &Record) -> Option<Error> {
         let differs = record.digest? != self.digest_of(record.begun)?;
         let listed = record.begun.saturating_sub(record.latest.len() as u64);
         differs.then(|| Error::Disagreement {

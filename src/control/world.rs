@@ -49,7 +49,7 @@ pub(crate) struct World {
     pub(super) splits: AtomicU32,
     pub(super) newcomer_watch: Mutex<Option<NewcomerWatch>>,
     timeline: Option<Arc<Timeline>>,
-    /// Whether a caller has been given the failure.
+    /// Whether the program has been given the failure. Ringfold's own threads do not count.
     pub(super) reported: AtomicBool,
 }
 
@@ -387,7 +387,7 @@ impl World {
         if !self.mailbox.as_ref().is_some_and(Mailbox::close) {
             return;
         }
-        if let Some(mismatch @ Error::Mismatch { .. }) = self.shared.failure.get()
+        if let Some(mismatch) = self.shared.failure.get().filter(|it| it.is_mismatch())
             && !self.reported.load(Relaxed)
         {
             warn_of_unreturned(rank, mismatch);

@@ -294,9 +294,7 @@ impl Handle {
         self.empty();
         self.close()?;
         match ending {
-            Err(error @ (Error::Mismatch { .. } | Error::Disagreement { .. }))
-                if !self.end_is_reported.load(Acquire) =>
-            {
+            Err(error) if error.is_mismatch() && !self.end_is_reported.load(Acquire) => {
                 Err(error.into())
             }
             _ => Ok(()),

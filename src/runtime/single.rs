@@ -19,8 +19,9 @@ impl<T: Wrapper> Runtime<T> {
         if operation.buffers.touch_a_device() {
             return run_groups(vec![(self, vec![operation])], adjust);
         }
-        self.world.check()?;
-        self.plan_and_run(&operation, None, &adjust)
+        self.report(self.world.check())?;
+        let outcome = self.plan_and_run(&operation, None, &adjust);
+        self.report(outcome)
     }
 
     /// Runs one collective on host buffers, from the call cache if it has been made before.

@@ -196,6 +196,12 @@ impl Error {
         }
     }
 
+    /// Whether the ranks made different calls: this is a [`Mismatch`](Self::Mismatch) or a
+    /// [`Disagreement`](Self::Disagreement). Calls that have already returned may then have given wrong results.
+    pub fn is_mismatch(&self) -> bool {
+        matches!(self, Self::Mismatch { .. } | Self::Disagreement { .. })
+    }
+
     /// The same error, marked as the one with which `rank` ends its communicator.
     pub(crate) fn into_fatal(mut self, rank: usize) -> Self {
         match &mut self {

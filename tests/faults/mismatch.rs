@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ringfold::Collective::*;
-use ringfold::{Error, Result};
+use ringfold::Error;
 
 use crate::rig::*;
 
@@ -185,22 +185,66 @@ fn ranks_that_only_sent_learn_though_they_call_no_more(via: Via) {
 
 on_every_link!(a_mismatch_that_no_call_returned_is_printed_at_drop);
 fn a_mismatch_that_no_call_returned_is_printed_at_drop(via: Via) {
-    let job = Job::with(via, 2, &[]);
+    // In the second case rank 1 learns of the mismatch from rank 0's goodbye, well before it drops its communicator.
+    for delay in [0, 300] {
+        let job = Job::with(via, 2, &[]);
+        job.call(SUM);
+        let outcomes = job.ask((), |rank, ()| Call::broadcast(5, rank.rank()).make(rank));
+        job.ask(delay, |rank, delay| {
+            pause(delay * rank.rank() as u64);
+            rank.leave(());
+        });
+        let errors = outcomes
+            .into_iter()
+            .filter_map(|outcome| Some(outcome.err()?.to_string()));
+        assert_says(
+            errors
+                .chain([job[0].log(), job[1].log()])
+                .collect::<String>(),
+            &["root 0", "root 1"],
+        );
+    }
+}
+
+#[test]
+fn an_old_mismatch_with_a_rank_that_has_left_is_printed_at_drop() {
+    let job = Job::with(Via::Shared, 2, &[]);
     job.call(SUM);
-    let outcomes = job.ask((), |rank, ()| -> Result<()> {
-        let outcome = Call::broadcast(5, rank.rank()).make(rank);
+    for process in [&job[0], &job[1]] {
+        process.ask((), |rank, ()| {
+            // Empty calls send nothing. The first is then too old to be listed, and shows only in the digest.
+            let root = rank.rank();
+            rank.call(Call::broadcast(0, root)).unwrap();
+            (0..200).for_each(|_| _ = rank.broadcast(&mut [0_f32; 0], 0));
+            rank.leave(());
+        });
+    }
+    assert_says(job[1].log(), &["rank 0", "differed"]);
+}
+
+#[test]
+fn a_mismatch_in_started_work_is_printed_only_by_the_rank_that_drops_the_handle() {
+    let job = Job::with(Via::Shared, 2, &[]);
+    job.ask((), |rank, ()| {
+        let call = Call::sum(5 + rank.rank());
+        let pending = rank.start(move |comm| call.make(comm));
+        if rank.rank() == 0 {
+            pending.wait().unwrap_err();
+        }
         rank.leave(());
-        outcome
     });
-    let errors = outcomes
-        .into_iter()
-        .filter_map(|outcome| Some(outcome.err()?.to_string()));
-    assert_says(
-        errors
-            .chain([job[0].log(), job[1].log()])
-            .collect::<String>(),
-        &["root 0", "root 1"],
-    );
+    assert_eq!(job[0].log(), "");
+    assert_says(job[1].log(), &["(5 × f32", "(6 × f32"]);
+}
+
+on_every_link!(a_mismatch_that_a_call_returned_is_not_printed);
+fn a_mismatch_that_a_call_returned_is_not_printed(via: Via) {
+    let job = Job::with(via, 2, &[]);
+    job.ask((), |rank, ()| {
+        rank.call(Call::sum(5 + rank.rank())).unwrap_err();
+        rank.leave(());
+    });
+    assert_eq!([job[0].log(), job[1].log()], ["", ""]);
 }
 
 on_every_link!(a_receive_that_differs_from_its_send_is_shown);

@@ -1,6 +1,7 @@
 //! The library's errors as the exceptions of `ringfold._errors`.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -15,16 +16,17 @@ pyo3::import_exception!(ringfold._errors, Aborted);
 pyo3::import_exception!(ringfold._errors, Cancelled);
 pyo3::import_exception!(ringfold._errors, Unreceived);
 
-/// The messages of the mismatches that have been raised, so that closing does not raise them again.
-static REPORTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+/// When each mismatch was last raised, by its message, so that closing does not raise it again.
+static REPORTED: Mutex<BTreeMap<String, Instant>> = Mutex::new(BTreeMap::new());
 
-/// Whether this is an error that only closing can raise.
-pub fn is_unreported(cause: &Cause) -> bool {
-    match cause {
-        Cause::Mismatch { .. } => !REPORTED.lock().contains(&cause.to_string()),
-        Cause::Unreceived { .. } => true,
-        _ => false,
+/// Whether this is an error that only closing can raise, for a communicator that was made at `joined`. An earlier
+/// communicator may have raised a mismatch with the same message.
+pub fn is_unreported(cause: &Cause, joined: Instant) -> bool {
+    if cause.is_mismatch() {
+        let raised = REPORTED.lock().get(&cause.to_string()).copied();
+        return raised.is_none_or(|raised| raised < joined);
     }
+    matches!(cause, Cause::Unreceived { .. })
 }
 
 pub trait Translate<T> {
@@ -43,8 +45,8 @@ pub fn exception(cause: Cause) -> PyErr {
     let message = cause.to_string();
     match cause {
         Cause::Invalid(_) | Cause::Length { .. } => refusal(message),
-        Cause::Mismatch { .. } | Cause::Disagreement { .. } => {
-            REPORTED.lock().insert(message.clone());
+        _ if cause.is_mismatch() => {
+            REPORTED.lock().insert(message.clone(), Instant::now());
             MismatchError::new_err(message)
         }
         Cause::Lost { rank, .. } => RankLost::new_err((message, rank)),

@@ -19,6 +19,7 @@ pub struct Handle {
     comm: Mutex<Option<Communicator>>,
     messenger: Messenger,
     is_closed: AtomicBool,
+    joined: Instant,
     pub monitor: Monitor,
 }
 
@@ -29,6 +30,7 @@ impl Handle {
             monitor: comm.monitor(),
             messenger: comm.messenger(),
             is_closed: AtomicBool::new(false),
+            joined: Instant::now(),
             comm: Mutex::new(Some(comm)),
         }
     }
@@ -119,10 +121,12 @@ impl Handle {
             // An earlier failure has been there for the asking, but a mismatch may be one that no call could see.
             let leave = move || match comm.synchronize() {
                 Err(error) if !had_failed => Err(error),
-                _ => comm.close().or_else(|error| match is_unreported(&error) {
-                    true => Err(error),
-                    false => Ok(()),
-                }),
+                _ => comm
+                    .close()
+                    .or_else(|error| match is_unreported(&error, self.joined) {
+                        true => Err(error),
+                        false => Ok(()),
+                    }),
             };
             if timeout == Duration::MAX {
                 return leave();

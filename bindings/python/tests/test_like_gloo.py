@@ -226,12 +226,17 @@ def test_a_new_group_waits_for_its_ranks_for_its_own_timeout():
     groups(2, body)
 
 
-def test_destroying_a_group_reports_a_mismatch_that_no_call_could_see():
+# After 200 later calls, the differing one shows only in the digest of all calls.
+@pytest.mark.parametrize(("later_calls", "text"), [(0, "root"), (200, "differ|root")])
+def test_destroying_a_group_reports_a_mismatch_that_no_call_could_see(later_calls, text):
     def body(rank, size):
-        group = dist.new_group()
-        with pytest.raises(ringfold.MismatchError, match="root"):
-            dist.broadcast(torch.ones(1), rank, group)
-            dist.destroy_process_group(group)
+        for _ in range(3):  # Later groups have mismatches with the same message.
+            group = dist.new_group()
+            with pytest.raises(ringfold.MismatchError, match=text):
+                dist.broadcast(torch.ones(1), rank, group)
+                for _ in range(later_calls):
+                    dist.broadcast(torch.ones(1), rank, group)
+                dist.destroy_process_group(group)
 
     groups(2, body)
 

@@ -21,14 +21,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::history::History;
+use super::history::{History, RECORD_DEPTH};
 use crate::bootstrap::graph;
 use crate::types::error::Error;
 use agreement::Agreements;
 pub(crate) use message::{Action, Departure, Goodbye, Message};
 use stall::Stalls;
 pub(crate) use trace::{Activity, Trace, Wait};
-use view::{RECORD_DEPTH, View};
+use view::View;
 use vote::Step;
 pub(crate) use vote::{Decision, Vote, left_out};
 

@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use super::message::{Action, Message};
 use super::trace::{Activity, ChainEnd, Status, Trace, Wait};
-use super::view::{RECORD_DEPTH, View};
-use crate::control::history::{Record, needs_every_rank};
+use super::view::View;
+use crate::control::history::{RECORD_DEPTH, Record, needs_every_rank};
 use crate::types::call::{Call, Collective, Extent};
 
 /// How long an inquiry or a trace counts as recent. Ticks are at most a second apart.

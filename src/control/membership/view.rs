@@ -12,9 +12,6 @@ use crate::bootstrap::graph;
 use crate::control::history::{History, Record};
 use crate::types::error::Error;
 
-/// The most calls that a status or a goodbye lists.
-pub(super) const RECORD_DEPTH: usize = 64;
-
 pub(super) struct View {
     pub rank: usize,
     pub size: usize,
@@ -158,11 +155,7 @@ impl View {
 
     /// Fails if `peer`'s calls differ from ours.
     pub fn compare(&mut self, peer: usize, record: &Record) {
-        let mut mismatch = self.history.compare(self.rank, peer, record);
-        if mismatch.is_none() && record.latest.len() == RECORD_DEPTH {
-            mismatch = self.history.compare_digests(self.rank, peer, record);
-        }
-        if let Some(mismatch) = mismatch {
+        if let Some(mismatch) = self.history.compare(self.rank, peer, record) {
             self.spread_failure(mismatch, None);
         }
     }

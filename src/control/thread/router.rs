@@ -474,6 +474,6 @@ fn is_answering(connector: &Connector, identity: u64) -> bool {
 
 pub(in crate::control) fn warn_of_unreturned(rank: usize, error: &Error) {
     warn(&format!(
-        "rank {rank} leaves with an error that no call returned: {error}"
+        "rank {rank} leaves with an error that the program may not have seen: {error}"
     ));
 }
