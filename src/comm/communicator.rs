@@ -117,25 +117,22 @@ impl Communicator {
         timeout: Duration,
         calls: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
+        self.runtime.world.check()?;
+        self.runtime.finish_collectives()?;
         let world = Arc::clone(&self.runtime.world);
-        let earlier = world
-            .check()
-            .and_then(|()| self.runtime.finish_collectives());
-        self.runtime.report(earlier)?;
         let outer = world.replace_own_timeout(Some(timeout));
         let outcome = calls(self).and_then(|value| {
             self.runtime.finish_collectives()?;
             Ok(value)
         });
         world.replace_own_timeout(outer);
-        self.runtime.report(outcome)
+        outcome
     }
 
     /// Waits for all work that has been started, and returns the error that ended the communicator, if
     /// one has. Results on a GPU are good only once this has succeeded.
     pub fn synchronize(&mut self) -> Result<()> {
-        let outcome = self.runtime.synchronize();
-        self.runtime.report(outcome)
+        self.runtime.synchronize()
     }
 
     /// Leaves the group, and returns the error that ended the communicator, if one has.
@@ -147,8 +144,9 @@ impl Communicator {
     pub fn close(mut self) -> Result<()> {
         self.messenger.0.cancel_receives();
         self.synchronize()?;
-        let world = &self.runtime.world;
-        world.report(world.finish(&mut || self.runtime.host.check_interrupt()))?;
+        self.runtime
+            .world
+            .finish(&mut || self.runtime.host.check_interrupt())?;
         self.runtime.leave()
     }
 

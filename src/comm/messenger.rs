@@ -59,7 +59,7 @@ impl Messenger {
     pub(super) fn transfer_all(&self, operations: &[Operation]) -> Result<()> {
         let transfers = self.transfers_of(operations)?;
         // SAFETY: the operations borrow their buffers until this returns, and their ranks exist.
-        self.0.world().report(unsafe { self.0.run(&transfers) })
+        unsafe { self.0.run(&transfers) }
     }
 
     /// # Safety
@@ -67,13 +67,12 @@ impl Messenger {
     #[inline(always)]
     unsafe fn block_on(&self, transfer: &Transfer) -> Result<()> {
         // SAFETY: the caller's promise.
-        let outcome = unsafe {
+        unsafe {
             match transfer {
                 Transfer::Send(send) => self.0.send(send),
                 Transfer::Receive(receive) => self.0.receive(receive),
             }
-        };
-        self.0.world().report(outcome)
+        }
     }
 
     /// Sends a buffer with a tag. [`send`](crate::Communicator::send) uses tag 0.
@@ -166,8 +165,7 @@ impl Messenger {
     /// Waits until a matching message has come, and describes it without receiving it. A receive with the
     /// source and the tag of the result gets that message.
     pub fn probe(&self, from: impl Filter<usize>, tag: impl Filter<u64>) -> Result<Status> {
-        let found = self.0.probe(self.pattern(from, tag)?, Limits::default());
-        let status = self.0.world().report(found)?;
+        let status = self.0.probe(self.pattern(from, tag)?, Limits::default())?;
         Ok(status.expect("a probe without limits ends with a message or an error"))
     }
 
@@ -178,9 +176,8 @@ impl Messenger {
         tag: impl Filter<u64>,
         timeout: Duration,
     ) -> Result<Option<Status>> {
-        let pattern = self.pattern(from, tag)?;
-        let found = self.0.probe(pattern, Limits::within(timeout));
-        self.0.world().report(found)
+        self.0
+            .probe(self.pattern(from, tag)?, Limits::within(timeout))
     }
 
     /// [`send`](crate::Communicator::send) in the background. The handle gives the buffer back.

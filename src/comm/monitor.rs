@@ -21,14 +21,14 @@ pub struct Monitor {
 impl Monitor {
     /// The error that has ended the communicator, if one has. It takes no lock while there is none.
     pub fn check(&self) -> Result<()> {
-        let outcome = self.gpu.check().and_then(|()| self.world.check());
-        self.world.report(outcome)
+        self.gpu.check()?;
+        self.world.check()
     }
 
     /// The check that [`Communicator::close`](crate::Communicator::close) makes before it leaves. The communicator can still be used.
     pub fn finish(&self) -> Result<()> {
-        self.check()?;
-        self.world.report(self.world.finish(&mut || ()))
+        self.gpu.check()?;
+        self.world.finish(&mut || ())
     }
 
     /// How long a call may make no progress. At first this is [`Config::timeout`](crate::Config::timeout).

@@ -82,14 +82,11 @@ impl<T> Pending<T> {
         match std::mem::replace(&mut self.0, Work::Taken) {
             Work::Collectives { outcome, runner } => {
                 runner.run_until(&|| outcome.is_done());
-                runner.world().report(outcome.take())
+                outcome.take()
             }
             Work::Transfers {
                 started, buffers, ..
-            } => {
-                started.engine().world().report(started.take_outcome())?;
-                Ok(buffers.into_inner())
-            }
+            } => started.take_outcome().map(|()| buffers.into_inner()),
             Work::Refused(error) => Err(error),
             Work::Taken => Err(already_taken()),
         }

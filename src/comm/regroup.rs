@@ -96,7 +96,7 @@ impl Communicator {
             Err(
                 error
                 @ (Error::Aborted { .. } | Error::Timeout { .. } | Error::Disagreement { .. }),
-            ) => self.runtime.report(Err(self.runtime.world.fail(error))),
+            ) => Err(self.runtime.world.fail(error)),
             world => Self::new(world?),
         }
     }

@@ -23,8 +23,7 @@ impl Communicator {
         if operation.buffers.touch_a_device() {
             return self.group([operation]);
         }
-        let outcome = self.runtime.run_on_host(&operation);
-        self.runtime.report(outcome)
+        self.runtime.run_on_host(&operation)
     }
 
     /// Runs operations so that they progress together: no order of sends and receives within a group can

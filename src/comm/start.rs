@@ -110,8 +110,7 @@ impl Communicator {
         };
         let result = body(&mut scope);
         let finished = scope.finish(result.is_err());
-        let outcome = result.and_then(|result| finished.map(|()| result));
-        scope.comm.runtime.report(outcome)
+        result.and_then(|result| finished.map(|()| result))
     }
 }
 

@@ -1,7 +1,7 @@
 //! How a communicator fails: what executors report, and the error that they get back.
 
 use std::io::{self, ErrorKind};
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Acquire;
 use std::time::{Duration, Instant};
 
 use super::membership::{Departure, Wait};
@@ -50,20 +50,6 @@ impl World {
     fn failure(&self) -> Result<()> {
         self.check_process()?;
         self.shared.failure.get().cloned().map_or(Ok(()), Err)
-    }
-
-    /// Passes on an outcome that goes to the program, and notes whether it holds the communicator's failure.
-    /// [`leave`](Self::leave) prints a mismatch that has not passed through here.
-    #[inline(always)]
-    pub(crate) fn report<T>(&self, outcome: Result<T>) -> Result<T> {
-        outcome.inspect_err(|error| self.note_reported(error))
-    }
-
-    #[cold]
-    pub(super) fn note_reported(&self, error: &Error) {
-        if self.shared.failure.get() == Some(error) {
-            self.reported.store(true, Relaxed);
-        }
     }
 
     /// Ends the communicator on every rank. Returns the first failure, which need not be `error`.

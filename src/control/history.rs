@@ -168,8 +168,10 @@ impl History {
         })
     }
 
-    /// The error to report if the calls that `peer`'s record lists, or earlier ones, differ from those of `rank`.
+    /// The error to report if the calls in `peer`'s record differ from those of `rank`. If the record lists
+    /// [`RECORD_DEPTH`] calls, all earlier ones are compared too, by their digest.
     pub fn compare(&self, rank: usize, peer: usize, record: &Record) -> Option<Error> {
+        // A shorter record may omit a call that a later one will list, and a listed call makes the better message.
         let is_full = record.latest.len() == RECORD_DEPTH;
         match self.find_mismatch(rank, peer, record.calls()) {
             None if is_full => self.compare_digests(rank, peer, record),

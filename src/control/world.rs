@@ -1,14 +1,14 @@
 //! One rank's handle on its communicator's control plane.
 
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use super::history::History;
 use super::shared::{ConnectionState, Roster, Shared};
 use super::thread::envelope::ConnectionRequest;
-use super::thread::{Mailbox, Participant, warn_of_unreturned};
+use super::thread::{Mailbox, Participant, warn_of_mismatch};
 use crate::bootstrap::address::RendezvousAddress;
 use crate::bootstrap::config::{Config, LONGEST_WAIT};
 use crate::bootstrap::listener::Scope;
@@ -49,8 +49,6 @@ pub(crate) struct World {
     pub(super) splits: AtomicU32,
     pub(super) newcomer_watch: Mutex<Option<NewcomerWatch>>,
     timeline: Option<Arc<Timeline>>,
-    /// Whether the program has been given the failure. Ringfold's own threads do not count.
-    pub(super) reported: AtomicBool,
 }
 
 impl World {
@@ -114,7 +112,6 @@ impl World {
             splits: AtomicU32::new(0),
             newcomer_watch: Mutex::new(None),
             timeline: None,
-            reported: AtomicBool::new(false),
         })
     }
 
@@ -387,10 +384,14 @@ impl World {
         if !self.mailbox.as_ref().is_some_and(Mailbox::close) {
             return;
         }
-        if let Some(mismatch) = self.shared.failure.get().filter(|it| it.is_mismatch())
-            && !self.reported.load(Relaxed)
+        // Calls that returned success may have given wrong results, and the program may never have looked at the
+        // error. So a mismatch is always printed, unless it ended the join.
+        let has_joined = !self.members.is_empty();
+        if let Some(failure) = self.shared.failure.get()
+            && failure.is_mismatch()
+            && has_joined
         {
-            warn_of_unreturned(rank, mismatch);
+            warn_of_mismatch(rank, failure);
         }
         // Nothing watches the peers any more, so no call may wait for them.
         self.shared.publish_failure(self.has_left_error());

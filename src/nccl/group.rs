@@ -219,8 +219,11 @@ fn launch(queues: Vec<Queue>) -> Outcome {
         // Each call's own arguments have passed, so what is wrong is how they were put together.
         Err(Error::Invalid(message)) => Err(Failure::usage(message)),
         Err(error) => {
-            for handle in handles {
-                handle.report(error.clone());
+            // The group may also hold communicators that are still healthy.
+            for (handle, guard) in handles.iter().zip(&mut guards) {
+                if guard.communicator()?.monitor().check().as_ref() == Err(&error) {
+                    handle.report(error.clone());
+                }
             }
             Err(error.into())
         }

@@ -21,16 +21,8 @@ pub(crate) fn run_groups<T: Wrapper>(
     mut groups: Vec<(&mut Runtime<T>, Vec<Operation>)>,
     adjust: impl Fn(&mut Job),
 ) -> Result<()> {
-    let outcome = check_and_run(&mut groups, adjust);
-    (groups.iter()).fold(outcome, |outcome, (runtime, _)| runtime.report(outcome))
-}
-
-fn check_and_run<T: Wrapper>(
-    groups: &mut [(&mut Runtime<T>, Vec<Operation>)],
-    adjust: impl Fn(&mut Job),
-) -> Result<()> {
     let mut checked = Vec::with_capacity(groups.len());
-    for (runtime, operations) in groups {
+    for (runtime, operations) in &mut groups {
         let world = Arc::clone(&runtime.world);
         let group = CheckedGroup::new(runtime, operations, &adjust);
         checked.push(group.map_err(|error| world.refused(error))?);

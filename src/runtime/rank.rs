@@ -40,9 +40,7 @@ impl<T: Wrapper> Runtime<T> {
     pub fn new(world: World) -> Result<Self> {
         let planner = Planner::new(&world);
         let world = Arc::new(world);
-        let gpu = world
-            .report(Gpu::new(&world))
-            .map_err(Error::while_joining)?;
+        let gpu = Gpu::new(&world).map_err(Error::while_joining)?;
         let host = host::Executor::new(Arc::clone(&world), planner.topology());
         let engine = Engine::new(world, TileSizes::of(planner.topology()).slot_bytes);
         Ok(Self::from_parts(planner, host, gpu, Arc::new(engine)))
@@ -106,15 +104,6 @@ impl<T: Wrapper> Runtime<T> {
         match &mut self.worker {
             Some(worker) if worker.has_links() => worker.finish(&mut self.host),
             _ => Ok(()),
-        }
-    }
-
-    /// [`World::report`] for a blocking call. What a twin returns reaches the program only through a handle.
-    #[inline(always)]
-    pub fn report<R>(&self, outcome: Result<R>) -> Result<R> {
-        match outcome {
-            Err(_) if !self.is_twin => self.world.report(outcome),
-            outcome => outcome,
         }
     }
 

@@ -19,9 +19,8 @@ impl<T: Wrapper> Runtime<T> {
         if operation.buffers.touch_a_device() {
             return run_groups(vec![(self, vec![operation])], adjust);
         }
-        self.report(self.world.check())?;
-        let outcome = self.plan_and_run(&operation, None, &adjust);
-        self.report(outcome)
+        self.world.check()?;
+        self.plan_and_run(&operation, None, &adjust)
     }
 
     /// Runs one collective on host buffers, from the call cache if it has been made before.

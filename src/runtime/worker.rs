@@ -66,8 +66,6 @@ struct Queue<T> {
 
 /// A worker as the handle to its work sees it.
 pub(crate) trait Runner: Send + Sync {
-    fn world(&self) -> &World;
-
     /// Runs queued work on this thread until `is_done`, or until another thread has taken over.
     fn run_until(&self, is_done: &dyn Fn() -> bool);
 
@@ -236,10 +234,6 @@ impl<T: Twin> Shared<T> {
 }
 
 impl<T: Twin> Runner for Shared<T> {
-    fn world(&self) -> &World {
-        &self.world
-    }
-
     fn run_until(&self, is_done: &dyn Fn() -> bool) {
         if self.world.is_inherited() {
             return;

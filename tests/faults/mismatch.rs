@@ -223,7 +223,7 @@ fn an_old_mismatch_with_a_rank_that_has_left_is_printed_at_drop() {
 }
 
 #[test]
-fn a_mismatch_in_started_work_is_printed_only_by_the_rank_that_drops_the_handle() {
+fn a_mismatch_is_printed_once_whether_or_not_the_program_has_seen_it() {
     let job = Job::with(Via::Shared, 2, &[]);
     job.ask((), |rank, ()| {
         let call = Call::sum(5 + rank.rank());
@@ -233,18 +233,10 @@ fn a_mismatch_in_started_work_is_printed_only_by_the_rank_that_drops_the_handle(
         }
         rank.leave(());
     });
-    assert_eq!(job[0].log(), "");
-    assert_says(job[1].log(), &["(5 × f32", "(6 × f32"]);
-}
-
-on_every_link!(a_mismatch_that_a_call_returned_is_not_printed);
-fn a_mismatch_that_a_call_returned_is_not_printed(via: Via) {
-    let job = Job::with(via, 2, &[]);
-    job.ask((), |rank, ()| {
-        rank.call(Call::sum(5 + rank.rank())).unwrap_err();
-        rank.leave(());
-    });
-    assert_eq!([job[0].log(), job[1].log()], ["", ""]);
+    for log in [job[0].log(), job[1].log()] {
+        assert_says(&log, &["(5 × f32", "(6 × f32"]);
+        assert_eq!(log.lines().count(), 1, "{log}");
+    }
 }
 
 on_every_link!(a_receive_that_differs_from_its_send_is_shown);

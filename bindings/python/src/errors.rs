@@ -16,11 +16,11 @@ pyo3::import_exception!(ringfold._errors, Aborted);
 pyo3::import_exception!(ringfold._errors, Cancelled);
 pyo3::import_exception!(ringfold._errors, Unreceived);
 
-/// When each mismatch was last raised, by its message, so that closing does not raise it again.
+/// When each mismatch last became an exception, by its message, so that closing does not raise it again.
 static REPORTED: Mutex<BTreeMap<String, Instant>> = Mutex::new(BTreeMap::new());
 
 /// Whether this is an error that only closing can raise, for a communicator that was made at `joined`. An earlier
-/// communicator may have raised a mismatch with the same message.
+/// communicator may have had a mismatch with the same message.
 pub fn is_unreported(cause: &Cause, joined: Instant) -> bool {
     if cause.is_mismatch() {
         let raised = REPORTED.lock().get(&cause.to_string()).copied();

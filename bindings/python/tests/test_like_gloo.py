@@ -227,15 +227,16 @@ def test_a_new_group_waits_for_its_ranks_for_its_own_timeout():
 
 
 # After 200 later calls, the differing one shows only in the digest of all calls.
-@pytest.mark.parametrize(("later_calls", "text"), [(0, "root"), (200, "differ|root")])
+@pytest.mark.parametrize(("later_calls", "text"), [(0, "root"), (200, "differed")])
 def test_destroying_a_group_reports_a_mismatch_that_no_call_could_see(later_calls, text):
     def body(rank, size):
         for _ in range(3):  # Later groups have mismatches with the same message.
             group = dist.new_group()
             with pytest.raises(ringfold.MismatchError, match=text):
+                time.sleep(0.3 * rank * bool(later_calls))  # Rank 0 is through its calls before rank 1 begins.
                 dist.broadcast(torch.ones(1), rank, group)
                 for _ in range(later_calls):
-                    dist.broadcast(torch.ones(1), rank, group)
+                    dist.broadcast(torch.ones(0), 0, group)
                 dist.destroy_process_group(group)
 
     groups(2, body)

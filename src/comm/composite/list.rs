@@ -70,7 +70,7 @@ impl Communicator {
         reduction: Reduction,
         root_set: RootSet,
     ) -> Result<()> {
-        self.runtime.report(self.runtime.world.check())?;
+        self.runtime.world.check()?;
         // SAFETY: the buffers are borrowed for this call, which the scope does not outlive.
         let scope = unsafe { self.runtime.gpu.scope(&buffers) }?;
         // A rank that is not a root checks its arguments as it would in a reduce to one that is.

@@ -107,7 +107,7 @@ impl World {
         };
         client.report(outcome.as_ref().err());
         if let Err(error) = outcome {
-            world.note_reported(&world.fail(error.clone()));
+            world.fail(error.clone());
             return Ok(Attempt::Spoilt(error));
         }
         let world = Box::new(world);

@@ -23,7 +23,7 @@ use crate::bootstrap::peer_info::PeerInfo;
 use crate::os::{self, Waker};
 use crate::types::error::{Error, Result};
 pub(super) use participant::Participant;
-pub(super) use router::warn_of_unreturned;
+pub(super) use router::warn_of_mismatch;
 use router::{Router, WAKER_KEY};
 
 /// How long the thread waits, before it ends, for the peers to acknowledge the last goodbyes.

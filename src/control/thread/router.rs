@@ -197,7 +197,7 @@ impl Router {
                 && let Some(history) = &former.history
                 && let Some(mismatch) = history.compare(to.rank, from.rank, &record)
             {
-                warn_of_unreturned(to.rank, &mismatch);
+                warn_of_mismatch(to.rank, &mismatch);
                 former.history = None;
             }
             return;
@@ -472,8 +472,6 @@ fn is_answering(connector: &Connector, identity: u64) -> bool {
     (connector.dials()).any(|dial| dial.target.identity == identity && dial.is_connected())
 }
 
-pub(in crate::control) fn warn_of_unreturned(rank: usize, error: &Error) {
-    warn(&format!(
-        "rank {rank} leaves with an error that the program may not have seen: {error}"
-    ));
+pub(in crate::control) fn warn_of_mismatch(rank: usize, error: &Error) {
+    warn(&format!("rank {rank} leaves after a mismatch: {error}"));
 }
