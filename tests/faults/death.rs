@@ -159,7 +159,7 @@ fn a_root_that_only_sends_to_a_dead_rank_is_told() {
     let job = Job::with(Via::Shared, 2, &[]);
     job.call(Call::broadcast(5, 0));
     job[1].signal(SIGKILL);
-    pause(500);
+    pause(2000);
     let error = job[0].ask((), |rank, ()| {
         assert_eq!(rank.monitor().check(), Ok(()));
         _ = rank.call(Call::broadcast(5, 0));

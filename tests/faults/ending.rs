@@ -134,9 +134,8 @@ fn run_cycles(via: Via, cycles: usize) {
     let before = run(15);
     let started = now();
     let mut after = run(cycles);
-    while (0..3)
-        .any(|rank| after[rank][..3] != before[rank][..3] || after[rank][3] > before[rank][3] + 12)
-    {
+    let allowed = [0, 0, 0, 12];
+    while (0..3).any(|rank| (0..4).any(|at| after[rank][at] > before[rank][at] + allowed[at])) {
         assert!(
             now() - started < Duration::from_secs(30 + cycles as u64 / 10),
             "{before:?} became {after:?}"

@@ -71,6 +71,7 @@ fn a_failure_ends_only_the_groups_that_it_concerns() {
     let outcomes = job.tell(&[3], (), |rank, ()| {
         let mut healthy = rank.subgroup(&[0, 1, 2]).unwrap();
         let mut aborted = rank.subgroup(&[2, 1, 0]).unwrap();
+        rank.send(&[0_u8], 3).unwrap();
         if rank.rank() == 1 {
             aborted.monitor().abort();
         }
@@ -86,7 +87,10 @@ fn a_failure_ends_only_the_groups_that_it_concerns() {
             [&mut healthy, &mut late].map(|it| Call::sum(100).make(it)),
         )
     });
-    pause(500);
+    // Rank 3 dies once the others have formed their groups.
+    job[3].ask((), |rank, ()| {
+        (0..3).for_each(|peer| rank.receive(&mut [0_u8], peer).unwrap());
+    });
     job[3].signal(SIGKILL);
     for ([aborted, whole], healthy) in results(outcomes).0 {
         assert_eq!(aborted, Err(Error::Aborted { rank: 1 }));

@@ -8,11 +8,18 @@ use ringfold::{Custom, Error, Operation};
 
 use crate::rig::*;
 
+/// Four ranks that have made the call `first`, and only then get `timeout`. So it does not limit their start.
+fn job_after(first: Call, via: Via, algorithm: &str, timeout: Duration) -> Job {
+    let job = Job::with(via, 4, &[("RINGFOLD_ALGO", algorithm)]);
+    job.call(first);
+    job.ask(timeout, |rank, timeout| rank.monitor().set_timeout(timeout));
+    job
+}
+
 on_every_link!(a_stopped_rank_is_named_at_the_timeout);
 fn a_stopped_rank_is_named_at_the_timeout(via: Via) {
     within(3 * SECOND, "named", || {
-        let job = Job::with(via, 4, &[("RINGFOLD_TIMEOUT", "2")]);
-        job.call(Call::sum(1000));
+        let job = job_after(Call::sum(1000), via, "auto", 2 * SECOND);
         let stopped = job[2].tell(Call::sum(1000), Rank::call_until_failure);
         let (error, delay) = job.suffer(2, Call::sum(1000), || {
             pause(20);
@@ -35,10 +42,9 @@ on_every_link!(ranks_that_resume_in_time_get_the_right_result);
 fn ranks_that_resume_in_time_get_the_right_result(via: Via) {
     // One rank for part of the timeout, and the whole job for longer than it.
     side_by_side(
-        [(&[1][..], "30"), (&[0, 1, 2, 3], "2")],
+        [(&[1][..], 30 * SECOND), (&[0, 1, 2, 3], 2 * SECOND)],
         |(stopped, timeout)| {
-            let job = Job::with(via, 4, &[("RINGFOLD_TIMEOUT", timeout)]);
-            job.call(Call::sum(1000));
+            let job = job_after(Call::sum(1000), via, "auto", timeout);
             let calling = job.tell(&[3], Call::sum(LARGE / 4), Rank::call);
             pause(20);
             stopped
@@ -59,12 +65,7 @@ on_every_link!(a_rank_that_never_calls_is_named_at_the_timeout);
 fn a_rank_that_never_calls_is_named_at_the_timeout(via: Via) {
     side_by_side(["auto", "ring"], |algorithm| {
         within(3 * SECOND, algorithm, || {
-            let job = Job::with(
-                via,
-                4,
-                &[("RINGFOLD_TIMEOUT", "2"), ("RINGFOLD_ALGO", algorithm)],
-            );
-            job.call(Call::sum(7));
+            let job = job_after(Call::sum(7), via, algorithm, 2 * SECOND);
             let started = now();
             let (error, delay) = job.suffer(1, Call::sum(1000), || started);
             assert!(

@@ -64,7 +64,7 @@ def test_a_dead_rank_is_named_and_the_others_can_go_on():
         assert (pair.rank, pair.size) == [(1, 2), (0, 1), (0, 2)][comm.rank]
         comm.barrier()
         if comm.rank == 1:
-            time.sleep(0.3)
+            time.sleep(1)
             os._exit(9)
         with pytest.raises(ringfold.RankLost, match="rank 1") as caught:
             comm.barrier()

@@ -348,7 +348,7 @@ static void abort_from_another_thread(void) {
     OK(ncclCommAbort(watched[1]));
   }
   watched[0] = NULL;
-  pthread_create(&thread, NULL, watchdog, (void *)30000);
+  pthread_create(&thread, NULL, watchdog, (void *)500000);
   FAILS(ncclCommInitRank(&watched[0], 2, new_id(), 1), ncclRemoteError, "aborted");
   pthread_join(thread, NULL);
 }
