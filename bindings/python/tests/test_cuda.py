@@ -154,7 +154,7 @@ def test_a_first_transfer_that_its_peer_never_calls_times_out_and_says_why():
         tensor = imitate_cuda(rank)
         impatient = dist.new_group([0, 1])
         if rank == 0:
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.3), impatient)
+            impatient.set_timeout(timedelta(seconds=0.3))
             with pytest.raises(ringfold.RankTimeout, match="make one transfer between the two beforehand"):
                 dist.irecv(tensor(sample(0)), 1, group=impatient).wait()
         dist.barrier()

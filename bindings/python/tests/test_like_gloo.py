@@ -177,7 +177,9 @@ def test_the_methods_of_the_backend_take_their_short_forms():
     groups(2, body)
 
 
-@pytest.mark.parametrize("how", ["set_timeout", "option", "async option"])
+@pytest.mark.parametrize(
+    "how", ["set_timeout", pytest.param("_set_pg_timeout", marks=needs_backend), "option", "async option"]
+)
 def test_a_changed_timeout_and_a_calls_own_are_obeyed(how):
     def body(rank, size):
         group = dist.new_group()
@@ -188,6 +190,9 @@ def test_a_changed_timeout_and_a_calls_own_are_obeyed(how):
             with pytest.raises(ringfold.RankTimeout, match="rank 1"):
                 if how == "set_timeout":
                     group.set_timeout(short)
+                    dist.all_reduce(torch.ones(1), group=group)
+                elif how == "_set_pg_timeout":
+                    dist.distributed_c10d._set_pg_timeout(short, group)
                     dist.all_reduce(torch.ones(1), group=group)
                 elif how == "option":
                     dist.barrier(group, timeout=short)
