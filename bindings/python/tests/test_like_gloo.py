@@ -238,7 +238,7 @@ def test_destroying_a_group_reports_a_mismatch_that_no_call_could_see(later_call
         for _ in range(3):  # Later groups have mismatches with the same message.
             group = dist.new_group()
             with pytest.raises(ringfold.MismatchError, match=text):
-                # Rank 0 is through its calls before rank 1 begins.
+                # Rank 0 finishes its calls before rank 1 begins.
                 time.sleep(0.3 * rank * bool(later_calls))
                 dist.broadcast(torch.ones(1), rank, group)
                 for _ in range(later_calls):
